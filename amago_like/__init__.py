@@ -1,0 +1,1 @@
+"""A trainer for reinforcement learning agents that need memory."""

@@ -1,0 +1,374 @@
+"""AMAGO's off-policy actor-critic (Grigsby et al., 2024).
+
+Shapes: T real timesteps, C critics, G discounts, K sampled actions, A the action's stored width.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributions as D  # noqa: N812
+from gymnasium import spaces
+from torch import Tensor
+
+from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.agent.filters import binary_filter
+from amago_like.agent.steps import Steps
+from amago_like.errors import ConfigError
+from amago_like.loading import Batch
+from amago_like.nets.activations import LogDict
+from amago_like.nets.actors import Actor, BaseActorHead
+from amago_like.nets.critics import BaseCriticHead, NCritics, NCriticsTwoHot
+from amago_like.nets.policy_dists import Multibinary, MultiDiscrete
+from amago_like.nets.statistics import PopArtLayer
+from amago_like.nets.traj_encoders import TrajEncoder
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
+from amago_like.registry import register_agent
+from amago_like.settings import Fraction, NonNegative, Positive, Size, configurable
+
+__all__ = ["Agent", "Multigammas"]
+
+_EXTRA_GAMMAS = (0.1, 0.9, 0.95, 0.97, 0.99, 0.995)
+
+
+@configurable("agent")
+class Multigammas:
+    """Discounts that are learned beside the acting one, as extra tasks for the encoders."""
+
+    def __init__(
+        self,
+        discrete: Sequence[Fraction] = _EXTRA_GAMMAS,
+        continuous: Sequence[Fraction] = _EXTRA_GAMMAS,
+    ) -> None:
+        self.discrete, self.continuous = list(discrete), list(continuous)
+
+
+@register_agent("agent")
+@configurable("agent")
+class Agent(BaseAgent):
+    """One sequence model, trained through an actor and a critic ensemble for several discounts.
+
+    Args:
+        num_critics, num_critics_td: The ensemble, and how many of it each target is drawn from.
+        online_coeff: Weight of maximising the critics.
+        offline_coeff: Weight of cloning the stored actions that `fbc_filter_func` lets through.
+        gamma: The discount of the policy that acts.
+        reward_multiplier: Aim for scaled returns between 1 and 100,000.
+        tau: How far target networks move at each update.
+        fake_filter: Clone every action. With no online term, the critics are then skipped.
+        popart: Divide each discount's losses by the spread of its targets.
+        n_step: Rewards summed before bootstrapping. Nothing corrects for stale actions.
+        pass_obs_keys_to_actor: These reach the actor head directly.
+        entropy_coeff: Weight of a bonus for the policy's entropy.
+    """
+
+    gammas: Tensor
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        action_space: spaces.Space,
+        max_seq_len: int,
+        tstep_encoder_type: type[TstepEncoder],
+        traj_encoder_type: type[TrajEncoder],
+        num_critics: Size = 4,
+        num_critics_td: Size = 2,
+        online_coeff: NonNegative = 1.0,
+        offline_coeff: NonNegative = 0.1,
+        critic_loss_weight: NonNegative = 10.0,
+        gamma: Fraction = 0.999,
+        reward_multiplier: Positive = 10.0,
+        tau: Fraction = 0.003,
+        fake_filter: bool = False,
+        num_actions_for_value_in_critic_loss: Size = 1,
+        num_actions_for_value_in_actor_loss: Size = 1,
+        fbc_filter_func: Callable[[Tensor], Tensor] = binary_filter,
+        popart: bool = True,
+        use_target_actor: bool = True,
+        use_multigamma: bool = True,
+        n_step: Size = 1,
+        actor_type: type[BaseActorHead] = Actor,
+        critic_type: type[BaseCriticHead] = NCritics,
+        pass_obs_keys_to_actor: Sequence[str] | None = None,
+        entropy_coeff: NonNegative = 0.0,
+    ) -> None:
+        super().__init__(
+            obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
+        )
+        self.num_critics, self.num_critics_td = num_critics, num_critics_td
+        self.online_coeff, self.offline_coeff = online_coeff, offline_coeff
+        self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
+        self.reward_multiplier, self.tau, self.n_step = reward_multiplier, tau, n_step
+        self.fake_filter, self.fbc_filter_func = fake_filter, fbc_filter_func
+        self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
+        self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
+        self.use_target_actor = use_target_actor
+        self.actor_type, self.critic_type = actor_type, critic_type
+        self.pass_obs_keys_to_actor = list(pass_obs_keys_to_actor or ())
+        for key in self.pass_obs_keys_to_actor:
+            require_key(obs_space, key)
+
+        extra = Multigammas()
+        gammas = (extra.discrete if self.discrete else extra.continuous) if use_multigamma else []
+        self.register_buffer("gammas", torch.tensor([*gammas, gamma], dtype=torch.float32), False)
+        self.popart = PopArtLayer(len(self.gammas), enabled=popart)
+        self.init_actor_critic()
+        self.init_extra_networks()
+        self._refuse_impossible_settings()
+        if not self.uses_critics:
+            self.critics.requires_grad_(False)
+        self.hard_sync_targets()
+
+    def init_actor_critic(self) -> None:
+        shared: dict[str, Any] = {
+            "state_dim": self.state_dim,
+            "action_dim": self.action_dim,
+            "discrete": self.discrete,
+            "gammas": self.gammas.clone(),
+        }
+        self.critics = self.critic_type(**shared, num_critics=self.num_critics)
+        if self.multibinary:
+            shared["continuous_dist_type"] = Multibinary
+        elif isinstance(self.action_space, spaces.MultiDiscrete):
+            counts = self.action_space.nvec.reshape(-1).tolist()
+            shared["continuous_dist_type"] = functools.partial(MultiDiscrete, counts=counts)
+        self.actor = self.actor_type(**shared)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False).eval()
+        self.target_actor = None
+        if self.use_target_actor:
+            self.target_actor = copy.deepcopy(self.actor).requires_grad_(False).eval()
+
+    def init_extra_networks(self) -> None:
+        """A hook for subclasses. Whatever it adds is trained too."""
+
+    def _refuse_impossible_settings(self) -> None:
+        name = type(self).__name__
+        if self.online_coeff and not self.actor.actions_differentiable:
+            raise ConfigError(
+                f"A {type(self.actor.policy_dist).__name__} policy cannot follow a critic's "
+                f"gradient. Set {name}.online_coeff = 0."
+            )
+        if isinstance(self.critics, NCriticsTwoHot) != self._expects_bins:
+            raise ConfigError(
+                f"{name} cannot use {type(self.critics).__name__}: Agent takes NCritics, and "
+                "MultiTaskAgent takes NCriticsTwoHot."
+            )
+
+    @property
+    def uses_critics(self) -> bool:
+        return bool(self.online_coeff) or not self.fake_filter
+
+    def get_actions(
+        self,
+        obs: Observations,
+        rl2s: Tensor,
+        time_idxs: Tensor,
+        hidden_state: Any = None,
+        sample: bool = True,
+    ) -> tuple[Tensor, Any]:
+        state, hidden_state = self.get_state_embedding(obs, rl2s, time_idxs, hidden_state)
+        for_actor = {key: obs[key] for key in self.pass_obs_keys_to_actor}
+        return self.actor.act(state, for_actor, sample), hidden_state
+
+    def forward(self, batch: Batch, log_step: bool = False) -> Tensor:
+        self.update_info = {}
+        log = self.update_info if log_step else None
+        steps = Steps(batch)
+        # One pass gives each state and its successor; there is no target encoder.
+        states, for_actor = self._encode(steps, log)
+        policy = self.actor(states, log_dict=log, straight_from_obs=for_actor)
+        taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
+
+        critic_loss, weights = None, None
+        actor_loss = states.new_zeros((*taken.shape[:-1], 1), dtype=torch.float32)
+        if self.uses_critics:
+            with torch.no_grad():
+                targets = self._targets(steps, states, policy, for_actor)
+                if self.training:
+                    self.popart.update_stats(targets, steps.acted)
+            output, policy_values = self._judge(states, taken, policy, log)
+            critic_loss = self._critic_loss(output, targets.unsqueeze(2))
+            if self.online_coeff:
+                lowest = self._in_returns(policy_values).min(dim=2).values
+                actor_loss = -self.online_coeff * self.popart.normalize_values(lowest)
+            if self.offline_coeff and not self.fake_filter:
+                with torch.no_grad():
+                    advantages = (self._values(output) - policy_values).mean(2)
+                    weights = self.fbc_filter_func(advantages).float()
+            if log is not None:
+                self._log_values(steps, self._in_returns(self._values(output)), targets, weights)
+        if self.offline_coeff:
+            log_probs = self.actor.policy_dist.log_prob(policy, taken)
+            cloning = log_probs if weights is None else weights * log_probs
+            actor_loss = actor_loss - self.offline_coeff * cloning
+        if self.entropy_coeff:
+            actor_loss = actor_loss - self.entropy_coeff * self.actor.policy_dist.entropy(policy)
+        if log is not None:
+            self._log_entropy(steps, policy)
+        return self._total(steps, actor_loss, critic_loss)
+
+    def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations]:
+        """(1, T, D) states, and the observations that go straight to the actor."""
+        batch, packing = steps.batch, steps.packing
+        tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
+        states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
+        for_actor = {key: packing.pack(batch.obs[key])[None] for key in self.pass_obs_keys_to_actor}
+        return states[None], for_actor
+
+    def _judge(
+        self, states: Tensor, taken: Tensor, policy: D.Distribution, log: LogDict
+    ) -> tuple[Tensor, Tensor]:
+        """The critics' output for the stored actions, and their (1, T, C, G, 1) value of the policy.
+
+        The first trains the critics and the encoders. The second trains only through the actor.
+        """
+        if self._sums_over_actions:
+            table = self.critics.action_values(states, log).float()
+            return _expectation(table, taken), _expectation(table.detach(), policy.probs)  # type: ignore[attr-defined]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.online_coeff)):
+            proposed = self.actor.policy_dist.sample(
+                policy, self.num_actions_for_value_in_actor_loss
+            )
+        output, of_proposed = self.critics.judge(states, taken[None], proposed, log)
+        return output.squeeze(0).float(), self._values(of_proposed).mean(0)
+
+    def _targets(
+        self, steps: Steps, states: Tensor, policy: D.Distribution, for_actor: Observations
+    ) -> Tensor:
+        """(1, T, G, 1) in return units, shared by all critics."""
+        if self.target_actor is not None:
+            policy = self.target_actor(states, straight_from_obs=for_actor)
+        if self._sums_over_actions:
+            table = self.target_critics.action_values(states).float()
+            values = _expectation(table, policy.probs)  # type: ignore[attr-defined]
+        else:
+            actions = self.actor.policy_dist.sample(
+                policy, self.num_actions_for_value_in_critic_loss
+            )
+            values = self._values(self.target_critics(states, actions)).mean(0)
+        # A random subset for each step and discount (Chen et al., 2021). The minimum offsets
+        # the actor's search for overestimates; without that search it only underestimates.
+        shape = (*values.shape[:2], self.num_critics_td, *values.shape[3:])
+        subset = values.gather(2, torch.randint(self.num_critics, shape, device=values.device))
+        value = self._in_returns(subset.amin(2) if self.online_coeff else subset.mean(2))
+        rewards = self.reward_multiplier * steps.rewards
+        return steps.targets(rewards, value, self.gammas, self.n_step)
+
+    # How a critic's output is read. `MultiTaskAgent` differs in these alone.
+    _expects_bins = False
+
+    @property
+    def _sums_over_actions(self) -> bool:
+        return self.discrete and not self._expects_bins
+
+    def _values(self, output: Tensor) -> Tensor:
+        """Values (..., 1) in the units that advantages are measured in."""
+        return output.float()
+
+    def _in_returns(self, values: Tensor) -> Tensor:
+        return self.popart(values, normalized=False)
+
+    def _critic_loss(self, output: Tensor, targets: Tensor) -> Tensor:
+        return ((self._in_returns(output) - targets) / self.popart.sigma).square()
+
+    def _total(self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None) -> Tensor:
+        actor_loss, counted = self._mean(steps, actor_losses, "edit_actor_mask")
+        critic_loss: Tensor | float = 0.0
+        if critic_losses is not None:
+            critic_loss, _ = self._mean(steps, critic_losses, "edit_critic_mask")
+        rows, width = steps.packing.rows, steps.packing.width
+        self.update_info |= {
+            "Actor Loss": actor_loss,
+            "Critic Loss": critic_loss,
+            "Sequence Length": width,
+            "Batch Size (in Timesteps)": rows * (width - 1),
+            "Unmasked Batch Size (in Timesteps)": counted,
+        }
+        return actor_loss + self.critic_loss_weight * critic_loss
+
+    def _mean(self, steps: Steps, losses: Tensor, hook_name: str) -> tuple[Tensor, Tensor | int]:
+        hook = getattr(self, hook_name)
+        if getattr(hook, "__func__", None) is getattr(BaseAgent, hook_name):
+            return steps.mean(losses), steps.transitions
+        return steps.edited_mean(losses, hook)
+
+    @torch.no_grad()
+    def _log_values(self, steps: Steps, q: Tensor, targets: Tensor, weights: Tensor | None) -> None:
+        """For the acting discount, in scaled return units."""
+        self.update_info |= {
+            "Q(s, a)": steps.mean(q[..., -1, :]),
+            "TD Target": steps.mean(targets[..., -1, :]),
+            "PopArt Sigma": self.popart.sigma[-1, 0],
+        }
+        if weights is not None:
+            self.update_info["Mean Cloning Weight"] = steps.mean(weights[..., -1, :])
+
+    @torch.no_grad()
+    def _log_entropy(self, steps: Steps, policy: D.Distribution) -> None:
+        # Nothing random follows in this batch, so a sampled estimate cannot change the run.
+        entropy = self.actor.policy_dist.entropy(policy)
+        self.update_info["Policy Entropy"] = steps.mean(entropy[..., -1, :])
+
+    @torch.no_grad()
+    def get_values(self, batch: Batch) -> dict[str, Tensor]:
+        """What the cloning filter sees, each (B, L-1, G, 1); `state_mask` marks real steps."""
+        was_training = self.training
+        try:
+            steps = Steps(batch)
+            states, for_actor = self.eval()._encode(steps, None)
+            policy = self.actor(states, straight_from_obs=for_actor)
+            taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
+            output, v_s = self._judge(states, taken, policy, None)
+        finally:
+            self.train(was_training)
+        q_sa = self._values(output)
+        advantage = (q_sa - v_s).mean(2)
+        weights = (
+            torch.ones_like(advantage) if self.fake_filter else self.fbc_filter_func(advantage)
+        )
+        values = {
+            "q_sa": q_sa.mean(2),
+            "v_s": v_s.mean(2),
+            "advantage": advantage,
+            "filter_weights": weights.float(),
+            "q_sa_std": q_sa.std(2, correction=0),
+            "v_s_std": v_s.std(2, correction=0),
+        }
+        padded = {name: steps.pad(value) for name, value in values.items()}
+        return padded | {"state_mask": steps.pad_mask(padded["q_sa"])}
+
+    def _live_and_target(self) -> list[tuple[torch.nn.Module, torch.nn.Module]]:
+        pairs = [(self.critics, self.target_critics), (self.actor, self.target_actor)]
+        return [(live, target) for live, target in pairs if target is not None]
+
+    def train(self, mode: bool = True) -> "Agent":
+        super().train(mode)
+        for _, target in self._live_and_target():
+            target.eval()
+        return self
+
+    def hard_sync_targets(self) -> None:
+        for live, target in self._live_and_target():
+            target.load_state_dict(live.state_dict())
+
+    @torch.no_grad()
+    def soft_sync_targets(self) -> None:
+        rate = self.tau * self.step_applied
+        for live, target in self._live_and_target():
+            moving: list[Tensor] = list(target.parameters())
+            rates: Any = [rate] * len(moving) if isinstance(rate, Tensor) else rate
+            torch._foreach_lerp_(moving, list(live.parameters()), rates)
+            for target_buffer, buffer in zip(target.buffers(), live.buffers(), strict=True):
+                target_buffer.copy_(buffer)
+
+    def get_grad_norms(self) -> dict[str, Tensor]:
+        heads = {"Actor Grad Norm": self.actor, "Critic Grad Norm": self.critics}
+        return super().get_grad_norms() | {name: grad_norm(head) for name, head in heads.items()}
+
+
+def _expectation(table: Tensor, probs: Tensor) -> Tensor:
+    """(1, T, C, G, A) values under (1, T, G, A) probabilities, to (1, T, C, G, 1)."""
+    return (table * probs.unsqueeze(2)).sum(-1, keepdim=True)

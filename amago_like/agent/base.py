@@ -1,0 +1,130 @@
+"""The contract between a learning method and the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.loading import Batch
+from amago_like.nets.traj_encoders import TrajEncoder
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder
+from amago_like.spaces import action_codec
+
+__all__ = ["BaseAgent"]
+
+
+class BaseAgent(nn.Module, ABC):
+    """Acts with explicit recurrent state, and turns a batch into one scalar loss.
+
+    Attributes:
+        update_info: Metrics of the last `forward`.
+        step_extras: (N, ...) tensors that `get_actions` wants recorded with its actions.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        action_space: spaces.Space,
+        max_seq_len: int,
+        tstep_encoder_type: type[TstepEncoder],
+        traj_encoder_type: type[TrajEncoder],
+    ) -> None:
+        super().__init__()
+        self.obs_space, self.rl2_space, self.action_space = obs_space, rl2_space, action_space
+        self.max_seq_len = max_seq_len
+        self.tstep_encoder_type, self.traj_encoder_type = tstep_encoder_type, traj_encoder_type
+        self.discrete = isinstance(action_space, spaces.Discrete)
+        self.multibinary = isinstance(action_space, spaces.MultiBinary)
+        self.action_dim = action_codec(action_space).size
+        self.update_info: dict[str, Any] = {}
+        self.step_extras: dict[str, Tensor] = {}
+        self.step_applied: Tensor | float = 1.0
+        self.init_encoders()
+
+    def init_encoders(self) -> None:
+        self.tstep_encoder = self.tstep_encoder_type(
+            obs_space=self.obs_space, rl2_space=self.rl2_space
+        )
+        self.traj_encoder = self.traj_encoder_type(
+            tstep_dim=self.tstep_encoder.emb_dim, max_seq_len=self.max_seq_len
+        )
+
+    @property
+    def state_dim(self) -> int:
+        return self.traj_encoder.emb_dim
+
+    def get_state_embedding(
+        self, obs: Observations, rl2s: Tensor, time_idxs: Tensor, hidden_state: Any = None
+    ) -> tuple[Tensor, Any]:
+        """(B, L, ...) inputs to (B, L, `state_dim`) and the new recurrent state."""
+        tokens = self.tstep_encoder(obs, rl2s)
+        return self.traj_encoder(tokens, time_idxs=time_idxs, hidden_state=hidden_state)
+
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
+        return self.traj_encoder.init_hidden_state(batch_size, device)
+
+    def reset_hidden_state(self, hidden_state: Any, dones: np.ndarray) -> Any:
+        return self.traj_encoder.reset_hidden_state(hidden_state, dones)
+
+    @abstractmethod
+    def get_actions(
+        self,
+        obs: Observations,
+        rl2s: Tensor,
+        time_idxs: Tensor,
+        hidden_state: Any = None,
+        sample: bool = True,
+    ) -> tuple[Tensor, Any]:
+        """(N, 1, ...) inputs to (N, 1, width) actions in policy form, and the new state."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, log_step: bool) -> Tensor:
+        """The loss: a mean over the batch's real transitions."""
+
+    @property
+    def trainable_params(self) -> Iterable[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Named optimizers over disjoint parameters. Empty leaves the choice to `Experiment`."""
+        return {}
+
+    def after_optimizer_step(self, applied: Tensor | float) -> None:
+        """`applied` is 1, or a tensor on the device that is 0 if the step was skipped there."""
+        self.step_applied = applied
+        self.soft_sync_targets()
+        self.step_applied = 1.0
+
+    def soft_sync_targets(self) -> None:
+        """Move target networks towards the live ones, at a rate times `step_applied`."""
+
+    def hard_sync_targets(self) -> None:
+        """Make target networks equal to the live ones."""
+
+    def get_grad_norms(self) -> dict[str, Tensor]:
+        return {
+            "TrajEncoder Grad Norm": grad_norm(self.traj_encoder),
+            "TstepEncoder Grad Norm": grad_norm(self.tstep_encoder),
+        }
+
+    def edit_actor_mask(self, batch: Batch, actor_loss: Tensor, pad_mask: Tensor) -> Tensor:
+        """Which entries of the (B, L-1, G, 1) actor loss count."""
+        return pad_mask
+
+    def edit_critic_mask(
+        self, batch: Batch, critic_loss: Tensor | None, pad_mask: Tensor
+    ) -> Tensor:
+        """Which entries of the (B, L-1, C, G, 1) critic loss count."""
+        return pad_mask
+
+    def on_checkpoint_loaded(self, is_resume: bool = False) -> None:
+        """`is_resume`: the optimizers and counters were restored too."""
+
+
+def grad_norm(module: nn.Module) -> Tensor:
+    return nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None])

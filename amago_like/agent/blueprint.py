@@ -1,0 +1,170 @@
+"""What it takes to build an agent again, as JSON: spaces, class names and settings."""
+
+import inspect
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from torch import nn
+
+from amago_like.agent.base import BaseAgent
+from amago_like.errors import ConfigError, FormatError
+from amago_like.files import check_version, read_json
+from amago_like.nets.policy_dists import PolicyOutput
+from amago_like.settings import gin_state
+from amago_like.spaces import ObservationCodec, action_codec
+from amago_like.spaces.description import build_space, describe_space
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Blueprint:
+    """Spaces are the env's own. `bindings` holds each gin value that building the agent used."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    agent_type: Any
+    tstep_encoder_type: Any
+    traj_encoder_type: Any
+    max_seq_len: int
+    bindings: gin_state.Bindings | None = None
+
+    def build(self) -> BaseAgent:
+        """With the saved bindings if there are any; else with gin's, which are then saved."""
+        if self.bindings is not None:
+            with gin_state.only(self.bindings):
+                return self._build()
+        with gin_state.recording() as used:
+            agent = self._build()
+        self.bindings = used
+        return agent
+
+    def _build(self) -> BaseAgent:
+        actions = action_codec(self.action_space)
+        return self.agent_type(
+            obs_space=ObservationCodec(self.observation_space).space,
+            rl2_space=spaces.Box(-np.inf, np.inf, (1 + actions.size,), np.float32),
+            action_space=actions.space,
+            max_seq_len=self.max_seq_len,
+            tstep_encoder_type=self.tstep_encoder_type,
+            traj_encoder_type=self.traj_encoder_type,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        settings = [
+            [scope, name, {key: to_json_value(value) for key, value in values.items()}]
+            for (scope, name), values in (self.bindings or {}).items()
+            if values and not name.startswith("gin.")
+        ]
+        return {
+            "format_version": FORMAT_VERSION,
+            "observation_space": describe_space(self.observation_space),
+            "action_space": describe_space(self.action_space),
+            "agent_type": to_json_value(self.agent_type),
+            "tstep_encoder_type": to_json_value(self.tstep_encoder_type),
+            "traj_encoder_type": to_json_value(self.traj_encoder_type),
+            "max_seq_len": self.max_seq_len,
+            "settings": settings,
+        }
+
+    @classmethod
+    def read(cls, path: Path) -> "Blueprint":
+        saved = read_json(path)
+        try:
+            check_version(path, saved.get("format_version"), FORMAT_VERSION)
+            types = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
+            agent_type, tstep_type, traj_type = (_from_json_value(saved[key]) for key in types)
+            bindings = {
+                (scope, name): {key: _from_json_value(value) for key, value in values.items()}
+                for scope, name, values in saved["settings"]
+            }
+            observes, acts = (
+                build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
+            )
+            return cls(
+                observes, acts, agent_type, tstep_type, traj_type, saved["max_seq_len"], bindings
+            )
+        except (AttributeError, KeyError, TypeError) as error:
+            raise FormatError(f"{path} does not describe a policy ({error!r}).") from error
+
+
+def to_json_value(value: Any) -> Any:
+    """Classes and functions are saved by name; what has no name is marked as lost."""
+    if gin_state.is_reference(value):
+        is_macro = repr(value).startswith("%")
+        if value.evaluate and not is_macro:
+            return {"unsaved": repr(value)}
+        value = gin_state.resolve(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [to_json_value(item) for item in value]
+    if isinstance(value, tuple | range):
+        return {"tuple": to_json_value(list(value))}
+    if isinstance(value, dict):
+        return {"dict": [to_json_value(list(pair)) for pair in value.items()]}
+    if (inspect.isclass(value) or inspect.isfunction(value)) and value.__name__.isidentifier():
+        return {"module": value.__module__, "name": value.__qualname__}
+    return {"unsaved": f"a {type(value).__name__}"}
+
+
+def _from_json_value(value: Any) -> Any:
+    match value:
+        case list():
+            return [_from_json_value(item) for item in value]
+        case {"float": text}:
+            return float(text)
+        case {"tuple": items}:
+            return tuple(_from_json_value(items))
+        case {"dict": pairs}:
+            return dict(_from_json_value(pairs))
+        case {"module": module, "name": name}:
+            return _find(module, name)
+        case {"unsaved": what}:
+            return _Unsaved(what)
+    return value
+
+
+class _Unsaved:
+    """Stands in for a setting that JSON could not hold. It is harmless until it is called."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ConfigError(
+            f"This policy was built with {self.what}, which could not be saved by name. Use "
+            "named classes and @gin.configurable functions, or load it through its Experiment."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.what}, which could not be saved>"
+
+
+def _find(module: str, name: str) -> Any:
+    """Only among networks and configurables already imported: a file must not pick code to run."""
+    candidates = list(gin_state.registered().values())
+    parents: list[type] = [nn.Module, PolicyOutput]
+    while parents:
+        candidates.append(parents.pop())
+        parents += candidates[-1].__subclasses__()
+    if module.startswith("amago_like.nets.") and module in sys.modules:
+        candidates += vars(sys.modules[module]).values()
+    for candidate in candidates:
+        found = getattr(candidate, "__module__", None), getattr(candidate, "__qualname__", None)
+        if found == (module, name):
+            return candidate
+    if module in sys.modules and module != "__main__":
+        return _Unsaved(f"{module}.{name}")
+    raise ConfigError(f"This policy uses {name} from {module}. Import or define that first.")

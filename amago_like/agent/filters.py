@@ -1,0 +1,50 @@
+"""Weights for filtered behaviour cloning, as functions of the advantage."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amago_like.settings import configurable
+
+__all__ = ["binary_filter", "exp_filter", "leaky_relu_filter"]
+
+
+def _clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
+    return x if low is None and high is None else x.clamp(low, high)
+
+
+@configurable("agent")
+def binary_filter(adv: Tensor, threshold: float = 0.0) -> Tensor:
+    """Clone only actions that beat the policy (Wang et al., 2020)."""
+    return adv > threshold
+
+
+@configurable("agent")
+def exp_filter(
+    adv: Tensor,
+    beta: float = 1.0,
+    clip_adv_low: float | None = None,
+    clip_adv_high: float | None = None,
+    clip_weights_low: float | None = 1e-7,
+    clip_weights_high: float | None = None,
+) -> Tensor:
+    """exp(beta * adv). The advantage is in scaled returns, divided by 10 for `Agent`."""
+    weights = torch.exp(beta * _clamp(adv, clip_adv_low, clip_adv_high))
+    return _clamp(weights, clip_weights_low, clip_weights_high)
+
+
+@configurable("agent")
+def leaky_relu_filter(
+    adv: Tensor,
+    beta: float = 2.0,
+    tau: float = 0.01,
+    neg_slope: float = 0.05,
+    target_f0: float = 0.01,
+    clip_weights_low: float | None = 1e-7,
+    clip_weights_high: float | None = 10.0,
+    add_binary: bool = True,
+) -> Tensor:
+    """Linear above an advantage of `tau`, nearly flat below it, and `target_f0` at 0."""
+    weights = target_f0 + neg_slope * tau / beta + F.leaky_relu((adv - tau) / beta, neg_slope)
+    weights = _clamp(weights, clip_weights_low, clip_weights_high)
+    return weights + binary_filter(adv) if add_binary else weights

@@ -1,0 +1,84 @@
+"""A batch without its padding, and the two things done along time: targets and masked means."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amago_like.loading import Batch
+from amago_like.nets.packing import Packing, upload
+from amago_like.nets.statistics import mean_over_ranks
+
+__all__: list[str] = []
+
+MaskEditor = Callable[[Batch, Tensor, Tensor], Tensor]
+
+
+class Steps:
+    """The T real timesteps of a batch, row after row, with a leading axis of 1.
+
+    Each row's last timestep only serves to bootstrap from. It is given a zero action and
+    reward, and no weight in any mean.
+
+    Attributes:
+        actions: (1, T, A).
+        rewards, dones: (1, T, 1, 1), which broadcasts over (1, T, G, 1).
+        acted: (1, T, 1, 1), false at each row's last timestep.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, device = batch, batch.rl2s.device
+        self.packing = Packing(batch.lengths + 1, batch.rl2s.shape[1], device)
+        self.transitions = int(batch.lengths.sum())
+        acted = np.ones(self.transitions + len(batch.lengths), bool)
+        acted[np.cumsum(batch.lengths + 1) - 1] = False
+        self.acted = upload(acted, device).view(1, -1, 1, 1)
+        self._weights = self.acted.flatten() / self.transitions
+        self.times = self.packing.pack(batch.time_idxs).flatten()
+
+        joined = torch.cat([batch.rews, batch.dones, batch.actions], dim=-1).float()
+        packed = self.packing.pack(F.pad(joined, (0, 0, 0, 1)))
+        packed = torch.where(self.acted.view(-1, 1), packed, 0)[None]
+        self.rewards, self.dones = packed[:, :, 0, None, None], packed[:, :, 1, None, None]
+        self.actions = packed[:, :, 2:]
+
+    def targets(self, rewards: Tensor, values: Tensor, gammas: Tensor, n_step: int) -> Tensor:
+        """n-step returns (1, T, G, 1), bootstrapped early where a window ends.
+
+        `values` (1, T, G, 1) are those of each timestep's own state.
+        """
+        discounts = gammas[:, None] * (1 - self.dones)
+        targets = values
+        for _ in range(n_step):
+            ahead = torch.addcmul(rewards, discounts, targets.roll(-1, dims=1))
+            targets = torch.where(self.acted, ahead, values)
+        return targets
+
+    def pad(self, values: Tensor) -> Tensor:
+        """(1, T, ...) to (B, L-1, ...), with zeros where there is no transition."""
+        acted = self.acted.view(-1, *[1] * (values.ndim - 2))
+        return self.packing.unpack(torch.where(acted, values.squeeze(0), 0))[:, :-1]
+
+    def pad_mask(self, like: Tensor) -> Tensor:
+        """True for the real transitions of a (B, L-1, ...) tensor."""
+        real = self.packing.unpack(self.acted.flatten())[:, :-1]
+        return real.view(*real.shape, *[1] * (like.ndim - 2)).expand_as(like).clone()
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of (1, T, ...) values, over all axes and the real transitions."""
+        weights = self._weights.view(1, -1, *[1] * (values.ndim - 2))
+        return (values * weights).sum() * (len(self._weights) / values.numel())
+
+    def edited_mean(self, values: Tensor, edit_mask: MaskEditor) -> tuple[Tensor, Tensor]:
+        """The mean under a user's mask, and how many transitions that mask keeps."""
+        padded = self.pad(values)
+        real = self.pad_mask(padded)
+        mask = edit_mask(self.batch, padded, real.clone()).bool() & real
+        kept = mask.sum(dtype=torch.float32)
+        # The learner weights each rank's loss by its real transitions. Undoing that here, and
+        # dividing by the mask's count on all ranks, gives the mean over the joined batch.
+        counts = mean_over_ranks(torch.stack([kept, kept.new_full((), self.transitions)]))
+        divisor = (counts[0] + 1e-5) * self.transitions / counts[1]
+        return torch.where(mask, padded, 0).sum() / divisor, kept / mask[0, 0].numel()

@@ -1,0 +1,131 @@
+"""Noise that is added to the policy's actions in training envs."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from amago_like.envs.amago_env import ForwardingWrapper
+from amago_like.registry import register_exploration
+from amago_like.settings import CountOrInf, NonNegative, SizeOrInf, configurable
+
+__all__ = ["BilevelEpsilonGreedy", "EpsilonGreedy", "ExplorationWrapper"]
+
+
+class ExplorationWrapper(ForwardingWrapper, ABC):
+    """Wraps an `AMAGOEnv`. The recorded action is the one that comes out of the noise.
+
+    Attributes:
+        rng: Draw from it to keep runs repeatable.
+        global_step: Steps that each env has taken, over the whole run.
+    """
+
+    def __init__(self, amago_env: Any) -> None:
+        super().__init__(amago_env)
+        self.batched_envs: int = amago_env.batched_envs
+        self.rng = np.random.default_rng()
+        self.global_step = 0
+
+    @abstractmethod
+    def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
+        """Return noisy actions (N, width) in policy form; `local_step` (N,) is episode time."""
+
+    def begin_episodes(self, rows: np.ndarray) -> None:
+        """Called when the envs marked in `rows` (N,) start an episode."""
+
+    def reseed(self, seed: int) -> None:
+        # The spawn key keeps this stream apart from that of an env with the same seed.
+        self.rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        actions = np.array(action).reshape(self.batched_envs, -1)
+        noisy = self.add_exploration_noise(actions, self.env.step_count.copy())
+        self.global_step += 1
+        return noisy
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        if seed is not None:
+            self.reseed(seed)
+        self.begin_episodes(np.ones(self.batched_envs, bool))
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: np.ndarray) -> Any:
+        timestep, reward, terminated, truncated, info = self.env.step(self.action(action))
+        if self.env.resets_itself and (terminated | truncated).any():
+            self.begin_episodes(terminated | truncated)
+        return timestep, reward, terminated, truncated, info
+
+
+@register_exploration("bilevel")
+@configurable("envs.exploration")
+class BilevelEpsilonGreedy(ExplorationWrapper):
+    """Epsilon-greedy that anneals over training and also within each episode.
+
+    In `eps_X_Y`, X is the point of the episode and Y the point of training. Discrete actions
+    are replaced with probability epsilon; continuous ones get normal noise of that deviation.
+
+    Args:
+        rollout_horizon: Episode time at which the `eps_end_*` values are reached.
+        steps_anneal: Steps of *each* env until the `eps_*_end` values are reached.
+        randomize_eps: Scale each episode's epsilon by a uniform draw from [0, 1), so that
+            near-greedy and noisy episodes are collected side by side.
+    """
+
+    def __init__(
+        self,
+        amago_env: Any,
+        rollout_horizon: SizeOrInf,
+        eps_start_start: NonNegative = 1.0,
+        eps_start_end: NonNegative = 0.05,
+        eps_end_start: NonNegative = 0.8,
+        eps_end_end: NonNegative = 0.01,
+        steps_anneal: CountOrInf = 1_000_000,
+        randomize_eps: bool = True,
+    ) -> None:
+        super().__init__(amago_env)
+        self.rollout_horizon = rollout_horizon
+        self.eps_start_start, self.eps_start_end = eps_start_start, eps_start_end
+        self.eps_end_start, self.eps_end_end = eps_end_start, eps_end_end
+        self.steps_anneal = steps_anneal
+        self.randomize_eps = randomize_eps
+        self.global_multiplier = np.ones(self.batched_envs)
+
+    def begin_episodes(self, rows: np.ndarray) -> None:
+        if self.randomize_eps:
+            self.global_multiplier[rows] = self.rng.random(np.count_nonzero(rows))
+
+    def current_eps(self, local_step: np.ndarray) -> np.ndarray:
+        """A new (N,) array of each env's epsilon."""
+        trained = min(1.0, self.global_step / self.steps_anneal) if self.steps_anneal else 1.0
+        first = self.eps_start_start + trained * (self.eps_start_end - self.eps_start_start)
+        last = self.eps_end_start + trained * (self.eps_end_end - self.eps_end_start)
+        played = np.minimum(1.0, np.reshape(local_step, -1) / self.rollout_horizon)
+        return self.global_multiplier * (first + played * (last - first))
+
+    def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
+        eps = np.reshape(self.current_eps(local_step), -1)
+        return self.env.action_codec.perturb(action, eps, self.rng)
+
+
+@register_exploration("egreedy")
+@configurable("envs.exploration")
+class EpsilonGreedy(BilevelEpsilonGreedy):
+    """Epsilon falls linearly from `eps_start` to `eps_end` over `steps_anneal` steps per env."""
+
+    def __init__(
+        self,
+        amago_env: Any,
+        eps_start: NonNegative = 1.0,
+        eps_end: NonNegative = 0.05,
+        steps_anneal: CountOrInf = 1_000_000,
+        randomize_eps: bool = True,
+    ) -> None:
+        super().__init__(
+            amago_env, np.inf, eps_start, eps_end, eps_start, eps_end, steps_anneal, randomize_eps
+        )
+        self.eps_start, self.eps_end = eps_start, eps_end
+
+
+def works_on_whole_batches(wrapper_type: Any) -> bool:
+    """Subclasses may treat `local_step` as a scalar, so they get an instance per env."""
+    return wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy)

@@ -1,0 +1,60 @@
+"""From whatever a user gives as an env (an id, a function, a list) to `AMAGOEnv`s."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from amago_like.envs.amago_env import AMAGOEnv, ForwardingWrapper
+from amago_like.errors import ConfigError, import_extra
+
+__all__: list[str] = []
+
+EnvMaker = str | Callable[[], Any]
+
+# Packages that register their ids on import, by how those ids start.
+_PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
+
+
+def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
+    """`gymnasium.make`, with the provider imported and a short error for a bad id."""
+    module, _, name = env_id.rpartition(":")
+    try:
+        if module:
+            importlib.import_module(module)
+        for prefix, package in _PROVIDERS.items():
+            if name.startswith(prefix) and name not in gym.registry:
+                import_extra(package, "envs")
+        # The passive checker costs a wrapper call per step; the pool checks every step anyway.
+        return gym.make(name, disable_env_checker=True, **kwargs)
+    except gym.error.DependencyNotInstalled as error:
+        raise ConfigError(f"The env '{env_id}' needs another package: {error}") from error
+    except (gym.error.Error, ImportError) as error:
+        raise ConfigError(f"Cannot make the env '{env_id}': {error}") from error
+
+
+def build_env(maker: EnvMaker) -> Any:
+    env = make_by_id(maker) if isinstance(maker, str) else maker()
+    inner = env
+    while isinstance(inner, gym.Wrapper | ForwardingWrapper) and not isinstance(inner, AMAGOEnv):
+        inner = inner.env
+    if not isinstance(inner, AMAGOEnv):
+        return AMAGOEnv(env)
+    return env if isinstance(env, ForwardingWrapper) else ForwardingWrapper(env)
+
+
+def one_maker_each(
+    makers: EnvMaker | Sequence[EnvMaker], count: int, setting: str
+) -> list[Callable[[], Any]]:
+    if isinstance(makers, str) or callable(makers):
+        makers = [makers] * count
+    if not isinstance(makers, Sequence):
+        raise ConfigError(f"{setting} must be an env id or a function that makes an env.")
+    if len(makers) != count:
+        raise ConfigError(
+            f"{setting} lists {len(makers)} makers for {count} envs. Give one for each of "
+            "parallel_actors, or a single one in already_vectorized mode."
+        )
+    return [functools.partial(build_env, maker) for maker in makers]

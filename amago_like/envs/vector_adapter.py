@@ -1,0 +1,52 @@
+"""Gymnasium vector envs, whatever their autoreset mode, as batched envs that reset themselves."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+
+__all__: list[str] = []
+
+# An (N,) mask in `info`: these members only reset in this step, so it is no transition.
+ONLY_RESET = "only_reset"
+
+
+class SameStepVectorEnv:
+    """After an episode's end, returns the next first observation and `info["final_obs"]`.
+
+    Where members cannot be reset on request (native vector envs, and vector wrappers that keep
+    state), the env's own reset step is let through and marked with `ONLY_RESET`.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env = env
+        self.observation_space = env.single_observation_space
+        self.action_space = env.single_action_space
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        if self._mode is AutoresetMode.NEXT_STEP and type(env) in (SyncVectorEnv, AsyncVectorEnv):
+            self._mode = AutoresetMode.DISABLED
+        self._ended = np.zeros(env.num_envs, bool)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        self._ended = np.zeros_like(self._ended)
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict]:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        ended_before, self._ended = self._ended, np.logical_or(terminated, truncated)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            info = {**info, ONLY_RESET: ended_before}
+        elif self._mode is AutoresetMode.DISABLED and self._ended.any():
+            final = list(iterate(self.env.observation_space, copy.deepcopy(observations)))
+            rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
+            observations, _ = self.env.reset(options={"reset_mask": self._ended})
+            info = {**info, "final_obs": final}
+        return observations, rewards, terminated, truncated, info

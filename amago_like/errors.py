@@ -1,0 +1,42 @@
+"""The errors and the warning that users are meant to read."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+__all__ = ["AmagoWarning", "ConfigError", "EnvError", "FormatError", "RunError"]
+
+
+class ConfigError(ValueError):
+    """A mistake in the settings. The command line prints it and exits with status 2."""
+
+
+class FormatError(ConfigError):
+    """A file is damaged, unsafe to open, or from a newer release."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. The command line prints it and exits with status 1."""
+
+
+class EnvError(RunError):
+    """An env raised, died, hung, or returned something that cannot be stored."""
+
+
+class AmagoWarning(UserWarning):
+    """Something is off, but the run goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, AmagoWarning, stacklevel=2)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed. Install the '{extra}' extra: "
+            f"run pip install '.[{extra}]' in the amago_like folder."
+        ) from error

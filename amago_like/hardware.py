@@ -1,0 +1,52 @@
+"""What this machine offers, and how much of it one process should take."""
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+__all__: list[str] = []
+
+
+def available_cores() -> int:
+    """Cores for this process: affinity and container quota, shared among the local ranks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = cores or 1
+    quota_file = Path("/sys/fs/cgroup/cpu.max")
+    if quota_file.exists():
+        quota, period = quota_file.read_text().split()
+        if quota != "max":
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+@contextmanager
+def torch_threads(wanted: int) -> Iterator[None]:
+    """Use at most `wanted` threads for a block, and never more than were set outside it."""
+    before = torch.get_num_threads()
+    threads = max(1, min(wanted, before))
+    if threads != before:
+        torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        if threads != before:
+            torch.set_num_threads(before)
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse freed tensors.
+
+    By default it hands large blocks back to the kernel, and every update then pays a page
+    fault for each 4 KiB of activations.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 256 << 20)
+        mallopt(trim_threshold, 1 << 30)

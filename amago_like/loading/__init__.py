@@ -1,0 +1,22 @@
+"""Trajectory files, datasets and batches."""
+
+from amago_like.loading.batch import Batch, RLData, RLData_pad_collate
+from amago_like.loading.dataset import DoNothingDataset, RLDataset
+from amago_like.loading.disk import DiskTrajDataset
+from amago_like.loading.formats import get_path_to_trajs, load_traj_from_disk, read_trajectories
+from amago_like.loading.writer import TrajectoryWriter
+from amago_like.nets.packing import MAGIC_PAD_VAL
+
+__all__ = [
+    "MAGIC_PAD_VAL",
+    "Batch",
+    "DiskTrajDataset",
+    "DoNothingDataset",
+    "RLData",
+    "RLDataset",
+    "RLData_pad_collate",
+    "TrajectoryWriter",
+    "get_path_to_trajs",
+    "load_traj_from_disk",
+    "read_trajectories",
+]

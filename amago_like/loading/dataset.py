@@ -1,0 +1,141 @@
+"""The dataset contract."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.utils.data
+from gymnasium import spaces
+
+from amago_like.errors import ConfigError
+from amago_like.files import PathLike
+from amago_like.loading.batch import Batch, PaddedSampling, RLData, RLData_pad_collate
+from amago_like.loading.store import Arrivals
+from amago_like.loading.writer import TrajectoryWriter
+from amago_like.seeding import borrowed_globals
+from amago_like.settings import configurable
+from amago_like.settings.checks import checked
+
+__all__ = ["DoNothingDataset", "RLDataset"]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """A fixed number of rows or, if that is None, as many as it takes to reach `timesteps`."""
+
+    rows: int | None
+    timesteps: int = 0
+
+    def fill(self, draw: Callable[[], T], length_of: Callable[[T], int]) -> list[T]:
+        if self.rows is not None:
+            return [draw() for _ in range(self.rows)]
+        windows, total = [], 0
+        while total < self.timesteps:
+            windows.append(draw())
+            total += length_of(windows[-1])
+        return windows
+
+
+class RLDataset(torch.utils.data.Dataset, Sized, ABC):
+    """A source of trajectories. Indexing ignores the index and gives a random window.
+
+    Subclasses may draw from the global generators of `random`, NumPy and torch: they are seeded
+    for each batch.
+    """
+
+    configured = False
+    items_per_epoch = 0
+    has_edit_rights = True
+    arrivals: Arrivals | None = None
+    """What other processes have added, for a learner that collects nothing itself."""
+
+    def __init__(self, dset_name: str | None = None) -> None:
+        self.dset_name = dset_name or type(self).__name__
+
+    @abstractmethod
+    def sample_random_trajectory(self) -> RLData:
+        """A whole trajectory, as a new object: cutting a window from it changes it."""
+
+    @property
+    @abstractmethod
+    def save_new_trajs_to(self) -> PathLike | None:
+        """The folder that actors write to, or None to keep nothing."""
+
+    @abstractmethod
+    def get_description(self) -> str:
+        """A line for the start-up summary."""
+
+    @property
+    def ready_for_training(self) -> bool:
+        return self.configured
+
+    def on_end_of_collection(self, experiment: Any) -> dict[str, Any]:
+        """Runs on each learner between collection and training. Returns metrics."""
+        return {}
+
+    def delete(self) -> None:  # noqa: B027
+        """Remove what this dataset has put on disk."""
+
+    def configure_from_experiment(self, experiment: Any) -> None:
+        batches = experiment.train_batches_per_epoch * experiment.accelerator.num_processes
+        self.configure(
+            items_per_epoch=batches * (experiment.batch_size or 1),
+            max_seq_len=experiment.max_seq_len,
+            padded_sampling=experiment.padded_sampling,
+            has_edit_rights=experiment.has_dset_edit_rights,
+        )
+
+    def configure(
+        self, items_per_epoch: int, max_seq_len: int, padded_sampling: str, has_edit_rights: bool
+    ) -> None:
+        self.items_per_epoch = items_per_epoch
+        self.max_seq_len = max_seq_len
+        self.padded_sampling = checked("padded_sampling", padded_sampling, PaddedSampling)
+        self.has_edit_rights = has_edit_rights
+        self.configured = True
+
+    def expect_spaces(self, rl2_space: spaces.Dict) -> None:  # noqa: B027
+        """Told once the envs exist, so that data of another shape can be refused early."""
+
+    def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
+        """The writer for new trajectories. `sole_reader`: no other process needs them soon."""
+        folder = self.save_new_trajs_to
+        return None if folder is None else TrajectoryWriter(folder, save_trajs_as)
+
+    def __len__(self) -> int:
+        return self.items_per_epoch
+
+    def __getitem__(self, index: int) -> RLData:
+        if not self.configured:
+            raise ConfigError(f"Call configure() on {type(self).__name__} before sampling from it.")
+        return self.sample_random_trajectory().random_slice(self.max_seq_len, self.padded_sampling)
+
+    def sample_batch(self, size: BatchSize, seed: int) -> Batch:
+        """The same seed and data give the same batch."""
+        with borrowed_globals(seed):
+            return RLData_pad_collate(size.fill(lambda: self[0], len))
+
+
+@configurable("loading")
+class DoNothingDataset(RLDataset):
+    """Saves nothing and is never ready: for runs that only evaluate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @property
+    def save_new_trajs_to(self) -> None:
+        return None
+
+    @property
+    def ready_for_training(self) -> bool:
+        return False
+
+    def get_description(self) -> str:
+        return "none"
+
+    def sample_random_trajectory(self) -> RLData:
+        raise ConfigError("DoNothingDataset holds no trajectories.")

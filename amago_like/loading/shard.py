@@ -1,0 +1,104 @@
+"""A run of trajectories laid end to end, in memory or in a file."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from amago_like.spaces import Arrays
+from amago_like.trajectory import Trajectory
+
+__all__: list[str] = []
+
+OBS, EXTRAS, RL2S = "obs/", "extras/", "rl2s"
+# Column name -> (shape of one row, dtype)
+Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
+
+
+class Entry(NamedTuple):
+    """One trajectory of a shard. It takes `length + 1` rows, starting at `first_row`."""
+
+    first_row: int
+    length: int
+    start_time: int
+    terminated: bool
+    truncated: bool
+    weights_version: int
+    env_name: str
+
+
+@dataclass(eq=False, slots=True)
+class Shard:
+    """Columns with a row per timestep: `rl2s`, `obs/<key>` and `extras/<key>`.
+
+    Attributes:
+        columns: None while the rows are only on disk.
+        path: None until the rows have been written. Several shards may share a file.
+        read: Fetches a range of rows from that file.
+    """
+
+    entries: list[Entry]
+    layout: Layout
+    columns: Arrays | None = None
+    path: Path | None = None
+    read: Callable[[int, int], Arrays] | None = field(default=None, repr=False)
+
+    @classmethod
+    def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":
+        entries, row = [], 0
+        for t in trajectories:
+            ends = (t.terminated, t.truncated)
+            entries.append(Entry(row, len(t), t.start_time, *ends, t.weights_version, t.env_name))
+            row += len(t) + 1
+        columns = {RL2S: np.concatenate([t.rl2s for t in trajectories], dtype=np.float32)}
+        for key in trajectories[0].obs:
+            columns[OBS + key] = np.concatenate([t.obs[key] for t in trajectories])
+        for key, example in trajectories[0].extras.items():
+            no_action = np.zeros_like(example[:1])  # the final timestep has none
+            parts = [part for t in trajectories for part in (t.extras[key], no_action)]
+            columns[EXTRAS + key] = np.concatenate(parts)
+        return cls(entries, layout_of(columns), columns)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def row_count(self) -> int:
+        return self.entries[-1].first_row + self.entries[-1].length + 1
+
+    @property
+    def nbytes(self) -> int:
+        row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.layout.values())
+        return self.row_count * row_bytes
+
+    def rows(self, start: int, stop: int) -> Arrays:
+        """Views into shared memory when the shard is loaded, so do not write to them."""
+        if self.columns is not None:
+            return {name: column[start:stop] for name, column in self.columns.items()}
+        assert self.read is not None
+        return self.read(start, stop)
+
+    def trajectory(self, index: int) -> Trajectory:
+        entry = self.entries[index]
+        rows = self.rows(entry.first_row, entry.first_row + entry.length + 1)
+        return Trajectory(
+            obs=with_prefix(rows, OBS),
+            rl2s=rows[RL2S],
+            terminated=entry.terminated,
+            truncated=entry.truncated,
+            start_time=entry.start_time,
+            env_name=entry.env_name,
+            weights_version=entry.weights_version,
+            extras={key: array[:-1] for key, array in with_prefix(rows, EXTRAS).items()},
+        )
+
+
+def layout_of(columns: Arrays) -> Layout:
+    return {name: (column.shape[1:], column.dtype) for name, column in columns.items()}
+
+
+def with_prefix(columns: Arrays, prefix: str) -> Arrays:
+    return {name[len(prefix) :]: v for name, v in columns.items() if name.startswith(prefix)}

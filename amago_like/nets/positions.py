@@ -1,0 +1,70 @@
+"""Position encodings. Positions are episode times, not places in a window."""
+
+import torch
+from torch import Tensor, nn
+
+from amago_like.errors import ConfigError
+from amago_like.settings import Positive, Size, configurable
+
+__all__ = ["FixedPosEmb", "LearnablePosEmb", "RotaryPosEmb"]
+
+
+class FixedPosEmb(nn.Module):
+    """(T,) times to (T, d_model): sines on even channels, cosines on odd ones."""
+
+    rates: Tensor
+    phases: Tensor
+
+    def __init__(self, d_model: int) -> None:
+        super().__init__()
+        channels = torch.arange(d_model)
+        rates = 10_000 ** (-(channels - channels % 2) / d_model)
+        self.register_buffer("rates", rates, persistent=False)
+        self.register_buffer("phases", channels % 2 * (torch.pi / 2), persistent=False)
+
+    def forward(self, times: Tensor) -> Tensor:
+        return torch.addcmul(self.phases, times[:, None].float(), self.rates).sin_()
+
+
+@configurable("nets.transformer")
+class LearnablePosEmb(nn.Module):
+    """A table with a row for each time up to `max_time_idx`."""
+
+    def __init__(self, d_model: Size, max_time_idx: Size | None = None) -> None:
+        super().__init__()
+        if max_time_idx is None:
+            raise ConfigError("Learned positions need LearnablePosEmb.max_time_idx to be set.")
+        self.table = nn.Embedding(max_time_idx + 1, d_model)
+
+    def forward(self, times: Tensor) -> Tensor:
+        try:
+            return self.table(times)
+        except IndexError as error:
+            raise ConfigError(
+                f"An episode reached step {int(times.max())}. Raise LearnablePosEmb.max_time_idx."
+            ) from error
+
+
+@configurable("nets.transformer")
+class RotaryPosEmb(nn.Module):
+    """Turns channel i of each head together with channel i + width/2 (Su et al., 2021)."""
+
+    rates: Tensor
+
+    def __init__(self, heads: Size, head_width: Size, base: Positive = 10_000.0) -> None:
+        super().__init__()
+        if head_width % 2:
+            raise ConfigError(f"Rotary positions need an even head width, not {head_width}.")
+        rates = base ** (-torch.arange(0, head_width, 2) / head_width)
+        # The first half's sines get their minus sign from here.
+        self.register_buffer("rates", torch.cat([-rates, rates]).repeat(heads, 1), persistent=False)
+
+    def forward(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines (T, 1, heads, head width), for `rotate`."""
+        angles = times.view(-1, 1, 1, 1) * self.rates
+        return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    """x is (T, any, heads, head width)."""
+    return torch.addcmul(x * cosines, x.roll(x.shape[-1] // 2, -1), sines).to(x.dtype)

@@ -1,0 +1,182 @@
+"""Timestep encoders: one observation, with the last reward and action, to one vector."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.errors import ConfigError
+from amago_like.nets.activations import Activation, LogDict, add_activation_log
+from amago_like.nets.ff import MLP, Norm, make_norm
+from amago_like.nets.packing import MAGIC_PAD_VAL, Packing
+from amago_like.nets.statistics import InputNorm
+from amago_like.registry import register_tstep_encoder
+from amago_like.settings import Count, Size, configurable
+from amago_like.settings.checks import suggestion
+from amago_like.spaces.observations import category_bounds
+
+__all__ = ["FFTstepEncoder", "TstepEncoder"]
+
+Observations = dict[str, Tensor]
+
+
+def is_ours(module: object) -> bool:
+    """Whether the class is this library's or torch's, as opposed to a user's subclass."""
+    return type(module).__module__.partition(".")[0] in ("amago_like", "torch")
+
+
+@configurable("nets.tstep_encoders")
+class TstepEncoder(nn.Module, ABC):
+    """Subclasses supply `emb_dim` and `inner_forward`, and treat each timestep alone.
+
+    Args:
+        hide_rl2s: Zero the previous reward and action.
+        hide_rewards: Zero the previous reward only; it wins if both are set.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        hide_rl2s: bool = False,
+        hide_rewards: bool = False,
+    ) -> None:
+        super().__init__()
+        self.obs_space, self.rl2_space = obs_space, rl2_space
+        self.hide_rl2s, self.hide_rewards = hide_rl2s, hide_rewards
+
+    @property
+    @abstractmethod
+    def emb_dim(self) -> int: ...
+
+    @abstractmethod
+    def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
+        """(B, L, ...) observations and (B, L, 1+A) rl2s to (B, L, `emb_dim`)."""
+
+    def forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
+        if self.hide_rl2s or self.hide_rewards:
+            padding = (rl2s == MAGIC_PAD_VAL).all(-1, keepdim=True)  # keeps its marker
+            rl2s, hidden = rl2s.clone(), slice(1 if self.hide_rewards else None)
+            rl2s[..., hidden] = padding * MAGIC_PAD_VAL
+        return self.inner_forward(obs, rl2s, log_dict=log_dict)
+
+    def forward_packed(
+        self, obs: Observations, rl2s: Tensor, packing: Packing, log_dict: LogDict = None
+    ) -> Tensor:
+        """A padded batch to (T, `emb_dim`). A user's encoder is shown the padded batch."""
+        if not is_ours(self):
+            return packing.pack(self(obs, rl2s, log_dict=log_dict))
+        packed = {key: packing.pack(value)[None] for key, value in obs.items()}
+        return self(packed, packing.pack(rl2s)[None], log_dict=log_dict).squeeze(0)
+
+
+class _OneHot(nn.Module):
+    """(..., n) integers to their joined one-hots."""
+
+    entry: Tensor
+    value: Tensor
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        first, stop = (bound.reshape(-1) for bound in category_bounds(space))
+        value = np.concatenate([np.arange(*span) for span in zip(first, stop, strict=True)])
+        entry = np.repeat(np.arange(len(first)), stop - first)
+        self.register_buffer("entry", torch.from_numpy(entry), persistent=False)
+        self.register_buffer("value", torch.from_numpy(value), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x if x.shape[-1] == 1 else x.index_select(-1, self.entry)) == self.value
+
+
+class FlatObservations(nn.Module):
+    """Joins some keys into (B, L, `width`) floats, in sorted order; categories as one-hots."""
+
+    def __init__(self, obs_space: spaces.Dict, keys: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self.keys = sorted(obs_space.keys() if keys is None else keys)
+        self.width = 0
+        self.converters = nn.ModuleList()
+        for key in self.keys:
+            space = require_key(obs_space, key)
+            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+                self.converters.append(one_hot := _OneHot(space))
+                self.width += len(one_hot.value)
+            else:
+                self.converters.append(nn.Identity())
+                self.width += math.prod(space.shape)
+
+    def forward(self, obs: Observations, *more: Tensor) -> Tensor:
+        parts = [
+            convert(obs[key].reshape(*obs[key].shape[:2], -1)).float()
+            for key, convert in zip(self.keys, self.converters, strict=True)
+        ]
+        return torch.cat([*parts, *more], dim=-1)
+
+
+def require_key(obs_space: spaces.Dict, key: str) -> Any:
+    if key not in obs_space.spaces:
+        raise ConfigError(
+            f"The observation has no key '{key}'; its keys are {list(obs_space)}."
+            + suggestion(key, obs_space)
+        )
+    return obs_space[key]
+
+
+@register_tstep_encoder("ff")
+@configurable("nets.tstep_encoders")
+class FFTstepEncoder(TstepEncoder):
+    """An MLP over the flattened observation, reward and action.
+
+    Args:
+        norm, out_norm: After each hidden layer, and after the output.
+        normalize_inputs: Standardise each input. This magnifies rare ones, such as a sparse
+            reward or a one-off cue, up to a hundredfold.
+        specify_obs_keys: Use only these keys.
+        auto_scale: Widen the layers to at least the width of the input.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        n_layers: Count = 2,
+        d_hidden: Size = 512,
+        d_output: Size = 256,
+        norm: Norm = None,
+        out_norm: Norm = "layer",
+        activation: Activation = "leaky_relu",
+        hide_rl2s: bool = False,
+        hide_rewards: bool = False,
+        normalize_inputs: bool = True,
+        specify_obs_keys: Sequence[str] | None = None,
+        auto_scale: bool = False,
+    ) -> None:
+        super().__init__(obs_space, rl2_space)
+        self.hide_rl2s |= hide_rl2s
+        self.hide_rewards |= hide_rewards
+        self.flatten = FlatObservations(obs_space, specify_obs_keys)
+        width = self.flatten.width + rl2_space.shape[-1]
+        if auto_scale:
+            d_hidden, d_output = max(d_hidden, width), max(d_output, width)
+        self.in_norm = InputNorm(width, skip=not normalize_inputs)
+        self.mlp = MLP(width, d_hidden, n_layers, d_output, activation, norm)
+        self.out_norm = make_norm(out_norm, d_output)
+        self._emb_dim = d_output
+
+    @property
+    def emb_dim(self) -> int:
+        return self._emb_dim
+
+    def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
+        inputs = self.flatten(obs, rl2s)
+        if self.training and not self.in_norm.skip:
+            real = (rl2s != MAGIC_PAD_VAL).any(-1).reshape(-1, 1)
+            self.in_norm.observe(inputs.flatten(0, 1), real)
+        embedding = self.out_norm(self.mlp(self.in_norm(inputs)))
+        add_activation_log("tstep_encoder", embedding, log_dict)
+        return embedding

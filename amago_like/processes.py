@@ -1,0 +1,63 @@
+"""Stop signals, for a run's main process and for its helpers."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+__all__: list[str] = []
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopRequest:
+    """Turns SIGTERM and Ctrl-C into a flag. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._asked_at = 0.0
+
+    def __bool__(self) -> bool:
+        return self.signal is not None
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.signal is None:
+            self.signal, self._asked_at = signal.Signals(number), time.monotonic()
+            os.write(2, b"\nStopping cleanly.\n")
+        # A launcher repeats the signal that the terminal has just sent; a person is slower.
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at > 1:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        self.signal = None
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        before = {n: signal.signal(n, self._handle) for n in STOP_SIGNALS if in_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def follow_parent(_worker_index: int = 0) -> None:
+    """Set up a helper process: it leaves stop signals to its parent, and never outlives it.
+
+    Ctrl-C and Slurm signal a whole process group, and the parent needs its helpers while it
+    finishes its step and saves.
+    """
+    for number in STOP_SIGNALS:
+        # A handler that does nothing, since an ignored signal would be inherited through exec.
+        signal.signal(number, lambda *_: None)
+    creator = multiprocessing.parent_process()
+    parent_id = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent_id and (creator is None or creator.is_alive()):
+            time.sleep(0.25)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,63 @@
+"""Short names for the components that scripts choose on the command line."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+__all__ = [
+    "get_agent_cls",
+    "get_exploration_cls",
+    "get_traj_encoder_cls",
+    "get_tstep_encoder_cls",
+    "list_registered_agents",
+    "list_registered_explorations",
+    "list_registered_traj_encoders",
+    "list_registered_tstep_encoders",
+    "register_agent",
+    "register_exploration",
+    "register_traj_encoder",
+    "register_tstep_encoder",
+]
+
+T = TypeVar("T", bound=type)
+
+
+class _Registry:
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._classes: dict[str, type] = {}
+
+    def register(self, name: str) -> Callable[[T], T]:
+        """A class decorator that files the class under `name`."""
+
+        def add(cls: T) -> T:
+            if name in self._classes:
+                raise ValueError(f"The {self._kind} name '{name}' is already registered.")
+            self._classes[name] = cls
+            return cls
+
+        return add
+
+    def get(self, name: str) -> type:
+        if name not in self._classes:
+            raise KeyError(f"No {self._kind} is called '{name}'. Choose from {self.names()}.")
+        return self._classes[name]
+
+    def names(self) -> list[str]:
+        return list(self._classes)
+
+
+_agents = _Registry("agent")
+register_agent, get_agent_cls = _agents.register, _agents.get
+list_registered_agents = _agents.names
+
+_tstep_encoders = _Registry("timestep encoder")
+register_tstep_encoder, get_tstep_encoder_cls = _tstep_encoders.register, _tstep_encoders.get
+list_registered_tstep_encoders = _tstep_encoders.names
+
+_traj_encoders = _Registry("trajectory encoder")
+register_traj_encoder, get_traj_encoder_cls = _traj_encoders.register, _traj_encoders.get
+list_registered_traj_encoders = _traj_encoders.names
+
+_explorations = _Registry("exploration strategy")
+register_exploration, get_exploration_cls = _explorations.register, _explorations.get
+list_registered_explorations = _explorations.names

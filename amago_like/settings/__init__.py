@@ -1,0 +1,23 @@
+"""Settings: gin registration, checks of types and ranges, and hand-over to other processes."""
+
+from amago_like.settings.checks import (
+    Count,
+    CountOrInf,
+    Fraction,
+    NonNegative,
+    Positive,
+    Size,
+    SizeOrInf,
+)
+from amago_like.settings.gin_state import configurable
+
+__all__ = [
+    "Count",
+    "CountOrInf",
+    "Fraction",
+    "NonNegative",
+    "Positive",
+    "Size",
+    "SizeOrInf",
+    "configurable",
+]

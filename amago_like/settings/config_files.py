@@ -1,0 +1,118 @@
+"""Reads gin files and bindings, and explains what is wrong with them."""
+
+import io
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Iterable
+from pathlib import Path
+
+import gin
+
+from amago_like.errors import ConfigError
+from amago_like.files import PathLike
+from amago_like.settings import gin_state
+from amago_like.settings.checks import checked, suggestion
+
+__all__ = ["load_config"]
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds the configs inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "gin_configs"
+if not SHIPPED.is_dir():
+    SHIPPED = _PACKAGE.parent / "gin_configs"
+
+
+def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
+    """Parse gin files or shipped configs (by name) in order, then `bindings`.
+
+    Modules in the working directory or beside a file can be imported by that file.
+    """
+    gin_state.add_file_reader(_open_text, os.path.isfile)
+    for path in map(find_config, configs):
+        _make_importable(path.parent)
+        _parse(_open_text(str(path)), str(path))
+    for binding in bindings:
+        _parse(binding.strip(), f"binding {binding!r}")
+    _check_bound_values()
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.gin"))
+
+
+def find_config(name: PathLike) -> Path:
+    text = os.fspath(name)
+    for path in (Path(text), SHIPPED / text, SHIPPED / f"{text}.gin"):
+        if path.is_file():
+            return path
+    raise ConfigError(
+        f"There is no config '{text}'.{suggestion(text, shipped_names())} "
+        f"Give the path of a gin file, or one of: {', '.join(shipped_names())}."
+    )
+
+
+def _make_importable(folder: Path) -> None:
+    for entry in (os.getcwd(), str(folder.resolve())):
+        if entry not in sys.path:
+            sys.path.append(entry)
+    for location in (folder.resolve(), SHIPPED):
+        gin.add_config_file_search_path(str(location))
+
+
+def _open_text(path: str) -> io.StringIO:
+    try:
+        file = io.StringIO(Path(path).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    file.name = path  # gin quotes it in errors
+    return file
+
+
+def _parse(source: io.StringIO | str, where: str) -> None:
+    try:
+        gin.parse_config(source)
+    except SyntaxError as error:
+        place = f"{error.filename}, line {error.lineno}" if error.filename else where
+        raise ConfigError(
+            f"{place}: cannot read '{(error.text or '').strip()}': {error.msg} "
+            "Write Class.setting = value, with text in straight quotes and classes as @Name."
+        ) from error
+    except tokenize.TokenError as error:
+        raise ConfigError(f"{where}: a bracket or quote is never closed.") from error
+    except RecursionError as error:
+        raise ConfigError(f"{where}: a config includes itself.") from error
+    except (ValueError, KeyError, ImportError, OSError) as error:
+        problem = str(error).splitlines()[0]
+        if place_match := re.search(r'In file "(.+)", line (\d+)', str(error)):
+            where = "{}, line {}".format(*place_match.groups())
+        raise ConfigError(f"{where}: {_explain(problem)}") from error
+
+
+def _explain(problem: str) -> str:
+    if match := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", problem):
+        owner, name = match.groups()
+        return f"{owner} has no setting '{name}'.{suggestion(name, gin_state.parameters_of(owner))}"
+    if match := re.search(r"No configurable matching (?:reference )?'@?([^'(]+)", problem):
+        short_names = [name.rpartition(".")[2] for name in gin_state.registered()]
+        near = suggestion(match[1].rpartition(".")[2], short_names)
+        hint = " Your own code needs @gin.configurable, and an import line in the config."
+        return f"gin knows nothing called '{match[1]}'.{near or hint}"
+    return problem
+
+
+def _check_bound_values() -> None:
+    """Refuse a bad value now, even if its class is built much later."""
+    bindings = gin_state.current_bindings()
+    for (_, owner), values in bindings.items():
+        for name, value in values.items():
+            key = f"{owner.rpartition('.')[2]}.{name}"
+            if repr(value).startswith("%") and value.selector == "gin.macro":
+                if value.config_key not in bindings:
+                    raise ConfigError(f"{key} uses the macro {value!r}, which is never defined.")
+            elif owner.startswith("amago_like.") and not re.search("[@%]", repr(value)):
+                parameter = gin_state.parameters_of(owner).get(name)
+                checked(key, value, parameter and parameter.annotation)

@@ -1,0 +1,130 @@
+"""The only module that reaches into gin's private tables (gin-config is pinned for that)."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import gin
+from gin import config as gin_config
+
+from amago_like.settings.checks import check_arguments
+
+__all__: list[str] = []
+
+T = TypeVar("T", bound=Callable[..., Any])
+# (scope, full name of a configurable) -> argument -> value
+Bindings = dict[tuple[str, str], dict[str, Any]]
+
+
+def configurable(module: str) -> Callable[[T], T]:
+    """Register a class or function with gin as `amago_like.<module>` and `amago.<module>`.
+
+    A class's arguments are checked against their annotations each time it is built.
+    """
+
+    def register(target: Any) -> Any:
+        if isinstance(target, type):
+            cls: Any = target
+            cls.__init__ = check_arguments(cls.__name__, cls.__init__)
+        # A script may import an optional module after it has locked gin.
+        with gin.unlock_config():
+            wrapped = gin.configurable(module=f"amago_like.{module}")(target)
+        # An exact-match entry only: a second registration would make the short name ambiguous.
+        entries, path = gin_config._REGISTRY._selector_map, f"{module}.{target.__name__}"
+        entries[f"amago.{path}"] = entries[f"amago_like.{path}"]
+        return wrapped
+
+    return register
+
+
+def registered() -> dict[str, Any]:
+    """Every configurable class and function, by its full name."""
+    return {entry.selector: entry.wrapper for _, entry in gin_config._REGISTRY.items()}
+
+
+def parameters_of(name: str) -> dict[str, inspect.Parameter]:
+    target = gin_config._REGISTRY.get_match(name).wrapped
+    return dict(inspect.signature(target).parameters)
+
+
+def bound(cls: type) -> dict[str, Any]:
+    """The bindings of a configurable class, with references left unevaluated."""
+    return gin_config._get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)
+
+
+class _Inherited:
+    def __repr__(self) -> str:
+        return "<as in the parent class>"
+
+
+def takes_settings_of(parent: Any) -> Callable[[T], T]:
+    """Give an `__init__(self, *args, **settings)` its parent's arguments, for gin to check."""
+
+    def adopt(init: Any) -> Any:
+        signature = inspect.signature(parent.__init__)
+        parameters = [
+            p if p.default is p.empty else p.replace(default=_Inherited())
+            for p in signature.parameters.values()
+        ]
+        init.__signature__ = signature.replace(parameters=parameters)
+        return init
+
+    return adopt
+
+
+def current_bindings() -> Bindings:
+    return {key: dict(values) for key, values in gin_config._CONFIG.items()}
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, gin_config.ConfigurableReference)
+
+
+def resolve(value: Any) -> Any:
+    """Replace references and macros by what they stand for, as gin does at a call."""
+    return copy.deepcopy(value)
+
+
+def install(bindings: Bindings) -> None:
+    """Make `bindings` the whole configuration of this process."""
+    gin_config._CONFIG.clear()
+    gin_config._CONFIG.update(bindings)
+
+
+@contextmanager
+def _swapped(table: Bindings, content: Bindings) -> Iterator[Bindings]:
+    before = dict(table)
+    table.clear()
+    table.update(content)
+    try:
+        yield before
+    finally:
+        table.clear()
+        table.update(before)
+
+
+@contextmanager
+def only(bindings: Bindings) -> Iterator[None]:
+    """Use `bindings` in place of the process's configuration, and leave no trace."""
+    with _swapped(gin_config._CONFIG, bindings), _swapped(gin_config._OPERATIVE_CONFIG, {}):
+        yield
+
+
+@contextmanager
+def recording() -> Iterator[Bindings]:
+    """Yield a table that ends up with every bound or default value used in the block."""
+    used: Bindings = {}
+    with _swapped(gin_config._OPERATIVE_CONFIG, {}) as before:
+        yield used
+        used.update(gin_config._OPERATIVE_CONFIG)
+        for key, values in used.items():
+            before[key] = before.get(key, {}) | values
+
+
+@functools.cache
+def add_file_reader(reader: Callable[[str], Any], exists: Callable[[str], bool]) -> None:
+    """Let `reader` open config files ahead of gin's own, which ignores encodings."""
+    gin_config._FILE_READERS.insert(0, (reader, exists))

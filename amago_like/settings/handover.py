@@ -1,0 +1,66 @@
+"""Carries the gin configuration and an env maker into a process that was not forked."""
+
+import importlib
+import io
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+import gin
+
+from amago_like.errors import ConfigError
+from amago_like.settings import gin_state
+
+__all__: list[str] = []
+
+
+def _local_name(name: str) -> str:
+    """A spawned process imports the main script under another module name."""
+    known = name in gin_state.registered()
+    return name if known else name.replace("__main__", "__mp_main__", 1)
+
+
+def _find_configurable(name: str) -> Any:
+    return gin_state.registered()[_local_name(name)]
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Sends configurables by name: their wrappers hold gin's locks, which cannot travel."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._names = {id(target): name for name, target in gin_state.registered().items()}
+
+    def reducer_override(self, value: Any) -> Any:
+        if gin_state.is_reference(value):
+            return gin.config.parse_value, (repr(value),)
+        if id(value) in self._names:
+            return _find_configurable, (self._names[id(value)],)
+        return super().reducer_override(value)
+
+
+def pack(payload: Any) -> tuple[list[str], bytes]:
+    """Serialise `payload` with the current bindings, for a child of this process."""
+    modules = {getattr(target, "__module__", "") for target in gin_state.registered().values()}
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump((gin_state.current_bindings(), payload))
+    except (pickle.PicklingError, TypeError) as error:
+        raise ConfigError(
+            f"An env maker or gin value cannot be sent to a worker process: {error}. "
+            "Define it in an importable module, or set Experiment.env_mode = 'sync'."
+        ) from error
+    importable = (name for name in modules if getattr(sys.modules.get(name), "__spec__", None))
+    return sorted(set(importable) - {"__main__"}), file.getvalue()
+
+
+def unpack(parcel: tuple[list[str], bytes]) -> Any:
+    """Install the parent's bindings and return the payload."""
+    modules, data = parcel
+    with gin.unlock_config():
+        for module in modules:
+            importlib.import_module(module)
+    bindings, payload = pickle.loads(data)
+    gin_state.install({(scope, _local_name(name)): v for (scope, name), v in bindings.items()})
+    return payload

@@ -1,0 +1,6 @@
+"""Gymnasium spaces to and from the arrays that networks read and files hold."""
+
+from amago_like.spaces.actions import ActionCodec, action_codec
+from amago_like.spaces.observations import Arrays, ObservationCodec
+
+__all__ = ["ActionCodec", "Arrays", "ObservationCodec", "action_codec"]

@@ -1,0 +1,140 @@
+"""Actions in their three forms.
+
+| Space | Policy form (N, `width`) | Stored form (N, `size`), float32 |
+|---|---|---|
+| Discrete | index from 0 | one-hot |
+| MultiDiscrete | an index from 0 for each part | the parts' one-hots, joined |
+| MultiBinary | 0 or 1 | the same |
+| Box | flat, scaled to [-1, 1] | the same |
+
+The third form is what the env's `step` takes.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from amago_like.errors import ConfigError
+
+__all__: list[str] = []
+
+
+class ActionCodec(ABC):
+    dtype: type[np.generic] = np.int64
+
+    def __init__(self, env_space: Any, width: int, size: int) -> None:
+        self.env_space = env_space
+        self.space = env_space  # the space as the agent sees it
+        self.width = width
+        self.size = size
+
+    @abstractmethod
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """Policy form to a new array of (N, *the env's action shape)."""
+
+    def to_env_list(self, actions: np.ndarray) -> list[Any]:
+        """Policy form to one action for each single env."""
+        return list(self.to_env(actions))
+
+    def to_stored(self, actions: np.ndarray) -> np.ndarray:
+        return actions.astype(np.float32)
+
+    def from_stored(self, stored: np.ndarray) -> np.ndarray:
+        return stored.astype(self.dtype)
+
+    @abstractmethod
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """(N, *the env's action shape) to policy form."""
+
+    @abstractmethod
+    def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Add exploration noise of strength `eps` (N,) to actions in policy form."""
+
+
+class _Choices(ActionCodec):
+    """Each entry is one of `counts` choices; exploring replaces the whole action."""
+
+    def __init__(self, env_space: Any, counts: np.ndarray, size: int) -> None:
+        super().__init__(env_space, len(counts), size)
+        self.counts = counts
+        self._start = np.reshape(getattr(env_space, "start", 0), -1)
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        shifted = (actions + self._start).astype(self.env_space.dtype)
+        return shifted.reshape(len(actions), *self.env_space.shape)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        return np.asarray(actions, np.int64).reshape(-1, self.width) - self._start
+
+    def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        draws = rng.random((len(actions), 1 + self.width))
+        uniform = (draws[:, 1:] * self.counts).astype(np.int64)
+        return np.where(draws[:, :1] < eps[:, None], uniform, actions)
+
+
+class _OneHots(_Choices):
+    def __init__(self, env_space: Any, counts: np.ndarray) -> None:
+        super().__init__(env_space, counts, int(counts.sum()))
+        self._offsets = np.cumsum(counts) - counts
+
+    def to_env_list(self, actions: np.ndarray) -> list[Any]:
+        for_env = self.to_env(actions)
+        return for_env.tolist() if isinstance(self.env_space, spaces.Discrete) else list(for_env)
+
+    def to_stored(self, actions: np.ndarray) -> np.ndarray:
+        stored = np.zeros((len(actions), self.size), np.float32)
+        stored[np.arange(len(actions))[:, None], actions + self._offsets] = 1
+        return stored
+
+    def from_stored(self, stored: np.ndarray) -> np.ndarray:
+        parts = np.split(stored, self._offsets[1:], axis=-1)
+        return np.stack([part.argmax(-1) for part in parts], axis=-1)
+
+
+class _Box(ActionCodec):
+    dtype = np.float32
+
+    def __init__(self, env_space: spaces.Box) -> None:
+        if not env_space.is_bounded():
+            raise ConfigError(
+                f"The action space {env_space} is unbounded. Give it finite low and high values."
+            )
+        size = env_space.low.size
+        super().__init__(env_space, size, size)
+        self.space = spaces.Box(-1, 1, (size,), np.float32)
+        self._low = env_space.low.astype(np.float64).reshape(-1)
+        self._high = env_space.high.astype(np.float64).reshape(-1)
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        scaled = self._low + (actions + 1.0) / 2 * (self._high - self._low)
+        if self.env_space.dtype.kind != "f":
+            scaled = scaled.round()
+        inside = np.minimum(np.maximum(scaled, self._low), self._high)
+        return inside.astype(self.env_space.dtype).reshape(len(actions), *self.env_space.shape)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        span = np.maximum(self._high - self._low, np.finfo(np.float64).tiny)
+        scaled = 2 * (np.reshape(actions, (-1, self.width)) - self._low) / span - 1
+        return scaled.clip(-1, 1).astype(np.float32)
+
+    def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        noisy = actions + eps[:, None] * rng.standard_normal(actions.shape)
+        return noisy.clip(-1, 1).astype(np.float32)
+
+
+def action_codec(space: spaces.Space) -> ActionCodec:
+    if isinstance(space, spaces.Discrete):
+        return _OneHots(space, np.array([space.n], np.int64))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _OneHots(space, space.nvec.astype(np.int64).reshape(-1))
+    if isinstance(space, spaces.MultiBinary):
+        bits = int(np.prod(space.shape))
+        return _Choices(space, np.full(bits, 2), bits)
+    if isinstance(space, spaces.Box):
+        return _Box(space)
+    raise ConfigError(
+        f"The action space {type(space).__name__} is not supported. "
+        "Use Discrete, MultiDiscrete, MultiBinary or Box."
+    )

@@ -1,0 +1,54 @@
+"""Spaces as JSON values, so that a policy can be rebuilt without its env."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+__all__: list[str] = []
+
+
+def describe_space(space: spaces.Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "items": [[key, describe_space(v)] for key, v in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "items": [describe_space(child) for child in space]}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
+    if isinstance(space, spaces.Box):
+        return {
+            "type": "Box",
+            "shape": [int(size) for size in space.shape],
+            "dtype": str(space.dtype),
+            "low": _describe_bound(space.low),
+            "high": _describe_bound(space.high),
+        }
+    raise TypeError(f"Cannot describe the space {space}.")
+
+
+def _describe_bound(bound: np.ndarray) -> list[Any]:
+    """One value if all are equal. JSON has no infinity, so that is written as text."""
+    flat = bound.reshape(-1)
+    values = (flat[:1] if (flat == flat[:1]).all() else flat).tolist()
+    return [str(value) if np.isinf(value) else value for value in values]
+
+
+def build_space(description: dict[str, Any]) -> spaces.Space:
+    kind = description["type"]
+    if kind == "Dict":
+        return spaces.Dict([(key, build_space(child)) for key, child in description["items"]])
+    if kind == "Tuple":
+        return spaces.Tuple(map(build_space, description["items"]))
+    if kind == "Discrete":
+        return spaces.Discrete(description["n"], start=description["start"])
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(description["nvec"], start=description["start"])
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(description["shape"])
+    shape, dtype = tuple(description["shape"]), description["dtype"]
+    low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
+    return spaces.Box(low, high, shape, dtype)

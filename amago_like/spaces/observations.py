@@ -1,0 +1,110 @@
+"""An observation of any supported space as a flat dictionary of arrays."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from amago_like.errors import ConfigError, EnvError
+
+__all__: list[str] = []
+
+Arrays = dict[str, np.ndarray]
+_Path = tuple[str | int, ...]
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def _leaves(space: spaces.Space, path: _Path = ()) -> Iterator[tuple[_Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, child in children:
+            yield from _leaves(child, (*path, key))
+    elif isinstance(space, _ARRAY_SPACES):
+        yield path, space
+    else:
+        place = f" at '{_key(path)}'" if path else ""
+        raise ConfigError(
+            f"The observation space {type(space).__name__}{place} is not supported. Use Box, "
+            "Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them."
+        )
+
+
+def _key(path: _Path) -> str:
+    return "/".join(map(str, path)) or "observation"
+
+
+class ObservationCodec:
+    """Flattens nested observations; each leaf keeps the shape and dtype of its space.
+
+    Nested keys are joined with "/". A space that is not nested gets the key "observation".
+    """
+
+    def __init__(self, env_space: spaces.Space) -> None:
+        leaves = list(_leaves(env_space))
+        self.env_space = env_space
+        self.space = spaces.Dict({_key(path): leaf for path, leaf in leaves})
+        if not leaves or len(self.space) != len(leaves):
+            raise ConfigError(f"The observation space {env_space} has no keys, or two that clash.")
+        self._fields = [(_key(path), path, leaf.shape or ()) for path, leaf in leaves]
+        self._floats = [k for k, leaf in self.space.items() if np.dtype(leaf.dtype).kind == "f"]
+        self._categories = [
+            (key, *category_bounds(leaf))
+            for key, leaf in self.space.items()
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        ]
+
+    def empty(self, *leading: int) -> Arrays:
+        return {
+            key: np.zeros((*leading, *(leaf.shape or ())), leaf.dtype)
+            for key, leaf in self.space.items()
+        }
+
+    def write(self, observation: Any, target: Arrays, rows: int | slice) -> None:
+        """Copy one observation into a row of `target`, or a batch of them into a slice."""
+        leading = (rows.stop - rows.start,) if isinstance(rows, slice) else ()
+        for key, path, shape in self._fields:
+            try:
+                value = observation
+                for part in path:
+                    value = value[part]
+                array = np.asarray(value)
+                if array.shape != leading + shape:
+                    array = _with_unit_axes(array, leading + shape)
+                target[key][rows] = array
+            except (LookupError, TypeError, ValueError) as error:
+                raise EnvError(
+                    f"The observation '{key}' does not fit its space {self.space[key]}: {error!r}"
+                ) from error
+
+    def encode(self, observation: Any, batch_size: int | None = None) -> Arrays:
+        """New (N, ...) arrays, from one observation or from a batch of `batch_size`."""
+        arrays = self.empty(batch_size or 1)
+        self.write(observation, arrays, 0 if batch_size is None else slice(0, batch_size))
+        return arrays
+
+    def find_invalid(self, arrays: Arrays) -> tuple[int, str] | None:
+        """The first row of (N, ...) arrays that would poison training, and what is wrong."""
+        for key in self._floats:
+            finite = np.isfinite(arrays[key])
+            if not finite.all():
+                return int(np.argwhere(~finite)[0, 0]), f"a NaN or infinite observation '{key}'"
+        for key, first, stop in self._categories:
+            outside = (arrays[key] < first) | (arrays[key] >= stop)
+            if outside.any():
+                problem = f"an observation '{key}' outside {self.space[key]}"
+                return int(np.argwhere(outside)[0, 0]), problem
+        return None
+
+
+def category_bounds(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
+    """The first value, and one past the last, of each entry."""
+    first = np.asarray(space.start, np.int64)
+    return first, first + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
+def _with_unit_axes(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Add or drop axes of length 1. Any other reshape would scramble the data silently."""
+    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ValueError(f"its shape is {array.shape}, not {shape}")
+    return array.reshape(shape)
