@@ -2,5 +2,6 @@
 
 from amago_like.spaces.actions import ActionCodec, action_codec
 from amago_like.spaces.observations import Arrays, ObservationCodec
+from amago_like.spaces.text import Tokens
 
-__all__ = ["ActionCodec", "Arrays", "ObservationCodec", "action_codec"]
+__all__ = ["ActionCodec", "Arrays", "ObservationCodec", "Tokens", "action_codec"]

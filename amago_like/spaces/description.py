@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.spaces.text import Tokens, holds_text
+
 __all__: list[str] = []
 
 
@@ -19,6 +21,10 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
+    if holds_text(space):
+        return {"type": "Text"}
+    if isinstance(space, Tokens):
+        return {"type": "Tokens", "words": len(space.high), "vocabulary": int(space.high[0]) + 1}
     if isinstance(space, spaces.Box):
         return {
             "type": "Box",
@@ -49,6 +55,10 @@ def build_space(description: dict[str, Any]) -> spaces.Space:
         return spaces.MultiDiscrete(description["nvec"], start=description["start"])
     if kind == "MultiBinary":
         return spaces.MultiBinary(description["shape"])
+    if kind == "Text":
+        return spaces.Text(2**20, min_length=0)
+    if kind == "Tokens":
+        return Tokens(description["words"], description["vocabulary"])
     shape, dtype = tuple(description["shape"]), description["dtype"]
     low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
     return spaces.Box(low, high, shape, dtype)

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, EnvError
+from amago_like.spaces.text import Tokens, holds_text, tokenize
 
 __all__: list[str] = []
 
@@ -22,11 +23,13 @@ def _leaves(space: spaces.Space, path: _Path = ()) -> Iterator[tuple[_Path, spac
             yield from _leaves(child, (*path, key))
     elif isinstance(space, _ARRAY_SPACES):
         yield path, space
+    elif holds_text(space):
+        yield path, Tokens()
     else:
         place = f" at '{_key(path)}'" if path else ""
         raise ConfigError(
             f"The observation space {type(space).__name__}{place} is not supported. Use Box, "
-            "Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them."
+            "Discrete, MultiDiscrete, MultiBinary, Text, or a Dict or Tuple of them."
         )
 
 
@@ -69,6 +72,8 @@ class ObservationCodec:
                 for part in path:
                     value = value[part]
                 array = np.asarray(value)
+                if array.dtype.kind == "U" and isinstance(self.space[key], Tokens):
+                    array = np.stack([tokenize(text) for text in array.reshape(-1).tolist()])
                 if array.shape != leading + shape:
                     array = _with_unit_axes(array, leading + shape)
                 target[key][rows] = array
