@@ -1,7 +1,6 @@
 """Trajectory encoders: causal sequence models that give the agent its memory."""
 
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -15,8 +14,9 @@ from amago_like.nets.attention import FlashAttention, KVCache, SelfAttention
 from amago_like.nets.ff import FFBlock, LayerType, Norm, drop, make_norm
 from amago_like.nets.packing import Packing, upload
 from amago_like.nets.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb
+from amago_like.nets.traj_base import TrajEncoder, done_marks
 from amago_like.nets.transformer import TransformerLayer
-from amago_like.nets.tstep_encoders import is_ours
+from amago_like.nets.tstep_base import is_ours
 from amago_like.registry import register_traj_encoder
 from amago_like.settings import Count, Fraction, Size, configurable
 
@@ -27,44 +27,6 @@ __all__ = [
     "TformerTrajEncoder",
     "TrajEncoder",
 ]
-
-
-class TrajEncoder(nn.Module, ABC):
-    """Subclasses supply `emb_dim` and `forward`, and the two state methods if they have memory.
-
-    Stepping through a sequence must give the outputs of one pass over it.
-    """
-
-    def __init__(self, tstep_dim: int, max_seq_len: int) -> None:
-        super().__init__()
-        self.tstep_dim, self.max_seq_len = tstep_dim, max_seq_len
-
-    @property
-    @abstractmethod
-    def emb_dim(self) -> int: ...
-
-    @abstractmethod
-    def forward(
-        self, seq: Tensor, time_idxs: Tensor, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
-        """(B, L, `tstep_dim`) and (B, L, 1) to (B, L, `emb_dim`) and the new state.
-
-        Training passes up to `max_seq_len` + 1 timesteps and no state; acting passes one.
-        """
-
-    def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
-        return None
-
-    def reset_hidden_state(self, hidden_state: Any, dones: np.ndarray) -> Any:
-        """Clear the memory of the actors marked in `dones` (N,)."""
-        return hidden_state
-
-    def forward_packed(
-        self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None
-    ) -> Tensor:
-        """(T, `tstep_dim`) and (T,) to (T, `emb_dim`), from empty memory."""
-        seq, time_idxs = packing.unpack(tokens), packing.unpack(times[:, None])
-        return packing.pack(self(seq, time_idxs=time_idxs, hidden_state=None, log_dict=log_dict)[0])
 
 
 class _Memoryless(TrajEncoder):
@@ -163,7 +125,7 @@ class GRUTrajEncoder(TrajEncoder):
     def reset_hidden_state(self, hidden_state: Tensor | None, dones: np.ndarray) -> Tensor | None:
         if hidden_state is None:
             return None
-        return hidden_state.masked_fill(upload(_marks(dones), hidden_state.device)[:, None], 0)
+        return hidden_state.masked_fill(upload(done_marks(dones), hidden_state.device)[:, None], 0)
 
     def forward(
         self, seq: Tensor, time_idxs: Any = None, hidden_state: Any = None, log_dict: LogDict = None
@@ -231,7 +193,7 @@ class TformerTrajEncoder(TrajEncoder):
 
     def reset_hidden_state(self, hidden_state: KVCache | None, dones: np.ndarray) -> KVCache | None:
         if hidden_state is not None:
-            hidden_state.reset(_marks(dones))
+            hidden_state.reset(done_marks(dones))
         return hidden_state
 
     def forward(
@@ -282,7 +244,3 @@ class TformerTrajEncoder(TrajEncoder):
         for index, layer in enumerate(self.layers):
             x = layer(x, rotation, functools.partial(attend, index))
         return self.out_norm(x)
-
-
-def _marks(dones: np.ndarray) -> np.ndarray:
-    return np.array(dones, bool).reshape(-1)

@@ -1,0 +1,118 @@
+"""The timestep encoder for vectors and categories."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.nets.activations import Activation, LogDict, add_activation_log
+from amago_like.nets.ff import MLP, Norm, make_norm
+from amago_like.nets.packing import MAGIC_PAD_VAL
+from amago_like.nets.statistics import InputNorm
+from amago_like.nets.tstep_base import Observations, TstepEncoder, require_key
+from amago_like.registry import register_tstep_encoder
+from amago_like.settings import Count, Size, configurable
+from amago_like.spaces.observations import category_bounds
+
+__all__ = ["FFTstepEncoder"]
+
+
+class _OneHot(nn.Module):
+    """(..., n) integers to their joined one-hots."""
+
+    entry: Tensor
+    value: Tensor
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        first, stop = (bound.reshape(-1) for bound in category_bounds(space))
+        value = np.concatenate([np.arange(*span) for span in zip(first, stop, strict=True)])
+        entry = np.repeat(np.arange(len(first)), stop - first)
+        self.register_buffer("entry", torch.from_numpy(entry), persistent=False)
+        self.register_buffer("value", torch.from_numpy(value), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x if x.shape[-1] == 1 else x.index_select(-1, self.entry)) == self.value
+
+
+class FlatObservations(nn.Module):
+    """Joins some keys into (B, L, `width`) floats, in sorted order; categories as one-hots."""
+
+    def __init__(self, obs_space: spaces.Dict, keys: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self.keys = sorted(obs_space.keys() if keys is None else keys)
+        self.width = 0
+        self.converters = nn.ModuleList()
+        for key in self.keys:
+            space = require_key(obs_space, key)
+            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+                self.converters.append(one_hot := _OneHot(space))
+                self.width += len(one_hot.value)
+            else:
+                self.converters.append(nn.Identity())
+                self.width += math.prod(space.shape)
+
+    def forward(self, obs: Observations, *more: Tensor) -> Tensor:
+        parts = [
+            convert(obs[key].reshape(*obs[key].shape[:2], -1)).float()
+            for key, convert in zip(self.keys, self.converters, strict=True)
+        ]
+        return torch.cat([*parts, *more], dim=-1)
+
+
+@register_tstep_encoder("ff")
+@configurable("nets.tstep_encoders")
+class FFTstepEncoder(TstepEncoder):
+    """An MLP over the flattened observation, reward and action.
+
+    Args:
+        norm, out_norm: After each hidden layer, and after the output.
+        normalize_inputs: Standardise each input. This magnifies rare ones, such as a sparse
+            reward or a one-off cue, up to a hundredfold.
+        specify_obs_keys: Use only these keys.
+        auto_scale: Widen the layers to at least the width of the input.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        n_layers: Count = 2,
+        d_hidden: Size = 512,
+        d_output: Size = 256,
+        norm: Norm = None,
+        out_norm: Norm = "layer",
+        activation: Activation = "leaky_relu",
+        hide_rl2s: bool = False,
+        hide_rewards: bool = False,
+        normalize_inputs: bool = True,
+        specify_obs_keys: Sequence[str] | None = None,
+        auto_scale: bool = False,
+    ) -> None:
+        super().__init__(obs_space, rl2_space)
+        self.hide_rl2s |= hide_rl2s
+        self.hide_rewards |= hide_rewards
+        self.flatten = FlatObservations(obs_space, specify_obs_keys)
+        width = self.flatten.width + rl2_space.shape[-1]
+        if auto_scale:
+            d_hidden, d_output = max(d_hidden, width), max(d_output, width)
+        self.in_norm = InputNorm(width, skip=not normalize_inputs)
+        self.mlp = MLP(width, d_hidden, n_layers, d_output, activation, norm)
+        self.out_norm = make_norm(out_norm, d_output)
+        self._emb_dim = d_output
+
+    @property
+    def emb_dim(self) -> int:
+        return self._emb_dim
+
+    def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
+        inputs = self.flatten(obs, rl2s)
+        if self.training and not self.in_norm.skip:
+            real = (rl2s != MAGIC_PAD_VAL).any(-1).reshape(-1, 1)
+            self.in_norm.observe(inputs.flatten(0, 1), real)
+        embedding = self.out_norm(self.mlp(self.in_norm(inputs)))
+        add_activation_log("tstep_encoder", embedding, log_dict)
+        return embedding
