@@ -12,6 +12,7 @@ from amago_like.errors import ConfigError
 from amago_like.nets.activations import Activation, LogDict, activation_switch, add_activation_log
 from amago_like.nets.attention import FlashAttention, KVCache, SelfAttention
 from amago_like.nets.ff import FFBlock, LayerType, Norm, drop, make_norm
+from amago_like.nets.mamba import MambaTrajEncoder
 from amago_like.nets.packing import Packing, upload
 from amago_like.nets.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb
 from amago_like.nets.traj_base import TrajEncoder, done_marks
@@ -24,6 +25,7 @@ __all__ = [
     "FFTrajEncoder",
     "GRUTrajEncoder",
     "IdentityTrajEncoder",
+    "MambaTrajEncoder",
     "TformerTrajEncoder",
     "TrajEncoder",
 ]

@@ -95,14 +95,24 @@ class FFTstepEncoder(TstepEncoder):
         super().__init__(obs_space, rl2_space)
         self.hide_rl2s |= hide_rl2s
         self.hide_rewards |= hide_rewards
-        self.flatten = FlatObservations(obs_space, specify_obs_keys)
-        width = self.flatten.width + rl2_space.shape[-1]
+        keys = sorted(obs_space if specify_obs_keys is None else specify_obs_keys)
+        extracted = self._init_extractors(keys, activation)
+        self.flatten = FlatObservations(obs_space, [key for key in keys if key not in extracted])
+        flat_width = self.flatten.width + rl2_space.shape[-1]
+        width = flat_width + sum(extracted.values())
         if auto_scale:
             d_hidden, d_output = max(d_hidden, width), max(d_output, width)
-        self.in_norm = InputNorm(width, skip=not normalize_inputs)
+        self.in_norm = InputNorm(flat_width, skip=not normalize_inputs)
         self.mlp = MLP(width, d_hidden, n_layers, d_output, activation, norm)
         self.out_norm = make_norm(out_norm, d_output)
         self._emb_dim = d_output
+
+    def _init_extractors(self, keys: list[str], activation: Activation) -> dict[str, int]:
+        """The keys that a subclass reads for itself, with the width of each one's features."""
+        return {}
+
+    def _add_features(self, flat: Tensor, obs: Observations) -> Tensor:
+        return flat
 
     @property
     def emb_dim(self) -> int:
@@ -113,6 +123,6 @@ class FFTstepEncoder(TstepEncoder):
         if self.training and not self.in_norm.skip:
             real = (rl2s != MAGIC_PAD_VAL).any(-1).reshape(-1, 1)
             self.in_norm.observe(inputs.flatten(0, 1), real)
-        embedding = self.out_norm(self.mlp(self.in_norm(inputs)))
+        embedding = self.out_norm(self.mlp(self._add_features(self.in_norm(inputs), obs)))
         add_activation_log("tstep_encoder", embedding, log_dict)
         return embedding
