@@ -1,14 +1,25 @@
 """Timesteps and trajectories as users' code sees them, and relabeling at load time."""
 
+import random
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
+from amago_like.errors import ConfigError
+from amago_like.settings import Positive, configurable
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
-__all__ = ["FrozenTraj", "NoOpRelabeler", "Relabeler", "Timestep", "Trajectory"]
+__all__ = [
+    "FrozenTraj",
+    "InstructionRelabeler",
+    "NoOpRelabeler",
+    "Relabeler",
+    "Timestep",
+    "Trajectory",
+]
 
 
 @dataclass
@@ -76,3 +87,91 @@ class Relabeler(ABC):
 class NoOpRelabeler(Relabeler):
     def relabel(self, traj: FrozenTraj) -> FrozenTraj:
         return traj
+
+
+@configurable("hindsight")
+class InstructionRelabeler(Relabeler):
+    """Swaps goals that were missed for states that were visited (Grigsby et al., 2024).
+
+    It is for tasks with k goals to reach in order, where only reaching the next one pays.
+
+    Args:
+        strategy: How many of the missed goals are swapped: "all", "none", or "some" for a number
+            drawn uniformly between the two.
+        goals_key: The observation with the (k, ...) goals; reached ones are filled with `finished`.
+        achieved_key: The observation with the goal that the present state would meet. It is
+            removed from every sample, so the timestep encoder must not read it.
+        goal_reward: What reaching a goal pays.
+    """
+
+    def __init__(
+        self,
+        strategy: Literal["some", "all", "none"] = "some",
+        goals_key: str = "goals",
+        achieved_key: str = "achieved",
+        finished: float = -1,
+        goal_reward: Positive = 1.0,
+    ) -> None:
+        self.strategy, self.goals_key, self.achieved_key = strategy, goals_key, achieved_key
+        self.finished, self.goal_reward = finished, goal_reward
+
+    def relabel(self, traj: FrozenTraj) -> FrozenTraj:
+        goals, achieved = self._take_goals(traj)
+        # A file that starts in mid-episode may have some goals behind it.
+        behind = int((goals[0] == self.finished).all(-1).sum())
+        paid = traj.rews[:, 0] > 0
+        reached, idle = np.flatnonzero(paid).tolist(), np.flatnonzero(~paid[:-1]).tolist()
+        missed = len(goals[0]) - behind - len(reached)
+        if self.strategy == "none" or missed <= 0:
+            return traj
+        swaps = min(missed if self.strategy == "all" else random.randint(0, missed), len(idle))
+        if not swaps:
+            return traj
+        steps = sorted(reached + random.sample(idle, swaps))
+        still_missed = goals[0, behind + len(reached) :][: missed - swaps]
+        instruction = np.concatenate([goals[0, :behind], achieved[1:][steps], still_missed])
+        return self._replay(traj, instruction, behind, achieved[1:])
+
+    def _take_goals(self, traj: FrozenTraj) -> tuple[np.ndarray, np.ndarray]:
+        """The (n+1, k, size) goals, and the (n+1, size) achieved ones, which leave `traj`."""
+        for key in (self.goals_key, self.achieved_key):
+            if key not in traj.obs:
+                raise ConfigError(
+                    f"InstructionRelabeler needs the observation '{key}', but the keys are "
+                    f"{list(traj.obs)}. Set goals_key and achieved_key."
+                )
+        goals, achieved = traj.obs[self.goals_key], traj.obs.pop(self.achieved_key)
+        if goals.ndim < 2 or goals[0, 0].size != achieved[0].size:
+            raise ConfigError(
+                f"'{self.goals_key}' {goals.shape[1:]} must be a list of goals that are each "
+                f"like '{self.achieved_key}' {achieved.shape[1:]}."
+            )
+        return goals.reshape(*goals.shape[:2], -1), achieved.reshape(len(achieved), -1)
+
+    def _replay(
+        self, traj: FrozenTraj, instruction: np.ndarray, behind: int, arrivals: np.ndarray
+    ) -> FrozenTraj:
+        """As the env would have: a goal pays at the first visit in its turn, not at a later one."""
+        stored = traj.obs[self.goals_key]
+        goals = np.repeat(instruction[None].astype(stored.dtype), len(stored), axis=0)
+        traj.rews[:] = 0
+        step = 0
+        for index in range(behind, len(instruction)):
+            visits = np.flatnonzero((arrivals[step:] == instruction[index]).all(-1))
+            if not len(visits):
+                step = len(traj)
+                break
+            step += int(visits[0]) + 1
+            traj.rews[step - 1], goals[step:, index] = self.goal_reward, self.finished
+        else:
+            traj.dones[step - 1] = True
+        traj.rl2s[1:, :1] = traj.rews
+        obs = traj.obs | {self.goals_key: goals.reshape(stored.shape)}
+        return FrozenTraj(
+            obs={key: array[: step + 1] for key, array in obs.items()},
+            rl2s=traj.rl2s[: step + 1],
+            time_idxs=traj.time_idxs[: step + 1],
+            rews=traj.rews[:step],
+            dones=traj.dones[:step],
+            actions=traj.actions[:step],
+        )
