@@ -35,6 +35,9 @@ class AttemptLoop(gym.Env, ABC):
     # Whether the episode's last step sets `truncated` beside `terminated`.
     ends_with_both_flags = False
 
+    attempt_success: bool | None
+    _between_attempts: bool
+
     def __init__(
         self, k_episodes: int, max_episode_steps: int | None = None, reset_step: bool = False
     ) -> None:
@@ -106,7 +109,7 @@ class AttemptLoop(gym.Env, ABC):
 
     def _clear_attempt(self) -> None:
         self.attempt_steps, self.attempt_return = 0, 0.0
-        self.attempt_success: bool | None = None
+        self.attempt_success = None
         self._between_attempts = False
 
     def _first_observation(self) -> Any:

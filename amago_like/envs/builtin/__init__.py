@@ -1,1 +1,9 @@
-"""Envs that ship with the library, and adapters for other packages."""
+"""Envs that ship with the library, and adapters for other packages.
+
+Importing this package registers them with gin. An optional dependency is imported only when an
+env that needs it is built.
+"""
+
+from amago_like.envs.builtin import half_cheetah_v4_vel, mazerunner, popgym_envs, tmaze, toy_gym
+
+__all__ = ["half_cheetah_v4_vel", "mazerunner", "popgym_envs", "tmaze", "toy_gym"]

@@ -54,7 +54,7 @@ class POPGym(gym.Wrapper):
         import_extra("popgym", "envs")
         super().__init__(make_by_id(env_name))
         self.truncated_is_done = truncated_is_done
-        self._game_space = self.env.observation_space
+        self._game_space: Any = self.env.observation_space
         flat: Any = spaces.flatten_space(self._game_space)
         low, high = np.append(flat.low, 0), np.append(flat.high, np.inf)
         self.observation_space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
@@ -78,7 +78,7 @@ class POPGym(gym.Wrapper):
         return self._observe(observation), float(reward), terminated, bool(truncated), info
 
     def _observe(self, observation: Any) -> np.ndarray:
-        flat = np.zeros(self._size, np.float32)
+        flat: Any = np.zeros(self._size, np.float32)
         if isinstance(self._game_space, spaces.Discrete):
             flat[observation] = 1
         else:
@@ -153,5 +153,5 @@ class MultiDomainPOPGymAMAGO(AMAGOEnv):
         super().__init__(MultiDomainPOPGym(warmup_episodes))
 
     @property
-    def env_name(self) -> str:  # type: ignore[override]
+    def env_name(self) -> str:  # type: ignore[misc]
         return f"MultiDomainPOPGym-{self.unwrapped.current_game}"
