@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -180,7 +181,7 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
             made = gym.make(env)
         except gym.error.Error as error:
             raise ConfigError(f"The env '{env}' cannot be made: {error}") from error
-        with made:
+        with closing(made):
             return export_to_minari(path, dataset_id, made, **metadata)
     try:
         version = minari.dataset.minari_dataset.parse_dataset_id(dataset_id)[2]

@@ -102,7 +102,7 @@ class MixtureOfDatasets(RLDataset):
         return initial + (final - initial) * min(1, epochs / self.smooth_sudden_starts)
 
     def _spare_the_ready_a_ramp(self) -> None:
-        """Once, as late as possible before any new trajectory can have arrived."""
+        """Once, before any new trajectory has arrived."""
         if not self._started and self.smooth_sudden_starts and not self.initial_sampling_weights:
             self._start_ramps(-self.smooth_sudden_starts)
         self._started = True
@@ -136,10 +136,10 @@ class MixtureOfDatasets(RLDataset):
         }
         for member in self.datasets:
             member.expect_spaces(rl2_space)
+        if self.has_edit_rights:  # a mere actor should not read the buffer
+            self._spare_the_ready_a_ramp()
 
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
-        if sole_reader or self.has_edit_rights:  # a mere actor should not read the buffer
-            self._spare_the_ready_a_ramp()
         return None if self._taker is None else self._taker.open_writer(save_trajs_as, sole_reader)
 
     def on_end_of_collection(self, experiment: Any = None) -> dict[str, Any]:
@@ -147,7 +147,8 @@ class MixtureOfDatasets(RLDataset):
         reports = [member.on_end_of_collection(experiment) or {} for member in self.datasets]
         self._epoch = getattr(experiment, "epoch", self._epoch + 1)
         self._start_ramps(self._epoch)
-        names, metrics = [member.dset_name for member in self.datasets], {}
+        names = [member.dset_name for member in self.datasets]
+        metrics: dict[str, Any] = {}
         for index, weight in enumerate(self.current_weights):
             name = names[index] if names.count(names[index]) == 1 else f"{names[index]} {index}"
             report = reports[index] | {"Sampling Weight": weight}
