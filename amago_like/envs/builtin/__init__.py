@@ -4,6 +4,26 @@ Importing this package registers them with gin. An optional dependency is import
 env that needs it is built.
 """
 
-from amago_like.envs.builtin import half_cheetah_v4_vel, mazerunner, popgym_envs, tmaze, toy_gym
+from amago_like.envs.builtin import (
+    ale_retro,
+    babyai,
+    gymnax_envs,
+    half_cheetah_v4_vel,
+    mazerunner,
+    metaworld_ml,
+    popgym_envs,
+    tmaze,
+    toy_gym,
+)
 
-__all__ = ["half_cheetah_v4_vel", "mazerunner", "popgym_envs", "tmaze", "toy_gym"]
+__all__ = [
+    "ale_retro",
+    "babyai",
+    "gymnax_envs",
+    "half_cheetah_v4_vel",
+    "mazerunner",
+    "metaworld_ml",
+    "popgym_envs",
+    "tmaze",
+    "toy_gym",
+]

@@ -152,6 +152,6 @@ class MultiDomainPOPGymAMAGO(AMAGOEnv):
     def __init__(self, warmup_episodes: Count = 1) -> None:
         super().__init__(MultiDomainPOPGym(warmup_episodes))
 
-    @property
-    def env_name(self) -> str:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def env_name(self) -> str:
         return f"MultiDomainPOPGym-{self.unwrapped.current_game}"
