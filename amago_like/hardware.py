@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,3 +51,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 256 << 20)
         mallopt(trim_threshold, 1 << 30)
+
+
+def peak_memory_mb() -> float:
+    """The most memory that this process has held."""
+    bytes_per_unit = 1 if platform.system() == "Darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e6

@@ -52,6 +52,10 @@ def follow_parent(_worker_index: int = 0) -> None:
     for number in STOP_SIGNALS:
         # A handler that does nothing, since an ignored signal would be inherited through exec.
         signal.signal(number, lambda *_: None)
+    end_with_parent()
+
+
+def end_with_parent() -> None:
     creator = multiprocessing.parent_process()
     parent_id = os.getppid()
 

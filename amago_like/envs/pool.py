@@ -305,6 +305,12 @@ class PoolMember:
             self._pool.writer.flush()
 
 
+def call_async_env(envs: Any, method_name: str, *args: Any) -> list[Any]:
+    """One result for each env object: of calling the method, or the attribute's value."""
+    envs.call_async(method_name, *args)
+    return envs.call_wait()
+
+
 def require_same_spaces(first: EnvShape, other: EnvShape) -> None:
     """One agent must fit both envs. Only the bounds of a Box may differ."""
 

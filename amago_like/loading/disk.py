@@ -62,14 +62,11 @@ class DiskTrajDataset(RLDataset):
         self._store_limits = (cache_bytes, max_file_bytes)
         self._store = TrajectoryStore(*self._folders, *self._store_limits)
         self.arrivals = self._store.arrivals
-        self._scanned = False
         self._writer: TrajectoryWriter | None = None
 
     @property
     def store(self) -> TrajectoryStore:
-        if not self._scanned:  # not before it is needed: an actor never reads the buffer
-            self._scanned = True
-            self._store.refresh()
+        self._store.scan_once()
         return self._store
 
     @property
@@ -96,16 +93,15 @@ class DiskTrajDataset(RLDataset):
             return super().open_writer(save_trajs_as, sole_reader)
         require_writable(self._folders[0])
         self._folders[1].mkdir(exist_ok=True)
-        writer = TrajectoryWriter(
-            self.fifo_path, save_trajs_as, self.store if sole_reader else None
-        )
+        store = self._store if sole_reader else None
+        writer = TrajectoryWriter(self.fifo_path, save_trajs_as, store)
         file_bytes = self.dset_max_bytes and self.dset_max_bytes // _FILES_PER_BUFFER
         writer.limit_file_size(self.dset_max_size // _FILES_PER_BUFFER, file_bytes)
         self._writer = writer
         return writer
 
     def on_end_of_collection(self, experiment: Any = None) -> dict[str, Any]:
-        self._scanned, store = True, self._store
+        store = self._store
         store.refresh(self.dset_max_size if self.has_edit_rights else None, self.dset_max_bytes)
         return {
             "Trajectories in FIFO": len(store.fifo),
@@ -122,7 +118,7 @@ class DiskTrajDataset(RLDataset):
                 shutil.rmtree(folder)
         layout = self._store.layout
         self._store = TrajectoryStore(*self._folders, *self._store_limits)
-        self._store.layout, self.arrivals, self._scanned = layout, self._store.arrivals, False
+        self._store.layout, self.arrivals = layout, self._store.arrivals
         if self._writer is not None and self._writer.store is not None:
             self._writer.store = self.store
 

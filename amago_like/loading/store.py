@@ -91,7 +91,7 @@ class TrajectoryStore:
         self._cache_limit, self._max_file_bytes = cache_bytes, max_file_bytes
         self._files: dict[Path, dict[str, list[Shard]]] = {fifo: {}, protected: {}}
         self._skipped: dict[Path, tuple[int, int] | None] = {}
-        self._warned_of_vanishing = False
+        self._scanned = self._warned_of_vanishing = False
 
     def __len__(self) -> int:
         return len(self.fifo) + len(self.protected)
@@ -105,6 +105,7 @@ class TrajectoryStore:
 
     def add(self, shard: Shard) -> None:
         """Index fresh trajectories that this process will write later."""
+        self.scan_once()  # older files come first
         self.layout = self.layout or _required_columns(shard)
         self.fifo.append(shard)
         self.cached_bytes += shard.nbytes
@@ -116,9 +117,14 @@ class TrajectoryStore:
         if self.cached_bytes > self._cache_limit:
             self._release(shards)
 
+    def scan_once(self) -> None:
+        """Not done at construction, because an actor never reads the buffer."""
+        if not self._scanned:
+            self.refresh()
+
     def refresh(self, max_size: int | None = None, max_bytes: int | None = None) -> None:
         """Catch up with the folders. With `max_size`, also evict the oldest of `fifo`."""
-        listings = {}
+        self._scanned, listings = True, {}
         for folder in (self._fifo_folder, self._protected_folder):
             if (names := folder.names_if_changed()) is not None:
                 listings[folder.path] = names

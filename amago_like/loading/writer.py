@@ -40,7 +40,7 @@ class TrajectoryWriter:
         self.folder = Path(folder)
         self.format = checked("save_trajs_as", save_trajs_as, Format)
         self.store = store
-        self.frames_written = 0
+        self.frames_written = self.trajectories_written = 0
         self._shard_bytes, self._flush_seconds = shard_bytes, flush_seconds
         self._waiting: list[Shard] = []
         self._waiting_since = 0.0
@@ -93,6 +93,7 @@ class TrajectoryWriter:
         if self.store is not None:
             self.store.mark_written(self._waiting)
         self.frames_written += sum(shard.row_count - len(shard) for shard in self._waiting)
+        self.trajectories_written += sum(map(len, self._waiting))
         self._waiting = []
 
     def __enter__(self) -> "TrajectoryWriter":

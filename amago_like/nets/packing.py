@@ -11,10 +11,7 @@ MAGIC_PAD_VAL = 4.0
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device."""
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class Packing:

@@ -30,12 +30,20 @@ def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
     Modules in the working directory or beside a file can be imported by that file.
     """
     gin_state.add_file_reader(_open_text, os.path.isfile)
+    _make_importable(Path.cwd())
     for path in map(find_config, configs):
         _make_importable(path.parent)
         _parse(_open_text(str(path)), str(path))
     for binding in bindings:
         _parse(binding.strip(), f"binding {binding!r}")
     _check_bound_values()
+
+
+def bind(key: str, value: object) -> None:
+    try:
+        gin.bind_parameter(key, value)
+    except ValueError as error:
+        raise ConfigError(_explain(str(error).splitlines()[0])) from error
 
 
 def shipped_names() -> list[str]:
@@ -54,11 +62,11 @@ def find_config(name: PathLike) -> Path:
 
 
 def _make_importable(folder: Path) -> None:
-    for entry in (os.getcwd(), str(folder.resolve())):
-        if entry not in sys.path:
-            sys.path.append(entry)
-    for location in (folder.resolve(), SHIPPED):
-        gin.add_config_file_search_path(str(location))
+    """Let configs import the modules and include the files in `folder`."""
+    place = str(folder.resolve())
+    if place not in sys.path:
+        sys.path.append(place)
+    gin_state.search_first(place, str(SHIPPED))
 
 
 def _open_text(path: str) -> io.StringIO:

@@ -45,6 +45,12 @@ def registered() -> dict[str, Any]:
     return {entry.selector: entry.wrapper for _, entry in gin_config._REGISTRY.items()}
 
 
+def gin_name(cls: type) -> str:
+    """The name that gin knows a class by, which may not be where the class is defined."""
+    entry = gin_config._INVERSE_REGISTRY.get(cls)
+    return entry.selector if entry else f"{cls.__module__}.{cls.__name__}"
+
+
 def parameters_of(name: str) -> dict[str, inspect.Parameter]:
     target = gin_config._REGISTRY.get_match(name).wrapped
     return dict(inspect.signature(target).parameters)
@@ -128,3 +134,9 @@ def recording() -> Iterator[Bindings]:
 def add_file_reader(reader: Callable[[str], Any], exists: Callable[[str], bool]) -> None:
     """Let `reader` open config files ahead of gin's own, which ignores encodings."""
     gin_config._FILE_READERS.insert(0, (reader, exists))
+
+
+def search_first(*folders: str) -> None:
+    """Look for included files in the working directory, then in `folders`, then as before."""
+    places = gin_config._LOCATION_PREFIXES
+    places[:] = dict.fromkeys(["", *folders, *places])

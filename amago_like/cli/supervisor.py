@@ -1,0 +1,85 @@
+"""Starts a learner's actors, replaces those that die, and stops them at the end."""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Sequence
+from multiprocessing.process import BaseProcess
+
+import torch
+
+from amago_like.errors import RunError, warn
+from amago_like.experiment import Experiment
+from amago_like.hardware import available_cores
+from amago_like.processes import end_with_parent
+
+__all__: list[str] = []
+
+MAX_RESTARTS = 3  # of one actor within the window below
+_RESTART_WINDOW_SECONDS = 600.0
+_STOP_SECONDS = 20.0
+# What a launcher sets to make a process one of its ranks. Actors are not.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_CPU")
+
+
+def _act(arguments: list[str], threads: int) -> None:
+    from amago_like.cli import main
+
+    end_with_parent()
+    for name in _RANK_VARIABLES:
+        os.environ.pop(name, None)
+    torch.set_num_threads(threads)
+    sys.exit(main(arguments))
+
+
+class ActorGroup:
+    """The learner checks on the group each time it looks for new data."""
+
+    def __init__(self, learner: Experiment, arguments: Sequence[str], count: int) -> None:
+        self._learner = learner
+        self._arguments = [
+            *arguments,
+            *("--mode", "collect", "--actors", "0", f"--run-dir={learner.folder.path}"),
+            *("--seed", str(learner.run_seed), "--bind", "Experiment.verbose = False"),
+            *("--bind", "Experiment.max_minutes = None", "--bind", "Experiment.resume = False"),
+            *("--bind", "Experiment.log_to_wandb = False"),
+        ]
+        self._threads = max(1, available_cores() // (count + 1))
+        self._actors: list[BaseProcess] = []
+        self._deaths: list[list[float]] = [[] for _ in range(count)]
+
+    def _start(self) -> BaseProcess:
+        work = (self._arguments, self._threads)
+        actor = multiprocessing.get_context("spawn").Process(target=_act, args=work)
+        actor.start()
+        return actor
+
+    def __enter__(self) -> "ActorGroup":
+        self._actors = [self._start() for _ in self._deaths]
+        spare = available_cores() - len(self._actors) * self._threads
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), spare)))
+        self._learner.pacing.check_on_actors = self._replace_dead
+        return self
+
+    def _replace_dead(self) -> None:
+        for index, actor in enumerate(self._actors):
+            if actor.is_alive() or self._learner.stopper.request:
+                continue
+            now = time.monotonic()
+            deaths = [when for when in self._deaths[index] if now - when < _RESTART_WINDOW_SECONDS]
+            self._deaths[index] = [*deaths, now]
+            problem = f"Actor {index} ended with exit code {actor.exitcode}"
+            if len(deaths) >= MAX_RESTARTS:
+                raise RunError(f"{problem}, after {MAX_RESTARTS} restarts. Its errors are above.")
+            warn(f"{problem}, and is being replaced.")
+            self._actors[index] = self._start()
+
+    def __exit__(self, *_: object) -> None:
+        for actor in self._actors:
+            actor.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for actor in self._actors:
+            actor.join(max(0.0, deadline - time.monotonic()))
+            actor.kill()
+            actor.join()

@@ -1,0 +1,131 @@
+"""Train an agent."""
+
+import argparse
+import fcntl
+import math
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import gin
+
+from amago_like.cli.supervisor import ActorGroup
+from amago_like.cli_utils import make_experiment_collect_only
+from amago_like.engine.run_folder import RunFolder
+from amago_like.errors import ConfigError, warn
+from amago_like.experiment import Experiment
+from amago_like.files import require_writable, write_json
+from amago_like.settings.checks import Count, checked
+from amago_like.settings.config_files import bind, load_config, shipped_names
+
+__all__: list[str] = []
+
+RECIPE = "popgym"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    shipped = ", ".join(shipped_names())
+    add("--config", action="append", default=[], metavar="X", help=f"a gin file, or: {shipped}")
+    add("--env", metavar="ID", help="a Gymnasium id, or module:id; replaces a config's env")
+    add("--bind", action="append", default=[], metavar="'A.b = v'", help="a setting, applied last")
+    add("--run-dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--seed", type=int, metavar="N")
+    add("--resume", action="store_true", help="continue the run, or start it if it is new")
+    add("--init-from", metavar="RUN", help="start from another run's weights")
+    add("--mode", choices=["both", "collect", "learn"], default="both", help="this process's role")
+    add("--actors", type=int, default=0, metavar="N", help="learn here, and supervise N actors")
+    add("--max-minutes", type=float, metavar="M", help="stop cleanly after this long")
+    add("--target-score", type=float, metavar="S", help="stop once evaluation confirms this score")
+
+
+def configure(flags: argparse.Namespace) -> None:
+    """The default recipe, then each config, then the flags, then --bind."""
+    load_config(RECIPE)
+    if flags.max_minutes is not None:  # the recipe's length is only for runs given no other
+        bind("Experiment.epochs", math.inf)
+    load_config(*flags.config)
+    if flags.env is not None:
+        bind("Experiment.make_train_env", flags.env)
+        bind("Experiment.make_val_env", None)
+    if flags.run_dir is not None:
+        place = Path(os.path.abspath(flags.run_dir.expanduser()))
+        bind("Experiment.ckpt_base_dir", str(place.parent))
+        bind("Experiment.run_name", place.name)
+    for name in ("seed", "init_from", "max_minutes", "target_score"):
+        if getattr(flags, name) is not None:
+            bind(f"Experiment.{name}", getattr(flags, name))
+    if flags.resume:
+        bind("Experiment.resume", True)
+    load_config(bindings=flags.bind)
+
+
+def _take_role(experiment: Experiment, mode: str) -> None:
+    """Here the learner validates, so that it can stop at a target and write the summary."""
+    if mode == "collect":
+        make_experiment_collect_only(experiment)
+        experiment.epochs, experiment.budget = math.inf, None
+        experiment.val_interval = experiment.target_score = None
+    elif mode == "learn":
+        experiment.start_collecting_at_epoch, experiment.always_save_latest = math.inf, True
+
+
+def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
+    """Refuse to train over another run, or beside a live one."""
+    if folder.holds_a_run() and not resume:
+        raise ConfigError(
+            f"{folder.path} already holds a run. Add --resume to continue it, or choose another "
+            "--run-dir."
+        )
+    require_writable(folder.ckpts)
+    lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise ConfigError(
+            f"Another process is training in {folder.path}. Stop it first."
+        ) from error
+    except OSError as error:
+        warn(f"Cannot lock {folder.path} ({error.strerror}), so nothing keeps a second run out.")
+
+
+def run(flags: argparse.Namespace) -> int:
+    if checked("--actors", flags.actors, Count) and flags.mode == "collect":
+        raise ConfigError("--actors starts a learner too, so it cannot go with --mode collect.")
+    gin.clear_config()
+    configure(flags)
+    with ExitStack() as cleanup:
+        experiment = cleanup.enter_context(Experiment())
+        if experiment.run_name is None and (flags.resume or flags.mode != "both"):
+            flag = "--resume" if flags.resume else f"--mode {flags.mode}"
+            raise ConfigError(f"{flag} needs to know the run's folder. Add --run-dir DIR.")
+        _take_role(experiment, "learn" if flags.actors else flags.mode)
+        experiment.check_options()
+        folder = experiment.folder
+        if experiment.ranks.is_main and not experiment.is_actor:
+            require_writable(folder.path)
+            _own_folder(folder, experiment.resume, cleanup)
+        experiment.start()
+        if flags.actors and experiment.ranks.is_main:
+            cleanup.enter_context(ActorGroup(experiment, flags.given, flags.actors))
+        experiment.learn()
+        _report(experiment)
+    return 0
+
+
+def _report(experiment: Experiment) -> None:
+    if experiment.is_actor:
+        experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
+        return
+    outcome = experiment.outcome
+    if not experiment.validates and experiment.val_timesteps_per_epoch != 0:
+        outcome["final_evaluation"] = metrics = experiment.evaluate_final()
+        outcome["score"] = experiment.evaluator.score(metrics)
+        if experiment.ranks.is_main:
+            write_json(experiment.folder.summary, outcome)
+    score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    experiment.console.say(
+        f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "
+        f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
+        f"The run is in {experiment.folder.path}"
+    )

@@ -1,0 +1,373 @@
+"""Builds the parts of an `Experiment` from its options, and restores their state."""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import gin
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import Blueprint
+from amago_like.engine.checkpoints import Checkpointer, describe_settings
+from amago_like.engine.collection import build_pool
+from amago_like.engine.exchange import DiskExchange, Exchange
+from amago_like.engine.learner import Learner
+from amago_like.engine.optimizers import Optimizers, make_optimizers
+from amago_like.engine.options import Options
+from amago_like.engine.pacing import Pacing
+from amago_like.engine.ranks import Ranks, make_accelerator
+from amago_like.engine.reporting import Console, describe_run
+from amago_like.engine.rollout import Rollouts
+from amago_like.engine.run_folder import RunFolder, new_run_name
+from amago_like.engine.schedule import Progress, Stopper
+from amago_like.engine.speedups import Speedups, has_only_our_modules
+from amago_like.engine.tracking import Tracker
+from amago_like.engine.weights import load_weights, read_weights
+from amago_like.envs import EnvPool
+from amago_like.envs.pool import require_same_spaces
+from amago_like.errors import ConfigError, warn
+from amago_like.files import PathLike, require_writable, write_text
+from amago_like.hardware import available_cores
+from amago_like.loading import Batch, DiskTrajDataset, RLDataset
+from amago_like.loading.loader import make_loader
+from amago_like.seeding import derive_seed, seed_globals, seed_torch
+from amago_like.settings import gin_state
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+__all__: list[str] = []
+
+Self = TypeVar("Self", bound="Assembly")
+
+
+@dataclass(eq=False, repr=False)
+class Assembly(Options):
+    """The half of `Experiment` that runs before the first epoch."""
+
+    def __post_init__(self) -> None:
+        self.progress = Progress()
+        self.started = False
+        self.start_number = 0
+        self.tracker = Tracker(None)
+        self._seed_was_given = self.seed is not None
+        self._pools: list[EnvPool] = []
+
+    @functools.cached_property
+    def accelerator(self) -> "Accelerator":
+        return make_accelerator(self.mixed_precision, self.batches_per_update)
+
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        self.accelerator.wait_for_everyone()  # building it is what joins the process group
+        return Ranks()
+
+    @property
+    def DEVICE(self) -> torch.device:
+        return self.accelerator.device
+
+    @property
+    def policy(self) -> BaseAgent:
+        """The agent itself; `policy_aclr` may be wrapped for data-parallel training."""
+        return self._agent
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.progress.go_to_epoch(epoch)
+
+    @property
+    def grad_update_counter(self) -> int:
+        return self.progress.updates
+
+    @grad_update_counter.setter
+    def grad_update_counter(self, updates: int) -> None:
+        self.progress.updates = updates
+
+    @property
+    def weights_version(self) -> int:
+        heard = self.pacing.status
+        return heard.updates if heard and self.is_actor else self.progress.updates
+
+    @property
+    def is_sole_reader(self) -> bool:
+        """No other process is waiting for this one's trajectories."""
+        return self.learns and self.ranks.count == 1
+
+    @property
+    def run_seed(self) -> int:
+        if self.seed is None:
+            self.seed = self.ranks.from_main(int(torch.randint(2**31, ())))
+        return self.seed
+
+    def stream(self, *labels: int | str) -> int:
+        """The seed of this rank's random stream for some purpose."""
+        return derive_seed(self.run_seed, self.ranks.rank, *labels)
+
+    @property
+    def folder(self) -> RunFolder:
+        if self.run_name is None:
+            self.run_name = self.ranks.from_main(new_run_name(self.make_train_env))
+        return RunFolder(Path(self.ckpt_base_dir, self.run_name))
+
+    @property
+    def data(self) -> RLDataset:
+        """`dataset`, which by default is a replay buffer in the run folder."""
+        if self.dataset is None:
+            path = self.folder.path
+            place = {"dset_root": path.parent, "dset_name": path.name}
+            unbound = {k: v for k, v in place.items() if k not in gin_state.bound(DiskTrajDataset)}
+            self.dataset = DiskTrajDataset(**unbound)  # type: ignore[arg-type]
+        return self.dataset
+
+    def start(self) -> None:
+        """Build everything. A failure leaves no process behind."""
+        self.check_options()
+        self._seed_was_given = self.seed is not None
+        self.speedups = Speedups()
+        self.speedups.prepare_process(self.DEVICE)
+        self.console = Console(self.verbose and self.ranks.is_main)
+        self.stopper = Stopper(self.progress, self.ranks)
+        require_writable(self.folder.path)
+        with self.ranks.reporting_losses(), ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            if self.ranks.is_main:
+                self.start_number = self.folder.claim_start_number()
+                on_failure.callback(self.folder.release_start_number, self.start_number)
+            self.start_number = self.ranks.from_main(self.start_number)
+            seed_globals(self.stream("globals", self.start_number))
+            self.init_dsets()
+            env_summary = self.init_envs()
+            self.init_dloaders()
+            self.init_model()
+            self.init_checkpoints()
+            self._restore_if_asked()
+            self.init_logger()
+            on_failure.pop_all()
+        self.started = True
+        if self.verbose:
+            self.summary(env_summary=env_summary)
+
+    def init_dsets(self) -> RLDataset:
+        self.data.configure_from_experiment(self)
+        self.exchange: Exchange = DiskExchange(self.folder.latest, self.data)
+        return self.data
+
+    def init_envs(self) -> str:
+        assert self.make_train_env is not None
+        seed, exploration = self.stream("envs", self.start_number), self.exploration_wrapper_type
+        writer = None
+        if self.collects:
+            writer = self.exchange.open_writer(self.save_trajs_as, self.is_sole_reader)
+        recording = (writer, self.trajectory_lengths)
+        envs = build_pool(
+            self, self.make_train_env, "make_train_env", seed, exploration, *recording
+        )
+        self._pools.append(envs)
+        self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
+        envs.reset()
+        self.data.expect_spaces(envs.rl2_space)
+        if self.validates:
+            require_same_spaces(envs.shape, self.val_envs.shape)
+        self.collector, self.evaluator = self.collector_type(self), self.evaluator_type(self)
+        self.pacing = Pacing(self)
+        names = sorted(set(envs.env_names))
+        shown = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        return f"{envs.num_envs} x {shown} ({self.env_mode}); actions: {envs.shape.action_space}"
+
+    @functools.cached_property
+    def val_envs(self) -> EnvPool:
+        makers: Any = self.make_train_env if self.make_val_env is None else self.make_val_env
+        envs = build_pool(self, makers, "make_val_env", self.stream("val envs", self.start_number))
+        self._pools.append(envs)
+        envs.reset()
+        return envs
+
+    def init_dloaders(self) -> DataLoader:
+        """A loader whose first pass gives the rest of this epoch's batches."""
+        first, count = self.progress.batches, self.train_batches_per_epoch
+        if not self.progress.epoch_finished:
+            count -= self.progress.batches_in_epoch
+        self.train_dloader = make_loader(
+            self.data,
+            self.size_of_batches,
+            self.stream("batches"),
+            range(first, first + count),
+            workers=self.dloader_workers and min(self.dloader_workers, available_cores()),
+            pin_memory=self.speedups.asynchronous and self.DEVICE.type == "cuda",
+        )
+        return self.train_dloader
+
+    def init_model(self) -> None:
+        shape = self.train_envs.shape
+        types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
+        self.blueprint = Blueprint(
+            shape.observation_space, shape.action_space, *types, self.max_seq_len
+        )
+        seed_torch(derive_seed(self.run_seed, "weights"))  # the same on every rank
+        self._agent = agent = self.blueprint.build().to(self.DEVICE)
+        if self.critic_loss_weight is not None:
+            vars(agent)["critic_loss_weight"] = self.critic_loss_weight
+        for hook in ("edit_actor_mask", "edit_critic_mask"):
+            if getattr(getattr(self, hook), "__func__", None) is not getattr(Assembly, hook):
+                vars(agent)[hook] = getattr(self, hook)
+        self.parameter_count = sum(parameter.numel() for parameter in agent.trainable_params)
+        self.speedups.prepare_agent(agent)
+        self.rollouts = Rollouts(agent, self.DEVICE, self.speedups.cuda_graphs)
+
+        made = self.init_optimizer(agent)
+        optimizers = made if isinstance(made, dict) else {"optimizer": made}
+        # Searching the graph costs time, so it is done only where a user's module may need it.
+        self.accelerator.ddp_handler.find_unused_parameters = not has_only_our_modules(agent)
+        self.policy_aclr, self.optimizer, *_ = self.accelerator.prepare(agent, *optimizers.values())
+        scaler = None
+        if self.mixed_precision == "fp16":
+            scaler = self.accelerator.scaler or torch.amp.GradScaler(self.DEVICE.type)
+        self.learner = Learner(
+            agent,
+            self.policy_aclr,
+            optimizers,
+            self.progress,
+            self.ranks,
+            self.batches_per_update,
+            self.lr_warmup_steps,
+            self.grad_clip,
+            scaler,
+            skip_on_device=self.speedups.asynchronous,
+        )
+        self.lr_schedule = next(iter(self.learner.schedules.values()))
+
+    def init_optimizer(self, policy: BaseAgent) -> torch.optim.Optimizer | Optimizers:
+        """One optimizer, or several by name over disjoint parameters."""
+        fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous
+        optimizers = policy.make_optimizers() or make_optimizers(
+            policy, self.optimizer_type, self.learning_rate, self.l2_coeff, fused
+        )
+        return next(iter(optimizers.values())) if len(optimizers) == 1 else optimizers
+
+    def edit_actor_mask(self, batch: Batch, actor_loss: Tensor, pad_mask: Tensor) -> Tensor:
+        """An override takes the place of the agent's hook of this name."""
+        return type(self.policy).edit_actor_mask(self.policy, batch, actor_loss, pad_mask)
+
+    def edit_critic_mask(
+        self, batch: Batch, critic_loss: Tensor | None, pad_mask: Tensor
+    ) -> Tensor:
+        """An override takes the place of the agent's hook of this name."""
+        return type(self.policy).edit_critic_mask(self.policy, batch, critic_loss, pad_mask)
+
+    def init_checkpoints(self) -> None:
+        folder = self.folder
+        self.ckpt_dir = str(folder.ckpts)
+        for path in (folder.states, folder.weights, folder.latest.parent):
+            path.mkdir(parents=True, exist_ok=True)
+        metrics = folder.metrics
+        if self.is_actor:
+            metrics = folder.path / "actors" / f"metrics-{self.start_number}.jsonl"
+        self.tracker = Tracker(metrics if self.ranks.is_main else None)
+        self.settings = describe_settings(self, self.blueprint)
+        self.checkpointer = Checkpointer(
+            folder, self.ranks, self.policy, self.blueprint, self.settings, self.keep_checkpoints
+        )
+        for name in ("progress", "learner", "tracker", "dataset", "collector", "evaluator"):
+            self.checkpointer.register(name, getattr(self, name))
+        for index, callback in enumerate(self.callbacks):
+            self.checkpointer.register(f"callback {index} {type(callback).__name__}", callback)
+
+    def init_logger(self) -> None:
+        if self.ranks.is_main and not self.is_actor:
+            write_text(self.folder.config, gin.operative_config_str())
+        if self.log_to_wandb:
+            self.tracker.start_wandb(
+                self.folder.path / "wandb_logs" / (f"actor-{self.start_number}" * self.is_actor),
+                self.resume,
+                project=self.wandb_project,
+                entity=self.wandb_entity,
+                name=self.run_name,
+                group=self.wandb_group_name,
+                config=self.settings,
+            )
+
+    def summary(self, env_summary: str) -> None:
+        self.console.say(describe_run(self, env_summary))
+
+    def _restore_if_asked(self) -> None:
+        newest = None
+        if self.resume and not self.is_actor:
+            if newest := self.checkpointer.read_newest():
+                self._restore(*newest)
+                self.console.say(f"Resuming from {newest[0]}, at epoch {self.epoch}.")
+            if self.ranks.is_main:
+                self.checkpointer.remove_leftovers()
+            self.tracker.set_aside_lost_rows()
+        if self.init_from is not None and newest is None:
+            source = Path(self.init_from)
+            path = source if source.is_file() else RunFolder(source).newest_weights()
+            self.load_checkpoint_from_path(path or source, is_accelerate_state=False)
+
+    def _restore(self, source: Path, state: dict[str, Any]) -> None:
+        changes = self.checkpointer.restore(state, source)
+        if not self._seed_was_given:
+            self.seed = state["seed"]
+        elif self.seed != state["seed"]:
+            changes.append(f"Experiment.seed: {state['seed']} -> {self.seed}")
+        if changes and self.ranks.is_main:
+            warn("Settings have changed since the checkpoint:\n  " + "\n  ".join(changes))
+        if self.data.arrivals is not None:
+            self.data.arrivals.counted_until = self.progress.files_counted_until
+        self.train_envs.set_exploration_steps(self.progress.steps_per_env)
+        self.policy.on_checkpoint_loaded(is_resume=True)
+
+    def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
+        """With the training state, `learn` goes on from the epoch after `epoch`."""
+        if not resume_training_state:
+            self.load_checkpoint_from_path(self.folder.weights_of(epoch), False)
+            self.epoch = epoch
+            return
+        saved = self.ranks.from_main(self.folder.states_by_epoch())
+        if epoch not in saved:
+            raise ConfigError(f"{self.folder.states} has epochs {list(saved)}, but not {epoch}.")
+        self._restore(saved[epoch], self.checkpointer.read(saved[epoch]))
+
+    def load_checkpoint_from_path(self, path: PathLike, is_accelerate_state: bool = True) -> None:
+        """Load a training state's folder, or else a file of weights. `epoch` stays as it is."""
+        path = Path(path)
+        if is_accelerate_state:
+            epoch = self.progress.next_epoch
+            self._restore(path, self.checkpointer.read(path))
+            self.epoch = epoch
+            return
+        if not self.ranks.from_main(path.is_file()):
+            raise ConfigError(f"There are no saved weights at {path}.")
+        state = self.ranks.from_main(read_weights(path)[0] if self.ranks.is_main else {})
+        load_weights(self.policy, state, path)
+        self.policy.on_checkpoint_loaded(is_resume=False)
+
+    def flush_trajectories(self) -> None:
+        """Put every finished trajectory on disk."""
+        for envs in self._pools:
+            envs.save_finished_trajs()
+            if envs.writer is not None:
+                envs.writer.flush()
+
+    def close(self) -> None:
+        """Save finished trajectories, stop the env workers, and end the wandb run."""
+        with ExitStack() as stack:
+            stack.callback(self._pools.clear)
+            stack.callback(self.tracker.close)
+            for envs in self._pools:
+                stack.callback(envs.close)
+            self.flush_trajectories()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

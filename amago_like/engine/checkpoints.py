@@ -1,0 +1,186 @@
+"""Saving and restoring everything that has state."""
+
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import Blueprint, to_json_value
+from amago_like.engine.ranks import Ranks
+from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.weights import misfit, write_weights
+from amago_like.errors import ConfigError, FormatError, warn
+from amago_like.files import (
+    PARTIAL_SUFFIX,
+    NewerFormatError,
+    check_version,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+from amago_like.settings import gin_state
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1
+# One file, so that a checkpoint is whole or absent, and replacing it is one rename.
+STATE_FILE = "state.pt"
+_NOT_COMPARED = ("run_name", "ckpt_base_dir", "dataset", "resume", "init_from", "max_minutes")
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Its state may hold only tensors and plain values, since nothing else is ever unpickled."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+def describe_settings(options: Any, blueprint: Blueprint) -> dict[str, str]:
+    """Each setting that a resumed run is compared on, as text."""
+
+    def text(value: Any) -> str:
+        plain = to_json_value(value)
+        if isinstance(plain, dict) and "name" in plain:
+            return f"@{plain['name']}"
+        return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
+
+    settings = {}
+    for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
+        for (scope, owner), values in bindings.items():
+            prefix = "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
+            if prefix != "Experiment":
+                settings |= {f"{prefix}.{name}": text(value) for name, value in values.items()}
+    for option in fields(options):
+        if option.name not in _NOT_COMPARED:
+            settings[f"Experiment.{option.name}"] = text(getattr(options, option.name))
+    codec_space = blueprint.to_json()
+    return settings | {
+        name: json.dumps(codec_space[name]) for name in codec_space if "space" in name
+    }
+
+
+class Checkpointer:
+    """Only the main rank touches the disk, so ranks need not share one."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        ranks: Ranks,
+        agent: BaseAgent,
+        blueprint: Blueprint,
+        settings: dict[str, str],
+        keep: int | None,
+    ) -> None:
+        self._folder, self._ranks, self._agent, self._keep = folder, ranks, agent, keep
+        self._blueprint, self._settings = blueprint, settings
+        self._parts: dict[str, Stateful] = {}
+        self._blueprint_written = False
+
+    def register(self, name: str, part: object) -> None:
+        """Include `part` if it has state. Parts are restored in the order they were registered."""
+        if isinstance(part, Stateful):
+            self._parts[name] = part
+
+    def write_blueprint(self) -> None:
+        """Called before weights are saved, so that opening an old run does not overwrite it."""
+        if not self._blueprint_written:
+            write_json(self._folder.blueprint, self._blueprint.to_json())
+            self._blueprint_written = True
+
+    def save(self, epoch: int, seed: int) -> None:
+        if not self._ranks.is_main:
+            return
+        named = self._folder.states / f"{self._folder.path.name}_epoch_{epoch}"
+        place = self._folder.states_by_epoch().get(epoch, named)
+        self._write(place, self._folder.weights_of(epoch), seed)
+        # Later epochs can exist only if this run went back to an earlier one; they are left.
+        earlier = [item for item in self._folder.states_by_epoch().items() if item[0] <= epoch]
+        for old_epoch, old_place in earlier[: -self._keep] if self._keep else ():
+            shutil.rmtree(old_place)
+            self._folder.weights_of(old_epoch).unlink(missing_ok=True)
+
+    def save_as_best(self, seed: int) -> None:
+        if self._ranks.is_main:
+            self._write(self._folder.best, self._folder.best / "policy.pt", seed)
+
+    def _write(self, place: Path, weights_path: Path, seed: int) -> None:
+        self.write_blueprint()
+        write_weights(weights_path, self._agent, durable=True)
+        state = {
+            "format_version": FORMAT_VERSION,
+            "seed": seed,
+            "settings": self._settings,
+            "agent": self._agent.state_dict(),
+            "parts": {name: part.state_dict() for name, part in self._parts.items()},
+        }
+        if place.exists():
+            write_tensors(place / STATE_FILE, state, durable=True)
+        else:
+            partial = place.with_name(PARTIAL_SUFFIX)
+            write_tensors(partial / STATE_FILE, state, durable=True)
+            partial.rename(place)
+
+    def remove_leftovers(self) -> None:
+        """Delete what a killed predecessor was in the middle of writing."""
+        for path in list(self._folder.ckpts.rglob(f"*{PARTIAL_SUFFIX}")):
+            if path.is_file() and path.parent != self._folder.starts:
+                path.unlink()
+
+    def read(self, place: Path) -> dict[str, Any]:
+        return self._ranks.from_main(_read_state(place) if self._ranks.is_main else {})
+
+    def read_newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint that is whole, or None if the run has none."""
+        return self._ranks.from_main(self._find_newest() if self._ranks.is_main else None)
+
+    def _find_newest(self) -> tuple[Path, dict[str, Any]] | None:
+        places = list(reversed(self._folder.states_by_epoch().values()))
+        for place in [*places, self._folder.best] if places else ():
+            try:
+                return place, _read_state(place)
+            except NewerFormatError:
+                raise
+            except FormatError as error:
+                if place.exists():
+                    warn(f"{error} Falling back to an earlier checkpoint.")
+        if places:
+            raise ConfigError(
+                f"No checkpoint in {self._folder.states} is whole. Move that folder away to "
+                "start over, or use --init-from with a new run folder."
+            )
+        return None
+
+    def restore(self, state: dict[str, Any], source: Path) -> list[str]:
+        """Load a state. Returns a line for each setting that has changed since it was saved."""
+        before = state["settings"]
+        changes = [
+            f"{name}: {before.get(name, 'unset')} -> {self._settings.get(name, 'unset')}"
+            for name in sorted(before.keys() | self._settings.keys())
+            if before.get(name) != self._settings.get(name) and name != "Experiment.seed"
+        ]
+        try:
+            if reason := misfit(self._agent, state["agent"]):
+                raise ConfigError(reason)
+            for name, part in self._parts.items():
+                if name in state["parts"]:
+                    part.load_state_dict(state["parts"][name])
+        except ConfigError as error:
+            raise ConfigError(
+                f"The checkpoint {source} does not fit these settings: {error}.\n"
+                f"Changed since it was saved: {'; '.join(changes) or 'only the code'}."
+            ) from error
+        self._agent.load_state_dict(state["agent"])
+        return changes
+
+
+def _read_state(place: Path) -> dict[str, Any]:
+    path = place if place.is_file() else place / STATE_FILE
+    if not path.exists():
+        raise FormatError(f"The checkpoint file {path} is missing.")
+    state = read_tensors(path)
+    found = state.get("format_version") if isinstance(state, dict) else None
+    check_version(path, found, FORMAT_VERSION)
+    return state

@@ -1,0 +1,113 @@
+"""Scoring a policy without favouring short episodes."""
+
+import itertools
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from amago_like.engine.collection import pooled_metrics
+from amago_like.envs import EnvPool
+from amago_like.envs.histories import OVERALL_RETURN, Histories
+from amago_like.errors import warn
+from amago_like.seeding import seed_torch
+from amago_like.settings import Count, Size, configurable
+
+__all__ = ["Evaluator"]
+
+
+@configurable("engine")
+class Evaluator:
+    """Plays whole episodes. Which ones count is settled when they start, never by how they end.
+
+    Args:
+        val_episodes: For a validation, when `val_timesteps_per_epoch` is None. The default is
+            one for each env.
+        final_episodes: For the score in summary.json.
+        max_episode_steps: An episode still going after this many steps, and after the step
+            budget, is scored as it stands, with a warning.
+    """
+
+    def __init__(
+        self,
+        experiment: Any,
+        val_episodes: Size | None = None,
+        final_episodes: Count = 100,
+        max_episode_steps: Size = 10_000,
+    ) -> None:
+        self.experiment = experiment
+        self.val_episodes, self.final_episodes = val_episodes, final_episodes
+        self.max_episode_steps = max_episode_steps
+
+    def score(self, metrics: dict[str, float]) -> float | None:
+        """The one figure that targets and the best checkpoint go by."""
+        return metrics.get(OVERALL_RETURN)
+
+    def validate(self) -> dict[str, float]:
+        run = self.experiment
+        episodes = self.val_episodes
+        if episodes is None and run.val_timesteps_per_epoch is None:
+            episodes = run.val_envs.num_envs * run.ranks.count
+        seed = run.stream("val", run.epoch, run.progress.updates)
+        return self.play(run.val_envs, seed, run.val_timesteps_per_epoch, episodes)
+
+    def final(self) -> dict[str, float]:
+        run = self.experiment
+        seed = run.stream("final", run.epoch, run.progress.updates)
+        return self.play(run.val_envs, seed, None, self.final_episodes)
+
+    def play(
+        self, envs: EnvPool, seed: int, timesteps: int | None, episodes: int | None, **options: Any
+    ) -> dict[str, float]:
+        """Score each episode that starts within `timesteps`, and within its env's share of
+        `episodes`. Those are counted over all ranks. `options` go to `interact`.
+        """
+        run, start, first_step = self.experiment, time.perf_counter(), envs.steps
+        seed_torch(seed)
+        envs.reset(seed=seed)
+        left = self._shares(envs.num_envs, episodes) * (timesteps != 0)
+        envs.counted[:] = left > 0
+        deadline = first_step + (timesteps or math.inf)
+        longest = max(self.max_episode_steps, timesteps or 0)
+        histories: Histories = ([], [])
+        hidden_state, cut_short = None, 0
+        while envs.counted.any() and not run.stopper.request:
+            # Until an episode ends, or one of the two limits falls due.
+            steps = longest - int(envs.time_idxs[envs.counted].max())
+            steps = min(steps, deadline - envs.steps) if envs.steps < deadline else steps
+            hidden_state, (returns, specials) = run.interact(
+                envs, steps, hidden_state, episodes=1, sample=run.sample_actions_val, **options
+            )
+            left -= [any(history.data.values()) for history in envs.return_histories]
+            times = envs.time_idxs[:, 0]
+            for row in np.flatnonzero(envs.counted & (times >= longest)):
+                returns[row].add_score(envs.env_names[row], float(envs.running_returns[row]))
+                left[row], cut_short = 0, cut_short + 1
+            envs.counted &= (left > 0) & ((times > 0) | (envs.steps < deadline))
+            for kept, new in zip(histories, (returns, specials), strict=True):
+                kept += [history for history in new if history.data]
+        envs.counted[:] = True
+
+        if cut_short:
+            warn(
+                f"{cut_short} evaluation episodes had not ended after {longest} steps, and were "
+                "scored as they stood. Add a time limit, or raise Evaluator.max_episode_steps."
+            )
+        if run.ranks.any(bool(run.stopper.request)):  # only the short episodes have ended
+            return {}
+        scored = itertools.chain.from_iterable(history.data.values() for history in histories[0])
+        frames = (envs.steps - first_step) * envs.num_envs
+        return pooled_metrics(run, histories) | {
+            "Episodes": run.ranks.sum(sum(map(len, scored))),
+            "Unfinished Episodes": run.ranks.sum(cut_short),
+            "Env FPS (per_process)": frames / (time.perf_counter() - start),
+        }
+
+    def _shares(self, envs: int, episodes: int | None) -> np.ndarray:
+        if episodes is None:
+            return np.full(envs, 2**62)
+        ranks = self.experiment.ranks
+        places = np.arange(envs) * ranks.count + ranks.rank
+        each, remainder = divmod(episodes, envs * ranks.count)
+        return each + (places < remainder)

@@ -1,0 +1,128 @@
+"""Optimizers."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amago_like.settings import Fraction, Size, configurable
+
+__all__ = ["AdamWRel", "Muon"]
+
+Optimizers = dict[str, torch.optim.Optimizer]
+_NARROWEST_MATRIX = 32
+
+
+@configurable("engine")
+class Muon(torch.optim.Optimizer):
+    """Momentum whose singular values are pushed towards 1 (Jordan et al., 2024).
+
+    Steps are scaled to the size of AdamW's (Liu et al., 2025), so both share a learning rate.
+    Unlike torch's own Muon, it works in float32, which CPUs are fast at, and treats all matrices
+    of one shape in one batch. Leading axes of a parameter count as separate matrices.
+    """
+
+    _step_supports_amp_scaling = True  # torch's mark for optimizers that honour `found_inf`
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: Fraction = 0.9,
+        iterations: Size = 3,
+    ) -> None:
+        settings = {"weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
+        super().__init__(params, {"lr": lr, **settings})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        skip = getattr(self, "found_inf", None)
+        gate: Any = 1.0 if skip is None else 1 - skip
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[_wide(parameter).shape].append(parameter)
+            for parameters in by_shape.values():
+                self._step_alike(parameters, group, gate)
+
+    def _step_alike(self, parameters: list[Tensor], group: dict[str, Any], gate: Any) -> None:
+        for parameter in parameters:
+            if "momentum" not in self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(_wide(parameter)).contiguous()
+        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        gradients = torch.stack([_wide(parameter.grad) for parameter in parameters])  # type: ignore[arg-type]
+        if isinstance(gate, Tensor):
+            gradients.nan_to_num_(0.0, 0.0, 0.0).mul_(gate)
+        momentum = torch.stack(momenta).lerp_(gradients, gate * (1 - group["momentum"]))
+        torch._foreach_copy_(momenta, momentum.unbind())
+        nesterov = gradients.lerp_(momentum, group["momentum"])
+        steps = orthogonalize(nesterov.flatten(0, -3), group["iterations"]).view_as(nesterov)
+        rate = gate * group["lr"]
+        if group["weight_decay"]:
+            torch._foreach_mul_(parameters, 1 - rate * group["weight_decay"])
+        steps.mul_(rate * 0.2 * steps.shape[-1] ** 0.5)
+        torch._foreach_sub_([_wide(parameter) for parameter in parameters], steps.unbind())
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.mT if matrix.shape[-2] > matrix.shape[-1] else matrix
+
+
+def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
+    """A quintic Newton-Schulz iteration on (n, rows, columns), with rows <= columns."""
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
+    for _ in range(iterations):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x
+
+
+@configurable("utils")
+class AdamWRel(torch.optim.AdamW):
+    """AdamW that restarts its step count every `reset_interval` steps (Ellis et al., 2024)."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        reset_interval: Size,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+        self.reset_interval = reset_interval
+
+    def step(self, closure: Any = None) -> Any:
+        for state in self.state.values():
+            if state and state["step"] >= self.reset_interval:
+                state["step"].zero_()
+        return super().step(closure)
+
+
+def make_optimizers(
+    agent: Any, kind: str, learning_rate: float, weight_decay: float, fused: bool
+) -> Optimizers:
+    """AdamW for everything; or Muon for the hidden matrices, and AdamW for the rest."""
+    parameters = list(agent.trainable_params)
+    if kind == "adamw":
+        adamw = torch.optim.AdamW(parameters, learning_rate, weight_decay=weight_decay, fused=fused)
+        return {"adamw": adamw}
+    tables = {module.weight for module in agent.modules() if isinstance(module, nn.Embedding)}
+    matrices: list[Tensor] = []
+    rest: list[Tensor] = []
+    for parameter in parameters:
+        wide_enough = parameter.ndim in (2, 3) and min(parameter.shape[-2:]) >= _NARROWEST_MATRIX
+        (matrices if wide_enough and parameter not in tables else rest).append(parameter)
+    optimizers: Optimizers = {
+        "adamw": torch.optim.AdamW(rest, learning_rate, (0.9, 0.99), weight_decay=0, fused=fused)
+    }
+    if matrices:
+        optimizers["muon"] = Muon(matrices, learning_rate, weight_decay)
+    return optimizers

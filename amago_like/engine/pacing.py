@@ -1,0 +1,171 @@
+"""Keeps a learner and its actors in step, when they are separate processes."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from amago_like.engine.exchange import LearnerStatus
+from amago_like.errors import ConfigError, warn
+from amago_like.settings import NonNegative, Positive, configurable
+
+__all__ = ["Pacing"]
+
+_POLL_SECONDS = 0.02
+_HEARTBEAT_SECONDS = 2.0
+
+
+@configurable("engine")
+class Pacing:
+    """The replay ratio is timesteps trained on, divided by frames in the actors' files.
+
+    It is checked between epochs, so it can pass a bound by one epoch of each process.
+
+    Args:
+        min_replay_ratio: Below it, actors wait.
+        max_replay_ratio: Above it, the learner waits.
+        stale_seconds: Either side warns when the other has been silent this long.
+        max_lag_epochs: The learner warns of data from weights this many of its epochs old.
+        restart_seconds: An actor that starts in a finished run waits this long for a learner
+            to take it up again.
+    """
+
+    def __init__(
+        self,
+        experiment: Any,
+        min_replay_ratio: Positive | None = None,
+        max_replay_ratio: Positive | None = None,
+        stale_seconds: Positive = 60.0,
+        max_lag_epochs: Positive = 50.0,
+        restart_seconds: NonNegative = 15.0,
+    ) -> None:
+        self._min_ratio, self._max_ratio = min_replay_ratio or 0.0, max_replay_ratio or math.inf
+        if self._min_ratio > self._max_ratio:
+            raise ConfigError("Pacing.min_replay_ratio must not exceed max_replay_ratio.")
+        self._run, self._stale_seconds = experiment, stale_seconds
+        self._max_lag_epochs, self._restart_seconds = max_lag_epochs, restart_seconds
+        self.learner_waiting = False
+        self.check_on_actors: Callable[[], None] = lambda: None
+        self.status: LearnerStatus | None = None
+        self._heard_at = time.monotonic()
+        self._saw_learner_at_work = self._warned_of_silence = self._warned_of_lag = False
+        self._written_when_heard = (0, 0)
+        self._frames_counted: Counter[str] = Counter()
+        self._lag_updates = 0
+
+    # The learner's side
+
+    def refresh_dataset(self) -> bool:
+        """Catch up with new data, waiting for it if need be. Returns whether to train."""
+        run = self._run
+        fed_by_actors = not run.collects and run.dataset.save_new_trajs_to is not None
+        published_at = -math.inf
+        while True:
+            self.check_on_actors()
+            metrics = dict(run.dataset.on_end_of_collection(experiment=run) or {})
+            if fed_by_actors and run.dataset.arrivals is not None:
+                metrics |= self._count_arrivals()
+            frames = run.progress.frames.total()
+            ahead = fed_by_actors and run.progress.trained_timesteps > self._max_ratio * frames
+            blocked = run.ranks.any(ahead or not run.dataset.ready_for_training)
+            if not (blocked and fed_by_actors and run.learns) or run.stopper.should_stop():
+                break
+            self.learner_waiting = True
+            if time.monotonic() - published_at > _HEARTBEAT_SECONDS:
+                published_at = time.monotonic()
+                self._publish()
+            self._wait(f"No new data has come to {run.dataset.save_new_trajs_to}", "an actor")
+        if self.learner_waiting:
+            self.learner_waiting = False
+            self._publish()
+        run.log(metrics, key="dataset")
+        return not blocked
+
+    def _publish(self) -> None:
+        if self._run.always_save_latest:
+            self._run.write_latest_policy()
+
+    def _count_arrivals(self) -> dict[str, float]:
+        run, progress = self._run, self._run.progress
+        arrivals = run.ranks.from_main(run.dataset.arrivals)
+        if new_frames := arrivals.frames - self._frames_counted:
+            self._frames_counted = arrivals.frames.copy()
+            progress.frames.update(new_frames)
+            progress.files_counted_until = arrivals.counted_until
+            self._lag_updates = progress.updates - max(0, arrivals.latest_weights_version)
+            self._note_contact()
+        updates_per_epoch = run.train_batches_per_epoch / run.batches_per_update
+        if self._lag_updates > self._max_lag_epochs * updates_per_epoch and not self._warned_of_lag:
+            self._warned_of_lag = True
+            warn(f"Policy lag: new data comes from weights {self._lag_updates} updates old.")
+        return {
+            "Policy Lag (updates)": self._lag_updates,
+            "Replay Ratio": progress.trained_timesteps / max(1, progress.frames.total()),
+        }
+
+    # An actor's side
+
+    def hear(self, status: LearnerStatus | None) -> None:
+        """Take note of what came with freshly loaded weights."""
+        if status is None:
+            return
+        run = self._run
+        if self.status is None and run.is_actor:  # a late joiner explores as little as the others
+            steps = status.frames // run.train_envs.num_envs
+            run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
+        self.status = status
+        self._saw_learner_at_work |= not status.finished
+        self._written_when_heard = self._written()
+        self._note_contact()
+
+    def _written(self) -> tuple[int, int]:
+        writer = self._run.train_envs.writer
+        return (writer.frames_written, writer.trajectories_written) if writer else (0, 0)
+
+    def follow_learner(self) -> None:
+        """Load new weights. An actor also waits here while it is ahead, and stops when told."""
+        run = self._run
+        while True:
+            if run.ranks.any(run.exchange.has_news()):
+                run.read_latest_policy()
+            if not run.is_actor:
+                return
+            finished = self.status is not None and self.status.finished
+            gave_up = self._saw_learner_at_work or self._silence > self._restart_seconds
+            if run.ranks.any(finished and gave_up):
+                run.stopper.reason = "learner_finished"
+            if run.stopper.should_stop() or not run.ranks.any(finished or self._is_ahead()):
+                break
+            self._wait("No new weights have been published", "the learner")
+        self._warn_of_silence("Policy lag: no new weights have been published", "the learner")
+        run.log({"Policy Age (seconds)": self._silence}, key="actor")
+
+    def _is_ahead(self) -> bool:
+        status = self.status or LearnerStatus()
+        frames, trajectories = (
+            now - then for now, then in zip(self._written(), self._written_when_heard, strict=True)
+        )
+        # Nobody is evicting, and a whole buffer's worth is already waiting.
+        flooding = trajectories >= getattr(self._run.dataset, "dset_max_size", math.inf)
+        too_fast = status.trained_timesteps < self._min_ratio * (status.frames + frames)
+        return flooding or (too_fast and not status.waiting)
+
+    # Both sides
+
+    @property
+    def _silence(self) -> float:
+        return time.monotonic() - self._heard_at
+
+    def _note_contact(self) -> None:
+        self._heard_at, self._warned_of_silence = time.monotonic(), False
+
+    def _warn_of_silence(self, problem: str, other_side: str) -> None:
+        if self._silence > self._stale_seconds and not self._warned_of_silence:
+            self._warned_of_silence = True
+            warn(f"{problem} for {self._silence:.0f} seconds. Is {other_side} running?")
+
+    def _wait(self, problem: str, other_side: str) -> None:
+        self._warn_of_silence(problem, other_side)
+        with self._run.progress.clock.timing("waiting"):
+            time.sleep(_POLL_SECONDS)

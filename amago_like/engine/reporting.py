@@ -1,0 +1,126 @@
+"""What a person is told: the start-up summary, the progress bar, and summary.json."""
+
+import functools
+import importlib.metadata
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from termcolor import colored
+from tqdm import tqdm
+
+from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.hardware import peak_memory_mb
+from amago_like.version import __version__
+
+__all__: list[str] = []
+
+SUMMARY_VERSION = 1
+_SECONDS_BETWEEN_LINES = 10.0
+_BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
+
+
+class Console:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._bar: Any = None
+        self._returns: dict[str, float] = {}
+        self._line_at = 0.0
+
+    def say(self, text: str) -> None:
+        if self._enabled:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    @contextmanager
+    def showing_progress(self, share_done: Callable[[], float]) -> Iterator[None]:
+        if not self._enabled:
+            yield
+            return
+        self._share_done = share_done
+        seconds = 0.25 if sys.stderr.isatty() else 3 * _SECONDS_BETWEEN_LINES
+        options = {"mininterval": seconds, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
+        self._bar = tqdm(total=1.0, initial=share_done(), bar_format=_BAR, **options)  # type: ignore[call-overload]
+        try:
+            yield
+        finally:
+            self.tick()
+            self._bar.close()
+            self._bar = None
+
+    def tick(self) -> None:
+        if self._bar is not None:
+            self._bar.update(max(0.0, self._share_done() - self._bar.n - 1e-9))
+
+    def note(self, panel: str, metrics: dict[str, Any], axes: dict[str, Any]) -> None:
+        """Show the return from a logged panel, if it has one."""
+        if self._bar is None or OVERALL_RETURN not in metrics:
+            return
+        self._returns[panel.removesuffix("-rollout")] = score = metrics[OVERALL_RETURN]
+        returns = ", ".join(f"{name} return {value:.4g}" for name, value in self._returns.items())
+        self._bar.set_postfix_str(f"epoch {axes['Epoch']}, {returns}", refresh=False)
+        if panel == "val" and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES:
+            self._line_at = time.monotonic()
+            self.say(
+                f"{axes['seconds']:7.0f} s {axes['total_frames']:>12,} frames "
+                f"{axes['gradient_steps']:>9,} updates   validation return {score:.4g}"
+            )
+
+
+def describe_run(run: Any, env_summary: str) -> str:
+    agent, rows = run.policy, run.batch_size
+    parameters = sum(parameter.numel() for parameter in agent.trainable_params)
+    parts = (agent, agent.tstep_encoder, agent.traj_encoder)
+    batch = f"{rows} windows" if rows else f"{run.batch_timesteps:,} timesteps"
+    lines = {
+        "Run": f"{run.folder.path} (seed {run.seed})",
+        "Envs": env_summary,
+        "Agent": f"{', '.join(type(p).__name__ for p in parts)}; {parameters:,} parameters; "
+        f"context {run.max_seq_len:,}",
+        "Replay": run.dataset.get_description(),
+        "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then "
+        f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}",
+        "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {run.mixed_precision}",
+    }
+    return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
+
+
+def time_metrics(run: Any) -> dict[str, float]:
+    """Totals since the run began."""
+    clock = run.progress.clock
+    metrics = {f"{name} (seconds)": value for name, value in clock.by_activity.items()}
+    metrics["Frames per Second"] = run.progress.frames.total() / max(clock.seconds, 1e-9)
+    metrics["Peak Memory (MB)"] = peak_memory_mb()
+    if run.DEVICE.type == "cuda":
+        metrics["Peak GPU Memory (MB)"] = torch.cuda.max_memory_allocated(run.DEVICE) / 1e6
+    return metrics
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    packages = ("torch", "accelerate", "gymnasium", "numpy", "gin-config")
+    ours = {"python": platform.python_version(), "amago_like": __version__}
+    return ours | {name: importlib.metadata.version(name) for name in packages}
+
+
+def summarize_run(run: Any, final_metrics: dict[str, float]) -> dict[str, Any]:
+    progress = run.progress
+    return {
+        "format_version": SUMMARY_VERSION,
+        "score": run.evaluator.score(final_metrics),
+        "seconds": progress.clock.seconds,
+        "total_frames": progress.frames.total(),
+        "gradient_steps": progress.updates,
+        "epochs": progress.next_epoch,
+        "stopped_by": run.stopper.reason,
+        "world_size": run.ranks.count,
+        "seed": run.seed,
+        "device": run.DEVICE.type,
+        "seconds_by_activity": dict(progress.clock.by_activity),
+        "final_evaluation": final_metrics,
+        "versions": _versions(),
+    }

@@ -1,0 +1,64 @@
+"""Where a run keeps its files."""
+
+import itertools
+import re
+import secrets
+import time
+from pathlib import Path
+
+from amago_like.files import PathLike, require_writable
+
+__all__: list[str] = []
+
+
+def new_run_name(makers: object) -> str:
+    label = makers if isinstance(makers, str) else getattr(makers, "__name__", "run")
+    plain = re.sub(r"[^\w.-]+", "-", label).strip(".-")
+    return f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.ckpts = self.path / "ckpts"
+        self.config = self.ckpts / "config.txt"
+        self.blueprint = self.ckpts / "policy.json"
+        self.latest = self.ckpts / "latest" / "policy.pt"
+        self.best = self.ckpts / "best"
+        self.weights = self.ckpts / "policy_weights"
+        self.states = self.ckpts / "training_states"
+        self.starts = self.ckpts / "starts"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+
+    def holds_a_run(self) -> bool:
+        return any(path.exists() for path in (self.config, self.metrics, self.latest))
+
+    def weights_of(self, epoch: int) -> Path:
+        return self.weights / f"policy_epoch_{epoch}.pt"
+
+    def states_by_epoch(self) -> dict[int, Path]:
+        """Oldest first. Found by their ending, so a run folder can be renamed."""
+        matches = ((re.search(r"_epoch_(\d+)$", p.name), p) for p in self.states.glob("*_epoch_*"))
+        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+    def newest_weights(self) -> Path | None:
+        saved = [self.weights_of(epoch) for epoch in self.states_by_epoch()]
+        return next((path for path in [self.latest, *reversed(saved)] if path.exists()), None)
+
+    def claim_start_number(self) -> int:
+        """A number that no other process of this run has had, past or present.
+
+        It goes into the seeds of envs, so actors differ and a resumed run repeats no episode.
+        """
+        require_writable(self.starts)
+        for number in itertools.count():
+            try:
+                (self.starts / str(number)).touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return number
+        raise AssertionError("unreachable")
+
+    def release_start_number(self, number: int) -> None:
+        (self.starts / str(number)).unlink()

@@ -1,0 +1,51 @@
+"""Files of an agent's weights: plain state dicts, with our facts in their metadata."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from amago_like.errors import ConfigError, FormatError
+from amago_like.files import check_version, read_tensors, write_tensors
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1
+_KEY = "amago_like"
+
+
+def write_weights(path: Path, agent: nn.Module, durable: bool = False, **facts: Any) -> None:
+    state: Any = agent.state_dict()
+    for name, value in state.items():
+        state[name] = value.cpu() if isinstance(value, Tensor) else value
+    state._metadata[_KEY] = {"format_version": FORMAT_VERSION, **facts}
+    write_tensors(path, state, durable)
+
+
+def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict, and the facts saved with it. A user's own `torch.save` has none."""
+    state = read_tensors(path)
+    if not isinstance(state, dict):
+        raise FormatError(f"{path} does not hold a state dict.")
+    facts = dict(getattr(state, "_metadata", {}).get(_KEY, {}))
+    check_version(path, facts.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    return state, facts
+
+
+def misfit(agent: nn.Module, state: dict[str, Any]) -> str | None:
+    """The first reason why `state` cannot be loaded, found before anything is overwritten."""
+    ours = agent.state_dict()
+    for name in [*ours, *state]:
+        saved, needed = (
+            tuple(getattr(weights[name], "shape", ())) if name in weights else "missing"
+            for weights in (state, ours)
+        )
+        if saved != needed:
+            return f"'{name}' is {saved} there, and {needed} here"
+    return None
+
+
+def load_weights(agent: nn.Module, state: dict[str, Any], source: Path) -> None:
+    if reason := misfit(agent, state):
+        raise ConfigError(f"The weights in {source} do not fit this agent's settings: {reason}.")
+    agent.load_state_dict(state)
