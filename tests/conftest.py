@@ -1,0 +1,71 @@
+import itertools
+import os
+import signal
+from contextlib import ExitStack, suppress
+
+import gin
+import pytest
+import torch
+
+from amago_like import Experiment, load_config
+from tests.support import CHILD_ENVIRONMENT, ROOT, TINY, Child, train_arguments
+
+for name in ("WANDB_MODE", "WANDB_ERROR_REPORTING"):
+    os.environ[name] = CHILD_ENVIRONMENT[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state():
+    gin.clear_config()
+    torch.set_num_threads(1)
+    yield
+    gin.clear_config()
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    """Makes started, tiny experiments, each in a new folder unless `run_name` is given."""
+    numbers = itertools.count()
+    with ExitStack() as stack:
+
+        def make(*bindings, cls=Experiment, **options):
+            load_config(TINY, bindings=bindings)
+            defaults = {"run_name": f"run{next(numbers)}", "seed": 0, "verbose": False}
+            made = stack.enter_context(cls(ckpt_base_dir=tmp_path, **defaults | options))
+            made.start()
+            return made
+
+        yield make
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts Python processes, and kills whatever is left of them afterwards."""
+    children = []
+
+    def start(*arguments, **options):
+        children.append(Child(tmp_path / f"child{len(children)}.log", *arguments, **options))
+        return children[-1]
+
+    yield start
+    for child in children:
+        if child.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+            child.process.wait()
+
+
+@pytest.fixture
+def train(launch):
+    """Starts examples/train.py on the tiny config."""
+
+    def start(run_dir, *flags, variables=None, **settings):
+        arguments = train_arguments(run_dir, *flags, **settings)
+        return launch(ROOT / "examples" / "train.py", *arguments, **variables or {})
+
+    return start

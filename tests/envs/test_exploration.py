@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+
+from amago_like import ExplorationWrapper
+from amago_like.envs import AMAGOEnv
+from amago_like.envs.exploration import BilevelEpsilonGreedy, EpsilonGreedy
+from tests.probes import Counter, Noise
+from tests.support import stored
+
+WRAPPERS = {
+    "egreedy": lambda env, eps: EpsilonGreedy(env, eps, eps, randomize_eps=False),
+    "bilevel": lambda env, eps: BilevelEpsilonGreedy(env, 5, *[eps] * 4, randomize_eps=False),
+}
+
+
+def hundred_envs(action_space):
+    return AMAGOEnv(SyncVectorEnv([lambda: Noise(action_space=action_space)] * 100))
+
+
+def draws(wrapper):
+    wrapper.reset(seed=0)
+    codec = wrapper.action_codec
+    zeros = np.zeros((100, codec.width), codec.dtype)
+    return np.concatenate([wrapper.action(zeros) for _ in range(100)])
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("eps", [0, 0.1, 1])
+@pytest.mark.parametrize(
+    ("space", "choices"),
+    [(spaces.Discrete(4), 4), (spaces.MultiDiscrete([2, 3]), 6), (spaces.MultiBinary(3), 8)],
+)
+def test_actions_are_replaced_at_the_rate_epsilon(name, eps, space, choices):
+    changed = draws(WRAPPERS[name](hundred_envs(space), eps)).any(-1).mean()
+    assert changed == pytest.approx(eps * (1 - 1 / choices), abs=0.015 if eps else 0)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_continuous_noise_has_deviation_epsilon_and_stays_in_bounds(name):
+    envs = hundred_envs(spaces.Box(-1, 1, (2,)))
+    assert draws(WRAPPERS[name](envs, 0.1)).std() == pytest.approx(0.1, rel=0.03)
+    assert abs(draws(WRAPPERS[name](envs, 1))).max() == 1
+
+
+def test_epsilon_anneals_over_training_and_within_an_episode_then_holds():
+    wrapper = BilevelEpsilonGreedy(AMAGOEnv(Counter()), 10, 1, 0.2, 0.6, 0, 100, False)
+    for steps, time, eps in [(0, 0, 1), (50, 0, 0.6), (50, 5, 0.45), (50, 99, 0.3), (999, 0, 0.2)]:
+        wrapper.global_step = steps
+        assert wrapper.current_eps(np.array([time])) == pytest.approx([eps])
+
+
+def test_each_episode_draws_its_own_multiplier():
+    wrapper = EpsilonGreedy(AMAGOEnv(SyncVectorEnv([lambda: Counter((1,)), lambda: Counter((9,))])))
+    wrapper.reset(seed=0)
+    before = wrapper.global_multiplier.copy()
+    wrapper.step(np.zeros((2, 1), int))
+    assert (wrapper.global_multiplier != before).tolist() == [True, False]
+
+
+class CountsUp(ExplorationWrapper):
+    def add_exploration_noise(self, action, local_step):
+        return local_step[:, None] % 3
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_users_wrapper_sets_what_is_stored_and_stays_out_of_validation(experiment, mode):
+    run = experiment(exploration_wrapper_type=CountsUp, env_mode=mode)
+    run.learn()
+    for trajectory in stored(run.folder.path):
+        assert (trajectory.actions.argmax(-1) == np.arange(len(trajectory)) % 3).all()
+    assert run.train_envs.call("global_step") == [75] * 4

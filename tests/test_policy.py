@@ -1,0 +1,78 @@
+import json
+
+import gin
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from amago_like import get_agent_cls, get_traj_encoder_cls, load_policy
+from amago_like.errors import ConfigError, FormatError
+from amago_like.loading import read_trajectories
+from amago_like.spaces import action_codec
+from tests.probes import Noise
+from tests.support import same_weights
+
+
+@pytest.mark.parametrize(
+    ("agent", "encoder", "actions"),
+    [
+        ("agent", "transformer", spaces.Discrete(5, start=2)),
+        ("agent", "rnn", spaces.Box(0, 5, (2,))),
+        ("multitask", "transformer", spaces.MultiDiscrete([3, 4])),
+    ],
+)
+def test_a_loaded_policy_acts_as_the_trainer_did(experiment, tmp_path, agent, encoder, actions):
+    run = experiment(
+        "WIDTH = 16",
+        "Actor.d_hidden = %WIDTH",
+        "Actor.continuous_dist_type = @Beta",
+        "Agent.use_multigamma = False",
+        make_train_env=lambda: Noise(action_space=actions),
+        agent_type=get_agent_cls(agent),
+        traj_encoder_type=get_traj_encoder_cls(encoder),
+        sample_actions_val=False,
+    )
+    run.learn()
+    run.evaluate_test(run.make_train_env, 20, save_trajs_to=tmp_path / "test")
+    gin.clear_config()
+    gin.bind_parameter("Actor.n_layers", 7)
+    gin.finalize()
+    policy, codec = load_policy(run.folder.path), action_codec(actions)
+    assert gin.query_parameter("Actor.n_layers") == 7
+    for trajectory in read_trajectories(tmp_path / "test"):
+        policy.reset()
+        inputs = zip(trajectory.obs["observation"][:-1], trajectory.rl2s[:, 0], strict=False)
+        chosen = [policy.act(observation, reward) for observation, reward in inputs]
+        assert all(actions.contains(action) for action in chosen)
+        np.testing.assert_allclose(
+            chosen, codec.to_env(codec.from_stored(trajectory.actions)), atol=1e-4
+        )
+
+
+def test_any_saved_checkpoint_can_be_loaded(experiment):
+    run = experiment()
+    run.learn()
+    first, last, best = (load_policy(run.folder.path, c).agent.state_dict() for c in (0, 2, "best"))
+    assert same_weights(last, run.policy.state_dict()) and not same_weights(first, last)
+    assert same_weights(best, torch.load(run.folder.best / "policy.pt"))
+    with pytest.raises(ConfigError, match="not a run folder with a saved policy"):
+        load_policy(run.folder.path, 99)
+
+
+def test_a_run_folder_cannot_make_the_loader_run_code(experiment, tmp_path):
+    run = experiment()
+    run.learn()
+    described = json.loads(run.folder.blueprint.read_text())
+    for change, message in [
+        ({"agent_type": {"module": "os", "name": "system"}}, "could not be saved by name"),
+        ({"agent_type": {"module": "my_agents", "name": "Mine"}}, "Mine from my_agents. Import"),
+        ({"format_version": 2}, "format version 2"),
+    ]:
+        run.folder.blueprint.write_text(json.dumps(described | change))
+        with pytest.raises(ConfigError, match=message):
+            load_policy(run.folder.path)
+    run.folder.blueprint.write_text(json.dumps(described))
+    torch.save({"weight": tmp_path}, run.folder.latest)
+    with pytest.raises(FormatError, match="pickled"):
+        load_policy(run.folder.path)
