@@ -13,7 +13,7 @@ import torch.distributions as D  # noqa: N812
 from gymnasium import spaces
 from torch import Tensor
 
-from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.steps import Steps
 from amago_like.errors import ConfigError
@@ -22,7 +22,7 @@ from amago_like.nets.activations import LogDict
 from amago_like.nets.actors import Actor, BaseActorHead
 from amago_like.nets.critics import BaseCriticHead, NCritics, NCriticsTwoHot
 from amago_like.nets.policy_dists import Multibinary, MultiDiscrete
-from amago_like.nets.statistics import PopArtLayer
+from amago_like.nets.statistics import PopArtLayer, RewardScale
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
 from amago_like.registry import register_agent
@@ -55,13 +55,16 @@ class Agent(BaseAgent):
         online_coeff: Weight of maximising the critics.
         offline_coeff: Weight of cloning the stored actions that `fbc_filter_func` lets through.
         gamma: The discount of the policy that acts.
-        reward_multiplier: Aim for scaled returns between 1 and 100,000.
+        reward_multiplier: Aim for scaled returns between 1 and 100,000. None works the scales
+            out: rewards are divided by their running root mean square, and each critic output
+            is sized by its discount's horizon.
         tau: How far target networks move at each update.
         fake_filter: Clone every action. With no online term, the critics are then skipped.
         popart: Divide each discount's losses by the spread of its targets.
         n_step: Rewards summed before bootstrapping. Nothing corrects for stale actions.
         pass_obs_keys_to_actor: These reach the actor head directly.
         entropy_coeff: Weight of a bonus for the policy's entropy.
+        n_step_extra_gammas: `n_step` for the discounts that do not act, if it is to differ.
     """
 
     gammas: Tensor
@@ -80,7 +83,7 @@ class Agent(BaseAgent):
         offline_coeff: NonNegative = 0.1,
         critic_loss_weight: NonNegative = 10.0,
         gamma: Fraction = 0.999,
-        reward_multiplier: Positive = 10.0,
+        reward_multiplier: Positive | None = 10.0,
         tau: Fraction = 0.003,
         fake_filter: bool = False,
         num_actions_for_value_in_critic_loss: Size = 1,
@@ -94,6 +97,7 @@ class Agent(BaseAgent):
         critic_type: type[BaseCriticHead] = NCritics,
         pass_obs_keys_to_actor: Sequence[str] | None = None,
         entropy_coeff: NonNegative = 0.0,
+        n_step_extra_gammas: Size | None = None,
     ) -> None:
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
@@ -102,6 +106,7 @@ class Agent(BaseAgent):
         self.online_coeff, self.offline_coeff = online_coeff, offline_coeff
         self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
         self.reward_multiplier, self.tau, self.n_step = reward_multiplier, tau, n_step
+        self.n_step_extra_gammas = n_step_extra_gammas or n_step
         self.fake_filter, self.fbc_filter_func = fake_filter, fbc_filter_func
         self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
         self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
@@ -114,7 +119,12 @@ class Agent(BaseAgent):
         extra = Multigammas()
         gammas = (extra.discrete if self.discrete else extra.continuous) if use_multigamma else []
         self.register_buffer("gammas", torch.tensor([*gammas, gamma], dtype=torch.float32), False)
-        self.popart = PopArtLayer(len(self.gammas), enabled=popart)
+        scales = {}
+        if reward_multiplier is None:
+            self.reward_scale = RewardScale()
+            # Returns grow more slowly than the horizon, since rewards partly cancel or end.
+            scales["init_nu"] = ((1 / (1 - self.gammas)).clamp(max=50) ** 1.5).tolist()
+        self.popart = PopArtLayer(len(self.gammas), enabled=popart, **scales)
         self.init_actor_critic()
         self.init_extra_networks()
         self._refuse_impossible_settings()
@@ -254,8 +264,15 @@ class Agent(BaseAgent):
         shape = (*values.shape[:2], self.num_critics_td, *values.shape[3:])
         subset = values.gather(2, torch.randint(self.num_critics, shape, device=values.device))
         value = self._in_returns(subset.amin(2) if self.online_coeff else subset.mean(2))
-        rewards = self.reward_multiplier * steps.rewards
-        return steps.targets(rewards, value, self.gammas, self.n_step)
+        if self.reward_multiplier is None:
+            rewards = self.reward_scale(steps.rewards, steps.acted)
+        else:
+            rewards = self.reward_multiplier * steps.rewards
+        targets = steps.targets(rewards, value, self.gammas, self.n_step_extra_gammas)
+        if self.n_step != self.n_step_extra_gammas:
+            acting = steps.targets(rewards, value[:, :, -1:], self.gammas[-1:], self.n_step)
+            targets[:, :, -1:] = acting
+        return targets
 
     # How a critic's output is read. `MultiTaskAgent` differs in these alone.
     _expects_bins = False
@@ -339,6 +356,10 @@ class Agent(BaseAgent):
         }
         padded = {name: steps.pad(value) for name, value in values.items()}
         return padded | {"state_mask": steps.pad_mask(padded["q_sa"])}
+
+    def outer_layers(self) -> list[Tensor]:
+        last = [weight_matrices(head)[-1:] for head in (self.actor, self.critics)]
+        return super().outer_layers() + last[0] + last[1]
 
     def _live_and_target(self) -> list[tuple[torch.nn.Module, torch.nn.Module]]:
         pairs = [(self.critics, self.target_critics), (self.actor, self.target_actor)]

@@ -94,6 +94,10 @@ class BaseAgent(nn.Module, ABC):
         """Named optimizers over disjoint parameters. Empty leaves the choice to `Experiment`."""
         return {}
 
+    def outer_layers(self) -> list[Tensor]:
+        """The weights that read raw inputs or give final outputs. Muon leaves them to AdamW."""
+        return weight_matrices(self.tstep_encoder)[:1]
+
     def after_optimizer_step(self, applied: Tensor | float) -> None:
         """`applied` is 1, or a tensor on the device that is 0 if the step was skipped there."""
         self.step_applied = applied
@@ -124,6 +128,10 @@ class BaseAgent(nn.Module, ABC):
 
     def on_checkpoint_loaded(self, is_resume: bool = False) -> None:
         """`is_resume`: the optimizers and counters were restored too."""
+
+
+def weight_matrices(module: nn.Module) -> list[Tensor]:
+    return [p for name, p in module.named_parameters() if "weight" in name and p.ndim > 1]
 
 
 def grad_norm(module: nn.Module) -> Tensor:

@@ -16,7 +16,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.checkpoints import Checkpointer, describe_settings
 from amago_like.engine.collection import build_pool
 from amago_like.engine.exchange import DiskExchange, Exchange
-from amago_like.engine.learner import Learner
+from amago_like.engine.learner import Learner, rate_factor
 from amago_like.engine.optimizers import Optimizers, make_optimizers
 from amago_like.engine.options import Options
 from amago_like.engine.pacing import Pacing
@@ -238,7 +238,7 @@ class Assembly(Options):
             self.progress,
             self.ranks,
             self.batches_per_update,
-            self.lr_warmup_steps,
+            functools.partial(rate_factor, self.lr_warmup_steps, self.lr_decay_after),
             self.grad_clip,
             scaler,
             skip_on_device=self.speedups.asynchronous,

@@ -26,6 +26,12 @@ def autocast(device: torch.device, mixed_precision: str) -> AbstractContextManag
     return torch.autocast(device.type, _DTYPES[mixed_precision])
 
 
+def rate_factor(warmup_updates: int, decay_after: int | None, updates_done: int) -> float:
+    """A linear rise, then 1, then a fall as 1 / sqrt(updates), which needs no known end."""
+    number = updates_done + 1
+    return min(1.0, number / max(1, warmup_updates), ((decay_after or number) / number) ** 0.5)
+
+
 class Learner:
     """Makes the update that one process would make on all ranks' and micro-batches' rows joined.
 
@@ -45,7 +51,7 @@ class Learner:
         progress: Progress,
         ranks: Ranks,
         batches_per_update: int = 1,
-        warmup_updates: int = 0,
+        rate_factor: Callable[[int], float] = lambda _: 1.0,
         grad_clip: float | None = None,
         scaler: torch.amp.GradScaler | None = None,
         skip_on_device: bool = False,
@@ -60,9 +66,7 @@ class Learner:
         groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self.schedules: dict[str, Any] = {
-            name: torch.optim.lr_scheduler.LambdaLR(
-                optimizer, lambda update: min(1.0, (update + 1) / max(1, warmup_updates))
-            )
+            name: torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
             for name, optimizer in optimizers.items()
         }
         self.close_update = False

@@ -115,11 +115,12 @@ def make_optimizers(
         adamw = torch.optim.AdamW(parameters, learning_rate, weight_decay=weight_decay, fused=fused)
         return {"adamw": adamw}
     tables = {module.weight for module in agent.modules() if isinstance(module, nn.Embedding)}
+    outer = tables.union(agent.outer_layers())
     matrices: list[Tensor] = []
     rest: list[Tensor] = []
     for parameter in parameters:
         wide_enough = parameter.ndim in (2, 3) and min(parameter.shape[-2:]) >= _NARROWEST_MATRIX
-        (matrices if wide_enough and parameter not in tables else rest).append(parameter)
+        (matrices if wide_enough and parameter not in outer else rest).append(parameter)
     optimizers: Optimizers = {
         "adamw": torch.optim.AdamW(rest, learning_rate, (0.9, 0.99), weight_decay=0, fused=fused)
     }

@@ -21,7 +21,7 @@ from amago_like.loading.batch import PaddedSampling
 from amago_like.loading.dataset import BatchSize
 from amago_like.loading.writer import Format
 from amago_like.nets.traj_encoders import TformerTrajEncoder, TrajEncoder
-from amago_like.nets.tstep_encoders import FFTstepEncoder, TstepEncoder
+from amago_like.nets.tstep_encoders import AutoTstepEncoder, TstepEncoder
 from amago_like.settings import Count, CountOrInf, NonNegative, Positive, Size, SizeOrInf
 from amago_like.settings.checks import checked
 
@@ -39,7 +39,7 @@ class Options:
     ckpt_base_dir: PathLike = "runs"
     max_seq_len: Size = 128
     dataset: RLDataset | None = None
-    tstep_encoder_type: type[TstepEncoder] = FFTstepEncoder
+    tstep_encoder_type: type[TstepEncoder] = AutoTstepEncoder
     traj_encoder_type: type[TrajEncoder] = TformerTrajEncoder
     agent_type: type[BaseAgent] = Agent
     val_timesteps_per_epoch: Count | None = None
@@ -99,6 +99,7 @@ class Options:
     seed: Count | None = None
     batch_timesteps: Size = 1024
     optimizer_type: Literal["adamw", "muon"] = "adamw"
+    lr_decay_after: Size | None = None
     budget: str | None = None
     max_minutes: Positive | None = None
     target_score: float | None = None

@@ -18,17 +18,21 @@ from amago_like.spaces import Arrays
 
 __all__ = ["Batch", "RLData", "RLData_pad_collate"]
 
-PaddedSampling = Literal["none", "left", "right", "both"]
+PaddedSampling = Literal["none", "left", "right", "both", "clamped"]
 
 
 def window_bounds(length: int, window: int, mode: str, draw: float) -> tuple[int, int]:
     """The first transition of a window, and one past its last. `draw` is uniform on [0, 1).
 
     "left" and "right" let the window hang over that end of the trajectory before it is clipped,
-    so that the steps there are sampled about as often as the rest.
+    so that the steps there are sampled about as often as the rest. "clamped" slides such a
+    window back inside instead, so that it keeps its full length.
     """
     if length <= window:
         return 0, length
+    if mode == "clamped":
+        start = min(max(int(draw * length) - window // 2, 0), length - window)
+        return start, start + window
     lowest = 1 - window if mode in ("left", "both") else 0
     highest = length - min(2, window) if mode in ("right", "both") else length - window
     start = lowest + int(draw * (highest - lowest + 1))

@@ -38,6 +38,8 @@ class DiskTrajDataset(RLDataset):
         dset_max_bytes: A further limit on `fifo`, counting uncompressed bytes.
         cache_bytes: This much is held in memory; the rest is read from disk as it is sampled.
         max_file_bytes: A file that is, or unpacks to, more than this is skipped unread.
+        weight_by_length: Pick a trajectory in proportion to how many windows long it is (at
+            least one), so that the steps of long episodes are not sampled less than others.
     """
 
     def __init__(
@@ -50,11 +52,12 @@ class DiskTrajDataset(RLDataset):
         dset_max_bytes: Size | None = None,
         cache_bytes: Count = 2 << 30,
         max_file_bytes: Size = MAX_FILE_BYTES,
+        weight_by_length: bool = False,
     ) -> None:
         super().__init__(dset_name)
         self.dset_root = dset_root
         self.dset_max_size, self.dset_min_size = dset_max_size, dset_min_size
-        self.dset_max_bytes = dset_max_bytes
+        self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.relabeler = relabeler or NoOpRelabeler()
         self.fifo_path = get_path_to_trajs(dset_root, dset_name, fifo=True)
         self.protected_path = get_path_to_trajs(dset_root, dset_name, fifo=False)
@@ -148,8 +151,14 @@ class DiskTrajDataset(RLDataset):
     def _read_any(self, uniform: Callable[[], float], read: Callable[[Shard, int], T]) -> T:
         """Read from a random trajectory, passing over files that have gone bad."""
         store = self.store
+        longest = max(store.fifo.longest, store.protected.longest)
+        weighted = self.weight_by_length and self.configured and longest > self.max_seq_len
         while count := len(store):
             shard, index = store.locate(int(uniform() * count))
+            if weighted and uniform() * longest > max(
+                shard.entries[index].length, self.max_seq_len
+            ):
+                continue
             if shard.columns is not None:
                 return read(shard, index)
             try:

@@ -36,6 +36,7 @@ class _Queue:
         self.ends: list[int] = []
         self.start = 0  # the number of the oldest trajectory that may be sampled
         self.nbytes = 0
+        self.longest = 0  # of the trajectories that it has ever held
 
     def __len__(self) -> int:
         return self.ends[-1] - self.start if self.ends else 0
@@ -44,6 +45,7 @@ class _Queue:
         self.ends.append(self.start + len(self) + len(shard))
         self.shards.append(shard)
         self.nbytes += shard.nbytes
+        self.longest = max(self.longest, *(entry.length for entry in shard.entries))
 
     def locate(self, index: int) -> tuple[Shard, int]:
         number = self.start + index

@@ -61,7 +61,7 @@ class BaseActorHead(nn.Module, ABC):
 
 @configurable("nets.actor_critic")
 class Actor(BaseActorHead):
-    """One MLP, whose output is split among the discounts."""
+    """One MLP, whose output is split among the discounts. `zero_output` starts it at 0."""
 
     def __init__(
         self,
@@ -76,12 +76,15 @@ class Actor(BaseActorHead):
         continuous_dist_type: type[PolicyOutput] = TanhGaussian,
         discrete_dist_type: type[PolicyOutput] = Discrete,
         normalization: Norm = None,
+        zero_output: bool = False,
     ) -> None:
         super().__init__(
             state_dim, action_dim, discrete, gammas, continuous_dist_type, discrete_dist_type
         )
         outputs = self.num_gammas * self.policy_dist.input_dimension
         self.mlp = MLP(state_dim, d_hidden, n_layers, outputs, activation, normalization, dropout_p)
+        for parameter in self.mlp.output.parameters() if zero_output else ():
+            nn.init.zeros_(parameter)
 
     def actor_network_forward(
         self, state: Tensor, log_dict: LogDict = None, straight_from_obs: ObsForActor = None

@@ -110,11 +110,14 @@ class NCritics(_EnsembleCritics):
         dropout_p: Fraction = 0.0,
         activation: Activation = "leaky_relu",
         layer_norm: bool = False,
+        zero_output: bool = False,
     ) -> None:
         super().__init__(state_dim, action_dim, discrete, gammas, num_critics)
         extras, outputs = (0, self.num_gammas * action_dim) if discrete else (1 + action_dim, 1)
         sizes = (num_critics, state_dim, extras, d_hidden, n_layers, outputs)
         self.net = EnsembleMLP(*sizes, activation, dropout_p, layer_norm)
+        for parameter in (self.net.weights[-1], self.net.biases[-1]) if zero_output else ():
+            nn.init.zeros_(parameter)
 
     def _table(self, state: Tensor) -> Tensor:
         outputs = self.net(self.net.project(state.flatten(0, 1)))

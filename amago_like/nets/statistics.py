@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from amago_like.nets.packing import MAGIC_PAD_VAL
-from amago_like.settings import Positive, Size, configurable
+from amago_like.settings import NonNegative, Positive, Size, configurable
 
 __all__ = ["InputNorm", "PopArtLayer"]
 
@@ -56,13 +56,22 @@ class RunningMoments(nn.Module):
 
 @configurable("nets.utils")
 class InputNorm(RunningMoments):
-    """Standardises each feature. Nearly constant ones are only centred."""
+    """Standardises each feature, and clamps it to `clip` deviations.
+
+    A feature whose deviation is at most `centre_only_below` is centred but not scaled.
+    """
 
     def __init__(
-        self, dim: Size, beta: Positive = 1e-4, init_nu: Positive = 1.0, skip: bool = False
+        self,
+        dim: Size,
+        beta: Positive = 1e-4,
+        init_nu: Positive = 1.0,
+        skip: bool = False,
+        centre_only_below: NonNegative = 0.01,
+        clip: Positive = 1e4,
     ) -> None:
         super().__init__(torch.full((dim,), float(init_nu)), beta)
-        self.skip = skip
+        self.skip, self.centre_only_below, self.clip = skip, centre_only_below, clip
 
     @property
     def sigma(self) -> Tensor:
@@ -77,7 +86,20 @@ class InputNorm(RunningMoments):
     def forward(self, values: Tensor) -> Tensor:
         if self.skip:
             return values
-        return ((values - self.mu) / torch.threshold(self.sigma, 0.01, 1.0)).clamp(-1e4, 1e4)
+        divisor = torch.threshold(self.sigma, self.centre_only_below, 1.0)
+        return ((values - self.mu) / divisor).clamp(-self.clip, self.clip)
+
+
+class RewardScale(RunningMoments):
+    """Divides rewards by their root mean square, which it tracks while training."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.zeros(()), beta=1e-4)
+
+    def forward(self, rewards: Tensor, counts: Tensor) -> Tensor:
+        if self.training:
+            self.observe(rewards.flatten(), counts.flatten())
+        return rewards * torch.threshold(self.nu, 0.0, 1.0).rsqrt()
 
 
 @configurable("nets.actor_critic")
@@ -97,15 +119,16 @@ class PopArtLayer(RunningMoments):
         beta: Positive = 5e-4,
         init_nu: Positive | Sequence[Positive] = 100.0,
         enabled: bool = True,
+        min_sigma: Positive = 0.01,
     ) -> None:
         nu = torch.tensor(init_nu if enabled else 1.0, dtype=torch.float32).reshape(-1, 1)
         super().__init__(nu.expand(gammas, 1).contiguous(), beta)
-        self.enabled = enabled
+        self.enabled, self.min_sigma = enabled, min_sigma if enabled else 1.0
         self.register_buffer("output_scale", self.nu.sqrt())
 
     @property
     def sigma(self) -> Tensor:
-        return (self.nu - self.mu.square()).clamp(1e-4, 1e8).sqrt()
+        return (self.nu - self.mu.square()).clamp(self.min_sigma**2, 1e8).sqrt()
 
     def update_stats(self, values: Tensor, mask: Tensor) -> None:
         if self.enabled:

@@ -144,6 +144,7 @@ class TformerTrajEncoder(TrajEncoder):
     Args:
         dropout_attn, dropout_qkv: Off by default, since recall can hinge on a single token.
         sigma_reparam: Bounds the attention logits, which keeps long runs stable.
+        qkv_bias: With rotary positions, lets a head attend at a fixed distance whatever the tokens.
     """
 
     def __init__(
@@ -165,6 +166,7 @@ class TformerTrajEncoder(TrajEncoder):
         normformer_norms: bool = True,
         head_scaling: bool = True,
         attention_type: type[SelfAttention] = FlashAttention,
+        qkv_bias: bool = False,
     ) -> None:
         super().__init__(tstep_dim, max_seq_len)
         if d_model % n_heads:
@@ -179,7 +181,7 @@ class TformerTrajEncoder(TrajEncoder):
         self.rotary = RotaryPosEmb(n_heads, d_model // n_heads) if "rope" in pos_emb else None
         self.attention = attention_type(causal=True, dropout=dropout_attn)
         sizes = (d_model, n_heads, d_ff, dropout_ff, dropout_qkv)
-        options = (activation, norm, sigma_reparam, normformer_norms, head_scaling)
+        options = (activation, norm, sigma_reparam, normformer_norms, head_scaling, qkv_bias)
         self.layers = nn.ModuleList(TransformerLayer(*sizes, *options) for _ in range(n_layers))
         self.out_norm = make_norm(norm, d_model)
 

@@ -46,13 +46,14 @@ class TransformerLayer(nn.Module):
         sigma_reparam: bool,
         normformer_norms: bool,
         head_scaling: bool,
+        qkv_bias: bool,
     ) -> None:
         super().__init__()
         linear = SigmaReparam if sigma_reparam else nn.Linear
         extra_norm = norm if normformer_norms else None
         self.n_heads, self.dropout_ff, self.dropout_qkv = n_heads, dropout_ff, dropout_qkv
         self.attention_norm = make_norm(norm, d_model)
-        self.qkv = linear(d_model, 3 * d_model, bias=False)
+        self.qkv = linear(d_model, 3 * d_model, bias=qkv_bias)
         self.head_scales = nn.Parameter(torch.ones(n_heads, 1)) if head_scaling else None
         self.attention_out = linear(d_model, d_model)
         self.attention_out_norm = make_norm(extra_norm, d_model)
