@@ -2,7 +2,6 @@
 
 from amago_like import agent, cli_utils, envs, hindsight, loading, nets, utils
 from amago_like.agent import Agent
-from amago_like.envs import builtin as _builtin  # noqa: F401  (registers its envs with gin)
 from amago_like.envs.exploration import ExplorationWrapper
 from amago_like.experiment import Experiment
 from amago_like.nets import TrajEncoder, TstepEncoder

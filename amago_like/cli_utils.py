@@ -8,6 +8,7 @@ from typing import Any
 import gin
 
 from amago_like import registry
+from amago_like.envs.exploration import EpsilonGreedy
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.loading import DiskTrajDataset, RLDataset
@@ -114,7 +115,7 @@ def create_experiment_from_cli(
     tstep_encoder_type: Any,
     traj_encoder_type: Any,
     traj_save_len: float | None = None,
-    exploration_wrapper_type: Any = gin.REQUIRED,
+    exploration_wrapper_type: Any = EpsilonGreedy,
     experiment_type: type[Experiment] = Experiment,
     dataset: RLDataset | None = None,
     **extra_experiment_kwargs: Any,
@@ -127,7 +128,7 @@ def create_experiment_from_cli(
         *("epochs", "val_interval", "ckpt_interval", "parallel_actors", "env_mode"),
         *("start_learning_at_epoch", "mixed_precision", "dloader_workers", "batch_size"),
     )
-    options = {name: getattr(flags, name) for name in same_name} | {
+    options: dict[str, Any] = {name: getattr(flags, name) for name in same_name} | {
         "ckpt_base_dir": flags.buffer_dir,
         "log_to_wandb": not flags.no_log,
         "train_batches_per_epoch": flags.batches_per_epoch,
@@ -135,8 +136,6 @@ def create_experiment_from_cli(
         "wandb_group_name": group_name,
         "traj_save_len": 1e10 if traj_save_len is None else traj_save_len,
     }
-    if exploration_wrapper_type is not gin.REQUIRED:
-        options["exploration_wrapper_type"] = exploration_wrapper_type
     return experiment_type(
         run_name=run_name,
         max_seq_len=max_seq_len,
@@ -146,6 +145,7 @@ def create_experiment_from_cli(
         agent_type=agent_type,
         make_train_env=make_train_env,
         make_val_env=make_val_env,
+        exploration_wrapper_type=exploration_wrapper_type,
         **options | extra_experiment_kwargs,
     )
 

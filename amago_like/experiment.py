@@ -40,6 +40,14 @@ class Experiment(Assembly):
             experiment.learn()
     """
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._batching_writes = False
+        self._loss_parts: LossParts | None = None
+        self._test_numbers = itertools.count()
+        self.outcome: dict[str, Any] = {}
+        """What the last `learn` wrote to summary.json."""
+
     def learn(self) -> None:
         """Run epochs until a limit is reached, then save, evaluate and write summary.json.
 
@@ -330,11 +338,3 @@ class Experiment(Assembly):
         self.ranks.sum(0)  # nobody is still writing
         if self.ranks.is_main:
             self.data.delete()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._batching_writes = False
-        self._loss_parts: LossParts | None = None
-        self._test_numbers = itertools.count()
-        self.outcome: dict[str, Any] = {}
-        """What the last `learn` wrote to summary.json."""

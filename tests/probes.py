@@ -40,7 +40,8 @@ class Noise(gym.Env):
     """Seeded random observations and lengths, so that no two episodes are alike."""
 
     def __init__(self, observation_space=None, action_space=None, longest=9, step_seconds=0.0):
-        self.observation_space = observation_space or spaces.Box(-1, 1, (4,), np.float32)
+        vector = spaces.Box(-1, 1, (4,), np.float32)
+        self.observation_space = vector if observation_space is None else observation_space
         self.action_space = action_space or spaces.Discrete(3)
         self.longest, self.step_seconds = longest, step_seconds
 
@@ -109,3 +110,6 @@ class Faulty(Counter):
 @gin.configurable
 def tagged_counter(tag=0, env_type=Noise):
     return env_type(tag=tag)
+
+
+gym.register("Unsupported-v0", lambda: Noise(spaces.Sequence(spaces.Discrete(2))))

@@ -51,10 +51,9 @@ def test_an_unset_seed_is_drawn_from_torch_and_recorded(experiment):
 
 
 def test_an_epoch_calls_the_public_phases_in_order(experiment):
-    calls, names = (
-        [],
-        "read_latest_policy evaluate_val interact collect_new_training_data train_step compute_loss save_checkpoint write_latest_policy",
-    )
+    calls = []
+    names = "read_latest_policy evaluate_val interact collect_new_training_data train_step "
+    names += "compute_loss save_checkpoint write_latest_policy"
 
     def spy(name):
         def method(self, *args, **kwargs):
@@ -182,7 +181,7 @@ def test_every_kind_of_space_trains(experiment, actions):
 def test_only_the_env_is_required(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with Experiment(make_train_env="CartPole-v1") as run:
-        assert run.DEVICE == run.accelerator.device
+        assert run.accelerator.device == run.DEVICE
         run.start()
         assert run.folder.path.parent.name == "runs" and run.folder.config.exists()
     assert "12 x CartPole-v1 (async)" in capsys.readouterr().out

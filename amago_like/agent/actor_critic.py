@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributions as D  # noqa: N812
+import torch.distributions as D
 from gymnasium import spaces
 from torch import Tensor
 
@@ -19,14 +19,15 @@ from amago_like.agent.steps import Steps
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.nets.activations import LogDict
-from amago_like.nets.actors import Actor, BaseActorHead
-from amago_like.nets.critics import BaseCriticHead, NCritics, NCriticsTwoHot
+from amago_like.nets.actors import LEGAL_ACTIONS, Actor, BaseActorHead
+from amago_like.nets.critics import BaseCriticHead, NCritics, NCriticsTwoHot, typical_returns
 from amago_like.nets.policy_dists import Multibinary, MultiDiscrete
 from amago_like.nets.statistics import PopArtLayer, RewardScale
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
 from amago_like.registry import register_agent
 from amago_like.settings import Fraction, NonNegative, Positive, Size, configurable
+from amago_like.spaces import ACTION_MASK, action_codec
 
 __all__ = ["Agent", "Multigammas"]
 
@@ -115,15 +116,17 @@ class Agent(BaseAgent):
         self.pass_obs_keys_to_actor = list(pass_obs_keys_to_actor or ())
         for key in self.pass_obs_keys_to_actor:
             require_key(obs_space, key)
+        self._actor_inputs = {key: key for key in self.pass_obs_keys_to_actor}
+        if action_codec(action_space).is_masked_in(obs_space):
+            self._actor_inputs[LEGAL_ACTIONS] = ACTION_MASK
 
         extra = Multigammas()
         gammas = (extra.discrete if self.discrete else extra.continuous) if use_multigamma else []
         self.register_buffer("gammas", torch.tensor([*gammas, gamma], dtype=torch.float32), False)
-        scales = {}
+        scales: dict[str, Any] = {}
         if reward_multiplier is None:
             self.reward_scale = RewardScale()
-            # Returns grow more slowly than the horizon, since rewards partly cancel or end.
-            scales["init_nu"] = ((1 / (1 - self.gammas)).clamp(max=50) ** 1.5).tolist()
+            scales["init_nu"] = typical_returns(self.gammas).square().tolist()
         self.popart = PopArtLayer(len(self.gammas), enabled=popart, **scales)
         self.init_actor_critic()
         self.init_extra_networks()
@@ -180,7 +183,7 @@ class Agent(BaseAgent):
         sample: bool = True,
     ) -> tuple[Tensor, Any]:
         state, hidden_state = self.get_state_embedding(obs, rl2s, time_idxs, hidden_state)
-        for_actor = {key: obs[key] for key in self.pass_obs_keys_to_actor}
+        for_actor = {name: obs[key] for name, key in self._actor_inputs.items()}
         return self.actor.act(state, for_actor, sample), hidden_state
 
     def forward(self, batch: Batch, log_step: bool = False) -> Tensor:
@@ -225,15 +228,16 @@ class Agent(BaseAgent):
         batch, packing = steps.batch, steps.packing
         tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
         states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
-        for_actor = {key: packing.pack(batch.obs[key])[None] for key in self.pass_obs_keys_to_actor}
+        for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
         return states[None], for_actor
 
     def _judge(
         self, states: Tensor, taken: Tensor, policy: D.Distribution, log: LogDict
     ) -> tuple[Tensor, Tensor]:
-        """The critics' output for the stored actions, and their (1, T, C, G, 1) value of the policy.
+        """The critics' output for the stored actions, and their value of the policy.
 
-        The first trains the critics and the encoders. The second trains only through the actor.
+        The first trains the critics and the encoders. The second, (1, T, C, G, 1), trains only
+        through the actor.
         """
         if self._sums_over_actions:
             table = self.critics.action_values(states, log).float()

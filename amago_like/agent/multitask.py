@@ -12,7 +12,7 @@ from amago_like.settings.gin_state import bound, takes_settings_of
 
 __all__ = ["MultiTaskAgent"]
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "online_coeff": 0.0,
     "offline_coeff": 1.0,
     "num_actions_for_value_in_actor_loss": 3,

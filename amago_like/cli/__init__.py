@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from amago_like.cli import train
+from amago_like.cli import bench, train
 from amago_like.errors import AmagoWarning, ConfigError, RunError
 from amago_like.version import __version__
 
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="amago-like", description="Train agents that need memory.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"train": train}.items():
+    for name, module in {"train": train, "bench": bench}.items():
         command = commands.add_parser(name, help=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -47,7 +47,7 @@ def describe_settings(options: Any, blueprint: Blueprint) -> dict[str, str]:
             return f"@{plain['name']}"
         return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
 
-    settings = {}
+    settings: dict[str, str] = {}
     for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
         for (scope, owner), values in bindings.items():
             prefix = "/".join(filter(None, [scope, owner.rpartition(".")[2]]))

@@ -86,7 +86,8 @@ class Collector:
             )
         finally:  # what was finished before a fault is good data
             envs.save_finished_trajs()
-        run.progress.clock.by_activity.update(run.rollouts.seconds)
+        for activity, seconds in run.rollouts.seconds.items():
+            run.progress.clock.by_activity[activity] += seconds
         self.count_frames()
         return pooled_metrics(run, histories)
 

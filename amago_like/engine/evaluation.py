@@ -1,7 +1,6 @@
 """Scoring a policy without favouring short episodes."""
 
 import itertools
-import math
 import time
 from typing import Any
 
@@ -15,6 +14,8 @@ from amago_like.seeding import seed_torch
 from amago_like.settings import Count, Size, configurable
 
 __all__ = ["Evaluator"]
+
+_NO_LIMIT = 2**62
 
 
 @configurable("engine")
@@ -68,7 +69,7 @@ class Evaluator:
         envs.reset(seed=seed)
         left = self._shares(envs.num_envs, episodes) * (timesteps != 0)
         envs.counted[:] = left > 0
-        deadline = first_step + (timesteps or math.inf)
+        deadline = first_step + (timesteps or _NO_LIMIT)
         longest = max(self.max_episode_steps, timesteps or 0)
         histories: Histories = ([], [])
         hidden_state, cut_short = None, 0
@@ -85,8 +86,8 @@ class Evaluator:
                 returns[row].add_score(envs.env_names[row], float(envs.running_returns[row]))
                 left[row], cut_short = 0, cut_short + 1
             envs.counted &= (left > 0) & ((times > 0) | (envs.steps < deadline))
-            for kept, new in zip(histories, (returns, specials), strict=True):
-                kept += [history for history in new if history.data]
+            histories[0].extend(history for history in returns if history.data)
+            histories[1].extend(history for history in specials if history.data)
         envs.counted[:] = True
 
         if cut_short:
@@ -106,7 +107,7 @@ class Evaluator:
 
     def _shares(self, envs: int, episodes: int | None) -> np.ndarray:
         if episodes is None:
-            return np.full(envs, 2**62)
+            return np.full(envs, _NO_LIMIT)
         ranks = self.experiment.ranks
         places = np.arange(envs) * ranks.count + ranks.rank
         each, remainder = divmod(episodes, envs * ranks.count)

@@ -1,7 +1,7 @@
 """The acting loop."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +31,7 @@ class Rollouts:
         self._parameters = sum(parameter.numel() for parameter in agent.trainable_params)
         self._trusted = has_only_our_modules(agent)
         self._cuda_graphs = cuda_graphs and device.type == "cuda" and self._trusted
-        self.seconds: Counter[str] = Counter()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def run(
         self,
@@ -72,7 +72,8 @@ class Rollouts:
                     hidden_state = agent.reset_hidden_state(hidden_state, envs.time_idxs[:, 0] == 0)
                 if after_step():
                     break
-        self.seconds.update(acting=acting_seconds, env=time.perf_counter() - start - acting_seconds)
+        self.seconds["acting"] += acting_seconds
+        self.seconds["env"] += time.perf_counter() - start - acting_seconds
         return hidden_state
 
 
@@ -89,7 +90,10 @@ class _Inputs:
         self._views = [torch.from_numpy(array).unsqueeze(1) for array in arrays]
 
     def current(self) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        *obs, rl2s, time_idxs = (view.to(self._device, copy=self._private) for view in self._views)
+        tensors = self._views
+        if self._private or self._device.type != "cpu":
+            tensors = [view.to(self._device, copy=True) for view in tensors]
+        *obs, rl2s, time_idxs = tensors
         return dict(zip(self._keys, obs, strict=True)), rl2s, time_idxs
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -22,7 +22,7 @@ class Stopwatch:
     """Counts the seconds of collecting and training. Start-up and evaluation are kept apart."""
 
     def __init__(self) -> None:
-        self.by_activity: Counter[str] = Counter()
+        self.by_activity: defaultdict[str, float] = defaultdict(float)
         self.counted = 0.0
         self._since: float | None = None
 
@@ -102,7 +102,8 @@ class Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for counter in fields(self):
             setattr(self, counter.name, state[counter.name])
-        self.frames, self.clock.by_activity = Counter(self.frames), Counter(state["activities"])
+        self.frames = Counter(self.frames)
+        self.clock.by_activity = defaultdict(float, state["activities"])
         self.clock.counted = state["seconds"]
         self.begin_epoch()
 

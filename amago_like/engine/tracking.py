@@ -4,6 +4,7 @@ import json
 import math
 import numbers
 import secrets
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,9 @@ class Tracker:
     def write(self, row: dict[str, Any]) -> None:
         if self._path is None:
             return
-        if self._wandb_run is not None:
-            import wandb
-
-            if wandb.run is self._wandb_run:  # a script may have finished it
-                self._wandb_run.log(row)
+        # A script may have finished the wandb run itself.
+        if self._wandb_run is not None and id(sys.modules["wandb"].run) == id(self._wandb_run):
+            self._wandb_run.log(row)
         in_json = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in row.items()

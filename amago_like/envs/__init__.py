@@ -1,20 +1,25 @@
 """Envs: wrapping, exploring, stepping many at once, and recording."""
 
-from amago_like.envs import exploration
-from amago_like.envs.amago_env import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
+from amago_like.envs import amago_env, builtin, env_utils, exploration
+from amago_like.envs.attempts import KAttempts
 from amago_like.envs.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.pool import EnvPool
 from amago_like.envs.sequence_wrapper import EnvCreator, SequenceWrapper
 from amago_like.envs.workers import WorkerProcesses
+from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
 
 __all__ = [
     "AMAGO_ENV_LOG_PREFIX",
     "AMAGOEnv",
     "EnvCreator",
     "EnvPool",
+    "KAttempts",
     "ReturnHistory",
     "SequenceWrapper",
     "SpecialMetricHistory",
     "WorkerProcesses",
+    "amago_env",
+    "builtin",
+    "env_utils",
     "exploration",
 ]

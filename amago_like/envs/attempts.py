@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.amago_env import AMAGO_ENV_LOG_PREFIX
 from amago_like.envs.makers import make_by_id
+from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable
 

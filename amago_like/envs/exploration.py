@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from amago_like.envs.amago_env import ForwardingWrapper
+from amago_like.envs.wrapper import ForwardingWrapper
 from amago_like.registry import register_exploration
 from amago_like.settings import CountOrInf, NonNegative, SizeOrInf, configurable
 
@@ -41,6 +41,9 @@ class ExplorationWrapper(ForwardingWrapper, ABC):
         actions = np.array(action).reshape(self.batched_envs, -1)
         noisy = self.add_exploration_noise(actions, self.env.step_count.copy())
         self.global_step += 1
+        if self.env.action_mask is not None:  # whatever the noise, and whoever wrote it
+            noisy = np.asarray(noisy, np.int64).reshape(actions.shape)
+            noisy = self.env.action_codec.make_legal(noisy, self.env.action_mask, self.rng)
         return noisy
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:

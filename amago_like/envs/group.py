@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.amago_env import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
 from amago_like.envs.vector_adapter import ONLY_RESET
+from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
 from amago_like.errors import ConfigError, EnvError, warn
-from amago_like.spaces import ObservationCodec, action_codec
+from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 
 __all__: list[str] = []
 
@@ -32,10 +32,12 @@ class StepArrays:
     `final_obs` then holds the last observation of the one that ended.
     """
 
-    def __init__(self, shape: EnvShape, rows: int, allocate: Callable[[int], Any] = bytearray):
+    def __init__(
+        self, shape: EnvShape, rows: int, allocate: Callable[[int], Any] = bytearray
+    ) -> None:
         actions = action_codec(shape.action_space)
         like = ObservationCodec(shape.observation_space).empty(0)
-        fields = [((actions.width,), actions.dtype), ((), np.float32), *3 * [((), bool)]]
+        fields: list[Any] = [((actions.width,), actions.dtype), ((), np.float32), *3 * [((), bool)]]
         fields += 2 * [(array.shape[1:], array.dtype) for array in like.values()]
         sizes = [rows * math.prod(dims) * np.dtype(dtype).itemsize for dims, dtype in fields]
         offsets = np.cumsum([0] + [-(-size // 64) * 64 for size in sizes])
@@ -186,6 +188,8 @@ class EnvGroup:
             result = direct.reset(seed=seed, options=None)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise ConfigError(f"reset() of {env.env_name} must return (observation, info).")
+            if not self._names[index] and ACTION_MASK in (result[1] or ()) and not env.is_masked:
+                warn(f"info['{ACTION_MASK}'] is ignored unless AMAGOEnv.mask_key names it.")
             env.observation_codec.write(result[0], self._arrays.obs, rows.start)
         self._names[index] = name = str(env.env_name)
         news.names += [(row, old_name, name) for row in range(rows.start, rows.stop)]

@@ -15,7 +15,7 @@ from amago_like.envs.recorder import Recorder
 from amago_like.errors import ConfigError, EnvError
 from amago_like.loading.writer import TrajectoryWriter
 from amago_like.seeding import derive_seed, short_seed
-from amago_like.spaces import Arrays, ObservationCodec, action_codec
+from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 from amago_like.trajectory import Trajectory
 
 __all__ = ["EnvPool"]
@@ -90,7 +90,9 @@ class EnvPool:
 
     def _as_batched_env(self) -> SimpleNamespace:
         """What an exploration wrapper reads from an `AMAGOEnv`."""
+        masked = self.action_codec.is_masked_in(self.single_observation_space)
         return SimpleNamespace(
+            action_mask=self.obs[ACTION_MASK] if masked else None,
             observation_space=self.single_observation_space,
             action_space=self.single_action_space,
             action_codec=self.action_codec,

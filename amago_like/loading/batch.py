@@ -159,7 +159,7 @@ class Batch:
         return self._apply(Tensor.pin_memory)
 
 
-def RLData_pad_collate(samples: Sequence[RLData]) -> Batch:  # noqa: N802
+def RLData_pad_collate(samples: Sequence[RLData]) -> Batch:
     def pad(tensors: list[Tensor]) -> Tensor:
         return pad_sequence(tensors, batch_first=True, padding_value=MAGIC_PAD_VAL)
 

@@ -76,7 +76,7 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         """Runs on each learner between collection and training. Returns metrics."""
         return {}
 
-    def delete(self) -> None:  # noqa: B027
+    def delete(self) -> None:
         """Remove what this dataset has put on disk."""
 
     def configure_from_experiment(self, experiment: Any) -> None:
@@ -97,7 +97,7 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         self.has_edit_rights = has_edit_rights
         self.configured = True
 
-    def expect_spaces(self, rl2_space: spaces.Dict) -> None:  # noqa: B027
+    def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         """Told once the envs exist, so that data of another shape can be refused early."""
 
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:

@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 
-import torch.distributions as D  # noqa: N812
+import torch.distributions as D
 from torch import Tensor, nn
 
 from amago_like.nets.activations import Activation, LogDict
 from amago_like.nets.ff import MLP, Norm, make_norm
-from amago_like.nets.policy_dists import Discrete, PolicyOutput, TanhGaussian
+from amago_like.nets.policy_dists import MASKED_LOGIT, Discrete, PolicyOutput, TanhGaussian
 from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["Actor", "BaseActorHead", "ResidualActor"]
 
 ObsForActor = dict[str, Tensor] | None
+LEGAL_ACTIONS = "legal actions"  # the entry of `straight_from_obs` that masks the outputs
 
 
 class BaseActorHead(nn.Module, ABC):
@@ -45,17 +46,24 @@ class BaseActorHead(nn.Module, ABC):
     def forward(
         self, state: Tensor, log_dict: LogDict = None, straight_from_obs: ObsForActor = None
     ) -> D.Distribution:
-        vec = self.actor_network_forward(
-            state, log_dict=log_dict, straight_from_obs=straight_from_obs
+        return self.policy_dist(
+            self._outputs(state, log_dict, straight_from_obs), log_dict=log_dict
         )
-        return self.policy_dist(vec, log_dict=log_dict)
+
+    def _outputs(self, state: Tensor, log_dict: LogDict, from_obs: ObsForActor) -> Tensor:
+        from_obs = dict(from_obs or {})
+        legal = from_obs.pop(LEGAL_ACTIONS, None)
+        vec = self.actor_network_forward(state, log_dict=log_dict, straight_from_obs=from_obs)
+        if legal is None:
+            return vec
+        return vec.float().masked_fill(legal.unsqueeze(-2) == 0, MASKED_LOGIT)
 
     def act(self, state: Tensor, straight_from_obs: ObsForActor, sample: bool) -> Tensor:
         """(B, L, width) actions in policy form, from the last discount's policy."""
         if type(self).forward is not BaseActorHead.forward:
             dist = self(state, straight_from_obs=straight_from_obs)
             return self.policy_dist.choose(dist, sample)[..., -1, :]
-        vec = self.actor_network_forward(state, straight_from_obs=straight_from_obs)
+        vec = self._outputs(state, None, straight_from_obs)
         return self.policy_dist.choose(self.policy_dist(vec[..., -1, :]), sample)
 
 

@@ -42,8 +42,10 @@ class SelfAttention(nn.Module):
 
     def logit_bias(self, query_steps: Tensor, key_steps: Tensor) -> Tensor:
         """Minus infinity where a key is out of sight. A negative step marks an empty slot."""
-        is_sink = key_steps < self.sink_size
         visible = (key_steps >= 0) & (key_steps <= query_steps)
+        if self.window is None and not self.sink_bias:
+            return torch.where(visible, 0.0, -math.inf)
+        is_sink = key_steps < self.sink_size
         if self.window is not None:
             visible = visible & ((query_steps - key_steps <= self.window) | is_sink)
         return torch.where(visible, is_sink * self.sink_bias, -math.inf)

@@ -16,6 +16,11 @@ from amago_like.settings import Fraction, Positive, Size, configurable
 __all__ = ["BaseCriticHead", "NCritics", "NCriticsTwoHot"]
 
 
+def typical_returns(gammas: Tensor) -> Tensor:
+    """For rewards of size 1. It grows more slowly than the horizon, as rewards cancel or end."""
+    return (1 / (1 - gammas)).clamp(max=50) ** 0.75
+
+
 class BaseCriticHead(nn.Module, ABC):
     """Subclasses supply `critic_network_forward`, and treat each timestep alone."""
 
@@ -96,7 +101,15 @@ class _EnsembleCritics(BaseCriticHead):
 
 @configurable("nets.actor_critic")
 class NCritics(_EnsembleCritics):
-    """Scalar values. For discrete actions, one pass gives those of all actions and discounts."""
+    """Scalar values. For discrete actions, one pass gives those of all actions and discounts.
+
+    Args:
+        zero_output: Start with all values at 0.
+        dueling: Give discrete values as a shared part plus advantages (Wang et al., 2016). The
+            advantages are scaled down for long horizons, where they are a small part of a value.
+    """
+
+    advantage_scales: Tensor | None
 
     def __init__(
         self,
@@ -111,9 +124,13 @@ class NCritics(_EnsembleCritics):
         activation: Activation = "leaky_relu",
         layer_norm: bool = False,
         zero_output: bool = False,
+        dueling: bool = False,
     ) -> None:
         super().__init__(state_dim, action_dim, discrete, gammas, num_critics)
-        extras, outputs = (0, self.num_gammas * action_dim) if discrete else (1 + action_dim, 1)
+        scales = 1 / typical_returns(torch.as_tensor(gammas))[:, None] if dueling else None
+        self.register_buffer("advantage_scales", scales, persistent=False)
+        table_size = self.num_gammas * (action_dim + dueling)
+        extras, outputs = (0, table_size) if discrete else (1 + action_dim, 1)
         sizes = (num_critics, state_dim, extras, d_hidden, n_layers, outputs)
         self.net = EnsembleMLP(*sizes, activation, dropout_p, layer_norm)
         for parameter in (self.net.weights[-1], self.net.biases[-1]) if zero_output else ():
@@ -122,6 +139,10 @@ class NCritics(_EnsembleCritics):
     def _table(self, state: Tensor) -> Tensor:
         outputs = self.net(self.net.project(state.flatten(0, 1)))
         table = outputs.view(self.num_critics, *state.shape[:2], self.num_gammas, -1)
+        if self.advantage_scales is not None:
+            shared, advantages = table.split([1, self.action_dim], dim=-1)
+            advantages = advantages * self.advantage_scales
+            table = advantages + (shared - advantages.mean(-1, keepdim=True))
         return table.movedim(0, 2)
 
     def action_values(self, state: Tensor, log_dict: LogDict = None) -> Tensor:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributions as D  # noqa: N812
+import torch.distributions as D
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,6 +24,7 @@ __all__ = [
     "TanhGaussian",
 ]
 
+MASKED_LOGIT = -1e9  # finite, so that a step with no legal action stays finite too
 # (raw output, lower bound, upper bound) to a positive value
 StdActivation = Callable[..., Tensor]
 
@@ -138,8 +139,9 @@ class Discrete(PolicyOutput):
         probs = logits.exp()
         if self.clip_prob_low > 0 or self.clip_prob_high < 1:
             probs = probs.clamp(max(self.clip_prob_low, 1e-30), self.clip_prob_high)
+            probs = probs * (logits > MASKED_LOGIT / 2)  # the clamp must not revive those
             probs = probs / probs.sum(-1, keepdim=True)
-            logits = probs.log()
+            logits = probs.clamp(min=1e-30).log()
         return _Categorical(probs, logits)
 
 

@@ -9,21 +9,27 @@ from amago_like.settings import Positive, Size, configurable
 __all__ = ["FixedPosEmb", "LearnablePosEmb", "RotaryPosEmb"]
 
 
+@configurable("nets.transformer")
 class FixedPosEmb(nn.Module):
     """(T,) times to (T, d_model): sines on even channels, cosines on odd ones."""
 
     rates: Tensor
     phases: Tensor
 
-    def __init__(self, d_model: int) -> None:
+    def __init__(self, d_model: Size, amplitude: Positive = 1.0) -> None:
         super().__init__()
+        self.amplitude = amplitude
         channels = torch.arange(d_model)
         rates = 10_000 ** (-(channels - channels % 2) / d_model)
         self.register_buffer("rates", rates, persistent=False)
         self.register_buffer("phases", channels % 2 * (torch.pi / 2), persistent=False)
 
     def forward(self, times: Tensor) -> Tensor:
-        return torch.addcmul(self.phases, times[:, None].float(), self.rates).sin_()
+        return (
+            torch.addcmul(self.phases, times[:, None].float(), self.rates)
+            .sin_()
+            .mul_(self.amplitude)
+        )
 
 
 @configurable("nets.transformer")

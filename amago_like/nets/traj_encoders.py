@@ -145,6 +145,7 @@ class TformerTrajEncoder(TrajEncoder):
         dropout_attn, dropout_qkv: Off by default, since recall can hinge on a single token.
         sigma_reparam: Bounds the attention logits, which keeps long runs stable.
         qkv_bias: With rotary positions, lets a head attend at a fixed distance whatever the tokens.
+        always_project: Start with a linear layer even if the input is `d_model` wide already.
     """
 
     def __init__(
@@ -167,6 +168,7 @@ class TformerTrajEncoder(TrajEncoder):
         head_scaling: bool = True,
         attention_type: type[SelfAttention] = FlashAttention,
         qkv_bias: bool = False,
+        always_project: bool = True,
     ) -> None:
         super().__init__(tstep_dim, max_seq_len)
         if d_model % n_heads:
@@ -174,14 +176,17 @@ class TformerTrajEncoder(TrajEncoder):
                 f"TformerTrajEncoder.d_model ({d_model}) must be a multiple of n_heads ({n_heads})."
             )
         self.d_model, self.dropout_emb = d_model, dropout_emb
-        self.input = nn.Linear(tstep_dim, d_model)
+        # Empty, but saved: weights then refuse to load into another split of the same width.
+        self.register_buffer("head_split", torch.empty(n_heads, 0))
+        projects = always_project or tstep_dim != d_model
+        self.input = nn.Linear(tstep_dim, d_model) if projects else nn.Identity()
         self.positions: nn.Module | None = None
         if pos_emb not in ("rope", "none"):
             self.positions = (LearnablePosEmb if pos_emb == "learnable" else FixedPosEmb)(d_model)
         self.rotary = RotaryPosEmb(n_heads, d_model // n_heads) if "rope" in pos_emb else None
         self.attention = attention_type(causal=True, dropout=dropout_attn)
         sizes = (d_model, n_heads, d_ff, dropout_ff, dropout_qkv)
-        options = (activation, norm, sigma_reparam, normformer_norms, head_scaling, qkv_bias)
+        options: tuple[Any, ...] = (activation, norm, sigma_reparam, normformer_norms, head_scaling, qkv_bias)
         self.layers = nn.ModuleList(TransformerLayer(*sizes, *options) for _ in range(n_layers))
         self.out_norm = make_norm(norm, d_model)
 
@@ -244,7 +249,7 @@ class TformerTrajEncoder(TrajEncoder):
         if self.positions is not None:
             x = x + self.positions(times)
         x = drop(x, self.dropout_emb, self.training)
-        rotation = None if self.rotary is None else self.rotary(times)
+        rotation = () if self.rotary is None else self.rotary(times)
         for index, layer in enumerate(self.layers):
             x = layer(x, rotation, functools.partial(attend, index))
         return self.out_norm(x)

@@ -34,6 +34,8 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 class TransformerLayer(nn.Module):
     """The extra norms and the head scales are NormFormer's (Shleifer et al., 2021)."""
 
+    per_token_methods = ("project", "combine")  # what `Speedups.compile` compiles
+
     def __init__(
         self,
         d_model: int,
@@ -63,16 +65,20 @@ class TransformerLayer(nn.Module):
         self.ff_hidden_norm = make_norm(extra_norm, d_ff)
         self.ff_out = linear(d_ff, d_model)
 
-    def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor] | None, attend: Attend) -> Tensor:
-        """(T, d_model) to the same."""
+    def forward(self, x: Tensor, rotation: tuple[Tensor, ...], attend: Attend) -> Tensor:
+        """(T, d_model) to the same. `rotation` is empty, or what `rotate` takes."""
+        return self.combine(x, attend(*self.project(x, *rotation)).flatten(1))
+
+    def project(self, x: Tensor, *rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = drop(self.qkv(self.attention_norm(x)), self.dropout_qkv, self.training)
-        query_and_key, value = qkv.unflatten(-1, (3, self.n_heads, -1)).split([2, 1], dim=1)
-        if rotation is not None:
-            query_and_key = rotate(query_and_key, *rotation)
-        query, key = query_and_key.unbind(1)
-        mixed = attend(query, key, value.squeeze(1))
+        heads = qkv.view(x.shape[0], 3, self.n_heads, -1)
+        query_and_key, value = heads.split_with_sizes([2, 1], dim=1)
+        query, key = (rotate(query_and_key, *rotation) if rotation else query_and_key).unbind(1)
+        return query, key, value.squeeze(1)
+
+    def combine(self, x: Tensor, mixed: Tensor) -> Tensor:
         if self.head_scales is not None:
-            mixed = mixed * self.head_scales
-        x = x + self.attention_out_norm(self.attention_out(mixed.flatten(1)))
+            mixed = (mixed.unflatten(1, (self.n_heads, -1)) * self.head_scales).flatten(1)
+        x = x + self.attention_out_norm(self.attention_out(mixed))
         hidden = self.ff_hidden_norm(self.activation(self.ff_in(self.ff_norm(x))))
         return x + drop(self.ff_out(hidden), self.dropout_ff, self.training)

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from amago_like.errors import ConfigError
 from amago_like.nets.activations import Activation, LogDict, add_activation_log
 from amago_like.nets.ff import MLP, Norm, make_norm
 from amago_like.nets.packing import MAGIC_PAD_VAL
@@ -56,6 +57,11 @@ class FlatObservations(nn.Module):
                 self.width += math.prod(space.shape)
 
     def forward(self, obs: Observations, *more: Tensor) -> Tensor:
+        if missing := [key for key in self.keys if key not in obs]:
+            raise ConfigError(
+                f"The batch lacks the observations {missing}. If a relabeler removes them, list "
+                "the others in FFTstepEncoder.specify_obs_keys."
+            )
         parts = [
             convert(obs[key].reshape(*obs[key].shape[:2], -1)).float()
             for key, convert in zip(self.keys, self.converters, strict=True)
@@ -74,6 +80,8 @@ class FFTstepEncoder(TstepEncoder):
             reward or a one-off cue, up to a hundredfold.
         specify_obs_keys: Use only these keys.
         auto_scale: Widen the layers to at least the width of the input.
+        normalize_actions: Standardise the previous action too. A one-hot of many actions then
+            drowns out a small observation.
     """
 
     def __init__(
@@ -91,6 +99,7 @@ class FFTstepEncoder(TstepEncoder):
         normalize_inputs: bool = True,
         specify_obs_keys: Sequence[str] | None = None,
         auto_scale: bool = False,
+        normalize_actions: bool = True,
     ) -> None:
         super().__init__(obs_space, rl2_space)
         self.hide_rl2s |= hide_rl2s
@@ -102,7 +111,8 @@ class FFTstepEncoder(TstepEncoder):
         width = flat_width + sum(extracted.values())
         if auto_scale:
             d_hidden, d_output = max(d_hidden, width), max(d_output, width)
-        self.in_norm = InputNorm(flat_width, skip=not normalize_inputs)
+        self._raw_width = 0 if normalize_actions else rl2_space.shape[-1] - 1
+        self.in_norm = InputNorm(flat_width - self._raw_width, skip=not normalize_inputs)
         self.mlp = MLP(width, d_hidden, n_layers, d_output, activation, norm)
         self.out_norm = make_norm(out_norm, d_output)
         self._emb_dim = d_output
@@ -119,10 +129,12 @@ class FFTstepEncoder(TstepEncoder):
         return self._emb_dim
 
     def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
-        inputs = self.flatten(obs, rl2s)
+        scaled, raw = rl2s.split([rl2s.shape[-1] - self._raw_width, self._raw_width], dim=-1)
+        inputs = self.flatten(obs, scaled)
         if self.training and not self.in_norm.skip:
             real = (rl2s != MAGIC_PAD_VAL).any(-1).reshape(-1, 1)
             self.in_norm.observe(inputs.flatten(0, 1), real)
-        embedding = self.out_norm(self.mlp(self._add_features(self.in_norm(inputs), obs)))
+        inputs = torch.cat([self.in_norm(inputs), raw], dim=-1)
+        embedding = self.out_norm(self.mlp(self._add_features(inputs, obs)))
         add_activation_log("tstep_encoder", embedding, log_dict)
         return embedding

@@ -34,7 +34,8 @@ def configurable(module: str) -> Callable[[T], T]:
             wrapped = gin.configurable(module=f"amago_like.{module}")(target)
         # An exact-match entry only: a second registration would make the short name ambiguous.
         entries, path = gin_config._REGISTRY._selector_map, f"{module}.{target.__name__}"
-        entries[f"amago.{path}"] = entries[f"amago_like.{path}"]
+        for alias in (f"amago.{path}", f"{target.__module__}.{target.__name__}"):
+            entries[alias] = entries[f"amago_like.{path}"]
         return wrapped
 
     return register

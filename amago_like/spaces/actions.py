@@ -20,6 +20,9 @@ from amago_like.errors import ConfigError
 
 __all__: list[str] = []
 
+# The observation key that marks legal discrete actions, laid out like their stored form.
+ACTION_MASK = "action_mask"
+
 
 class ActionCodec(ABC):
     dtype: type[np.generic] = np.int64
@@ -40,6 +43,15 @@ class ActionCodec(ABC):
 
     def to_stored(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.float32)
+
+    def is_masked_in(self, obs_space: spaces.Dict) -> bool:
+        return False
+
+    def make_legal(
+        self, actions: np.ndarray, mask: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Replace each action that `mask` (N, `size`) forbids by a uniformly drawn legal one."""
+        return actions
 
     def from_stored(self, stored: np.ndarray) -> np.ndarray:
         return stored.astype(self.dtype)
@@ -87,6 +99,22 @@ class _OneHots(_Choices):
         stored = np.zeros((len(actions), self.size), np.float32)
         stored[np.arange(len(actions))[:, None], actions + self._offsets] = 1
         return stored
+
+    def is_masked_in(self, obs_space: spaces.Dict) -> bool:
+        mask_space = obs_space.get(ACTION_MASK)
+        if mask_space is not None and mask_space.shape != (self.size,):
+            raise ConfigError(
+                f"The observation '{ACTION_MASK}' has shape {mask_space.shape}, but "
+                f"{self.env_space} needs ({self.size},)."
+            )
+        return mask_space is not None
+
+    def make_legal(
+        self, actions: np.ndarray, mask: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        return self.from_stored(
+            (mask != 0) * (1 + self.to_stored(actions) + rng.random(mask.shape))
+        )
 
     def from_stored(self, stored: np.ndarray) -> np.ndarray:
         parts = np.split(stored, self._offsets[1:], axis=-1)

@@ -175,7 +175,9 @@ def test_a_mask_hook_sees_padded_losses_and_picks_the_steps_that_count():
     agent(random_batch([2, 5]))
     losses, mask = agent.seen
     assert losses.shape == mask.shape == (2, 5, 4, 2, 1) and mask.sum() == 7 * 4 * 2
-    assert agent.update_info["Critic Loss"].item() == pytest.approx(losses[1, -1].mean().item(), rel=1e-5)
+    assert agent.update_info["Critic Loss"].item() == pytest.approx(
+        losses[1, -1].mean().item(), rel=1e-5
+    )
 
 
 def test_targets_are_frozen_in_eval_mode_and_move_by_tau():

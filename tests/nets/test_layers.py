@@ -101,7 +101,9 @@ def test_continuous_densities_integrate_to_one_and_match_their_samples(family_ty
     mass = family.log_prob(family(vec), grid).exp() * 1e-4
     assert mass.sum().item() == pytest.approx(1, abs=0.01)
     many = family(vec.expand(20_000, -1))
-    assert family.choose(many, True).mean().item() == pytest.approx((mass * grid).sum().item(), abs=0.02)
+    assert family.choose(many, True).mean().item() == pytest.approx(
+        (mass * grid).sum().item(), abs=0.02
+    )
     entropy = -(mass * (mass * 1e4).clamp(min=1e-30).log()).sum().item()
     assert family.entropy(many).mean().item() == pytest.approx(entropy, abs=0.03)
 

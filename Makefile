@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS_VENV ?= .venv-extras
+# Two test processes at a time, each with one thread.
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
+
+.PHONY: demo test test-extras test-gpu lint
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/amago-like train --config popgym_repeat_previous --target-score 0.95 --max-minutes 5
+
+test: $(VENV)/.installed
+	$(call PYTEST,$(VENV)) -m "not extras and not gpu"
+
+test-extras: $(EXTRAS_VENV)/.installed
+	$(call PYTEST,$(EXTRAS_VENV)) -m "extras and not gpu"
+
+test-gpu: $(VENV)/.installed
+	$(VENV)/bin/python -m pytest -q -m gpu
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Apart from the first, because gymnax and Meta-World hold Gymnasium and MuJoCo back.
+$(EXTRAS_VENV)/.installed: pyproject.toml constraints.txt constraints-extras.txt
+	$(PYTHON) -m venv $(EXTRAS_VENV)
+	$(EXTRAS_VENV)/bin/pip install -q -c constraints-extras.txt \
+		-e '.[dev,envs,gymnax,metaworld,offline,report]' 'minari[create]' gym
+	touch $@

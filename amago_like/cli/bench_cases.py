@@ -1,0 +1,234 @@
+"""The cases of `amago-like bench`. They use AMAGO's architecture, at two sizes."""
+
+import functools
+import itertools
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from amago_like.experiment import Experiment
+from amago_like.hardware import available_cores, peak_memory_mb
+from amago_like.settings.config_files import load_config
+
+__all__: list[str] = []
+
+_VECTOR_ENVS = 32
+_SMALL = [
+    *("TformerTrajEncoder.d_model = 64", "TformerTrajEncoder.d_ff = 256"),
+    *("TformerTrajEncoder.n_layers = 2", "TformerTrajEncoder.n_heads = 2"),
+    *("FFTstepEncoder.d_hidden = 128", "FFTstepEncoder.d_output = 64"),
+    *("Actor.d_hidden = 128", "NCritics.d_hidden = 128"),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    work: Literal["collect", "update", "load"]
+    env: Literal["CartPole-v1", "discrete", "continuous"]
+    small: bool = True
+    envs: int = 4
+    steps: int = 260
+    context: int = 128
+    batch_size: int = 24
+    env_mode: Literal["sync", "async"] = "sync"
+
+
+CASES = {
+    "collect-small": Case("collect", "CartPole-v1", envs=32, steps=150),
+    "collect-small-async": Case("collect", "CartPole-v1", envs=32, steps=100, env_mode="async"),
+    "collect-default": Case("collect", "CartPole-v1", small=False, envs=12, steps=150),
+    "update-default": Case("update", "discrete", small=False),
+    "update-default-ragged": Case("update", "CartPole-v1", small=False),
+    "update-small": Case("update", "discrete"),
+    "update-small-continuous": Case("update", "continuous"),
+    "load": Case("load", "discrete", envs=32, steps=1300),
+    **{
+        f"context-{n}": Case("update", "discrete", envs=2, steps=n, context=n, batch_size=2)
+        for n in (512, 1024, 2048, 4096, 8192)
+    },
+}
+
+
+class _FreeEnv(gym.Env):
+    """Episodes of exactly one context, which cost nothing to step."""
+
+    observation_space = gym.spaces.Box(0, 1, (16,), np.float32)
+
+    def __init__(self, length: int, continuous: bool) -> None:
+        self.action_space = gym.spaces.Box(-1, 1, (6,)) if continuous else gym.spaces.Discrete(4)
+        self._length, self._frames = length, np.random.default_rng(0).random((31, 16), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        self._time = 0
+        return self._frames[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        self._time += 1
+        return self._frames[self._time % 31], self._time % 3, self._time == self._length, False, {}
+
+
+def _median_seconds(work: Callable[[], Any], repeats: int = 3) -> float:
+    spans = []
+    for _ in range(1 + repeats):  # the first pass only warms up
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        spans.append(time.perf_counter() - start)
+    return statistics.median(spans[1:])
+
+
+def _vector_env_rate(mode: str) -> float:
+    envs = gym.make_vec("CartPole-v1", _VECTOR_ENVS, vectorization_mode=mode)
+    try:
+        envs.reset(seed=0)
+        actions = np.arange(_VECTOR_ENVS) % 2
+        return 50 * _VECTOR_ENVS / _median_seconds(lambda: [envs.step(actions) for _ in range(50)])
+    finally:
+        envs.close()
+
+
+def measure_yardsticks() -> dict[str, Any]:
+    env = gym.make("CartPole-v1")
+    env.reset(seed=0)
+
+    def play() -> None:
+        for action in itertools.islice(itertools.cycle((0, 1)), 5000):
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    rates = {
+        "bare CartPole frames/s": 5000 / _median_seconds(play, 5),
+        "Gymnasium sync frames/s": _vector_env_rate("sync"),
+        "Gymnasium async frames/s": _vector_env_rate("async"),
+    }
+    on_gpu = torch.cuda.is_available()
+    torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
+    side, block = 8192 if on_gpu else 1024, np.ones(1 << 22, np.uint8)
+    matrix, target = torch.randn(side, side, device="cuda" if on_gpu else "cpu"), block.copy()
+    return {
+        "device": torch.cuda.get_device_name() if on_gpu else f"{available_cores()} CPU cores",
+        "float32 matmul GFLOP/s": 2 * side**3 / _median_seconds(lambda: matrix @ matrix, 20) / 1e9,
+        "memory copy MB/s": block.nbytes
+        / _median_seconds(lambda: np.copyto(target, block), 20)
+        / 1e6,
+        **rates,
+    }
+
+
+def _count_flops(work: Callable[[], Any]) -> int:
+    def attention(products: int) -> Callable[..., int]:
+        """Causal attention needs half of each (tokens x tokens) product."""
+
+        def count(_: Any, __: Any, keys: Any, *more: Any, **named: Any) -> int:
+            return products * math.prod(keys) * keys[-2]
+
+        return count
+
+    aten = torch.ops.aten
+    cpu_attention = {
+        aten._scaled_dot_product_flash_attention_for_cpu: attention(2),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(4),
+    }
+    with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+# Each of these returns (units of work, seconds taken, seconds at the limit).
+Timing = tuple[float, float, float]
+
+
+def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
+    """The limit is the bare env, plus two operations a frame for each weight that acts."""
+    agent, frames = run.policy, run.parallel_actors * run.train_timesteps_per_epoch
+    acting = (agent.tstep_encoder, agent.traj_encoder, agent.get_submodule("actor"))
+    flops = 2 * sum(parameter.numel() for part in acting for parameter in part.parameters())
+    least = (
+        1 / yardsticks["bare CartPole frames/s"]
+        + flops / 1e9 / yardsticks["float32 matmul GFLOP/s"]
+    )
+    return frames, _median_seconds(run.collect_new_training_data), frames * least
+
+
+def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
+    """The limit is the update's own matrix products at the full matrix-multiply rate."""
+    batches = list(itertools.islice(run.init_dloaders(), 3))
+
+    def train() -> None:
+        for batch in batches:
+            run.train_step(batch, log_step=False)
+
+    seconds, steps = _median_seconds(train), sum(int(batch.lengths.sum()) for batch in batches)
+    return steps, seconds, _count_flops(train) / 1e9 / yardsticks["float32 matmul GFLOP/s"]
+
+
+def _load(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
+    """The limit is copying a batch's bytes once."""
+    loader = run.init_dloaders()
+    batch = next(iter(loader))
+    tensors = [
+        *batch.obs.values(),
+        batch.rl2s,
+        batch.rews,
+        batch.dones,
+        batch.actions,
+        batch.time_idxs,
+    ]
+    least = sum(tensor.nbytes for tensor in tensors) / 1e6 / yardsticks["memory copy MB/s"]
+    seconds = _median_seconds(lambda: sum(1 for _ in loader)) / len(loader)
+    return len(batch.lengths), seconds, least
+
+
+_WORK = {
+    "collect": (_collect, "frames/s"),
+    "update": (_update, "steps/s"),
+    "load": (_load, "windows/s"),
+}
+
+
+def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> dict[str, Any]:
+    case = CASES[name]
+    load_config(bindings=[*(_SMALL if case.small else []), *bindings])
+    free_env = functools.partial(_FreeEnv, case.context, case.env == "continuous")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Experiment(
+            make_train_env=case.env if case.env == "CartPole-v1" else free_env,
+            ckpt_base_dir=folder,
+            max_seq_len=case.context,
+            parallel_actors=case.envs,
+            env_mode=case.env_mode,
+            train_timesteps_per_epoch=case.steps,
+            train_batches_per_epoch=100,
+            batch_size=case.batch_size,
+            val_interval=None,
+            seed=0,
+            verbose=False,
+        ) as run,
+    ):
+        run.start()
+        if case.work != "collect":
+            run.collect_new_training_data()
+            run.data.on_end_of_collection(run)
+        on_gpu = run.DEVICE.type == "cuda"
+        peak_mb = (lambda: torch.cuda.max_memory_allocated() / 1e6) if on_gpu else peak_memory_mb
+        before_mb, (measure, unit) = peak_mb(), _WORK[case.work]
+        units, seconds, least_seconds = measure(run, yardsticks)
+        return {
+            "rate": units / seconds,
+            "unit": unit,
+            "share_of_limit": least_seconds / seconds,
+            "peak_memory_mb": peak_mb(),
+            "memory_growth_mb": peak_mb() - before_mb,
+        }

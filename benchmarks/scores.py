@@ -1,0 +1,175 @@
+"""Trains a suite of runs, then prints its table and saves its raw figures and curves.
+
+    python benchmarks/scores.py targets      seconds to a score, seeds 0 to 2
+    python benchmarks/scores.py popgym       five minutes on each POPGym Easy task
+    python benchmarks/scores.py ablations    the recipe with one part taken out
+    python benchmarks/scores.py controls     no memory, two ranks, and two actors
+
+Runs that have already finished in --folder are not repeated.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+VALIDATION = "val/Average Total Return (Across All Env Names)"
+TWO_RANKS = ("-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1")
+POPGYM_TARGETS = {
+    "RepeatPreviousMedium": 0.95,
+    "AutoencodeEasy": 0.9,
+    "PositionOnlyCartPoleEasy": 0.95,
+    "CountRecallEasy": 0.9,
+}
+# Every group of POPGym but navigation (the labyrinths).
+POPGYM_TASKS = (
+    *("Battleship", "Concentration", "MineSweeper", "HigherLower", "MultiarmedBandit"),
+    *("PositionOnlyPendulum", "NoisyPositionOnlyPendulum", "NoisyPositionOnlyCartPole"),
+    *("VelocityOnlyCartPole", "PositionOnlyCartPole", "CountRecall", "Autoencode"),
+    *("RepeatFirst", "RepeatPrevious"),
+)
+ABLATIONS = {
+    "AdamW at 2e-3, not Muon": [
+        "Experiment.optimizer_type = 'adamw'",
+        "Experiment.learning_rate = 2e-3",
+    ],
+    "no rotary positions": ["TformerTrajEncoder.pos_emb = 'fixed'"],
+    "no sinusoidal positions": ["TformerTrajEncoder.pos_emb = 'rope'"],
+    "rewards times 10, not scaled from data": ["Agent.reward_multiplier = 10"],
+    "one-step targets, tau 0.003": ["Agent.n_step = 1", "Agent.tau = 0.003"],
+    "no entropy bonus": ["Agent.entropy_coeff = 0"],
+    "AMAGO's heads: 4 critics, width 256": [
+        *("Agent.num_critics = 4", "NCritics.d_hidden = 256", "NCritics.n_layers = 2"),
+        *("Actor.d_hidden = 256", "Actor.n_layers = 2"),
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    row: str
+    column: str
+    flags: tuple[str, ...]
+    launcher: tuple[str, ...] = ()
+
+
+def _popgym(task: str) -> tuple[str, ...]:
+    return "--config=popgym", f"--env=popgym-{task}-v0"
+
+
+def targets() -> list[Run]:
+    goals = {task: (*_popgym(task), f"--target-score={s}") for task, s in POPGYM_TARGETS.items()}
+    goals["RepeatPreviousEasy"] = ("--config=popgym_repeat_previous", "--target-score=0.95")
+    goals["CartPole-v1"] = ("--env=CartPole-v1", "--target-score=475")
+    goals["Pendulum-v1"] = ("--env=Pendulum-v1", "--target-score=-200")
+    return [
+        Run(task, f"seed {seed}", (*flags, f"--seed={seed}", "--max-minutes=3"))
+        for task, flags in goals.items()
+        for seed in range(3)
+    ]
+
+
+def popgym() -> list[Run]:
+    flags = ("--seed=0", "--bind=Experiment.budget = '5 minutes'", "--bind=Experiment.epochs = 1e9")
+    flags += ("--bind=Experiment.val_interval = '10 seconds'",)
+    return [
+        Run(f"{task}Easy", "seed 0", (*_popgym(f"{task}Easy"), *flags)) for task in POPGYM_TASKS
+    ]
+
+
+def ablations() -> list[Run]:
+    limits = ("--seed=0", "--bind=Experiment.budget = '25 seconds'")
+    return [
+        Run(name, task, (*_popgym(task), f"--target-score={score}", *limits, *binds))
+        for name, settings in {"the recipe": [], **ABLATIONS}.items()
+        for binds in [[f"--bind={setting}" for setting in settings]]
+        for task, score in list(POPGYM_TARGETS.items())[:3]
+    ]
+
+
+def controls() -> list[Run]:
+    flags = ("--config=popgym_repeat_previous", "--target-score=0.95", "--seed=0")
+    no_memory = ("--bind=Experiment.traj_encoder_type = @FFTrajEncoder", "--max-minutes=0.5")
+    return [
+        Run("feed-forward encoder", "seed 0", (*flags, *no_memory)),
+        Run("two ranks", "seed 0", (*flags, "--max-minutes=3"), TWO_RANKS),
+        Run("one learner, two actors", "seed 0", (*flags, "--max-minutes=3", "--actors=2")),
+    ]
+
+
+def train(run: Run, folder: Path) -> dict[str, Any]:
+    place = folder / "".join(c if c.isalnum() else "-" for c in f"{run.row} {run.column}")
+    if not (place / "summary.json").exists():
+        shutil.rmtree(place, ignore_errors=True)
+        command = [sys.executable, *run.launcher, str(HERE.parent / "examples" / "train.py")]
+        command += [*run.flags, f"--run-dir={place}", "--bind=Experiment.verbose = False"]
+        subprocess.run(command, check=True)
+    summary = json.loads((place / "summary.json").read_text())
+    rows = map(json.loads, (place / "metrics.jsonl").read_text().splitlines())
+    curve = [[round(r["seconds"], 1), round(r[VALIDATION], 3)] for r in rows if VALIDATION in r]
+    kept = ("score", "seconds", "total_frames", "gradient_steps", "stopped_by", "world_size")
+    result = {"row": run.row, "column": run.column, **{key: summary[key] for key in kept}}
+    print(result, flush=True)
+    return result | {"flags": run.flags, "seconds_and_validation_return": curve}
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    cells: dict[str, dict[str, str]] = {}
+    for result in results:
+        cell = f"{result['score']:.3g} after {result['seconds']:.1f} s"
+        cells.setdefault(result["row"], {})[result["column"]] = cell
+    columns = list(next(iter(cells.values())))
+    rows = [["", *columns], ["---"] * (1 + len(columns))]
+    rows += [[name, *by_column.values()] for name, by_column in cells.items()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def plot(results: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = sorted({result["row"] for result in results})
+    rows = -(-len(names) // 4)
+    figure = Figure(figsize=(12, 2.2 * rows), layout="constrained")
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(rows, 4, index + 1, title=name)
+        axes.grid(alpha=0.3)
+        for result in (result for result in results if result["row"] == name):
+            curve = zip(*result["seconds_and_validation_return"], strict=True)
+            axes.plot(*curve, label=result["column"])
+    figure.axes[0].legend()
+    figure.supxlabel("seconds of collecting and training")
+    figure.supylabel("validation return")
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    suites = {suite.__name__: suite for suite in (targets, popgym, ablations, controls)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("suite", choices=suites)
+    parser.add_argument("--folder", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
+    flags = parser.parse_args()
+    if flags.jobs > 1:
+        os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(flags.jobs) as pool:
+        folder = flags.folder / flags.suite
+        results = list(pool.map(lambda run: train(run, folder), suites[flags.suite]()))
+    (HERE / "results").mkdir(exist_ok=True)
+    lines = "".join(json.dumps(result) + "\n" for result in results)
+    (HERE / "results" / f"{flags.suite}.jsonl").write_text(lines)
+    if flags.suite in ("targets", "popgym"):
+        plot(results, HERE / "results" / f"{flags.suite}.png")
+    print(table(results))
+
+
+if __name__ == "__main__":
+    main()

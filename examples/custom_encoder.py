@@ -1,0 +1,58 @@
+"""Your own timestep and trajectory encoders, and the check that memory is handled rightly.
+
+python examples/custom_encoder.py
+"""
+
+import sys
+
+import gin
+import torch
+from torch import nn
+
+import amago_like
+from amago_like.nets import check_traj_encoder
+
+
+@gin.configurable
+class CardEncoder(amago_like.TstepEncoder):
+    """Embeds a Discrete observation, and ignores the previous reward and action."""
+
+    def __init__(self, obs_space, rl2_space, width=64):
+        super().__init__(obs_space=obs_space, rl2_space=rl2_space)
+        self.table = nn.Embedding(obs_space["observation"].n, width)
+
+    @property
+    def emb_dim(self):
+        return self.table.embedding_dim
+
+    def inner_forward(self, obs, rl2s, log_dict=None):
+        # Padding is filled with 4, which need not be a row of the table.
+        return self.table(obs["observation"].clamp(max=self.table.num_embeddings - 1))
+
+
+@gin.configurable
+class LSTMEncoder(amago_like.TrajEncoder):
+    def __init__(self, tstep_dim, max_seq_len, width=64):
+        super().__init__(tstep_dim, max_seq_len)
+        self.lstm = nn.LSTM(tstep_dim, width, batch_first=True)
+
+    @property
+    def emb_dim(self):
+        return self.lstm.hidden_size
+
+    def reset_hidden_state(self, hidden_state, dones):
+        if hidden_state is None:
+            return None
+        ended = torch.as_tensor(dones, device=hidden_state[0].device)[:, None]
+        return tuple(part.masked_fill(ended, 0) for part in hidden_state)
+
+    def forward(self, seq, time_idxs, hidden_state=None, log_dict=None):
+        return self.lstm(seq, hidden_state)
+
+
+if __name__ == "__main__":
+    amago_like.load_config("popgym_repeat_previous", bindings=sys.argv[1:])
+    check_traj_encoder(LSTMEncoder)
+    encoders = {"tstep_encoder_type": CardEncoder, "traj_encoder_type": LSTMEncoder}
+    with amago_like.Experiment(**encoders, target_score=0.95) as experiment:
+        experiment.learn()

@@ -1,0 +1,41 @@
+import json
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+BINDINGS = [
+    "Experiment.epochs = 2",
+    "Experiment.train_batches_per_epoch = 2",
+    "Experiment.parallel_actors = 4",
+]
+BINDINGS += ["Experiment.train_timesteps_per_epoch = 60", "Evaluator.final_episodes = 4"]
+FLAGS = "--run_name r --buffer_dir runs --epochs 2 --batches_per_epoch 2 --timesteps_per_epoch 60"
+FLAGS += " --parallel_actors 4 --memory_size 32 --memory_layers 1 --no_log"
+
+
+def trained_runs(folder):
+    summaries = (json.loads(path.read_text()) for path in folder.glob("runs/*/summary.json"))
+    return [
+        summary
+        for summary in summaries
+        if summary["gradient_steps"] and summary["score"] is not None
+    ]
+
+
+@pytest.mark.parametrize(
+    "script", sorted(ROOT.glob("examples/custom_*.py")), ids=lambda path: path.stem
+)
+def test_an_example_trains(launch, tmp_path, script):
+    launch(
+        script, *(FLAGS.split() if "add_common_cli" in script.read_text() else BINDINGS)
+    ).finish()
+    assert len(trained_runs(tmp_path)) == 1
+
+
+def test_the_readmes_python_runs(launch, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "max_minutes=2" in code
+    launch("-c", code.replace("max_minutes=2", "epochs=1")).finish()
+    assert len(trained_runs(tmp_path)) == 1

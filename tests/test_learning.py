@@ -1,0 +1,247 @@
+"""Small tasks that must be learned, each beside a control that must fail."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from amago_like import get_agent_cls, get_traj_encoder_cls
+from amago_like.envs import AMAGOEnv
+from amago_like.loading import DiskTrajDataset, TrajectoryWriter
+from tests.probes import Recall
+from tests.support import collate, stored
+
+QUICK = (
+    "Experiment.parallel_actors = 16",
+    "Experiment.train_timesteps_per_epoch = 12",
+    "Experiment.train_batches_per_epoch = 15",
+    "Experiment.batch_size = 32",
+    "Experiment.learning_rate = 3e-3",
+    "Experiment.epochs = 25",
+    "Experiment.val_interval = 1",
+    "Experiment.ckpt_interval = None",
+    "Experiment.log_interval = 1000",
+    "Experiment.sample_actions_val = False",
+    "Evaluator.final_episodes = 200",
+    "EpsilonGreedy.eps_end = 0.5",
+    "Agent.tau = 0.1",
+    "Agent.gamma = 0.9",
+    "NCriticsTwoHot.min_return = 0",
+    "NCriticsTwoHot.max_return = 10",
+    "NCriticsTwoHot.output_bins = 16",
+)
+BOX = spaces.Box(-1, 1, (1,))
+
+
+def score(experiment, *bindings, env=Recall, encoder="transformer", agent="agent", **options):
+    types = {"traj_encoder_type": get_traj_encoder_cls(encoder), "agent_type": get_agent_cls(agent)}
+    run = experiment(*QUICK, *bindings, make_train_env=env, target_score=0.95, **types, **options)
+    run.learn()
+    return run.outcome["score"]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "bindings"),
+    [
+        ("rnn", []),
+        ("mamba", []),
+        ("transformer", []),
+        ("transformer", ["TformerTrajEncoder.pos_emb = 'rope'"]),
+        (
+            "transformer",
+            ["TformerTrajEncoder.pos_emb = 'learnable'", "LearnablePosEmb.max_time_idx = 3"],
+        ),
+        ("transformer", ["FlashAttention.window_size = (2, 0)"]),
+    ],
+)
+def test_a_sequence_model_learns_to_recall(experiment, encoder, bindings):
+    assert score(experiment, *bindings, encoder=encoder) >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("encoder", "bindings"),
+    [("ff", []), ("identity", []), ("transformer", ["FlashAttention.window_size = (0, 0)"])],
+)
+def test_without_memory_recall_stays_at_chance(experiment, encoder, bindings):
+    # The previous action is hidden, or the agent would use it as a notepad.
+    hidden = "FFTstepEncoder.hide_rl2s = True"
+    assert score(experiment, hidden, *bindings, encoder=encoder, epochs=12) < 0.65
+
+
+def test_the_feed_forward_encoder_learns_what_needs_no_memory(experiment):
+    assert score(experiment, env=lambda: Recall(delay=0), encoder="ff") >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("agent", "actions", "bindings"),
+    [
+        ("agent", BOX, []),
+        ("agent", BOX, ["Actor.continuous_dist_type = @Beta"]),
+        (
+            "agent",
+            BOX,
+            [
+                "Actor.continuous_dist_type = @GMM",
+                "Agent.online_coeff = 0",
+                "Agent.offline_coeff = 1",
+            ],
+        ),
+        ("agent", spaces.MultiBinary(2), []),
+        ("agent", spaces.MultiDiscrete([3, 2]), []),
+        (
+            "agent",
+            None,
+            [
+                "Agent.actor_type = @ResidualActor",
+                "ResidualActor.feature_dim = 32",
+                "ResidualActor.residual_ff_dim = 32",
+            ],
+        ),
+        (
+            "agent",
+            None,
+            [
+                "Agent.online_coeff = 0",
+                "Agent.fbc_filter_func = @exp_filter",
+                "exp_filter.beta = 3",
+                "Agent.offline_coeff = 1",
+            ],
+        ),
+        (
+            "agent",
+            None,
+            [
+                "Agent.online_coeff = 0",
+                "Agent.fbc_filter_func = @leaky_relu_filter",
+                "Agent.offline_coeff = 1",
+                "Agent.n_step = 3",
+            ],
+        ),
+        ("multitask", None, []),
+        ("multitask", BOX, ["NCriticsTwoHot.label_type = 'hlgauss'"]),
+    ],
+    ids=str,
+)
+def test_every_agent_and_policy_learns_to_recall(experiment, agent, actions, bindings):
+    hidden = "FFTstepEncoder.hide_rl2s = True"
+    found = score(
+        experiment, hidden, *bindings, env=lambda: Recall(2, actions), encoder="rnn", agent=agent
+    )
+    assert found >= 0.95
+
+
+class Endless(gym.Env):
+    """Pays 1 a step and shows nothing, so only the kind of ending tells on the value."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, terminated, truncated):
+        self.flags = terminated, truncated
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return 0, 1.0, *(flag and self.t == 8 for flag in self.flags), {}
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "value"),
+    [
+        (False, True, 1 / (1 - 0.9)),
+        (True, False, 1 / (1 - 0.9 * 7 / 8)),
+        (True, True, 1 / (1 - 0.9 * 7 / 8)),
+    ],
+)
+def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(
+    experiment, terminated, truncated, value
+):
+    run = experiment(
+        *QUICK,
+        "FFTstepEncoder.hide_rl2s = True",
+        "Agent.reward_multiplier = 1",
+        "Agent.tau = 0.5",
+        make_train_env=lambda: Endless(terminated, truncated),
+        traj_encoder_type=get_traj_encoder_cls("ff"),
+        val_interval=None,
+        epochs=20,
+        learning_rate=1e-3,
+    )
+    run.learn()
+    q = 10 * run.policy.get_values(collate(stored(run.folder.path)[:8]))["q_sa"][..., -1, 0]
+    assert q.mean().item() == pytest.approx(value, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("bindings", "learns"),
+    [([], True), (["Agent.fake_filter = True", "Agent.online_coeff = 0"], False)],
+)
+def test_offline_training_beats_cloning_on_random_play(experiment, tmp_path, bindings, learns):
+    source = experiment(
+        *QUICK,
+        "EpsilonGreedy.randomize_eps = False",
+        make_train_env=Recall,
+        train_timesteps_per_epoch=150,
+    )
+    source.collect_new_training_data()
+    with TrajectoryWriter(tmp_path / "data" / "buffer" / "protected") as writer:
+        writer.write(stored(source.folder.path))
+    data = {"dataset": DiskTrajDataset(tmp_path, "data"), "train_timesteps_per_epoch": 0}
+    found = score(
+        experiment, *bindings, encoder="rnn", epochs=15, sample_actions_val=not learns, **data
+    )
+    assert found >= 0.95 if learns else found < 0.65
+
+
+class MaskedRecall(gym.Env):
+    """Recall in which two copies of each answer exist, and one of each is legal at a time."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, in_observation):
+        self.inner, self.in_observation = Recall(), in_observation
+        self.observation_space = self.inner.observation_space
+        if in_observation:
+            self.observation_space = spaces.Dict(
+                cue=self.observation_space, action_mask=spaces.MultiBinary(4)
+            )
+
+    def show(self, cue, ended=False):
+        self.mask = np.zeros(4, np.int8)
+        self.mask[2 * self.inner.np_random.integers(2, size=2) + [0, 1]] = not ended
+        if self.in_observation:
+            return {"cue": cue, "action_mask": self.mask}, {}
+        return cue, {"legal": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        return self.show(self.inner.reset(seed=seed)[0])
+
+    def step(self, action):
+        assert self.mask[action], "a masked action was taken"
+        cue, reward, ended, *_ = self.inner.step(action % 2)
+        observation, info = self.show(cue, ended)
+        return observation, reward, False, ended, info  # truncated, so the last row is bootstrapped
+
+
+@pytest.mark.parametrize("agent", ["agent", "multitask"])
+@pytest.mark.parametrize(
+    "make", [lambda: MaskedRecall(True), lambda: AMAGOEnv(MaskedRecall(False), mask_key="legal")]
+)
+@pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
+def test_recall_is_learned_without_ever_taking_a_masked_action(experiment, make, agent):
+    assert score(experiment, "Agent.gamma = 0.5", env=make, encoder="rnn", agent=agent) >= 0.95
+
+
+def test_a_masked_action_never_enters_a_target(experiment):
+    run = experiment("Agent.num_critics = 1", make_train_env=lambda: MaskedRecall(True))
+    run.collect_new_training_data()
+    batch, agent = collate(stored(run.folder.path)), run.policy.eval()
+    batch.obs["action_mask"][:] = torch.tensor([1, 1, 0, 1])
+    agent(batch, log_step=True)
+    before = agent.update_info["TD Target"]
+    agent.target_critics.net.biases[-1].view(-1, 4)[:, 2] = 1e6
+    agent(batch, log_step=True)
+    assert agent.update_info["TD Target"] == before
