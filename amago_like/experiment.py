@@ -10,7 +10,6 @@ from torch import Tensor
 
 from amago_like.engine.assembly import Assembly
 from amago_like.engine.collection import build_pool
-from amago_like.engine.exchange import LearnerStatus
 from amago_like.engine.learner import LossParts, autocast, total_loss
 from amago_like.engine.reporting import summarize_run, time_metrics
 from amago_like.engine.schedule import Interval, Stopper
@@ -320,15 +319,9 @@ class Experiment(Assembly):
         self._saved_at = (self.progress.next_epoch, self.progress.batches)
 
     def write_latest_policy(self) -> None:
-        if not self.ranks.is_main:
-            return
-        progress, stopper = self.progress, self.stopper
-        counts = (progress.updates, progress.frames.total(), progress.trained_timesteps)
-        finished = stopper.reason is not None and not stopper.interrupted
-        self.checkpointer.write_blueprint()
-        self.exchange.publish(
-            self.policy, LearnerStatus(*counts, self.pacing.learner_waiting, finished)
-        )
+        if self.ranks.is_main:
+            self.checkpointer.write_blueprint()
+            self.exchange.publish(self.policy, self.pacing.own_status())
 
     def read_latest_policy(self) -> None:
         self.pacing.hear(self.exchange.fetch(self.policy))

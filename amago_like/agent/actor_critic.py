@@ -199,7 +199,7 @@ class Agent(BaseAgent):
         actor_loss = states.new_zeros((*taken.shape[:-1], 1), dtype=torch.float32)
         if self.uses_critics:
             with torch.no_grad():
-                targets = self._targets(steps, states, policy, for_actor)
+                targets = self._targets(steps, states.detach(), policy, for_actor)
                 if self.training:
                     self.popart.update_stats(targets, steps.acted)
             output, policy_values = self._judge(states, taken, policy, log)

@@ -20,12 +20,14 @@ class LearnerStatus:
 
     Attributes:
         updates: The version of the weights.
+        counted_until: Files named with a later time are not in `frames` yet.
         waiting: The learner needs more data before it can go on.
     """
 
     updates: int = 0
     frames: int = 0
     trained_timesteps: int = 0
+    counted_until: float = 0.0
     waiting: bool = False
     finished: bool = False
 

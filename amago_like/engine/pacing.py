@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from amago_like.engine.exchange import LearnerStatus
 from amago_like.errors import ConfigError, warn
@@ -14,6 +14,12 @@ __all__ = ["Pacing"]
 
 _POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 2.0
+
+
+class _Files(NamedTuple):
+    time: float
+    frames: int
+    trajectories: int
 
 
 @configurable("engine")
@@ -45,12 +51,12 @@ class Pacing:
             raise ConfigError("Pacing.min_replay_ratio must not exceed max_replay_ratio.")
         self._run, self._stale_seconds = experiment, stale_seconds
         self._max_lag_epochs, self._restart_seconds = max_lag_epochs, restart_seconds
-        self.learner_waiting = False
+        self._waiting = False
         self.check_on_actors: Callable[[], None] = lambda: None
         self.status: LearnerStatus | None = None
         self._heard_at = time.monotonic()
         self._saw_learner_at_work = self._warned_of_silence = self._warned_of_lag = False
-        self._written_when_heard = (0, 0)
+        self._written, self._uncounted = _Files(0, 0, 0), list[_Files]()
         self._frames_counted: Counter[str] = Counter()
         self._lag_updates = 0
 
@@ -60,7 +66,7 @@ class Pacing:
         """Catch up with new data, waiting for it if need be. Returns whether to train."""
         run = self._run
         fed_by_actors = not run.collects and run.dataset.save_new_trajs_to is not None
-        published_at = -math.inf
+        published_at, published_frames = -math.inf, 0
         while True:
             self.check_on_actors()
             metrics = dict(run.dataset.on_end_of_collection(experiment=run) or {})
@@ -71,16 +77,28 @@ class Pacing:
             blocked = run.ranks.any(ahead or not run.dataset.ready_for_training)
             if not (blocked and fed_by_actors and run.learns) or run.stopper.should_stop():
                 break
-            self.learner_waiting = True
-            if time.monotonic() - published_at > _HEARTBEAT_SECONDS:
-                published_at = time.monotonic()
+            self._waiting = True
+            if frames != published_frames or time.monotonic() - published_at > _HEARTBEAT_SECONDS:
+                published_at, published_frames = time.monotonic(), frames
                 self._publish()
             self._wait(f"No new data has come to {run.dataset.save_new_trajs_to}", "an actor")
-        if self.learner_waiting:
-            self.learner_waiting = False
+        if self._waiting:
+            self._waiting = False
             self._publish()
         run.log(metrics, key="dataset")
         return not blocked
+
+    def own_status(self) -> LearnerStatus:
+        run, progress = self._run, self._run.progress
+        counts_files = run.dataset.arrivals is not None and not run.collects
+        return LearnerStatus(
+            updates=progress.updates,
+            frames=progress.frames.total(),
+            trained_timesteps=progress.trained_timesteps,
+            counted_until=progress.files_counted_until if counts_files else time.time(),
+            waiting=self._waiting,
+            finished=run.stopper.reason is not None and not run.stopper.interrupted,
+        )
 
     def _publish(self) -> None:
         if self._run.always_save_latest:
@@ -116,16 +134,20 @@ class Pacing:
             run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
         self.status = status
         self._saw_learner_at_work |= not status.finished
-        self._written_when_heard = self._written()
         self._note_contact()
 
-    def _written(self) -> tuple[int, int]:
-        writer = self._run.train_envs.writer
-        return (writer.frames_written, writer.trajectories_written) if writer else (0, 0)
+    def _note_own_files(self) -> None:
+        writer, (_, frames, trajectories) = self._run.train_envs.writer, self._written
+        if writer is not None and writer.frames_written > frames:
+            new = (writer.frames_written - frames, writer.trajectories_written - trajectories)
+            self._uncounted.append(_Files(writer.last_file_time, *new))
+            self._written = _Files(0, writer.frames_written, writer.trajectories_written)
 
     def follow_learner(self) -> None:
         """Load new weights. An actor also waits here while it is ahead, and stops when told."""
         run = self._run
+        if run.is_actor:
+            self._note_own_files()
         while True:
             if run.ranks.any(run.exchange.has_news()):
                 run.read_latest_policy()
@@ -143,13 +165,14 @@ class Pacing:
 
     def _is_ahead(self) -> bool:
         status = self.status or LearnerStatus()
-        frames, trajectories = (
-            now - then for now, then in zip(self._written(), self._written_when_heard, strict=True)
-        )
+        self._uncounted = [file for file in self._uncounted if file.time > status.counted_until]
         # Nobody is evicting, and a whole buffer's worth is already waiting.
-        flooding = trajectories >= getattr(self._run.dataset, "dset_max_size", math.inf)
-        too_fast = status.trained_timesteps < self._min_ratio * (status.frames + frames)
-        return flooding or (too_fast and not status.waiting)
+        buffer_size = getattr(self._run.dataset, "dset_max_size", math.inf)
+        if sum(file.trajectories for file in self._uncounted) >= buffer_size:
+            return True
+        frames = status.frames + sum(file.frames for file in self._uncounted)
+        wanted = status.waiting and not self._uncounted
+        return status.trained_timesteps < self._min_ratio * frames and not wanted
 
     # Both sides
 

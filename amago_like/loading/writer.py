@@ -96,6 +96,11 @@ class TrajectoryWriter:
         self.trajectories_written += sum(map(len, self._waiting))
         self._waiting = []
 
+    @property
+    def last_file_time(self) -> float:
+        """The time in the name of the newest file."""
+        return self._last_microseconds / 10**6
+
     def __enter__(self) -> "TrajectoryWriter":
         return self
 

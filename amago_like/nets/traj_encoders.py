@@ -186,7 +186,14 @@ class TformerTrajEncoder(TrajEncoder):
         self.rotary = RotaryPosEmb(n_heads, d_model // n_heads) if "rope" in pos_emb else None
         self.attention = attention_type(causal=True, dropout=dropout_attn)
         sizes = (d_model, n_heads, d_ff, dropout_ff, dropout_qkv)
-        options: tuple[Any, ...] = (activation, norm, sigma_reparam, normformer_norms, head_scaling, qkv_bias)
+        options: tuple[Any, ...] = (
+            activation,
+            norm,
+            sigma_reparam,
+            normformer_norms,
+            head_scaling,
+            qkv_bias,
+        )
         self.layers = nn.ModuleList(TransformerLayer(*sizes, *options) for _ in range(n_layers))
         self.out_norm = make_norm(norm, d_model)
 

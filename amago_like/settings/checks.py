@@ -112,9 +112,17 @@ def check_arguments(owner: str, function: Callable[..., Any]) -> Callable[..., A
     """Wrap `function` so that its arguments are checked against its annotations."""
     signature = inspect.signature(function)
     hints = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    required = [
+        name
+        for name, parameter in signature.parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    ]
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if missing := [name for name in required[len(args) :] if name not in kwargs]:
+            raise ConfigError(f"{owner}.{missing[0]} has no default, and must be set.")
         named = zip(hints, args, strict=False)
         known = [checked(f"{owner}.{name}", value, hints[name]) for name, value in named]
         for name, value in kwargs.items():
