@@ -30,10 +30,10 @@ POPGYM_TARGETS = {
 }
 # Every group of POPGym but navigation (the labyrinths).
 POPGYM_TASKS = (
-    *("Battleship", "Concentration", "MineSweeper", "HigherLower", "MultiarmedBandit"),
-    *("PositionOnlyPendulum", "NoisyPositionOnlyPendulum", "NoisyPositionOnlyCartPole"),
-    *("VelocityOnlyCartPole", "PositionOnlyCartPole", "CountRecall", "Autoencode"),
-    *("RepeatFirst", "RepeatPrevious"),
+    *("RepeatFirst", "RepeatPrevious", "Autoencode", "CountRecall"),
+    *("PositionOnlyCartPole", "NoisyPositionOnlyCartPole", "VelocityOnlyCartPole"),
+    *("HigherLower", "MultiarmedBandit", "PositionOnlyPendulum", "NoisyPositionOnlyPendulum"),
+    *("Battleship", "Concentration", "MineSweeper"),
 )
 ABLATIONS = {
     "AdamW at 2e-3, not Muon": [

@@ -62,10 +62,11 @@ class Agent(BaseAgent):
         tau: How far target networks move at each update.
         fake_filter: Clone every action. With no online term, the critics are then skipped.
         popart: Divide each discount's losses by the spread of its targets.
-        n_step: Rewards summed before bootstrapping. Nothing corrects for stale actions.
+        n_step: Rewards summed before bootstrapping.
         pass_obs_keys_to_actor: These reach the actor head directly.
         entropy_coeff: Weight of a bonus for the policy's entropy.
-        n_step_extra_gammas: `n_step` for the discounts that do not act, if it is to differ.
+        tree_backup: Correct n-step targets for stored actions that the policy would not take
+            (Precup et al., 2000).
     """
 
     gammas: Tensor
@@ -98,7 +99,7 @@ class Agent(BaseAgent):
         critic_type: type[BaseCriticHead] = NCritics,
         pass_obs_keys_to_actor: Sequence[str] | None = None,
         entropy_coeff: NonNegative = 0.0,
-        n_step_extra_gammas: Size | None = None,
+        tree_backup: bool = False,
     ) -> None:
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
@@ -107,7 +108,7 @@ class Agent(BaseAgent):
         self.online_coeff, self.offline_coeff = online_coeff, offline_coeff
         self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
         self.reward_multiplier, self.tau, self.n_step = reward_multiplier, tau, n_step
-        self.n_step_extra_gammas = n_step_extra_gammas or n_step
+        self.tree_backup = tree_backup
         self.fake_filter, self.fbc_filter_func = fake_filter, fbc_filter_func
         self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
         self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
@@ -194,27 +195,27 @@ class Agent(BaseAgent):
         states, for_actor = self._encode(steps, log)
         policy = self.actor(states, log_dict=log, straight_from_obs=for_actor)
         taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
+        log_probs = self.actor.policy_dist.log_prob(policy, taken)
 
         critic_loss, weights = None, None
-        actor_loss = states.new_zeros((*taken.shape[:-1], 1), dtype=torch.float32)
+        actor_loss = torch.zeros_like(log_probs)
         if self.uses_critics:
+            output, policy_values = self._judge(states, taken, policy, log)
             with torch.no_grad():
-                targets = self._targets(steps, states.detach(), policy, for_actor)
+                advantages = (self._values(output) - policy_values).mean(2)
+                values = self._target_values(states.detach(), policy, for_actor)
+                targets = self._targets(steps, values, log_probs, advantages)
                 if self.training:
                     self.popart.update_stats(targets, steps.acted)
-            output, policy_values = self._judge(states, taken, policy, log)
+                if self.offline_coeff and not self.fake_filter:
+                    weights = self.fbc_filter_func(advantages).float()
             critic_loss = self._critic_loss(output, targets.unsqueeze(2))
             if self.online_coeff:
                 lowest = self._in_returns(policy_values).min(dim=2).values
                 actor_loss = -self.online_coeff * self.popart.normalize_values(lowest)
-            if self.offline_coeff and not self.fake_filter:
-                with torch.no_grad():
-                    advantages = (self._values(output) - policy_values).mean(2)
-                    weights = self.fbc_filter_func(advantages).float()
             if log is not None:
                 self._log_values(steps, self._in_returns(self._values(output)), targets, weights)
         if self.offline_coeff:
-            log_probs = self.actor.policy_dist.log_prob(policy, taken)
             cloning = log_probs if weights is None else weights * log_probs
             actor_loss = actor_loss - self.offline_coeff * cloning
         if self.entropy_coeff:
@@ -249,10 +250,10 @@ class Agent(BaseAgent):
         output, of_proposed = self.critics.judge(states, taken[None], proposed, log)
         return output.squeeze(0).float(), self._values(of_proposed).mean(0)
 
-    def _targets(
-        self, steps: Steps, states: Tensor, policy: D.Distribution, for_actor: Observations
+    def _target_values(
+        self, states: Tensor, policy: D.Distribution, for_actor: Observations
     ) -> Tensor:
-        """(1, T, G, 1) in return units, shared by all critics."""
+        """Each state's value by the target networks: (1, T, G, 1), in return units."""
         if self.target_actor is not None:
             policy = self.target_actor(states, straight_from_obs=for_actor)
         if self._sums_over_actions:
@@ -267,16 +268,20 @@ class Agent(BaseAgent):
         # the actor's search for overestimates; without that search it only underestimates.
         shape = (*values.shape[:2], self.num_critics_td, *values.shape[3:])
         subset = values.gather(2, torch.randint(self.num_critics, shape, device=values.device))
-        value = self._in_returns(subset.amin(2) if self.online_coeff else subset.mean(2))
+        return self._in_returns(subset.amin(2) if self.online_coeff else subset.mean(2))
+
+    def _targets(
+        self, steps: Steps, values: Tensor, log_probs: Tensor, advantages: Tensor
+    ) -> Tensor:
+        """(1, T, G, 1) in return units, shared by all critics."""
         if self.reward_multiplier is None:
             rewards = self.reward_scale(steps.rewards, steps.acted)
         else:
             rewards = self.reward_multiplier * steps.rewards
-        targets = steps.targets(rewards, value, self.gammas, self.n_step_extra_gammas)
-        if self.n_step != self.n_step_extra_gammas:
-            acting = steps.targets(rewards, value[:, :, -1:], self.gammas[-1:], self.n_step)
-            targets[:, :, -1:] = acting
-        return targets
+        tree = None
+        if self.tree_backup:  # a density above 1 counts as certainty
+            tree = log_probs.clamp(max=0).exp(), self._in_returns(advantages)
+        return steps.targets(rewards, values, self.gammas, self.n_step, tree)
 
     # How a critic's output is read. `MultiTaskAgent` differs in these alone.
     _expects_bins = False
