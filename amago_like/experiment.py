@@ -1,8 +1,9 @@
 """`Experiment`: the epoch loop, and each of its phases as a method to call or override."""
 
 import itertools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,8 @@ class Experiment(Assembly):
         self._batching_writes = False
         self._loss_parts: LossParts | None = None
         self._test_numbers = itertools.count()
+        self.always_score = False
+        """Have `learn` end with an evaluation even if it does no validation."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
 
@@ -59,7 +62,7 @@ class Experiment(Assembly):
         self._val_schedule = Interval(self.val_interval if self.validates else None)
         self._ckpt_schedule = Interval(self.ckpt_interval)
         self._final_metrics: dict[str, float] = {}
-        self._saved_at: tuple[int, int] | None = None
+        self._saved_at: tuple[int, ...] | None = None
         try:
             with self.ranks.reporting_losses(), stopper.request.listening():
                 self._run_epochs()
@@ -79,20 +82,17 @@ class Experiment(Assembly):
 
     def _run_epoch(self) -> None:
         progress, stopper = self.progress, self.stopper
-        if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
-            if self.always_load_latest:
-                self.pacing.follow_learner()
-            if not stopper.reason and self._val_schedule.due(progress, self.ranks):
-                self._validate()
-            if (
-                not stopper.reason
-                and self.collects
-                and self.epoch >= self.start_collecting_at_epoch
-            ):
-                self._collect()
-        if stopper.should_stop(mid_epoch=True):
-            return
-        ready = not self.is_actor and self.pacing.refresh_dataset()
+        with self._saving_on_fault():
+            if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
+                if self.always_load_latest:
+                    self.pacing.follow_learner()
+                if not stopper.reason and self._val_schedule.due(progress, self.ranks):
+                    self._validate()
+                if not stopper.reason and self.epoch >= self.start_collecting_at_epoch:
+                    self._collect()
+            if stopper.should_stop(mid_epoch=True):
+                return
+            ready = not self.is_actor and self.pacing.refresh_dataset()
         if ready and self.learns and self.epoch >= self.start_learning_at_epoch:
             self._train()
         if stopper.reason:
@@ -107,18 +107,30 @@ class Experiment(Assembly):
         if self.always_save_latest:
             self.write_latest_policy()
 
+    @contextmanager
+    def _saving_on_fault(self) -> Iterator[None]:
+        """For phases that leave the agent alone, so that it is whole whatever goes wrong."""
+        try:
+            yield
+        except Exception:
+            if self.ckpt_interval:
+                self.save_checkpoint()
+            raise
+
     def _finish(self) -> None:
         self.flush_trajectories()
         if self.is_actor:
             return
-        unsaved = self._saved_at != (self.progress.next_epoch, self.progress.batches)
-        if unsaved and (self.ckpt_interval or self.stopper.interrupted):
+        stopper = self.stopper
+        if stopper.interrupted or (self.ckpt_interval and self._saved_at != self.progress.position):
             self.save_checkpoint()
         if self.always_save_latest:
             self.write_latest_policy()
-        if self.validates and not self._final_metrics and not self.stopper.interrupted:
+        scored = self.validates or (self.always_score and self.val_timesteps_per_epoch != 0)
+        if scored and not self._final_metrics and not stopper.interrupted:
             self._final_metrics = self.evaluate_final()
             self._keep_if_best(self.evaluator.score(self._final_metrics))
+        stopper.notice_late_signal()
         self.outcome = summarize_run(self, self._final_metrics)
         if self.ranks.is_main:
             write_json(self.folder.summary, self.outcome)
@@ -128,11 +140,8 @@ class Experiment(Assembly):
     def _collect(self) -> None:
         self._batching_writes = self.is_sole_reader
         try:
-            self.collect_new_training_data()
-        except Exception:
-            if self.ckpt_interval:  # an env's fault leaves the agent unharmed
-                self.save_checkpoint()
-            raise
+            if self.collects:
+                self.collect_new_training_data()
         finally:
             self._batching_writes = False
 
@@ -165,8 +174,8 @@ class Experiment(Assembly):
             if save_on_done:
                 envs.save_finished_trajs()
             self.console.tick()
-            hurry = self.stopper.in_a_hurry if envs is self.train_envs else self.stopper.request
-            return bool(hurry) or (episodes is not None and envs.episodes_scored >= episodes)
+            enough = episodes is not None and envs.episodes_scored >= episodes
+            return enough or self.stopper.in_a_hurry
 
         with self.caster():
             hidden_state = self.rollouts.run(envs, int(timesteps), hidden_state, sample, after_step)
@@ -181,10 +190,11 @@ class Experiment(Assembly):
 
     def _train(self) -> None:
         progress, clock, count = self.progress, self.progress.clock, self.train_batches_per_epoch
-        batches = iter(self.init_dloaders())
+        # Closing it stops the loader's workers, which a traceback would otherwise keep alive.
+        batches = (batch for batch in self.init_dloaders())
         self.policy_aclr.train()
         timesteps = self.batch_size * self.max_seq_len if self.batch_size else self.batch_timesteps
-        with threads_for(self.parameter_count, timesteps // 8):
+        with closing(batches), threads_for(self.policy.parameter_count, timesteps // 8):
             for index in range(progress.batches_in_epoch, count):
                 with clock.timing("loading"):
                     batch = next(batches)
@@ -248,7 +258,7 @@ class Experiment(Assembly):
 
     def _keep_if_best(self, score: float | None) -> None:
         if score is not None and score >= self.progress.best_score and self.ckpt_interval:
-            self.progress.best_score = score
+            self.progress.best_score = float(score)
             self.checkpointer.save_as_best(self.run_seed)
 
     def evaluate_val(self) -> None:
@@ -259,7 +269,7 @@ class Experiment(Assembly):
         """The evaluation behind the score in summary.json."""
         if not self.evaluator.final_episodes:
             return {}
-        with self.progress.clock.evaluating():
+        with self.progress.clock.evaluating(), self.stopper.taking_time():
             metrics = self.evaluator.final()
         self.log(metrics, key="val")
         return metrics
@@ -315,8 +325,10 @@ class Experiment(Assembly):
     def save_checkpoint(self) -> None:
         self.flush_trajectories()
         self.learner.settle()
+        if self.collects:  # should this run be resumed as a learner, its own files are counted
+            self.progress.files_counted_until = time.time()
         self.checkpointer.save(self.epoch, self.run_seed)
-        self._saved_at = (self.progress.next_epoch, self.progress.batches)
+        self._saved_at = self.progress.position
 
     def write_latest_policy(self) -> None:
         if self.ranks.is_main:

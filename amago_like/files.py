@@ -1,5 +1,6 @@
 """Writing files that appear whole or not at all, and reading them without running code."""
 
+import errno
 import io
 import json
 import os
@@ -38,11 +39,25 @@ def atomic_write(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(partial, path)
+        if durable:
+            sync_folder(path.parent)
     except OSError as error:
         raise write_error(path, error) from error
     finally:
         with suppress(FileNotFoundError, NotADirectoryError):
             partial.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a rename last, before anything older is deleted."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have no such call
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write_error(path: Path, error: OSError) -> RunError:

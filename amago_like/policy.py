@@ -11,7 +11,7 @@ from amago_like.engine.run_folder import RunFolder
 from amago_like.engine.weights import load_weights, read_weights
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
-from amago_like.spaces import ObservationCodec, action_codec
+from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 
 __all__ = ["Policy", "load_policy"]
 
@@ -36,8 +36,14 @@ class Policy:
         self._time = 0
 
     @torch.no_grad()
-    def act(self, observation: Any, reward: float = 0.0) -> Any:
-        """The action for `env.step`. `reward` is the last step's, and 0 after a reset."""
+    def act(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
+        """The action for `env.step`. `reward` is the last step's, and 0 after a reset.
+
+        `action_mask` is for a policy that was trained with `AMAGOEnv.mask_key`.
+        """
+        if action_mask is not None:
+            leaves = observation if isinstance(observation, dict) else {"observation": observation}
+            observation = leaves | {ACTION_MASK: action_mask}
         obs = self._observations.encode(observation)
         self._rl2[:, 0] = reward
         if found := self._observations.find_invalid(obs):

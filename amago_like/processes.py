@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 __all__: list[str] = []
 
@@ -26,7 +26,8 @@ class StopRequest:
     def _handle(self, number: int, _: object) -> None:
         if self.signal is None:
             self.signal, self._asked_at = signal.Signals(number), time.monotonic()
-            os.write(2, b"\nStopping cleanly.\n")
+            with suppress(OSError):  # Ctrl-C also ends a `tee` that reads our output
+                os.write(2, b"\nStopping cleanly.\n")
         # A launcher repeats the signal that the terminal has just sent; a person is slower.
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > 1:
             raise KeyboardInterrupt
@@ -55,13 +56,14 @@ def follow_parent(_worker_index: int = 0) -> None:
     end_with_parent()
 
 
-def end_with_parent() -> None:
+def end_with_parent(cleanly: bool = False) -> None:
+    """Watch for the parent's death. `cleanly` then stops this process as SIGTERM would."""
     creator = multiprocessing.parent_process()
     parent_id = os.getppid()
 
     def watch() -> None:
         while os.getppid() == parent_id and (creator is None or creator.is_alive()):
             time.sleep(0.25)
-        os._exit(1)
+        os.kill(os.getpid(), signal.SIGTERM if cleanly else signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()

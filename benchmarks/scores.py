@@ -31,7 +31,7 @@ POPGYM_TARGETS = {
 # Every group of POPGym but navigation (the labyrinths).
 POPGYM_TASKS = (
     *("RepeatFirst", "RepeatPrevious", "Autoencode", "CountRecall"),
-    *("PositionOnlyCartPole", "NoisyPositionOnlyCartPole", "VelocityOnlyCartPole"),
+    *("PositionOnlyCartPole", "NoisyPositionOnlyCartPole", "VelocityOnlyCartpole"),
     *("HigherLower", "MultiarmedBandit", "PositionOnlyPendulum", "NoisyPositionOnlyPendulum"),
     *("Battleship", "Concentration", "MineSweeper"),
 )

@@ -51,7 +51,7 @@ class LSTMEncoder(amago_like.TrajEncoder):
 
 
 if __name__ == "__main__":
-    amago_like.load_config("popgym_repeat_previous", bindings=sys.argv[1:])
+    amago_like.load_config("popgym", "popgym_repeat_previous", bindings=sys.argv[1:])
     check_traj_encoder(LSTMEncoder)
     encoders = {"tstep_encoder_type": CardEncoder, "traj_encoder_type": LSTMEncoder}
     with amago_like.Experiment(**encoders, target_score=0.95) as experiment:

@@ -30,6 +30,6 @@ class StayCentred(Relabeler):
 if __name__ == "__main__":
     # While acting, the policy would see unshaped rewards, so it is shown none.
     settings = ["DiskTrajDataset.relabeler = @StayCentred()", "FFTstepEncoder.hide_rewards = True"]
-    amago_like.load_config("cartpole", bindings=[*settings, *sys.argv[1:]])
+    amago_like.load_config("popgym", "cartpole", bindings=[*settings, *sys.argv[1:]])
     with amago_like.Experiment(target_score=475) as experiment:
         experiment.learn()

@@ -197,10 +197,24 @@ def test_options_edited_after_construction_are_checked(tmp_path):
 def test_the_older_sampling_flag_sets_both_newer_ones(experiment):
     run = experiment(sample_actions=False)
     assert not run.sample_actions_train and not run.sample_actions_val
+    assert run.critic_loss_weight == 10
+    run.sample_actions, run.critic_loss_weight = True, 3
+    assert run.sample_actions_val and run.policy.critic_loss_weight == 3
+
+
+def test_a_run_that_never_gets_to_train_says_so(experiment):
+    with pytest.warns(AmagoWarning, match="too little to train on"):
+        experiment("DiskTrajDataset.dset_min_size = 1e6").learn()
+
+
+def test_a_time_limit_cuts_a_validation_short_but_not_the_final_evaluation(experiment):
+    run = experiment(max_minutes=0.01, val_timesteps_per_epoch=10**9)
+    run.learn()
+    assert [row["val/Episodes"] for row in metric_rows(run.folder.path, "val/Episodes")] == [8]
 
 
 def test_a_run_can_evaluate_without_a_dataset(experiment):
-    run = experiment(dataset=DoNothingDataset())
+    run = experiment(dataset=DoNothingDataset(), train_batches_per_epoch=0)
     run.learn()
     assert run.grad_update_counter == 0 and not (run.folder.path / "buffer").exists()
 

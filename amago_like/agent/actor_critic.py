@@ -227,8 +227,13 @@ class Agent(BaseAgent):
     def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations]:
         """(1, T, D) states, and the observations that go straight to the actor."""
         batch, packing = steps.batch, steps.packing
-        tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
-        states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
+        if type(self).get_state_embedding is BaseAgent.get_state_embedding:
+            tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
+            states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
+        else:  # an override must shape training as it does acting
+            states = packing.pack(
+                self.get_state_embedding(batch.obs, batch.rl2s, batch.time_idxs)[0]
+            )
         for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
         return states[None], for_actor
 

@@ -90,6 +90,10 @@ class BaseAgent(nn.Module, ABC):
     def trainable_params(self) -> Iterable[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.trainable_params)
+
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """Named optimizers over disjoint parameters. Empty leaves the choice to `Experiment`."""
         return {}

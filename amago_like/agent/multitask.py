@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from amago_like.agent.actor_critic import Agent
+from amago_like.errors import ConfigError
 from amago_like.nets.critics import NCriticsTwoHot
 from amago_like.registry import register_agent
 from amago_like.settings import configurable
-from amago_like.settings.gin_state import bound, takes_settings_of
+from amago_like.settings.gin_state import takes_settings_of
 
 __all__ = ["MultiTaskAgent"]
 
@@ -25,8 +26,8 @@ _DEFAULTS: dict[str, Any] = {
 class MultiTaskAgent(Agent):
     """Critics classify the return into bins, and the actor learns by filtered cloning.
 
-    It takes `Agent`'s settings. One that is bound on `Agent` holds here too, unless it is also
-    bound on this class.
+    It takes `Agent`'s settings. One that is bound on `Agent` holds here too, except for the four
+    above, which are what sets this agent apart and so must be bound on this class.
     """
 
     critics: NCriticsTwoHot
@@ -34,8 +35,12 @@ class MultiTaskAgent(Agent):
 
     @takes_settings_of(Agent)
     def __init__(self, *args: Any, **settings: Any) -> None:
-        defaults = {name: value for name, value in _DEFAULTS.items() if name not in bound(Agent)}
-        super().__init__(*args, **defaults | settings)
+        super().__init__(*args, **_DEFAULTS | settings)
+        if self.reward_multiplier is None and self.critics.has_own_bounds:
+            raise ConfigError(
+                "Return bounds are in rewards times the multiplier, which is being worked out "
+                "from the data. Set Agent.reward_multiplier to a number."
+            )
 
     def _values(self, output: Tensor) -> Tensor:
         return self.critics.bin_dist_to_raw_vals(output)

@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tqdm import tqdm
-
 from amago_like.cli import bench, train
+from amago_like.engine.reporting import print_line
 from amago_like.errors import AmagoWarning, ConfigError, RunError
 from amago_like.version import __version__
 
@@ -35,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         def show(message: Any, category: type[Warning], *place: Any) -> None:
             if issubclass(category, AmagoWarning):
-                tqdm.write(f"warning: {message}", sys.stderr)
+                print_line(f"warning: {message}", sys.stderr)
             else:
                 show_usual(message, category, *place)
 

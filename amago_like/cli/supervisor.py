@@ -9,10 +9,12 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
+from amago_like.envs import WorkerProcesses
 from amago_like.errors import RunError, warn
 from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores
 from amago_like.processes import end_with_parent
+from amago_like.settings.gin_state import bound
 
 __all__: list[str] = []
 
@@ -20,7 +22,14 @@ MAX_RESTARTS = 3  # of one actor within the window below
 _RESTART_WINDOW_SECONDS = 600.0
 _STOP_SECONDS = 20.0
 # What a launcher sets to make a process one of its ranks. Actors are not.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_CPU")
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "ACCELERATE_USE_CPU",
+    "TORCHELASTIC_RUN_ID",
+)
 
 
 def _act(arguments: list[str], threads: int) -> None:
@@ -46,6 +55,8 @@ class ActorGroup:
             *("--bind", "Experiment.log_to_wandb = False"),
         ]
         self._threads = max(1, available_cores() // (count + 1))
+        if "workers" not in bound(WorkerProcesses):
+            self._arguments.append(f"--bind=WorkerProcesses.workers = {self._threads}")
         self._actors: list[BaseProcess] = []
         self._deaths: list[list[float]] = [[] for _ in range(count)]
 

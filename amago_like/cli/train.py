@@ -14,9 +14,11 @@ from amago_like.cli_utils import make_experiment_collect_only
 from amago_like.engine.run_folder import RunFolder
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
-from amago_like.files import require_writable, write_json
+from amago_like.files import require_writable
+from amago_like.processes import end_with_parent
 from amago_like.settings.checks import Count, checked
 from amago_like.settings.config_files import bind, load_config, shipped_names
+from amago_like.settings.gin_state import bound
 
 __all__: list[str] = []
 
@@ -41,10 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def configure(flags: argparse.Namespace) -> None:
     """The default recipe, then each config, then the flags, then --bind."""
-    load_config(RECIPE)
-    if flags.max_minutes is not None:  # the recipe's length is only for runs given no other
-        bind("Experiment.epochs", math.inf)
-    load_config(*flags.config)
+    load_config(RECIPE, *flags.config)
     if flags.env is not None:
         bind("Experiment.make_train_env", flags.env)
         bind("Experiment.make_val_env", None)
@@ -58,6 +57,9 @@ def configure(flags: argparse.Namespace) -> None:
     if flags.resume:
         bind("Experiment.resume", True)
     load_config(bindings=flags.bind)
+    given = {name for name, value in bound(Experiment).items() if value is not None}
+    if given & {"budget", "max_minutes"} and "epochs" not in given:
+        bind("Experiment.epochs", math.inf)
 
 
 def _take_role(experiment: Experiment, mode: str) -> None:
@@ -105,6 +107,9 @@ def run(flags: argparse.Namespace) -> int:
         if experiment.ranks.is_main and not experiment.is_actor:
             require_writable(folder.path)
             _own_folder(folder, experiment.resume, cleanup)
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks
+            end_with_parent(cleanly=True)
+        experiment.always_score = True
         experiment.start()
         if flags.actors and experiment.ranks.is_main:
             cleanup.enter_context(ActorGroup(experiment, flags.given, flags.actors))
@@ -118,11 +123,6 @@ def _report(experiment: Experiment) -> None:
         experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
         return
     outcome = experiment.outcome
-    if not experiment.validates and experiment.val_timesteps_per_epoch != 0:
-        outcome["final_evaluation"] = metrics = experiment.evaluate_final()
-        outcome["score"] = experiment.evaluator.score(metrics)
-        if experiment.ranks.is_main:
-            write_json(experiment.folder.summary, outcome)
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
     experiment.console.say(
         f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "

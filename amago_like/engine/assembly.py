@@ -55,8 +55,15 @@ class Assembly(Options):
         self.started = False
         self.start_number = 0
         self.tracker = Tracker(None)
-        self._seed_was_given = self.seed is not None
         self._pools: list[EnvPool] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """AMAGO 3.1's names pass what they are given on to their successors."""
+        super().__setattr__(name, value)
+        if name == "sample_actions" and value is not None:
+            self.sample_actions_train = self.sample_actions_val = value
+        elif name == "critic_loss_weight" and value is not None and "_agent" in vars(self):
+            vars(self._agent)[name] = value
 
     @functools.cached_property
     def accelerator(self) -> "Accelerator":
@@ -66,6 +73,10 @@ class Assembly(Options):
     def ranks(self) -> Ranks:
         self.accelerator.wait_for_everyone()  # building it is what joins the process group
         return Ranks()
+
+    @functools.cached_property
+    def speedups(self) -> Speedups:
+        return Speedups()
 
     @property
     def DEVICE(self) -> torch.device:
@@ -132,7 +143,6 @@ class Assembly(Options):
         """Build everything. A failure leaves no process behind."""
         self.check_options()
         self._seed_was_given = self.seed is not None
-        self.speedups = Speedups()
         self.speedups.prepare_process(self.DEVICE)
         self.console = Console(self.verbose and self.ranks.is_main)
         self.stopper = Stopper(self.progress, self.ranks)
@@ -163,6 +173,7 @@ class Assembly(Options):
 
     def init_envs(self) -> str:
         assert self.make_train_env is not None
+        self._close_envs()
         seed, exploration = self.stream("envs", self.start_number), self.exploration_wrapper_type
         writer = None
         if self.collects:
@@ -214,12 +225,13 @@ class Assembly(Options):
         )
         seed_torch(derive_seed(self.run_seed, "weights"))  # the same on every rank
         self._agent = agent = self.blueprint.build().to(self.DEVICE)
-        if self.critic_loss_weight is not None:
-            vars(agent)["critic_loss_weight"] = self.critic_loss_weight
+        given = self.critic_loss_weight
+        self.critic_loss_weight = (
+            getattr(agent, "critic_loss_weight", None) if given is None else given
+        )
         for hook in ("edit_actor_mask", "edit_critic_mask"):
             if getattr(getattr(self, hook), "__func__", None) is not getattr(Assembly, hook):
                 vars(agent)[hook] = getattr(self, hook)
-        self.parameter_count = sum(parameter.numel() for parameter in agent.trainable_params)
         self.speedups.prepare_agent(agent)
         self.rollouts = Rollouts(agent, self.DEVICE, self.speedups.cuda_graphs)
 
@@ -247,7 +259,7 @@ class Assembly(Options):
 
     def init_optimizer(self, policy: BaseAgent) -> torch.optim.Optimizer | Optimizers:
         """One optimizer, or several by name over disjoint parameters."""
-        fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous
+        fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous or None  # torch chooses
         optimizers = policy.make_optimizers() or make_optimizers(
             policy, self.optimizer_type, self.learning_rate, self.l2_coeff, fused
         )
@@ -280,6 +292,7 @@ class Assembly(Options):
             self.checkpointer.register(name, getattr(self, name))
         for index, callback in enumerate(self.callbacks):
             self.checkpointer.register(f"callback {index} {type(callback).__name__}", callback)
+            self.checkpointer.register(f"interval of callback {index}", callback.interval)
 
     def init_logger(self) -> None:
         if self.ranks.is_main and not self.is_actor:
@@ -304,6 +317,10 @@ class Assembly(Options):
             if newest := self.checkpointer.read_newest():
                 self._restore(*newest)
                 self.console.say(f"Resuming from {newest[0]}, at epoch {self.epoch}.")
+                # A better policy may have been found after that checkpoint was written.
+                self.progress.best_score = max(
+                    self.progress.best_score, self.checkpointer.best_score()
+                )
             if self.ranks.is_main:
                 self.checkpointer.remove_leftovers()
             self.tracker.set_aside_lost_rows()
@@ -320,8 +337,7 @@ class Assembly(Options):
             changes.append(f"Experiment.seed: {state['seed']} -> {self.seed}")
         if changes and self.ranks.is_main:
             warn("Settings have changed since the checkpoint:\n  " + "\n  ".join(changes))
-        if self.data.arrivals is not None:
-            self.data.arrivals.counted_until = self.progress.files_counted_until
+        self.pacing.count_only_later_files()
         self.train_envs.set_exploration_steps(self.progress.steps_per_env)
         self.policy.on_checkpoint_loaded(is_resume=True)
 
@@ -357,14 +373,20 @@ class Assembly(Options):
             if envs.writer is not None:
                 envs.writer.flush()
 
-    def close(self) -> None:
-        """Save finished trajectories, stop the env workers, and end the wandb run."""
+    def _close_envs(self) -> None:
         with ExitStack() as stack:
             stack.callback(self._pools.clear)
-            stack.callback(self.tracker.close)
+            stack.callback(vars(self).pop, "val_envs", None)
             for envs in self._pools:
                 stack.callback(envs.close)
             self.flush_trajectories()
+
+    def close(self) -> None:
+        """Save finished trajectories, stop the env workers, and end the wandb run."""
+        try:
+            self._close_envs()
+        finally:
+            self.tracker.close()
 
     def __enter__(self: Self) -> Self:
         return self

@@ -1,10 +1,15 @@
 """Saving and restoring everything that has state."""
 
 import json
+import math
+import secrets
 import shutil
+from collections import OrderedDict
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
 
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint, to_json_value
@@ -17,6 +22,7 @@ from amago_like.files import (
     NewerFormatError,
     check_version,
     read_tensors,
+    sync_folder,
     write_json,
     write_tensors,
 )
@@ -96,8 +102,11 @@ class Checkpointer:
         named = self._folder.states / f"{self._folder.path.name}_epoch_{epoch}"
         place = self._folder.states_by_epoch().get(epoch, named)
         self._write(place, self._folder.weights_of(epoch), seed)
-        # Later epochs can exist only if this run went back to an earlier one; they are left.
-        earlier = [item for item in self._folder.states_by_epoch().items() if item[0] <= epoch]
+        saved = self._folder.states_by_epoch()
+        for later in (path for number, path in saved.items() if number > epoch):
+            # The run went back to an earlier epoch, and a resume must not jump ahead again.
+            later.rename(later.with_name(f"{later.name}.abandoned-{secrets.token_hex(2)}"))
+        earlier = [item for item in saved.items() if item[0] <= epoch]
         for old_epoch, old_place in earlier[: -self._keep] if self._keep else ():
             shutil.rmtree(old_place)
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)
@@ -109,25 +118,37 @@ class Checkpointer:
     def _write(self, place: Path, weights_path: Path, seed: int) -> None:
         self.write_blueprint()
         write_weights(weights_path, self._agent, durable=True)
-        state = {
+        state: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "seed": seed,
             "settings": self._settings,
             "agent": self._agent.state_dict(),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
         }
+        for name, part in state["parts"].items():
+            _require_plain(name, part)
         if place.exists():
             write_tensors(place / STATE_FILE, state, durable=True)
         else:
             partial = place.with_name(PARTIAL_SUFFIX)
             write_tensors(partial / STATE_FILE, state, durable=True)
             partial.rename(place)
+            sync_folder(place.parent)
 
     def remove_leftovers(self) -> None:
         """Delete what a killed predecessor was in the middle of writing."""
         for path in list(self._folder.ckpts.rglob(f"*{PARTIAL_SUFFIX}")):
             if path.is_file() and path.parent != self._folder.starts:
                 path.unlink()
+
+    def best_score(self) -> float:
+        score = -math.inf
+        if self._ranks.is_main and self._folder.best.exists():
+            try:
+                score = _read_state(self._folder.best)["parts"]["progress"]["best_score"]
+            except FormatError as error:
+                warn(f"{error} The next best policy will replace it.")
+        return self._ranks.from_main(score)
 
     def read(self, place: Path) -> dict[str, Any]:
         return self._ranks.from_main(_read_state(place) if self._ranks.is_main else {})
@@ -174,6 +195,22 @@ class Checkpointer:
             ) from error
         self._agent.load_state_dict(state["agent"])
         return changes
+
+
+def _require_plain(name: str, value: Any) -> None:
+    """Refuse now what could not be loaded later."""
+    if type(value) in (dict, OrderedDict):
+        _require_plain(name, [*value, *value.values()])
+    elif type(value) in (list, tuple, set):
+        for item in value:
+            _require_plain(name, item)
+    elif not (
+        isinstance(value, Tensor) or type(value) in (int, float, bool, str, bytes, type(None))
+    ):
+        raise ConfigError(
+            f"The state_dict of the {name} holds a {type(value).__name__}. Checkpoints take only "
+            "tensors, Python numbers, text, lists and dicts."
+        )
 
 
 def _read_state(place: Path) -> dict[str, Any]:

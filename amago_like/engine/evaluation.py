@@ -73,7 +73,7 @@ class Evaluator:
         longest = max(self.max_episode_steps, timesteps or 0)
         histories: Histories = ([], [])
         hidden_state, cut_short = None, 0
-        while envs.counted.any() and not run.stopper.request:
+        while envs.counted.any() and not run.stopper.in_a_hurry:
             # Until an episode ends, or one of the two limits falls due.
             steps = longest - int(envs.time_idxs[envs.counted].max())
             steps = min(steps, deadline - envs.steps) if envs.steps < deadline else steps
@@ -88,14 +88,14 @@ class Evaluator:
             envs.counted &= (left > 0) & ((times > 0) | (envs.steps < deadline))
             histories[0].extend(history for history in returns if history.data)
             histories[1].extend(history for history in specials if history.data)
-        envs.counted[:] = True
+        abandoned, envs.counted[:] = bool(envs.counted.any()), True
 
         if cut_short:
             warn(
                 f"{cut_short} evaluation episodes had not ended after {longest} steps, and were "
                 "scored as they stood. Add a time limit, or raise Evaluator.max_episode_steps."
             )
-        if run.ranks.any(bool(run.stopper.request)):  # only the short episodes have ended
+        if run.ranks.any(abandoned):  # only the short episodes have ended
             return {}
         scored = itertools.chain.from_iterable(history.data.values() for history in histories[0])
         frames = (envs.steps - first_step) * envs.num_envs

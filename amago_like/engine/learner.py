@@ -126,9 +126,7 @@ class Learner:
         finite = norm.isfinite()
         if self._skip_on_device:
             self._apply(finite.float())
-            self._unread = finite.to("cpu", non_blocking=True) if finite.is_cuda else finite, None
-            if finite.is_cuda:
-                self._unread = self._unread[0], torch.cuda.current_stream().record_event()
+            self._unread = _start_reading(finite)
         elif finite:
             self._apply(1.0)
             self._skips_in_a_row = 0
@@ -212,6 +210,13 @@ class Learner:
             self._scaler.load_state_dict(state["scaler"])
         self.skipped = state["skipped"]
         self._rewind_schedules()
+
+
+def _start_reading(flag: Tensor) -> tuple[Tensor, Any]:
+    """The flag on its way to the host, and the event that marks its arrival."""
+    if not flag.is_cuda:
+        return flag, None
+    return flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
 
 
 class LossParts:

@@ -107,7 +107,7 @@ class AdamWRel(torch.optim.AdamW):
 
 
 def make_optimizers(
-    agent: Any, kind: str, learning_rate: float, weight_decay: float, fused: bool
+    agent: Any, kind: str, learning_rate: float, weight_decay: float, fused: bool | None
 ) -> Optimizers:
     """AdamW for everything; or Muon for the hidden matrices, and AdamW for the rest."""
     parameters = list(agent.trainable_params)

@@ -114,7 +114,7 @@ class Options:
         """Scripts edit options between construction and `start`, so all are checked again."""
         for option in fields(Options):
             value = checked(f"Experiment.{option.name}", getattr(self, option.name), option.type)
-            setattr(self, option.name, value)
+            vars(self)[option.name] = value
         for name in ("val_interval", "ckpt_interval", "budget"):
             Interval(getattr(self, name), f"Experiment.{name}")
         if self.make_train_env is None:
@@ -129,8 +129,6 @@ class Options:
             raise ConfigError(f"Experiment.async_env_mp_context must be None or in {contexts}.")
         if self.target_score is not None and not self.validates:
             raise ConfigError("A target score needs validation. Set Experiment.val_interval.")
-        if self.sample_actions is not None:
-            self.sample_actions_train = self.sample_actions_val = self.sample_actions
 
     @property
     def collects(self) -> bool:

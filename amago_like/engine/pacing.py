@@ -14,6 +14,7 @@ __all__ = ["Pacing"]
 
 _POLL_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 2.0
+_IDLE_EPOCHS_BEFORE_WARNING = 50
 
 
 class _Files(NamedTuple):
@@ -55,10 +56,11 @@ class Pacing:
         self.check_on_actors: Callable[[], None] = lambda: None
         self.status: LearnerStatus | None = None
         self._heard_at = time.monotonic()
-        self._saw_learner_at_work = self._warned_of_silence = self._warned_of_lag = False
+        self._saw_learner_at_work = False
+        self._warned_of: set[str] = set()
         self._written, self._uncounted = _Files(0, 0, 0), list[_Files]()
         self._frames_counted: Counter[str] = Counter()
-        self._lag_updates = 0
+        self._idle_epochs = 0
 
     # The learner's side
 
@@ -75,6 +77,8 @@ class Pacing:
             frames = run.progress.frames.total()
             ahead = fed_by_actors and run.progress.trained_timesteps > self._max_ratio * frames
             blocked = run.ranks.any(ahead or not run.dataset.ready_for_training)
+            if blocked and run.learns and not run.progress.batches:
+                self._explain_idleness(fed_by_actors)
             if not (blocked and fed_by_actors and run.learns) or run.stopper.should_stop():
                 break
             self._waiting = True
@@ -104,6 +108,12 @@ class Pacing:
         if self._run.always_save_latest:
             self._run.write_latest_policy()
 
+    def count_only_later_files(self) -> None:
+        """The restored counters already hold the frames of the files up to their checkpoint."""
+        if (arrivals := self._run.dataset.arrivals) is not None:
+            arrivals.counted_until = self._run.progress.files_counted_until
+            self._frames_counted = arrivals.frames.copy()
+
     def _count_arrivals(self) -> dict[str, float]:
         run, progress = self._run, self._run.progress
         arrivals = run.ranks.from_main(run.dataset.arrivals)
@@ -111,16 +121,32 @@ class Pacing:
             self._frames_counted = arrivals.frames.copy()
             progress.frames.update(new_frames)
             progress.files_counted_until = arrivals.counted_until
-            self._lag_updates = progress.updates - max(0, arrivals.latest_weights_version)
             self._note_contact()
+        if not arrivals.frames:  # a fixed dataset, or no actor yet
+            return {}
+        self._warn_of_silence("No new data has come", "an actor")
+        lag = max(0, progress.updates - max(0, arrivals.latest_weights_version))
         updates_per_epoch = run.train_batches_per_epoch / run.batches_per_update
-        if self._lag_updates > self._max_lag_epochs * updates_per_epoch and not self._warned_of_lag:
-            self._warned_of_lag = True
-            warn(f"Policy lag: new data comes from weights {self._lag_updates} updates old.")
+        if new_frames and lag > self._max_lag_epochs * updates_per_epoch:
+            self._warn_once("lag", f"Policy lag: new data comes from weights {lag} updates old.")
         return {
-            "Policy Lag (updates)": self._lag_updates,
+            "Policy Lag (updates)": lag,
             "Replay Ratio": progress.trained_timesteps / max(1, progress.frames.total()),
         }
+
+    def _explain_idleness(self, fed_by_actors: bool) -> None:
+        run = self._run
+        self._idle_epochs += 1
+        if fed_by_actors and self._idle_epochs == 1:
+            run.console.say(
+                f"Waiting for trajectories to train on in {run.dataset.save_new_trajs_to}"
+            )
+        elif run.collects and self._idle_epochs >= min(_IDLE_EPOCHS_BEFORE_WARNING, run.epochs):
+            self._warn_once(
+                "idle",
+                f"After {self._idle_epochs} epochs there is still too little to train on. If "
+                "episodes never end, set Experiment.traj_save_len; else lower dset_min_size.",
+            )
 
     # An actor's side
 
@@ -129,7 +155,8 @@ class Pacing:
         if status is None:
             return
         run = self._run
-        if self.status is None and run.is_actor:  # a late joiner explores as little as the others
+        if self.status is None and run.is_actor:
+            # A late joiner anneals as if it had collected all the frames so far itself.
             steps = status.frames // run.train_envs.num_envs
             run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
         self.status = status
@@ -181,12 +208,18 @@ class Pacing:
         return time.monotonic() - self._heard_at
 
     def _note_contact(self) -> None:
-        self._heard_at, self._warned_of_silence = time.monotonic(), False
+        self._heard_at = time.monotonic()
+        self._warned_of.discard("silence")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warn(message)
 
     def _warn_of_silence(self, problem: str, other_side: str) -> None:
-        if self._silence > self._stale_seconds and not self._warned_of_silence:
-            self._warned_of_silence = True
-            warn(f"{problem} for {self._silence:.0f} seconds. Is {other_side} running?")
+        if self._silence > self._stale_seconds:
+            question = f"Is {other_side} running?"
+            self._warn_once("silence", f"{problem} for {self._silence:.0f} seconds. {question}")
 
     def _wait(self, problem: str, other_side: str) -> None:
         self._warn_of_silence(problem, other_side)

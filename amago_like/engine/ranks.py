@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import re
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 T = TypeVar("T")
-_LOST_PEER = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
 
 
 def make_accelerator(mixed_precision: str, batches_per_update: int = 1) -> "Accelerator":
@@ -104,9 +102,10 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            if self.count == 1 or isinstance(error, RunError) or not _LOST_PEER.search(str(error)):
+            from_back_end = isinstance(error, dist.DistError) or "/gloo/" in str(error)
+            if self.count == 1 or not from_back_end:
                 raise
             raise RunError(
-                f"Rank {self.rank} lost contact with another rank, which has died or hung. "
-                "Mend the cause and start again with --resume."
+                f"Rank {self.rank} lost contact with another rank, which may have died or hung. "
+                f"Mend the cause and start again with --resume.\n{error}"
             ) from error

@@ -2,12 +2,13 @@
 
 import functools
 import importlib.metadata
+import os
 import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from termcolor import colored
@@ -24,6 +25,34 @@ _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
 
 
+class _Forgiving:
+    """A stream whose reader may go away, as `tee` does at Ctrl-C, without ending the run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:
+        """tqdm clears a bar before a line is printed only if their streams are equal."""
+        return isinstance(other, _Forgiving)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def print_line(text: str, stream: TextIO) -> None:
+    """Above the progress bar, if there is one."""
+    with tqdm.external_write_mode(_Forgiving(sys.stderr)):
+        _Forgiving(stream).write(text + "\n")
+
+
 class Console:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -33,8 +62,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._enabled:
-            tqdm.write(text)
-            sys.stdout.flush()
+            print_line(text, sys.stdout)
 
     @contextmanager
     def showing_progress(self, share_done: Callable[[], float]) -> Iterator[None]:
@@ -44,7 +72,14 @@ class Console:
         self._share_done = share_done
         seconds = 0.25 if sys.stderr.isatty() else 3 * _SECONDS_BETWEEN_LINES
         options = {"mininterval": seconds, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
-        self._bar = tqdm(total=1.0, initial=share_done(), bar_format=_BAR, **options)  # type: ignore[call-overload]
+        self._bar = tqdm(
+            total=1.0,
+            initial=share_done(),
+            bar_format=_BAR,
+            file=_Forgiving(sys.stderr),
+            dynamic_ncols=True,
+            **options,
+        )  # type: ignore[call-overload]
         try:
             yield
         finally:
@@ -73,13 +108,12 @@ class Console:
 
 def describe_run(run: Any, env_summary: str) -> str:
     agent, rows = run.policy, run.batch_size
-    parameters = sum(parameter.numel() for parameter in agent.trainable_params)
     parts = (agent, agent.tstep_encoder, agent.traj_encoder)
     batch = f"{rows} windows" if rows else f"{run.batch_timesteps:,} timesteps"
     lines = {
         "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,
-        "Agent": f"{', '.join(type(p).__name__ for p in parts)}; {parameters:,} parameters; "
+        "Agent": f"{', '.join(type(p).__name__ for p in parts)}; {agent.parameter_count:,} parameters; "
         f"context {run.max_seq_len:,}",
         "Replay": run.dataset.get_description(),
         "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then "

@@ -16,6 +16,7 @@ from amago_like.nets.attention import KVCache
 
 __all__: list[str] = []
 
+_STEPS_WORTH_A_GRAPH = 200
 _WARM_UP_STEPS = 3  # before a CUDA graph is captured, so that lazy allocations are over
 
 
@@ -28,7 +29,7 @@ class Rollouts:
 
     def __init__(self, agent: BaseAgent, device: torch.device, cuda_graphs: bool = False) -> None:
         self._agent, self._device = agent, device
-        self._parameters = sum(parameter.numel() for parameter in agent.trainable_params)
+        self._parameters = agent.parameter_count
         self._trusted = has_only_our_modules(agent)
         self._cuda_graphs = cuda_graphs and device.type == "cuda" and self._trusted
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -47,7 +48,13 @@ class Rollouts:
             hidden_state = agent.init_hidden_state(envs.num_envs, self._device)
         inputs = _Inputs(envs, self._device, private=not self._trusted)
         act: Callable[..., tuple[Tensor, Any]] = agent.get_actions
-        if self._cuda_graphs and isinstance(hidden_state, KVCache | Tensor | None):
+        # Evaluation is made of short runs that end with each episode, and capturing is slow.
+        worth_capturing = envs.writer is not None and timesteps >= _STEPS_WORTH_A_GRAPH
+        if (
+            self._cuda_graphs
+            and worth_capturing
+            and isinstance(hidden_state, KVCache | Tensor | None)
+        ):
             act = _Graphed(act)
         # Tensors made in inference mode can never be trained through, and a user's module might
         # keep one.

@@ -87,6 +87,11 @@ class Progress:
     def next_epoch(self) -> int:
         return self.epoch + self.epoch_finished
 
+    @property
+    def position(self) -> tuple[int, ...]:
+        """Changes whenever there is something new to save."""
+        return self.next_epoch, self.batches, self.frames.total()
+
     def go_to_epoch(self, epoch: int) -> None:
         self.epoch, self.epoch_finished, self.batches_in_epoch = epoch, False, 0
 
@@ -152,6 +157,13 @@ class Interval:
         due, self._periods_seen = periods > self._periods_seen, periods
         return due
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"period": (self.length, self.unit), "periods_seen": self._periods_seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["period"] == (self.length, self.unit):
+            self._periods_seen = state["periods_seen"]
+
 
 class Callback(ABC):
     """Work that is done on every rank after an epoch, once in each interval `every`.
@@ -182,6 +194,7 @@ class Stopper:
         self._progress, self._ranks, self._epochs = progress, ranks, epochs
         self._budget, self._max_seconds = Interval(budget), 60 * (max_minutes or math.inf)
         self._started_at = time.monotonic()
+        self._taking_time = False
         self.request = StopRequest()
         self.reason: str | None = None
 
@@ -199,7 +212,22 @@ class Stopper:
     @property
     def in_a_hurry(self) -> bool:
         """This rank has been told to stop or is out of time, so a rollout should end early."""
-        return bool(self.request) or time.monotonic() - self._started_at > self._max_seconds
+        late = time.monotonic() - self._started_at > self._max_seconds
+        return bool(self.request) or (late and not self._taking_time)
+
+    @contextmanager
+    def taking_time(self) -> Iterator[None]:
+        """For the final evaluation, which only a signal may cut short."""
+        self._taking_time = True
+        try:
+            yield
+        finally:
+            self._taking_time = False
+
+    def notice_late_signal(self) -> None:
+        """One that came after the run had ended for another reason."""
+        mine = self.request.signal.name if self.request.signal else None
+        self.reason = self._REASONS[self._ranks.max(self._REASONS.index(mine))] or self.reason
 
     @property
     def interrupted(self) -> bool:

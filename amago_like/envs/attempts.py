@@ -45,6 +45,7 @@ class AttemptLoop(gym.Env, ABC):
         self.max_episode_steps = max_episode_steps
         self.reset_step = reset_step
         self.attempt = 0
+        self.reset_info: dict[str, Any] = {}  # goes with an attempt's first observation
         self._clear_attempt()
 
     @abstractmethod
@@ -80,11 +81,11 @@ class AttemptLoop(gym.Env, ABC):
         self.attempt = 0
         self.reset_options = options
         self.begin_task()
-        return self._first_observation(), {}
+        return self._first_observation(), dict(self.reset_info)
 
     def step(self, action: Any) -> Step:
         if self._between_attempts:
-            return self._first_observation(), 0.0, False, False, {}
+            return self._first_observation(), 0.0, False, False, dict(self.reset_info)
         observation, reward, terminated, truncated, info = self.step_attempt(action)
         reward = float(reward)
         self.attempt_steps += 1
@@ -102,7 +103,7 @@ class AttemptLoop(gym.Env, ABC):
         if self.reset_step:
             self._between_attempts = True
             return self.observe(observation), reward, False, False, info
-        return self._first_observation(), reward, False, False, info
+        return self._first_observation(), reward, False, False, info | self.reset_info
 
     def _reseed(self, seed: int | None) -> None:
         gym.Env.reset(self, seed=seed)
@@ -170,7 +171,9 @@ class KAttempts(AttemptLoop, gym.Wrapper):
         self.task_seed = int(self._rng.integers(2**31))
 
     def begin_attempt(self) -> Any:
-        observation, _ = self.env.reset(seed=self.task_seed, options=self.reset_options)
+        observation, self.reset_info = self.env.reset(
+            seed=self.task_seed, options=self.reset_options
+        )
         if not self._repeat_noise:
             # Otherwise an agent could learn a bandit's next payouts by heart.
             self.env.np_random = np.random.default_rng(self._rng.integers(2**63))

@@ -100,10 +100,13 @@ class BilevelEpsilonGreedy(ExplorationWrapper):
     def current_eps(self, local_step: np.ndarray) -> np.ndarray:
         """A new (N,) array of each env's epsilon."""
         trained = min(1.0, self.global_step / self.steps_anneal) if self.steps_anneal else 1.0
+        return self.global_multiplier * self.scheduled_eps(trained, local_step)
+
+    def scheduled_eps(self, trained: float, local_step: np.ndarray) -> np.ndarray | float:
         first = self.eps_start_start + trained * (self.eps_start_end - self.eps_start_start)
         last = self.eps_end_start + trained * (self.eps_end_end - self.eps_end_start)
         played = np.minimum(1.0, np.reshape(local_step, -1) / self.rollout_horizon)
-        return self.global_multiplier * (first + played * (last - first))
+        return first + played * (last - first)
 
     def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
         eps = np.reshape(self.current_eps(local_step), -1)
@@ -127,6 +130,9 @@ class EpsilonGreedy(BilevelEpsilonGreedy):
             amago_env, np.inf, eps_start, eps_end, eps_start, eps_end, steps_anneal, randomize_eps
         )
         self.eps_start, self.eps_end = eps_start, eps_end
+
+    def scheduled_eps(self, trained: float, local_step: np.ndarray) -> np.ndarray | float:
+        return self.eps_start + trained * (self.eps_end - self.eps_start)
 
 
 def works_on_whole_batches(wrapper_type: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.vector_adapter import ONLY_RESET
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
+from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX, AMAGOEnv, PolicyActions
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 
@@ -81,6 +81,7 @@ def _adds_nothing(env: Any) -> bool:
     """Whether the env inside can be stepped directly, skipping a `Timestep` per step."""
     methods = ("step", "reset", "inner_step", "inner_reset")
     unchanged = all(getattr(type(env), name, None) is getattr(AMAGOEnv, name) for name in methods)
+    unchanged = unchanged and type(env.env) is PolicyActions
     return unchanged and not env.resets_itself and not vars(env).keys() & methods
 
 
@@ -92,6 +93,10 @@ class EnvGroup:
         try:
             for maker in makers:
                 self.envs.append(maker())
+            if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
+                raise ConfigError(
+                    "An env maker returned the same object twice. It must build a new env at each call."
+                )
         except BaseException:
             self.close()
             raise

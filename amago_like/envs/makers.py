@@ -22,6 +22,8 @@ def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
     """`gymnasium.make`, with the provider imported and a short error for a bad id."""
     module, _, name = env_id.rpartition(":")
     try:
+        if module.startswith("."):
+            raise ImportError("its module must be named in full")
         if module:
             importlib.import_module(module)
         for prefix, package in _PROVIDERS.items():

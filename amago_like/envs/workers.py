@@ -1,5 +1,6 @@
 """Env groups in worker processes: one pipe round trip a step, results in shared memory."""
 
+import math
 import mmap
 import multiprocessing
 import os
@@ -123,13 +124,14 @@ class WorkerProcesses:
 
     def _reply(self, index: int, kind: str) -> Any:
         pipe, process, share = self._pipes[index], self._processes[index], self._shares[index]
-        deadline = time.monotonic() + self._timeouts[kind]
+        slices_left = math.ceil(self._timeouts[kind])
         try:
-            # In slices, since a dead worker's own children can hold its pipe open.
+            # In slices, since a dead worker's own children can hold its pipe open. They are
+            # counted, not timed, so that a job can be suspended for longer than the timeout.
             while not pipe.poll(min(1.0, self._timeouts[kind])):
                 if not process.is_alive():
                     raise EOFError
-                if time.monotonic() > deadline:
+                if (slices_left := slices_left - 1) < 0:
                     raise EnvError(
                         f"The worker with envs {share} gave no answer in {self._timeouts[kind]:g} "
                         f"seconds. If they are that slow, raise "

@@ -55,7 +55,7 @@ class ForwardingWrapper(gym.Env):
             self.env.close()
 
 
-class _PolicyActions(ForwardingWrapper):
+class PolicyActions(ForwardingWrapper):
     """Takes actions in policy form, so `inner_step` overrides can pass theirs straight on."""
 
     def __init__(self, env: Any, batch_size: int | None) -> None:
@@ -105,17 +105,27 @@ class AMAGOEnv(ForwardingWrapper):
             raise ConfigError(
                 f"A batched env must put its masks in the observation '{ACTION_MASK}'."
             )
-        super().__init__(_PolicyActions(env, self._batch_size))
+        super().__init__(PolicyActions(env, self._batch_size))
         self.action_codec = self.env.codec
-        self.observation_codec = ObservationCodec(env.observation_space)
-        self.observation_space = self.observation_codec.space
         self.discrete = isinstance(self.action_space, gym.spaces.Discrete)
         self.multibinary = isinstance(self.action_space, gym.spaces.MultiBinary)
         self.action_size = self.action_codec.size
         self.step_count = np.zeros(self.batched_envs, np.int64)
-        self.is_masked = self.action_codec.is_masked_in(self.observation_codec.space)
         self.action_mask: np.ndarray | None = None
         self._env_name = env_name or getattr(getattr(env, "spec", None), "id", None)
+
+    @property
+    def observation_space(self) -> Any:
+        """A flat Dict. A subclass that changes observations may assign another space."""
+        return self.observation_codec.space
+
+    @observation_space.setter
+    def observation_space(self, space: gym.Space) -> None:
+        self.observation_codec = ObservationCodec(space)
+
+    @property
+    def is_masked(self) -> bool:
+        return self.action_codec.is_masked_in(self.observation_codec.space)
 
     @property
     def env_name(self) -> str:
@@ -162,5 +172,5 @@ class AMAGOEnv(ForwardingWrapper):
         self, observation: Any, action: np.ndarray, reward: np.ndarray, terminal: np.ndarray
     ) -> Timestep:
         obs = self.observation_codec.encode(observation, self._batch_size)
-        self.action_mask = obs[ACTION_MASK] if self.is_masked else None
+        self.action_mask = obs[ACTION_MASK] if ACTION_MASK in obs and self.is_masked else None
         return Timestep(obs, action, reward, self.step_count.copy(), terminal, self.batched_envs)

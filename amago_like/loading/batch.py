@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from amago_like.hindsight import FrozenTraj
-from amago_like.loading.shard import OBS, RL2S, Layout, with_prefix
+from amago_like.loading.shard import OBS, RL2S, Layout, Shard, with_prefix
 from amago_like.nets.packing import MAGIC_PAD_VAL
 from amago_like.settings.checks import checked
 from amago_like.spaces import Arrays
@@ -182,6 +182,13 @@ class Window(NamedTuple):
     length: int
     start_time: int
     terminated: bool
+
+
+def cut_window(shard: Shard, index: int, window: int, mode: str, draw: float) -> Window:
+    first_row, length, start_time, terminated, *_ = shard.entries[index]
+    start, stop = window_bounds(length, window, mode, draw)
+    rows = shard.rows(first_row + start, first_row + stop + 1)
+    return Window(rows, stop - start, start_time + start, terminated and stop == length)
 
 
 def gather_windows(windows: Sequence[Window], layout: Layout) -> Batch:

@@ -29,11 +29,14 @@ class BatchSize:
     rows: int | None
     timesteps: int = 0
 
+    def wants_more(self, rows: int, timesteps: int) -> bool:
+        """However long they are, a few windows are too alike within to make a batch."""
+        return rows < (self.rows or 4) or (self.rows is None and timesteps < self.timesteps)
+
     def fill(self, draw: Callable[[], T], length_of: Callable[[T], int]) -> list[T]:
-        if self.rows is not None:
-            return [draw() for _ in range(self.rows)]
-        windows, total = [], 0
-        while total < self.timesteps:
+        windows: list[T] = []
+        total = 0
+        while self.wants_more(len(windows), total):
             windows.append(draw())
             total += length_of(windows[-1])
         return windows
@@ -112,6 +115,11 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         if not self.configured:
             raise ConfigError(f"Call configure() on {type(self).__name__} before sampling from it.")
         return self.sample_random_trajectory().random_slice(self.max_seq_len, self.padded_sampling)
+
+    def _samples_as(self, cls: type) -> bool:
+        """Whether a shortcut of `cls` still holds: no subclass has changed what a row is."""
+        methods = ("sample_random_trajectory", "__getitem__")
+        return all(getattr(type(self), name) is getattr(cls, name) for name in methods)
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         """The same seed and data give the same batch."""

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import FormatError, RunError
+from amago_like.errors import ConfigError, FormatError, RunError
 from amago_like.files import PathLike, require_writable
 from amago_like.hindsight import FrozenTraj, NoOpRelabeler
-from amago_like.loading.batch import Batch, RLData, Window, gather_windows, window_bounds
+from amago_like.loading.batch import Batch, RLData, Window, cut_window, gather_windows
 from amago_like.loading.dataset import BatchSize, RLDataset
 from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, reading
 from amago_like.loading.shard import OBS, RL2S, Shard
@@ -58,6 +58,10 @@ class DiskTrajDataset(RLDataset):
         self.dset_root = dset_root
         self.dset_max_size, self.dset_min_size = dset_max_size, dset_min_size
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
+        if isinstance(relabeler, type):
+            raise ConfigError(
+                f"DiskTrajDataset.relabeler takes an instance: @{relabeler.__name__}()."
+            )
         self.relabeler = relabeler or NoOpRelabeler()
         self.fifo_path = get_path_to_trajs(dset_root, dset_name, fifo=True)
         self.protected_path = get_path_to_trajs(dset_root, dset_name, fifo=False)
@@ -130,19 +134,12 @@ class DiskTrajDataset(RLDataset):
         return RLData.from_frozen(self.relabeler(FrozenTraj.copy_of(trajectory)))
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
-        customised = type(self.relabeler) is not NoOpRelabeler or any(
-            getattr(type(self), name) is not getattr(DiskTrajDataset, name)
-            for name in ("sample_random_trajectory", "__getitem__")
-        )
-        if customised:
+        if type(self.relabeler) is not NoOpRelabeler or not self._samples_as(DiskTrajDataset):
             return super().sample_batch(size, seed)
         uniform = random.Random(seed).random
 
         def cut(shard: Shard, index: int) -> Window:
-            first_row, length, start_time, terminated, *_ = shard.entries[index]
-            start, stop = window_bounds(length, self.max_seq_len, self.padded_sampling, uniform())
-            rows = shard.rows(first_row + start, first_row + stop + 1)
-            return Window(rows, stop - start, start_time + start, terminated and stop == length)
+            return cut_window(shard, index, self.max_seq_len, self.padded_sampling, uniform())
 
         windows = size.fill(lambda: self._read_any(uniform, cut), lambda window: window.length)
         assert self.store.layout is not None

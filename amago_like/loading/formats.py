@@ -1,5 +1,7 @@
 """Names of trajectory files, and opening one whatever its format."""
 
+import errno
+import os
 import re
 import secrets
 import tokenize
@@ -12,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
-from amago_like.errors import FormatError
+from amago_like.errors import FormatError, RunError
 from amago_like.files import PathLike
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import npz_format, shard_format
@@ -59,9 +61,17 @@ def reading(path: Path | None) -> Iterator[None]:
     """Report any kind of damage as a `FormatError` that names the file."""
     try:
         yield
-    except (FormatError, FileNotFoundError):
+    except FormatError:
+        raise
+    except FileNotFoundError as error:
+        if path is not None and path.exists():  # safetensors says so of any failure to open
+            if not os.access(path, os.R_OK):
+                raise FormatError(f"{path} may not be read by this user.") from error
+            raise RunError(f"Cannot open {path}. Are too many files open?") from error
         raise
     except _DAMAGE as error:
+        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise  # the process is at fault, not the file
         raise FormatError(f"{path} is damaged or not a trajectory file ({error!r}).") from error
 
 
@@ -90,6 +100,8 @@ def load_columns(shard: Shard) -> None:
     with reading(shard.path):
         columns = shard.rows(0, shard.row_count)
     for name, column in columns.items():
+        if name in shard.checksums and zlib.crc32(column.data) != shard.checksums[name]:
+            raise FormatError(f"{shard.path} is damaged: the checksum of '{name}' does not match.")
         if not name.startswith(EXTRAS) and not np.isfinite(column).all():
             raise FormatError(f"{shard.path} has NaN or infinite values in '{name}'.")
     shard.columns = columns

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError, FormatError, import_extra
 from amago_like.files import PathLike
 from amago_like.hindsight import FrozenTraj
-from amago_like.loading.batch import Batch, RLData, Window, gather_windows, window_bounds
+from amago_like.loading.batch import Batch, RLData, Window, cut_window, gather_windows
 from amago_like.loading.dataset import BatchSize, RLDataset
 from amago_like.loading.demonstrations import EpisodeCodec
 from amago_like.loading.formats import read_trajectories
@@ -112,21 +112,13 @@ class MinariDataset(RLDataset):
         return RLData.from_frozen(traj if self.relabeler is None else self.relabeler(traj))
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
-        if self.relabeler is not None or any(
-            getattr(type(self), name) is not getattr(MinariDataset, name)
-            for name in ("sample_random_trajectory", "__getitem__")
-        ):
+        if self.relabeler is not None or not self._samples_as(MinariDataset):
             return super().sample_batch(size, seed)
         rng = random.Random(seed)
 
         def cut() -> Window:
             episode = rng.choice(self._episodes)
-            length, terminated = episode.entries[0].length, episode.entries[0].terminated
-            start, stop = window_bounds(
-                length, self.max_seq_len, self.padded_sampling, rng.random()
-            )
-            rows = episode.rows(start, stop + 1)
-            return Window(rows, stop - start, start, terminated and stop == length)
+            return cut_window(episode, 0, self.max_seq_len, self.padded_sampling, rng.random())
 
         return gather_windows(size.fill(cut, lambda window: window.length), self._layout)
 

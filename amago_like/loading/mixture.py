@@ -187,10 +187,7 @@ class MixtureOfDatasets(RLDataset):
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         """Each member is asked for a batch, since it may have a faster way than row by row."""
-        if any(
-            getattr(type(self), name) is not getattr(MixtureOfDatasets, name)
-            for name in ("sample_random_trajectory", "__getitem__")
-        ):
+        if not self._samples_as(MixtureOfDatasets):
             return super().sample_batch(size, seed)
         parts: list[_Part] = []
         lengths = np.zeros(0, np.int64)

@@ -38,6 +38,7 @@ class Shard:
         columns: None while the rows are only on disk.
         path: None until the rows have been written. Several shards may share a file.
         read: Fetches a range of rows from that file.
+        checksums: The CRC-32 of each whole column, where the file's own format checks none.
     """
 
     entries: list[Entry]
@@ -45,6 +46,7 @@ class Shard:
     columns: Arrays | None = None
     path: Path | None = None
     read: Callable[[int, int], Arrays] | None = field(default=None, repr=False)
+    checksums: dict[str, int] = field(default_factory=dict, repr=False)
 
     @classmethod
     def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
     tensors = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     tensors[_TABLE] = np.array([(*e[1:-1], names[e.env_name]) for e in entries], np.int64)
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), "env_names": json.dumps(list(names))}
+    metadata["crc32"] = json.dumps({name: zlib.crc32(tensors[name].data) for name in parts[0]})
     with atomic_write(path) as file:
         file.write(safetensors.numpy.save(tensors, metadata))
     first_row = 0
@@ -62,7 +64,8 @@ def inspect(path: Path) -> Shard:
             if rows != row:
                 raise FormatError(f"{path}: '{name}' has {rows} rows, but should have {row}.")
             layout[name] = (tuple(row_shape), column[:1].dtype)
-    return Shard(entries, layout, None, path, functools.partial(_read_rows, path, tuple(layout), 0))
+    read = functools.partial(_read_rows, path, tuple(layout), 0)
+    return Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])))
 
 
 def _read_rows(path: Path, names: tuple[str, ...], offset: int, start: int, stop: int) -> Arrays:

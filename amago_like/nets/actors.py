@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 import torch.distributions as D
 from torch import Tensor, nn
 
+from amago_like.errors import ConfigError
 from amago_like.nets.activations import Activation, LogDict
 from amago_like.nets.ff import MLP, Norm, make_norm
-from amago_like.nets.policy_dists import MASKED_LOGIT, Discrete, PolicyOutput, TanhGaussian
+from amago_like.nets.policy_dists import GMM, MASKED_LOGIT, Discrete, PolicyOutput, TanhGaussian
 from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["Actor", "BaseActorHead", "ResidualActor"]
@@ -32,6 +33,9 @@ class BaseActorHead(nn.Module, ABC):
         self.state_dim, self.action_dim, self.discrete = state_dim, action_dim, discrete
         self.gammas, self.num_gammas = gammas, len(gammas)
         self.policy_dist = (discrete_dist_type if discrete else continuous_dist_type)(action_dim)
+        if self.policy_dist.is_discrete != discrete:
+            kind = "discrete" if discrete else "continuous"
+            raise ConfigError(f"{type(self.policy_dist).__name__} cannot be a {kind}_dist_type.")
         self.actions_differentiable = self.policy_dist.actions_differentiable
 
     @abstractmethod
@@ -91,6 +95,7 @@ class Actor(BaseActorHead):
         )
         outputs = self.num_gammas * self.policy_dist.input_dimension
         self.mlp = MLP(state_dim, d_hidden, n_layers, outputs, activation, normalization, dropout_p)
+        zero_output &= not isinstance(self.policy_dist, GMM)  # equal modes would never part
         for parameter in self.mlp.output.parameters() if zero_output else ():
             nn.init.zeros_(parameter)
 

@@ -85,6 +85,8 @@ class FlashAttention(SelfAttention):
         self, causal: bool = True, dropout: Fraction = 0.0, window_size: Sequence[int] = (-1, -1)
     ) -> None:
         super().__init__(causal, dropout)
+        if len(window_size) != 2:
+            raise ConfigError(f"FlashAttention.window_size is {window_size}, but must be a pair.")
         self.window = window_size[0] if window_size[0] >= 0 else None
 
 

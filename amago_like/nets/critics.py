@@ -192,6 +192,7 @@ class NCriticsTwoHot(_EnsembleCritics):
         layer_norm: bool = False,
     ) -> None:
         super().__init__(state_dim, action_dim, discrete, gammas, num_critics)
+        self.has_own_bounds = min_return is not None or max_return is not None
         self.min_return = -1e5 if min_return is None else float(min_return)
         self.max_return = 1e5 if max_return is None else float(max_return)
         if not -math.inf < self.min_return < self.max_return < math.inf or output_bins < 2:

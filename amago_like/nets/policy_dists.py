@@ -79,7 +79,11 @@ class PolicyOutput(ABC):
         """(..., 1); an estimate from one sample where there is no formula."""
         if self.is_discrete:
             return -(dist.probs * dist.logits).sum(-1, keepdim=True)  # type: ignore[attr-defined]
-        return -self.log_prob(dist, self.sample(dist, 1).squeeze(0))
+        log_prob = self.log_prob(dist, self.sample(dist, 1).squeeze(0))
+        if self.actions_differentiable:
+            return -log_prob
+        # The same value, with the score-function gradient that a fixed sample calls for.
+        return -log_prob.detach() * (1 + log_prob - log_prob.detach())
 
 
 def _per_action(dist: D.Distribution, values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from amago_like.nets.packing import MAGIC_PAD_VAL
-from amago_like.settings import NonNegative, Positive, Size, configurable
+from amago_like.settings import NonNegative, Positive, Rate, Size, configurable
 
 __all__ = ["InputNorm", "PopArtLayer"]
 
@@ -64,7 +64,7 @@ class InputNorm(RunningMoments):
     def __init__(
         self,
         dim: Size,
-        beta: Positive = 1e-4,
+        beta: Rate = 1e-4,
         init_nu: Positive = 1.0,
         skip: bool = False,
         centre_only_below: NonNegative = 0.01,
@@ -116,7 +116,7 @@ class PopArtLayer(RunningMoments):
     def __init__(
         self,
         gammas: Size,
-        beta: Positive = 5e-4,
+        beta: Rate = 5e-4,
         init_nu: Positive | Sequence[Positive] = 100.0,
         enabled: bool = True,
         min_sigma: Positive = 0.01,

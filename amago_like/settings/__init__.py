@@ -6,6 +6,7 @@ from amago_like.settings.checks import (
     Fraction,
     NonNegative,
     Positive,
+    Rate,
     Size,
     SizeOrInf,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "Fraction",
     "NonNegative",
     "Positive",
+    "Rate",
     "Size",
     "SizeOrInf",
     "configurable",

@@ -17,6 +17,8 @@ from amago_like.settings.checks import checked, suggestion
 
 __all__ = ["load_config"]
 
+# Endings of the settings that take a class or function, which the library calls for itself.
+_NOT_BUILT = ("_type", "_func")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "gin_configs"
@@ -109,6 +111,8 @@ def _explain(problem: str) -> str:
         near = suggestion(match[1].rpartition(".")[2], short_names)
         hint = " Your own code needs @gin.configurable, and an import line in the config."
         return f"gin knows nothing called '{match[1]}'.{near or hint}"
+    if re.search("No module named 'amago[.']", problem):
+        return f"{problem}. Import amago_like in its place."
     return problem
 
 
@@ -118,9 +122,12 @@ def _check_bound_values() -> None:
     for (_, owner), values in bindings.items():
         for name, value in values.items():
             key = f"{owner.rpartition('.')[2]}.{name}"
+            ours = owner.startswith("amago_like.")
             if repr(value).startswith("%") and value.selector == "gin.macro":
                 if value.config_key not in bindings:
                     raise ConfigError(f"{key} uses the macro {value!r}, which is never defined.")
-            elif owner.startswith("amago_like.") and not re.search("[@%]", repr(value)):
+            elif repr(value).endswith("()") and ours and name.endswith(_NOT_BUILT):
+                raise ConfigError(f"{key} is {value!r}, but must be written without brackets.")
+            elif ours and not re.search("[@%]", repr(value)):
                 parameter = gin_state.parameters_of(owner).get(name)
                 checked(key, value, parameter and parameter.annotation)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -140,4 +141,4 @@ def add_file_reader(reader: Callable[[str], Any], exists: Callable[[str], bool])
 def search_first(*folders: str) -> None:
     """Look for included files in the working directory, then in `folders`, then as before."""
     places = gin_config._LOCATION_PREFIXES
-    places[:] = dict.fromkeys(["", *folders, *places])
+    places[:] = dict.fromkeys([os.getcwd(), *folders, *places])

@@ -101,6 +101,10 @@ class _OneHots(_Choices):
         return stored
 
     def is_masked_in(self, obs_space: spaces.Dict) -> bool:
+        if any(key.startswith(f"{ACTION_MASK}/") for key in obs_space):
+            raise ConfigError(
+                f"Join the parts of '{ACTION_MASK}' with AMAGOEnv.mask_key = '{ACTION_MASK}'."
+            )
         mask_space = obs_space.get(ACTION_MASK)
         if mask_space is not None and mask_space.shape != (self.size,):
             raise ConfigError(

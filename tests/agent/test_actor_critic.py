@@ -51,6 +51,34 @@ def test_losses_equal_those_worked_out_by_hand(terminated, n_step, targets):
     assert total.item() == pytest.approx(actor + 10 * critic)
 
 
+def test_tree_backup_follows_a_stored_action_only_as_far_as_the_policy_would():
+    agent = constant_agent("Agent.popart = False", "Agent.n_step = 2", "Agent.tree_backup = True")
+    agent(two_steps(), log_step=True)
+    # The second action has probability 0.25, advantage 1.25 and target 4; its state's value is 2.
+    first = 2 + 0.5 * (2 + 0.25 * (4 - 1.25 - 2))
+    assert agent.update_info["TD Target"].item() == pytest.approx((first + 4) / 2)
+
+
+def test_scales_from_the_data_make_the_update_blind_to_the_unit_of_reward():
+    def loss(unit):
+        bindings = ["Agent.reward_multiplier = None", "NCritics.dueling = True"]
+        batch = random_batch([2, 5])
+        batch.rews *= unit
+        return make_agent(bindings=bindings)(batch).item()
+
+    assert loss(1e-4) == pytest.approx(loss(1e4), rel=1e-4) and math.isfinite(loss(0))
+
+
+def test_an_override_of_the_state_embedding_shapes_training_too():
+    class Blind(Agent):
+        def get_state_embedding(self, *args, **kwargs):
+            state, hidden_state = super().get_state_embedding(*args, **kwargs)
+            return state.detach(), hidden_state
+
+    grads = gradients(make_agent(agent=Blind), random_batch([2, 5]))[1]
+    assert {name.split(".")[0] for name in grads} == {"actor", "critics"}
+
+
 def test_popart_scales_the_losses_by_the_updated_statistics():
     agent = constant_agent("Agent.offline_coeff = 0", "Agent.entropy_coeff = 0.1")
     agent(two_steps(), log_step=True)
@@ -133,7 +161,8 @@ def test_a_batchs_loss_is_the_mean_over_its_real_steps():
 @pytest.mark.parametrize("agent_type", [Agent, MultiTaskAgent])
 @pytest.mark.parametrize("actions", ACTION_SPACES)
 def test_each_loss_trains_its_own_head_and_the_encoders(agent_type, actions):
-    bindings = ["Agent.online_coeff = 1", "Agent.offline_coeff = 0"]
+    name = agent_type.__name__
+    bindings = [f"{name}.online_coeff = 1", f"{name}.offline_coeff = 0"]
     agent, batch = (
         make_agent(actions, agent=agent_type, bindings=bindings),
         random_batch([5], actions),

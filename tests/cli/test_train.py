@@ -1,10 +1,13 @@
+import argparse
 import json
+import math
 
 import gin
 import pytest
 
-from amago_like import load_config, load_policy
+from amago_like import Experiment, load_config, load_policy
 from amago_like.cli import main
+from amago_like.cli import train as command
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
 from tests.support import TINY, same_weights, summary, train_arguments
@@ -48,6 +51,10 @@ def train(*flags, run_dir="run", **settings):
         (["--env", "tests.probes:Unsupported-v0"], "Sequence is not supported"),
         (["--env", "CartPol-v1", "--bind", "Experiment.env_mode = 'async'"], "CartPol"),
         (["--init-from", "nowhere"], "no saved weights at nowhere"),
+        (["--bind", "Experiment.traj_encoder_type = @GRUTrajEncoder()"], "without brackets"),
+        (["--bind", "DiskTrajDataset.relabeler = @InstructionRelabeler"], "takes an instance"),
+        (["--bind", "Actor.discrete_dist_type = @Beta"], "Beta cannot be a discrete"),
+        (["--bind", "import amago.agent"], "Import amago_like in its place"),
         (["--seed", "-1"], "seed is -1"),
         (["--max-minutes", "soon"], "invalid float value"),
         (["--actors", "2", "--mode", "collect"], "cannot go with"),
@@ -106,6 +113,18 @@ def test_flags_override_configs_and_bind_overrides_flags(capsys):
     result, output = summary("run"), capsys.readouterr()
     assert (result["seed"], result["stopped_by"]) == (2, "target_score")
     assert "4 x CartPole-v1" in output.out and "left" in output.err and "val return" in output.err
+
+
+def test_another_limit_lifts_the_default_number_of_epochs():
+    def epochs(*arguments):
+        gin.clear_config()
+        command.add_arguments(parser := argparse.ArgumentParser())
+        command.configure(parser.parse_args(["--config", "cartpole", *arguments]))
+        return Experiment().epochs
+
+    assert epochs() == 1000
+    assert epochs("--max-minutes=1") == epochs("--bind=Experiment.budget='9 frames'") == math.inf
+    assert epochs("--max-minutes=1", "--bind=Experiment.epochs=3") == 3
 
 
 def test_the_command_line_scores_a_run_that_never_validates():

@@ -5,10 +5,12 @@ import shutil
 import signal
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 from amago_like import Agent, Experiment
+from amago_like.engine import Callback
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.loading import DiskTrajDataset, TrajectoryWriter
 from amago_like.nets.traj_encoders import GRUTrajEncoder
@@ -204,3 +206,68 @@ def test_the_loaders_restore_what_they_promise_and_tell_the_agent(experiment):
     fresh = experiment(init_from=source.folder.path, seed=5)
     assert same_weights(fresh.policy.state_dict(), source.policy.state_dict())
     assert fresh.grad_update_counter == fresh.epoch == 0 and not fresh.optimizer.state
+
+
+def test_a_resume_never_replaces_the_best_policy_with_a_worse_one(experiment):
+    class PeaksAtTheFirstEnd(Experiment):
+        def policy_metrics(self, returns, specials):
+            peak = np.float64(self.grad_update_counter == 12)
+            return {"Average Total Return (Across All Env Names)": peak}
+
+    for epochs in (3, 5):
+        run = experiment(cls=PeaksAtTheFirstEnd, run_name="r", resume=True, epochs=epochs)
+        run.learn()
+    run.load_checkpoint_from_path(run.folder.best)
+    assert run.grad_update_counter == 12
+
+
+def test_a_resume_follows_the_branch_that_was_trained_last(experiment):
+    run = experiment(run_name="r", epochs=5)
+    run.learn()
+    run.load_checkpoint(0)
+    run.epochs = 2
+    run.learn()
+    assert experiment(run_name="r", resume=True).epoch == 2
+    assert len(list(run.folder.states.iterdir())) == 5
+
+
+def test_state_that_could_not_be_loaded_is_refused_when_it_is_saved(experiment):
+    class Hoarder(Callback):
+        __call__ = load_state_dict = print
+
+        def state_dict(self):
+            return {"seen": [np.zeros(1)]}
+
+    with pytest.raises(ConfigError, match="Hoarder holds a ndarray"):
+        experiment(callbacks=[Hoarder()]).save_checkpoint()
+
+
+@pytest.mark.parametrize("phase", ["collect_new_training_data", "evaluate_final"])
+def test_a_signal_in_any_phase_saves_all_frames_and_is_not_swallowed(experiment, phase):
+    def signalled(self):
+        if self.epoch == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return getattr(Experiment, phase)(self)
+
+    run = experiment(cls=type("Signalled", (Experiment,), {phase: signalled}), run_name="r")
+    with pytest.raises(SystemExit):
+        run.learn()
+    assert run.outcome["stopped_by"] == "SIGTERM"
+    assert experiment(run_name="r", resume=True).progress.frames == run.progress.frames
+
+
+def test_a_fault_in_validation_saves_the_run(experiment):
+    class Unlucky(Experiment):
+        def evaluate_val(self):
+            assert self.epoch < 2
+
+    with pytest.raises(AssertionError):
+        experiment(cls=Unlucky, run_name="r", ckpt_interval=100).learn()
+    assert experiment(run_name="r", resume=True).grad_update_counter == 8
+
+
+def test_a_run_resumed_as_a_learner_does_not_count_its_own_frames_again(experiment):
+    experiment(run_name="r").learn()
+    learner = experiment(run_name="r", resume=True, epochs=4, train_timesteps_per_epoch=0)
+    learner.learn()
+    assert learner.outcome["total_frames"] == 300

@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -12,7 +14,17 @@ import torch
 from amago_like import load_policy
 from amago_like.engine.weights import read_weights
 from amago_like.loading import read_trajectories
-from tests.support import ROOT, is_gone, metric_rows, stored, summary, wait_until
+from tests.support import (
+    CHILD_ENVIRONMENT,
+    ROOT,
+    TINY,
+    is_gone,
+    metric_rows,
+    stored,
+    summary,
+    train_arguments,
+    wait_until,
+)
 
 
 def training(run):
@@ -116,3 +128,31 @@ def test_a_short_chaos_run(launch, tmp_path):
         ROOT / "benchmarks/chaos.py", "--kills", 6, "--folder", tmp_path / "chaos"
     ).finish()
     assert "6 kills, every resume worked" in output
+
+
+def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_gone(tmp_path):
+    run = tmp_path / "run"
+    arguments = train_arguments(run, epochs=10**6, ckpt_interval=10**6)
+    command = [sys.executable, "-m", "amago_like", "train", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=CHILD_ENVIRONMENT, **pipes) as child:
+        try:
+            wait_until(training(run))
+            child.stdout.close()
+            child.send_signal(signal.SIGINT)
+            assert child.wait(60) == 130
+        finally:
+            child.kill()
+    assert summary(run)["stopped_by"] == "SIGINT"
+
+
+def test_an_error_in_training_ends_a_script_that_has_loader_workers(launch, tmp_path):
+    program = f"""
+import amago_like
+class Broken(amago_like.Experiment):
+    def compute_loss(self, batch, log_step):
+        raise MemoryError
+amago_like.load_config({str(TINY)!r})
+Broken(dloader_workers=1).learn()
+"""
+    assert "MemoryError" in launch("-c", program).finish(status=1, seconds=60)

@@ -101,6 +101,17 @@ def test_a_learner_warns_of_silence_and_lag_and_counts_each_frame_once(experimen
     deliver()
     with pytest.warns(AmagoWarning) as caught:
         experiment(*bindings, **options, epochs=4).learn()
-    assert "weights 12 updates old" in str(caught[-1].message)
+    assert any("weights 12 updates old" in str(warning.message) for warning in caught)
     facts = read_weights(learner.folder.latest)[1]
     assert (facts["frames"], facts["updates"], facts["finished"]) == (40, 16, True)
+
+
+def test_a_learner_with_old_data_notices_that_its_actors_are_gone(experiment, tmp_path):
+    with TrajectoryWriter(tmp_path / "r" / "buffer" / "fifo") as writer:
+        writer.write([random_trajectory(5, weights_version=0)] * 4)
+    options = {"train_timesteps_per_epoch": 0, "run_name": "r"}
+    learner = experiment("Pacing.stale_seconds = 0.001", **options)
+    with pytest.warns(AmagoWarning, match="Is an actor running"):
+        learner.learn()
+    lag = "dataset/Policy Lag (updates)"
+    assert [row[lag] for row in metric_rows(learner.folder.path, lag)] == [0, 4, 8]

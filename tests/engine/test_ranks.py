@@ -7,12 +7,14 @@ from tests.engine import rank_script
 from tests.support import (
     ROOT,
     free_port,
+    is_gone,
     metric_rows,
     rank_environment,
     same_weights,
     stored,
     summary,
     train_arguments,
+    wait_until,
 )
 
 RATE = "train-update/Learning Rate"
@@ -90,3 +92,17 @@ def test_a_dead_rank_ends_the_run_with_a_message(train, tmp_path):
     other.process.kill()
     output = main.finish(status=1, seconds=60)
     assert "lost contact with another rank" in output and "Traceback" not in output
+
+
+def test_ranks_save_and_stop_when_their_launcher_is_killed(launch, tmp_path):
+    run = tmp_path / "run"
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    arguments = train_arguments(run, epochs=10**6, max_minutes=2)
+    child = launch(
+        *launcher, f"--master_port={free_port()}", ROOT / "examples/train.py", *arguments
+    )
+    child.wait_for(lambda: metric_rows(run, RATE))
+    ranks = child.descendants()
+    child.process.kill()
+    wait_until(lambda: all(map(is_gone, ranks)), 60)
+    assert summary(run)["stopped_by"] == "SIGTERM"

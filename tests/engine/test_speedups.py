@@ -68,7 +68,11 @@ def test_recall_is_learned_and_resumed_on_a_gpu(experiment, encoder, setting):
 @pytest.mark.parametrize("encoder", ["ff", "rnn", "transformer"])
 def test_cuda_graphs_take_the_same_actions(experiment, encoder):
     def episodes(graphs):
-        options = {"traj_encoder_type": get_traj_encoder_cls(encoder), "sample_actions": False}
+        options = {
+            "traj_encoder_type": get_traj_encoder_cls(encoder),
+            "sample_actions": False,
+            "train_timesteps_per_epoch": 200,
+        }
         run = experiment(f"Speedups.cuda_graphs = {graphs}", **options)
         run.collect_new_training_data()
         return list(map(fingerprint, stored(run.folder.path)))

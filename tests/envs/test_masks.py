@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from amago_like import ExplorationWrapper
-from amago_like.envs import AMAGOEnv
+from amago_like import ExplorationWrapper, load_policy
+from amago_like.envs import AMAGOEnv, KAttempts
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.spaces import action_codec
 from tests.probes import Noise
@@ -56,3 +56,17 @@ def test_masks_that_cannot_work_are_refused():
         AMAGOEnv(Noise(), mask_key="legal").reset()
     with pytest.raises(ConfigError, match=r"needs \(3,\)"):
         AMAGOEnv(Noise(spaces.Dict(action_mask=spaces.MultiBinary(4))))
+
+
+def test_masks_in_info_pass_through_attempts_and_reach_a_saved_policy(experiment):
+    def make():
+        return KAttempts(gym.make(TAXI, max_episode_steps=3), k_episodes=2)
+
+    run = experiment("AMAGOEnv.mask_key = 'action_mask'", make_train_env=make, epochs=1)
+    run.learn()
+    taxi = gym.make(TAXI).unwrapped
+    for trajectory in stored(run.folder.path):
+        expected = [taxi.action_mask(state) for state in trajectory.obs["observation"]]
+        assert (trajectory.obs["action_mask"] == expected).all()
+    policy, observation = load_policy(run.folder.path), make().reset()[0]
+    assert [policy.act(observation, action_mask=mask) for mask in np.eye(6)] == list(range(6))

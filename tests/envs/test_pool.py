@@ -212,3 +212,31 @@ def test_an_env_can_be_recorded_by_hand(tmp_path):
         assert env.current_timestep[1].tolist() == [[1, 0, 1, 0]]
         assert len(list(tmp_path.glob("Counter_*.npz"))) == 2 * (index + 1)
     assert_whole_counter_episode(read_trajectories(tmp_path)[0])
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_one_env_object_cannot_serve_several_rows(experiment, mode):
+    shared = Counter()
+    with pytest.raises(ConfigError, match="same object twice"):
+        experiment("WorkerProcesses.workers = 1", make_train_env=lambda: shared, env_mode=mode)
+
+
+def test_a_subclass_may_rewrap_its_env_or_change_its_observations(experiment):
+    class Shortened(AMAGOEnv):
+        def __init__(self):
+            super().__init__(Counter((9,)))
+            self.env = gym.wrappers.TimeLimit(self.env, 2)
+
+    class WithGoal(AMAGOEnv):
+        def __init__(self):
+            super().__init__(Counter())
+            self.observation_space = gym.spaces.Dict(goal=gym.spaces.Discrete(9))
+
+        def inner_reset(self, seed=None, options=None):
+            return {"goal": 7}, self.env.reset()[1]
+
+        def inner_step(self, action):
+            return {"goal": 7}, *self.env.step(action)[1:]
+
+    assert {len(trajectory) for trajectory in collect(experiment, Shortened)[1]} == {2}
+    assert collect(experiment, WithGoal)[1][0].obs["goal"].tolist() == [7] * 4

@@ -17,6 +17,11 @@ def test_window_starts_cover_their_range(mode, starts):
     assert window_bounds(4, 4, mode, 0.9) == (0, 4)
 
 
+def test_clamped_windows_are_full_and_see_the_ends_more_often():
+    starts = [window_bounds(10, 4, "clamped", (draw + 0.5) / 10) for draw in range(10)]
+    assert starts == [(start, start + 4) for start in (0, 0, 0, 1, 2, 3, 4, 5, 6, 6)]
+
+
 def test_padding_is_on_the_right_and_marks_the_lengths():
     batch = random_batch([2, 5])
     assert batch.rl2s.shape == (2, 6, 4) and batch.actions.shape == (2, 5, 3)

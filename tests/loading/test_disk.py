@@ -182,3 +182,11 @@ def test_batch_k_follows_from_the_seed_with_or_without_workers(tmp_path, relabel
     assert len({tuple(batch) for batch in two_passes}) == 6
     assert episodes(0, range(3), workers=2) == two_passes != episodes(1, range(3))
     assert episodes(0, range(2, 4)) == two_passes[2:]
+
+
+def test_long_trajectories_can_be_weighted_by_their_windows(tmp_path):
+    data = dataset(tmp_path, weight_by_length=True)
+    data.open_writer("traj", True).write([numbered(0, 2), numbered(1, 8), numbered(2, 48)])
+    shares = data.sample_batch(BatchSize(4000), 0).obs["x"][:, 0, 0].bincount() / 4000
+    assert shares.tolist() == pytest.approx([1 / 8, 1 / 8, 6 / 8], abs=0.02)
+    assert len(data.sample_batch(BatchSize(None, 1), 0).lengths) == 4

@@ -117,3 +117,10 @@ def test_damage_anywhere_in_a_file_gives_a_format_error_or_a_trajectory(tmp_path
         except FormatError:
             refused += 1
     assert refused > 100
+
+
+def test_rows_zeroed_by_a_power_cut_are_noticed(tmp_path):
+    (path,) = write(tmp_path, [random_trajectory(50)], "traj")
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    with pytest.raises(FormatError, match="checksum"):
+        read_trajectories(path)

@@ -5,7 +5,13 @@ import torch
 
 from amago_like.errors import ConfigError
 from amago_like.nets import policy_dists as dists
-from amago_like.nets.actor_critic import BaseCriticHead, NCritics, NCriticsTwoHot, PopArtLayer
+from amago_like.nets.actor_critic import (
+    Actor,
+    BaseCriticHead,
+    NCritics,
+    NCriticsTwoHot,
+    PopArtLayer,
+)
 from amago_like.nets.ff import MLP, Normalization, SigmaReparam
 from amago_like.nets.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb, rotate
 from amago_like.nets.utils import InputNorm, symexp, symlog
@@ -166,3 +172,13 @@ def test_bins_start_at_the_given_value(label_type):
     critics = NCriticsTwoHot(5, 3, True, GAMMAS, label_type=label_type, init_value=-123)
     values = critics.bin_dist_to_raw_vals(critics(torch.randn(1, 2, 5), torch.rand(1, 1, 2, 2, 3)))
     torch.testing.assert_close(values, torch.full_like(values, -123), rtol=0.01, atol=0)
+
+
+def test_a_mixtures_entropy_has_the_right_gradient_and_its_modes_start_apart():
+    family, vec = dists.GMM(1, gmm_modes=1), torch.tensor([0.0, -3, 0], requires_grad=True)
+    family.entropy(family(vec.expand(200_000, 3))).mean().backward()
+    # For a narrow Gaussian the entropy is ln(std) plus a constant.
+    assert vec.grad[1].item() == pytest.approx(0.974, abs=0.05)
+    assert Actor(
+        4, 1, False, GAMMAS, continuous_dist_type=dists.GMM, zero_output=True
+    ).mlp.output.weight.any()
