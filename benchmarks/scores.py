@@ -43,7 +43,8 @@ ABLATIONS = {
     "no rotary positions": ["TformerTrajEncoder.pos_emb = 'fixed'"],
     "no sinusoidal positions": ["TformerTrajEncoder.pos_emb = 'rope'"],
     "rewards times 10, not scaled from data": ["Agent.reward_multiplier = 10"],
-    "one-step targets, tau 0.003": ["Agent.n_step = 1", "Agent.tau = 0.003"],
+    "slow targets: tau 0.003": ["Agent.tau = 0.003"],
+    "no dueling critic": ["NCritics.dueling = False"],
     "no entropy bonus": ["Agent.entropy_coeff = 0"],
     "AMAGO's heads: 4 critics, width 256": [
         *("Agent.num_critics = 4", "NCritics.d_hidden = 256", "NCritics.n_layers = 2"),
@@ -77,7 +78,7 @@ def targets() -> list[Run]:
 
 
 def popgym() -> list[Run]:
-    flags = ("--seed=0", "--bind=Experiment.budget = '5 minutes'", "--bind=Experiment.epochs = 1e9")
+    flags = ("--seed=0", "--bind=Experiment.budget = '5 minutes'")
     flags += ("--bind=Experiment.val_interval = '10 seconds'",)
     return [
         Run(f"{task}Easy", "seed 0", (*_popgym(f"{task}Easy"), *flags)) for task in POPGYM_TASKS

@@ -232,7 +232,8 @@ class MaskedRecall(gym.Env):
 )
 @pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
 def test_recall_is_learned_without_ever_taking_a_masked_action(experiment, make, agent):
-    assert score(experiment, "Agent.gamma = 0.5", env=make, encoder="rnn", agent=agent) >= 0.95
+    options = {"env": make, "encoder": "rnn", "agent": agent, "epochs": 60}
+    assert score(experiment, "Agent.gamma = 0.5", **options) >= 0.95
 
 
 def test_a_masked_action_never_enters_a_target(experiment):

@@ -65,8 +65,6 @@ class Agent(BaseAgent):
         n_step: Rewards summed before bootstrapping.
         pass_obs_keys_to_actor: These reach the actor head directly.
         entropy_coeff: Weight of a bonus for the policy's entropy.
-        tree_backup: Correct n-step targets for stored actions that the policy would not take
-            (Precup et al., 2000).
     """
 
     gammas: Tensor
@@ -99,7 +97,6 @@ class Agent(BaseAgent):
         critic_type: type[BaseCriticHead] = NCritics,
         pass_obs_keys_to_actor: Sequence[str] | None = None,
         entropy_coeff: NonNegative = 0.0,
-        tree_backup: bool = False,
     ) -> None:
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
@@ -108,7 +105,6 @@ class Agent(BaseAgent):
         self.online_coeff, self.offline_coeff = online_coeff, offline_coeff
         self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
         self.reward_multiplier, self.tau, self.n_step = reward_multiplier, tau, n_step
-        self.tree_backup = tree_backup
         self.fake_filter, self.fbc_filter_func = fake_filter, fbc_filter_func
         self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
         self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
@@ -202,12 +198,12 @@ class Agent(BaseAgent):
         if self.uses_critics:
             output, policy_values = self._judge(states, taken, policy, log)
             with torch.no_grad():
-                advantages = (self._values(output) - policy_values).mean(2)
                 values = self._target_values(states.detach(), policy, for_actor)
-                targets = self._targets(steps, values, log_probs, advantages)
+                targets = self._targets(steps, values)
                 if self.training:
                     self.popart.update_stats(targets, steps.acted)
                 if self.offline_coeff and not self.fake_filter:
+                    advantages = (self._values(output) - policy_values).mean(2)
                     weights = self.fbc_filter_func(advantages).float()
             critic_loss = self._critic_loss(output, targets.unsqueeze(2))
             if self.online_coeff:
@@ -275,18 +271,13 @@ class Agent(BaseAgent):
         subset = values.gather(2, torch.randint(self.num_critics, shape, device=values.device))
         return self._in_returns(subset.amin(2) if self.online_coeff else subset.mean(2))
 
-    def _targets(
-        self, steps: Steps, values: Tensor, log_probs: Tensor, advantages: Tensor
-    ) -> Tensor:
+    def _targets(self, steps: Steps, values: Tensor) -> Tensor:
         """(1, T, G, 1) in return units, shared by all critics."""
         if self.reward_multiplier is None:
             rewards = self.reward_scale(steps.rewards, steps.acted)
         else:
             rewards = self.reward_multiplier * steps.rewards
-        tree = None
-        if self.tree_backup:  # a density above 1 counts as certainty
-            tree = log_probs.clamp(max=0).exp(), self._in_returns(advantages)
-        return steps.targets(rewards, values, self.gammas, self.n_step, tree)
+        return steps.targets(rewards, values, self.gammas, self.n_step)
 
     # How a critic's output is read. `MultiTaskAgent` differs in these alone.
     _expects_bins = False

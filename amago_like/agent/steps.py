@@ -44,25 +44,14 @@ class Steps:
         self.rewards, self.dones = packed[:, :, 0, None, None], packed[:, :, 1, None, None]
         self.actions = packed[:, :, 2:]
 
-    def targets(
-        self,
-        rewards: Tensor,
-        values: Tensor,
-        gammas: Tensor,
-        n_step: int,
-        tree: tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor:
+    def targets(self, rewards: Tensor, values: Tensor, gammas: Tensor, n_step: int) -> Tensor:
         """n-step returns (1, T, G, 1), bootstrapped early where a window ends.
 
-        `values` (1, T, G, 1) are those of each timestep's own state. `tree` holds the stored
-        actions' probabilities and advantages, in that shape: then each later step counts only as
-        far as the policy would take its action.
+        `values` (1, T, G, 1) are those of each timestep's own state.
         """
         discounts = gammas[:, None] * (1 - self.dones)
         targets = torch.addcmul(rewards, discounts, values.roll(-1, dims=1))
         for _ in range(n_step - 1):
-            if tree is not None:
-                targets = torch.lerp(values, targets - tree[1], tree[0])
             onward = torch.where(self.acted, targets, values)
             targets = torch.addcmul(rewards, discounts, onward.roll(-1, dims=1))
         return targets

@@ -113,8 +113,8 @@ def describe_run(run: Any, env_summary: str) -> str:
     lines = {
         "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,
-        "Agent": f"{', '.join(type(p).__name__ for p in parts)}; {agent.parameter_count:,} parameters; "
-        f"context {run.max_seq_len:,}",
+        "Agent": f"{', '.join(type(p).__name__ for p in parts)}; "
+        f"{agent.parameter_count:,} parameters; context {run.max_seq_len:,}",
         "Replay": run.dataset.get_description(),
         "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then "
         f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}",

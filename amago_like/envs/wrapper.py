@@ -122,10 +122,7 @@ class AMAGOEnv(ForwardingWrapper):
     @observation_space.setter
     def observation_space(self, space: gym.Space) -> None:
         self.observation_codec = ObservationCodec(space)
-
-    @property
-    def is_masked(self) -> bool:
-        return self.action_codec.is_masked_in(self.observation_codec.space)
+        self.is_masked = action_codec(self.action_space).is_masked_in(self.observation_codec.space)
 
     @property
     def env_name(self) -> str:
@@ -172,5 +169,5 @@ class AMAGOEnv(ForwardingWrapper):
         self, observation: Any, action: np.ndarray, reward: np.ndarray, terminal: np.ndarray
     ) -> Timestep:
         obs = self.observation_codec.encode(observation, self._batch_size)
-        self.action_mask = obs[ACTION_MASK] if ACTION_MASK in obs and self.is_masked else None
+        self.action_mask = obs[ACTION_MASK] if self.is_masked else None
         return Timestep(obs, action, reward, self.step_count.copy(), terminal, self.batched_envs)

@@ -51,14 +51,6 @@ def test_losses_equal_those_worked_out_by_hand(terminated, n_step, targets):
     assert total.item() == pytest.approx(actor + 10 * critic)
 
 
-def test_tree_backup_follows_a_stored_action_only_as_far_as_the_policy_would():
-    agent = constant_agent("Agent.popart = False", "Agent.n_step = 2", "Agent.tree_backup = True")
-    agent(two_steps(), log_step=True)
-    # The second action has probability 0.25, advantage 1.25 and target 4; its state's value is 2.
-    first = 2 + 0.5 * (2 + 0.25 * (4 - 1.25 - 2))
-    assert agent.update_info["TD Target"].item() == pytest.approx((first + 4) / 2)
-
-
 def test_scales_from_the_data_make_the_update_blind_to_the_unit_of_reward():
     def loss(unit):
         bindings = ["Agent.reward_multiplier = None", "NCritics.dueling = True"]
