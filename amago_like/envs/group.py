@@ -95,7 +95,7 @@ class EnvGroup:
                 self.envs.append(maker())
             if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
                 raise ConfigError(
-                    "An env maker returned the same object twice. It must build a new env each time."
+                    "An env maker returned the same object twice. It must build a new one."
                 )
         except BaseException:
             self.close()
