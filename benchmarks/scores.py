@@ -4,6 +4,7 @@
     python benchmarks/scores.py popgym       five minutes on each POPGym Easy task
     python benchmarks/scores.py ablations    the recipe with one part taken out
     python benchmarks/scores.py controls     no memory, two ranks, and two actors
+    python benchmarks/scores.py signature    AMAGO's demonstrations, each beside a control
 
 Runs that have already finished in --folder are not repeated.
 """
@@ -51,6 +52,16 @@ ABLATIONS = {
         *("Actor.d_hidden = 256", "Actor.n_layers = 2"),
     ],
 }
+NO_MEMORY = "Experiment.traj_encoder_type = @FFTrajEncoder"
+SIGNATURE_CONTROLS = {
+    "meta_frozen_lake": [NO_MEMORY],
+    "tmaze": [NO_MEMORY],
+    "key_to_door": [NO_MEMORY],
+    "mazerunner": ["InstructionRelabeler.strategy = 'none'"],
+    "multitask": ["Experiment.agent_type = @Agent"],
+    "minigrid_memory": [NO_MEMORY],
+    "offline_minari": ["Agent.fake_filter = True", "Agent.online_coeff = 0"],
+}
 
 
 @dataclass(frozen=True)
@@ -97,11 +108,21 @@ def ablations() -> list[Run]:
 
 def controls() -> list[Run]:
     flags = ("--config=popgym_repeat_previous", "--target-score=0.95", "--seed=0")
-    no_memory = ("--bind=Experiment.traj_encoder_type = @FFTrajEncoder", "--max-minutes=0.5")
+    no_memory = (f"--bind={NO_MEMORY}", "--max-minutes=0.5")
     return [
         Run("feed-forward encoder", "seed 0", (*flags, *no_memory)),
         Run("two ranks", "seed 0", (*flags, "--max-minutes=3"), TWO_RANKS),
         Run("one learner, two actors", "seed 0", (*flags, "--max-minutes=3", "--actors=2")),
+    ]
+
+
+def signature() -> list[Run]:
+    return [
+        Run(
+            config, column, (f"--config={config}", f"--seed={seed}", *(f"--bind={s}" for s in more))
+        )
+        for config, control in SIGNATURE_CONTROLS.items()
+        for column, seed, more in [("seed 0", 0, []), ("seed 1", 1, []), ("control", 0, control)]
     ]
 
 
@@ -118,7 +139,12 @@ def train(run: Run, folder: Path) -> dict[str, Any]:
     kept = ("score", "seconds", "total_frames", "gradient_steps", "stopped_by", "world_size")
     result = {"row": run.row, "column": run.column, **{key: summary[key] for key in kept}}
     print(result, flush=True)
-    return result | {"flags": run.flags, "seconds_and_validation_return": curve}
+    final = {key: value for key, value in summary["final_evaluation"].items() if "Average" in key}
+    return result | {
+        "flags": run.flags,
+        "final_evaluation": final,
+        "seconds_and_validation_return": curve,
+    }
 
 
 def table(results: list[dict[str, Any]]) -> str:
@@ -151,25 +177,29 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (targets, popgym, ablations, controls)}
+    suites = {suite.__name__: suite for suite in (targets, popgym, ablations, controls, signature)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
+    parser.add_argument("--only", default="", help="train the runs so named, and save no results")
     flags = parser.parse_args()
+    runs = [run for run in suites[flags.suite]() if flags.only in f"{run.row} {run.column}"]
     if flags.jobs > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
     with ThreadPoolExecutor(flags.jobs) as pool:
         folder = flags.folder / flags.suite
-        results = list(pool.map(lambda run: train(run, folder), suites[flags.suite]()))
+        results = list(pool.map(lambda run: train(run, folder), runs))
+    print(table(results))
+    if flags.only:
+        return
     (HERE / "results").mkdir(exist_ok=True)
     lines = "".join(json.dumps(result) + "\n" for result in results)
     (HERE / "results" / f"{flags.suite}.jsonl").write_text(lines)
-    if flags.suite in ("targets", "popgym"):
+    if flags.suite in ("targets", "popgym", "signature"):
         plot(results, HERE / "results" / f"{flags.suite}.png")
-    print(table(results))
 
 
 if __name__ == "__main__":

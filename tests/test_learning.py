@@ -119,6 +119,7 @@ def test_the_feed_forward_encoder_learns_what_needs_no_memory(experiment):
             ],
         ),
         ("multitask", None, []),
+        ("multitask", None, ["NCriticsTwoHot.head_per_action = True"]),
         ("multitask", BOX, ["NCriticsTwoHot.label_type = 'hlgauss'"]),
     ],
     ids=str,

@@ -11,6 +11,7 @@ import gin
 
 from amago_like.cli.supervisor import ActorGroup
 from amago_like.cli_utils import make_experiment_collect_only
+from amago_like.engine.reporting import describe_scores
 from amago_like.engine.run_folder import RunFolder
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
@@ -124,6 +125,8 @@ def _report(experiment: Experiment) -> None:
         return
     outcome = experiment.outcome
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    if chart := describe_scores(outcome["final_evaluation"]):
+        experiment.console.say(f"Averages over the final evaluation:\n{chart}")
     experiment.console.say(
         f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "
         f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "

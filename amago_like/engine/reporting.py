@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import os
 import platform
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ __all__: list[str] = []
 
 SUMMARY_VERSION = 1
 _SECONDS_BETWEEN_LINES = 10.0
+_MAX_SCORE_LINES, _SHARE_WIDTH = 20, 40
 _BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
 
 
@@ -121,6 +123,28 @@ def describe_run(run: Any, env_summary: str) -> str:
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {run.mixed_precision}",
     }
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
+
+
+def describe_scores(metrics: dict[str, float]) -> str:
+    """An evaluation's averages other than the score, such as success by attempt, as a chart."""
+    shown = {
+        key.removeprefix("Average "): value
+        for key, value in metrics.items()
+        if key.startswith("Average ") and key != OVERALL_RETURN
+    }
+    returns = [key for key in shown if key.startswith("Total Return in ")]
+    if len(returns) == 1:  # one env: its return is the score, and its name adds nothing
+        del shown[returns[0]]
+        suffix = returns[0].removeprefix("Total Return")
+        shown = {key.removesuffix(suffix): value for key, value in shown.items()}
+    names = sorted(shown, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name))
+    width, lines = max(map(len, names), default=0), []
+    for name in names[:_MAX_SCORE_LINES]:
+        bar = "#" * round(_SHARE_WIDTH * shown[name]) if 0 <= shown[name] <= 1 else ""
+        lines.append(f"  {name:<{width}} {shown[name]:8.2f} {bar}".rstrip())
+    if len(names) > _MAX_SCORE_LINES:
+        lines.append(f"  and {len(names) - _MAX_SCORE_LINES} more in summary.json")
+    return "\n".join(lines)
 
 
 def time_metrics(run: Any) -> dict[str, float]:

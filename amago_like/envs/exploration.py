@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from amago_like.envs.wrapper import ForwardingWrapper
+from amago_like.errors import ConfigError
 from amago_like.registry import register_exploration
-from amago_like.settings import CountOrInf, NonNegative, SizeOrInf, configurable
+from amago_like.settings import Count, CountOrInf, NonNegative, Size, SizeOrInf, configurable
 
-__all__ = ["BilevelEpsilonGreedy", "EpsilonGreedy", "ExplorationWrapper"]
+__all__ = ["BilevelEpsilonGreedy", "EpsilonGreedy", "ExplorationWrapper", "QuietEpsilonGreedy"]
 
 
 class ExplorationWrapper(ForwardingWrapper, ABC):
@@ -135,6 +136,37 @@ class EpsilonGreedy(BilevelEpsilonGreedy):
         return self.eps_start + trained * (self.eps_end - self.eps_start)
 
 
+@register_exploration("quiet")
+@configurable("envs.exploration")
+class QuietEpsilonGreedy(EpsilonGreedy):
+    """Spares a stretch of each episode where any mistake is fatal, such as a long corridor.
+
+    Epsilon itself follows the gin bindings of `EpsilonGreedy`.
+
+    Args:
+        quiet_from, quiet_until: The stretch's first step, and the first one after it.
+        quiet_mistakes: Random actions in the whole stretch, on average, when epsilon is 1.
+    """
+
+    def __init__(
+        self,
+        amago_env: Any,
+        quiet_from: Count,
+        quiet_until: Size,
+        quiet_mistakes: NonNegative = 0.5,
+    ) -> None:
+        if quiet_until <= quiet_from:
+            raise ConfigError("QuietEpsilonGreedy.quiet_until must be above quiet_from.")
+        super().__init__(amago_env)
+        self.quiet_from, self.quiet_until = quiet_from, quiet_until
+        self._quiet_factor = min(1.0, quiet_mistakes / (quiet_until - quiet_from))
+
+    def current_eps(self, local_step: np.ndarray) -> np.ndarray:
+        steps = np.reshape(local_step, -1)
+        quiet = (self.quiet_from <= steps) & (steps < self.quiet_until)
+        return super().current_eps(local_step) * np.where(quiet, self._quiet_factor, 1)
+
+
 def works_on_whole_batches(wrapper_type: Any) -> bool:
     """Subclasses may treat `local_step` as a scalar, so they get an instance per env."""
-    return wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy)
+    return wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy, QuietEpsilonGreedy)

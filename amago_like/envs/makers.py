@@ -51,12 +51,12 @@ def one_maker_each(
     makers: EnvMaker | Sequence[EnvMaker], count: int, setting: str
 ) -> list[Callable[[], Any]]:
     if isinstance(makers, str) or callable(makers):
-        makers = [makers] * count
+        makers = [makers]
     if not isinstance(makers, Sequence):
         raise ConfigError(f"{setting} must be an env id or a function that makes an env.")
-    if len(makers) != count:
+    if not makers or count % len(makers):
         raise ConfigError(
-            f"{setting} lists {len(makers)} makers for {count} envs. Give one for each of "
-            "parallel_actors, or a single one in already_vectorized mode."
+            f"{setting} lists {len(makers)} makers for {count} envs. Make parallel_actors a "
+            "multiple of that, or give a single maker in already_vectorized mode."
         )
-    return [functools.partial(build_env, maker) for maker in makers]
+    return [functools.partial(build_env, maker) for maker in makers] * (count // len(makers))

@@ -167,6 +167,8 @@ class NCriticsTwoHot(_EnsembleCritics):
         label_type: Two-hot labels (Hafner et al., 2023), or a Gaussian of `sigma` bin widths
             (Farebrother et al., 2024).
         init_value: The prediction before training.
+        head_per_action: Give each discrete action its own logits, in place of reading the action
+            as an input. With few actions this learns much sooner.
     """
 
     centres: Tensor
@@ -190,6 +192,7 @@ class NCriticsTwoHot(_EnsembleCritics):
         sigma: Positive = 0.75,
         init_value: float | None = None,
         layer_norm: bool = False,
+        head_per_action: bool = False,
     ) -> None:
         super().__init__(state_dim, action_dim, discrete, gammas, num_critics)
         self.has_own_bounds = min_return is not None or max_return is not None
@@ -201,7 +204,10 @@ class NCriticsTwoHot(_EnsembleCritics):
         ends = self._compress(torch.tensor([self.min_return, self.max_return])).tolist()
         self.register_buffer("centres", torch.linspace(ends[0], ends[1], output_bins), False)
         self._bin_width = (ends[1] - ends[0]) / (output_bins - 1)
-        sizes = (num_critics, state_dim, 1 + action_dim, d_hidden, n_layers, output_bins)
+        self.head_per_action = head_per_action and discrete
+        self._heads = self.num_gammas * action_dim if self.head_per_action else 1
+        extras = 0 if self.head_per_action else 1 + action_dim
+        sizes = (num_critics, state_dim, extras, d_hidden, n_layers, self._heads * output_bins)
         self.net = EnsembleMLP(*sizes, activation, dropout_p, layer_norm)
         if init_value is not None:
             self._start_at(init_value)
@@ -212,7 +218,16 @@ class NCriticsTwoHot(_EnsembleCritics):
             raise ConfigError(f"NCriticsTwoHot.init_value {value} is outside the return bounds.")
         labels = self.raw_vals_to_labels(torch.tensor([float(value)]))
         self.net.weights[-1].zero_()
-        self.net.biases[-1].copy_((labels + 1e-6).log())
+        self.net.biases[-1].copy_((labels + 1e-6).log().repeat(self._heads))
+
+    def critic_network_forward(
+        self, state: Tensor, action: Tensor, log_dict: LogDict = None
+    ) -> Tensor:
+        if not self.head_per_action:
+            return super().critic_network_forward(state, action, log_dict)
+        outputs = self.net(self.net.project(state.flatten(0, 1)))
+        table = outputs.view(self.num_critics, *action.shape[1:], -1)
+        return torch.einsum("cblgan,kblga->kblcgn", table, action.to(table.dtype))
 
     def _compress(self, returns: Tensor) -> Tensor:
         return symlog(returns) if self.use_symlog else returns

@@ -153,8 +153,15 @@ def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tm
     assert json.loads(path.read_text())["score"] == 3
 
 
-@pytest.mark.parametrize("name", shipped_names())
-def test_every_shipped_config_runs(name):
+NEED_EXTRAS = ("minigrid_memory", "offline_minari")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.extras] * (n in NEED_EXTRAS)) for n in shipped_names()],
+)
+def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
     brief += [
         "train_timesteps_per_epoch = 260",
@@ -162,6 +169,7 @@ def test_every_shipped_config_runs(name):
         "val_timesteps_per_epoch = 0",
     ]
     flags = ["--config", name, "--run-dir", "run", *(f"--bind=Experiment.{line}" for line in brief)]
+    flags += ["--bind=pendulum_dataset.episodes = 5"]
     flags += ["--env", "CartPole-v1"] * (name in ("amago", "gpu", "popgym"))
     assert main(["train", *flags]) == 0
     assert summary("run")["gradient_steps"] == 2

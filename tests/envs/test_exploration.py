@@ -5,7 +5,8 @@ from gymnasium.vector import SyncVectorEnv
 
 from amago_like import ExplorationWrapper
 from amago_like.envs import AMAGOEnv
-from amago_like.envs.exploration import BilevelEpsilonGreedy, EpsilonGreedy
+from amago_like.envs.exploration import BilevelEpsilonGreedy, EpsilonGreedy, QuietEpsilonGreedy
+from amago_like.errors import ConfigError
 from tests.probes import Counter, Noise
 from tests.support import stored
 
@@ -71,3 +72,12 @@ def test_a_users_wrapper_sets_what_is_stored_and_stays_out_of_validation(experim
     for trajectory in stored(run.folder.path):
         assert (trajectory.actions.argmax(-1) == np.arange(len(trajectory)) % 3).all()
     assert run.train_envs.call("global_step") == [75] * 4
+
+
+def test_a_quiet_stretch_shares_its_mistakes_among_its_steps():
+    wrapper = QuietEpsilonGreedy(hundred_envs(spaces.Discrete(4)), 10, 60, quiet_mistakes=2)
+    eps = wrapper.current_eps(np.arange(100))
+    assert eps[:10].tolist() == [1] * 10 and eps[60:].tolist() == [1] * 40
+    assert eps[10:60] == pytest.approx([2 / 50] * 50)
+    with pytest.raises(ConfigError, match="quiet_until must be above"):
+        QuietEpsilonGreedy(hundred_envs(spaces.Discrete(4)), 10, 10)

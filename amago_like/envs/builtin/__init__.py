@@ -11,7 +11,10 @@ from amago_like.envs.builtin import (
     half_cheetah_v4_vel,
     mazerunner,
     metaworld_ml,
+    minigrid_envs,
+    pendulum_data,
     popgym_envs,
+    recall,
     tmaze,
     toy_gym,
 )
@@ -23,7 +26,10 @@ __all__ = [
     "half_cheetah_v4_vel",
     "mazerunner",
     "metaworld_ml",
+    "minigrid_envs",
+    "pendulum_data",
     "popgym_envs",
+    "recall",
     "tmaze",
     "toy_gym",
 ]

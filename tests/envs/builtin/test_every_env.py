@@ -10,6 +10,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from amago_like.envs import SequenceWrapper
 from amago_like.envs.builtin.mazerunner import MazeRunnerGymEnv
+from amago_like.envs.builtin.recall import SymbolRecall
 from amago_like.envs.builtin.tmaze import TMazeAltActive, TMazeAltPassive
 from amago_like.envs.builtin.toy_gym import MetaFrozenLake, RoomKeyDoor
 
@@ -22,6 +23,7 @@ every_env = pytest.mark.parametrize(
         partial(RoomKeyDoor, dark=False, meta_rollout_horizon=60, randomize_actions=True),
         TMazeAltPassive,
         TMazeAltActive,
+        SymbolRecall,
         partial(MazeRunnerGymEnv, time_limit=40, randomized_action_space=True),
     ],
 )
