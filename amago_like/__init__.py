@@ -1,6 +1,6 @@
 """A trainer for reinforcement learning agents that need memory."""
 
-from amago_like import agent, cli_utils, envs, hindsight, loading, nets, utils
+from amago_like import agent, cli_utils, cluster, envs, hindsight, loading, methods, nets, utils
 from amago_like.agent import Agent
 from amago_like.envs.exploration import ExplorationWrapper
 from amago_like.experiment import Experiment
@@ -33,6 +33,7 @@ __all__ = [
     "__version__",
     "agent",
     "cli_utils",
+    "cluster",
     "envs",
     "get_agent_cls",
     "get_exploration_cls",
@@ -46,6 +47,7 @@ __all__ = [
     "load_config",
     "load_policy",
     "loading",
+    "methods",
     "nets",
     "register_agent",
     "register_exploration",

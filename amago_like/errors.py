@@ -23,6 +23,10 @@ class EnvError(RunError):
     """An env raised, died, hung, or returned something that cannot be stored."""
 
 
+class RankLostError(RunError):
+    """Another data-parallel rank died or hung."""
+
+
 class AmagoWarning(UserWarning):
     """Something is off, but the run goes on."""
 

@@ -190,6 +190,8 @@ class Experiment(Assembly):
 
     def _train(self) -> None:
         progress, clock, count = self.progress, self.progress.clock, self.train_batches_per_epoch
+        with clock.timing("loading"):
+            self.log(self.data.on_start_of_training(self), key="dataset")
         # Closing it stops the loader's workers, which a traceback would otherwise keep alive.
         batches = (batch for batch in self.init_dloaders())
         self.policy_aclr.train()

@@ -8,9 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from amago_like.errors import RunError, warn
+
 __all__: list[str] = []
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_RESTART_WINDOW_SECONDS = 600.0
 
 
 class StopRequest:
@@ -42,6 +45,22 @@ class StopRequest:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+
+class RestartLimit:
+    """Lets a helper be replaced, unless it keeps dying."""
+
+    def __init__(self, name: str, max_restarts: int) -> None:
+        self._name, self._max_restarts = name, max_restarts
+        self._deaths: list[float] = []
+
+    def note_death(self, fate: str) -> None:
+        now = time.monotonic()
+        recent = [when for when in self._deaths if now - when < _RESTART_WINDOW_SECONDS]
+        self._deaths = [*recent, now]
+        if len(recent) >= self._max_restarts:
+            raise RunError(f"{self._name} {fate}, after {self._max_restarts} restarts.")
+        warn(f"{self._name} {fate}, and is being replaced.")
 
 
 def follow_parent(_worker_index: int = 0) -> None:

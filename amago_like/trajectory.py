@@ -35,6 +35,8 @@ class Trajectory:
         start_time: Steps between the episode's reset and timestep 0.
         weights_version: Updates behind the weights that chose action 0; -1 if unknown.
         extras: (n, ...) for each key: what the agent attached to each action.
+        notes: Arrays about the whole trajectory, such as the memory that it began with. Their
+            first axis has any length above 0.
     """
 
     obs: Arrays
@@ -45,6 +47,7 @@ class Trajectory:
     env_name: str = ""
     weights_version: int = -1
     extras: Arrays = field(default_factory=dict)
+    notes: Arrays = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         timesteps = len(self.rl2s)

@@ -73,11 +73,61 @@ class Recall(gym.Env):
         self.cue, self.t = int(self.np_random.integers(2)), 0
         return self.cue, {}
 
+    def answer(self, action):
+        return np.ravel(action["answer"] if isinstance(action, dict) else action)[-1]
+
     def step(self, action):
         self.t += 1
         if self.t <= self.delay:
             return 3 if self.t == self.delay else 2, 0.0, False, False, {}
-        return 2, float((np.ravel(action)[-1] > 0) == self.cue), True, False, {}
+        return 2, float((self.answer(action) > 0) == self.cue), True, False, {}
+
+
+class Endless(gym.Env):
+    """Pays 1 a step and shows nothing, so only the kind of ending tells on the value."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, terminated, truncated):
+        self.flags = terminated, truncated
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return 0, 1.0, *(flag and self.t == 8 for flag in self.flags), {}
+
+
+class MaskedRecall(gym.Env):
+    """Recall in which two copies of each answer exist, and one of each is legal at a time."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, in_observation):
+        self.inner, self.in_observation = Recall(), in_observation
+        self.observation_space = self.inner.observation_space
+        if in_observation:
+            self.observation_space = spaces.Dict(
+                cue=self.observation_space, action_mask=spaces.MultiBinary(4)
+            )
+
+    def show(self, cue, ended=False):
+        self.mask = np.zeros(4, np.int8)
+        self.mask[2 * self.inner.np_random.integers(2, size=2) + [0, 1]] = not ended
+        if self.in_observation:
+            return {"cue": cue, "action_mask": self.mask}, {}
+        return cue, {"legal": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        return self.show(self.inner.reset(seed=seed)[0])
+
+    def step(self, action):
+        assert self.mask[action], "a masked action was taken"
+        cue, reward, ended, *_ = self.inner.step(action % 2)
+        observation, info = self.show(cue, ended)
+        return observation, reward, False, ended, info  # truncated, so the last row is bootstrapped
 
 
 @gin.configurable

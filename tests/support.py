@@ -36,6 +36,9 @@ ACTION_SPACES = {
     "box": spaces.Box(-1, 1, (2,), np.float32),
     "multidiscrete": spaces.MultiDiscrete([3, 2]),
     "multibinary": spaces.MultiBinary(2),
+    "dict": spaces.Dict(
+        a=spaces.Discrete(3), b=spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiBinary(2)])
+    ),
 }
 
 
@@ -131,8 +134,8 @@ class Child:
         assert status is None or self.process.returncode == status, self.output
         return self.output
 
-    def wait_for(self, condition):
-        wait_until(lambda: condition() or self.process.poll() is not None)
+    def wait_for(self, condition, seconds=120):
+        wait_until(lambda: condition() or self.process.poll() is not None, seconds)
         assert condition(), self.output
 
     def descendants(self):

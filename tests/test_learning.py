@@ -1,7 +1,5 @@
 """Small tasks that must be learned, each beside a control that must fail."""
 
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -9,7 +7,7 @@ from gymnasium import spaces
 from amago_like import get_agent_cls, get_traj_encoder_cls
 from amago_like.envs import AMAGOEnv
 from amago_like.loading import DiskTrajDataset, TrajectoryWriter
-from tests.probes import Recall
+from tests.probes import Endless, MaskedRecall, Recall
 from tests.support import collate, stored
 
 QUICK = (
@@ -89,6 +87,7 @@ def test_the_feed_forward_encoder_learns_what_needs_no_memory(experiment):
         ),
         ("agent", spaces.MultiBinary(2), []),
         ("agent", spaces.MultiDiscrete([3, 2]), []),
+        ("agent", spaces.Dict(answer=BOX, other=spaces.Discrete(3)), []),
         (
             "agent",
             None,
@@ -130,23 +129,6 @@ def test_every_agent_and_policy_learns_to_recall(experiment, agent, actions, bin
         experiment, hidden, *bindings, env=lambda: Recall(2, actions), encoder="rnn", agent=agent
     )
     assert found >= 0.95
-
-
-class Endless(gym.Env):
-    """Pays 1 a step and shows nothing, so only the kind of ending tells on the value."""
-
-    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
-
-    def __init__(self, terminated, truncated):
-        self.flags = terminated, truncated
-
-    def reset(self, *, seed=None, options=None):
-        self.t = 0
-        return 0, {}
-
-    def step(self, action):
-        self.t += 1
-        return 0, 1.0, *(flag and self.t == 8 for flag in self.flags), {}
 
 
 @pytest.mark.parametrize(
@@ -195,36 +177,6 @@ def test_offline_training_beats_cloning_on_random_play(experiment, tmp_path, bin
         experiment, *bindings, encoder="rnn", epochs=15, sample_actions_val=not learns, **data
     )
     assert found >= 0.95 if learns else found < 0.65
-
-
-class MaskedRecall(gym.Env):
-    """Recall in which two copies of each answer exist, and one of each is legal at a time."""
-
-    action_space = spaces.Discrete(4)
-
-    def __init__(self, in_observation):
-        self.inner, self.in_observation = Recall(), in_observation
-        self.observation_space = self.inner.observation_space
-        if in_observation:
-            self.observation_space = spaces.Dict(
-                cue=self.observation_space, action_mask=spaces.MultiBinary(4)
-            )
-
-    def show(self, cue, ended=False):
-        self.mask = np.zeros(4, np.int8)
-        self.mask[2 * self.inner.np_random.integers(2, size=2) + [0, 1]] = not ended
-        if self.in_observation:
-            return {"cue": cue, "action_mask": self.mask}, {}
-        return cue, {"legal": self.mask}
-
-    def reset(self, *, seed=None, options=None):
-        return self.show(self.inner.reset(seed=seed)[0])
-
-    def step(self, action):
-        assert self.mask[action], "a masked action was taken"
-        cue, reward, ended, *_ = self.inner.step(action % 2)
-        observation, info = self.show(cue, ended)
-        return observation, reward, False, ended, info  # truncated, so the last row is bootstrapped
 
 
 @pytest.mark.parametrize("agent", ["agent", "multitask"])

@@ -1,5 +1,6 @@
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -25,6 +26,19 @@ def test_actions_survive_the_round_trip(space):
     back = codec.to_env_list(codec.from_stored(codec.to_stored(codec.from_env(actions))))
     np.testing.assert_allclose(back, actions, atol=1e-5)
     assert all(space.contains(action) for action in back)
+
+
+def test_dict_and_tuple_actions_survive_it_too():
+    space = spaces.Dict([("z", spaces.Tuple(ACTIONS[1:])), ("a", ACTIONS[0])], seed=0)
+    codec, batch = action_codec(space), gym.vector.utils.batch_space(space, 50)
+    actions = batch.sample()
+    chosen = codec.from_stored(codec.to_stored(codec.from_env(actions)))
+    assert (codec.width, codec.size) == (4 + 4 + 2 + 4 + 1 + 1, 14 + 4 + 2 + 4 + 1 + 300)
+    back = codec.to_env(chosen)
+    for ours, theirs in zip((*back["z"], back["a"]), (*actions["z"], actions["a"]), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert all(space.contains(action) for action in codec.to_env_list(chosen))
+    assert action_codec(codec.space).size == codec.size
 
 
 def test_a_large_discrete_action_does_not_wrap():
@@ -64,8 +78,8 @@ def test_an_observation_of_the_wrong_shape_is_never_broadcast(wrong):
 def test_unsupported_spaces_are_named():
     with pytest.raises(ConfigError, match="Sequence at 'a'"):
         ObservationCodec(spaces.Dict(a=spaces.Sequence(spaces.Discrete(2))))
-    with pytest.raises(ConfigError, match="Tuple is not supported"):
-        action_codec(spaces.Tuple([spaces.Discrete(2)]))
+    with pytest.raises(ConfigError, match="Sequence is not supported"):
+        action_codec(spaces.Tuple([spaces.Sequence(spaces.Discrete(2))]))
     with pytest.raises(ConfigError, match="unbounded"):
         action_codec(spaces.Box(-np.inf, 1, (1,)))
 

@@ -4,7 +4,6 @@ Shapes: T real timesteps, C critics, G discounts, K sampled actions, A the actio
 """
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from amago_like.loading import Batch
 from amago_like.nets.activations import LogDict
 from amago_like.nets.actors import LEGAL_ACTIONS, Actor, BaseActorHead
 from amago_like.nets.critics import BaseCriticHead, NCritics, NCriticsTwoHot, typical_returns
-from amago_like.nets.policy_dists import Multibinary, MultiDiscrete
+from amago_like.nets.joint_dist import forced_dist_type
 from amago_like.nets.statistics import PopArtLayer, RewardScale
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
@@ -140,12 +139,7 @@ class Agent(BaseAgent):
             "gammas": self.gammas.clone(),
         }
         self.critics = self.critic_type(**shared, num_critics=self.num_critics)
-        if self.multibinary:
-            shared["continuous_dist_type"] = Multibinary
-        elif isinstance(self.action_space, spaces.MultiDiscrete):
-            counts = self.action_space.nvec.reshape(-1).tolist()
-            shared["continuous_dist_type"] = functools.partial(MultiDiscrete, counts=counts)
-        self.actor = self.actor_type(**shared)
+        self.actor = self.actor_type(**shared, **forced_dist_type(self.action_space))
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False).eval()
         self.target_actor = None
         if self.use_target_actor:

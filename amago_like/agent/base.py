@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from amago_like.loading import Batch
+from amago_like.loading import Batch, RLDataset
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.spaces import action_codec
@@ -23,7 +23,11 @@ class BaseAgent(nn.Module, ABC):
     Attributes:
         update_info: Metrics of the last `forward`.
         step_extras: (N, ...) tensors that `get_actions` wants recorded with its actions.
+        dataset_type: For an agent that can learn from one kind of dataset only. It is built with
+            no arguments if the run is given none.
     """
+
+    dataset_type: ClassVar[type[RLDataset] | None] = None
 
     def __init__(
         self,
@@ -129,6 +133,10 @@ class BaseAgent(nn.Module, ABC):
     ) -> Tensor:
         """Which entries of the (B, L-1, C, G, 1) critic loss count."""
         return pad_mask
+
+    def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The state dict to load, when a run starts from the weights `state` of another."""
+        return state
 
     def on_checkpoint_loaded(self, is_resume: bool = False) -> None:
         """`is_resume`: the optimizers and counters were restored too."""

@@ -2,13 +2,12 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from amago_like.cli import bench, train
-from amago_like.engine.reporting import print_line
-from amago_like.errors import AmagoWarning, ConfigError, RunError
+from amago_like.engine.reporting import plain_warnings
+from amago_like.errors import ConfigError, RunError
 from amago_like.version import __version__
 
 __all__ = ["main"]
@@ -29,16 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
 
-    with warnings.catch_warnings():
-        show_usual = warnings.showwarning
-
-        def show(message: Any, category: type[Warning], *place: Any) -> None:
-            if issubclass(category, AmagoWarning):
-                print_line(f"warning: {message}", sys.stderr)
-            else:
-                show_usual(message, category, *place)
-
-        warnings.showwarning = show  # type: ignore[assignment]
+    with plain_warnings():
         try:
             given = list(sys.argv[1:] if arguments is None else arguments)
             flags = parser.parse_args(given, argparse.Namespace(given=given))

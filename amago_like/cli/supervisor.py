@@ -10,16 +10,14 @@ from multiprocessing.process import BaseProcess
 import torch
 
 from amago_like.envs import WorkerProcesses
-from amago_like.errors import RunError, warn
 from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores
-from amago_like.processes import end_with_parent
+from amago_like.processes import RestartLimit, end_with_parent
 from amago_like.settings.gin_state import bound
 
 __all__: list[str] = []
 
-MAX_RESTARTS = 3  # of one actor within the window below
-_RESTART_WINDOW_SECONDS = 600.0
+MAX_RESTARTS = 3
 _STOP_SECONDS = 20.0
 # What a launcher sets to make a process one of its ranks. Actors are not.
 _RANK_VARIABLES = (
@@ -58,7 +56,7 @@ class ActorGroup:
         if "workers" not in bound(WorkerProcesses):
             self._arguments.append(f"--bind=WorkerProcesses.workers = {self._threads}")
         self._actors: list[BaseProcess] = []
-        self._deaths: list[list[float]] = [[] for _ in range(count)]
+        self._limits = [RestartLimit(f"Actor {index}", MAX_RESTARTS) for index in range(count)]
 
     def _start(self) -> BaseProcess:
         work = (self._arguments, self._threads)
@@ -67,7 +65,7 @@ class ActorGroup:
         return actor
 
     def __enter__(self) -> "ActorGroup":
-        self._actors = [self._start() for _ in self._deaths]
+        self._actors = [self._start() for _ in self._limits]
         spare = available_cores() - len(self._actors) * self._threads
         torch.set_num_threads(max(1, min(torch.get_num_threads(), spare)))
         self._learner.pacing.check_on_actors = self._replace_dead
@@ -77,13 +75,7 @@ class ActorGroup:
         for index, actor in enumerate(self._actors):
             if actor.is_alive() or self._learner.stopper.request:
                 continue
-            now = time.monotonic()
-            deaths = [when for when in self._deaths[index] if now - when < _RESTART_WINDOW_SECONDS]
-            self._deaths[index] = [*deaths, now]
-            problem = f"Actor {index} ended with exit code {actor.exitcode}"
-            if len(deaths) >= MAX_RESTARTS:
-                raise RunError(f"{problem}, after {MAX_RESTARTS} restarts. Its errors are above.")
-            warn(f"{problem}, and is being replaced.")
+            self._limits[index].note_death(f"ended with exit code {actor.exitcode}")
             self._actors[index] = self._start()
 
     def __exit__(self, *_: object) -> None:

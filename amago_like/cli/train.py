@@ -6,11 +6,13 @@ import math
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import gin
 
 from amago_like.cli.supervisor import ActorGroup
 from amago_like.cli_utils import make_experiment_collect_only
+from amago_like.cluster import train_on_ray
 from amago_like.engine.reporting import describe_scores
 from amago_like.engine.run_folder import RunFolder
 from amago_like.errors import ConfigError, warn
@@ -38,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--init-from", metavar="RUN", help="start from another run's weights")
     add("--mode", choices=["both", "collect", "learn"], default="both", help="this process's role")
     add("--actors", type=int, default=0, metavar="N", help="learn here, and supervise N actors")
+    add("--ray", metavar="ADDRESS", help="collect and learn on Ray: local, auto or HOST:PORT")
     add("--max-minutes", type=float, metavar="M", help="stop cleanly after this long")
     add("--target-score", type=float, metavar="S", help="stop once evaluation confirms this score")
 
@@ -75,11 +78,7 @@ def _take_role(experiment: Experiment, mode: str) -> None:
 
 def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     """Refuse to train over another run, or beside a live one."""
-    if folder.holds_a_run() and not resume:
-        raise ConfigError(
-            f"{folder.path} already holds a run. Add --resume to continue it, or choose another "
-            "--run-dir."
-        )
+    folder.refuse_to_overwrite(resume)
     require_writable(folder.ckpts)
     lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
     try:
@@ -92,13 +91,23 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
         warn(f"Cannot lock {folder.path} ({error.strerror}), so nothing keeps a second run out.")
 
 
+def _scored_experiment() -> Experiment:
+    experiment = Experiment()
+    experiment.always_score = True
+    return experiment
+
+
 def run(flags: argparse.Namespace) -> int:
     if checked("--actors", flags.actors, Count) and flags.mode == "collect":
         raise ConfigError("--actors starts a learner too, so it cannot go with --mode collect.")
+    if flags.ray is not None and (flags.actors or flags.mode != "both" or "RANK" in os.environ):
+        raise ConfigError(
+            "--ray starts every process itself: drop --actors, --mode or the launcher."
+        )
     gin.clear_config()
     configure(flags)
     with ExitStack() as cleanup:
-        experiment = cleanup.enter_context(Experiment())
+        experiment = cleanup.enter_context(_scored_experiment())
         if experiment.run_name is None and (flags.resume or flags.mode != "both"):
             flag = "--resume" if flags.resume else f"--mode {flags.mode}"
             raise ConfigError(f"{flag} needs to know the run's folder. Add --run-dir DIR.")
@@ -110,25 +119,26 @@ def run(flags: argparse.Namespace) -> int:
             _own_folder(folder, experiment.resume, cleanup)
         if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks
             end_with_parent(cleanly=True)
-        experiment.always_score = True
+        if flags.ray is not None:
+            bind("Experiment.run_name", experiment.run_name)
+            print(_describe_outcome(train_on_ray(flags.ray, _scored_experiment), folder))
+            return 0
         experiment.start()
         if flags.actors and experiment.ranks.is_main:
             cleanup.enter_context(ActorGroup(experiment, flags.given, flags.actors))
         experiment.learn()
-        _report(experiment)
+        if experiment.is_actor:
+            experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
+        else:
+            experiment.console.say(_describe_outcome(experiment.outcome, folder))
     return 0
 
 
-def _report(experiment: Experiment) -> None:
-    if experiment.is_actor:
-        experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
-        return
-    outcome = experiment.outcome
+def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
-    if chart := describe_scores(outcome["final_evaluation"]):
-        experiment.console.say(f"Averages over the final evaluation:\n{chart}")
-    experiment.console.say(
+    chart = describe_scores(outcome["final_evaluation"])
+    return (f"Averages over the final evaluation:\n{chart}\n" if chart else "") + (
         f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "
         f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
-        f"The run is in {experiment.folder.path}"
+        f"The run is in {folder.path}"
     )

@@ -56,6 +56,8 @@ class Assembly(Options):
         self.start_number = 0
         self.tracker = Tracker(None)
         self._pools: list[EnvPool] = []
+        self.other_exchange: Exchange | None = None
+        """Set it before `start` to pass weights and trajectories by other means than files."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         """AMAGO 3.1's names pass what they are given on to their successors."""
@@ -132,6 +134,14 @@ class Assembly(Options):
     @property
     def data(self) -> RLDataset:
         """`dataset`, which by default is a replay buffer in the run folder."""
+        needed = getattr(self.agent_type, "dataset_type", None)
+        if self.dataset is None and needed is not None:
+            self.dataset = needed()
+        elif needed is not None and not isinstance(self.dataset, needed):
+            raise ConfigError(
+                f"{self.agent_type.__name__} learns from a {needed.__name__}, not from a "
+                f"{type(self.dataset).__name__}. Leave Experiment.dataset unset."
+            )
         if self.dataset is None:
             path = self.folder.path
             place = {"dset_root": path.parent, "dset_name": path.name}
@@ -168,7 +178,7 @@ class Assembly(Options):
 
     def init_dsets(self) -> RLDataset:
         self.data.configure_from_experiment(self)
-        self.exchange: Exchange = DiskExchange(self.folder.latest, self.data)
+        self.exchange = self.other_exchange or DiskExchange(self.folder.latest, self.data)
         return self.data
 
     def init_envs(self) -> str:
@@ -363,7 +373,7 @@ class Assembly(Options):
         if not self.ranks.from_main(path.is_file()):
             raise ConfigError(f"There are no saved weights at {path}.")
         state = self.ranks.from_main(read_weights(path)[0] if self.ranks.is_main else {})
-        load_weights(self.policy, state, path)
+        load_weights(self.policy, self.policy.adopt_weights(state), path)
         self.policy.on_checkpoint_loaded(is_resume=False)
 
     def flush_trajectories(self) -> None:

@@ -78,12 +78,13 @@ class Collector:
         seed_torch(run.stream("collect", run.start_number, envs.steps))
         run.rollouts.seconds.clear()
         try:
-            run.hidden_state, histories = run.interact(
-                envs,
-                run.train_timesteps_per_epoch,
-                hidden_state=run.hidden_state,
-                sample=run.sample_actions_train,
-            )
+            with run.dataset.while_collecting(run):
+                run.hidden_state, histories = run.interact(
+                    envs,
+                    run.train_timesteps_per_epoch,
+                    hidden_state=run.hidden_state,
+                    sample=run.sample_actions_train,
+                )
         finally:  # what was finished before a fault is good data
             envs.save_finished_trajs()
         for activity, seconds in run.rollouts.seconds.items():
@@ -94,8 +95,13 @@ class Collector:
     def count_frames(self) -> None:
         run = self.experiment
         frames, steps = run.train_envs.frames_by_env_name(), run.train_envs.steps
-        news = run.ranks.gather((frames - self._frames_counted, steps - self._steps_counted))
+        self.add_frames(frames - self._frames_counted, steps - self._steps_counted)
         self._frames_counted, self._steps_counted = frames, steps
+
+    def add_frames(self, frames: Counter[str], steps_per_env: int) -> None:
+        """Every rank must call it, with its own new frames."""
+        run = self.experiment
+        news = run.ranks.gather((frames, steps_per_env))
         for new_frames, _ in news:
             run.progress.frames.update(new_frames)
         run.progress.steps_per_env += news[0][1]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from amago_like.errors import RunError
+from amago_like.errors import RankLostError
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -30,7 +30,8 @@ def make_accelerator(mixed_precision: str, batches_per_update: int = 1) -> "Acce
     shared = AcceleratorState._shared_state
     if shared.get("_mixed_precision", mixed_precision) != mixed_precision:
         AcceleratorState._reset_state()
-    no_gpu = not (torch.cuda.is_available() or "ACCELERATE_TORCH_DEVICE" in os.environ)
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    no_gpu = os.environ.get("ACCELERATE_TORCH_DEVICE", usual) == "cpu"
     # Without this, ranks launched on a machine with no GPU would not find each other.
     on_cpu = no_gpu and int(os.environ.get("WORLD_SIZE", "1")) > 1
     return Accelerator(
@@ -105,7 +106,7 @@ class Ranks:
             from_back_end = isinstance(error, dist.DistError) or "/gloo/" in str(error)
             if self.count == 1 or not from_back_end:
                 raise
-            raise RunError(
+            raise RankLostError(
                 f"Rank {self.rank} lost contact with another rank, which may have died or hung. "
                 f"Mend the cause and start again with --resume.\n{error}"
             ) from error

@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -16,6 +17,7 @@ from termcolor import colored
 from tqdm import tqdm
 
 from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.errors import AmagoWarning
 from amago_like.hardware import peak_memory_mb
 from amago_like.version import __version__
 
@@ -53,6 +55,22 @@ def print_line(text: str, stream: TextIO) -> None:
     """Above the progress bar, if there is one."""
     with tqdm.external_write_mode(_Forgiving(sys.stderr)):
         _Forgiving(stream).write(text + "\n")
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show this library's warnings as one line each, without the place in the code."""
+    with warnings.catch_warnings():
+        show_usual = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *place: Any) -> None:
+            if issubclass(category, AmagoWarning):
+                print_line(f"warning: {message}", sys.stderr)
+            else:
+                show_usual(message, category, *place)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 class Console:
@@ -109,9 +127,8 @@ class Console:
 
 
 def describe_run(run: Any, env_summary: str) -> str:
-    agent, rows = run.policy, run.batch_size
+    agent, batch = run.policy, run.dataset.describe_batch(run.size_of_batches)
     parts = (agent, agent.tstep_encoder, agent.traj_encoder)
-    batch = f"{rows} windows" if rows else f"{run.batch_timesteps:,} timesteps"
     lines = {
         "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,

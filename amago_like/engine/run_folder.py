@@ -6,6 +6,7 @@ import secrets
 import time
 from pathlib import Path
 
+from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable
 
 __all__: list[str] = []
@@ -33,6 +34,13 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in (self.config, self.metrics, self.latest))
+
+    def refuse_to_overwrite(self, resume: bool) -> None:
+        if self.holds_a_run() and not resume:
+            raise ConfigError(
+                f"{self.path} already holds a run. Add --resume to continue it, or choose another "
+                "--run-dir."
+            )
 
     def weights_of(self, epoch: int) -> Path:
         return self.weights / f"policy_epoch_{epoch}.pt"

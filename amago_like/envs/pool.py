@@ -36,6 +36,7 @@ class EnvPool:
     Attributes:
         counted: (N,) marks; the episodes of other rows are neither scored nor saved.
         weights_version: Stamped on trajectories as they begin.
+        on_cut: Is shown each trajectory as it is cut, after its row, and may add notes.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class EnvPool:
         if writer is not None:
             self._recorder = Recorder(self.obs, self.rl2s, length_range, derive_seed(seed, "cuts"))
         self.finished: list[Trajectory] = []
+        self.on_cut: Callable[[int, Trajectory], None] | None = None
         self.counted = np.ones(count, bool)
         self.env_names = [""] * count
         self.running_returns = np.zeros(count)
@@ -204,6 +206,8 @@ class EnvPool:
             truncated = bool(self._arrays.truncated[row]) and not mid_episode
             name = self.env_names[row]
             self.finished.append(self._recorder.cut(row, terminated, truncated, name))
+            if self.on_cut:
+                self.on_cut(row, self.finished[-1])
         self._recorder.begin(rows, self.obs, self.rl2s, self.time_idxs[:, 0])
 
     def close_open_trajectories(self) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, PaddedSampling, RLData, RLData_pad_collate
 from amago_like.loading.store import Arrivals
 from amago_like.loading.writer import TrajectoryWriter
-from amago_like.seeding import borrowed_globals
+from amago_like.seeding import borrowed_globals, derive_seed
 from amago_like.settings import configurable
 from amago_like.settings.checks import checked
 
@@ -71,12 +72,23 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     def get_description(self) -> str:
         """A line for the start-up summary."""
 
+    def describe_batch(self, size: BatchSize) -> str:
+        return f"{size.rows} windows" if size.rows else f"{size.timesteps:,} timesteps"
+
     @property
     def ready_for_training(self) -> bool:
         return self.configured
 
     def on_end_of_collection(self, experiment: Any) -> dict[str, Any]:
         """Runs on each learner between collection and training. Returns metrics."""
+        return {}
+
+    def while_collecting(self, experiment: Any) -> AbstractContextManager[None]:
+        """Surrounds each epoch's acting, in every process that collects."""
+        return nullcontext()
+
+    def on_start_of_training(self, experiment: Any) -> dict[str, Any]:
+        """Runs on all ranks or none, just before an epoch's batches are drawn. Returns metrics."""
         return {}
 
     def delete(self) -> None:
@@ -120,6 +132,10 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         """Whether a shortcut of `cls` still holds: no subclass has changed what a row is."""
         methods = ("sample_random_trajectory", "__getitem__")
         return all(getattr(type(self), name) is getattr(cls, name) for name in methods)
+
+    def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
+        """The run's batch `number`. Override it if batches are not drawn independently."""
+        return self.sample_batch(size, derive_seed(seed, number))
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         """The same seed and data give the same batch."""

@@ -26,6 +26,8 @@ class EpisodeCodec:
     ) -> None:
         self.observations = ObservationCodec(observation_space)
         self.actions = action_codec(action_space)
+        if isinstance(action_space, spaces.Dict | spaces.Tuple):
+            raise ConfigError("Recorded episodes with Dict or Tuple actions cannot be imported.")
         self.clip_actions = clip_actions
 
     def encode(self, observations: Any, actions: Any, rewards: Any, **facts: Any) -> Trajectory:

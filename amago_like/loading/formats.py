@@ -116,7 +116,7 @@ def read_trajectories(path: PathLike) -> list[Trajectory]:
         return [trajectory for file in files for trajectory in read_trajectories(file)]
     shard = inspect_file(path)
     load_columns(shard)
-    return [shard.trajectory(index) for index in range(len(shard))]
+    return shard.trajectories()
 
 
 def load_traj_from_disk(path: PathLike) -> FrozenTraj:

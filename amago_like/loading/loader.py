@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from amago_like.loading.batch import Batch
 from amago_like.loading.dataset import BatchSize, RLDataset
 from amago_like.processes import follow_parent
-from amago_like.seeding import derive_seed
 
 __all__: list[str] = []
 
@@ -18,7 +17,7 @@ class _Batches(Dataset):
         self.dataset, self.size, self.seed = dataset, size, seed
 
     def __getitem__(self, number: int) -> Batch:
-        return self.dataset.sample_batch(self.size, derive_seed(self.seed, number))
+        return self.dataset.numbered_batch(self.size, self.seed, number)
 
 
 class _NextNumbers(Sampler):

@@ -39,6 +39,7 @@ class Shard:
         path: None until the rows have been written. Several shards may share a file.
         read: Fetches a range of rows from that file.
         checksums: The CRC-32 of each whole column, where the file's own format checks none.
+        notes: Those of each trajectory that has any, by its position. They stay in memory.
     """
 
     entries: list[Entry]
@@ -47,6 +48,7 @@ class Shard:
     path: Path | None = None
     read: Callable[[int, int], Arrays] | None = field(default=None, repr=False)
     checksums: dict[str, int] = field(default_factory=dict, repr=False)
+    notes: dict[int, Arrays] = field(default_factory=dict, repr=False)
 
     @classmethod
     def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":
@@ -62,7 +64,8 @@ class Shard:
             no_action = np.zeros_like(example[:1])  # the final timestep has none
             parts = [part for t in trajectories for part in (t.extras[key], no_action)]
             columns[EXTRAS + key] = np.concatenate(parts)
-        return cls(entries, layout_of(columns), columns)
+        notes = {index: t.notes for index, t in enumerate(trajectories) if t.notes}
+        return cls(entries, layout_of(columns), columns, notes=notes)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -95,7 +98,11 @@ class Shard:
             env_name=entry.env_name,
             weights_version=entry.weights_version,
             extras={key: array[:-1] for key, array in with_prefix(rows, EXTRAS).items()},
+            notes=dict(self.notes.get(index, {})),
         )
+
+    def trajectories(self) -> list[Trajectory]:
+        return [self.trajectory(index) for index in range(len(self))]
 
 
 def layout_of(columns: Arrays) -> Layout:

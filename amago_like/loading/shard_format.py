@@ -5,6 +5,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -21,6 +22,8 @@ SUFFIX = ".safetensors"
 FORMAT_VERSION = 1
 _VERSION_KEY = "amago_like_trajectories"
 _TABLE = "trajectories"  # (m, 6) int64: the fields of `Entry` after first_row, the name by index
+# For each key: all trajectories' notes end to end, and the (m,) rows that each has.
+_NOTES, _NOTE_ROWS = "notes/", "note_rows/"
 
 
 def write(path: Path, shards: Sequence[Shard]) -> None:
@@ -30,6 +33,7 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
     parts = [shard.rows(0, shard.row_count) for shard in shards]
     tensors = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     tensors[_TABLE] = np.array([(*e[1:-1], names[e.env_name]) for e in entries], np.int64)
+    tensors |= _note_tensors(shards)
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), "env_names": json.dumps(list(names))}
     metadata["crc32"] = json.dumps({name: zlib.crc32(tensors[name].data) for name in parts[0]})
     with atomic_write(path) as file:
@@ -39,6 +43,27 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
         shard.path = path
         shard.read = functools.partial(_read_rows, path, tuple(shard.layout), first_row)
         first_row += shard.row_count
+
+
+def _note_tensors(shards: Sequence[Shard]) -> Arrays:
+    notes = [shard.notes.get(index, {}) for shard in shards for index in range(len(shard))]
+    tensors = {}
+    for key in {key for own in notes for key in own}:
+        tensors[_NOTES + key] = np.concatenate([own[key] for own in notes if key in own])
+        tensors[_NOTE_ROWS + key] = np.array([len(own.get(key, ())) for own in notes], np.int64)
+    return tensors
+
+
+def _read_notes(path: Path, file: Any, count: int) -> dict[int, Arrays]:
+    notes: dict[int, Arrays] = {}
+    for key in (name.removeprefix(_NOTES) for name in file.keys() if name.startswith(_NOTES)):  # noqa: SIM118
+        joined, rows = file.get_tensor(_NOTES + key), file.get_tensor(_NOTE_ROWS + key)
+        if rows.shape != (count,) or rows.min() < 0 or rows.sum() != len(joined):
+            raise FormatError(f"{path} has a damaged table for the note '{key}'.")
+        for index, own in enumerate(np.split(joined, rows.cumsum()[:-1])):
+            if len(own):
+                notes.setdefault(index, {})[key] = own
+    return notes
 
 
 def inspect(path: Path) -> Shard:
@@ -64,8 +89,9 @@ def inspect(path: Path) -> Shard:
             if rows != row:
                 raise FormatError(f"{path}: '{name}' has {rows} rows, but should have {row}.")
             layout[name] = (tuple(row_shape), column[:1].dtype)
+        notes = _read_notes(path, file, len(entries))
     read = functools.partial(_read_rows, path, tuple(layout), 0)
-    return Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])))
+    return Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])), notes)
 
 
 def _read_rows(path: Path, names: tuple[str, ...], offset: int, start: int, stop: int) -> Arrays:

@@ -27,6 +27,10 @@ class Arrivals:
     frames: Counter[str] = field(default_factory=Counter)
     latest_weights_version: int = -1
 
+    def note_file(self, written_at: float, weights_version: int) -> None:
+        self.counted_until = max(self.counted_until, written_at)
+        self.latest_weights_version = weights_version
+
 
 class _Queue:
     """Shards in order, addressed by a running trajectory number that eviction never shifts."""
@@ -147,8 +151,7 @@ class TrajectoryStore:
             evictable = written_at and folder == self._fifo_folder.path
             (self.fifo if evictable else self.protected).append(shard)
             if evictable and (written_at > counted_until or self.arrivals.frames):
-                self.arrivals.counted_until = max(self.arrivals.counted_until, written_at)
-                self.arrivals.latest_weights_version = shard.entries[-1].weights_version
+                self.arrivals.note_file(written_at, shard.entries[-1].weights_version)
                 for entry in shard.entries:
                     self.arrivals.frames[entry.env_name] += entry.length
 

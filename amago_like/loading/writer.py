@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from amago_like.errors import ConfigError
 from amago_like.files import PathLike
 from amago_like.loading import npz_format, shard_format
 from amago_like.loading.formats import file_name
@@ -54,6 +55,10 @@ class TrajectoryWriter:
 
     def write(self, trajectories: Sequence[Trajectory]) -> None:
         for shard in self._split(trajectories):
+            if shard.notes and self.format != "traj":
+                raise ConfigError(
+                    "Only the format 'traj' can hold the notes of these trajectories."
+                )
             if sum(map(len, self._waiting)) + len(shard) > self._per_file:
                 self.flush()
             if not self._waiting:
@@ -106,3 +111,18 @@ class TrajectoryWriter:
 
     def __exit__(self, *_: object) -> None:
         self.flush()
+
+
+class MemoryWriter(TrajectoryWriter):
+    """Keeps trajectories until they are taken, for data that never goes to this disk."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+        self._kept: list[Trajectory] = []
+
+    def write(self, trajectories: Sequence[Trajectory]) -> None:
+        self._kept += trajectories
+
+    def take(self) -> list[Trajectory]:
+        taken, self._kept = self._kept, []
+        return taken

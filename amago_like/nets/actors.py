@@ -50,11 +50,10 @@ class BaseActorHead(nn.Module, ABC):
     def forward(
         self, state: Tensor, log_dict: LogDict = None, straight_from_obs: ObsForActor = None
     ) -> D.Distribution:
-        return self.policy_dist(
-            self._outputs(state, log_dict, straight_from_obs), log_dict=log_dict
-        )
+        return self.policy_dist(self.outputs(state, straight_from_obs, log_dict), log_dict=log_dict)
 
-    def _outputs(self, state: Tensor, log_dict: LogDict, from_obs: ObsForActor) -> Tensor:
+    def outputs(self, state: Tensor, from_obs: ObsForActor, log_dict: LogDict = None) -> Tensor:
+        """What `policy_dist` takes, with illegal actions masked."""
         from_obs = dict(from_obs or {})
         legal = from_obs.pop(LEGAL_ACTIONS, None)
         vec = self.actor_network_forward(state, log_dict=log_dict, straight_from_obs=from_obs)
@@ -67,7 +66,7 @@ class BaseActorHead(nn.Module, ABC):
         if type(self).forward is not BaseActorHead.forward:
             dist = self(state, straight_from_obs=straight_from_obs)
             return self.policy_dist.choose(dist, sample)[..., -1, :]
-        vec = self._outputs(state, None, straight_from_obs)
+        vec = self.outputs(state, straight_from_obs)
         return self.policy_dist.choose(self.policy_dist(vec[..., -1, :]), sample)
 
 

@@ -69,6 +69,14 @@ class PolicyOutput(ABC):
             return _pick(dist.probs, sample)  # type: ignore[attr-defined]
         return dist.sample() if sample else dist.mean
 
+    @property
+    def chosen_width(self) -> int:
+        return 1 if self.is_discrete else self.d_action
+
+    def stored(self, chosen: Tensor) -> Tensor:
+        """What `choose` gave, in the form that `log_prob` takes."""
+        return _one_hots(chosen, [self.d_action]) if self.is_discrete else chosen.float()
+
     def log_prob(self, dist: D.Distribution, actions: Tensor) -> Tensor:
         """(..., 1)"""
         if self.is_discrete:
@@ -85,9 +93,25 @@ class PolicyOutput(ABC):
         # The same value, with the score-function gradient that a fixed sample calls for.
         return -log_prob.detach() * (1 + log_prob - log_prob.detach())
 
+    def kl(self, dist: D.Distribution, other: D.Distribution) -> Tensor:
+        """(..., 1): the exact divergence of `dist` from `other`."""
+        if isinstance(dist, D.Categorical | _Categoricals):
+            return (dist.probs * (dist.logits - other.logits)).sum(-1, keepdim=True)  # type: ignore[attr-defined]
+        # Squashing or stretching both alike changes nothing.
+        plain = [getattr(d, "base", getattr(d, "base_dist", d)) for d in (dist, other)]
+        try:
+            return _per_action(dist, D.kl_divergence(*plain))
+        except NotImplementedError as error:
+            raise ConfigError(f"A {type(self).__name__} policy has no exact KL term.") from error
+
 
 def _per_action(dist: D.Distribution, values: Tensor) -> Tensor:
     return values.unsqueeze(-1) if dist.event_shape else values.sum(-1, keepdim=True)
+
+
+def _one_hots(indices: Tensor, counts: Sequence[int]) -> Tensor:
+    parts = zip(indices.split(1, -1), counts, strict=True)
+    return torch.cat([i == torch.arange(n, device=i.device) for i, n in parts], -1).float()
 
 
 def _pick(probs: Tensor, sample: bool) -> Tensor:
@@ -185,18 +209,29 @@ class MultiDiscrete(PolicyOutput):
     def choose(self, dist: _Categoricals, sample: bool) -> Tensor:  # type: ignore[override]
         return torch.cat([_pick(part, sample) for part in dist.probs.split(self.counts, -1)], -1)
 
+    @property
+    def chosen_width(self) -> int:
+        return len(self.counts)
+
+    def stored(self, chosen: Tensor) -> Tensor:
+        return _one_hots(chosen, self.counts)
+
     def entropy(self, dist: _Categoricals) -> Tensor:  # type: ignore[override]
         return -dist.log_prob(dist.probs).unsqueeze(-1)
 
 
 @configurable("nets.policy_dists")
 class Multibinary(PolicyOutput):
-    """Independent bits, with a straight-through gradient. Log-probabilities are means over bits."""
+    """Independent bits, with a straight-through gradient.
+
+    Log-probabilities and entropies are means over the bits, unless `sum_bits`.
+    """
 
     is_discrete, actions_differentiable = False, True
 
-    def __init__(self, d_action: Size) -> None:
+    def __init__(self, d_action: Size, sum_bits: bool = False) -> None:
         super().__init__(d_action)
+        self._over_bits = torch.sum if sum_bits else torch.mean
 
     @property
     def input_dimension(self) -> int:
@@ -212,10 +247,10 @@ class Multibinary(PolicyOutput):
         return (dist.sample() if sample else dist.mean > 0.5).long()
 
     def log_prob(self, dist: D.Distribution, actions: Tensor) -> Tensor:
-        return dist.log_prob(actions).mean(-1, keepdim=True)
+        return self._over_bits(dist.log_prob(actions), -1, keepdim=True)
 
     def entropy(self, dist: D.Distribution) -> Tensor:
-        return dist.entropy().mean(-1, keepdim=True)
+        return self._over_bits(dist.entropy(), -1, keepdim=True)
 
 
 def tanh_bounded_log(raw: Tensor, low: float, high: float) -> Tensor:

@@ -14,7 +14,7 @@ __all__ = ["InputNorm", "PopArtLayer"]
 
 def mean_over_ranks(values: Tensor) -> Tensor:
     """Every rank of a training run must call this at the same point."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return values
     values = values / dist.get_world_size()
     dist.all_reduce(values)
@@ -100,6 +100,24 @@ class RewardScale(RunningMoments):
         if self.training:
             self.observe(rewards.flatten(), counts.flatten())
         return rewards * torch.threshold(self.nu, 0.0, 1.0).rsqrt()
+
+
+class ValueScale(RunningMoments):
+    """The mean and deviation of all returns so far. Predictions are not corrected as they move."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.zeros(()), beta=1e-5)
+        self._t.zero_()  # so that the first batch replaces the initial values
+
+    @property
+    def sigma(self) -> Tensor:
+        return (self.nu - self.mu.square()).clamp(min=0.01).sqrt()
+
+    def normalize(self, returns: Tensor) -> Tensor:
+        return (returns - self.mu) / self.sigma
+
+    def restore(self, values: Tensor) -> Tensor:
+        return torch.addcmul(self.mu, values, self.sigma)
 
 
 @configurable("nets.actor_critic")

@@ -50,6 +50,15 @@ class TrajEncoder(nn.Module, ABC):
         seq, time_idxs = packing.unpack(tokens), packing.unpack(times[:, None])
         return packing.pack(self(seq, time_idxs=time_idxs, hidden_state=None, log_dict=log_dict)[0])
 
+    @property
+    def reach(self) -> int:
+        """How many earlier steps can affect an output while acting."""
+        return self.max_seq_len
+
+    def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
+        """`forward_packed` for rows of any length, which forgets what stepping would forget."""
+        return self.forward_packed(tokens, times, packing)
+
 
 def done_marks(dones: np.ndarray) -> np.ndarray:
     return np.array(dones, bool).reshape(-1)

@@ -201,11 +201,18 @@ class TformerTrajEncoder(TrajEncoder):
     def emb_dim(self) -> int:
         return self.d_model
 
+    @property
+    def _capacity(self) -> int:
+        window, sinks = self.attention.window, self.attention.sink_size
+        return self.max_seq_len if window is None else min(self.max_seq_len, sinks + window + 1)
+
+    @property
+    def reach(self) -> int:
+        """Each layer reads cached tokens that had read earlier ones."""
+        return len(self.layers) * (self._capacity - 1)
+
     def init_hidden_state(self, batch_size: int, device: torch.device) -> KVCache:
-        capacity, sink_size = self.max_seq_len, self.attention.sink_size
-        if self.attention.window is not None:
-            capacity = min(capacity, sink_size + self.attention.window + 1)
-        return KVCache(batch_size, capacity, sink_size, torch.device(device))
+        return KVCache(batch_size, self._capacity, self.attention.sink_size, torch.device(device))
 
     def reset_hidden_state(self, hidden_state: KVCache | None, dones: np.ndarray) -> KVCache | None:
         if hidden_state is not None:
@@ -230,8 +237,24 @@ class TformerTrajEncoder(TrajEncoder):
             return super().forward_packed(tokens, times, packing, log_dict)
         return self._whole(tokens, times, packing, log_dict)
 
-    def _whole(self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict) -> Tensor:
-        bias = self.attention.sequence_bias(packing.width, tokens.device)
+    def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
+        if packing.width <= self._capacity or not is_ours(self):
+            return self.forward_packed(tokens, times, packing)
+        steps, sinks = torch.arange(packing.width, device=tokens.device), self.attention.sink_size
+        evicted = (steps[:, None] - steps >= self._capacity - sinks) & (steps >= sinks)
+        bias = self.attention.logit_bias(steps[:, None], steps).masked_fill(evicted, -torch.inf)
+        return self._whole(tokens, times, packing, None, bias)
+
+    def _whole(
+        self,
+        tokens: Tensor,
+        times: Tensor,
+        packing: Packing,
+        log_dict: LogDict,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        if bias is None:
+            bias = self.attention.sequence_bias(packing.width, tokens.device)
 
         def attend(_: int, *qkv: Tensor) -> Tensor:
             # Padding is on the right, so the causal mask already hides it.

@@ -135,7 +135,13 @@ def recording() -> Iterator[Bindings]:
 @functools.cache
 def add_file_reader(reader: Callable[[str], Any], exists: Callable[[str], bool]) -> None:
     """Let `reader` open config files ahead of gin's own, which ignores encodings."""
-    gin_config._FILE_READERS.insert(0, (reader, exists))
+
+    def by_package(found: Callable[[str], bool]) -> Callable[[str], bool]:
+        """gin's search inside packages logs an error for every absolute path that it is given."""
+        return lambda path: not os.path.isabs(path) and found(path)
+
+    others = [(read, by_package(found)) for read, found in gin_config._FILE_READERS]
+    gin_config._FILE_READERS[:] = [(reader, exists), *others]
 
 
 def search_first(*folders: str) -> None:

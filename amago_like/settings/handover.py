@@ -14,6 +14,8 @@ from amago_like.settings import gin_state
 
 __all__: list[str] = []
 
+Parcel = tuple[list[str], bytes]  # the modules to import, and then a pickle of our own
+
 
 def _local_name(name: str) -> str:
     """A spawned process imports the main script under another module name."""
@@ -40,7 +42,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def pack(payload: Any) -> tuple[list[str], bytes]:
+def pack(payload: Any) -> Parcel:
     """Serialise `payload` with the current bindings, for a child of this process."""
     modules = {getattr(target, "__module__", "") for target in gin_state.registered().values()}
     file = io.BytesIO()
@@ -55,7 +57,7 @@ def pack(payload: Any) -> tuple[list[str], bytes]:
     return sorted(set(importable) - {"__main__"}), file.getvalue()
 
 
-def unpack(parcel: tuple[list[str], bytes]) -> Any:
+def unpack(parcel: Parcel) -> Any:
     """Install the parent's bindings and return the payload."""
     modules, data = parcel
     with gin.unlock_config():

@@ -6,11 +6,13 @@
 | MultiDiscrete | an index from 0 for each part | the parts' one-hots, joined |
 | MultiBinary | 0 or 1 | the same |
 | Box | flat, scaled to [-1, 1] | the same |
+| Dict, Tuple | the parts' forms joined, as float32 | the parts' forms joined |
 
 The third form is what the env's `step` takes.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -156,7 +158,61 @@ class _Box(ActionCodec):
         return noisy.clip(-1, 1).astype(np.float32)
 
 
+class JoinedActions(ActionCodec):
+    """A Dict or Tuple of action spaces, in the space's own order."""
+
+    dtype = np.float32
+
+    def __init__(self, env_space: spaces.Dict | spaces.Tuple) -> None:
+        named = isinstance(env_space, spaces.Dict)
+        self._keys: list[Any] = list(env_space if named else range(len(env_space)))
+        self.parts = [action_codec(env_space[key]) for key in self._keys]
+        if not self.parts:
+            raise ConfigError(f"The action space {env_space} is empty.")
+        widths, sizes = np.cumsum([(part.width, part.size) for part in self.parts], axis=0).T
+        super().__init__(env_space, int(widths[-1]), int(sizes[-1]))
+        self._width_cuts, self._size_cuts = widths[:-1], sizes[:-1]
+        seen = [part.space for part in self.parts]
+        pairs = list(zip(self._keys, seen, strict=True))
+        self.space = spaces.Dict(pairs) if named else spaces.Tuple(seen)
+
+    def _split(self, actions: np.ndarray) -> list[tuple[ActionCodec, np.ndarray]]:
+        columns = zip(self.parts, np.split(actions, self._width_cuts, axis=-1), strict=True)
+        return [(part, own.astype(part.dtype)) for part, own in columns]
+
+    def _nest(self, values: Iterable[Any]) -> Any:
+        if isinstance(self.env_space, spaces.Dict):
+            return dict(zip(self._keys, values, strict=True))
+        return tuple(values)
+
+    def _join(self, columns: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate(list(columns), axis=-1, dtype=np.float32)
+
+    def to_env(self, actions: np.ndarray) -> Any:
+        return self._nest(part.to_env(own) for part, own in self._split(actions))
+
+    def to_env_list(self, actions: np.ndarray) -> list[Any]:
+        by_part = (part.to_env_list(own) for part, own in self._split(actions))
+        return [self._nest(values) for values in zip(*by_part, strict=True)]
+
+    def to_stored(self, actions: np.ndarray) -> np.ndarray:
+        return self._join(part.to_stored(own) for part, own in self._split(actions))
+
+    def from_stored(self, stored: np.ndarray) -> np.ndarray:
+        columns = zip(self.parts, np.split(stored, self._size_cuts, axis=-1), strict=True)
+        return self._join(part.from_stored(own) for part, own in columns)
+
+    def from_env(self, actions: Any) -> np.ndarray:
+        pairs = zip(self._keys, self.parts, strict=True)
+        return self._join(part.from_env(actions[key]) for key, part in pairs)
+
+    def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._join(part.perturb(own, eps, rng) for part, own in self._split(actions))
+
+
 def action_codec(space: spaces.Space) -> ActionCodec:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return JoinedActions(space)
     if isinstance(space, spaces.Discrete):
         return _OneHots(space, np.array([space.n], np.int64))
     if isinstance(space, spaces.MultiDiscrete):
@@ -168,5 +224,5 @@ def action_codec(space: spaces.Space) -> ActionCodec:
         return _Box(space)
     raise ConfigError(
         f"The action space {type(space).__name__} is not supported. "
-        "Use Discrete, MultiDiscrete, MultiBinary or Box."
+        "Use Discrete, MultiDiscrete, MultiBinary, Box, or a Dict or Tuple of them."
     )

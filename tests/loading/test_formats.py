@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from amago_like.errors import FormatError
+from amago_like.errors import ConfigError, FormatError
 from amago_like.loading import TrajectoryWriter, load_traj_from_disk, read_trajectories
 from amago_like.loading.formats import inspect_file
 from tests.support import fingerprint, random_trajectory
@@ -124,3 +124,13 @@ def test_rows_zeroed_by_a_power_cut_are_noticed(tmp_path):
     path.write_bytes(path.read_bytes()[:-100] + bytes(100))
     with pytest.raises(FormatError, match="checksum"):
         read_trajectories(path)
+
+
+def test_notes_of_any_length_come_back_with_their_own_trajectories(tmp_path):
+    notes = [{"a": np.ones((2, 3))}, {}, {"a": np.zeros((1, 3)), "b/c": np.arange(4)}]
+    with TrajectoryWriter(tmp_path) as writer:
+        for own in notes:
+            writer.write([random_trajectory(3, notes=own)])
+    np.testing.assert_equal([trajectory.notes for trajectory in read_trajectories(tmp_path)], notes)
+    with pytest.raises(ConfigError, match="Only the format 'traj'"):
+        TrajectoryWriter(tmp_path, "npz").write([random_trajectory(3, notes=notes[0])])

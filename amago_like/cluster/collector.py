@@ -1,0 +1,139 @@
+"""A learner's way of collecting on Ray: it has its workers do so."""
+
+import time
+from collections import Counter, deque
+from typing import Any
+
+import ray
+
+from amago_like.cluster.layout import RayCluster
+from amago_like.cluster.worker import Collection, RolloutWorker, Weights
+from amago_like.engine.collection import Collector, pooled_metrics
+from amago_like.errors import ConfigError
+from amago_like.processes import RestartLimit
+from amago_like.settings import handover
+
+__all__: list[str] = []
+
+_POLL_SECONDS = 0.5
+
+
+class _Slot:
+    """A worker's place, which outlasts the worker. `pending` is its bounded queue."""
+
+    def __init__(self, number: int, max_restarts: int) -> None:
+        self.number, self.starts = number, 0
+        self.limit = RestartLimit(f"Rollout worker {number}", max_restarts)
+        self.actor: Any = None
+        self.pending: deque[Any] = deque()
+        self.heard_at = 0.0
+
+
+class RayCollector(Collector):
+    """An epoch takes one collection for each of this rank's workers, from whichever are ready.
+
+    The workers belong to this process, so they end with it.
+    """
+
+    def __init__(self, experiment: Any, layout: RayCluster, parcel: handover.Parcel) -> None:
+        super().__init__(experiment)
+        self._layout, self._parcel, ranks = layout, parcel, experiment.ranks
+        numbers = range(ranks.rank, layout.workers, ranks.count)
+        self._slots = [_Slot(number, layout.max_restarts) for number in numbers]
+        self._weights: Any = None
+        self._receiving_seconds = 0.0
+        if experiment.collects:
+            for slot in self._slots:
+                self._start(slot)
+            # Start-up stays off the run's clock. A failure is dealt with when it comes again.
+            starts = [slot.actor.start.remote() for slot in self._slots]
+            ray.wait(starts, num_returns=len(starts), timeout=layout.worker_timeout_seconds)
+
+    def _start(self, slot: _Slot) -> None:
+        run, needs = self.experiment, self._layout.per_worker
+        seed = run.stream("worker", run.start_number, slot.number, slot.starts)
+        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(RolloutWorker)
+        # Naming a strategy keeps the worker out of the learners' reserved resources.
+        placed = remote.options(scheduling_strategy="DEFAULT")
+        slot.actor = placed.remote(self._parcel, seed, needs["CPU"])
+        slot.starts += 1
+        slot.pending.clear()
+
+    def _fill(self, slot: _Slot, depth: int) -> None:
+        if not slot.pending:
+            slot.heard_at = time.monotonic()
+        while len(slot.pending) < depth:
+            steps = self.experiment.progress.steps_per_env
+            slot.pending.append(slot.actor.collect.remote(self._weights, steps))
+
+    def collect(self) -> dict[str, float]:
+        run, start = self.experiment, time.perf_counter()
+        arrays = {name: value.cpu().numpy() for name, value in run.policy.state_dict().items()}
+        self._weights = ray.put(Weights(arrays, run.pacing.own_status()))
+        metrics = {"Weights (bytes)": sum(array.nbytes for array in arrays.values())}
+        metrics["Sending Weights (seconds)"] = time.perf_counter() - start
+
+        self._receiving_seconds = 0.0
+        collections: list[Collection] = []
+        while len(collections) < len(self._slots) and not run.stopper.in_a_hurry:
+            collections += self._receive(len(self._slots) - len(collections))
+        for slot in self._slots:
+            self._fill(slot, self._layout.prefetch)
+
+        shards = [collection.shard for collection in collections if collection.shard]
+        if run.train_envs.writer is not None:
+            run.train_envs.writer.write([t for shard in shards for t in shard.trajectories()])
+        frames = sum((collection.frames for collection in collections), Counter[str]())
+        self.add_frames(frames, run.train_timesteps_per_epoch)
+        if collections:
+            oldest = min(collection.weights_version for collection in collections)
+            metrics |= {
+                "Policy Lag (updates)": run.weights_version - oldest,
+                "Loading Weights (seconds)": max(c.loading_seconds for c in collections),
+                "Trajectories": sum(map(len, shards)),
+                "Trajectories (bytes)": sum(shard.nbytes for shard in shards),
+                "Receiving Trajectories (seconds)": self._receiving_seconds,
+                "Workers Replaced": sum(slot.starts - 1 for slot in self._slots),
+            }
+        run.log(metrics, key="ray")
+        returns, specials = (
+            [history for c in collections for history in c.histories[kind]] for kind in (0, 1)
+        )
+        return pooled_metrics(run, (returns, specials))
+
+    def _receive(self, wanted: int) -> list[Collection]:
+        """Wait briefly for one collection, and deal with any worker that has failed."""
+        # Without prefetching, nothing is asked for that this epoch will not use.
+        idle = [slot for slot in self._slots if not slot.pending]
+        spare = None if self._layout.prefetch else max(0, wanted - len(self._slots) + len(idle))
+        for slot in idle[:spare]:
+            self._fill(slot, 1)
+        # The one that was heard from longest ago comes first, so that none is starved.
+        busy = sorted((s for s in self._slots if s.pending), key=lambda slot: slot.heard_at)
+        with self.experiment.progress.clock.timing("waiting"):
+            ready, _ = ray.wait([slot.pending[0] for slot in busy], timeout=_POLL_SECONDS)
+        for slot in busy:
+            if slot.pending[0] in ready:
+                return self._take(slot)
+            if time.monotonic() - slot.heard_at > self._layout.worker_timeout_seconds:
+                self._replace(slot, "gave nothing within RayCluster.worker_timeout_seconds")
+        return []
+
+    def _take(self, slot: _Slot) -> list[Collection]:
+        start, slot.heard_at = time.perf_counter(), time.monotonic()
+        try:
+            return [ray.get(slot.pending.popleft())]
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ConfigError):
+                raise ConfigError(f"In a rollout worker: {error.cause}") from error
+            self._replace(slot, f"raised an error:\n{error}\nIt ended")
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+            self._replace(slot, "died")
+        finally:
+            self._receiving_seconds += time.perf_counter() - start
+        return []
+
+    def _replace(self, slot: _Slot, fate: str) -> None:
+        ray.kill(slot.actor)
+        slot.limit.note_death(fate)
+        self._start(slot)

@@ -1,0 +1,146 @@
+"""Starting or joining Ray, with the user's code on the way to every process."""
+
+import importlib.metadata
+import logging
+import os
+import site
+import socket
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from amago_like.cluster.layout import RayCluster
+from amago_like.errors import ConfigError, import_extra
+from amago_like.hardware import available_cores
+
+__all__: list[str] = []
+
+_CONNECT_SECONDS = 10
+_LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds to loopback anywhere
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+@contextmanager
+def private_ray() -> Iterator[ModuleType]:
+    """Nodes that are started in this block talk to nothing beyond this machine."""
+    with mock.patch.dict(os.environ, _LOOPBACK_ONLY):
+        ray = import_extra("ray", "ray")
+        # Even with the dashboard and usage reports off, Ray's API server asks the metadata
+        # addresses of three clouds which one it is on. Training has no use for that process.
+        with (
+            mock.patch.object(ray._private.node.Node, "start_api_server", return_value=None),
+            mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ):
+            yield ray
+
+
+@contextmanager
+def connected(address: str, layout: RayCluster) -> Iterator[ModuleType]:
+    """`address` is "local", "auto", or the host and port of a head node."""
+    given = layout.runtime_env
+    # Where the disk is shared, modules that are imported only later are found too.
+    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if not _is_installed(path))
+    variables = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
+    variables |= {"PYTHONPATH": paths, **given.get("env_vars", {})}
+    options: dict[str, Any] = {"logging_level": logging.ERROR}
+    options["runtime_env"] = given | {"env_vars": variables}
+    if address != "local" and (modules := _users_modules()):
+        options["runtime_env"]["py_modules"] = [*modules, *given.get("py_modules", ())]
+    if address == "local":
+        with private_ray() as ray:
+            cores = max(2, available_cores())  # one learner and one worker must always fit
+            ray.init("local", num_cpus=cores, include_dashboard=False, **options)
+    else:
+        ray = import_extra("ray", "ray")
+        _require_listening(address)
+        try:
+            ray.init(address, **options)
+        except ConnectionError as error:
+            raise ConfigError(f"Cannot join Ray at '{address}': {error}") from error
+    try:
+        _tidy_output(ray)
+        _require_room(ray, layout)
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def scratch_folder() -> Path:
+    """This job's on this node. It is among Ray's files, since a killed process cannot tidy up."""
+    ray = import_extra("ray", "ray")
+    context, node = ray.get_runtime_context(), ray._private.worker.global_worker.node
+    name = f"amago_like-{context.get_job_id()}-{context.get_node_id()[:8]}"
+    (folder := Path(node.get_session_dir_path(), name)).mkdir(exist_ok=True)
+    return folder
+
+
+def _tidy_output(ray: Any) -> None:
+    """Show the learners' lines as a plain run would, without Ray's prefix."""
+
+    def show(output: dict[str, Any]) -> None:
+        source = output.get("actor_name")
+        # This helper of Ray Train's prints a traceback wherever there is no dashboard.
+        if source != "PlacementGroupCleaner":
+            ray._private.worker.print_to_stdstream(output, source == "RayTrainWorker")
+
+    ray._private.worker.global_worker_stdstream_dispatcher.add_handler("ray_print_logs", show)
+
+
+def _require_listening(address: str) -> None:
+    """Ray itself would retry for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16) or "://" in host:
+        raise ConfigError(
+            f"The Ray address is '{address}', but must be 'local', 'auto' or HOST:PORT. Run the "
+            "command on a node of the cluster."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ConfigError(f"No Ray cluster answers at {address}: {error}.") from error
+
+
+def _require_room(ray: Any, layout: RayCluster) -> None:
+    here = ray.get_runtime_context().get_node_id()
+
+    def ours_first(by_node: dict[str, Any]) -> list[Any]:
+        return [by_node.pop(here, {}), *by_node.values()]
+
+    nodes = ours_first({node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]})
+    if not layout.fits(nodes):
+        raise layout.refusal(nodes, "have")
+    deadline = time.monotonic() + layout.schedule_timeout_seconds
+    while not layout.fits(free := ours_first(ray._private.state.available_resources_per_node())):
+        if time.monotonic() > deadline:
+            raise layout.refusal(free, "are busy, with room for only")
+        time.sleep(0.2)
+
+
+def _is_installed(path: str) -> bool:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    roots += [*site.getsitepackages(), site.getusersitepackages()]
+    return any(Path(path).resolve().is_relative_to(Path(root).resolve()) for root in roots)
+
+
+def _users_modules() -> list[str]:
+    """The files and package folders of what has been imported but is not installed."""
+    installed = {*importlib.metadata.packages_distributions(), "amago_like"}
+    paths = []
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__file__", None) if "." not in name else None
+        if file and name not in installed and not (name.startswith("__") or _is_installed(file)):
+            path = Path(file).absolute()
+            paths.append(str(path.parent if path.stem == "__init__" else path))
+    return paths

@@ -1,0 +1,155 @@
+"""Launches the learners under Ray Train, and stays with them until they end."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from amago_like.cluster.connection import connected, scratch_folder
+from amago_like.cluster.layout import RayCluster
+from amago_like.engine.reporting import plain_warnings
+from amago_like.envs.makers import make_by_id
+from amago_like.errors import ConfigError, RankLostError, RunError
+from amago_like.experiment import Experiment
+from amago_like.files import read_json, write_json
+from amago_like.processes import StopRequest
+from amago_like.settings import gin_state, handover
+
+__all__ = ["train_on_ray"]
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass
+class _Job:
+    """What a learner needs. The first is on the driver's node, so files in `post` link the two."""
+
+    parcel: handover.Parcel
+    overrides: dict[str, Any]
+    deadline: float | None
+    node_id: str
+    post: Path
+
+    @property
+    def stop_order(self) -> Path:
+        return self.post / "stop"
+
+    @property
+    def verdict(self) -> Path:
+        return self.post / "verdict.json"
+
+
+def train_on_ray(
+    address: str = "local", make_experiment: Callable[[], Experiment] = Experiment
+) -> dict[str, Any]:
+    """Train to the end on Ray, laid out by `RayCluster`'s gin bindings. Returns summary.json.
+
+    Args:
+        address: "local" starts Ray on this machine. "auto" or HOST:PORT joins a cluster.
+        make_experiment: Is called in every process, with this process's gin bindings.
+    """
+    layout, plan = RayCluster(), make_experiment()
+    plan.check_options()
+    makers = plan.make_train_env
+    if isinstance(makers, str):  # a misspelt id is told at once, and its module gets imported
+        make_by_id(makers).close()
+    folder = plan.folder
+    folder.refuse_to_overwrite(plan.resume)
+    if own := [name for name in gin_state.registered() if name.startswith("__main__.")]:
+        raise ConfigError(f"Ray's processes cannot import {own[0]}. Move it into a module.")
+    overrides = {
+        "run_name": plan.run_name,
+        "ckpt_base_dir": os.path.abspath(plan.ckpt_base_dir),
+        "init_from": plan.init_from and os.path.abspath(plan.init_from),
+        "resume": True,  # which starts afresh if there is no checkpoint
+    }
+    parcel = handover.pack(make_experiment)
+    with tempfile.TemporaryDirectory() as post, ThreadPoolExecutor(1) as pool:
+        with connected(address, layout) as ray:
+            deadline = plan.max_minutes and time.time() + 60 * plan.max_minutes
+            node_id = ray.get_runtime_context().get_node_id()
+            job = _Job(parcel, overrides, deadline, node_id, Path(post))
+            # In a thread, so that signals come here and not to Ray Train's handler.
+            fitting = pool.submit(_fit, job, layout)
+            with (request := StopRequest()).listening():
+                while not wait([fitting], _POLL_SECONDS).done:
+                    if request.signal is not None:
+                        write_json(job.stop_order, {"signal": int(request.signal)})
+        if not job.verdict.exists():
+            raise RunError(f"The learners failed too often: {fitting.exception()}")
+        verdict = read_json(job.verdict)
+    if "problem" in verdict:
+        raise (ConfigError if verdict["in_settings"] else RunError)(verdict["problem"])
+    if request.signal is not None:
+        raise KeyboardInterrupt if request.signal == signal.SIGINT else SystemExit(143)
+    return read_json(folder.summary)
+
+
+def _fit(job: _Job, layout: RayCluster) -> None:
+    from ray import train
+    from ray.train.torch import TorchTrainer
+
+    scaling = train.ScalingConfig(
+        num_workers=layout.learners,
+        use_gpu=bool(layout.per_learner["GPU"]),
+        resources_per_worker={name: n for name, n in layout.per_learner.items() if n},
+        label_selector=[{"ray.io/node-id": job.node_id}] + [{}] * (layout.learners - 1),
+    )
+    failures = train.FailureConfig(layout.max_restarts, controller_failure_limit=1)
+    config = train.RunConfig("amago_like", str(job.post), failure_config=failures)
+    TorchTrainer(lambda: _learn(job), scaling_config=scaling, run_config=config).fit()
+
+
+def _learn(job: _Job) -> None:
+    """Only a death is left for Ray Train to restart: an error would just come again."""
+    if job.verdict.exists():
+        return
+    is_main = os.environ["RANK"] == "0"
+    verdict: dict[str, Any] = {}
+    try:
+        with plain_warnings():
+            _run_learner(job, is_main)
+    except (KeyboardInterrupt, SystemExit):  # the stop that the driver asked for
+        verdict = {"interrupted": True}
+    except RankLostError:
+        raise
+    except Exception as error:
+        if not is_main:
+            raise
+        is_ours = isinstance(error, ConfigError | RunError)
+        problem = str(error) if is_ours else f"The learner raised:\n{traceback.format_exc()}"
+        verdict = {"problem": problem, "in_settings": isinstance(error, ConfigError)}
+    if is_main:
+        write_json(job.verdict, verdict)
+
+
+def _run_learner(job: _Job, is_main: bool) -> None:
+    import ray
+
+    from amago_like.cluster.collector import RayCollector
+
+    with handover.unpack(job.parcel)() as run:
+        vars(run).update(job.overrides)
+        if ray.get_runtime_context().get_node_id() != job.node_id:
+            run.ckpt_base_dir = scratch_folder()  # only this rank's replay goes there
+        if job.deadline is not None:
+            run.max_minutes = max(1e-6, (job.deadline - time.time()) / 60)
+        run.start()
+        run.collector = RayCollector(run, RayCluster(), job.parcel)
+        if is_main:
+            threading.Thread(target=_pass_on_stop, args=(job, run), daemon=True).start()
+        run.learn()
+
+
+def _pass_on_stop(job: _Job, run: Experiment) -> None:
+    while True:
+        time.sleep(_POLL_SECONDS)
+        if job.stop_order.exists():
+            run.stopper.request.signal = signal.Signals(read_json(job.stop_order)["signal"])

@@ -1,0 +1,5 @@
+"""Learning methods other than the default. Importing this package registers them with gin."""
+
+from amago_like.methods import ppo
+
+__all__ = ["ppo"]

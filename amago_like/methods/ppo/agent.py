@@ -1,0 +1,278 @@
+"""PPO's networks and its loss. Shapes: B slices, T steps that are learned from."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
+from amago_like.loading import Batch
+from amago_like.methods.ppo.dataset import FragmentDataset
+from amago_like.methods.ppo.fragments import LOG_PROB, SliceBatch
+from amago_like.nets.actors import LEGAL_ACTIONS, Actor, BaseActorHead
+from amago_like.nets.ff import MLP
+from amago_like.nets.joint_dist import forced_dist_type
+from amago_like.nets.packing import Packing, upload
+from amago_like.nets.statistics import ValueScale
+from amago_like.nets.traj_encoders import TrajEncoder
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder, is_ours
+from amago_like.registry import register_agent
+from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, configurable
+from amago_like.spaces import ACTION_MASK, action_codec
+
+__all__ = ["PPOAgent"]
+
+_POLICY_PARTS = ("tstep_encoder", "traj_encoder", "actor")
+_MAX_LOG_RATIO = 50.0
+_LOWEST_LOG_PROB = -11.0  # a bad action that is this rare already is not pushed down further
+
+
+@register_agent("ppo")
+@configurable("methods.ppo")
+class PPOAgent(BaseAgent):
+    """A policy head and a value head on the same encoders.
+
+    Args:
+        bootstrap_truncation: False treats a time limit as the task's real end.
+        clip_range: Of the probability ratio.
+        value_clip_range: Of the change in a normalised value. None does not clip.
+        value_warmup_iterations: At first, train the value head and nothing else.
+        kl_coeff, kl_decay: The weight of the divergence from the policy that the run started
+            with, and what that weight is multiplied by at each iteration.
+        max_stale_weight: Caps the importance weight of data from older weights (Hilton et al.,
+            2022).
+    """
+
+    dataset_type = FragmentDataset
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        action_space: spaces.Space,
+        max_seq_len: int,
+        tstep_encoder_type: type[TstepEncoder],
+        traj_encoder_type: type[TrajEncoder],
+        gamma: Fraction = 0.99,
+        gae_lambda: Fraction = 0.95,
+        bootstrap_truncation: bool = True,
+        clip_range: Positive = 0.2,
+        value_clip_range: Positive | None = None,
+        critic_loss_weight: NonNegative = 0.5,
+        entropy_coeff: NonNegative = 0.003,
+        normalize_advantages: bool = True,
+        value_warmup_iterations: Count = 0,
+        kl_coeff: NonNegative = 0.0,
+        kl_decay: Fraction = 0.9995,
+        max_stale_weight: Positive = 2.0,
+        actor_type: type[BaseActorHead] = Actor,
+        value_layers: Count = 1,
+        value_width: Size = 64,
+    ) -> None:
+        super().__init__(
+            obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
+        )
+        self.gamma, self.gae_lambda = gamma, gae_lambda
+        self.bootstrap_truncation = bootstrap_truncation
+        self.clip_range, self.value_clip_range = clip_range, value_clip_range
+        self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
+        self.normalize_advantages = normalize_advantages
+        self.value_warmup_iterations = value_warmup_iterations
+        self.kl_coeff, self.kl_decay, self.max_stale_weight = kl_coeff, kl_decay, max_stale_weight
+        self._masked = action_codec(action_space).is_masked_in(obs_space)
+
+        self.actor = actor_type(
+            state_dim=self.state_dim,
+            action_dim=self.action_dim,
+            discrete=self.discrete,
+            gammas=torch.tensor([gamma]),
+            **forced_dist_type(action_space, sum_bits=True),
+        )
+        self.value_head = MLP(self.state_dim, value_width, value_layers, 1, "relu", "layer")
+        for parameter in self.value_head.output.parameters():
+            nn.init.zeros_(parameter)
+        self.value_scale = ValueScale()
+        self.reference: Any = None
+        if kl_coeff:
+            copies = {name: copy.deepcopy(getattr(self, name)) for name in _POLICY_PARTS}
+            self.reference = nn.ModuleDict(copies).requires_grad_(False)
+
+        # A recurrent state is stored with each fragment. Other memory is rebuilt from a prefix.
+        state = self.traj_encoder.init_hidden_state(1, torch.device("cpu"))
+        self.stores_state = isinstance(state, Tensor) and is_ours(self.traj_encoder)
+        self.prefix_length = 0 if state is None or self.stores_state else self.traj_encoder.reach
+        self.train()
+
+    def train(self, mode: bool = True) -> "PPOAgent":
+        """Dropout and moving statistics stay off: either would move the ratio by itself."""
+        super().train(False)
+        for module in self.traj_encoder.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass otherwise
+                module.train(mode)
+        self.training = mode
+        return self
+
+    @torch.no_grad()
+    def observe_inputs(self, batch: SliceBatch) -> None:
+        """Let the timestep encoder's statistics move, once, on all ranks together."""
+        try:
+            self.tstep_encoder.train().forward_packed(batch.obs, batch.rl2s, _packing(batch))
+        finally:
+            self.tstep_encoder.eval()
+
+    # Acting
+
+    @property
+    def _carries_reference(self) -> bool:
+        """Then the second half of the state's first axis is the reference policy's."""
+        return self.reference is not None and self.stores_state
+
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
+        state = super().init_hidden_state(batch_size, device)
+        return torch.cat([state, state]) if self._carries_reference else state
+
+    def get_actions(
+        self,
+        obs: Observations,
+        rl2s: Tensor,
+        time_idxs: Tensor,
+        hidden_state: Any = None,
+        sample: bool = True,
+    ) -> tuple[Tensor, Any]:
+        if self._carries_reference:
+            hidden_state, theirs = hidden_state.chunk(2)
+            tokens = self.reference.tstep_encoder(obs, rl2s)
+            _, theirs = self.reference.traj_encoder(tokens, time_idxs, theirs)
+        features, hidden_state = self.get_state_embedding(obs, rl2s, time_idxs, hidden_state)
+        if self._carries_reference:
+            hidden_state = torch.cat([hidden_state, theirs])
+        legal = {LEGAL_ACTIONS: obs[ACTION_MASK]} if self._masked else None
+        family = self.actor.policy_dist
+        policy = family(self.actor.outputs(features, legal)[..., 0, :])
+        actions = family.choose(policy, sample)
+        self.step_extras = {LOG_PROB: family.log_prob(policy, family.stored(actions))[:, -1, 0]}
+        return actions, hidden_state
+
+    # Learning
+
+    def _unroll(self, nets: Any, batch: SliceBatch, state: Any) -> tuple[Tensor, Tensor, Any]:
+        """One pass of this policy or of the reference.
+
+        Returns (B, L, D) features, (T, outputs) of the actor, and the state before timestep L-1.
+        """
+        packing, times = _packing(batch), batch.time_idxs
+        tokens = nets.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing)
+        if state is None:
+            features = nets.traj_encoder.replay(tokens, packing.pack(times).flatten(), packing)
+            features = packing.unpack(features)
+        else:
+            tokens = packing.unpack(tokens)
+            most, state = nets.traj_encoder(tokens[:, :-1], times[:, :-1], state.contiguous())
+            last, _ = nets.traj_encoder(tokens[:, -1:], times[:, -1:], state)
+            features = torch.cat([most, last], dim=1)
+        legal = {LEGAL_ACTIONS: _steps(batch, batch.obs[ACTION_MASK])[None]} if self._masked else {}
+        return features, nets.actor.outputs(_steps(batch, features)[None], legal)[0, :, 0], state
+
+    def _states(self, batch: SliceBatch) -> tuple[Any, ...]:
+        """This policy's, and the reference's."""
+        if self._carries_reference and batch.states is not None:
+            return batch.states.chunk(2)
+        return batch.states, None
+
+    def _log_probs(self, policy: Any, batch: SliceBatch) -> Tensor:
+        return self.actor.policy_dist.log_prob(policy, _steps(batch, batch.actions))[:, 0]
+
+    @torch.no_grad()
+    def recompute(self, batch: SliceBatch) -> tuple[dict[str, Tensor], Tensor, Tensor | None]:
+        """What the present weights make of a batch.
+
+        Returns:
+            (T, ...) "old" quantities for the loss; (B, L) values in reward units; and the
+            (layers, B, ...) states that follow the longest rows.
+        """
+        ours, theirs = self._states(batch)
+        features, outputs, state = self._unroll(self, batch, ours)
+        old = {"old_log_probs": self._log_probs(self.actor.policy_dist(outputs), batch)}
+        if self.reference is not None:
+            _, outputs, theirs = self._unroll(self.reference, batch, theirs)
+            old["reference_outputs"] = outputs.float()
+            state = None if state is None else torch.cat([state, theirs])
+        return old, self.value_scale.restore(self.value_head(features)[..., 0].float()), state
+
+    def forward(self, batch: Batch, log_step: bool = False) -> Tensor:
+        assert isinstance(batch, SliceBatch)
+        family, targets = self.actor.policy_dist, batch.targets
+        features, outputs, _ = self._unroll(self, batch, self._states(batch)[0])
+        warming_up = batch.iteration < self.value_warmup_iterations
+        features = _steps(batch, features.detach() if warming_up else features)
+        value_loss = self._value_loss(self.value_head(features)[:, 0].float(), targets)
+
+        policy, advantages = family(outputs), targets["advantages"]
+        log_probs = self._log_probs(policy, batch)
+        log_probs = torch.where(advantages < 0, log_probs.clamp(min=_LOWEST_LOG_PROB), log_probs)
+        log_ratio = (log_probs - targets["old_log_probs"]).clamp(max=_MAX_LOG_RATIO)
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
+        staleness = (targets["old_log_probs"] - targets[LOG_PROB]).exp()
+        gain = torch.minimum(advantages * ratio, advantages * clipped)
+        policy_loss = -(staleness.clamp(max=self.max_stale_weight) * gain).mean()
+        entropy = family.entropy(policy).mean()
+        actor_loss = policy_loss - self.entropy_coeff * entropy
+
+        self.update_info = {"Policy Loss": policy_loss, "Policy Entropy": entropy}
+        if self.reference is not None:
+            kl = family.kl(policy, family(targets["reference_outputs"])).mean()
+            kl_weight = self.kl_coeff * self.kl_decay**batch.iteration
+            actor_loss = actor_loss + kl_weight * kl
+            self.update_info |= {"KL to Reference": kl, "KL Weight": kl_weight}
+        if warming_up:  # times zero, since data-parallel ranks expect every gradient
+            actor_loss = actor_loss * 0
+        self.update_info |= {"Actor Loss": actor_loss, "Critic Loss": value_loss}
+        if log_step:
+            self.update_info["Approximate KL"] = (ratio - 1 - log_ratio).mean()
+            self.update_info["Clip Fraction"] = (ratio != clipped).float().mean()
+        return actor_loss + self.critic_loss_weight * value_loss
+
+    def _value_loss(self, values: Tensor, targets: dict[str, Tensor]) -> Tensor:
+        wanted = self.value_scale.normalize(targets["returns"])
+        errors = (values - wanted).square()
+        if (limit := self.value_clip_range) is not None:
+            old = self.value_scale.normalize(targets["old_values"])
+            errors = errors.maximum((old + (values - old).clamp(-limit, limit) - wanted).square())
+        return 0.5 * errors.mean()
+
+    def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Take the policy of a PPO run or of an `Agent`, and make it the reference too."""
+        ours = self.state_dict()
+        policy = {name: v for name, v in state.items() if name.startswith(_POLICY_PARTS)}
+        if not any(name.startswith("value_head.") for name in state):
+            # An `Agent` has an output for each discount, and acts by the last.
+            last_layer = [name for name in policy if name.startswith("actor.")][-2:]
+            for name in set(last_layer) & set(ours):
+                if len(policy[name]) % len(ours[name]) == 0:
+                    policy[name] = policy[name][-len(ours[name]) :]
+        values = {name: state.get(name, v) for name, v in ours.items() if name.startswith("value_")}
+        reference = {f"reference.{name}": v for name, v in policy.items()}
+        return policy | values | (reference if self.reference is not None else {})
+
+    def outer_layers(self) -> list[Tensor]:
+        last = [weight_matrices(head)[-1] for head in (self.actor, self.value_head)]
+        return super().outer_layers() + last
+
+    def get_grad_norms(self) -> dict[str, Tensor]:
+        heads = {"Actor Grad Norm": self.actor, "Critic Grad Norm": self.value_head}
+        return super().get_grad_norms() | {name: grad_norm(head) for name, head in heads.items()}
+
+
+def _packing(batch: SliceBatch) -> Packing:
+    return Packing(batch.prefixes + batch.lengths + 1, batch.rl2s.shape[1], batch.rl2s.device)
+
+
+def _steps(batch: SliceBatch, padded: Tensor) -> Tensor:
+    """(B, L or L-1, ...) to (T, ...)."""
+    columns = np.arange(padded.shape[1]) - batch.prefixes[:, None]
+    index = np.flatnonzero((columns >= 0) & (columns < batch.lengths[:, None]))
+    return padded.flatten(0, 1).index_select(0, upload(index, padded.device))
