@@ -96,9 +96,8 @@ class RayCollector(Collector):
                 "Workers Replaced": sum(slot.starts - 1 for slot in self._slots),
             }
         run.log(metrics, key="ray")
-        returns, specials = (
-            [history for c in collections for history in c.histories[kind]] for kind in (0, 1)
-        )
+        returns = [history for c in collections for history in c.histories[0]]
+        specials = [history for c in collections for history in c.histories[1]]
         return pooled_metrics(run, (returns, specials))
 
     def _receive(self, wanted: int) -> list[Collection]:

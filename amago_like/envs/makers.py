@@ -59,4 +59,4 @@ def one_maker_each(
             f"{setting} lists {len(makers)} makers for {count} envs. Make parallel_actors a "
             "multiple of that, or give a single maker in already_vectorized mode."
         )
-    return [functools.partial(build_env, maker) for maker in makers] * (count // len(makers))
+    return [functools.partial(build_env, maker) for maker in [*makers] * (count // len(makers))]

@@ -117,8 +117,8 @@ class SliceBatch(Batch):
     ) -> "SliceBatch":
         """`first_state` is that at an episode's start, or None if the encoder has none."""
         plain = gather_windows([s.window for s in slices], layout_of(slices[0].window.rows))
-        batch = cls(*(getattr(plain, f.name) for f in fields(plain)), iteration=iteration)
-        batch.prefixes = np.array([s.prefix for s in slices])
+        batch = cls(*(getattr(plain, f.name) for f in fields(plain)))
+        batch.prefixes, batch.iteration = np.array([s.prefix for s in slices]), iteration
         batch.lengths = plain.lengths - batch.prefixes
         if first_state is not None:
             states = [first_state if s.state is None else s.state for s in slices]
