@@ -213,6 +213,7 @@ class Experiment(Assembly):
                 if not (last or self.learner.mid_update) and self.stopper.should_stop(True):
                     break
         self.learner.settle()
+        self.data.on_end_of_training(self)
 
     def train_step(self, batch: Batch, log_step: bool) -> dict[str, Any]:
         """Learn from one batch. Every `batches_per_update` calls make one optimizer step."""

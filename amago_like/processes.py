@@ -13,7 +13,6 @@ from amago_like.errors import RunError, warn
 __all__: list[str] = []
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_RESTART_WINDOW_SECONDS = 600.0
 
 
 class StopRequest:
@@ -50,13 +49,16 @@ class StopRequest:
 class RestartLimit:
     """Lets a helper be replaced, unless it keeps dying."""
 
-    def __init__(self, name: str, max_restarts: int) -> None:
-        self._name, self._max_restarts = name, max_restarts
+    def __init__(self, name: str, max_restarts: int, window_seconds: float = 600.0) -> None:
+        self._name, self._max_restarts, self._window_seconds = name, max_restarts, window_seconds
         self._deaths: list[float] = []
+
+    def note_recovery(self) -> None:
+        self._deaths.clear()
 
     def note_death(self, fate: str) -> None:
         now = time.monotonic()
-        recent = [when for when in self._deaths if now - when < _RESTART_WINDOW_SECONDS]
+        recent = [when for when in self._deaths if now - when < self._window_seconds]
         self._deaths = [*recent, now]
         if len(recent) >= self._max_restarts:
             raise RunError(f"{self._name} {fate}, after {self._max_restarts} restarts.")

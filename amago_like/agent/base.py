@@ -106,6 +106,9 @@ class BaseAgent(nn.Module, ABC):
         """The weights that read raw inputs or give final outputs. Muon leaves them to AdamW."""
         return weight_matrices(self.tstep_encoder)[:1]
 
+    def before_optimizer_step(self) -> None:
+        """Comes before clipping. A parameter whose `grad` is set to None is left as it is."""
+
     def after_optimizer_step(self, applied: Tensor | float) -> None:
         """`applied` is 1, or a tensor on the device that is 0 if the step was skipped there."""
         self.step_applied = applied

@@ -1,11 +1,13 @@
 """A learner's way of collecting on Ray: it has its workers do so."""
 
+import math
 import time
 from collections import Counter, deque
 from typing import Any
 
 import ray
 
+from amago_like.cluster.connection import require_size
 from amago_like.cluster.layout import RayCluster
 from amago_like.cluster.worker import Collection, RolloutWorker, Weights
 from amago_like.engine.collection import Collector, pooled_metrics
@@ -23,10 +25,10 @@ class _Slot:
 
     def __init__(self, number: int, max_restarts: int) -> None:
         self.number, self.starts = number, 0
-        self.limit = RestartLimit(f"Rollout worker {number}", max_restarts)
+        self.limit = RestartLimit(f"Rollout worker {number}", max_restarts, math.inf)
         self.actor: Any = None
         self.pending: deque[Any] = deque()
-        self.heard_at = 0.0
+        self.awaited_seconds = 0.0  # since its last collection; training time does not count
 
 
 class RayCollector(Collector):
@@ -47,7 +49,9 @@ class RayCollector(Collector):
                 self._start(slot)
             # Start-up stays off the run's clock. A failure is dealt with when it comes again.
             starts = [slot.actor.start.remote() for slot in self._slots]
-            ray.wait(starts, num_returns=len(starts), timeout=layout.worker_timeout_seconds)
+            deadline = time.monotonic() + layout.worker_timeout_seconds
+            while starts and time.monotonic() < deadline and not experiment.stopper.request:
+                _, starts = ray.wait(starts, num_returns=len(starts), timeout=_POLL_SECONDS)
 
     def _start(self, slot: _Slot) -> None:
         run, needs = self.experiment, self._layout.per_worker
@@ -56,12 +60,10 @@ class RayCollector(Collector):
         # Naming a strategy keeps the worker out of the learners' reserved resources.
         placed = remote.options(scheduling_strategy="DEFAULT")
         slot.actor = placed.remote(self._parcel, seed, needs["CPU"])
-        slot.starts += 1
+        slot.starts, slot.awaited_seconds = slot.starts + 1, 0.0
         slot.pending.clear()
 
     def _fill(self, slot: _Slot, depth: int) -> None:
-        if not slot.pending:
-            slot.heard_at = time.monotonic()
         while len(slot.pending) < depth:
             steps = self.experiment.progress.steps_per_env
             slot.pending.append(slot.actor.collect.remote(self._weights, steps))
@@ -107,21 +109,26 @@ class RayCollector(Collector):
         spare = None if self._layout.prefetch else max(0, wanted - len(self._slots) + len(idle))
         for slot in idle[:spare]:
             self._fill(slot, 1)
-        # The one that was heard from longest ago comes first, so that none is starved.
-        busy = sorted((s for s in self._slots if s.pending), key=lambda slot: slot.heard_at)
+        # The one that has been awaited longest comes first, so that none is starved.
+        busy = sorted((s for s in self._slots if s.pending), key=lambda slot: -slot.awaited_seconds)
+        start = time.monotonic()
         with self.experiment.progress.clock.timing("waiting"):
             ready, _ = ray.wait([slot.pending[0] for slot in busy], timeout=_POLL_SECONDS)
+        waited, collections = time.monotonic() - start, []
         for slot in busy:
+            slot.awaited_seconds += waited
             if slot.pending[0] in ready:
-                return self._take(slot)
-            if time.monotonic() - slot.heard_at > self._layout.worker_timeout_seconds:
+                collections += self._take(slot)
+            elif slot.awaited_seconds > self._layout.worker_timeout_seconds:
                 self._replace(slot, "gave nothing within RayCluster.worker_timeout_seconds")
-        return []
+        return collections
 
     def _take(self, slot: _Slot) -> list[Collection]:
-        start, slot.heard_at = time.perf_counter(), time.monotonic()
+        start, slot.awaited_seconds = time.perf_counter(), 0.0
         try:
-            return [ray.get(slot.pending.popleft())]
+            collection = ray.get(slot.pending.popleft())
+            slot.limit.note_recovery()
+            return [collection]
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ConfigError):
                 raise ConfigError(f"In a rollout worker: {error.cause}") from error
@@ -135,4 +142,5 @@ class RayCollector(Collector):
     def _replace(self, slot: _Slot, fate: str) -> None:
         ray.kill(slot.actor)
         slot.limit.note_death(fate)
+        require_size(ray, self._layout)  # its node may have gone
         self._start(slot)

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from amago_like.cluster.layout import RayCluster
+from amago_like.cluster.layout import RayCluster, Resources
 from amago_like.errors import ConfigError, import_extra
 from amago_like.hardware import available_cores
 
@@ -84,6 +84,12 @@ def scratch_folder() -> Path:
     return folder
 
 
+def hide_other_gpus() -> None:
+    """Ray leaves every GPU in view of a process that asked for none."""
+    if not import_extra("ray", "ray").get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _tidy_output(ray: Any) -> None:
     """Show the learners' lines as a plain run would, without Ray's prefix."""
 
@@ -93,7 +99,9 @@ def _tidy_output(ray: Any) -> None:
         if source != "PlacementGroupCleaner":
             ray._private.worker.print_to_stdstream(output, source == "RayTrainWorker")
 
-    ray._private.worker.global_worker_stdstream_dispatcher.add_handler("ray_print_logs", show)
+    dispatcher = ray._private.worker.global_worker_stdstream_dispatcher
+    dispatcher.remove_handler("ray_print_logs")
+    dispatcher.add_handler("ray_print_logs", show)
 
 
 def _require_listening(address: str) -> None:
@@ -112,17 +120,21 @@ def _require_listening(address: str) -> None:
         raise ConfigError(f"No Ray cluster answers at {address}: {error}.") from error
 
 
-def _require_room(ray: Any, layout: RayCluster) -> None:
-    here = ray.get_runtime_context().get_node_id()
+def _ours_first(ray: Any, by_node: dict[str, Resources]) -> list[Resources]:
+    return [by_node.pop(ray.get_runtime_context().get_node_id(), {}), *by_node.values()]
 
-    def ours_first(by_node: dict[str, Any]) -> list[Any]:
-        return [by_node.pop(here, {}), *by_node.values()]
 
-    nodes = ours_first({node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]})
-    if not layout.fits(nodes):
+def require_size(ray: Any, layout: RayCluster) -> None:
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    if not layout.fits(nodes := _ours_first(ray, alive)):
         raise layout.refusal(nodes, "have")
+
+
+def _require_room(ray: Any, layout: RayCluster) -> None:
+    require_size(ray, layout)
+    available = ray._private.state.available_resources_per_node
     deadline = time.monotonic() + layout.schedule_timeout_seconds
-    while not layout.fits(free := ours_first(ray._private.state.available_resources_per_node())):
+    while not layout.fits(free := _ours_first(ray, available())):
         if time.monotonic() > deadline:
             raise layout.refusal(free, "are busy, with room for only")
         time.sleep(0.2)

@@ -7,12 +7,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from amago_like.cluster.connection import connected, scratch_folder
+from amago_like.cluster.connection import connected, hide_other_gpus, scratch_folder
 from amago_like.cluster.layout import RayCluster
 from amago_like.engine.reporting import plain_warnings
 from amago_like.envs.makers import make_by_id
@@ -24,7 +23,7 @@ from amago_like.settings import gin_state, handover
 
 __all__ = ["train_on_ray"]
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _GRACE_SECONDS = 0.1, 15.0
 
 
 @dataclass
@@ -71,20 +70,11 @@ def train_on_ray(
         "resume": True,  # which starts afresh if there is no checkpoint
     }
     parcel = handover.pack(make_experiment)
-    with tempfile.TemporaryDirectory() as post, ThreadPoolExecutor(1) as pool:
-        with connected(address, layout) as ray:
-            deadline = plan.max_minutes and time.time() + 60 * plan.max_minutes
-            node_id = ray.get_runtime_context().get_node_id()
-            job = _Job(parcel, overrides, deadline, node_id, Path(post))
-            # In a thread, so that signals come here and not to Ray Train's handler.
-            fitting = pool.submit(_fit, job, layout)
-            with (request := StopRequest()).listening():
-                while not wait([fitting], _POLL_SECONDS).done:
-                    if request.signal is not None:
-                        write_json(job.stop_order, {"signal": int(request.signal)})
-        if not job.verdict.exists():
-            raise RunError(f"The learners failed too often: {fitting.exception()}")
-        verdict = read_json(job.verdict)
+    with tempfile.TemporaryDirectory() as post, connected(address, layout) as ray:
+        deadline = plan.max_minutes and time.time() + 60 * plan.max_minutes
+        job = _Job(parcel, overrides, deadline, ray.get_runtime_context().get_node_id(), Path(post))
+        with (request := StopRequest()).listening():
+            verdict = _see_through(job, _trainer(job, layout, address == "local"), request)
     if "problem" in verdict:
         raise (ConfigError if verdict["in_settings"] else RunError)(verdict["problem"])
     if request.signal is not None:
@@ -92,9 +82,33 @@ def train_on_ray(
     return read_json(folder.summary)
 
 
-def _fit(job: _Job, layout: RayCluster) -> None:
+def _see_through(job: _Job, trainer: Any, request: StopRequest) -> dict[str, Any]:
+    failures: list[Exception] = []
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+        except Exception as error:  # noqa: BLE001  (raised below, unless there is a verdict)
+            failures.append(error)
+
+    # In a thread, so that signals come here and not to Ray Train's handler.
+    (fitting := threading.Thread(target=fit, daemon=True)).start()
+    while fitting.is_alive() and not job.verdict.exists():
+        fitting.join(_POLL_SECONDS)
+        if request.signal is not None:
+            write_json(job.stop_order, {"signal": int(request.signal)})
+    # After an error of the first learner's own, the others would wait for it in a collective.
+    fitting.join(_GRACE_SECONDS)
+    if not job.verdict.exists():
+        raise RunError(f"Ray Train gave up on the learners: {failures[0]}") from failures[0]
+    return read_json(job.verdict)
+
+
+def _trainer(job: _Job, layout: RayCluster, embedded: bool) -> Any:
     from ray import train
     from ray.train.torch import TorchTrainer
+
+    from amago_like.cluster.rendezvous import FileRendezvous
 
     scaling = train.ScalingConfig(
         num_workers=layout.learners,
@@ -104,13 +118,15 @@ def _fit(job: _Job, layout: RayCluster) -> None:
     )
     failures = train.FailureConfig(layout.max_restarts, controller_failure_limit=1)
     config = train.RunConfig("amago_like", str(job.post), failure_config=failures)
-    TorchTrainer(lambda: _learn(job), scaling_config=scaling, run_config=config).fit()
+    backend = "nccl" if scaling.use_gpu else "gloo"
+    meeting = FileRendezvous(backend, folder=str(job.post)) if embedded else None
+    return TorchTrainer(
+        lambda: _learn(job), torch_config=meeting, scaling_config=scaling, run_config=config
+    )
 
 
 def _learn(job: _Job) -> None:
     """Only a death is left for Ray Train to restart: an error would just come again."""
-    if job.verdict.exists():
-        return
     is_main = os.environ["RANK"] == "0"
     verdict: dict[str, Any] = {}
     try:
@@ -135,6 +151,7 @@ def _run_learner(job: _Job, is_main: bool) -> None:
 
     from amago_like.cluster.collector import RayCollector
 
+    hide_other_gpus()
     with handover.unpack(job.parcel)() as run:
         vars(run).update(job.overrides)
         if ray.get_runtime_context().get_node_id() != job.node_id:
@@ -142,9 +159,9 @@ def _run_learner(job: _Job, is_main: bool) -> None:
         if job.deadline is not None:
             run.max_minutes = max(1e-6, (job.deadline - time.time()) / 60)
         run.start()
-        run.collector = RayCollector(run, RayCluster(), job.parcel)
         if is_main:
             threading.Thread(target=_pass_on_stop, args=(job, run), daemon=True).start()
+        run.collector = RayCollector(run, RayCluster(), job.parcel)
         run.learn()
 
 

@@ -1,5 +1,6 @@
 """How many processes a run asks of a cluster, and whether they fit."""
 
+import math
 from typing import Any
 
 from amago_like.errors import ConfigError
@@ -18,7 +19,7 @@ class RayCluster:
         workers: Over all learners. The default is one for each.
         prefetch: Collections that each worker may be ahead by. With 0, workers rest while the
             learners train, and all data is from the newest weights.
-        max_restarts: Of the learners together, and of one worker within ten minutes.
+        max_restarts: Of the learners together, and of one worker in a row.
         schedule_timeout_seconds: How long to wait for resources that other jobs hold.
         worker_timeout_seconds: A worker that gives nothing for this long is replaced.
         runtime_env: Entries for Ray's runtime environment, such as `working_dir` or `pip`.
@@ -43,6 +44,8 @@ class RayCluster:
             raise ConfigError(
                 f"RayCluster.workers ({workers}) must be a multiple of learners ({learners})."
             )
+        if worker_gpus > 1 and worker_gpus % 1:
+            raise ConfigError("RayCluster.worker_gpus must be a whole number, or below 1.")
         self.per_worker: Resources = {"CPU": worker_cpus, "GPU": worker_gpus}
         self.per_learner: Resources = {"CPU": learner_cpus, "GPU": learner_gpus}
         self.prefetch, self.max_restarts = prefetch, max_restarts
@@ -53,7 +56,10 @@ class RayCluster:
     def fits(self, nodes: list[Resources]) -> bool:
         """The first learner must go on the first node, which has the run folder."""
         left = [dict(node) for node in nodes]
-        wanted = [self.per_learner] * self.learners + [self.per_worker] * self.workers
+        worker = dict(self.per_worker)
+        if 0 < worker["GPU"] < 1:  # a share of a GPU cannot straddle two
+            worker["GPU"] = 1 / math.floor(1 / worker["GPU"] + 1e-6)
+        wanted = [self.per_learner] * self.learners + [worker] * self.workers
         for index, request in enumerate(wanted):
             for node in left if index else left[:1]:
                 if all(node.get(name, 0) >= amount - 1e-6 for name, amount in request.items()):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from amago_like.cluster.connection import scratch_folder
+from amago_like.cluster.connection import hide_other_gpus, scratch_folder
 from amago_like.engine.exchange import LearnerStatus
 from amago_like.envs import WorkerProcesses
 from amago_like.envs.histories import Histories
@@ -74,6 +74,7 @@ class RolloutWorker:
     def start(self) -> None:
         if self._run is not None:
             return
+        hide_other_gpus()
         make_experiment = handover.unpack(self._parcel)
         if "workers" not in gin_state.bound(WorkerProcesses):
             bind("WorkerProcesses.workers", self._threads)

@@ -110,6 +110,7 @@ class Learner:
     @torch.no_grad()
     def _step(self, grad_norms: Callable[[], dict[str, Any]] | None) -> dict[str, Any]:
         self.settle()
+        self._agent.before_optimizer_step()
         for optimizer in self.optimizers.values() if self._scaler else ():
             self._scaler.unscale_(optimizer)  # type: ignore[union-attr]
         grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]

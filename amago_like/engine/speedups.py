@@ -49,15 +49,15 @@ class Speedups:
     def prepare_agent(self, agent: nn.Module) -> None:
         for module in agent.modules() if self.compile else ():
             for name in getattr(module, "per_token_methods", ()):
-                setattr(module, name, _compiled_for_training(module, getattr(module, name)))
+                setattr(module, name, _compiled_for_training(getattr(module, name)))
 
 
-def _compiled_for_training(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled_for_training(method: Callable[..., Any]) -> Callable[..., Any]:
     """Only the first axis of these methods' inputs varies: it counts packed tokens."""
     compiled = torch.compile(method)
 
     def call(*tensors: torch.Tensor) -> Any:
-        if not module.training:
+        if not torch.is_grad_enabled():
             return method(*tensors)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)

@@ -91,6 +91,9 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         """Runs on all ranks or none, just before an epoch's batches are drawn. Returns metrics."""
         return {}
 
+    def on_end_of_training(self, experiment: Any) -> None:
+        """Runs on all ranks after those batches, before the weights are saved or published."""
+
     def delete(self) -> None:
         """Remove what this dataset has put on disk."""
 

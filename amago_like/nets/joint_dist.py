@@ -67,6 +67,9 @@ class Joint(PolicyOutput):
         chosen = [family.choose(part, sample).float() for family, part in self._pairs(dist)]
         return torch.cat(chosen, -1)
 
+    def wide_start(self) -> Tensor:
+        return torch.cat([family.wide_start() for family in self._families])
+
     def stored(self, chosen: Tensor) -> Tensor:
         columns = chosen.split([family.chosen_width for family in self._families], -1)
         pairs = zip(self._families, columns, strict=True)

@@ -69,6 +69,10 @@ class PolicyOutput(ABC):
             return _pick(dist.probs, sample)  # type: ignore[attr-defined]
         return dist.sample() if sample else dist.mean
 
+    def wide_start(self) -> Tensor:
+        """An offset to the actor's outputs, for a first policy that tries all kinds of action."""
+        return torch.zeros(self.input_dimension)
+
     @property
     def chosen_width(self) -> int:
         return 1 if self.is_discrete else self.d_action
@@ -327,6 +331,10 @@ class TanhGaussian(_Continuous):
         mean, raw_std = (half.contiguous() for half in vec.chunk(2, dim=-1))
         std = self.std_activation(raw_std, self.std_low, self.std_high)
         return _Squashed(D.Normal(mean, std, validate_args=False), self.clip)
+
+    def wide_start(self) -> Tensor:
+        """With the default bounds, a deviation of 0.6."""
+        return torch.tensor([0.0, 0.3]).repeat_interleave(self.d_action)
 
     def entropy(self, dist: _Squashed) -> Tensor:  # type: ignore[override]
         return (dist.base.entropy() + _log_tanh_slope(dist.base.rsample())).sum(-1, keepdim=True)

@@ -209,6 +209,8 @@ class TformerTrajEncoder(TrajEncoder):
     @property
     def reach(self) -> int:
         """Each layer reads cached tokens that had read earlier ones."""
+        if self.attention.sink_size:
+            raise ConfigError("Memory with attention sinks cannot be replayed. Set sink_size = 0.")
         return len(self.layers) * (self._capacity - 1)
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> KVCache:
@@ -240,8 +242,8 @@ class TformerTrajEncoder(TrajEncoder):
     def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
         if packing.width <= self._capacity or not is_ours(self):
             return self.forward_packed(tokens, times, packing)
-        steps, sinks = torch.arange(packing.width, device=tokens.device), self.attention.sink_size
-        evicted = (steps[:, None] - steps >= self._capacity - sinks) & (steps >= sinks)
+        steps = torch.arange(packing.width, device=tokens.device)
+        evicted = steps[:, None] - steps >= self._capacity
         bias = self.attention.logit_bias(steps[:, None], steps).masked_fill(evicted, -torch.inf)
         return self._whole(tokens, times, packing, None, bias)
 

@@ -87,6 +87,11 @@ def current_bindings() -> Bindings:
     return {key: dict(values) for key, values in gin_config._CONFIG.items()}
 
 
+def imported_modules() -> set[str]:
+    """Those in the configs' import lines."""
+    return {statement.module for statement in gin_config._IMPORTS}
+
+
 def is_reference(value: Any) -> bool:
     return isinstance(value, gin_config.ConfigurableReference)
 

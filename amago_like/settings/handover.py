@@ -45,13 +45,14 @@ class _Pickler(cloudpickle.Pickler):
 def pack(payload: Any) -> Parcel:
     """Serialise `payload` with the current bindings, for a child of this process."""
     modules = {getattr(target, "__module__", "") for target in gin_state.registered().values()}
+    modules |= gin_state.imported_modules()  # they may register Gymnasium ids
     file = io.BytesIO()
     try:
         _Pickler(file).dump((gin_state.current_bindings(), payload))
     except (pickle.PicklingError, TypeError) as error:
         raise ConfigError(
             f"An env maker or gin value cannot be sent to a worker process: {error}. "
-            "Define it in an importable module, or set Experiment.env_mode = 'sync'."
+            "Define it in an importable module, or keep the envs in this process."
         ) from error
     importable = (name for name in modules if getattr(sys.modules.get(name), "__spec__", None))
     return sorted(set(importable) - {"__main__"}), file.getvalue()

@@ -176,6 +176,14 @@ class JoinedActions(ActionCodec):
         pairs = list(zip(self._keys, seen, strict=True))
         self.space = spaces.Dict(pairs) if named else spaces.Tuple(seen)
 
+    def is_masked_in(self, obs_space: spaces.Dict) -> bool:
+        if any(key.partition("/")[0] == ACTION_MASK for key in obs_space):
+            raise ConfigError(
+                f"Dict and Tuple actions cannot be masked, so '{ACTION_MASK}' would be ignored. "
+                "Use a MultiDiscrete, or rename that observation."
+            )
+        return False
+
     def _split(self, actions: np.ndarray) -> list[tuple[ActionCodec, np.ndarray]]:
         columns = zip(self.parts, np.split(actions, self._width_cuts, axis=-1), strict=True)
         return [(part, own.astype(part.dtype)) for part, own in columns]

@@ -14,6 +14,7 @@ from amago_like.errors import ConfigError
         ({"learners": 2}, [{"CPU": 1}, {"CPU": 3}], True),
         ({"learner_gpus": 1}, [{"CPU": 2}, {"CPU": 2, "GPU": 1}], False),
         ({"worker_gpus": 0.5}, [{"CPU": 2}, {"CPU": 2, "GPU": 1}], True),
+        ({"workers": 3, "worker_gpus": 0.6}, [{"CPU": 4, "GPU": 2}], False),
     ],
 )
 def test_each_process_must_fit_on_one_node_and_the_first_learner_on_ours(settings, nodes, fits):

@@ -48,6 +48,12 @@ Experiment.make_train_env = @own_env.make
 own_env.make.env_type = @Tagged
 Tagged.tag = 17
 """
+HANGING_MODULE = """
+import gymnasium
+from tests.probes import Faulty
+
+gymnasium.register("Hang-v0", lambda: Faulty("sleep"))
+"""
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_USAGE_STATS_ENABLED": 0}
 
 
@@ -70,9 +76,8 @@ def addresses_in_use(processes):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             for connection in process.net_connections("inet"):
-                if connection.raddr or "TrainWorker" not in process.name():  # torch's rendezvous
-                    address = ipaddress.ip_address((connection.raddr or connection.laddr).ip)
-                    yield getattr(address, "ipv4_mapped", None) or address
+                address = ipaddress.ip_address((connection.raddr or connection.laddr).ip)
+                yield getattr(address, "ipv4_mapped", None) or address
 
 
 def test_a_local_run_outlives_its_worker_and_its_learner_and_stops_cleanly(
@@ -95,7 +100,7 @@ def test_a_local_run_outlives_its_worker_and_its_learner_and_stops_cleanly(
     run.wait_for(lambda: latest()["Epoch"] > killed_at + 2, seconds=240)
     family = run.descendants()
     run.process.send_signal(signal.SIGTERM)
-    assert "Resuming from" in run.finish(143)
+    assert run.finish(143).count("Resuming from") == 1
     wait_until(lambda: all(map(is_gone, family)))
     assert summary(folder.path)["stopped_by"] == "SIGTERM"
     epochs = [row["Epoch"] for row in metric_rows(folder.path, "time/Frames per Second")]
@@ -133,6 +138,22 @@ def test_two_learners_on_two_nodes_need_no_shared_folder(launch, train, own_env,
     staleness = metric_rows(tmp_path / "ppo", "dataset/Mean Staleness")
     assert [row["dataset/Mean Staleness"] for row in staleness] == [0, 1, 1]
     assert summary(tmp_path / "ppo")["world_size"] == 2
+
+
+def test_a_worker_that_keeps_hanging_ends_the_run(train, tmp_path):
+    (tmp_path / "registers.py").write_text(HANGING_MODULE)
+    (tmp_path / "hang.gin").write_text("import registers\nExperiment.make_train_env = 'Hang-v0'")
+    settings = ["max_restarts = 1", "worker_timeout_seconds = 5"]
+    flags = ["--config=hang.gin", "--ray=local", *(f"--bind=RayCluster.{s}" for s in settings)]
+    output = train("run", *flags, val_interval=None).finish(1, seconds=300)
+    assert "error: Rollout worker 0 gave nothing within" in output and "after 1 restarts" in output
+
+
+def test_an_error_of_the_first_learner_alone_does_not_leave_the_second_waiting(train, tmp_path):
+    (tmp_path / "run" / "ckpts" / "latest" / "policy.pt").mkdir(parents=True)  # cannot be written
+    settings = ["learners = 2", "learner_cpus = 0.5", "worker_cpus = 0.5"]
+    flags = ["--ray=local", "--resume", *(f"--bind=RayCluster.{s}" for s in settings)]
+    assert "policy.pt" in train("run", *flags).finish(1, seconds=300).rpartition("error: ")[2]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from amago_like.loading import Batch
 from amago_like.methods.ppo.dataset import FragmentDataset
 from amago_like.methods.ppo.fragments import LOG_PROB, SliceBatch
 from amago_like.nets.actors import LEGAL_ACTIONS, Actor, BaseActorHead
-from amago_like.nets.ff import MLP
+from amago_like.nets.ff import MLP, SigmaReparam
 from amago_like.nets.joint_dist import forced_dist_type
 from amago_like.nets.packing import Packing, upload
 from amago_like.nets.statistics import ValueScale
@@ -27,7 +27,6 @@ __all__ = ["PPOAgent"]
 
 _POLICY_PARTS = ("tstep_encoder", "traj_encoder", "actor")
 _MAX_LOG_RATIO = 50.0
-_LOWEST_LOG_PROB = -11.0  # a bad action that is this rare already is not pushed down further
 
 
 @register_agent("ppo")
@@ -82,6 +81,7 @@ class PPOAgent(BaseAgent):
         self.normalize_advantages = normalize_advantages
         self.value_warmup_iterations = value_warmup_iterations
         self.kl_coeff, self.kl_decay, self.max_stale_weight = kl_coeff, kl_decay, max_stale_weight
+        self._warming_up = False
         self._masked = action_codec(action_space).is_masked_in(obs_space)
 
         self.actor = actor_type(
@@ -91,6 +91,8 @@ class PPOAgent(BaseAgent):
             gammas=torch.tensor([gamma]),
             **forced_dist_type(action_space, sum_bits=True),
         )
+        if isinstance(self.actor, Actor):  # there is no other exploration
+            self.actor.mlp.output.bias.data += self.actor.policy_dist.wide_start()
         self.value_head = MLP(self.state_dim, value_width, value_layers, 1, "relu", "layer")
         for parameter in self.value_head.output.parameters():
             nn.init.zeros_(parameter)
@@ -109,8 +111,9 @@ class PPOAgent(BaseAgent):
     def train(self, mode: bool = True) -> "PPOAgent":
         """Dropout and moving statistics stay off: either would move the ratio by itself."""
         super().train(False)
-        for module in self.traj_encoder.modules():
-            if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass otherwise
+        for module in (m for name in _POLICY_PARTS for m in getattr(self, name).modules()):
+            # cuDNN has no backward pass otherwise, and a spectral norm must follow its weights.
+            if isinstance(module, nn.RNNBase | SigmaReparam):
                 module.train(mode)
         self.training = mode
         return self
@@ -206,13 +209,12 @@ class PPOAgent(BaseAgent):
         assert isinstance(batch, SliceBatch)
         family, targets = self.actor.policy_dist, batch.targets
         features, outputs, _ = self._unroll(self, batch, self._states(batch)[0])
-        warming_up = batch.iteration < self.value_warmup_iterations
-        features = _steps(batch, features.detach() if warming_up else features)
-        value_loss = self._value_loss(self.value_head(features)[:, 0].float(), targets)
+        self._warming_up = batch.iteration < self.value_warmup_iterations
+        values = self.value_head(_steps(batch, features))[:, 0].float()
+        value_loss = self._value_loss(values, targets)
 
         policy, advantages = family(outputs), targets["advantages"]
         log_probs = self._log_probs(policy, batch)
-        log_probs = torch.where(advantages < 0, log_probs.clamp(min=_LOWEST_LOG_PROB), log_probs)
         log_ratio = (log_probs - targets["old_log_probs"]).clamp(max=_MAX_LOG_RATIO)
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
@@ -228,8 +230,6 @@ class PPOAgent(BaseAgent):
             kl_weight = self.kl_coeff * self.kl_decay**batch.iteration
             actor_loss = actor_loss + kl_weight * kl
             self.update_info |= {"KL to Reference": kl, "KL Weight": kl_weight}
-        if warming_up:  # times zero, since data-parallel ranks expect every gradient
-            actor_loss = actor_loss * 0
         self.update_info |= {"Actor Loss": actor_loss, "Critic Loss": value_loss}
         if log_step:
             self.update_info["Approximate KL"] = (ratio - 1 - log_ratio).mean()
@@ -243,6 +243,11 @@ class PPOAgent(BaseAgent):
             old = self.value_scale.normalize(targets["old_values"])
             errors = errors.maximum((old + (values - old).clamp(-limit, limit) - wanted).square())
         return 0.5 * errors.mean()
+
+    def before_optimizer_step(self) -> None:
+        """The policy's gradients are dropped only here, since data-parallel ranks expect them."""
+        for name in _POLICY_PARTS if self._warming_up else ():
+            getattr(self, name).zero_grad()
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
         """Take the policy of a PPO run or of an `Agent`, and make it the reference too."""

@@ -1,5 +1,6 @@
 """PPO's data: fresh fragments, given advantages before each epoch's training."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import Batch, RLData, RLDataset, TrajectoryWriter, get_path_to_trajs
 from amago_like.loading.dataset import BatchSize
@@ -47,7 +48,7 @@ class FragmentDataset(RLDataset):
         max_staleness: Iterations by which a fragment's weights may lag.
         max_reuse: Iterations that one fragment takes part in.
         recompute_batch_size: Slices in one pass when values are recomputed.
-        dset_max_size: Fragments that a rank holds; the oldest go first.
+        dset_max_size: An actor waits once this many of its fragments are unread.
     """
 
     def __init__(
@@ -83,6 +84,8 @@ class FragmentDataset(RLDataset):
             raise ConfigError("PPO cuts its own fragments. Leave Experiment.traj_save_len unset.")
         if not isinstance(self, experiment.agent_type.dataset_type or ()):
             raise ConfigError("A FragmentDataset needs Experiment.agent_type = @PPOAgent.")
+        if experiment.learns and experiment.train_batches_per_epoch < self.minibatches:
+            warn("train_batches_per_epoch is below minibatches, so some data is never trained on.")
         run = experiment.folder.path
         self._folder = Path(get_path_to_trajs(run.parent, run.name, fifo=True))
         assert self.arrivals is not None
@@ -118,15 +121,14 @@ class FragmentDataset(RLDataset):
 
     def on_end_of_collection(self, experiment: Any) -> dict[str, Any]:
         ranks, arrived = experiment.ranks, self._fresh.take()
-        if not experiment.collects:
-            from_actors = ranks.from_main(self._inbox.take() if ranks.is_main else [])
-            arrived += from_actors[ranks.rank :: ranks.count]
+        from_actors = ranks.from_main(self._inbox.take() if ranks.is_main else [])
         # Newer weights than ours are from before a crash, and were lost with it.
         newest = experiment.weights_version
         oldest = min(self._versions, default=newest)
-        held = self._held + [_Held(fragment) for fragment in arrived]
+        if any(fragment.weights_version < oldest for fragment in arrived) and not self._dropped:
+            warn("Fragments arrive too old to use. Raise FragmentDataset.max_staleness.")
+        held = self._held + [_Held(f) for f in arrived + from_actors[ranks.rank :: ranks.count]]
         self._held = [h for h in held if oldest <= h.fragment.weights_version <= newest]
-        del self._held[: -self.dset_max_size]
         self._dropped += sum(not h.uses for h in held) - sum(not h.uses for h in self._held)
         return {"Fragments": len(self._held), "Fragments Dropped Unused": self._dropped}
 
@@ -158,12 +160,15 @@ class FragmentDataset(RLDataset):
         recorded = np.concatenate([fragment.extras[LOG_PROB] for fragment in fragments])
         targets = {"advantages": advantages, "returns": returns, "old_values": old_values}
         _share_out(self.slices, targets | {LOG_PROB: recorded})
-        # Statistics move only here, so all of an iteration's updates see the same ones.
+        # It moves only here, so that all of an iteration's updates see the same scale.
         agent.value_scale.observe(torch.from_numpy(returns).to(experiment.DEVICE))
-        if self.iterations >= agent.value_warmup_iterations:
-            some = self.slices[:: -(-len(self.slices) // self.recompute_batch_size)]
-            agent.observe_inputs(SliceBatch.of(some, None).to(experiment.DEVICE))
         return self._count_iteration(experiment) | {"Explained Variance": explained}
+
+    def on_end_of_training(self, experiment: Any) -> None:
+        """Only now do input statistics move: acting, recomputing and training must share them."""
+        if self.iterations > experiment.policy.value_warmup_iterations:
+            some = self.slices[:: math.ceil(len(self.slices) / self.recompute_batch_size)]
+            experiment.policy.observe_inputs(SliceBatch.of(some, None).to(experiment.DEVICE))
 
     def _recompute(
         self, agent: Any, chains: list[list[Slice]], device: torch.device

@@ -3,15 +3,21 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from amago_like import load_policy
 from amago_like.errors import ConfigError
 from amago_like.loading import DoNothingDataset
 from amago_like.methods.ppo import FragmentDataset
+from amago_like.nets.traj_encoders import TformerTrajEncoder
 from tests.probes import Counter, Noise
 from tests.support import ACTION_SPACES, same_weights
 
 ENCODERS = ["GRUTrajEncoder", "MambaTrajEncoder", "TformerTrajEncoder", "FFTrajEncoder"]
+MASKS = spaces.Dict(action_mask=spaces.MultiBinary(3))
+SINKS = """TformerTrajEncoder.attention_type = @ClippedSlidingSinkAttention
+ClippedSlidingSinkAttention.window_size = 4
+ClippedSlidingSinkAttention.sink_size = 1"""
 
 
 def prepare(run, collections=3):
@@ -83,11 +89,21 @@ def test_sliced_and_unsliced_passes_agree(ppo, encoder):
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_equal_weights_give_a_ratio_of_one_and_no_divergence(ppo, encoder):
     bindings = [f"Experiment.traj_encoder_type = @{encoder}", "PPOAgent.kl_coeff = 1"]
-    run = ppo(*bindings, "PPOAgent.value_warmup_iterations = 1", make_train_env=long_episodes)
+    run = ppo(*bindings, make_train_env=long_episodes)
     prepare(run)
     run.policy.train()(one_batch(run), log_step=True)
     assert abs(run.policy.update_info["Approximate KL"]) < 1e-6
     assert abs(run.policy.update_info["KL to Reference"]) < 1e-6
+
+
+def test_later_iterations_start_from_a_ratio_of_one_too_however_wide_the_action(ppo):
+    run = ppo(make_train_env=lambda: Noise(action_space=spaces.MultiBinary(20)), ckpt_interval=None)
+    run.learn()
+    assert run.policy.tstep_encoder.in_norm.mu.any()
+    targets = prepare(run, collections=1)
+    np.testing.assert_allclose(targets["old_log_probs"], targets["log_prob"], atol=1e-4)
+    run.policy.train()(one_batch(run), log_step=True)
+    assert abs(run.policy.update_info["Approximate KL"]) < 1e-6
 
 
 def test_the_loss_by_hand(ppo):
@@ -139,7 +155,7 @@ def policy_weights(agent):
 
 
 def test_warm_up_trains_the_value_head_alone(ppo):
-    run = ppo("PPOAgent.value_warmup_iterations = 2", epochs=2)
+    run = ppo("PPOAgent.value_warmup_iterations = 2", epochs=2, l2_coeff=0.1)
     before = policy_weights(run.policy)
     run.learn()
     assert same_weights(before, policy_weights(run.policy))
@@ -175,6 +191,8 @@ def test_a_cloned_policy_is_taken_over_and_becomes_the_reference(experiment, ppo
         ("Experiment.exploration_wrapper_type = @EpsilonGreedy", {}, "own sampled actions"),
         ("Experiment.sample_actions_train = False", {}, "own sampled actions"),
         ("Experiment.traj_save_len = 100", {}, "cuts its own fragments"),
+        (SINKS, {"traj_encoder_type": TformerTrajEncoder}, "sinks cannot be replayed"),
+        ("", {"make_train_env": lambda: Noise(MASKS, ACTION_SPACES["dict"])}, "cannot be masked"),
         ("", {"dataset": DoNothingDataset()}, "learns from a FragmentDataset"),
         (
             "Experiment.agent_type = @Agent",

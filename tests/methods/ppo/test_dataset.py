@@ -67,6 +67,20 @@ def test_a_learner_drops_stale_files_and_leaves_foreign_ones(ppo):
     assert learner.dataset.arrivals.frames.total() == 28 and len(read_trajectories(folder)) == 1
 
 
+def test_a_run_that_collects_also_takes_an_actors_fragments_and_warns_of_its_own_stale_ones(ppo):
+    actor = ppo(run_name="shared", train_batches_per_epoch=0, always_load_latest=True)
+    actor.collect_new_training_data()
+    run = ppo(run_name="shared", epochs=1)
+    run.learn()
+    assert sum(piece.length for piece in run.dataset.slices) == 2 * 28
+
+    run = ppo("FragmentDataset.max_staleness = 0")
+    run.collect_new_training_data()
+    run.progress.updates = 1
+    with pytest.warns(AmagoWarning, match="too old to use"):
+        run.dataset.on_end_of_collection(run)
+
+
 def test_two_ranks_train_and_resume(train, ppo_flags, tmp_path):
     for epochs in (2, 4):
         port = free_port()
