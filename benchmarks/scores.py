@@ -5,6 +5,7 @@
     python benchmarks/scores.py ablations    the recipe with one part taken out
     python benchmarks/scores.py controls     no memory, two ranks, and two actors
     python benchmarks/scores.py signature    AMAGO's demonstrations, each beside a control
+    python benchmarks/scores.py harder       three of those at a larger size
 
 Runs that have already finished in --folder are not repeated.
 """
@@ -126,6 +127,11 @@ def signature() -> list[Run]:
     ]
 
 
+def harder() -> list[Run]:
+    configs = ("tmaze_1000", "key_to_door_8x8", "minigrid_memory_s11")
+    return [Run(config, "seed 0", (f"--config={config}", "--seed=0")) for config in configs]
+
+
 def train(run: Run, folder: Path) -> dict[str, Any]:
     place = folder / "".join(c if c.isalnum() else "-" for c in f"{run.row} {run.column}")
     if not (place / "summary.json").exists():
@@ -177,7 +183,9 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (targets, popgym, ablations, controls, signature)}
+    suites = {
+        suite.__name__: suite for suite in (targets, popgym, ablations, controls, signature, harder)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -153,7 +153,7 @@ def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tm
     assert json.loads(path.read_text())["score"] == 3
 
 
-NEED_EXTRAS = ("minigrid_memory", "offline_minari")
+NEED_EXTRAS = ("minigrid_memory", "minigrid_memory_s11", "offline_minari")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
     brief += [
-        "train_timesteps_per_epoch = 260",
+        f"train_timesteps_per_epoch = {1001 if name == 'tmaze_1000' else 500}",
         "val_interval = None",
         "val_timesteps_per_epoch = 0",
     ]

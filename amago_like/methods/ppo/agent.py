@@ -92,7 +92,7 @@ class PPOAgent(BaseAgent):
             **forced_dist_type(action_space, sum_bits=True),
         )
         if isinstance(self.actor, Actor):  # there is no other exploration
-            self.actor.mlp.output.bias.data += self.actor.policy_dist.wide_start()
+            self.actor.mlp.output.get_parameter("bias").data += self.actor.policy_dist.wide_start()
         self.value_head = MLP(self.state_dim, value_width, value_layers, 1, "relu", "layer")
         for parameter in self.value_head.output.parameters():
             nn.init.zeros_(parameter)
