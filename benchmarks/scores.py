@@ -23,8 +23,6 @@ from typing import Any
 
 HERE = Path(__file__).parent
 VALIDATION = "val/Average Total Return (Across All Env Names)"
-CURVE = {"seconds": "seconds", "updates": "gradient_steps", "return": VALIDATION}
-PLOTTED_AGAINST = {"targets": "seconds", "popgym": "seconds", "signature": "updates"}
 TWO_RANKS = ("-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1")
 POPGYM_TARGETS = {
     "RepeatPreviousMedium": 0.95,
@@ -143,8 +141,7 @@ def train(run: Run, folder: Path) -> dict[str, Any]:
         subprocess.run(command, check=True)
     summary = json.loads((place / "summary.json").read_text())
     rows = map(json.loads, (place / "metrics.jsonl").read_text().splitlines())
-    scored = [row for row in rows if VALIDATION in row]
-    curve = {name: [round(row[key], 3) for row in scored] for name, key in CURVE.items()}
+    curve = [[round(r["seconds"], 1), round(r[VALIDATION], 3)] for r in rows if VALIDATION in r]
     kept = ("score", "seconds", "total_frames", "gradient_steps", "stopped_by", "world_size")
     result = {"row": run.row, "column": run.column, **{key: summary[key] for key in kept}}
     print(result, flush=True)
@@ -152,7 +149,7 @@ def train(run: Run, folder: Path) -> dict[str, Any]:
     return result | {
         "flags": run.flags,
         "final_evaluation": final,
-        "curve": curve,
+        "seconds_and_validation_return": curve,
     }
 
 
@@ -167,7 +164,7 @@ def table(results: list[dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def plot(results: list[dict[str, Any]], path: Path, x_axis: str) -> None:
+def plot(results: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = sorted({result["row"] for result in results})
@@ -177,9 +174,10 @@ def plot(results: list[dict[str, Any]], path: Path, x_axis: str) -> None:
         axes = figure.add_subplot(rows, 4, index + 1, title=name)
         axes.grid(alpha=0.3)
         for result in (result for result in results if result["row"] == name):
-            axes.plot(result["curve"][x_axis], result["curve"]["return"], label=result["column"])
+            curve = zip(*result["seconds_and_validation_return"], strict=True)
+            axes.plot(*curve, label=result["column"])
     figure.axes[0].legend()
-    figure.supxlabel(x_axis)
+    figure.supxlabel("seconds of collecting and training")
     figure.supylabel("validation return")
     figure.savefig(path, dpi=80)
 
@@ -208,8 +206,8 @@ def main() -> None:
     (HERE / "results").mkdir(exist_ok=True)
     lines = "".join(json.dumps(result) + "\n" for result in results)
     (HERE / "results" / f"{flags.suite}.jsonl").write_text(lines)
-    if x_axis := PLOTTED_AGAINST.get(flags.suite):
-        plot(results, HERE / "results" / f"{flags.suite}.png", x_axis)
+    if flags.suite in ("targets", "popgym", "signature"):
+        plot(results, HERE / "results" / f"{flags.suite}.png")
 
 
 if __name__ == "__main__":
