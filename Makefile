@@ -33,5 +33,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(EXTRAS_VENV)/.installed: pyproject.toml constraints.txt constraints-extras.txt
 	$(PYTHON) -m venv $(EXTRAS_VENV)
 	$(EXTRAS_VENV)/bin/pip install -q -c constraints-extras.txt \
-		-e '.[dev,envs,gymnax,metaworld,offline,ray,report]' 'minari[create]' gym
+		-e '.[dev,dmc,envs,gymnax,metaworld,offline,ray,report]' 'minari[create]' gym
 	touch $@

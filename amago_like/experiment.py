@@ -189,18 +189,19 @@ class Experiment(Assembly):
     # Training
 
     def _train(self) -> None:
-        progress, clock, count = self.progress, self.progress.clock, self.train_batches_per_epoch
+        progress, clock = self.progress, self.progress.clock
+        count = progress.batches_in_epoch + self.pacing.batches_due()
         with clock.timing("loading"):
             self.log(self.data.on_start_of_training(self), key="dataset")
         # Closing it stops the loader's workers, which a traceback would otherwise keep alive.
         batches = (batch for batch in self.init_dloaders())
         self.policy_aclr.train()
-        timesteps = self.batch_size * self.max_seq_len if self.batch_size else self.batch_timesteps
+        timesteps = self.size_of_batches.timesteps_at_most(self.max_seq_len)
         with closing(batches), threads_for(self.policy.parameter_count, timesteps // 8):
             for index in range(progress.batches_in_epoch, count):
                 with clock.timing("loading"):
                     batch = next(batches)
-                log_step = (self.epoch * count + index) % self.log_interval == 0
+                log_step = progress.batches % self.log_interval == 0
                 seed_torch(self.stream("update", progress.batches))
                 # No gradient is left pending at an epoch's end, where checkpoints are made.
                 self.learner.close_update = last = index + 1 == count
@@ -330,6 +331,8 @@ class Experiment(Assembly):
         self.learner.settle()
         if self.collects:  # should this run be resumed as a learner, its own files are counted
             self.progress.files_counted_until = time.time()
+        if self.ranks.is_main:
+            self.data.on_checkpoint()
         self.checkpointer.save(self.epoch, self.run_seed)
         self._saved_at = self.progress.position
 

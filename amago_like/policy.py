@@ -11,20 +11,23 @@ from amago_like.engine.run_folder import RunFolder
 from amago_like.engine.weights import load_weights, read_weights
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
-from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
+from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 
 __all__ = ["Policy", "load_policy"]
 
 
 class Policy:
-    """Acts in one env, and keeps the memory of the episode in progress."""
+    """Acts in one env, and keeps the memory of the episode in progress.
+
+    Call `act` at every frame. A policy trained with `action_repeat` holds its actions itself.
+    """
 
     def __init__(self, blueprint: Blueprint, device: torch.device, sample: bool) -> None:
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
             self.agent = blueprint.build().to(device).eval()
         self.observation_space = blueprint.observation_space
         self.action_space = blueprint.action_space
-        self.sample, self._device = sample, device
+        self.sample, self._device, self._repeat = sample, device, blueprint.action_repeat
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
         self.reset()
@@ -33,7 +36,7 @@ class Policy:
         """Forget the episode. Call it whenever the env is reset."""
         self._hidden_state = self.agent.init_hidden_state(1, self._device)
         self._rl2 = np.zeros((1, 1 + self._actions.size), np.float32)
-        self._time = 0
+        self._frames, self._action = 0, np.zeros(0)
 
     @torch.no_grad()
     def act(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
@@ -45,26 +48,29 @@ class Policy:
             leaves = observation if isinstance(observation, dict) else {"observation": observation}
             observation = leaves | {ACTION_MASK: action_mask}
         obs = self._observations.encode(observation)
-        self._rl2[:, 0] = reward
         if found := self._observations.find_invalid(obs):
             raise ValueError(f"Cannot act on {found[1]}.")
-        if not np.isfinite(self._rl2).all():
+        if not np.isfinite(reward):
             raise ValueError(f"Cannot act on a reward of {reward}.")
+        self._rl2[:, 0] += reward
+        if self._frames % self._repeat == 0:
+            self._choose(obs)
+        self._frames += 1
+        return self._actions.to_env_list(self._action)[0]
 
+    def _choose(self, obs: Arrays) -> None:
         def as_step(array: np.ndarray) -> torch.Tensor:
             return torch.tensor(array[:, None], device=self._device)
 
         chosen, self._hidden_state = self.agent.get_actions(
             obs={key: as_step(array) for key, array in obs.items()},
             rl2s=as_step(self._rl2),
-            time_idxs=as_step(np.array([[self._time]])),
+            time_idxs=as_step(np.array([[self._frames // self._repeat]])),
             hidden_state=self._hidden_state,
             sample=self.sample,
         )
-        action = chosen.cpu().numpy().reshape(1, -1).astype(self._actions.dtype)
-        self._rl2[:, 1:] = self._actions.to_stored(action)
-        self._time += 1
-        return self._actions.to_env_list(action)[0]
+        self._action = chosen.cpu().numpy().reshape(1, -1).astype(self._actions.dtype)
+        self._rl2[:, 0], self._rl2[:, 1:] = 0, self._actions.to_stored(self._action)
 
 
 def load_policy(

@@ -58,6 +58,11 @@ class BaseAgent(nn.Module, ABC):
             tstep_dim=self.tstep_encoder.emb_dim, max_seq_len=self.max_seq_len
         )
 
+    def describe(self) -> str:
+        """For the start-up summary."""
+        parts = (self, self.tstep_encoder, self.traj_encoder)
+        return ", ".join(type(part).__name__ for part in parts)
+
     @property
     def state_dim(self) -> int:
         return self.traj_encoder.emb_dim
@@ -136,6 +141,14 @@ class BaseAgent(nn.Module, ABC):
     ) -> Tensor:
         """Which entries of the (B, L-1, C, G, 1) critic loss count."""
         return pad_mask
+
+    def why_no_predictions(self) -> str | None:
+        """None if `predict_images` works."""
+        return f"{type(self).__name__} has no world model"
+
+    def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """What happened, and what a model expected: (B, L, height, width, channels), 0 to 1."""
+        raise NotImplementedError(self.why_no_predictions())
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state dict to load, when a run starts from the weights `state` of another."""

@@ -34,6 +34,7 @@ class Blueprint:
     tstep_encoder_type: Any
     traj_encoder_type: Any
     max_seq_len: int
+    action_repeat: int = 1
     bindings: gin_state.Bindings | None = None
 
     def build(self) -> BaseAgent:
@@ -71,6 +72,7 @@ class Blueprint:
             "tstep_encoder_type": to_json_value(self.tstep_encoder_type),
             "traj_encoder_type": to_json_value(self.traj_encoder_type),
             "max_seq_len": self.max_seq_len,
+            "action_repeat": self.action_repeat,
             "settings": settings,
         }
 
@@ -88,9 +90,8 @@ class Blueprint:
             observes, acts = (
                 build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
             )
-            return cls(
-                observes, acts, agent_type, tstep_type, traj_type, saved["max_seq_len"], bindings
-            )
+            lengths = saved["max_seq_len"], saved.get("action_repeat", 1)
+            return cls(observes, acts, agent_type, tstep_type, traj_type, *lengths, bindings)
         except (AttributeError, KeyError, TypeError) as error:
             raise FormatError(f"{path} does not describe a policy ({error!r}).") from error
 

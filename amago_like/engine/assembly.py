@@ -36,7 +36,6 @@ from amago_like.hardware import available_cores
 from amago_like.loading import Batch, DiskTrajDataset, RLDataset
 from amago_like.loading.loader import make_loader
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
-from amago_like.settings import gin_state
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -135,18 +134,13 @@ class Assembly(Options):
     def data(self) -> RLDataset:
         """`dataset`, which by default is a replay buffer in the run folder."""
         needed = getattr(self.agent_type, "dataset_type", None)
-        if self.dataset is None and needed is not None:
-            self.dataset = needed()
+        if self.dataset is None:
+            self.dataset = self.folder.default_dataset(needed or DiskTrajDataset)
         elif needed is not None and not isinstance(self.dataset, needed):
             raise ConfigError(
                 f"{self.agent_type.__name__} learns from a {needed.__name__}, not from a "
                 f"{type(self.dataset).__name__}. Leave Experiment.dataset unset."
             )
-        if self.dataset is None:
-            path = self.folder.path
-            place = {"dset_root": path.parent, "dset_name": path.name}
-            unbound = {k: v for k, v in place.items() if k not in gin_state.bound(DiskTrajDataset)}
-            self.dataset = DiskTrajDataset(**unbound)  # type: ignore[arg-type]
         return self.dataset
 
     def start(self) -> None:
@@ -169,6 +163,8 @@ class Assembly(Options):
             self.init_dloaders()
             self.init_model()
             self.init_checkpoints()
+            for callback in self.callbacks:
+                callback.prepare(self)
             self._restore_if_asked()
             self.init_logger()
             on_failure.pop_all()
@@ -214,9 +210,7 @@ class Assembly(Options):
 
     def init_dloaders(self) -> DataLoader:
         """A loader whose first pass gives the rest of this epoch's batches."""
-        first, count = self.progress.batches, self.train_batches_per_epoch
-        if not self.progress.epoch_finished:
-            count -= self.progress.batches_in_epoch
+        first, count = self.progress.batches, self.pacing.batches_due()
         self.train_dloader = make_loader(
             self.data,
             self.size_of_batches,
@@ -231,7 +225,11 @@ class Assembly(Options):
         shape = self.train_envs.shape
         types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
         self.blueprint = Blueprint(
-            shape.observation_space, shape.action_space, *types, self.max_seq_len
+            shape.observation_space,
+            shape.action_space,
+            *types,
+            self.max_seq_len,
+            self.action_repeat,
         )
         seed_torch(derive_seed(self.run_seed, "weights"))  # the same on every rank
         self._agent = agent = self.blueprint.build().to(self.DEVICE)
@@ -243,7 +241,7 @@ class Assembly(Options):
             if getattr(getattr(self, hook), "__func__", None) is not getattr(Assembly, hook):
                 vars(agent)[hook] = getattr(self, hook)
         self.speedups.prepare_agent(agent)
-        self.rollouts = Rollouts(agent, self.DEVICE, self.speedups.cuda_graphs)
+        self.rollouts = Rollouts(agent, self.DEVICE, self.speedups)
 
         made = self.init_optimizer(agent)
         optimizers = made if isinstance(made, dict) else {"optimizer": made}

@@ -11,6 +11,7 @@ from amago_like.envs.group import EnvGroup, Stepper
 from amago_like.envs.histories import Histories
 from amago_like.envs.makers import EnvMaker, one_maker_each
 from amago_like.envs.pool import UNCUT
+from amago_like.envs.repeat import ActionRepeat
 from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
 from amago_like.seeding import seed_torch
@@ -18,8 +19,8 @@ from amago_like.seeding import seed_torch
 __all__ = ["Collector"]
 
 
-def _with_exploration(wrapper_type: Callable[[Any], Any], maker: Callable[[], Any]) -> Any:
-    return wrapper_type(maker())
+def _wrapped(wrapper_type: Callable[..., Any], maker: Callable[[], Any], *arguments: Any) -> Any:
+    return wrapper_type(maker(), *arguments)
 
 
 def build_pool(
@@ -30,15 +31,22 @@ def build_pool(
     exploration: Callable[[Any], Any] | None = None,
     writer: TrajectoryWriter | None = None,
     length_range: tuple[int, int] = UNCUT,
+    first_only: bool = False,
 ) -> EnvPool:
-    """Envs in the experiment's `env_mode`. `setting` names the makers in error messages."""
+    """Envs in the experiment's `env_mode`, or with `first_only`, one env in this process.
+
+    `setting` names the makers in error messages.
+    """
     vectorized = experiment.env_mode == "already_vectorized"
     each = one_maker_each(makers, 1 if vectorized else experiment.parallel_actors, setting)
+    each = each[:1] if first_only else each
+    if (repeat := experiment.action_repeat) > 1:
+        each = [functools.partial(_wrapped, ActionRepeat, maker, repeat) for maker in each]
     if exploration is not None and not works_on_whole_batches(exploration):
-        each = [functools.partial(_with_exploration, exploration, maker) for maker in each]
+        each = [functools.partial(_wrapped, exploration, maker) for maker in each]
         exploration = None
     stepper: Stepper
-    if experiment.env_mode == "async":
+    if experiment.env_mode == "async" and not first_only:
         stepper = WorkerProcesses(each, seed, experiment.async_env_mp_context)
     else:
         stepper = EnvGroup(each)
@@ -95,7 +103,10 @@ class Collector:
     def count_frames(self) -> None:
         run = self.experiment
         frames, steps = run.train_envs.frames_by_env_name(), run.train_envs.steps
-        self.add_frames(frames - self._frames_counted, steps - self._steps_counted)
+        new = frames - self._frames_counted
+        self.add_frames(
+            Counter({k: n * run.action_repeat for k, n in new.items()}), steps - self._steps_counted
+        )
         self._frames_counted, self._steps_counted = frames, steps
 
     def add_frames(self, frames: Counter[str], steps_per_env: int) -> None:

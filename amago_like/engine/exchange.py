@@ -20,6 +20,7 @@ class LearnerStatus:
 
     Attributes:
         updates: The version of the weights.
+        frames: Steps that the agents took; a repeated action counts once.
         counted_until: Files named with a later time are not in `frames` yet.
         waiting: The learner needs more data before it can go on.
     """

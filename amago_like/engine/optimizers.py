@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amago_like.settings import Fraction, Size, configurable
+from amago_like.settings import Fraction, Positive, Size, configurable
 
-__all__ = ["AdamWRel", "Muon"]
+__all__ = ["AdamWRel", "LaProp", "Muon"]
 
 Optimizers = dict[str, torch.optim.Optimizer]
 _NARROWEST_MATRIX = 32
@@ -82,6 +82,60 @@ def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
     return x
 
 
+@configurable("engine")
+class LaProp(torch.optim.Optimizer):
+    """Adam with its two steps swapped: normalise, then average (Ziyin et al., 2020).
+
+    Args:
+        clip: Each gradient is first held to this share of its parameter's norm (Brock et al.,
+            2021). None does not clip.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        weight_decay: float = 0.0,
+        momentum: Fraction = 0.9,
+        variance_decay: Fraction = 0.999,
+        clip: Positive | None = 0.3,
+    ) -> None:
+        settings = {"momentum": momentum, "variance_decay": variance_decay, "clip": clip}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **settings})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_age = defaultdict(list)
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                if not (state := self.state[parameter]):
+                    state.update(mean=torch.zeros_like(parameter), steps=0)
+                    state["variance"] = torch.zeros_like(parameter)
+                state["steps"] += 1
+                by_age[state["steps"]].append(parameter)
+            for steps, parameters in by_age.items():
+                self._step_alike(parameters, group, steps)
+
+    def _step_alike(self, parameters: list[Any], group: dict[str, Any], steps: int) -> None:
+        grads, decay = [parameter.grad for parameter in parameters], group["variance_decay"]
+        if group["clip"]:
+            sizes, norms = (torch.stack(torch._foreach_norm(of)) for of in (parameters, grads))
+            factors = group["clip"] * sizes.clamp(min=1e-3) / norms
+            torch._foreach_mul_(grads, factors.clamp(max=1).unbind())
+        means, variances = ([self.state[p][k] for p in parameters] for k in ("mean", "variance"))
+        torch._foreach_lerp_(variances, torch._foreach_mul(grads, grads), 1 - decay)
+        roots = torch._foreach_sqrt(variances)
+        correction = (1 - decay**steps) ** 0.5
+        torch._foreach_add_(roots, 1e-20 * correction)
+        torch._foreach_mul_(means, group["momentum"])
+        torch._foreach_addcdiv_(means, grads, roots, (1 - group["momentum"]) * correction)
+        if group["weight_decay"]:
+            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(
+            parameters, means, alpha=-group["lr"] / (1 - group["momentum"] ** steps)
+        )
+
+
 @configurable("utils")
 class AdamWRel(torch.optim.AdamW):
     """AdamW that restarts its step count every `reset_interval` steps (Ellis et al., 2024)."""
@@ -109,8 +163,10 @@ class AdamWRel(torch.optim.AdamW):
 def make_optimizers(
     agent: Any, kind: str, learning_rate: float, weight_decay: float, fused: bool | None
 ) -> Optimizers:
-    """AdamW for everything; or Muon for the hidden matrices, and AdamW for the rest."""
+    """AdamW or LaProp for everything; or Muon for the hidden matrices, and AdamW for the rest."""
     parameters = list(agent.trainable_params)
+    if kind == "laprop":
+        return {"laprop": LaProp(parameters, learning_rate, weight_decay)}
     if kind == "adamw":
         adamw = torch.optim.AdamW(parameters, learning_rate, weight_decay=weight_decay, fused=fused)
         return {"adamw": adamw}

@@ -98,7 +98,10 @@ class Options:
     # Beyond AMAGO
     seed: Count | None = None
     batch_timesteps: Size = 1024
-    optimizer_type: Literal["adamw", "muon"] = "adamw"
+    action_repeat: Size = 1
+    train_ratio: Positive | None = None
+    pretrain_updates: Count = 0
+    optimizer_type: Literal["adamw", "muon", "laprop"] = "adamw"
     lr_decay_after: Size | None = None
     budget: str | None = None
     max_minutes: Positive | None = None
@@ -124,6 +127,8 @@ class Options:
                 f"Experiment.traj_save_len ({self.traj_save_len:g}) must be at least "
                 f"max_seq_len ({self.max_seq_len})."
             )
+        if self.train_ratio is not None and not self.train_timesteps_per_epoch:
+            raise ConfigError("A run that collects nothing has no Experiment.train_ratio to keep.")
         contexts = multiprocessing.get_all_start_methods()
         if self.async_env_mp_context not in (None, *contexts):
             raise ConfigError(f"Experiment.async_env_mp_context must be None or in {contexts}.")
@@ -137,6 +142,11 @@ class Options:
     @property
     def learns(self) -> bool:
         return self.train_batches_per_epoch > 0 and self.start_learning_at_epoch < math.inf
+
+    @property
+    def paces_training(self) -> bool:
+        """`train_ratio` sets the length of epochs. With separate actors it makes one side wait."""
+        return self.train_ratio is not None and self.collects and self.learns
 
     @property
     def validates(self) -> bool:

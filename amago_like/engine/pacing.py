@@ -1,4 +1,4 @@
-"""Keeps a learner and its actors in step, when they are separate processes."""
+"""Keeps training in step with collecting, within a process or between a learner and actors."""
 
 import math
 import time
@@ -25,9 +25,10 @@ class _Files(NamedTuple):
 
 @configurable("engine")
 class Pacing:
-    """The replay ratio is timesteps trained on, divided by frames in the actors' files.
+    """The replay ratio is timesteps trained on, divided by steps in the actors' files.
 
-    It is checked between epochs, so it can pass a bound by one epoch of each process.
+    It is checked between epochs, so it can pass a bound by one epoch of each process. If neither
+    bound is given, both are `Experiment.train_ratio`.
 
     Args:
         min_replay_ratio: Below it, actors wait.
@@ -47,6 +48,8 @@ class Pacing:
         max_lag_epochs: Positive = 50.0,
         restart_seconds: NonNegative = 15.0,
     ) -> None:
+        if min_replay_ratio is None and max_replay_ratio is None:
+            min_replay_ratio = max_replay_ratio = experiment.train_ratio
         self._min_ratio, self._max_ratio = min_replay_ratio or 0.0, max_replay_ratio or math.inf
         if self._min_ratio > self._max_ratio:
             raise ConfigError("Pacing.min_replay_ratio must not exceed max_replay_ratio.")
@@ -64,6 +67,34 @@ class Pacing:
 
     # The learner's side
 
+    @property
+    def _steps_collected(self) -> int:
+        return self._run.progress.frames.total() // self._run.action_repeat
+
+    @property
+    def _batch_timesteps(self) -> int:
+        """Over all ranks, if every window were of full length."""
+        run = self._run
+        return run.size_of_batches.timesteps_at_most(run.max_seq_len) * run.ranks.count
+
+    @property
+    def _steps_replayed(self) -> int:
+        """Below 0 until pretraining is over, since that is on top of the ratio."""
+        run = self._run
+        pretraining = run.pretrain_updates * run.batches_per_update * self._batch_timesteps
+        return run.progress.trained_timesteps - pretraining
+
+    def batches_due(self) -> int:
+        """In what is left of this epoch. It follows from the counters, so a resume agrees."""
+        run, progress = self._run, self._run.progress
+        if run.paces_training:
+            owed = run.train_ratio * self._steps_collected - self._steps_replayed
+            batches = max(0, int(owed // self._batch_timesteps))
+            return batches - batches % run.batches_per_update
+        done = 0 if progress.epoch_finished else progress.batches_in_epoch
+        pretraining = run.pretrain_updates * run.batches_per_update * (progress.batches == done)
+        return max(0, run.train_batches_per_epoch + pretraining - done)
+
     def refresh_dataset(self) -> bool:
         """Catch up with new data, waiting for it if need be. Returns whether to train."""
         run = self._run
@@ -74,8 +105,8 @@ class Pacing:
             metrics = dict(run.dataset.on_end_of_collection(experiment=run) or {})
             if fed_by_actors and run.dataset.arrivals is not None:
                 metrics |= self._count_arrivals()
-            frames = run.progress.frames.total()
-            ahead = fed_by_actors and run.progress.trained_timesteps > self._max_ratio * frames
+            frames = self._steps_collected
+            ahead = fed_by_actors and self._steps_replayed > self._max_ratio * frames
             blocked = run.ranks.any(ahead or not run.dataset.ready_for_training)
             if blocked and run.learns and not run.progress.batches:
                 self._explain_idleness(fed_by_actors)
@@ -97,8 +128,8 @@ class Pacing:
         counts_files = run.dataset.arrivals is not None and not run.collects
         return LearnerStatus(
             updates=progress.updates,
-            frames=progress.frames.total(),
-            trained_timesteps=progress.trained_timesteps,
+            frames=self._steps_collected,
+            trained_timesteps=max(0, self._steps_replayed),
             counted_until=progress.files_counted_until if counts_files else time.time(),
             waiting=self._waiting,
             finished=run.stopper.reason is not None and not run.stopper.interrupted,
@@ -119,7 +150,7 @@ class Pacing:
         arrivals = run.ranks.from_main(run.dataset.arrivals)
         if new_frames := arrivals.frames - self._frames_counted:
             self._frames_counted = arrivals.frames.copy()
-            progress.frames.update(new_frames)
+            progress.frames.update({name: n * run.action_repeat for name, n in new_frames.items()})
             progress.files_counted_until = arrivals.counted_until
             self._note_contact()
         if not arrivals.frames:  # a fixed dataset, or no actor yet
@@ -131,7 +162,7 @@ class Pacing:
             self._warn_once("lag", f"Policy lag: new data comes from weights {lag} updates old.")
         return {
             "Policy Lag (updates)": lag,
-            "Replay Ratio": progress.trained_timesteps / max(1, progress.frames.total()),
+            "Replay Ratio": progress.trained_timesteps / max(1, self._steps_collected),
         }
 
     def _explain_idleness(self, fed_by_actors: bool) -> None:

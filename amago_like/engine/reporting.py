@@ -128,15 +128,16 @@ class Console:
 
 def describe_run(run: Any, env_summary: str) -> str:
     agent, batch = run.policy, run.dataset.describe_batch(run.size_of_batches)
-    parts = (agent, agent.tstep_encoder, agent.traj_encoder)
+    batches = f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}"
+    if run.paces_training:
+        batches = f"batches of {batch}, to replay {run.train_ratio:g} steps for each new one"
     lines = {
         "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,
-        "Agent": f"{', '.join(type(p).__name__ for p in parts)}; "
-        f"{agent.parameter_count:,} parameters; context {run.max_seq_len:,}",
+        "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
+        f"context {run.max_seq_len:,}",
         "Replay": run.dataset.get_description(),
-        "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then "
-        f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}",
+        "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {run.mixed_precision}",
     }
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())

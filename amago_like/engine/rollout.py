@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from amago_like.agent import BaseAgent
-from amago_like.engine.speedups import has_only_our_modules, threads_for
+from amago_like.engine.speedups import Speedups, has_only_our_modules, threads_for
 from amago_like.envs import EnvPool
 from amago_like.nets.attention import KVCache
 
@@ -27,11 +27,12 @@ class Rollouts:
         seconds: Time spent on "acting" and in the "env", since whoever reads it last cleared it.
     """
 
-    def __init__(self, agent: BaseAgent, device: torch.device, cuda_graphs: bool = False) -> None:
+    def __init__(self, agent: BaseAgent, device: torch.device, speedups: Speedups) -> None:
         self._agent, self._device = agent, device
         self._parameters = agent.parameter_count
         self._trusted = has_only_our_modules(agent)
-        self._cuda_graphs = cuda_graphs and device.type == "cuda" and self._trusted
+        self._cuda_graphs = speedups.cuda_graphs and device.type == "cuda" and self._trusted
+        self._pinned = speedups.asynchronous and device.type == "cuda"
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def run(
@@ -46,7 +47,7 @@ class Rollouts:
         agent = self._agent.eval()
         if hidden_state is None:
             hidden_state = agent.init_hidden_state(envs.num_envs, self._device)
-        inputs = _Inputs(envs, self._device, private=not self._trusted)
+        inputs = _Inputs(envs, self._device, not self._trusted, self._pinned)
         act: Callable[..., tuple[Tensor, Any]] = agent.get_actions
         # Evaluation is made of short runs that end with each episode, and capturing is slow.
         worth_capturing = envs.writer is not None and timesteps >= _STEPS_WORTH_A_GRAPH
@@ -91,14 +92,18 @@ def _to_numpy(tensor: Tensor) -> np.ndarray:
 class _Inputs:
     """A pool's arrays as (N, 1, ...) tensors: views on a CPU, unless they must be `private`."""
 
-    def __init__(self, envs: EnvPool, device: torch.device, private: bool) -> None:
+    def __init__(self, envs: EnvPool, device: torch.device, private: bool, pinned: bool) -> None:
         arrays = [*envs.obs.values(), envs.rl2s, envs.time_idxs]
         self._keys, self._device, self._private = list(envs.obs), device, private
         self._views = [torch.from_numpy(array).unsqueeze(1) for array in arrays]
+        self._staging = [view.pin_memory() for view in self._views] if pinned else []
 
     def current(self) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         tensors = self._views
-        if self._private or self._device.type != "cpu":
+        if self._staging:  # safe to reuse, because reading each step's actions waits for the device
+            pairs = zip(self._staging, tensors, strict=True)
+            tensors = [own.copy_(view).to(self._device, non_blocking=True) for own, view in pairs]
+        elif self._private or self._device.type != "cpu":
             tensors = [view.to(self._device, copy=True) for view in tensors]
         *obs, rl2s, time_idxs = tensors
         return dict(zip(self._keys, obs, strict=True)), rl2s, time_idxs

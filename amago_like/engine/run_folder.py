@@ -5,9 +5,12 @@ import re
 import secrets
 import time
 from pathlib import Path
+from typing import Any
 
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable
+from amago_like.loading import DiskTrajDataset, RLDataset
+from amago_like.settings import gin_state
 
 __all__: list[str] = []
 
@@ -31,6 +34,18 @@ class RunFolder:
         self.starts = self.ckpts / "starts"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
+
+    def default_dataset(self, kind: Any) -> RLDataset:
+        """A buffer on disk lies in this folder, unless gin puts it elsewhere."""
+        if not issubclass(kind, DiskTrajDataset):
+            return kind()
+        place = {"dset_root": self.path.parent, "dset_name": self.path.name}
+        return kind(
+            **{
+                name: gin_state.resolve(gin_state.bound(DiskTrajDataset).get(name, usual))
+                for name, usual in place.items()
+            }
+        )
 
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in (self.config, self.metrics, self.latest))

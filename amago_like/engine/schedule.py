@@ -63,7 +63,7 @@ class Progress:
     Attributes:
         epoch: The one in progress, or the one just finished if `epoch_finished`.
         batches_in_epoch: Above 0 if the run stopped while training; it carries on from there.
-        frames: Env steps by env name, over all ranks and actors.
+        frames: Env steps by env name, over all ranks and actors. Each repeat of an action counts.
         steps_per_env: The clock that exploration anneals by.
         trained_timesteps: Real transitions in all batches so far, over all ranks.
         files_counted_until: The time in the name of the newest actor's file that is in `frames`.
@@ -173,6 +173,9 @@ class Callback(ABC):
 
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")
+
+    def prepare(self, experiment: Any) -> None:  # noqa: B027
+        """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
 
     @abstractmethod
     def __call__(self, experiment: Any) -> None: ...

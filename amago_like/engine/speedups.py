@@ -22,8 +22,8 @@ class Speedups:
     """All are off by default, because none has been run on a GPU yet.
 
     Args:
-        asynchronous: On a GPU: pinned batches, the fused optimizer, and non-finite steps skipped
-            on the device, so that the host never waits for an update.
+        asynchronous: On a GPU: pinned batches and observations, the fused optimizer, and
+            non-finite steps skipped on the device, so that the host never waits for an update.
         tf32: On a GPU: float32 products in TensorFloat-32.
         cuda_graphs: On a GPU: replay each acting step as one CUDA graph.
         compile: `torch.compile` the per-token layers, once for all lengths. It needs a C++

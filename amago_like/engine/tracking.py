@@ -3,14 +3,17 @@
 import json
 import math
 import numbers
+import re
 import secrets
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from amago_like.engine.media import Histogram, Video
 from amago_like.errors import ConfigError
 from amago_like.files import write_error, write_text
 
@@ -64,15 +67,29 @@ class Tracker:
     def write(self, row: dict[str, Any]) -> None:
         if self._path is None:
             return
+        in_json: dict[str, Any] = {}
+        for name, value in row.items():
+            if isinstance(value, Video):
+                label = re.sub(r"\W+", "-", name.partition("/")[2])
+                in_json[name] = f"videos/{label}-{row['total_frames']}-{row['gradient_steps']}.gif"
+                value.save(self._path.parent / in_json[name])
+            elif isinstance(value, Histogram):
+                in_json[name] = asdict(value)
+            elif isinstance(value, numbers.Real | str):
+                finite = not isinstance(value, float) or math.isfinite(value)
+                in_json[name] = value if finite else None
+        _append(self._path, json.dumps(in_json).encode() + b"\n")
         # A script may have finished the wandb run itself.
         if self._wandb_run is not None and id(sys.modules["wandb"].run) == id(self._wandb_run):
-            self._wandb_run.log(row)
-        in_json = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in row.items()
-            if isinstance(value, numbers.Real | str)
-        }
-        _append(self._path, json.dumps(in_json).encode() + b"\n")
+            self._wandb_run.log({k: self._for_wandb(v, in_json.get(k)) for k, v in row.items()})
+
+    def _for_wandb(self, value: Any, in_json: Any) -> Any:
+        wandb = sys.modules["wandb"]
+        if isinstance(value, Video) and self._path is not None:
+            return wandb.Video(str(self._path.parent / in_json), format="gif")
+        if isinstance(value, Histogram):
+            return wandb.Histogram(np_histogram=(value.counts, value.edges))
+        return value
 
     def state_dict(self) -> dict[str, Any]:
         return {"bytes": self._path.stat().st_size if self._path and self._path.exists() else 0}

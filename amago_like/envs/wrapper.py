@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from amago_like.envs.logged import AMAGO_ENV_LOG_PREFIX, LoggedObservations, logged_keys
 from amago_like.envs.masks import WithActionMask
 from amago_like.envs.vector_adapter import ONLY_RESET, SameStepVectorEnv
 from amago_like.errors import ConfigError
@@ -14,8 +15,6 @@ from amago_like.settings import Size, configurable
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 
 __all__ = ["AMAGO_ENV_LOG_PREFIX", "AMAGOEnv"]
-
-AMAGO_ENV_LOG_PREFIX = "AMAGO_LOG_METRIC"
 
 
 class ForwardingWrapper(gym.Env):
@@ -84,10 +83,17 @@ class AMAGOEnv(ForwardingWrapper):
         batched_envs: N, the number of envs that `env` steps at once.
         mask_key: The key, in the observation or else in `info`, that marks the legal actions.
             An observation key called "action_mask" is honoured without this.
+        hide_log_keys: An observation of one number whose key starts with "log_" is a metric,
+            summed over each episode, and not an input. False leaves it an input.
     """
 
     def __init__(
-        self, env: Any, env_name: Any = None, batched_envs: Size = 1, mask_key: str | None = None
+        self,
+        env: Any,
+        env_name: Any = None,
+        batched_envs: Size = 1,
+        mask_key: str | None = None,
+        hide_log_keys: bool = True,
     ) -> None:
         if isinstance(env, VectorEnv):
             if batched_envs not in (1, env.num_envs):
@@ -105,6 +111,8 @@ class AMAGOEnv(ForwardingWrapper):
             raise ConfigError(
                 f"A batched env must put its masks in the observation '{ACTION_MASK}'."
             )
+        if hide_log_keys and logged_keys(env.observation_space):
+            env = LoggedObservations(env, self._batch_size)
         super().__init__(PolicyActions(env, self._batch_size))
         self.action_codec = self.env.codec
         self.discrete = isinstance(self.action_space, gym.spaces.Discrete)

@@ -34,6 +34,10 @@ class BatchSize:
         """However long they are, a few windows are too alike within to make a batch."""
         return rows < (self.rows or 4) or (self.rows is None and timesteps < self.timesteps)
 
+    def timesteps_at_most(self, window: int) -> int:
+        """Roughly, for a number of rows that is not fixed."""
+        return self.rows * window if self.rows else self.timesteps
+
     def fill(self, draw: Callable[[], T], length_of: Callable[[T], int]) -> list[T]:
         windows: list[T] = []
         total = 0
@@ -93,6 +97,9 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
 
     def on_end_of_training(self, experiment: Any) -> None:
         """Runs on all ranks after those batches, before the weights are saved or published."""
+
+    def on_checkpoint(self) -> None:
+        """Runs on the main rank before each checkpoint, for state too large to go in one."""
 
     def delete(self) -> None:
         """Remove what this dataset has put on disk."""

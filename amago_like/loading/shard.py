@@ -40,6 +40,8 @@ class Shard:
         read: Fetches a range of rows from that file.
         checksums: The CRC-32 of each whole column, where the file's own format checks none.
         notes: Those of each trajectory that has any, by its position. They stay in memory.
+        file_row: Where its rows begin in that file.
+        derived: Columns that a dataset works out and may rewrite. They go when the shard does.
     """
 
     entries: list[Entry]
@@ -49,6 +51,8 @@ class Shard:
     read: Callable[[int, int], Arrays] | None = field(default=None, repr=False)
     checksums: dict[str, int] = field(default_factory=dict, repr=False)
     notes: dict[int, Arrays] = field(default_factory=dict, repr=False)
+    file_row: int = 0
+    derived: Arrays = field(default_factory=dict, repr=False)
 
     @classmethod
     def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":

@@ -40,7 +40,7 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
         file.write(safetensors.numpy.save(tensors, metadata))
     first_row = 0
     for shard in shards:
-        shard.path = path
+        shard.path, shard.file_row = path, first_row
         shard.read = functools.partial(_read_rows, path, tuple(shard.layout), first_row)
         first_row += shard.row_count
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from amago_like.nets.activations import Activation, activation_switch
 from amago_like.nets.cnn import CNN
+from amago_like.nets.frames import Frames
 from amago_like.settings import Size, configurable
 from amago_like.spaces import Tokens
 
@@ -31,7 +32,7 @@ def choose_extractor(space: spaces.Space, activation: Activation) -> Extractor |
         return TextFeatures(space)
     if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
         return None
-    height, width, _ = _Frames(space.shape).shape
+    height, width, _ = Frames(space.shape).shape
     if min(height, width) < _MIN_SIDE:
         return None
     small, is_bytes = height * width <= _MAX_GRID_CELLS, space.dtype == np.uint8
@@ -48,23 +49,6 @@ def _declared_ids(space: spaces.Box) -> int | None:
         return None
     count = int(space.high.max()) - int(space.low.min()) + 1
     return count if count <= _MAX_DECLARED_IDS else None
-
-
-class _Frames:
-    """Reads (H, W), (H, W, C), (C, H, W), or a stack of either of the last two, as (H, W, C)."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        *stack, a, b, c = (*shape, 1) if len(shape) == 2 else shape
-        self._stacked = (*(stack or [1]), a, b, c)
-        # Two equal neighbours are the sides; failing that, the channels are the shorter end.
-        channels_first = len(shape) > 2 and a != b and ((b == c and c > 1) or a < c)
-        self._order = (0, 3, 4, 1, 2) if channels_first else (0, 2, 3, 1, 4)
-        height, width, channels = (b, c, a) if channels_first else (a, b, c)
-        self.shape = (height, width, self._stacked[0] * channels)
-
-    def __call__(self, obs: Tensor) -> Tensor:
-        """(B, L, ...) to (B * L, H, W, C)."""
-        return obs.reshape(-1, *self._stacked).permute(self._order).flatten(3)
 
 
 class _ShrinkingCNN(CNN):
@@ -99,7 +83,7 @@ class PixelFeatures(Extractor):
         cnn_type: type[CNN] | None = None,
     ) -> None:
         super().__init__()
-        self.width, self.frames = width, _Frames(space.shape)
+        self.width, self.frames = width, Frames(space.shape)
         low, high = float(space.low.min()), float(space.high.max())
         self._middle, self._scale = (low + high) / 2, 2 / (high - low or 1)
         self.cnn = (cnn_type or _ShrinkingCNN)(
@@ -141,7 +125,7 @@ class GridFeatures(Extractor):
         categories: Size = 16,
     ) -> None:
         super().__init__()
-        self.width, self.frames = width, _Frames(space.shape)
+        self.width, self.frames = width, Frames(space.shape)
         *size, channels = self.frames.shape
         low, high = int(space.low.min()), int(space.high.max())
         ids = torch.arange(low, low + (_declared_ids(space) or categories), dtype=torch.float32)

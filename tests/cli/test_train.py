@@ -165,12 +165,12 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
     brief += [
         f"train_timesteps_per_epoch = {1001 if name == 'tmaze_1000' else 500}",
-        "val_interval = None",
-        "val_timesteps_per_epoch = 0",
+        *("val_interval = None", "val_timesteps_per_epoch = 0", "target_score = None"),
+        *("train_ratio = None", "pretrain_updates = 0"),
     ]
     flags = ["--config", name, "--run-dir", "run", *(f"--bind=Experiment.{line}" for line in brief)]
     flags += ["--bind=pendulum_dataset.episodes = 5"]
-    flags += ["--env", "CartPole-v1"] * (name in ("amago", "gpu", "popgym"))
+    flags += ["--env", "CartPole-v1"] * (name in ("amago", "dreamer", "gpu", "popgym", "ppo"))
     assert main(["train", *flags]) == 0
     assert summary("run")["gradient_steps"] == 2
 

@@ -1,0 +1,172 @@
+"""Periodic extras for any method: videos and histograms. Only the main rank does the work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.error import DependencyNotInstalled
+
+from amago_like.engine.collection import build_pool
+from amago_like.engine.media import Histogram, Video
+from amago_like.engine.schedule import Callback
+from amago_like.envs import EnvPool
+from amago_like.errors import ConfigError, import_extra, warn
+from amago_like.loading.dataset import BatchSize
+from amago_like.nets.frames import pictures_in
+from amago_like.seeding import borrowed_globals
+from amago_like.settings import Size, configurable
+
+__all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
+
+
+def _is_on_duty(experiment: Any) -> bool:
+    """Actors share the learner's folder, and would write over its files."""
+    return experiment.ranks.is_main and not experiment.is_actor
+
+
+def _showable(frames: np.ndarray) -> np.ndarray:
+    """(..., channels) to colour if that is plausible, or else to the newest of a stack."""
+    channels = frames.shape[-1]
+    return frames[..., -3:] if channels % 3 == 0 else frames[..., -1:]
+
+
+@configurable("engine")
+class EpisodeVideos(Callback):
+    """Films one episode played as in training, and one played as in evaluation.
+
+    They are played for the purpose in envs of their own, so the run is the same without them.
+
+    Args:
+        max_steps: A longer episode's video ends here.
+        render: Film the env's `render()`, even if an observation is an image.
+    """
+
+    def __init__(
+        self, every: int | str = "10 minutes", max_steps: Size = 500, render: bool = False
+    ) -> None:
+        super().__init__(every)
+        self.max_steps, self.render = max_steps, render
+
+    def prepare(self, experiment: Any) -> None:
+        import_extra("PIL", "report")
+        for training in (True, False) if _is_on_duty(experiment) else ():
+            with self._one_env(experiment, training) as envs:
+                self._camera(envs)()
+
+    def __call__(self, experiment: Any) -> None:
+        if _is_on_duty(experiment):
+            with experiment.progress.clock.evaluating():
+                names = {"training": True, "evaluation": False}
+                videos = {name: self._film(experiment, kind) for name, kind in names.items()}
+                experiment.log(videos, key="video")
+
+    @contextmanager
+    def _one_env(self, run: Any, training: bool) -> Iterator[EnvPool]:
+        seed = run.stream("video", run.progress.updates, training)
+        makers = run.make_train_env if training or run.make_val_env is None else run.make_val_env
+        exploration = run.exploration_wrapper_type if training else None
+        with borrowed_globals(seed):
+            pool = build_pool(run, makers, "The env", seed, exploration, first_only=True)
+            with closing(pool):
+                pool.set_exploration_steps(run.progress.steps_per_env)
+                self._ask_for_arrays(pool)
+                pool.reset()
+                yield pool
+
+    def _ask_for_arrays(self, envs: EnvPool) -> None:
+        """An env that was made from its id has no render mode yet."""
+        (env,) = envs.call("unwrapped")
+        modes = getattr(env, "metadata", {}).get("render_modes", ())
+        if self._uses_render(envs) and "rgb_array" in modes and env.render_mode is None:
+            env.render_mode = "rgb_array"
+
+    def _uses_render(self, envs: EnvPool) -> bool:
+        return self.render or not pictures_in(envs.single_observation_space)
+
+    def _camera(self, envs: EnvPool) -> Callable[[], np.ndarray]:
+        def rendered() -> np.ndarray:
+            try:
+                (frame,) = envs.render()
+            except (NotImplementedError, DependencyNotInstalled) as error:
+                raise ConfigError(f"EpisodeVideos cannot render the env: {error!r}") from error
+            frame = frame[0] if isinstance(frame, tuple | list) else frame  # a vector env's
+            if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.dtype == np.uint8):
+                raise ConfigError(
+                    "EpisodeVideos needs an image observation, or an env whose render() gives one. "
+                    "Make it with render_mode='rgb_array'."
+                )
+            return frame[..., :3].copy()
+
+        if self._uses_render(envs):
+            return rendered
+        key, read = next(iter(pictures_in(envs.single_observation_space).items()))
+        return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
+
+    def _film(self, run: Any, training: bool) -> Video:
+        with self._one_env(run, training) as envs:
+            camera = self._camera(envs)
+            frames = [camera()]
+
+            def after_step() -> bool:
+                if over := envs.time_idxs[0, 0] == 0:  # the env already shows the next episode
+                    return over
+                frames.append(camera())
+                return bool(run.stopper.request)
+
+            sample = run.sample_actions_train if training else run.sample_actions_val
+            with run.caster():
+                run.rollouts.run(envs, self.max_steps, None, sample, after_step)
+        return Video(np.stack(frames))
+
+
+@configurable("engine")
+class PredictionVideos(Callback):
+    """Replayed windows side by side: the truth, a world model's prediction, and their difference.
+
+    For an agent that cannot predict images, it says so at start-up and does nothing.
+    """
+
+    def __init__(self, every: int | str = "10 minutes", windows: Size = 6) -> None:
+        super().__init__(every)
+        self.windows = windows
+
+    def prepare(self, experiment: Any) -> None:
+        if not (reason := experiment.policy.why_no_predictions()):
+            import_extra("PIL", "report")
+        elif _is_on_duty(experiment):
+            warn(f"There will be no videos of predictions: {reason}.")
+
+    def __call__(self, experiment: Any) -> None:
+        agent, data = experiment.policy, experiment.data
+        if not _is_on_duty(experiment) or agent.why_no_predictions() or not data.ready_for_training:
+            return
+        seed = experiment.stream("predictions", experiment.progress.updates)
+        with experiment.progress.clock.evaluating(), borrowed_globals(seed), torch.no_grad():
+            batch = data.sample_batch(BatchSize(self.windows), seed).to(experiment.DEVICE)
+            with experiment.caster():
+                truth, model = agent.eval().predict_images(batch)
+            stacked = torch.cat([truth, model, (model - truth + 1) / 2], dim=2)
+            frames = (torch.cat(stacked.unbind(), dim=2) * 255).round().byte().cpu().numpy()
+            experiment.log({"prediction": Video(_showable(frames), 4)}, key="video")
+
+
+@configurable("engine")
+class ParameterHistograms(Callback):
+    """One histogram for each trainable tensor."""
+
+    def __init__(self, every: int | str = "10 minutes", bins: Size = 32) -> None:
+        super().__init__(every)
+        self.bins = bins
+
+    def __call__(self, experiment: Any) -> None:
+        if not _is_on_duty(experiment):
+            return
+        histograms = {}
+        for name, parameter in experiment.policy.named_parameters():
+            if parameter.requires_grad:
+                values = parameter.detach().cpu().double().numpy()
+                counts, edges = np.histogram(values[np.isfinite(values)], self.bins)
+                histograms[name] = Histogram(counts.tolist(), edges.tolist())
+        experiment.log(histograms, key="parameters")

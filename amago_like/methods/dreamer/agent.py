@@ -1,0 +1,234 @@
+"""Dreamer's actor and critic, and its loss. Shapes: n real timesteps, H imagined steps."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor
+
+from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.errors import ConfigError
+from amago_like.loading import Batch
+from amago_like.methods.dreamer.actors import action_distribution
+from amago_like.methods.dreamer.layers import TwoHot, draw_one_hot, head
+from amago_like.methods.dreamer.replay import MEMORY, LatentBatch, LatentReplay
+from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
+from amago_like.methods.dreamer.rssm import join_features
+from amago_like.methods.dreamer.size import DreamerSize
+from amago_like.methods.dreamer.world_model import Filtered, WorldModel
+from amago_like.nets.packing import Packing
+from amago_like.nets.traj_encoders import TrajEncoder
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder
+from amago_like.registry import register_agent
+from amago_like.settings import Fraction, NonNegative, Rate, Size, configurable
+from amago_like.spaces import action_codec
+
+__all__ = ["DreamerAgent"]
+
+
+@register_agent("dreamer")
+@configurable("methods.dreamer")
+class DreamerAgent(BaseAgent):
+    """Learns a `WorldModel`, and an actor and a critic from rollouts in that model.
+
+    It has networks of its own, which `DreamerSize` sets, so the two encoder types are not used.
+
+    Args:
+        horizon: Steps imagined from each replayed timestep.
+        replay_value_weight: Of the critic's loss on real rewards, which also shapes the model.
+        tau: How far the slow critic, which only regularises, moves after each update.
+        bins: Of the reward head and the critic. It must be odd.
+    """
+
+    dataset_type = LatentReplay
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        action_space: spaces.Space,
+        max_seq_len: int,
+        tstep_encoder_type: type[TstepEncoder],
+        traj_encoder_type: type[TrajEncoder],
+        gamma: Fraction = 1 - 1 / 333,
+        return_lambda: Fraction = 0.95,
+        horizon: Size = 15,
+        entropy_coeff: NonNegative = 3e-4,
+        critic_loss_weight: NonNegative = 1.0,
+        replay_value_weight: NonNegative = 0.3,
+        tau: Rate = 0.02,
+        bins: Size = 255,
+    ) -> None:
+        super().__init__(
+            obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
+        )
+        if bins % 2 == 0 or bins < 3:
+            raise ConfigError(f"DreamerAgent.bins ({bins}) must be odd, and 3 or more.")
+        if action_codec(action_space).is_masked_in(obs_space):
+            raise ConfigError("Dreamer cannot honour action masks: it has none in imagination.")
+        self.gamma, self.return_lambda, self.horizon = gamma, return_lambda, horizon
+        self.entropy_coeff, self.tau = entropy_coeff, tau
+        self.critic_loss_weight, self.replay_value_weight = critic_loss_weight, replay_value_weight
+        self.size = size = DreamerSize()
+        self.distribution, self.two_hot = action_distribution(action_space), TwoHot(bins)
+        self.world = WorldModel(obs_space, self.action_dim, size, self.two_hot)
+        self.actor = head(size.features, size.units, size.layers, self.distribution.width, 0.01)
+        self.critic = head(size.features, size.units, size.layers, bins, scale=0)
+        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.return_scale = ReturnScale()
+
+    def init_encoders(self) -> None:
+        """The world model takes their place."""
+
+    def describe(self) -> str:
+        return f"DreamerAgent {'without' if self.world.decoder is None else 'with'} a decoder"
+
+    # Acting
+
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
+        """The last timestep's features. An episode starts from zeros, as its last action does."""
+        return torch.zeros(batch_size, self.size.features, device=device)
+
+    def reset_hidden_state(self, hidden_state: Tensor, dones: np.ndarray) -> Tensor:
+        ended = torch.as_tensor(dones, device=hidden_state.device).view(-1, 1)
+        return hidden_state.masked_fill(ended, 0)
+
+    def get_actions(
+        self,
+        obs: Observations,
+        rl2s: Tensor,
+        time_idxs: Tensor,
+        hidden_state: Any = None,
+        sample: bool = True,
+    ) -> tuple[Tensor, Any]:
+        rssm = self.world.rssm
+        if hidden_state is None:
+            hidden_state = self.init_hidden_state(len(rl2s), rl2s.device)
+        latent, memory = hidden_state.split([self.size.latent, self.size.memory], -1)
+        memory = rssm.advance(memory, latent, rssm.encode_actions(rl2s[:, 0, 1:]))
+        self.step_extras = {MEMORY: memory.half()}
+        embedding = self.world.encoder({key: values[:, 0] for key, values in obs.items()})
+        latent = draw_one_hot(rssm.posterior(memory, rssm.evidence(embedding))).flatten(1)
+        features = join_features(latent, memory)
+        choose = self.distribution.draw if sample else self.distribution.mode
+        return self.distribution.to_policy_form(choose(self.actor(features)))[:, None], features
+
+    # Learning
+
+    def forward(self, batch: Batch, log_step: bool) -> Tensor:
+        self.update_info = {}
+        seen = self.world.filter(batch)
+        if isinstance(batch, LatentBatch):
+            batch.new_memories = seen.memories.detach()
+        rewards = seen.packing.pack(batch.rl2s[..., 0])
+        terminal = seen.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))
+        losses, priors = self.world.losses(seen, rewards, terminal)
+        of_behaviour, returns, slow_values = self._imagined_losses(
+            seen.features, terminal, log_step
+        )
+        losses |= of_behaviour
+        losses["Replay Value Loss"] = self._replay_value_loss(batch, seen, returns, slow_values)
+
+        self.update_info |= losses
+        if log_step:
+            for name, probabilities in ("Prior", priors), ("Posterior", seen.posteriors):
+                nats = torch.special.entr(probabilities.detach()).sum((-2, -1))
+                self.update_info[f"{name} Entropy"] = nats.mean()
+        weights = self.world.loss_weights | {
+            "Critic Loss": self.critic_loss_weight,
+            "Replay Value Loss": self.replay_value_weight,
+        }
+        return torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
+
+    @torch.no_grad()
+    def _imagine(self, start: Tensor) -> tuple[Tensor, Tensor]:
+        """(H+1, n, features) and the (H, n, A) actions between them."""
+        features, actions = [start], []
+        for _ in range(self.horizon):
+            actions.append(self.distribution.draw(self.actor(features[-1])))
+            features.append(self.world.rssm.imagine(features[-1], actions[-1]))
+        return torch.stack(features), torch.stack(actions)
+
+    def _imagined_losses(
+        self, start: Tensor, terminal: Tensor, log_step: bool
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The actor's and the critic's; and the (n,) returns and slow values of `start`."""
+        features, actions = self._imagine(start.detach())
+        logits = self.critic(features[:-1])
+        with torch.no_grad():
+            rewards, going_on = self.world.predict(features[1:])
+            last_values = self.two_hot.mean(self.critic(features[-1:]))
+            values = torch.cat([self.two_hot.mean(logits), last_values])
+            slow_values = self.two_hot.mean(self.slow_critic(features[:-1]))
+            returns = lambda_returns(rewards, self.gamma * going_on, values[1:], self.return_lambda)
+            # Whether a real state is terminal is known, so the model is not asked.
+            weights = (self.gamma * torch.cat([1 - terminal[None], going_on[:-1]])).cumprod(0)
+            scale = self.return_scale.update(returns)
+            advantages = (returns - values[:-1]) / scale
+        outputs = self.actor(features[:-1])
+        log_probs, entropies = self.distribution.log_prob_and_entropy(outputs, actions)
+        gains = advantages * log_probs + self.entropy_coeff * entropies
+        errors = self.two_hot.loss(logits, torch.stack([returns, slow_values], -1)).sum(-1)
+        if log_step:
+            self.update_info |= {
+                "Policy Entropy": entropies.detach().mean(),
+                "Imagined Reward": rewards.mean(),
+                "Imagined Continue": going_on.mean(),
+                "Imagined Weight": weights.mean(),
+                "Imagined Return": returns.mean(),
+                "Value": values.mean(),
+                "Slow Value": slow_values.mean(),
+                "Advantage Mean": advantages.mean(),
+                "Advantage Std": advantages.std(),
+                "Return Scale": scale,
+            }
+        losses = {"Actor Loss": -(weights * gains).mean(), "Critic Loss": (weights * errors).mean()}
+        return losses, returns[0], slow_values[0]
+
+    def _replay_value_loss(
+        self, batch: Batch, seen: Filtered, imagined_returns: Tensor, slow_values: Tensor
+    ) -> Tensor:
+        """Returns along the real rewards, bootstrapped from what was imagined at each step."""
+        unpack = seen.packing.unpack
+        acted = Packing(batch.lengths, batch.rews.shape[1], batch.rews.device)
+        is_real = unpack(torch.ones_like(slow_values))
+        lambdas = self.return_lambda * F.pad(is_real[:, 2:], (0, 1))
+        discounts = self.gamma * ~batch.dones[..., 0]
+        arrivals = (batch.rews[..., 0], discounts, unpack(imagined_returns)[:, 1:], lambdas)
+        returns = lambda_returns(*(values.T for values in arrivals)).T
+        targets = acted.pack(torch.stack([returns, unpack(slow_values)[:, :-1]], -1))
+        logits = self.critic(acted.pack(unpack(seen.features)[:, :-1]))
+        return self.two_hot.loss(logits, targets).sum(-1).mean()
+
+    @torch.no_grad()
+    def _move_slow_critic(self, rate: Any) -> None:
+        slow, live = list(self.slow_critic.parameters()), list(self.critic.parameters())
+        for own, target in zip(slow, live, strict=True):
+            own.lerp_(target, rate)
+
+    def soft_sync_targets(self) -> None:
+        self._move_slow_critic(self.tau * self.step_applied)
+
+    def hard_sync_targets(self) -> None:
+        self._move_slow_critic(1.0)
+
+    def outer_layers(self) -> list[Tensor]:
+        heads = (self.actor, self.critic, self.world.reward_head)
+        return [network[-1].get_parameter("weight") for network in heads]
+
+    def get_grad_norms(self) -> dict[str, Tensor]:
+        parts = {"World Model": self.world, "Actor": self.actor, "Critic": self.critic}
+        return {f"{name} Grad Norm": grad_norm(part) for name, part in parts.items()}
+
+    # Looking at the model
+
+    def why_no_predictions(self) -> str | None:
+        if self.world.decoder is None:
+            return "the world model has no decoder (WorldModel.decoder = False)"
+        return None if self.world.decoder.senses.image_keys else "no observation is an image"
+
+    def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.world.predict_images(batch)

@@ -1,0 +1,115 @@
+"""Dreamer's building blocks."""
+
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__: list[str] = []
+
+M = TypeVar("M", bound=nn.Module)
+UNIMIX = 0.01
+_NORM_EPS = 1e-4
+
+
+def symlog(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def initialised(module: M, fan_in: int, scale: float = 1.0) -> M:
+    """A truncated normal whose variance is 1 / `fan_in`, times `scale`; and biases of zero."""
+    sigma = 1.1368 / fan_in**0.5
+    for name, parameter in module.named_parameters():
+        if name == "weight":
+            nn.init.trunc_normal_(parameter, std=sigma, a=-2 * sigma, b=2 * sigma).data.mul_(scale)
+        else:
+            nn.init.zeros_(parameter)
+    return module
+
+
+def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> nn.Linear:
+    return initialised(nn.Linear(inputs, outputs, bias), inputs, scale)
+
+
+class NormAct(nn.Module):
+    """RMSNorm over the last axis, in float32, then SiLU."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(F.rms_norm(x.float(), self.gain.shape, self.gain, _NORM_EPS))
+
+
+class Layer(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.linear, self.activate = linear(inputs, outputs), NormAct(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activate.forward(self.linear.forward(x))
+
+
+def stack(inputs: int, units: int, layers: int) -> nn.Sequential:
+    return nn.Sequential(*(Layer(units if index else inputs, units) for index in range(layers)))
+
+
+def head(inputs: int, units: int, layers: int, outputs: int, scale: float = 1.0) -> nn.Sequential:
+    return stack(inputs, units, layers).append(linear(units, outputs, scale))
+
+
+class BlockLinear(nn.Module):
+    """Maps (n, inputs) to (n, groups, outputs / groups), each group from its own slice."""
+
+    def __init__(self, inputs: int, outputs: int, groups: int, fan_in: int | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(groups, inputs // groups, outputs // groups))
+        self.bias = nn.Parameter(torch.empty(groups, 1, outputs // groups))
+        initialised(self, fan_in or inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        slices = x.view(len(x), len(self.weight), -1).transpose(0, 1)
+        return torch.baddbmm(self.bias, slices, self.weight).transpose(0, 1)
+
+
+def mixed_probabilities(logits: Tensor) -> Tensor:
+    """A softmax with a little of the uniform mixed in, which bounds every divergence."""
+    return logits.float().softmax(-1) * (1 - UNIMIX) + UNIMIX / logits.shape[-1]
+
+
+def draw_one_hot(probabilities: Tensor) -> Tensor:
+    """Samples along the last axis. The gradient is that of the probabilities."""
+    plain = probabilities.detach()
+    # Inverting the cumulative sum takes one random number for each variable, not for each class.
+    passed = plain[..., :-1].cumsum(-1) < torch.rand_like(plain[..., :1])
+    drawn = torch.zeros_like(plain).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
+    return drawn + (probabilities - plain) if probabilities.requires_grad else drawn
+
+
+class TwoHot(nn.Module):
+    """Reads (..., `count`) logits as a distribution over exponentially spaced numbers."""
+
+    bins: Tensor
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._half = count // 2
+        positive = torch.linspace(0, 20, self._half + 1)[1:].expm1()
+        bins = torch.cat([-positive.flip(0), torch.zeros(1), positive])
+        self.register_buffer("bins", bins, persistent=False)
+
+    def mean(self, logits: Tensor) -> Tensor:
+        """Mirrored bins cancel before anything is summed, or rounding would swamp the result."""
+        probabilities, half = logits.float().softmax(-1), self._half
+        surplus = probabilities[..., -half:] - probabilities[..., :half].flip(-1)
+        return (surplus * self.bins[-half:]).sum(-1)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """(..., k) cross-entropies: the same logits against each of k `targets`."""
+        bins = self.bins
+        upper = torch.bucketize(targets.contiguous(), bins).clamp(1, len(bins) - 1)
+        share = ((targets - bins[upper - 1]) / (bins[upper] - bins[upper - 1])).clamp(0, 1)
+        neighbours = logits.float().log_softmax(-1).gather(-1, torch.cat([upper - 1, upper], -1))
+        return -torch.lerp(*neighbours.chunk(2, -1), share)

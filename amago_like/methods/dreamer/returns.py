@@ -1,0 +1,54 @@
+"""Lambda-returns, and the running scale that makes advantages independent of the reward's."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__: list[str] = []
+
+
+def lambda_returns(
+    rewards: Tensor, discounts: Tensor, values: Tensor, lambdas: Tensor | float
+) -> Tensor:
+    """(T, ...) returns of T transitions.
+
+    Every input is (T, ...), and describes the state that a transition arrives at. A lambda of 0
+    ends the sum there with that state's value, as the last one always does.
+    """
+    bootstrapped, carried = rewards + discounts * (1 - lambdas) * values, discounts * lambdas
+    returns = [values[-1]]
+    for own, share in zip(bootstrapped.unbind()[::-1], carried.unbind()[::-1], strict=True):
+        returns.append(torch.addcmul(own, share, returns[-1]))
+    return torch.stack(returns[:0:-1])
+
+
+class ReturnScale(nn.Module):
+    """The gap between running 5th and 95th percentiles. It is at least 1, to spare noise."""
+
+    percentiles: Tensor
+    _levels: Tensor
+
+    def __init__(self, rate: float = 0.01) -> None:
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("percentiles", torch.zeros(2))
+        self.register_buffer("_levels", torch.tensor([0.05, 0.95]), persistent=False)
+
+    def update(self, returns: Tensor) -> Tensor:
+        """Every rank must call it. Returns the new scale."""
+        found = _from_all_ranks(returns.flatten()).nanquantile(self._levels)
+        self.percentiles.lerp_(torch.where(found.isfinite(), found, self.percentiles), self.rate)
+        return (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
+
+
+def _from_all_ranks(values: Tensor) -> Tensor:
+    """Joined, with NaN where a rank has fewer than another."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return values
+    most = torch.tensor(len(values), device=values.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    padded = F.pad(values, (0, int(most) - len(values)), value=torch.nan)
+    parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, padded)
+    return torch.cat(parts)

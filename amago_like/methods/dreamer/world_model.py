@@ -1,0 +1,148 @@
+"""The world model and its losses. Shapes: B windows of L timesteps, n of them real."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.loading import Batch
+from amago_like.methods.dreamer.layers import TwoHot, head, linear
+from amago_like.methods.dreamer.replay import LatentBatch
+from amago_like.methods.dreamer.rssm import RSSM, divergence, join_features
+from amago_like.methods.dreamer.senses import Decoder, Encoder, Senses
+from amago_like.methods.dreamer.size import DreamerSize
+from amago_like.nets.packing import Packing
+from amago_like.nets.precision import full_precision
+from amago_like.nets.tstep_encoders import Observations
+from amago_like.settings import NonNegative, configurable
+
+__all__ = ["WorldModel"]
+
+_CONTEXT_STEPS = 5
+
+
+class Filtered(NamedTuple):
+    """A batch's real timesteps, each (n, ...), as the model saw them."""
+
+    packing: Packing
+    obs: Observations
+    embeddings: Tensor
+    memories: Tensor
+    posteriors: Tensor
+    features: Tensor
+
+
+@configurable("methods.dreamer")
+class WorldModel(nn.Module):
+    """Learns to predict its own next state, the reward, and whether the episode goes on.
+
+    Args:
+        decoder: True reconstructs observations, as DreamerV3 does. False has the state predict
+            the encoder's output instead, as R2-Dreamer does, which is cheaper on images.
+        input_keys: A regular expression for the observations that are read.
+        free_nats: A timestep's divergence is not pushed below this.
+        redundancy_weight, off_diagonal_weight: Of the loss that stands in for the decoder's.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        action_width: int,
+        size: DreamerSize,
+        two_hot: TwoHot,
+        decoder: bool = True,
+        input_keys: str = ".*",
+        free_nats: NonNegative = 1.0,
+        dynamics_weight: NonNegative = 1.0,
+        representation_weight: NonNegative = 0.1,
+        reconstruction_weight: NonNegative = 1.0,
+        redundancy_weight: NonNegative = 0.05,
+        off_diagonal_weight: NonNegative = 5e-4,
+    ) -> None:
+        super().__init__()
+        self.free_nats, self.off_diagonal_weight = free_nats, off_diagonal_weight
+        self.loss_weights = {
+            "Dynamics Loss": dynamics_weight,
+            "Representation Loss": representation_weight,
+            "Image Loss": reconstruction_weight,
+            "Vector Loss": reconstruction_weight,
+            "Redundancy Loss": redundancy_weight,
+        }
+        self.two_hot, senses = two_hot, Senses(obs_space, input_keys)
+        self.encoder = Encoder(senses, size)
+        self.rssm = RSSM(size, self.encoder.width, action_width)
+        self.reward_head = head(size.features, size.units, 1, len(two_hot.bins), scale=0)
+        self.continue_head = head(size.features, size.units, 1, 1)
+        self.decoder = Decoder(senses, size) if decoder else None
+        if not decoder:
+            self.projection = linear(size.features, self.encoder.width, bias=False)
+
+    def filter(self, batch: Batch) -> Filtered:
+        """A window starts from its stored memory, or afresh if it opens an episode or has none."""
+        packing = Packing(batch.lengths + 1, batch.rl2s.shape[1], batch.rl2s.device)
+        obs = {key: packing.pack(values) for key, values in batch.obs.items()}
+        embeddings = self.encoder(obs)
+        start = self.rssm.first_memory(batch.rl2s).expand(packing.rows, -1)
+        if isinstance(batch, LatentBatch):
+            start = torch.where(batch.time_idxs[:, 0] == 0, start, batch.start_memories.float())
+        padded = self.rssm.observe(start.contiguous(), packing.unpack(embeddings), batch.actions)
+        memories, latents, posteriors = map(packing.pack, padded)
+        features = join_features(latents, memories)
+        return Filtered(packing, obs, embeddings, memories, posteriors, features)
+
+    def losses(
+        self, seen: Filtered, rewards: Tensor, terminal: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Unweighted means, from the (n,) rewards that led to each timestep; and the priors."""
+        features, posteriors, priors = (
+            seen.features,
+            seen.posteriors,
+            self.rssm.prior(seen.memories),
+        )
+        divergences = {
+            "Dynamics Loss": divergence(posteriors.detach(), priors),
+            "Representation Loss": divergence(posteriors, priors.detach()),
+        }
+        losses = {name: nats.clamp(min=self.free_nats).mean() for name, nats in divergences.items()}
+        losses["Reward Loss"] = self.two_hot.loss(
+            self.reward_head(features), rewards[:, None]
+        ).mean()
+        going_on = self.continue_head(features)[:, 0].float()
+        losses["Continue Loss"] = F.binary_cross_entropy_with_logits(going_on, 1 - terminal)
+        if self.decoder is not None:
+            return losses | self.decoder.losses(features, seen.obs), priors
+        pair = self.projection(features), seen.embeddings.detach()
+        return losses | {"Redundancy Loss": redundancy(*pair, self.off_diagonal_weight)}, priors
+
+    def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The reward on arriving at each state, and the probability that it is not terminal."""
+        going_on = self.continue_head(features)[..., 0].float().sigmoid()
+        return self.two_hot.mean(self.reward_head(features)), going_on
+
+    def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The true and the predicted (B, L, height, width, channels), from 0 to 1.
+
+        After the first few timesteps, the model is given only the actions.
+        """
+        assert self.decoder is not None
+        seen = self.filter(batch)
+        features = list(seen.packing.unpack(seen.features)[:, :_CONTEXT_STEPS].unbind(1))
+        for actions in batch.actions[:, len(features) - 1 :].unbind(1):
+            features.append(self.rssm.imagine(features[-1], actions))
+        predicted = self.decoder.image(seen.packing.pack(torch.stack(features, 1)))
+        first_image = slice(self.decoder.senses.image_channels[0])
+        truth = self.decoder.senses.image(seen.obs)[..., first_image]
+        return seen.packing.unpack(truth), seen.packing.unpack(predicted[..., first_image])
+
+
+def redundancy(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
+    """How far two (n, width) matrices' cross-correlation is from 1 (Zbontar et al., 2021)."""
+    with full_precision(first.device):
+        first, second = first.float(), second.float()
+        first, second = ((x - x.mean(0)) / (x.std(0) + 1e-8) for x in (first, second))
+        correlation = first.T @ second / len(first)
+    diagonal = correlation.diagonal()
+    elsewhere = correlation.square().sum() - diagonal.square().sum()
+    return (diagonal - 1).square().sum() + off_diagonal_weight * elsewhere
