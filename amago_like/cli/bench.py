@@ -6,7 +6,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from amago_like.cli.bench_cases import CASES, measure_case, measure_yardsticks
+from amago_like.cli.bench_cases import CASES, measure_case, measure_yardsticks, sheeprl_rate
 from amago_like.errors import ConfigError
 from amago_like.settings.checks import suggestion
 
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("cases", nargs="*", metavar="CASE", help=f"names, or their beginnings: {', '.join(CASES)}")
     add("--json", action="store_true", help="print one JSON object instead of a table")
     add("--bind", action="append", default=[], metavar="'A.b = v'", help="a setting for all cases")
+    add("--sheeprl", metavar="PYTHON", help="a Python with SheepRL, to time beside Dreamer")
 
 
 def _chosen(prefixes: list[str]) -> list[str]:
@@ -42,6 +43,8 @@ def _in_new_process(function: Any, *arguments: Any) -> Any:
 
 def run(flags: argparse.Namespace) -> int:
     names, rows = _chosen(flags.cases), {}
+    compared = [name for name in names if flags.sheeprl and CASES[name].dreamer]
+    peer = {n: _in_new_process(sheeprl_rate, n, flags.sheeprl, flags.bind) for n in compared}
     yardsticks = _in_new_process(measure_yardsticks)
     if not flags.json:
         for name, value in yardsticks.items():
@@ -49,12 +52,16 @@ def run(flags: argparse.Namespace) -> int:
         print(f"\n{'case':<26}{'rate':>9} {'':<10}{'of limit':>9}{'peak MB':>9}{'growth MB':>11}")
     for name in names:
         rows[name] = row = _in_new_process(measure_case, name, yardsticks, flags.bind)
+        if name in peer:
+            row["sheeprl_rate"] = peer[name]
         if not flags.json:
             print(
-                f"{name:<26}{row['rate']:>9,.0f} {row['unit']:<10}{row['share_of_limit']:>9.0%}"
+                f"{name:<26}{row['rate']:>9,.{2 * (row['rate'] < 100)}f} {row['unit']:<10}{row['share_of_limit']:>9.0%}"
                 f"{row['peak_memory_mb']:>9,.0f}{row['memory_growth_mb']:>11,.0f}",
                 flush=True,
             )
+            if name in peer:
+                print(f"{'  SheepRL':<26}{peer[name]:>9,.2f} {row['unit']}", flush=True)
     if flags.json:
         print(json.dumps({"yardsticks": yardsticks, "cases": rows}, indent=2))
     return 0

@@ -1,13 +1,16 @@
-"""The cases of `amago-like bench`. They use AMAGO's architecture, at two sizes."""
+"""The cases of `amago-like bench`. They use AMAGO's architecture at two sizes, and Dreamer's."""
 
 import functools
 import itertools
+import json
 import math
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -15,13 +18,16 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores, peak_memory_mb
+from amago_like.methods.dreamer import DreamerSize
 from amago_like.settings.config_files import load_config
 
 __all__: list[str] = []
 
 _VECTOR_ENVS = 32
+_OBSERVATIONS, _CHOICES = 16, 4
 _SMALL = [
     *("TformerTrajEncoder.d_model = 64", "TformerTrajEncoder.d_ff = 256"),
     *("TformerTrajEncoder.n_layers = 2", "TformerTrajEncoder.n_heads = 2"),
@@ -40,6 +46,7 @@ class Case:
     context: int = 128
     batch_size: int = 24
     env_mode: Literal["sync", "async"] = "sync"
+    dreamer: str | None = None  # the preset of its size
 
 
 CASES = {
@@ -55,17 +62,24 @@ CASES = {
         f"context-{n}": Case("update", "discrete", envs=2, steps=n, context=n, batch_size=2)
         for n in (512, 1024, 2048, 4096, 8192)
     },
+    "dreamer-cpu": Case("update", "discrete", context=15, batch_size=16, dreamer="cpu"),
+    "dreamer-1M": Case("update", "discrete", context=63, batch_size=16, dreamer="1M"),
 }
 
 
 class _FreeEnv(gym.Env):
     """Episodes of exactly one context, which cost nothing to step."""
 
-    observation_space = gym.spaces.Box(0, 1, (16,), np.float32)
+    observation_space = gym.spaces.Box(0, 1, (_OBSERVATIONS,), np.float32)
 
     def __init__(self, length: int, continuous: bool) -> None:
-        self.action_space = gym.spaces.Box(-1, 1, (6,)) if continuous else gym.spaces.Discrete(4)
-        self._length, self._frames = length, np.random.default_rng(0).random((31, 16), np.float32)
+        self.action_space = (
+            gym.spaces.Box(-1, 1, (6,)) if continuous else gym.spaces.Discrete(_CHOICES)
+        )
+        self._length, self._frames = (
+            length,
+            np.random.default_rng(0).random((31, _OBSERVATIONS), np.float32),
+        )
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         self._time = 0
@@ -197,9 +211,35 @@ _WORK = {
 }
 
 
+def _settings(case: Case) -> list[str]:
+    if case.dreamer is None:
+        return _SMALL if case.small else []
+    method = ["Experiment.agent_type = @DreamerAgent", "Experiment.optimizer_type = 'laprop'"]
+    return [*method, "Experiment.grad_clip = None", f"DreamerSize.preset = '{case.dreamer}'"]
+
+
+def sheeprl_rate(name: str, python: str, bindings: list[str]) -> float:
+    """Updates a second of SheepRL's DreamerV3, at a Dreamer case's size."""
+    case = CASES[name]
+    load_config(bindings=[*_settings(case), *bindings])
+    size = vars(DreamerSize()) | {"rows": case.batch_size, "timesteps": case.context + 1}
+    size |= {"observations": _OBSERVATIONS, "actions": _CHOICES}
+    script = Path(__file__).with_name("sheeprl_peer.py")
+    try:
+        done = subprocess.run(
+            [python, "-I", script, json.dumps(size)], capture_output=True, text=True
+        )
+    except OSError as error:
+        raise ConfigError(f"--sheeprl: cannot run {python}: {error.strerror}.") from error
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise ConfigError(f"--sheeprl needs a Python with sheeprl 0.8. {python} said: {cause}")
+    return json.loads(done.stdout.splitlines()[-1])["rate"]
+
+
 def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> dict[str, Any]:
     case = CASES[name]
-    load_config(bindings=[*(_SMALL if case.small else []), *bindings])
+    load_config(bindings=[*_settings(case), *bindings])
     free_env = functools.partial(_FreeEnv, case.context, case.env == "continuous")
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -225,6 +265,8 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
         peak_mb = (lambda: torch.cuda.max_memory_allocated() / 1e6) if on_gpu else peak_memory_mb
         before_mb, (measure, unit) = peak_mb(), _WORK[case.work]
         units, seconds, least_seconds = measure(run, yardsticks)
+        if case.dreamer:
+            units, unit = units / (case.batch_size * case.context), "updates/s"
         return {
             "rate": units / seconds,
             "unit": unit,

@@ -127,8 +127,9 @@ class Options:
                 f"Experiment.traj_save_len ({self.traj_save_len:g}) must be at least "
                 f"max_seq_len ({self.max_seq_len})."
             )
-        if self.train_ratio is not None and not self.train_timesteps_per_epoch:
-            raise ConfigError("A run that collects nothing has no Experiment.train_ratio to keep.")
+        offline = not self.train_timesteps_per_epoch and self.start_collecting_at_epoch < math.inf
+        if self.train_ratio is not None and offline:
+            raise ConfigError("This run collects nothing, so set Experiment.train_ratio = None.")
         contexts = multiprocessing.get_all_start_methods()
         if self.async_env_mp_context not in (None, *contexts):
             raise ConfigError(f"Experiment.async_env_mp_context must be None or in {contexts}.")

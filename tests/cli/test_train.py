@@ -154,6 +154,7 @@ def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tm
 
 
 NEED_EXTRAS = ("minigrid_memory", "minigrid_memory_s11", "offline_minari")
+NEED_EXTRAS += tuple(name for name in shipped_names() if "dmc" in name)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +163,8 @@ NEED_EXTRAS = ("minigrid_memory", "minigrid_memory_s11", "offline_minari")
 )
 def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    if name == "dreamer_dmc_pixels_gpu":
+        pytest.skip("needs OpenGL, so test_dmc.py runs it in a process of its own")
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
     brief += [
         f"train_timesteps_per_epoch = {1001 if name == 'tmaze_1000' else 500}",

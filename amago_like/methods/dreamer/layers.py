@@ -1,6 +1,6 @@
 """Dreamer's building blocks."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ __all__: list[str] = []
 M = TypeVar("M", bound=nn.Module)
 UNIMIX = 0.01
 _NORM_EPS = 1e-4
+_NORM_EPS_TENSOR = torch.tensor(_NORM_EPS)
 
 
 def symlog(x: Tensor) -> Tensor:
@@ -32,6 +33,31 @@ def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = True) -> 
     return initialised(nn.Linear(inputs, outputs, bias), inputs, scale)
 
 
+def _inverse_rms(x: Tensor) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(_NORM_EPS_TENSOR, norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
+
+class _RMSNormOnCPU(torch.autograd.Function):
+    """torch has no fused RMSNorm for CPUs, but most of its gradient is LayerNorm's, which it has."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, gain: Tensor) -> Tensor:
+        factor = _inverse_rms(x)
+        context.save_for_backward(x, gain, factor)
+        return (x * factor).mul_(gain)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, gain, factor = context.saved_tensors
+        means, wanted = torch.zeros_like(factor), [True, True, False]
+        of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x, gain.shape, means, factor, gain, None, wanted
+        )
+        # Put back what LayerNorm takes off for having subtracted a mean.
+        return of_x.add_((grad @ gain)[..., None].mul_(factor), alpha=1 / len(gain)), of_gain
+
+
 class NormAct(nn.Module):
     """RMSNorm over the last axis, in float32, then SiLU."""
 
@@ -40,7 +66,12 @@ class NormAct(nn.Module):
         self.gain = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(F.rms_norm(x.float(), self.gain.shape, self.gain, _NORM_EPS))
+        x, gain = x.float(), self.gain
+        if not x.is_cpu:
+            return F.silu(F.rms_norm(x, gain.shape, gain, _NORM_EPS))
+        if torch.is_grad_enabled():
+            return F.silu(_RMSNormOnCPU.apply(x, gain))
+        return F.silu((x * _inverse_rms(x)).mul_(gain), inplace=True)
 
 
 class Layer(nn.Module):

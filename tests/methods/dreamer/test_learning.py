@@ -1,0 +1,48 @@
+import pytest
+from gymnasium import spaces
+
+from tests.probes import Endless, Recall
+from tests.support import metric_rows
+
+QUICK = (
+    "Experiment.parallel_actors = 16",
+    "Experiment.train_timesteps_per_epoch = 4",
+    "Experiment.train_batches_per_epoch = 10",
+    "Experiment.batch_size = 24",
+    "Experiment.learning_rate = 5e-3",
+    "Experiment.val_interval = 2",
+    "Experiment.ckpt_interval = None",
+    "Experiment.log_interval = 10",
+    "Experiment.sample_actions_val = False",
+    "Evaluator.final_episodes = 200",
+    "DreamerAgent.entropy_coeff = 0.05",
+    "DreamerAgent.horizon = 2",
+)
+
+
+def score(dreamer, *bindings, actions=None, epochs=40):
+    options = {"make_train_env": lambda: Recall(1, actions), "target_score": 0.95}
+    run = dreamer(*QUICK, *bindings, epochs=epochs, **options)
+    run.learn()
+    return run.outcome["score"]
+
+
+def test_recall_is_learned_in_imagination(dreamer):
+    assert score(dreamer) >= 0.95
+
+
+def test_recall_is_learned_with_continuous_actions_and_no_decoder(dreamer):
+    assert score(dreamer, "WorldModel.decoder = False", actions=spaces.Box(-1, 1, (1,))) >= 0.95
+
+
+def test_recall_stays_at_chance_if_the_latent_can_hold_nothing(dreamer):
+    assert score(dreamer, "DreamerSize.classes = 1", epochs=12) < 0.65
+
+
+@pytest.mark.parametrize("terminated", [True, False])
+def test_only_a_true_end_teaches_the_model_to_expect_one(dreamer, terminated):
+    env = lambda: Endless(terminated, not terminated)  # noqa: E731
+    run = dreamer(*QUICK, make_train_env=env, epochs=6, val_interval=None, batch_size=8)
+    run.learn()
+    key = "train-update/Imagined Continue"
+    assert (metric_rows(run.folder.path, key)[-1][key] > 0.99) != terminated
