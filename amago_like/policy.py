@@ -36,7 +36,8 @@ class Policy:
         """Forget the episode. Call it whenever the env is reset."""
         self._hidden_state = self.agent.init_hidden_state(1, self._device)
         self._rl2 = np.zeros((1, 1 + self._actions.size), np.float32)
-        self._frames, self._action = 0, np.zeros(0)
+        self._action: np.ndarray = np.zeros(0)
+        self._frames = 0
 
     @torch.no_grad()
     def act(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:

@@ -55,8 +55,9 @@ def run(flags: argparse.Namespace) -> int:
         if name in peer:
             row["sheeprl_rate"] = peer[name]
         if not flags.json:
+            rate = f"{row['rate']:,.2f}" if row["rate"] < 100 else f"{row['rate']:,.0f}"
             print(
-                f"{name:<26}{row['rate']:>9,.{2 * (row['rate'] < 100)}f} {row['unit']:<10}{row['share_of_limit']:>9.0%}"
+                f"{name:<26}{rate:>9} {row['unit']:<10}{row['share_of_limit']:>9.0%}"
                 f"{row['peak_memory_mb']:>9,.0f}{row['memory_growth_mb']:>11,.0f}",
                 flush=True,
             )

@@ -72,9 +72,11 @@ class Pacing:
         return self._run.progress.frames.total() // self._run.action_repeat
 
     @property
-    def _batch_timesteps(self) -> int:
-        """Over all ranks, if every window were of full length."""
+    def _batch_timesteps(self) -> float:
+        """Over all ranks: the mean so far, since short episodes make short windows."""
         run = self._run
+        if run.progress.batches:
+            return run.progress.trained_timesteps / run.progress.batches
         return run.size_of_batches.timesteps_at_most(run.max_seq_len) * run.ranks.count
 
     @property
@@ -82,7 +84,7 @@ class Pacing:
         """Below 0 until pretraining is over, since that is on top of the ratio."""
         run = self._run
         pretraining = run.pretrain_updates * run.batches_per_update * self._batch_timesteps
-        return run.progress.trained_timesteps - pretraining
+        return run.progress.trained_timesteps - round(pretraining)
 
     def batches_due(self) -> int:
         """In what is left of this epoch. It follows from the counters, so a resume agrees."""

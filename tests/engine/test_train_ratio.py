@@ -22,7 +22,7 @@ def test_the_ratio_counts_agent_steps_and_real_timesteps(experiment):
     run = experiment(train_ratio=3, action_repeat=2, epochs=8)
     run.learn()
     assert run.outcome["total_frames"] == 1600
-    assert 0.9 * 2400 < run.progress.trained_timesteps <= 2400
+    assert run.progress.trained_timesteps == pytest.approx(2400, rel=0.03)
 
 
 @pytest.mark.parametrize(("ratio", "expected"), [(None, [9, 13, 17]), (0.96, [7, 9, 11])])

@@ -58,7 +58,8 @@ class DeepMindControl(gym.Env):
             for key, spec in self._env.observation_spec().items()
         }
         image = {"image": spaces.Box(0, 255, (side, side, 3), np.uint8)}
-        self.observation_space = spaces.Dict(image if pixels else state)
+        leaves: dict[str, Any] = image if pixels else state
+        self.observation_space = spaces.Dict(leaves)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

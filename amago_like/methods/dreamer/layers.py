@@ -39,7 +39,7 @@ def _inverse_rms(x: Tensor) -> Tensor:
 
 
 class _RMSNormOnCPU(torch.autograd.Function):
-    """torch has no fused RMSNorm for CPUs, but most of its gradient is LayerNorm's, which it has."""
+    """torch fuses LayerNorm on a CPU and not RMSNorm, whose gradient is nearly the same."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, gain: Tensor) -> Tensor:
@@ -143,4 +143,5 @@ class TwoHot(nn.Module):
         upper = torch.bucketize(targets.contiguous(), bins).clamp(1, len(bins) - 1)
         share = ((targets - bins[upper - 1]) / (bins[upper] - bins[upper - 1])).clamp(0, 1)
         neighbours = logits.float().log_softmax(-1).gather(-1, torch.cat([upper - 1, upper], -1))
-        return -torch.lerp(*neighbours.chunk(2, -1), share)
+        below, above = neighbours.chunk(2, -1)
+        return -torch.lerp(below, above, share)
