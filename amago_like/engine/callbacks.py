@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from gymnasium.error import DependencyNotInstalled
 
 from amago_like.engine.collection import build_pool
@@ -147,7 +148,8 @@ class PredictionVideos(Callback):
             batch = data.sample_batch(BatchSize(self.windows), seed).to(experiment.DEVICE)
             with experiment.caster():
                 truth, model = agent.eval().predict_images(batch)
-            stacked = torch.cat([truth, model, (model - truth + 1) / 2], dim=2)
+            tiles = (truth, model, (model - truth + 1) / 2)
+            stacked = torch.cat([F.pad(t, (0, 0, 0, 1, 0, 1), value=1) for t in tiles], dim=2)
             frames = (torch.cat(stacked.unbind(), dim=2) * 255).round().byte().cpu().numpy()
             experiment.log({"prediction": Video(_showable(frames), 4)}, key="video")
 

@@ -62,7 +62,7 @@ def test_videos_and_histograms_reach_the_folder_and_wandb(experiment):
         epochs=1, train_batches_per_epoch=1, log_to_wandb=True,
     )
     run.learn()
-    assert frames_of(run, "video/prediction").shape == (9, 2 * 3 * 16, 2 * 3 * 16, 3)
+    assert frames_of(run, "video/prediction").shape == (9, 2 * 3 * 17, 2 * 3 * 17, 3)
     assert frames_of(run, "video/evaluation")[..., 1].max() > 200
     assert wandb.run.summary["video/prediction"]["_type"] == "video-file"
     key = "parameters/actor.0.linear.weight"
