@@ -6,6 +6,7 @@
     python benchmarks/scores.py controls     no memory, two ranks, and two actors
     python benchmarks/scores.py signature    AMAGO's demonstrations, each beside a control
     python benchmarks/scores.py harder       three of those at a larger size
+    python benchmarks/scores.py dreamer      Dreamer's tasks, seeds 0 to 2
 
 Runs that have already finished in --folder are not repeated.
 """
@@ -132,6 +133,21 @@ def harder() -> list[Run]:
     return [Run(config, "seed 0", (f"--config={config}", "--seed=0")) for config in configs]
 
 
+def dreamer() -> list[Run]:
+    pixels = ("--config=dreamer_pixels", "--target-score=30", "--max-minutes=20")
+    tasks = {
+        "dreamer_cartpole": ("--config=dreamer_cartpole", "--target-score=475", "--max-minutes=20"),
+        "dreamer_dmc": ("--config=dreamer_dmc", "--target-score=900", "--max-minutes=28"),
+        "dreamer_pixels": pixels,
+        "dreamer_pixels, no decoder": (*pixels, "--bind=WorldModel.decoder = False"),
+    }
+    return [
+        Run(task, f"seed {seed}", (*flags, f"--seed={seed}"))
+        for task, flags in tasks.items()
+        for seed in range(3)
+    ]
+
+
 def train(run: Run, folder: Path) -> dict[str, Any]:
     place = folder / "".join(c if c.isalnum() else "-" for c in f"{run.row} {run.column}")
     if not (place / "summary.json").exists():
@@ -184,7 +200,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 
 def main() -> None:
     suites = {
-        suite.__name__: suite for suite in (targets, popgym, ablations, controls, signature, harder)
+        suite.__name__: suite for suite in (targets, popgym, ablations, controls, signature, harder, dreamer)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
