@@ -130,6 +130,9 @@ class Experiment(Assembly):
         if scored and not self._final_metrics and not stopper.interrupted:
             self._final_metrics = self.evaluate_final()
             self._keep_if_best(self.evaluator.score(self._final_metrics))
+        for callback in self.callbacks:
+            if callback.at_end and not stopper.interrupted:
+                callback(self)
         stopper.notice_late_signal()
         self.outcome = summarize_run(self, self._final_metrics)
         if self.ranks.is_main:

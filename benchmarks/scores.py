@@ -200,7 +200,8 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 
 def main() -> None:
     suites = {
-        suite.__name__: suite for suite in (targets, popgym, ablations, controls, signature, harder, dreamer)
+        suite.__name__: suite
+        for suite in (targets, popgym, ablations, controls, signature, harder, dreamer)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -222,7 +223,7 @@ def main() -> None:
     (HERE / "results").mkdir(exist_ok=True)
     lines = "".join(json.dumps(result) + "\n" for result in results)
     (HERE / "results" / f"{flags.suite}.jsonl").write_text(lines)
-    if flags.suite in ("targets", "popgym", "signature"):
+    if flags.suite in ("targets", "popgym", "signature", "dreamer"):
         plot(results, HERE / "results" / f"{flags.suite}.png")
 
 

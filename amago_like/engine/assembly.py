@@ -42,6 +42,15 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
+_PARTS_WITH_STATE = (
+    "progress",
+    "pacing",
+    "learner",
+    "tracker",
+    "dataset",
+    "collector",
+    "evaluator",
+)
 Self = TypeVar("Self", bound="Assembly")
 
 
@@ -296,7 +305,7 @@ class Assembly(Options):
         self.checkpointer = Checkpointer(
             folder, self.ranks, self.policy, self.blueprint, self.settings, self.keep_checkpoints
         )
-        for name in ("progress", "learner", "tracker", "dataset", "collector", "evaluator"):
+        for name in _PARTS_WITH_STATE:
             self.checkpointer.register(name, getattr(self, name))
         for index, callback in enumerate(self.callbacks):
             self.checkpointer.register(f"callback {index} {type(callback).__name__}", callback)

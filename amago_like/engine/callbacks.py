@@ -28,7 +28,7 @@ def _is_on_duty(experiment: Any) -> bool:
 
 
 def _showable(frames: np.ndarray) -> np.ndarray:
-    """(..., channels) to colour if that is plausible, or else to the newest of a stack."""
+    """(..., channels) to the last three if they may be colours, or else to the last as grey."""
     channels = frames.shape[-1]
     return frames[..., -3:] if channels % 3 == 0 else frames[..., -1:]
 
@@ -43,6 +43,8 @@ class EpisodeVideos(Callback):
         max_steps: A longer episode's video ends here.
         render: Film the env's `render()`, even if an observation is an image.
     """
+
+    at_end = True
 
     def __init__(
         self, every: int | str = "10 minutes", max_steps: Size = 500, render: bool = False
@@ -128,6 +130,8 @@ class PredictionVideos(Callback):
 
     For an agent that cannot predict images, it says so at start-up and does nothing.
     """
+
+    at_end = True
 
     def __init__(self, every: int | str = "10 minutes", windows: Size = 6) -> None:
         super().__init__(every)

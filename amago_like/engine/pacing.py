@@ -64,6 +64,7 @@ class Pacing:
         self._written, self._uncounted = _Files(0, 0, 0), list[_Files]()
         self._frames_counted: Counter[str] = Counter()
         self._idle_epochs = 0
+        self._written_off = 0.0  # timesteps that an earlier `train_ratio` leaves out of the account
 
     # The learner's side
 
@@ -84,14 +85,27 @@ class Pacing:
         """Below 0 until pretraining is over, since that is on top of the ratio."""
         run = self._run
         pretraining = run.pretrain_updates * run.batches_per_update * self._batch_timesteps
-        return run.progress.trained_timesteps - round(pretraining)
+        return run.progress.trained_timesteps - round(pretraining + self._written_off)
+
+    @property
+    def _timesteps_owed(self) -> float:
+        ratio = self._run.train_ratio
+        return ratio * self._steps_collected - self._steps_replayed if ratio else 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"timesteps_owed": float(self._timesteps_owed)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Follows the counters. A changed ratio holds from here on, and not for the past."""
+        self._written_off = 0.0
+        if self._run.train_ratio and self._run.progress.batches:
+            self._written_off = state["timesteps_owed"] - self._timesteps_owed
 
     def batches_due(self) -> int:
         """In what is left of this epoch. It follows from the counters, so a resume agrees."""
         run, progress = self._run, self._run.progress
         if run.paces_training:
-            owed = run.train_ratio * self._steps_collected - self._steps_replayed
-            batches = max(0, int(owed // self._batch_timesteps))
+            batches = max(0, int(self._timesteps_owed // self._batch_timesteps))
             return batches - batches % run.batches_per_update
         done = 0 if progress.epoch_finished else progress.batches_in_epoch
         pretraining = run.pretrain_updates * run.batches_per_update * (progress.batches == done)

@@ -169,7 +169,12 @@ class Callback(ABC):
     """Work that is done on every rank after an epoch, once in each interval `every`.
 
     It is checkpointed if it has `state_dict` and `load_state_dict`.
+
+    Attributes:
+        at_end: Also do it when the run has finished, unless it was interrupted.
     """
+
+    at_end = False
 
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.vector_adapter import ONLY_RESET
+from amago_like.errors import ConfigError
 
 __all__: list[str] = []
 
@@ -31,6 +32,11 @@ class LoggedObservations:
     def __init__(self, env: Any, rows: int | None) -> None:
         self.env, self._rows, self._keys = env, rows, logged_keys(env.observation_space)
         kept = [item for item in env.observation_space.items() if item[0] not in self._keys]
+        if not kept:
+            raise ConfigError(
+                f"Every observation is a metric, going by its name: {self._keys}. Rename them, or "
+                "set AMAGOEnv.hide_log_keys = False."
+            )
         self.observation_space = spaces.Dict(kept)
         self._sums = np.zeros((len(self._keys), rows or 1))
 

@@ -33,7 +33,8 @@ def test_videos_show_one_episode_of_each_kind_and_leave_the_run_as_it_was(experi
         run.learn()
     assert frames_of(filmed, "video/training")[:, 0, 0, 0].tolist() == [0, 10, 20, 30]
     assert frames_of(filmed, "video/evaluation").shape == (7, 128, 192, 3)
-    assert len(metric_rows(filmed.folder.path, "video/training")) == 2
+    times = [row["total_frames"] for row in metric_rows(filmed.folder.path, "video/training")]
+    assert times == [100, 200, 300]
     assert same_weights(plain.policy.state_dict(), filmed.policy.state_dict())
 
 
@@ -59,7 +60,9 @@ def test_videos_and_histograms_reach_the_folder_and_wandb(experiment):
         agent_type=DreamerAgent,
         make_train_env=lambda: PointGoal(pixels=True, length=8),
         callbacks=[EpisodeVideos(1), PredictionVideos(1, windows=3), ParameterHistograms(1)],
-        epochs=1, train_batches_per_epoch=1, log_to_wandb=True,
+        epochs=1,
+        train_batches_per_epoch=1,
+        log_to_wandb=True,
     )
     run.learn()
     assert frames_of(run, "video/prediction").shape == (9, 2 * 3 * 17, 2 * 3 * 17, 3)

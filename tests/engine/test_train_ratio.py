@@ -33,6 +33,23 @@ def test_pretraining_comes_on_top_and_only_once(experiment, ratio, expected):
     assert updates_by_epoch(experiment(**FULL, **options)) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Settings have changed")
+@pytest.mark.parametrize(("before", "updates"), [(None, 8), (1.92, 8), (0.48, 2)])
+def test_a_ratio_that_changes_at_a_resume_holds_from_then_on(experiment, before, updates):
+    options = {"run_name": "r", "resume": True, **FULL}
+    experiment(train_ratio=before, epochs=2, **options).learn()
+    gin.clear_config()
+    later = updates_by_epoch(experiment(train_ratio=1, epochs=4, **options))[1:]
+    assert later == [updates, updates + 2, updates + 4]
+
+
+def test_ppo_refuses_a_ratio(experiment):
+    with pytest.raises(ConfigError, match="PPO takes no train_ratio"):
+        experiment(
+            "Experiment.agent_type = @PPOAgent", train_ratio=2, exploration_wrapper_type=None
+        )
+
+
 def test_a_ratio_without_collecting_is_refused(experiment):
     with pytest.raises(ConfigError, match="collects nothing"):
         experiment(train_ratio=2, train_timesteps_per_epoch=0)

@@ -157,6 +157,7 @@ class DreamerAgent(BaseAgent):
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The actor's and the critic's; and the (n,) returns and slow values of `start`."""
         features, actions = self._imagine(start.detach())
+        torch.clear_autocast_cache()  # some versions would reuse weights cast with no gradient
         logits = self.critic(features[:-1])
         with torch.no_grad():
             rewards, going_on = self.world.predict(features[1:])

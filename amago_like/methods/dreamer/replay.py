@@ -20,6 +20,7 @@ from amago_like.loading import Batch, DiskTrajDataset
 from amago_like.loading.batch import Window, cut_window, gather_windows
 from amago_like.loading.dataset import BatchSize
 from amago_like.loading.shard import EXTRAS, Shard
+from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.settings import configurable
 
 __all__ = ["LatentReplay"]
@@ -32,9 +33,11 @@ _SUFFIX = ".latents"
 
 @dataclass
 class LatentBatch(Batch):
-    """Attributes:
-    start_memories: (B, memory) at each window's first timestep.
-    new_memories: (n, memory) of all real timesteps. The agent sets it, to have them stored.
+    """Windows with the model's memory.
+
+    Attributes:
+        start_memories: (B, memory) at each window's first timestep.
+        new_memories: (n, memory) of all real timesteps. The agent sets it, for storing.
     """
 
     start_memories: Tensor = field(kw_only=True)
@@ -58,7 +61,7 @@ class LatentReplay(DiskTrajDataset):
         if type(self.relabeler) is not NoOpRelabeler:
             raise ConfigError("Dreamer takes no relabeler: its stored memories would not match.")
         self.table_folder = Path(self.fifo_path).with_name("latents")
-        self._width = 0
+        self._width = DreamerSize().memory
         self._in_training: tuple[LatentBatch, list[np.ndarray]] | None = None
 
     def configure_from_experiment(self, experiment: Any) -> None:
@@ -68,11 +71,6 @@ class LatentReplay(DiskTrajDataset):
                 "see. Set Experiment.dloader_workers = 0."
             )
         super().configure_from_experiment(experiment)
-
-    def on_end_of_collection(self, experiment: Any = None) -> dict[str, Any]:
-        if experiment is not None:
-            self._width = experiment.policy.size.memory
-        return super().on_end_of_collection(experiment)
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         self._write_back()

@@ -82,6 +82,11 @@ class FragmentDataset(RLDataset):
                 )
         if experiment.traj_save_len < _NEVER_CUT:
             raise ConfigError("PPO cuts its own fragments. Leave Experiment.traj_save_len unset.")
+        if experiment.train_ratio is not None:
+            raise ConfigError(
+                "PPO takes no train_ratio. Its reuse of data is train_batches_per_epoch divided "
+                "by FragmentDataset.minibatches."
+            )
         if not isinstance(self, experiment.agent_type.dataset_type or ()):
             raise ConfigError("A FragmentDataset needs Experiment.agent_type = @PPOAgent.")
         if experiment.learns and experiment.train_batches_per_epoch < self.minibatches:

@@ -63,7 +63,7 @@ def test_an_update_renews_the_table_and_never_the_trajectories(dreamer):
 
 def test_a_resumed_run_equals_an_unbroken_one_and_needs_the_table_for_that(dreamer, tmp_path):
     def weights(name, epochs_of_each_start, damage=False):
-        for epochs in epochs_of_each_start:
+        for epochs in epochs_of_each_start:  # one may find nothing left to do
             gin.clear_config()
             for path in (tmp_path / name).glob("buffer/latents/*") if damage else ():
                 path.write_bytes(b"rubbish")
@@ -77,7 +77,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_the_table_for_that(dream
         return run.policy.state_dict()
 
     unbroken = weights("unbroken", [6])
-    assert same_weights(unbroken, weights("resumed", [3, 6]))
+    assert same_weights(unbroken, weights("resumed", [3, 3, 6]))
     with pytest.warns(AmagoWarning, match="will be worked out again"):
         assert not same_weights(unbroken, weights("damaged", [3, 6], damage=True))
 
