@@ -63,7 +63,7 @@ class Progress:
     Attributes:
         epoch: The one in progress, or the one just finished if `epoch_finished`.
         batches_in_epoch: Above 0 if the run stopped while training; it carries on from there.
-        frames: Env steps by env name, over all ranks and actors.
+        frames: Env steps by env name, over all ranks and actors. Each repeat of an action counts.
         steps_per_env: The clock that exploration anneals by.
         trained_timesteps: Real transitions in all batches so far, over all ranks.
         files_counted_until: The time in the name of the newest actor's file that is in `frames`.
@@ -169,10 +169,18 @@ class Callback(ABC):
     """Work that is done on every rank after an epoch, once in each interval `every`.
 
     It is checkpointed if it has `state_dict` and `load_state_dict`.
+
+    Attributes:
+        at_end: Also do it when the run has finished, unless it was interrupted.
     """
+
+    at_end = False
 
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")
+
+    def prepare(self, experiment: Any) -> None:  # noqa: B027
+        """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
 
     @abstractmethod
     def __call__(self, experiment: Any) -> None: ...
