@@ -108,7 +108,7 @@ def test_any_mix_of_observations_trains_and_acts_after_loading(dreamer, decoder,
     senses = run.policy.world.encoder.senses
     assert (senses.vector_width, sorted(senses.image_channels)) == (6 + 3 + 5, [1, 3])
     assert run.outcome["gradient_steps"] == 2
-    assert len(run.learner.optimizers["laprop"].state) == len(run.policy.trainable_params)
+    assert len(run.learner.optimizers["optimizer"].state) == len(run.policy.trainable_params)
     gin.clear_config()
     assert load_policy(run.folder.path).act(EVERYTHING.sample()) in range(3)
 

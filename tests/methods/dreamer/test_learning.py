@@ -20,8 +20,19 @@ QUICK = (
 )
 
 
+class UnevenRecall(Recall):
+    """Forgetting a 1 costs 1, so the best guess still earns 0.5.
+
+    Even rewards are an exclusive or of cue and answer, which takes a model twice as long to find.
+    """
+
+    def step(self, action):
+        observation, reward, ended, *rest = super().step(action)
+        return observation, reward - (ended and not reward) * self.cue, ended, *rest
+
+
 def score(dreamer, *bindings, actions=None, epochs=40):
-    options = {"make_train_env": lambda: Recall(1, actions), "target_score": 0.95}
+    options = {"make_train_env": lambda: UnevenRecall(1, actions), "target_score": 0.95}
     run = dreamer(*QUICK, *bindings, epochs=epochs, **options)
     run.learn()
     return run.outcome["score"]
@@ -36,7 +47,7 @@ def test_recall_is_learned_with_continuous_actions_and_no_decoder(dreamer):
 
 
 def test_recall_stays_at_chance_if_the_latent_can_hold_nothing(dreamer):
-    assert score(dreamer, "DreamerSize.classes = 1", epochs=12) < 0.65
+    assert score(dreamer, "DreamerSize.classes = 1", epochs=30) < 0.65
 
 
 @pytest.mark.parametrize("terminated", [True, False])
