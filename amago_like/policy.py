@@ -15,6 +15,8 @@ from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_code
 
 __all__ = ["Policy", "load_policy"]
 
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
 
 class Policy:
     """Acts in one env, and keeps the memory of the episode in progress.
@@ -51,7 +53,7 @@ class Policy:
         obs = self._observations.encode(observation)
         if found := self._observations.find_invalid(obs):
             raise ValueError(f"Cannot act on {found[1]}.")
-        if not np.isfinite(reward):
+        if not abs(float(self._rl2[0, 0]) + reward) <= _LARGEST_REWARD:  # NaN fails this too
             raise ValueError(f"Cannot act on a reward of {reward}.")
         self._rl2[:, 0] += reward
         if self._frames % self._repeat == 0:

@@ -50,6 +50,17 @@ def test_a_loaded_policy_acts_as_the_trainer_did(experiment, tmp_path, agent, en
         )
 
 
+def test_a_reward_that_float32_cannot_hold_is_refused_and_forgotten(experiment):
+    run = experiment(epochs=1)
+    run.learn()
+    policy = load_policy(run.folder.path)
+    observation = policy.observation_space.sample()
+    for reward in (float("nan"), -float("inf"), 1e39):
+        with pytest.raises(ValueError, match="Cannot act on a reward"):
+            policy.act(observation, reward)
+    assert policy.act(observation, 1) in policy.action_space
+
+
 def test_any_saved_checkpoint_can_be_loaded(experiment):
     run = experiment()
     run.learn()

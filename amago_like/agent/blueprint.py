@@ -90,7 +90,7 @@ class Blueprint:
             observes, acts = (
                 build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
             )
-            lengths = saved["max_seq_len"], saved.get("action_repeat", 1)
+            lengths = saved["max_seq_len"], saved["action_repeat"]
             return cls(observes, acts, agent_type, tstep_type, traj_type, *lengths, bindings)
         except (AttributeError, KeyError, TypeError) as error:
             raise FormatError(f"{path} does not describe a policy ({error!r}).") from error

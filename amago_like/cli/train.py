@@ -114,7 +114,7 @@ def run(flags: argparse.Namespace) -> int:
         _take_role(experiment, "learn" if flags.actors else flags.mode)
         experiment.check_options()
         folder = experiment.folder
-        if experiment.ranks.is_main and not experiment.is_actor:
+        if experiment.owns_folder:
             require_writable(folder.path)
             _own_folder(folder, experiment.resume, cleanup)
         if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks

@@ -1,4 +1,4 @@
-"""Builds the parts of an `Experiment` from its options, and restores their state."""
+"""Builds the parts of an `Experiment` from its options."""
 
 import functools
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ from amago_like.engine.options import Options
 from amago_like.engine.pacing import Pacing
 from amago_like.engine.ranks import Ranks, make_accelerator
 from amago_like.engine.reporting import Console, describe_run
+from amago_like.engine.restoring import restore, restore_if_asked
 from amago_like.engine.rollout import Rollouts
 from amago_like.engine.run_folder import RunFolder, new_run_name
 from amago_like.engine.schedule import Progress, Stopper
@@ -30,7 +31,7 @@ from amago_like.engine.tracking import Tracker
 from amago_like.engine.weights import load_weights, read_weights
 from amago_like.envs import EnvPool
 from amago_like.envs.pool import require_same_spaces
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_text
 from amago_like.hardware import available_cores
 from amago_like.loading import Batch, DiskTrajDataset, RLDataset
@@ -124,6 +125,11 @@ class Assembly(Options):
         return self.learns and self.ranks.count == 1
 
     @property
+    def owns_folder(self) -> bool:
+        """Other ranks and actors may share the run folder, and must not write over its files."""
+        return self.ranks.is_main and not self.is_actor
+
+    @property
     def run_seed(self) -> int:
         if self.seed is None:
             self.seed = self.ranks.from_main(int(torch.randint(2**31, ())))
@@ -155,7 +161,7 @@ class Assembly(Options):
     def start(self) -> None:
         """Build everything. A failure leaves no process behind."""
         self.check_options()
-        self._seed_was_given = self.seed is not None
+        self.seed_was_given = self.seed is not None
         self.speedups.prepare_process(self.DEVICE)
         self.console = Console(self.verbose and self.ranks.is_main)
         self.stopper = Stopper(self.progress, self.ranks)
@@ -174,7 +180,7 @@ class Assembly(Options):
             self.init_checkpoints()
             for callback in self.callbacks:
                 callback.prepare(self)
-            self._restore_if_asked()
+            restore_if_asked(self)
             self.init_logger()
             on_failure.pop_all()
         self.started = True
@@ -312,7 +318,7 @@ class Assembly(Options):
             self.checkpointer.register(f"interval of callback {index}", callback.interval)
 
     def init_logger(self) -> None:
-        if self.ranks.is_main and not self.is_actor:
+        if self.owns_folder:
             write_text(self.folder.config, gin.operative_config_str())
         if self.log_to_wandb:
             self.tracker.start_wandb(
@@ -328,36 +334,6 @@ class Assembly(Options):
     def summary(self, env_summary: str) -> None:
         self.console.say(describe_run(self, env_summary))
 
-    def _restore_if_asked(self) -> None:
-        newest = None
-        if self.resume and not self.is_actor:
-            if newest := self.checkpointer.read_newest():
-                self._restore(*newest)
-                self.console.say(f"Resuming from {newest[0]}, at epoch {self.epoch}.")
-                # A better policy may have been found after that checkpoint was written.
-                self.progress.best_score = max(
-                    self.progress.best_score, self.checkpointer.best_score()
-                )
-            if self.ranks.is_main:
-                self.checkpointer.remove_leftovers()
-            self.tracker.set_aside_lost_rows()
-        if self.init_from is not None and newest is None:
-            source = Path(self.init_from)
-            path = source if source.is_file() else RunFolder(source).newest_weights()
-            self.load_checkpoint_from_path(path or source, is_accelerate_state=False)
-
-    def _restore(self, source: Path, state: dict[str, Any]) -> None:
-        changes = self.checkpointer.restore(state, source)
-        if not self._seed_was_given:
-            self.seed = state["seed"]
-        elif self.seed != state["seed"]:
-            changes.append(f"Experiment.seed: {state['seed']} -> {self.seed}")
-        if changes and self.ranks.is_main:
-            warn("Settings have changed since the checkpoint:\n  " + "\n  ".join(changes))
-        self.pacing.count_only_later_files()
-        self.train_envs.set_exploration_steps(self.progress.steps_per_env)
-        self.policy.on_checkpoint_loaded(is_resume=True)
-
     def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
         """With the training state, `learn` goes on from the epoch after `epoch`."""
         if not resume_training_state:
@@ -367,14 +343,14 @@ class Assembly(Options):
         saved = self.ranks.from_main(self.folder.states_by_epoch())
         if epoch not in saved:
             raise ConfigError(f"{self.folder.states} has epochs {list(saved)}, but not {epoch}.")
-        self._restore(saved[epoch], self.checkpointer.read(saved[epoch]))
+        restore(self, saved[epoch], self.checkpointer.read(saved[epoch]))
 
     def load_checkpoint_from_path(self, path: PathLike, is_accelerate_state: bool = True) -> None:
         """Load a training state's folder, or else a file of weights. `epoch` stays as it is."""
         path = Path(path)
         if is_accelerate_state:
             epoch = self.progress.next_epoch
-            self._restore(path, self.checkpointer.read(path))
+            restore(self, path, self.checkpointer.read(path))
             self.epoch = epoch
             return
         if not self.ranks.from_main(path.is_file()):

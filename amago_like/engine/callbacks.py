@@ -22,11 +22,6 @@ from amago_like.settings import Size, configurable
 __all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
 
 
-def _is_on_duty(experiment: Any) -> bool:
-    """Actors share the learner's folder, and would write over its files."""
-    return experiment.ranks.is_main and not experiment.is_actor
-
-
 def _showable(frames: np.ndarray) -> np.ndarray:
     """(..., channels) to the last three if they may be colours, or else to the last as grey."""
     channels = frames.shape[-1]
@@ -54,12 +49,12 @@ class EpisodeVideos(Callback):
 
     def prepare(self, experiment: Any) -> None:
         import_extra("PIL", "report")
-        for training in (True, False) if _is_on_duty(experiment) else ():
+        for training in (True, False) if experiment.owns_folder else ():
             with self._one_env(experiment, training) as envs:
                 self._camera(envs)()
 
     def __call__(self, experiment: Any) -> None:
-        if _is_on_duty(experiment):
+        if experiment.owns_folder:
             with experiment.progress.clock.evaluating():
                 names = {"training": True, "evaluation": False}
                 videos = {name: self._film(experiment, kind) for name, kind in names.items()}
@@ -140,12 +135,12 @@ class PredictionVideos(Callback):
     def prepare(self, experiment: Any) -> None:
         if not (reason := experiment.policy.why_no_predictions()):
             import_extra("PIL", "report")
-        elif _is_on_duty(experiment):
+        elif experiment.owns_folder:
             warn(f"There will be no videos of predictions: {reason}.")
 
     def __call__(self, experiment: Any) -> None:
         agent, data = experiment.policy, experiment.data
-        if not _is_on_duty(experiment) or agent.why_no_predictions() or not data.ready_for_training:
+        if not experiment.owns_folder or agent.why_no_predictions() or not data.ready_for_training:
             return
         seed = experiment.stream("predictions", experiment.progress.updates)
         with experiment.progress.clock.evaluating(), borrowed_globals(seed), torch.no_grad():
@@ -167,7 +162,7 @@ class ParameterHistograms(Callback):
         self.bins = bins
 
     def __call__(self, experiment: Any) -> None:
-        if not _is_on_duty(experiment):
+        if not experiment.owns_folder:
             return
         histograms = {}
         for name, parameter in experiment.policy.named_parameters():

@@ -1,0 +1,39 @@
+"""Puts a newly built `Experiment` where a checkpoint, or another run's weights, left off."""
+
+from pathlib import Path
+from typing import Any
+
+from amago_like.engine.run_folder import RunFolder
+from amago_like.errors import warn
+
+__all__: list[str] = []
+
+
+def restore_if_asked(run: Any) -> None:
+    newest = None
+    if run.resume and not run.is_actor:
+        if newest := run.checkpointer.read_newest():
+            restore(run, *newest)
+            run.console.say(f"Resuming from {newest[0]}, at epoch {run.epoch}.")
+            # A better policy may have been found after that checkpoint was written.
+            run.progress.best_score = max(run.progress.best_score, run.checkpointer.best_score())
+        if run.ranks.is_main:
+            run.checkpointer.remove_leftovers()
+        run.tracker.set_aside_lost_rows()
+    if run.init_from is not None and newest is None:
+        source = Path(run.init_from)
+        path = source if source.is_file() else RunFolder(source).newest_weights()
+        run.load_checkpoint_from_path(path or source, is_accelerate_state=False)
+
+
+def restore(run: Any, source: Path, state: dict[str, Any]) -> None:
+    changes = run.checkpointer.restore(state, source)
+    if not run.seed_was_given:
+        run.seed = state["seed"]
+    elif run.seed != state["seed"]:
+        changes.append(f"Experiment.seed: {state['seed']} -> {run.seed}")
+    if changes and run.ranks.is_main:
+        warn("Settings have changed since the checkpoint:\n  " + "\n  ".join(changes))
+    run.pacing.count_only_later_files()
+    run.train_envs.set_exploration_steps(run.progress.steps_per_env)
+    run.policy.on_checkpoint_loaded(is_resume=True)
