@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor
 from amago_like.engine.assembly import Assembly
 from amago_like.engine.collection import build_pool
 from amago_like.engine.learner import LossParts, autocast, total_loss
-from amago_like.engine.reporting import summarize_run, time_metrics
+from amago_like.engine.reporting import summarize_run, time_metrics, with_score
+from amago_like.engine.restoring import finished_outcome
 from amago_like.engine.schedule import Interval, Stopper
 from amago_like.engine.speedups import threads_for
-from amago_like.engine.tracking import plain_metrics
+from amago_like.engine.tracking import History, plain_metrics
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
 from amago_like.envs.histories import Histories, summarize
 from amago_like.envs.makers import EnvMaker
@@ -50,14 +51,15 @@ class Experiment(Assembly):
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
 
-    def learn(self) -> None:
+    def learn(self) -> History:
         """Run epochs until a limit is reached, then save, evaluate and write summary.json.
 
+        Returns the rows that the run has logged, before any resume too.
         SIGTERM and Ctrl-C end the step in progress, save, and then raise as they normally would.
         """
         if not self.started:
             self.start()
-        limits = (self.epochs, self.budget, self.max_minutes)
+        limits = (self.epochs, self.budget, self.max_minutes, self.steps_per_run)
         self.stopper = stopper = Stopper(self.progress, self.ranks, *limits)
         self._val_schedule = Interval(self.val_interval if self.validates else None)
         self._ckpt_schedule = Interval(self.ckpt_interval)
@@ -65,11 +67,20 @@ class Experiment(Assembly):
         self._saved_at: tuple[int, ...] | None = None
         try:
             with self.ranks.reporting_losses(), stopper.request.listening():
-                self._run_epochs()
-                self._finish()
+                if not self._had_finished():
+                    self._run_epochs()
+                    self._finish()
         finally:
             self.stopper = Stopper(self.progress, self.ranks)
         stopper.raise_if_interrupted()
+        return self.tracker.history
+
+    def _had_finished(self) -> bool:
+        outcome = self.ranks.from_main(finished_outcome(self) if self.ranks.is_main else None)
+        if outcome is not None:
+            self.console.say(f"This run has already finished ({outcome['stopped_by']}).")
+            self.outcome, self.stopper.reason = outcome, outcome["stopped_by"]
+        return outcome is not None
 
     def _run_epochs(self) -> None:
         progress_bar = self.console.showing_progress(lambda: self.stopper.share_done)
@@ -94,7 +105,10 @@ class Experiment(Assembly):
                 return
             ready = not self.is_actor and self.pacing.refresh_dataset()
         if ready and self.learns and self.epoch >= self.start_learning_at_epoch:
-            self._train()
+            with ExitStack() as surroundings:
+                for callback in self.callbacks:
+                    surroundings.enter_context(callback.while_training(self))
+                self._train()
         if stopper.reason:
             return
         progress.epoch_finished = True
@@ -103,7 +117,7 @@ class Experiment(Assembly):
                 callback(self)
         self.log(time_metrics(self), key="time")
         if self._ckpt_schedule.due(progress, self.ranks):
-            self.save_checkpoint()
+            self._checkpoint()
         if self.always_save_latest:
             self.write_latest_policy()
 
@@ -122,16 +136,18 @@ class Experiment(Assembly):
         if self.is_actor:
             return
         stopper = self.stopper
-        if stopper.interrupted or (self.ckpt_interval and self._saved_at != self.progress.position):
-            self.save_checkpoint()
+        if stopper.paused or (self.ckpt_interval and self._saved_at != self.progress.position):
+            self._checkpoint()
         if self.always_save_latest:
             self.write_latest_policy()
         scored = self.validates or (self.always_score and self.val_timesteps_per_epoch != 0)
-        if scored and not self._final_metrics and not stopper.interrupted:
+        if scored and stopper.reason == "steps_per_run":  # the long evaluation waits for the end
+            self._validate()
+        if scored and not self._final_metrics and not stopper.paused:
             self._final_metrics = self.evaluate_final()
             self._keep_if_best(self.evaluator.score(self._final_metrics))
         for callback in self.callbacks:
-            if callback.at_end and not stopper.interrupted:
+            if callback.at_end and not stopper.paused:
                 callback(self)
         stopper.notice_late_signal()
         self.outcome = summarize_run(self, self._final_metrics)
@@ -213,6 +229,8 @@ class Experiment(Assembly):
                 progress.batches, progress.batches_in_epoch = progress.batches + 1, index + 1
                 if log_step:
                     self.log(self.ranks.average(plain_metrics(metrics)), key="train-update")
+                for callback in () if self.learner.mid_update else self.callbacks:
+                    callback.after_update(self)
                 self.console.tick()
                 if not (last or self.learner.mid_update) and self.stopper.should_stop(True):
                     break
@@ -269,8 +287,8 @@ class Experiment(Assembly):
             self.checkpointer.save_as_best(self.run_seed)
 
     def evaluate_val(self) -> None:
-        self._val_metrics = self.evaluator.validate()
-        self.log(self._val_metrics, key="val")
+        self._val_metrics = metrics = self.evaluator.validate()
+        self.log(with_score(metrics, self.evaluator.score(metrics)), key="val")
 
     def evaluate_final(self) -> dict[str, float]:
         """The evaluation behind the score in summary.json."""
@@ -278,7 +296,7 @@ class Experiment(Assembly):
             return {}
         with self.progress.clock.evaluating(), self.stopper.taking_time():
             metrics = self.evaluator.final()
-        self.log(metrics, key="val")
+        self.log(with_score(metrics, self.evaluator.score(metrics)), key="val")
         return metrics
 
     def evaluate_test(
@@ -328,6 +346,11 @@ class Experiment(Assembly):
         self.console.note(key, metrics, axes)
 
     # Saving
+
+    def _checkpoint(self) -> None:
+        self.save_checkpoint()
+        for callback in self.callbacks:
+            callback.after_checkpoint(self, self.folder.state_of(self.epoch))
 
     def save_checkpoint(self) -> None:
         self.flush_trajectories()

@@ -1,7 +1,7 @@
 """The contract between a learning method and the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,9 +25,14 @@ class BaseAgent(nn.Module, ABC):
         step_extras: (N, ...) tensors that `get_actions` wants recorded with its actions.
         dataset_type: For an agent that can learn from one kind of dataset only. It is built with
             no arguments if the run is given none.
+        collector_type, evaluator_type: Likewise, for an agent that needs its own.
+        acts_in_fixed_shapes: `get_actions` never branches on its inputs, so it can be captured.
     """
 
     dataset_type: ClassVar[type[RLDataset] | None] = None
+    collector_type: ClassVar[type | None] = None
+    evaluator_type: ClassVar[type | None] = None
+    acts_in_fixed_shapes: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -104,7 +109,14 @@ class BaseAgent(nn.Module, ABC):
         return sum(parameter.numel() for parameter in self.trainable_params)
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Named optimizers over disjoint parameters. Empty leaves the choice to `Experiment`."""
+        """Named optimizers over disjoint parameters. `Experiment`'s own takes those left over."""
+        return {}
+
+    def make_schedules(self) -> dict[str, Callable[[int], float]]:
+        """By an optimizer's name: from the updates done to a factor of its rate.
+
+        The optimizers that are not named follow `Experiment`'s warm-up and decay.
+        """
         return {}
 
     def outer_layers(self) -> list[Tensor]:

@@ -14,15 +14,16 @@ from torch.utils.data import DataLoader
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.checkpoints import Checkpointer, describe_settings
-from amago_like.engine.collection import build_pool
+from amago_like.engine.collection import Collector, build_pool
+from amago_like.engine.evaluation import Evaluator
 from amago_like.engine.exchange import DiskExchange, Exchange
-from amago_like.engine.learner import Learner, rate_factor
+from amago_like.engine.learner import Learner
 from amago_like.engine.optimizers import Optimizers, make_optimizers
-from amago_like.engine.options import Options
+from amago_like.engine.options import NO_ENV, Options
 from amago_like.engine.pacing import Pacing
 from amago_like.engine.ranks import Ranks, make_accelerator
 from amago_like.engine.reporting import Console, describe_run
-from amago_like.engine.restoring import restore, restore_if_asked
+from amago_like.engine.restoring import named_callbacks, restore, restore_if_asked
 from amago_like.engine.rollout import Rollouts
 from amago_like.engine.run_folder import RunFolder, new_run_name
 from amago_like.engine.schedule import Progress, Stopper
@@ -30,6 +31,7 @@ from amago_like.engine.speedups import Speedups, has_only_our_modules
 from amago_like.engine.tracking import Tracker
 from amago_like.engine.weights import load_weights, read_weights
 from amago_like.envs import EnvPool
+from amago_like.envs.makers import SpacesOnly
 from amago_like.envs.pool import require_same_spaces
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_text
@@ -61,7 +63,7 @@ class Assembly(Options):
 
     def __post_init__(self) -> None:
         self.progress = Progress()
-        self.started = False
+        self.started = self.resumed = False
         self.start_number = 0
         self.tracker = Tracker(None)
         self._pools: list[EnvPool] = []
@@ -158,6 +160,23 @@ class Assembly(Options):
             )
         return self.dataset
 
+    @property
+    def _datasets(self) -> list[RLDataset]:
+        return [self.data] + ([] if self.val_dataset is None else [self.val_dataset])
+
+    @property
+    def train_makers(self) -> Any:
+        """Without an env, one that only has the spaces of the data stands in."""
+        if self.make_train_env is not None:
+            return self.make_train_env
+        if (spaces := self.data.env_spaces()) is None:
+            raise ConfigError(NO_ENV)
+        return functools.partial(SpacesOnly, *spaces)
+
+    @property
+    def val_makers(self) -> Any:
+        return self.train_makers if self.make_val_env is None else self.make_val_env
+
     def start(self) -> None:
         """Build everything. A failure leaves no process behind."""
         self.check_options()
@@ -181,6 +200,8 @@ class Assembly(Options):
             for callback in self.callbacks:
                 callback.prepare(self)
             restore_if_asked(self)
+            for dataset in self._datasets:
+                dataset.expect_agent(self.policy)
             self.init_logger()
             on_failure.pop_all()
         self.started = True
@@ -188,28 +209,27 @@ class Assembly(Options):
             self.summary(env_summary=env_summary)
 
     def init_dsets(self) -> RLDataset:
-        self.data.configure_from_experiment(self)
+        for dataset in self._datasets:
+            dataset.configure_from_experiment(self)
         self.exchange = self.other_exchange or DiskExchange(self.folder.latest, self.data)
         return self.data
 
     def init_envs(self) -> str:
-        assert self.make_train_env is not None
         self._close_envs()
-        seed, exploration = self.stream("envs", self.start_number), self.exploration_wrapper_type
+        collector_type = self.part_type("collector_type", Collector)
         writer = None
         if self.collects:
             writer = self.exchange.open_writer(self.save_trajs_as, self.is_sole_reader)
-        recording = (writer, self.trajectory_lengths)
-        envs = build_pool(
-            self, self.make_train_env, "make_train_env", seed, exploration, *recording
-        )
+        envs = collector_type.make_envs(self, self.stream("envs", self.start_number), writer)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
         envs.reset()
-        self.data.expect_spaces(envs.rl2_space)
+        for dataset in self._datasets:
+            dataset.expect_spaces(envs.rl2_space)
         if self.validates:
             require_same_spaces(envs.shape, self.val_envs.shape)
-        self.collector, self.evaluator = self.collector_type(self), self.evaluator_type(self)
+        self.collector = collector_type(self)
+        self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
         self.pacing = Pacing(self)
         names = sorted(set(envs.env_names))
         shown = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
@@ -217,8 +237,8 @@ class Assembly(Options):
 
     @functools.cached_property
     def val_envs(self) -> EnvPool:
-        makers: Any = self.make_train_env if self.make_val_env is None else self.make_val_env
-        envs = build_pool(self, makers, "make_val_env", self.stream("val envs", self.start_number))
+        seed = self.stream("val envs", self.start_number)
+        envs = build_pool(self, self.val_makers, "make_val_env", seed)
         self._pools.append(envs)
         envs.reset()
         return envs
@@ -273,7 +293,7 @@ class Assembly(Options):
             self.progress,
             self.ranks,
             self.batches_per_update,
-            functools.partial(rate_factor, self.lr_warmup_steps, self.lr_decay_after),
+            self.rate_schedule,
             self.grad_clip,
             scaler,
             skip_on_device=self.speedups.asynchronous,
@@ -283,9 +303,8 @@ class Assembly(Options):
     def init_optimizer(self, policy: BaseAgent) -> torch.optim.Optimizer | Optimizers:
         """One optimizer, or several by name over disjoint parameters."""
         fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous or None  # torch chooses
-        optimizers = policy.make_optimizers() or make_optimizers(
-            policy, self.optimizer_type, self.learning_rate, self.l2_coeff, fused
-        )
+        settings = (self.optimizer_type, self.learning_rate, self.l2_coeff, fused)
+        optimizers = make_optimizers(policy, *settings)
         return next(iter(optimizers.values())) if len(optimizers) == 1 else optimizers
 
     def edit_actor_mask(self, batch: Batch, actor_loss: Tensor, pad_mask: Tensor) -> Tensor:
@@ -313,13 +332,15 @@ class Assembly(Options):
         )
         for name in _PARTS_WITH_STATE:
             self.checkpointer.register(name, getattr(self, name))
-        for index, callback in enumerate(self.callbacks):
-            self.checkpointer.register(f"callback {index} {type(callback).__name__}", callback)
-            self.checkpointer.register(f"interval of callback {index}", callback.interval)
+        for name, callback in named_callbacks(self).items():
+            self.checkpointer.register(name, callback)
+            self.checkpointer.register(f"interval of {name}", callback.interval)
 
     def init_logger(self) -> None:
         if self.owns_folder:
             write_text(self.folder.config, gin.operative_config_str())
+        if self.log_to_tensorboard and self.owns_folder:
+            self.tracker.start_tensorboard(self.folder.path / "tensorboard", self.progress.updates)
         if self.log_to_wandb:
             self.tracker.start_wandb(
                 self.folder.path / "wandb_logs" / (f"actor-{self.start_number}" * self.is_actor),
@@ -358,6 +379,8 @@ class Assembly(Options):
         state = self.ranks.from_main(read_weights(path)[0] if self.ranks.is_main else {})
         load_weights(self.policy, self.policy.adopt_weights(state), path)
         self.policy.on_checkpoint_loaded(is_resume=False)
+        for callback in self.callbacks:
+            callback.on_new_weights(self)
 
     def flush_trajectories(self) -> None:
         """Put every finished trajectory on disk."""
@@ -376,10 +399,10 @@ class Assembly(Options):
 
     def close(self) -> None:
         """Save finished trajectories, stop the env workers, and end the wandb run."""
-        try:
+        with ExitStack() as stack:
+            for part in (self.tracker, *self.callbacks):
+                stack.callback(part.close)
             self._close_envs()
-        finally:
-            self.tracker.close()
 
     def __enter__(self: Self) -> Self:
         return self

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from gymnasium.error import DependencyNotInstalled
 
 from amago_like.engine.collection import build_pool
-from amago_like.engine.media import Histogram, Video
+from amago_like.engine.media import Histogram, Picture, Video
 from amago_like.engine.schedule import Callback
 from amago_like.envs import EnvPool
 from amago_like.errors import ConfigError, import_extra, warn
@@ -49,6 +49,8 @@ class EpisodeVideos(Callback):
 
     def prepare(self, experiment: Any) -> None:
         import_extra("PIL", "report")
+        if not experiment.has_env:
+            raise ConfigError("EpisodeVideos needs an env, and this run has none.")
         for training in (True, False) if experiment.owns_folder else ():
             with self._one_env(experiment, training) as envs:
                 self._camera(envs)()
@@ -57,13 +59,13 @@ class EpisodeVideos(Callback):
         if experiment.owns_folder:
             with experiment.progress.clock.evaluating():
                 names = {"training": True, "evaluation": False}
-                videos = {name: self._film(experiment, kind) for name, kind in names.items()}
+                videos = {name: self.film(experiment, kind) for name, kind in names.items()}
                 experiment.log(videos, key="video")
 
     @contextmanager
     def _one_env(self, run: Any, training: bool) -> Iterator[EnvPool]:
         seed = run.stream("video", run.progress.updates, training)
-        makers = run.make_train_env if training or run.make_val_env is None else run.make_val_env
+        makers = run.train_makers if training else run.val_makers
         exploration = run.exploration_wrapper_type if training else None
         with borrowed_globals(seed):
             pool = build_pool(run, makers, "The env", seed, exploration, first_only=True)
@@ -102,7 +104,7 @@ class EpisodeVideos(Callback):
         key, read = next(iter(pictures_in(envs.single_observation_space).items()))
         return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
 
-    def _film(self, run: Any, training: bool) -> Video:
+    def film(self, run: Any, training: bool) -> Video:
         with self._one_env(run, training) as envs:
             camera = self._camera(envs)
             frames = [camera()]
@@ -121,8 +123,9 @@ class EpisodeVideos(Callback):
 
 @configurable("engine")
 class PredictionVideos(Callback):
-    """Replayed windows side by side: the truth, a world model's prediction, and their difference.
+    """Windows, held out if any are, side by side: the truth, a prediction, and their difference.
 
+    The first window is also laid out as a picture, with time running to the right.
     For an agent that cannot predict images, it says so at start-up and does nothing.
     """
 
@@ -139,7 +142,8 @@ class PredictionVideos(Callback):
             warn(f"There will be no videos of predictions: {reason}.")
 
     def __call__(self, experiment: Any) -> None:
-        agent, data = experiment.policy, experiment.data
+        agent, held_out = experiment.policy, experiment.val_dataset
+        data = experiment.data if held_out is None else held_out
         if not experiment.owns_folder or agent.why_no_predictions() or not data.ready_for_training:
             return
         seed = experiment.stream("predictions", experiment.progress.updates)
@@ -149,8 +153,10 @@ class PredictionVideos(Callback):
                 truth, model = agent.eval().predict_images(batch)
             tiles = (truth, model, (model - truth + 1) / 2)
             stacked = torch.cat([F.pad(t, (0, 0, 0, 1, 0, 1), value=1) for t in tiles], dim=2)
-            frames = (torch.cat(stacked.unbind(), dim=2) * 255).round().byte().cpu().numpy()
-            experiment.log({"prediction": Video(_showable(frames), 4)}, key="video")
+            windows = _showable((stacked * 255).round().byte().cpu().numpy())
+            video = Video(np.concatenate(windows, axis=2), 4)
+            strip = Picture(np.concatenate(windows[0], axis=1))
+            experiment.log({"prediction": video, "prediction frames": strip}, key="video")
 
 
 @configurable("engine")

@@ -33,7 +33,10 @@ __all__: list[str] = []
 FORMAT_VERSION = 1
 # One file, so that a checkpoint is whole or absent, and replacing it is one rename.
 STATE_FILE = "state.pt"
-_NOT_COMPARED = ("run_name", "ckpt_base_dir", "dataset", "resume", "init_from", "max_minutes")
+_NOT_COMPARED = (
+    *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
+    *("resume", "init_from", "max_minutes", "steps_per_run"),
+)
 
 
 @runtime_checkable
@@ -99,9 +102,7 @@ class Checkpointer:
     def save(self, epoch: int, seed: int) -> None:
         if not self._ranks.is_main:
             return
-        named = self._folder.states / f"{self._folder.path.name}_epoch_{epoch}"
-        place = self._folder.states_by_epoch().get(epoch, named)
-        self._write(place, self._folder.weights_of(epoch), seed)
+        self._write(self._folder.state_of(epoch), self._folder.weights_of(epoch), seed)
         saved = self._folder.states_by_epoch()
         for later in (path for number, path in saved.items() if number > epoch):
             # The run went back to an earlier epoch, and a resume must not jump ahead again.

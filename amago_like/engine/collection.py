@@ -1,6 +1,7 @@
 """Building env pools, and the phase that gathers training data."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from amago_like.envs import EnvPool, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
 from amago_like.envs.group import EnvGroup, Stepper
 from amago_like.envs.histories import Histories
+from amago_like.envs.levels import FixedLevels
 from amago_like.envs.makers import EnvMaker, one_maker_each
 from amago_like.envs.pool import UNCUT
 from amago_like.envs.repeat import ActionRepeat
@@ -32,14 +34,25 @@ def build_pool(
     writer: TrajectoryWriter | None = None,
     length_range: tuple[int, int] = UNCUT,
     first_only: bool = False,
+    levels: range | None = None,
 ) -> EnvPool:
     """Envs in the experiment's `env_mode`, or with `first_only`, one env in this process.
 
-    `setting` names the makers in error messages.
+    `setting` names the makers in error messages. `levels` are the seeds of the episodes to play,
+    which are dealt out over the envs of all ranks.
     """
     vectorized = experiment.env_mode == "already_vectorized"
-    each = one_maker_each(makers, 1 if vectorized else experiment.parallel_actors, setting)
+    count, ranks = 1 if vectorized else experiment.parallel_actors, experiment.ranks
+    if levels is not None:
+        count = min(count, math.ceil(len(levels) / ranks.count))
+    each = one_maker_each(makers, count, setting)
     each = each[:1] if first_only else each
+    if levels is not None:
+        firsts = (levels.start + ranks.rank + row * ranks.count for row in range(count))
+        each = [
+            functools.partial(_wrapped, FixedLevels, maker, first, count * ranks.count)
+            for maker, first in zip(each, firsts, strict=False)
+        ]
     if (repeat := experiment.action_repeat) > 1:
         each = [functools.partial(_wrapped, ActionRepeat, maker, repeat) for maker in each]
     if exploration is not None and not works_on_whole_batches(exploration):
@@ -74,6 +87,13 @@ class Collector:
         self.experiment = experiment
         self._frames_counted: Counter[str] = Counter()
         self._steps_counted = 0
+
+    @classmethod
+    def make_envs(cls, run: Any, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
+        """The training envs. `writer` is None in a process that does not collect."""
+        recording = (writer, run.trajectory_lengths)
+        exploration = run.exploration_wrapper_type
+        return build_pool(run, run.train_makers, "make_train_env", seed, exploration, *recording)
 
     def collect(self) -> dict[str, float]:
         """Gather and save one epoch's data, count its frames, and return its metrics."""

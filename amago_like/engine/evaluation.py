@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from amago_like.engine.collection import pooled_metrics
+from amago_like.engine.held_out import LOSS, held_out_means
 from amago_like.envs import EnvPool
 from amago_like.envs.histories import OVERALL_RETURN, Histories
-from amago_like.errors import warn
+from amago_like.errors import ConfigError, warn
 from amago_like.seeding import seed_torch
 from amago_like.settings import Count, Size, configurable
 
@@ -28,6 +29,11 @@ class Evaluator:
         final_episodes: For the score in summary.json.
         max_episode_steps: An episode still going after this many steps, and after the step
             budget, is scored as it stands, with a warning.
+        metric: One that the envs log, such as "Success", to score by in place of the return.
+        held_out_batches: How many are drawn from `Experiment.val_dataset`.
+
+    Attributes:
+        episode_scores: By env name, those behind the last `play`, over all ranks.
     """
 
     def __init__(
@@ -36,27 +42,63 @@ class Evaluator:
         val_episodes: Size | None = None,
         final_episodes: Count = 100,
         max_episode_steps: Size = 10_000,
+        metric: str | None = None,
+        held_out_batches: Size = 16,
     ) -> None:
+        self.metric, self.held_out_batches = metric, held_out_batches
+        self.episode_scores: dict[str, list[float]] = {}
         self.experiment = experiment
         self.val_episodes, self.final_episodes = val_episodes, final_episodes
         self.max_episode_steps = max_episode_steps
 
     def score(self, metrics: dict[str, float]) -> float | None:
-        """The one figure that targets and the best checkpoint go by."""
-        return metrics.get(OVERALL_RETURN)
+        """The one figure that targets and the best checkpoint go by. Higher is better."""
+        if not self.experiment.has_env:
+            return -metrics[LOSS] if LOSS in metrics else None
+        return self.score_of_episodes(metrics)
+
+    def final_score(self, metrics: dict[str, float]) -> float | None:
+        """The one in summary.json."""
+        return self.score(metrics)
+
+    def score_of_episodes(self, metrics: dict[str, float]) -> float | None:
+        """The mean over env names, so that each counts the same."""
+        if self.metric is None or OVERALL_RETURN not in metrics:
+            return metrics.get(OVERALL_RETURN)
+        means = [v for key, v in metrics.items() if key.startswith(f"Average {self.metric} in ")]
+        if not means:
+            raise ConfigError(
+                f"Evaluator.metric is {self.metric!r}, which the env does not log. Set it to None "
+                "to score by the return."
+            )
+        return float(np.mean(means))
+
+    def held_out(self) -> dict[str, float]:
+        """The loss on `Experiment.val_dataset`, if there is one."""
+        run = self.experiment
+        if run.val_dataset is None:
+            return {}
+        batches = run.val_dataset.held_out_batches(run.size_of_batches, self.held_out_batches)
+        return held_out_means(run, batches)
 
     def validate(self) -> dict[str, float]:
         run = self.experiment
         episodes = self.val_episodes
+        if not run.has_env:
+            return self.held_out()
         if episodes is None and run.val_timesteps_per_epoch is None:
             episodes = run.val_envs.num_envs * run.ranks.count
         seed = run.stream("val", run.epoch, run.progress.updates)
-        return self.play(run.val_envs, seed, run.val_timesteps_per_epoch, episodes)
+        return self.held_out() | self.play(
+            run.val_envs, seed, run.val_timesteps_per_epoch, episodes
+        )
 
     def final(self) -> dict[str, float]:
         run = self.experiment
+        if not run.has_env:
+            return self.held_out()
         seed = run.stream("final", run.epoch, run.progress.updates)
-        return self.play(run.val_envs, seed, None, self.final_episodes)
+        return self.held_out() | self.play(run.val_envs, seed, None, self.final_episodes)
 
     def play(
         self, envs: EnvPool, seed: int, timesteps: int | None, episodes: int | None, **options: Any
@@ -97,6 +139,7 @@ class Evaluator:
             )
         if run.ranks.any(abandoned):  # only the short episodes have ended
             return {}
+        self._keep_scores(histories)
         scored = itertools.chain.from_iterable(history.data.values() for history in histories[0])
         frames = (envs.steps - first_step) * envs.num_envs
         return pooled_metrics(run, histories) | {
@@ -104,6 +147,15 @@ class Evaluator:
             "Unfinished Episodes": run.ranks.sum(cut_short),
             "Env FPS (per_process)": frames / (time.perf_counter() - start),
         }
+
+    def _keep_scores(self, histories: Histories) -> None:
+        mine = [item for history in histories[0] for item in history.data.items()]
+        if self.metric is not None:
+            logged = (item for history in histories[1] for item in history.data.items())
+            mine = [(name, by_metric.get(self.metric, [])) for name, by_metric in logged]
+        self.episode_scores = {}
+        for name, values in itertools.chain.from_iterable(self.experiment.ranks.gather(mine)):
+            self.episode_scores.setdefault(name, []).extend(values)
 
     def _shares(self, envs: int, episodes: int | None) -> np.ndarray:
         if episodes is None:

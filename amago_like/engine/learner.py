@@ -1,8 +1,10 @@
 """From losses to optimizer steps: accumulation, clipping, warm-up and loss scaling."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,10 +28,23 @@ def autocast(device: torch.device, mixed_precision: str) -> AbstractContextManag
     return torch.autocast(device.type, _DTYPES[mixed_precision])
 
 
-def rate_factor(warmup_updates: int, decay_after: int | None, updates_done: int) -> float:
-    """A linear rise, then 1, then a fall as 1 / sqrt(updates), which needs no known end."""
-    number = updates_done + 1
-    return min(1.0, number / max(1, warmup_updates), ((decay_after or number) / number) ** 0.5)
+@dataclass(frozen=True)
+class RateSchedule:
+    """A linear rise and then a fall: as a cosine, or as 1 / sqrt(updates), which needs no end."""
+
+    warmup_updates: int = 0
+    decay_after: int | None = None
+    cosine_until: int | None = None
+    final_share: float = 0.0
+
+    def __call__(self, updates_done: int) -> float:
+        number, warmup = updates_done + 1, self.warmup_updates
+        rise = min(1.0, number / max(1, warmup))
+        if self.cosine_until is None:
+            return min(rise, ((self.decay_after or number) / number) ** 0.5)
+        way = min(1.0, max(0, updates_done - warmup) / max(1, self.cosine_until - warmup))
+        left = (1 + math.cos(math.pi * way)) / 2
+        return rise * (self.final_share + (1 - self.final_share) * left)
 
 
 class Learner:
@@ -65,8 +80,14 @@ class Learner:
         )
         groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
+        own = agent.make_schedules()
+        if unknown := own.keys() - optimizers.keys():
+            raise ConfigError(
+                f"There is a schedule for {unknown.pop()!r}, but the optimizers are "
+                f"{list(optimizers)}."
+            )
         self.schedules: dict[str, Any] = {
-            name: torch.optim.lr_scheduler.LambdaLR(optimizer, rate_factor)
+            name: torch.optim.lr_scheduler.LambdaLR(optimizer, own.get(name, rate_factor))
             for name, optimizer in optimizers.items()
         }
         self.close_update = False
@@ -119,8 +140,9 @@ class Learner:
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
         metrics = {}
         if grad_norms is not None:
-            rate = next(iter(self.optimizers.values())).param_groups[0]["lr"]
-            metrics = {"Learning Rate": rate, "Skipped Updates": self.skipped, **grad_norms()}
+            first, *others = ((k, one.param_groups[0]["lr"]) for k, one in self.optimizers.items())
+            metrics = {"Learning Rate": first[1], "Skipped Updates": self.skipped, **grad_norms()}
+            metrics |= {f"Learning Rate of {name}": rate for name, rate in others}
         if self._grad_clip:
             torch._foreach_mul_(grads, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
 

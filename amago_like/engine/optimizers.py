@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amago_like.errors import ConfigError
 from amago_like.settings import Fraction, Positive, Size, configurable
 
 __all__ = ["AdamWRel", "LaProp", "Muon"]
@@ -163,8 +164,27 @@ class AdamWRel(torch.optim.AdamW):
 def make_optimizers(
     agent: Any, kind: str, learning_rate: float, weight_decay: float, fused: bool | None
 ) -> Optimizers:
+    """The agent's own optimizers, after one of `kind` for the parameters that they leave."""
+    own: Optimizers = agent.make_optimizers()
+    taken = [p for one in own.values() for group in one.param_groups for p in group["params"]]
+    if len(claimed := set(taken)) < len(taken):
+        raise ConfigError(f"The optimizers {list(own)} share a parameter. Give each to one.")
+    left = [parameter for parameter in agent.trainable_params if parameter not in claimed]
+    usual = _of_kind(agent, left, kind, learning_rate, weight_decay, fused) if left else {}
+    if clash := usual.keys() & own.keys():
+        raise ConfigError(f"The optimizer name {clash.pop()!r} is Experiment's. Choose another.")
+    return usual | own
+
+
+def _of_kind(
+    agent: Any,
+    parameters: list[Tensor],
+    kind: str,
+    learning_rate: float,
+    weight_decay: float,
+    fused: bool | None,
+) -> Optimizers:
     """AdamW or LaProp for everything; or Muon for the hidden matrices, and AdamW for the rest."""
-    parameters = list(agent.trainable_params)
     if kind == "laprop":
         return {"laprop": LaProp(parameters, learning_rate, weight_decay)}
     if kind == "adamw":

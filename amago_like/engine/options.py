@@ -10,6 +10,7 @@ from typing import Any, Literal
 from amago_like.agent import Agent, BaseAgent
 from amago_like.engine.collection import Collector
 from amago_like.engine.evaluation import Evaluator
+from amago_like.engine.learner import RateSchedule
 from amago_like.engine.schedule import Callback, Interval
 from amago_like.envs.exploration import EpsilonGreedy
 from amago_like.envs.makers import EnvMaker
@@ -22,10 +23,12 @@ from amago_like.loading.dataset import BatchSize
 from amago_like.loading.writer import Format
 from amago_like.nets.traj_encoders import TformerTrajEncoder, TrajEncoder
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, TstepEncoder
-from amago_like.settings import Count, CountOrInf, NonNegative, Positive, Size, SizeOrInf
+from amago_like.settings import Count, CountOrInf, Fraction, NonNegative, Positive, Size, SizeOrInf
 from amago_like.settings.checks import checked
 
 __all__: list[str] = []
+
+NO_ENV = "No env is set. Give --env ID, or set Experiment.make_train_env."
 
 
 def _from_environment(name: str) -> Any:
@@ -103,14 +106,19 @@ class Options:
     pretrain_updates: Count = 0
     optimizer_type: Literal["adamw", "muon", "laprop"] = "adamw"
     lr_decay_after: Size | None = None
+    lr_cosine_until: Size | None = None
+    lr_final_share: Fraction = 0.0
     budget: str | None = None
+    steps_per_run: Size | None = None
     max_minutes: Positive | None = None
     target_score: float | None = None
     keep_checkpoints: Size | None = 5
     resume: bool = False
     init_from: PathLike | None = None
-    collector_type: type[Collector] = Collector
-    evaluator_type: type[Evaluator] = Evaluator
+    val_dataset: RLDataset | None = None
+    log_to_tensorboard: bool = False
+    collector_type: type[Collector] | None = None
+    evaluator_type: type[Evaluator] | None = None
     callbacks: Sequence[Callback] = ()
 
     def check_options(self) -> None:
@@ -120,8 +128,8 @@ class Options:
             vars(self)[option.name] = value
         for name in ("val_interval", "ckpt_interval", "budget"):
             Interval(getattr(self, name), f"Experiment.{name}")
-        if self.make_train_env is None:
-            raise ConfigError("No env is set. Give --env ID, or set Experiment.make_train_env.")
+        if self.make_train_env is None and self.collects:
+            raise ConfigError(NO_ENV)
         if self.traj_save_len < self.max_seq_len:
             raise ConfigError(
                 f"Experiment.traj_save_len ({self.traj_save_len:g}) must be at least "
@@ -136,6 +144,21 @@ class Options:
         if self.target_score is not None and not self.validates:
             raise ConfigError("A target score needs validation. Set Experiment.val_interval.")
 
+    def part_type(self, name: str, usual: type) -> Any:
+        """The collector's or evaluator's class: the one that is set, or the agent's, or `usual`."""
+        given, needed = getattr(self, name), getattr(self.agent_type, name, None)
+        if isinstance(given, type) and needed and not issubclass(given, needed):
+            raise ConfigError(
+                f"{self.agent_type.__name__} needs a {needed.__name__}, not a {given.__name__}. "
+                f"Leave Experiment.{name} unset."
+            )
+        return given or needed or usual
+
+    @property
+    def rate_schedule(self) -> RateSchedule:
+        cosine = (self.lr_cosine_until, self.lr_final_share)
+        return RateSchedule(self.lr_warmup_steps, self.lr_decay_after, *cosine)
+
     @property
     def collects(self) -> bool:
         return self.train_timesteps_per_epoch > 0 and self.start_collecting_at_epoch < math.inf
@@ -148,6 +171,10 @@ class Options:
     def paces_training(self) -> bool:
         """`train_ratio` sets the length of epochs. With separate actors it makes one side wait."""
         return self.train_ratio is not None and self.collects and self.learns
+
+    @property
+    def has_env(self) -> bool:
+        return self.make_train_env is not None or self.make_val_env is not None
 
     @property
     def validates(self) -> bool:

@@ -148,7 +148,7 @@ class Pacing:
             trained_timesteps=max(0, self._steps_replayed),
             counted_until=progress.files_counted_until if counts_files else time.time(),
             waiting=self._waiting,
-            finished=run.stopper.reason is not None and not run.stopper.interrupted,
+            finished=run.stopper.reason is not None and not run.stopper.paused,
         )
 
     def _publish(self) -> None:

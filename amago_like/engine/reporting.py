@@ -24,6 +24,7 @@ from amago_like.version import __version__
 __all__: list[str] = []
 
 SUMMARY_VERSION = 1
+SCORE = "Score"
 _SECONDS_BETWEEN_LINES = 10.0
 _MAX_SCORE_LINES, _SHARE_WIDTH = 20, 40
 _BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
@@ -77,7 +78,7 @@ class Console:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._bar: Any = None
-        self._returns: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
         self._line_at = 0.0
 
     def say(self, text: str) -> None:
@@ -112,17 +113,18 @@ class Console:
             self._bar.update(max(0.0, self._share_done() - self._bar.n - 1e-9))
 
     def note(self, panel: str, metrics: dict[str, Any], axes: dict[str, Any]) -> None:
-        """Show the return from a logged panel, if it has one."""
-        if self._bar is None or OVERALL_RETURN not in metrics:
+        """Show the score or the return from a logged panel, if it has one."""
+        kind, key = ("score", SCORE) if SCORE in metrics else ("return", OVERALL_RETURN)
+        if self._bar is None or key not in metrics:
             return
-        self._returns[panel.removesuffix("-rollout")] = score = metrics[OVERALL_RETURN]
-        returns = ", ".join(f"{name} return {value:.4g}" for name, value in self._returns.items())
-        self._bar.set_postfix_str(f"epoch {axes['Epoch']}, {returns}", refresh=False)
+        self._latest[f"{panel.removesuffix('-rollout')} {kind}"] = score = metrics[key]
+        latest = ", ".join(f"{name} {value:.4g}" for name, value in self._latest.items())
+        self._bar.set_postfix_str(f"epoch {axes['Epoch']}, {latest}", refresh=False)
         if panel == "val" and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES:
             self._line_at = time.monotonic()
             self.say(
                 f"{axes['seconds']:7.0f} s {axes['total_frames']:>12,} frames "
-                f"{axes['gradient_steps']:>9,} updates   validation return {score:.4g}"
+                f"{axes['gradient_steps']:>9,} updates   validation score {score:.4g}"
             )
 
 
@@ -165,6 +167,10 @@ def describe_scores(metrics: dict[str, float]) -> str:
     return "\n".join(lines)
 
 
+def with_score(metrics: dict[str, float], score: float | None) -> dict[str, float]:
+    return metrics if score is None else metrics | {SCORE: score}
+
+
 def time_metrics(run: Any) -> dict[str, float]:
     """Totals since the run began."""
     clock = run.progress.clock
@@ -187,7 +193,7 @@ def summarize_run(run: Any, final_metrics: dict[str, float]) -> dict[str, Any]:
     progress = run.progress
     return {
         "format_version": SUMMARY_VERSION,
-        "score": run.evaluator.score(final_metrics),
+        "score": run.evaluator.final_score(final_metrics),
         "seconds": progress.clock.seconds,
         "total_frames": progress.frames.total(),
         "gradient_steps": progress.updates,

@@ -3,10 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+from amago_like.engine.reporting import SUMMARY_VERSION
 from amago_like.engine.run_folder import RunFolder
 from amago_like.errors import warn
+from amago_like.files import check_version, read_json
 
 __all__: list[str] = []
+
+
+def named_callbacks(run: Any) -> dict[str, Any]:
+    """By their names in a checkpoint, which adding a callback of another class leaves alone."""
+    kinds = [type(callback).__name__ for callback in run.callbacks]
+    numbered = (f"callback {kind} {kinds[:index].count(kind)}" for index, kind in enumerate(kinds))
+    return dict(zip(numbered, run.callbacks, strict=True))
 
 
 def restore_if_asked(run: Any) -> None:
@@ -14,6 +23,7 @@ def restore_if_asked(run: Any) -> None:
     if run.resume and not run.is_actor:
         if newest := run.checkpointer.read_newest():
             restore(run, *newest)
+            run.resumed = True
             run.console.say(f"Resuming from {newest[0]}, at epoch {run.epoch}.")
             # A better policy may have been found after that checkpoint was written.
             run.progress.best_score = max(run.progress.best_score, run.checkpointer.best_score())
@@ -37,3 +47,22 @@ def restore(run: Any, source: Path, state: dict[str, Any]) -> None:
     run.pacing.count_only_later_files()
     run.train_envs.set_exploration_steps(run.progress.steps_per_env)
     run.policy.on_checkpoint_loaded(is_resume=True)
+    for name, callback in named_callbacks(run).items():
+        if name not in state["parts"]:
+            callback.on_new_weights(run)
+
+
+def finished_outcome(run: Any) -> dict[str, Any] | None:
+    """The summary of a run that was resumed at its end, with no more asked of it than before."""
+    if not (run.resumed and run.folder.summary.exists()):
+        return None
+    outcome, progress = read_json(run.folder.summary), run.progress
+    check_version(run.folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
+    counters = (progress.next_epoch, progress.updates, progress.frames.total())
+    if counters != (outcome["epochs"], outcome["gradient_steps"], outcome["total_frames"]):
+        return None
+    if outcome["stopped_by"] == "target_score":
+        over = run.target_score is not None and outcome["score"] >= run.target_score
+    else:
+        over = outcome["stopped_by"] in ("epochs", "budget") and run.stopper.share_done >= 1
+    return outcome if over else None

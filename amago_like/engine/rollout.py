@@ -31,7 +31,8 @@ class Rollouts:
         self._agent, self._device = agent, device
         self._parameters = agent.parameter_count
         self._trusted = has_only_our_modules(agent)
-        self._cuda_graphs = speedups.cuda_graphs and device.type == "cuda" and self._trusted
+        capturable = self._trusted and agent.acts_in_fixed_shapes
+        self._cuda_graphs = speedups.cuda_graphs and device.type == "cuda" and capturable
         self._pinned = speedups.asynchronous and device.type == "cuda"
         self.seconds: defaultdict[str, float] = defaultdict(float)
 

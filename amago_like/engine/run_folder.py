@@ -65,6 +65,9 @@ class RunFolder:
         matches = ((re.search(r"_epoch_(\d+)$", p.name), p) for p in self.states.glob("*_epoch_*"))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
+    def state_of(self, epoch: int) -> Path:
+        return self.states_by_epoch().get(epoch, self.states / f"{self.path.name}_epoch_{epoch}")
+
     def newest_weights(self) -> Path | None:
         saved = [self.weights_of(epoch) for epoch in self.states_by_epoch()]
         return next((path for path in [self.latest, *reversed(saved)] if path.exists()), None)

@@ -2,11 +2,11 @@
 
 import math
 import time
-from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from amago_like.engine.ranks import Ranks
@@ -165,10 +165,10 @@ class Interval:
             self._periods_seen = state["periods_seen"]
 
 
-class Callback(ABC):
-    """Work that is done on every rank after an epoch, once in each interval `every`.
+class Callback:
+    """Is called on every rank after an epoch, once in each interval `every`; 0 is never.
 
-    It is checkpointed if it has `state_dict` and `load_state_dict`.
+    Its other methods are hooks. It is checkpointed if it has `state_dict` and `load_state_dict`.
 
     Attributes:
         at_end: Also do it when the run has finished, unless it was interrupted.
@@ -179,17 +179,33 @@ class Callback(ABC):
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")
 
-    def prepare(self, experiment: Any) -> None:  # noqa: B027
+    def prepare(self, experiment: Any) -> None:
         """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
 
-    @abstractmethod
-    def __call__(self, experiment: Any) -> None: ...
+    def __call__(self, experiment: Any) -> None:
+        """The periodic work."""
+
+    def on_new_weights(self, experiment: Any) -> None:
+        """Runs when weights were loaded without their training state."""
+
+    def while_training(self, experiment: Any) -> AbstractContextManager[None]:
+        """Surrounds each epoch's updates."""
+        return nullcontext()
+
+    def after_update(self, experiment: Any) -> None:
+        """Runs after each of those updates."""
+
+    def after_checkpoint(self, experiment: Any, folder: Path) -> None:
+        """Runs once a checkpoint is in `folder`, unless a fault is ending the run."""
+
+    def close(self) -> None:
+        """Runs when the experiment is closed."""
 
 
 class Stopper:
     """Decides, for all ranks at once, whether one call of `learn` is over, and says why."""
 
-    _REASONS = (None, "epochs", "budget", "max_minutes", "SIGINT", "SIGTERM")
+    _REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", "SIGTERM")
 
     def __init__(
         self,
@@ -198,7 +214,9 @@ class Stopper:
         epochs: float = math.inf,
         budget: str | None = None,
         max_minutes: float | None = None,
+        steps_per_run: int | None = None,
     ) -> None:
+        self._first_update, self._max_updates = progress.updates, steps_per_run or math.inf
         self._progress, self._ranks, self._epochs = progress, ranks, epochs
         self._budget, self._max_seconds = Interval(budget), 60 * (max_minutes or math.inf)
         self._started_at = time.monotonic()
@@ -210,6 +228,7 @@ class Stopper:
         return {
             "epochs": self._progress.next_epoch / self._epochs if self._epochs else 1.0,
             "budget": self._budget.share_used(self._progress),
+            "steps_per_run": (self._progress.updates - self._first_update) / self._max_updates,
             "max_minutes": (time.monotonic() - self._started_at) / self._max_seconds,
         }
 
@@ -240,6 +259,11 @@ class Stopper:
     @property
     def interrupted(self) -> bool:
         return self.reason in ("SIGINT", "SIGTERM")
+
+    @property
+    def paused(self) -> bool:
+        """The run is meant to be resumed."""
+        return self.interrupted or self.reason == "steps_per_run"
 
     def should_stop(self, mid_epoch: bool = False) -> bool:
         """All ranks must ask at the same point. Frames that were collected are trained on."""

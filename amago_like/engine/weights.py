@@ -3,15 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from amago_like.agent.blueprint import Blueprint
 from amago_like.errors import ConfigError, FormatError
-from amago_like.files import check_version, read_tensors, write_tensors
+from amago_like.files import atomic_write, check_version, read_tensors, write_json, write_tensors
 
 __all__: list[str] = []
 
 FORMAT_VERSION = 1
 _KEY = "amago_like"
+EXPORTED_WEIGHTS, EXPORTED_DESCRIPTION = "policy.safetensors", "policy.json"
 
 
 def write_weights(path: Path, agent: nn.Module, durable: bool = False, **facts: Any) -> None:
@@ -24,6 +28,8 @@ def write_weights(path: Path, agent: nn.Module, durable: bool = False, **facts: 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The state dict, and the facts saved with it. A user's own `torch.save` has none."""
+    if path.suffix == ".safetensors":
+        return _read_exported(path), {}
     state = read_tensors(path)
     if not isinstance(state, dict):
         raise FormatError(f"{path} does not hold a state dict.")
@@ -49,3 +55,24 @@ def load_weights(agent: nn.Module, state: dict[str, Any], source: Path) -> None:
     if reason := misfit(agent, state):
         raise ConfigError(f"The weights in {source} do not fit this agent's settings: {reason}.")
     agent.load_state_dict(state)
+
+
+def write_export(folder: Path, agent: nn.Module, blueprint: Blueprint) -> None:
+    """The description comes last, so a folder that has one is whole."""
+    state = agent.state_dict()
+    if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise ConfigError(f"Only tensors can be exported, and the agent's '{odd[0]}' is not one.")
+    tensors = {name: value.cpu().contiguous().clone() for name, value in state.items()}
+    with atomic_write(folder / EXPORTED_WEIGHTS) as file:
+        file.write(safetensors.torch.save(tensors, {_KEY: str(FORMAT_VERSION)}))
+    write_json(folder / EXPORTED_DESCRIPTION, blueprint.to_json())
+
+
+def _read_exported(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get(_KEY, "")
+            check_version(path, int(version) if version.isdigit() else None, FORMAT_VERSION)
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise FormatError(f"{path} is damaged: {error}") from error

@@ -3,6 +3,7 @@
 from amago_like.envs import amago_env, builtin, env_utils, exploration
 from amago_like.envs.attempts import KAttempts
 from amago_like.envs.histories import ReturnHistory, SpecialMetricHistory
+from amago_like.envs.oracle import Oracle
 from amago_like.envs.pool import EnvPool
 from amago_like.envs.sequence_wrapper import EnvCreator, SequenceWrapper
 from amago_like.envs.workers import WorkerProcesses
@@ -14,6 +15,7 @@ __all__ = [
     "EnvCreator",
     "EnvPool",
     "KAttempts",
+    "Oracle",
     "ReturnHistory",
     "SequenceWrapper",
     "SpecialMetricHistory",

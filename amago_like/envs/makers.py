@@ -19,13 +19,18 @@ _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid", "BabyAI-": "minigrid
 
 
 def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
-    """`gymnasium.make`, with the provider imported and a short error for a bad id."""
+    """`gymnasium.make`, with the provider imported and a short error for a bad id.
+
+    "module:name" may also name a class or function that makes an env.
+    """
     module, _, name = env_id.rpartition(":")
     try:
         if module.startswith("."):
             raise ImportError("its module must be named in full")
         if module:
-            importlib.import_module(module)
+            found = getattr(importlib.import_module(module), name, None)
+            if callable(found) and name not in gym.registry:
+                return found(**kwargs)
         for prefix, package in _PROVIDERS.items():
             if name.startswith(prefix) and name not in gym.registry:
                 import_extra(package, "envs")
@@ -35,6 +40,19 @@ def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
         raise ConfigError(f"The env '{env_id}' needs another package: {error}") from error
     except (gym.error.Error, ImportError) as error:
         raise ConfigError(f"Cannot make the env '{env_id}': {error}") from error
+
+
+class SpacesOnly(gym.Env):
+    """Stands in for the env of a run that has only data. It is never stepped."""
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        return self.observation_space.sample(), {}
+
+    def step(self, action: Any) -> Any:
+        raise ConfigError("This run has data, but no env to play in. Give --env ID.")
 
 
 def build_env(maker: EnvMaker) -> Any:
@@ -47,14 +65,19 @@ def build_env(maker: EnvMaker) -> Any:
     return env if isinstance(env, ForwardingWrapper) else ForwardingWrapper(env)
 
 
+def listed(makers: EnvMaker | Sequence[EnvMaker], setting: str) -> Sequence[EnvMaker]:
+    if isinstance(makers, str) or callable(makers):
+        return [makers]
+    if not (isinstance(makers, Sequence) and makers):
+        raise ConfigError(f"{setting} must be an env id or a function that makes an env.")
+    return makers
+
+
 def one_maker_each(
     makers: EnvMaker | Sequence[EnvMaker], count: int, setting: str
 ) -> list[Callable[[], Any]]:
-    if isinstance(makers, str) or callable(makers):
-        makers = [makers]
-    if not isinstance(makers, Sequence):
-        raise ConfigError(f"{setting} must be an env id or a function that makes an env.")
-    if not makers or count % len(makers):
+    makers = listed(makers, setting)
+    if count % len(makers):
         raise ConfigError(
             f"{setting} lists {len(makers)} makers for {count} envs. Make parallel_actors a "
             "multiple of that, or give a single maker in already_vectorized mode."

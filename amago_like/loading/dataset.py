@@ -1,7 +1,7 @@
 """The dataset contract."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -122,8 +122,21 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         self.has_edit_rights = has_edit_rights
         self.configured = True
 
+    def env_spaces(self) -> tuple[spaces.Space, spaces.Space] | None:
+        """The observation and action spaces, if the data tells them. Then no env is needed."""
+        return None
+
+    def held_out_batches(self, size: BatchSize, count: int) -> Iterator[Batch]:
+        """Batches to validate on, the same each time. By default `count` are drawn."""
+        if not self.ready_for_training:
+            raise ConfigError(f"There is too little to validate on in {self.get_description()}.")
+        return (self.sample_batch(size, derive_seed("held out", k)) for k in range(count))
+
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         """Told once the envs exist, so that data of another shape can be refused early."""
+
+    def expect_agent(self, agent: Any) -> None:
+        """Told once the agent exists and has its weights, before any batch is drawn."""
 
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
         """The writer for new trajectories. `sole_reader`: no other process needs them soon."""

@@ -145,17 +145,22 @@ class DiskTrajDataset(RLDataset):
         assert self.store.layout is not None
         return gather_windows(windows, self.store.layout)
 
+    def _pick(self, uniform: Callable[[], float]) -> tuple[Shard, int]:
+        store = self._store
+        longest = max(store.fifo.longest, store.protected.longest)
+        weighted = self.weight_by_length and self.configured and longest > self.max_seq_len
+        while True:
+            shard, index = store.locate(int(uniform() * len(store)))
+            if not weighted:
+                return shard, index
+            if uniform() * longest <= max(shard.entries[index].length, self.max_seq_len):
+                return shard, index
+
     def _read_any(self, uniform: Callable[[], float], read: Callable[[Shard, int], T]) -> T:
         """Read from a random trajectory, passing over files that have gone bad."""
         store = self.store
-        longest = max(store.fifo.longest, store.protected.longest)
-        weighted = self.weight_by_length and self.configured and longest > self.max_seq_len
-        while count := len(store):
-            shard, index = store.locate(int(uniform() * count))
-            if weighted and uniform() * longest > max(
-                shard.entries[index].length, self.max_seq_len
-            ):
-                continue
+        while len(store):
+            shard, index = self._pick(uniform)
             if shard.columns is not None:
                 return read(shard, index)
             try:

@@ -77,6 +77,9 @@ class MinariDataset(RLDataset):
         steps = sum(shard.entries[0].length for shard in self._episodes)
         return f"{len(self._episodes):,} episodes ({steps:,} steps) of Minari's {self.dataset_id}"
 
+    def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        return self._codec.observations.env_space, self._codec.actions.env_space
+
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         if self.relabeler is not None:  # it may reshape what is stored
             return
@@ -185,7 +188,8 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
         raise ConfigError(f"The Minari dataset '{dataset_id}' exists already, in {taken}.")
     if not Path(path).exists() or not (trajectories := read_trajectories(path)):
         raise ConfigError(f"There are no trajectories in {path}.")
-    leaves, actions = ObservationCodec(env.observation_space).space, action_codec(env.action_space)
+    observations, actions = ObservationCodec(env.observation_space), action_codec(env.action_space)
+    leaves = observations.space
     expected = {"actions": (actions.size,), "obs": {k: leaf.shape for k, leaf in leaves.items()}}
 
     def to_episode(trajectory: Trajectory) -> Any:
@@ -194,7 +198,7 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
             raise ConfigError(f"{path} is from another env: it has {found}, not {expected}.")
         last = np.arange(len(trajectory)) == len(trajectory) - 1
         return minari.data_collector.EpisodeBuffer(
-            observations=_nest(env.observation_space, trajectory.obs),
+            observations=observations.nest(trajectory.obs),
             actions=actions.to_env(actions.from_stored(trajectory.actions)),
             rewards=trajectory.rews[:, 0],
             terminations=last & trajectory.terminated,
@@ -209,15 +213,6 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
         action_space=env.action_space,
         **({"jpeg_encoding": False} | metadata),  # Minari's default for images is lossy
     )
-
-
-def _nest(space: spaces.Space, flat: dict[str, np.ndarray], path: tuple[str, ...] = ()) -> Any:
-    """Undo the flattening of `ObservationCodec`."""
-    if isinstance(space, spaces.Dict):
-        return {key: _nest(child, flat, (*path, str(key))) for key, child in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_nest(child, flat, (*path, str(i))) for i, child in enumerate(space))
-    return flat["/".join(path) or "observation"]
 
 
 def _with_text_as_ids(space: spaces.Space) -> spaces.Space:

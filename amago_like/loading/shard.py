@@ -14,6 +14,8 @@ from amago_like.trajectory import Trajectory
 __all__: list[str] = []
 
 OBS, EXTRAS, RL2S = "obs/", "extras/", "rl2s"
+# A note: the env steps that it took to get a trajectory, where they are more than its length.
+FRAMES_SPENT = "frames_spent"
 # Column name -> (shape of one row, dtype)
 Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 
@@ -82,6 +84,9 @@ class Shard:
     def nbytes(self) -> int:
         row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.layout.values())
         return self.row_count * row_bytes
+
+    def frames_spent_on(self, index: int) -> int:
+        return int(self.notes.get(index, {}).get(FRAMES_SPENT, [self.entries[index].length])[0])
 
     def rows(self, start: int, stop: int) -> Arrays:
         """Views into shared memory when the shard is loaded, so do not write to them."""

@@ -152,8 +152,8 @@ class TrajectoryStore:
             (self.fifo if evictable else self.protected).append(shard)
             if evictable and (written_at > counted_until or self.arrivals.frames):
                 self.arrivals.note_file(written_at, shard.entries[-1].weights_version)
-                for entry in shard.entries:
-                    self.arrivals.frames[entry.env_name] += entry.length
+                for index, entry in enumerate(shard.entries):
+                    self.arrivals.frames[entry.env_name] += shard.frames_spent_on(index)
 
     def _open(self, path: Path) -> Shard | None:
         if path in self._skipped and self._skipped[path] == _signature(path):

@@ -97,7 +97,8 @@ class TrajectoryWriter:
             npz_format.write(path, self._waiting[0], compressed=self.format == "npz-compressed")
         if self.store is not None:
             self.store.mark_written(self._waiting)
-        self.frames_written += sum(shard.row_count - len(shard) for shard in self._waiting)
+        for shard in self._waiting:
+            self.frames_written += sum(map(shard.frames_spent_on, range(len(shard))))
         self.trajectories_written += sum(map(len, self._waiting))
         self._waiting = []
 

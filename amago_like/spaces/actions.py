@@ -46,6 +46,10 @@ class ActionCodec(ABC):
     def to_stored(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.float32)
 
+    def accepts(self, action: Any) -> bool:
+        """Whether it is one action in the env's form."""
+        return self.env_space.contains(action)
+
     def is_masked_in(self, obs_space: spaces.Dict) -> bool:
         return False
 
@@ -148,6 +152,12 @@ class _Box(ActionCodec):
         inside = np.minimum(np.maximum(scaled, self._low), self._high)
         return inside.astype(self.env_space.dtype).reshape(len(actions), *self.env_space.shape)
 
+    def accepts(self, action: Any) -> bool:
+        """Of any float type, and clipped to the bounds later."""
+        values = np.asarray(action)
+        fits = values.size == self.width and values.dtype.kind in "iuf"
+        return fits and bool(np.isfinite(values).all())
+
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         span = np.maximum(self._high - self._low, np.finfo(np.float64).tiny)
         scaled = 2 * (np.reshape(actions, (-1, self.width)) - self._low) / span - 1
@@ -183,6 +193,12 @@ class JoinedActions(ActionCodec):
                 "Use a MultiDiscrete, or rename that observation."
             )
         return False
+
+    def accepts(self, action: Any) -> bool:
+        try:
+            return all(p.accepts(action[k]) for k, p in zip(self._keys, self.parts, strict=True))
+        except (LookupError, TypeError):
+            return False
 
     def _split(self, actions: np.ndarray) -> list[tuple[ActionCodec, np.ndarray]]:
         columns = zip(self.parts, np.split(actions, self._width_cuts, axis=-1), strict=True)

@@ -88,6 +88,18 @@ class ObservationCodec:
         self.write(observation, arrays, 0 if batch_size is None else slice(0, batch_size))
         return arrays
 
+    def nest(self, arrays: Arrays) -> Any:
+        """Undo the flattening. Text stays as its word ids."""
+
+        def build(space: spaces.Space, path: _Path) -> Any:
+            if isinstance(space, spaces.Dict):
+                return {key: build(child, (*path, key)) for key, child in space.items()}
+            if isinstance(space, spaces.Tuple):
+                return tuple(build(child, (*path, index)) for index, child in enumerate(space))
+            return arrays[_key(path)]
+
+        return build(self.env_space, ())
+
     def find_invalid(self, arrays: Arrays) -> tuple[int, str] | None:
         """The first row of (N, ...) arrays that would poison training, and what is wrong."""
         for key in self._floats:

@@ -1,0 +1,47 @@
+"""95% confidence intervals."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+__all__: list[str] = []
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+_T_OF_FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469)
+
+
+def student_t(degrees: int) -> float:
+    """The 97.5% quantile. Past the table, a Cornish-Fisher series is right to three digits."""
+    if degrees <= len(_T_OF_FEW_DEGREES):
+        return _T_OF_FEW_DEGREES[degrees - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+
+
+def half_width(values: Sequence[float]) -> float | None:
+    """Of the interval around the mean. One value has none."""
+    return half_width_of_means([values])
+
+
+def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
+    """Around the unweighted mean of the groups' means, with Welch's degrees of freedom."""
+    if not groups or min(map(len, groups)) < 2:
+        return None
+    variances = [statistics.variance(map(float, group)) / len(group) for group in groups]
+    if not (total := sum(variances)):
+        return 0.0
+    shares = zip(variances, groups, strict=True)
+    degrees = 1 / sum((variance / total) ** 2 / (len(group) - 1) for variance, group in shares)
+    return student_t(max(1, round(degrees))) * math.sqrt(total) / len(groups)
+
+
+def wilson(share: float, count: int) -> tuple[float, float]:
+    """For a share of successes. Unlike Student's, it has a width at 0 and 1 (Wilson, 1927)."""
+    pull = _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    spread = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return max(0.0, centre - spread), min(1.0, centre + spread)

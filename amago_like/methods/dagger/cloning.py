@@ -1,0 +1,24 @@
+"""The ordinary sequence agent, taught by an oracle."""
+
+from typing import Any
+
+from amago_like.agent import Agent
+from amago_like.methods.dagger.collector import LessonCollector
+from amago_like.methods.dagger.lessons import LessonReplay
+from amago_like.registry import register_agent
+from amago_like.settings import configurable
+
+__all__ = ["CloningAgent"]
+
+
+@register_agent("cloning")
+@configurable("methods.dagger")
+class CloningAgent(Agent):
+    """An `Agent`, with its settings and weights, whose only loss is to copy the oracle's labels."""
+
+    dataset_type = LessonReplay
+    collector_type = LessonCollector
+
+    def __init__(self, *args: Any, **parts: Any) -> None:
+        only_cloning = {"online_coeff": 0.0, "offline_coeff": 1.0, "entropy_coeff": 0.0}
+        super().__init__(*args, **parts, **only_cloning, fake_filter=True)

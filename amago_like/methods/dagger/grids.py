@@ -1,0 +1,183 @@
+"""The two views of a grid world: the cells around the agent, and the whole map.
+
+Both read `map`, a (rows, columns) Box of ids from 0, and `position`, the agent's (row, column).
+Any other observation of the map's shape is one more plane, of numbers.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.errors import ConfigError
+from amago_like.nets.activations import LogDict
+from amago_like.nets.tstep_base import Observations, TstepEncoder, require_key
+from amago_like.registry import register_tstep_encoder
+from amago_like.settings import Count, Size, configurable
+
+__all__ = ["GridTstepEncoder", "MapEncoder"]
+
+MAP, POSITION = "map", "position"
+_MOST_ONE_HOT = 16  # larger vocabularies are embedded at this width
+
+
+def _squash(values: Tensor) -> Tensor:
+    return values.sign() * values.abs().log1p()
+
+
+class _Planes(nn.Module):
+    """From grids of (n, rows, columns) to (n, channels, rows, columns)."""
+
+    def __init__(self, obs_space: spaces.Dict) -> None:
+        super().__init__()
+        ids, position = require_key(obs_space, MAP), require_key(obs_space, POSITION)
+        is_grid = isinstance(ids, spaces.Box) and len(ids.shape) == 2 and ids.dtype.kind in "iu"
+        if not (is_grid and ids.low.min() >= 0 and ids.high.max() < 2**16):
+            raise ConfigError(f"'{MAP}' must be a Box of (rows, columns) ids from 0, not {ids}.")
+        if position.shape != (2,):
+            raise ConfigError(f"'{POSITION}' must be (row, column), not {position}.")
+        self.shape, self.vocabulary = ids.shape, int(ids.high.max()) + 1
+        self.keys = [key for key, leaf in obs_space.items() if leaf.shape == ids.shape]
+        self.table = None
+        if self.vocabulary > _MOST_ONE_HOT:
+            self.table = nn.Embedding(self.vocabulary, _MOST_ONE_HOT)
+        self.channels = min(self.vocabulary, _MOST_ONE_HOT) + len(self.keys) - 1
+
+    def forward(self, grids: Observations) -> Tensor:
+        ids = grids[MAP]
+        if self.table is None:
+            kinds = torch.arange(self.vocabulary, device=ids.device, dtype=ids.dtype)
+            planes = (ids[:, None] == kinds[:, None, None]).float()
+        else:
+            planes = self.table(ids.long()).permute(0, 3, 1, 2)
+        numbers = [_squash(grids[key].float())[:, None] for key in self.keys if key != MAP]
+        return torch.cat([planes, *numbers], 1)
+
+
+@register_tstep_encoder("grid")
+@configurable("methods.dagger")
+class GridTstepEncoder(TstepEncoder):
+    """Convolutions on a square around the agent, joined with the rest of the observation.
+
+    Args:
+        side: Of the square. It must be odd.
+        outside_id: What lies beyond the map's edge.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        side: Size = 9,
+        channels: Sequence[Size] = (32, 64),
+        d_output: Size = 256,
+        outside_id: Count = 0,
+    ) -> None:
+        super().__init__(obs_space, rl2_space)
+        self.planes = planes = _Planes(obs_space)
+        if side % 2 == 0 or outside_id >= planes.vocabulary:
+            raise ConfigError("GridTstepEncoder.side must be odd, and outside_id one of the map's.")
+        self.side, self.outside_id, self._width = side, outside_id, d_output
+        widths, layers = [planes.channels, *channels], list[nn.Module]()
+        for pair in zip(widths, channels, strict=False):
+            layers += [nn.Conv2d(*pair, kernel_size=3, padding=1), nn.GELU()]
+        self.convolutions = nn.Sequential(*layers, nn.Flatten())
+        self._others = [key for key in obs_space if key not in (POSITION, *planes.keys)]
+        numbers = sum(math.prod(obs_space[key].shape or ()) for key in self._others)
+        self.from_square = nn.Linear(widths[-1] * side**2, d_output)
+        self.from_rest = nn.Linear(numbers + rl2_space.shape[0], d_output, bias=False)
+
+    @property
+    def emb_dim(self) -> int:
+        return self._width
+
+    def squares(self, obs: Observations) -> Observations:
+        """(n, rows, columns) grids to (n, side, side)."""
+        position, (height, width) = obs[POSITION].long(), self.planes.shape
+        reach = torch.arange(self.side, device=position.device) - self.side // 2
+        rows, columns = position[:, :1, None] + reach[:, None], position[:, 1:, None] + reach
+        outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
+        index = (rows * width + columns).masked_fill(outside, 0).flatten(1)
+        cut = {
+            key: obs[key].flatten(1).gather(1, index).view_as(outside) for key in self.planes.keys
+        }
+        return {k: v.masked_fill(outside, self.outside_id * (k == MAP)) for k, v in cut.items()}
+
+    def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
+        flat = {key: values.flatten(0, 1) for key, values in obs.items()}
+        seen = self.from_square(self.convolutions(self.planes(self.squares(flat))))
+        rest = [obs[key].reshape(*rl2s.shape[:2], -1).float() for key in self._others]
+        return seen.unflatten(0, rl2s.shape[:2]) + self.from_rest(
+            _squash(torch.cat([*rest, rl2s], -1))
+        )
+
+
+@configurable("methods.dagger")
+class MapEncoder(nn.Module):
+    """The whole map as a few tokens. Each patch is told where it lies from the agent.
+
+    Args:
+        patch: The side of the squares that the map is cut into.
+        tokens: (rows, columns) of the regions that patches are pooled over, by their maximum.
+        gate_logit: The tokens are scaled by the sigmoid of a learned number, which starts here.
+        goal_id: The goal's id on the map. If it is given, the tokens also learn to tell where
+            the goal lies from the agent, whenever it is in view.
+    """
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        d_model: int,
+        patch: Size = 3,
+        channels: Size = 64,
+        tokens: Sequence[Size] = (2, 4),
+        gate_logit: float = -3.0,
+        goal_id: Count | None = None,
+    ) -> None:
+        super().__init__()
+        if len(tokens) != 2:
+            raise ConfigError(f"MapEncoder.tokens is {tokens}, but must be (rows, columns).")
+        self.planes = planes = _Planes(obs_space)
+        self.patch, self.regions, self.goal_id = patch, (tokens[0], tokens[1]), goal_id
+        self.from_patch = nn.Conv2d(planes.channels, channels, patch, patch)
+        self.from_offsets = nn.ModuleList(nn.Linear(3, channels, bias=False) for _ in range(2))
+        self.mix, self.project = nn.Linear(channels, channels), nn.Linear(channels, d_model)
+        self.places = nn.Parameter(0.02 * torch.randn(math.prod(tokens), d_model))
+        self.gate = nn.Parameter(torch.tensor(float(gate_logit)))
+        self.goal_head = None
+        if goal_id is not None:
+            self.goal_head = nn.Sequential(nn.Linear(d_model, 128), nn.GELU(), nn.Linear(128, 2))
+
+    def _offsets(self, position: Tensor, axis: int) -> Tensor:
+        """(n, patches along the axis, channels), from near, middling and far views of each."""
+        count = math.ceil(self.planes.shape[axis] / self.patch)
+        centres = torch.arange(count, device=position.device) * self.patch + (self.patch - 1) / 2
+        away = centres - position[:, axis, None]
+        views = [torch.tanh(away / 2), torch.tanh(away / 8), _squash(away) / 3]
+        return self.from_offsets[axis](torch.stack(views, -1))
+
+    def forward(self, obs: Observations) -> Tensor:
+        """(n, ...) observations to (n, tokens, `d_model`), before the gate."""
+        rows, columns = (-np.array(self.planes.shape) % self.patch).tolist()
+        grids = {key: F.pad(obs[key], (0, columns, 0, rows)) for key in self.planes.keys}
+        patches = self.from_patch(self.planes(grids)).permute(0, 2, 3, 1)
+        down, across = (self._offsets(obs[POSITION], axis) for axis in (0, 1))
+        mixed = self.mix(F.relu(patches + down[:, :, None] + across[:, None]))
+        pooled = F.adaptive_max_pool2d(mixed.permute(0, 3, 1, 2), self.regions)
+        return self.project(pooled.flatten(2).mT) + self.places
+
+    def gated(self, tokens: Tensor) -> Tensor:
+        return tokens * self.gate.sigmoid()
+
+    def goal_loss(self, tokens: Tensor, obs: Observations) -> Tensor:
+        """Over the rows that show a goal. With none it is 0, and still has a gradient."""
+        assert self.goal_head is not None
+        in_view, index = (obs[MAP] == self.goal_id).flatten(1).max(1)
+        width = self.planes.shape[1]
+        offsets = torch.stack([index // width, index % width], 1) - obs[POSITION]
+        errors = (self.goal_head(tokens.mean(1)).float() - _squash(offsets.float()) / 2).square()
+        return (errors.mean(1) * in_view).sum() / in_view.sum().clamp(min=1)

@@ -1,0 +1,178 @@
+"""A policy that denoises a plan of H actions, follows some of it, and plans again."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.errors import ConfigError
+from amago_like.loading import Batch
+from amago_like.methods.dagger.collector import LessonCollector
+from amago_like.methods.dagger.diffusion import MaskedDiffusion
+from amago_like.methods.dagger.grids import MapEncoder
+from amago_like.methods.dagger.lessons import PlanBatch, PlanReplay
+from amago_like.nets.blocks import Block
+from amago_like.nets.traj_encoders import TrajEncoder
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder
+from amago_like.registry import register_agent
+from amago_like.settings import NonNegative, Size, configurable
+from amago_like.spaces import action_codec
+
+__all__ = ["DiffusionPlanner"]
+
+_TIME_BINS = 100
+_NEVER = -1e4  # a logit that half precision can hold
+
+
+@register_agent("planner")
+@configurable("methods.dagger")
+class DiffusionPlanner(BaseAgent):
+    """A Transformer over one token from the timestep encoder, the map's tokens, and the plan.
+
+    It sees no history, so the trajectory encoder is not used. The end of a plan is a token like
+    any action, which is masked and predicted, so that a plan's length is never given away.
+    With `sample` it plans by ReMDM, and otherwise greedily. See `MaskedDiffusion`.
+
+    Args:
+        replan_every: Actions that are taken from each plan.
+        use_map: Add a `MapEncoder`'s tokens.
+        goal_loss_weight: It counts if `MapEncoder.goal_id` is set.
+    """
+
+    dataset_type = PlanReplay
+    collector_type = LessonCollector
+    acts_in_fixed_shapes = False
+
+    def __init__(
+        self,
+        obs_space: spaces.Dict,
+        rl2_space: spaces.Box,
+        action_space: spaces.Space,
+        max_seq_len: int,
+        tstep_encoder_type: type[TstepEncoder],
+        traj_encoder_type: type[TrajEncoder],
+        plan_length: Size = 64,
+        replan_every: Size = 16,
+        d_model: Size = 256,
+        n_layers: Size = 4,
+        n_heads: Size = 4,
+        use_map: bool = False,
+        goal_loss_weight: NonNegative = 0.5,
+    ) -> None:
+        super().__init__(
+            obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
+        )
+        if not self.discrete or action_codec(action_space).is_masked_in(obs_space):
+            raise ConfigError(
+                "DiffusionPlanner needs Discrete actions without a mask. For others, set "
+                "Experiment.agent_type = @CloningAgent."
+            )
+        if replan_every > plan_length:
+            raise ConfigError("DiffusionPlanner.replan_every must not exceed plan_length.")
+        self.plan_length, self.replan_every = plan_length, replan_every
+        self.goal_loss_weight, self.diffusion = goal_loss_weight, MaskedDiffusion()
+        self.end, self.mask = self.action_dim, self.action_dim + 1
+        self.from_local = nn.Linear(self.tstep_encoder.emb_dim, d_model)
+        self.map_encoder = MapEncoder(obs_space, d_model) if use_map else None
+        sizes = (self.mask + 1, plan_length, _TIME_BINS)
+        self.tokens, self.slots, self.times = (nn.Embedding(size, d_model) for size in sizes)
+        for table in (self.tokens, self.slots, self.times):
+            nn.init.normal_(table.weight, std=0.02 if table is self.times else 0.3)
+        self.blocks = nn.ModuleList(Block(d_model, n_heads, 4 * d_model) for _ in range(n_layers))
+        self.norm, self.head = nn.LayerNorm(d_model), nn.Linear(d_model, self.end + 1)
+        forbidden = torch.zeros(plan_length, self.end + 1)
+        forbidden[0, self.end] = _NEVER  # an episode that is still going needs an action
+        self.register_buffer("forbidden", forbidden, persistent=False)
+
+    def init_encoders(self) -> None:
+        self.tstep_encoder = self.tstep_encoder_type(self.obs_space, self.rl2_space)
+
+    def describe(self) -> str:
+        return (
+            f"DiffusionPlanner of {self.plan_length} actions, {type(self.tstep_encoder).__name__}"
+        )
+
+    def _observe(self, obs: Observations, rl2s: Tensor) -> tuple[Tensor, Tensor | None]:
+        """(n, ...) inputs to (n, tokens, D) context, and the map's tokens before their gate."""
+        step = {key: values[:, None] for key, values in obs.items()}
+        local = self.from_local(self.tstep_encoder(step, rl2s[:, None]))
+        if self.map_encoder is None:
+            return local, None
+        overview = self.map_encoder(obs)
+        return torch.cat([local, self.map_encoder.gated(overview)], 1), overview
+
+    def denoise(self, context: Tensor, tokens: Tensor, times: Tensor) -> Tensor:
+        """(n, H) tokens at (n,) times to (n, H, actions + 1) logits."""
+        bins = (times * _TIME_BINS).long().clamp(max=_TIME_BINS - 1)
+        plan = self.tokens(tokens) + self.slots.weight + self.times(bins)[:, None]
+        x = torch.cat([context.to(plan.dtype), plan], 1)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x[:, -self.plan_length :])) + self.forbidden
+
+    # Acting
+
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
+        """(N, `replan_every`): the actions still to be taken, and then ends."""
+        return torch.full((batch_size, self.replan_every), self.end, device=device)
+
+    def reset_hidden_state(self, hidden_state: Tensor, dones: np.ndarray) -> Tensor:
+        ended = torch.as_tensor(dones, device=hidden_state.device).view(-1, 1)
+        return hidden_state.masked_fill(ended, self.end)
+
+    def plan(self, obs: Observations, rl2s: Tensor, sample: bool) -> Tensor:
+        """(n, ...) inputs to (n, H) tokens. The observation is encoded once."""
+        denoise = functools.partial(self.denoise, self._observe(obs, rl2s)[0])
+        blank = torch.full((len(rl2s), self.plan_length), self.mask, device=rl2s.device)
+        decode = self.diffusion.sample if sample else self.diffusion.decode_greedily
+        return decode(denoise, blank, self.mask)
+
+    def get_actions(
+        self,
+        obs: Observations,
+        rl2s: Tensor,
+        time_idxs: Tensor,
+        hidden_state: Any = None,
+        sample: bool = True,
+    ) -> tuple[Tensor, Any]:
+        queue = (
+            self.init_hidden_state(len(rl2s), rl2s.device) if hidden_state is None else hidden_state
+        )
+        if len(rows := (queue[:, 0] == self.end).nonzero()[:, 0]):
+            seen = {key: values[rows, -1] for key, values in obs.items()}
+            plans = self.plan(seen, rl2s[rows, -1], sample)
+            queue = queue.index_copy(0, rows, plans[:, : self.replan_every])
+        return queue[:, :1, None], F.pad(queue[:, 1:], (0, 1), value=self.end)
+
+    # Learning
+
+    def forward(self, batch: Batch, log_step: bool) -> Tensor:
+        assert isinstance(batch, PlanBatch)
+        obs, plans = {key: values[:, 0] for key, values in batch.obs.items()}, batch.plans
+        context, overview = self._observe(obs, batch.rl2s[:, 0])
+        tokens, times = self.diffusion.corrupt(plans, self.mask)
+        logits, scored = self.denoise(context, tokens, times), (tokens == self.mask) & (plans >= 0)
+        loss = self.diffusion.loss(logits, plans, scored, times)
+        self.update_info = {"Diffusion Loss": loss}
+        if log_step:
+            right = (logits[:, 0].argmax(-1) == plans[:, 0]) & scored[:, 0]
+            self.update_info["First Action Accuracy"] = right.sum() / scored[:, 0].sum().clamp(
+                min=1
+            )
+        if self.map_encoder is not None and overview is not None:
+            self.update_info["Gate"] = self.map_encoder.gate.detach().sigmoid()
+            if self.map_encoder.goal_head is not None:
+                self.update_info["Goal Loss"] = self.map_encoder.goal_loss(overview, obs)
+                loss = loss + self.goal_loss_weight * self.update_info["Goal Loss"]
+        return loss
+
+    def outer_layers(self) -> list[Tensor]:
+        return [*super().outer_layers(), self.head.weight]
+
+    def get_grad_norms(self) -> dict[str, Tensor]:
+        return {"Grad Norm": grad_norm(self)}

@@ -1,0 +1,214 @@
+"""How an oracle teaches: the settings, and the wrapper that does it beside each env."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from amago_like.envs.group import EnvShape
+from amago_like.envs.levels import RESERVED_LEVELS
+from amago_like.envs.makers import EnvMaker, build_env
+from amago_like.envs.oracle import Oracle
+from amago_like.envs.pool import require_same_spaces
+from amago_like.envs.wrapper import ForwardingWrapper
+from amago_like.errors import ConfigError, EnvError
+from amago_like.hindsight import Timestep
+from amago_like.settings import Count, Fraction, Positive, Size, configurable
+from amago_like.trajectory import Trajectory, build_rl2s
+
+__all__ = ["DAgger"]
+
+LABEL = "label"  # the extra that holds the oracle's action, in stored form
+
+
+@configurable("methods.dagger")
+@dataclass
+class DAgger:
+    """What the oracle is asked for.
+
+    Args:
+        oracle_type: An `Oracle`. One is built for each env.
+        labels: "episodes": after each of the learner's episodes the oracle plays the same level,
+            and a win of its is stored if the learner did worse. "states": the oracle labels each
+            state that the learner comes to, as in classic DAgger.
+        efficiency: A learner that wins in more than this many times the oracle's steps did worse.
+        beta, beta_half_life: With "states", the chance that a step takes the oracle's action,
+            and the updates after which that has halved.
+        demonstrations: The oracle's wins in each env, recorded before training and never evicted.
+        max_steps: An episode of either player is lost after this many.
+    """
+
+    oracle_type: type[Oracle]
+    labels: Literal["episodes", "states"] = "episodes"
+    efficiency: Positive = 1.5
+    beta: Fraction = 0.5
+    beta_half_life: Positive = 500
+    demonstrations: Count = 3
+    max_steps: Size = 500
+
+
+class Report(NamedTuple):
+    """One finished level. A lesson comes with it if the level gave one."""
+
+    task: int
+    env_name: str
+    won: bool | None  # by the learner, if it played
+    oracle_won: bool | None  # if it played by itself
+    oracle_steps: int = 0
+    lesson: Trajectory | None = None
+    wanted: bool = True  # False if the learner did as well as the lesson
+
+
+@dataclass
+class _Episode:
+    timesteps: list[Timestep]
+    labels: list[np.ndarray] = field(default_factory=list)
+    won: bool = False
+    terminated: bool = False
+
+    def __len__(self) -> int:
+        return len(self.timesteps) - 1
+
+    def as_lesson(self, env_name: str) -> Trajectory:
+        steps, later = self.timesteps, self.timesteps[1:]
+        actions = np.concatenate([step.prev_action for step in later])
+        lesson = Trajectory(
+            obs={key: np.concatenate([step.obs[key] for step in steps]) for key in steps[0].obs},
+            rl2s=build_rl2s(np.concatenate([step.reward for step in later]), actions),
+            terminated=self.terminated,
+            truncated=not self.terminated,
+            env_name=env_name,
+            extras={LABEL: np.concatenate(self.labels)},
+        )
+        if not all(np.isfinite(array).all() for array in (lesson.rl2s, *lesson.obs.values())):
+            raise EnvError(f"{env_name} returned a NaN or infinite value. It was not saved.")
+        return lesson
+
+
+class Classroom(ForwardingWrapper):
+    """One row of a pool. Each reset picks a task and a level; each end gives a `Report`."""
+
+    def __init__(self, makers: Sequence[EnvMaker], settings: DAgger) -> None:
+        self._settings, self._cleanup = settings, ExitStack()
+        with ExitStack() as stack:
+            self._tasks = [stack.enter_context(build_env(maker)) for maker in makers]
+            shapes = [
+                EnvShape(env.observation_codec.env_space, env.action_codec.env_space, 1)
+                for env in self._tasks
+            ]
+            for env, shape in zip(self._tasks, shapes, strict=True):
+                require_same_spaces(shapes[0], shape)
+                if env.resets_itself:
+                    raise ConfigError("DAgger seeds each level, so it cannot use a batched env.")
+            self._oracles = [settings.oracle_type(env.unwrapped) for env in self._tasks]
+            self._cleanup = stack.pop_all()
+        super().__init__(self._tasks[0])
+        self._rng = np.random.default_rng()
+        self._shares, self._beta = np.full(len(makers), 1 / len(makers)), 0.0
+        self._reports: list[Report] = []
+
+    def set_syllabus(self, shares: np.ndarray, beta: float) -> None:
+        """Each task's chance of being picked, and each step's of being the oracle's."""
+        self._shares, self._beta = shares, beta
+
+    def take_reports(self) -> list[Report]:
+        taken, self._reports = self._reports, []
+        return taken
+
+    def demonstrate(self, task: int, seed: int) -> Report:
+        self._rng = np.random.default_rng(seed)
+        self._begin(task)
+        return self._oracle_plays(learner=None)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self._begin(int(self._rng.choice(len(self._tasks), p=self._shares)))
+        if self._settings.labels == "states":
+            self._advice = self._ask()
+        return self._episode.timesteps[0], {}
+
+    def _begin(self, task: int) -> None:
+        self._task, self.env, self._oracle = task, self._tasks[task], self._oracles[task]
+        self._level = int(self._rng.integers(RESERVED_LEVELS, 2**31))
+        self._restart()
+
+    def _restart(self) -> None:
+        self._episode = _Episode([self.env.reset(seed=self._level)[0]])
+        self._oracle.reset()
+
+    def _ask(self) -> np.ndarray | None:
+        """The oracle's action in policy form."""
+        codec, latest = self.env.action_codec, self._episode.timesteps[-1]
+        seen = self.env.observation_codec.nest({key: rows[0] for key, rows in latest.obs.items()})
+        if (action := self._oracle.act(seen)) is None:
+            return None
+        if not codec.accepts(action):
+            raise EnvError(
+                f"{type(self._oracle).__name__}.act gave {action!r}, which is not in "
+                f"{codec.env_space}."
+            )
+        return codec.from_env(action)
+
+    def _advance(self, action: Any, label: np.ndarray | None) -> tuple[Any, ...]:
+        timestep, reward, terminated, truncated, info = self.env.step(action)
+        episode = self._episode
+        episode.timesteps.append(timestep)
+        if label is not None:
+            episode.labels.append(self.env.action_codec.to_stored(label))
+        if terminated[0] or truncated[0]:
+            episode.terminated = bool(terminated[0])
+            episode.won = bool(self._oracle.won(float(reward[0]), episode.terminated, info))
+        elif len(episode) >= self._settings.max_steps:
+            truncated = np.ones(1, bool)
+        return timestep, reward, terminated, truncated, info
+
+    def step(self, action: Any) -> Any:
+        if self._settings.labels == "states":
+            return self._step_with_advice(action)
+        _, _, terminated, truncated, _ = result = self._advance(action, None)
+        if terminated[0] or truncated[0]:
+            learner = self._episode
+            self._restart()
+            self._require_same_level(learner.timesteps[0])
+            self._reports.append(self._oracle_plays(learner))
+        return result
+
+    def _step_with_advice(self, action: Any) -> Any:
+        advice, episode, name = self._advice, self._episode, str(self.env.env_name)
+        obeyed = advice is not None and self._rng.random() < self._beta
+        timestep, reward, terminated, truncated, info = self._advance(
+            advice if obeyed else action, advice
+        )
+        if not (over := terminated[0] or truncated[0] or advice is None):
+            self._advice = self._ask()
+        if over or self._advice is None:  # without labels, there is no use in going on
+            truncated = ~terminated
+            lesson = None if advice is None else episode.as_lesson(name)
+            self._reports.append(Report(self._task, name, episode.won, None, lesson=lesson))
+        return timestep, reward, terminated, truncated, info
+
+    def _require_same_level(self, first: Timestep) -> None:
+        again = self._episode.timesteps[0]
+        if not all(np.array_equal(first.obs[key], again.obs[key]) for key in first.obs):
+            raise ConfigError(
+                f"{self.env.env_name} began differently after the same reset(seed=...), so the "
+                "oracle cannot play the learner's level. Draw the level from self.np_random, or "
+                "set DAgger.labels = 'states'."
+            )
+
+    def _oracle_plays(self, learner: _Episode | None) -> Report:
+        episode, name = self._episode, str(self.env.env_name)
+        while (action := self._ask()) is not None:
+            _, _, terminated, truncated, _ = self._advance(action, action)
+            if terminated[0] or truncated[0]:
+                break
+        lesson = episode.as_lesson(name) if episode.won else None
+        won = None if learner is None else learner.won
+        as_good = learner and won and len(learner) <= self._settings.efficiency * len(episode)
+        return Report(self._task, name, won, episode.won, len(episode), lesson, not as_good)
+
+    def close(self) -> None:
+        self._cleanup.close()
