@@ -1,0 +1,3 @@
+"""Turns run folders into one HTML page, and a PNG for each chart on it."""
+
+__all__: list[str] = []
