@@ -1,0 +1,99 @@
+"""Describe a buffer of trajectories, or copy it into another format."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, get_args
+
+from amago_like.errors import ConfigError
+from amago_like.loading.conversion import convert
+from amago_like.loading.survey import Buffer, survey
+from amago_like.loading.writer import Format
+from amago_like.report.text import figure, shortened
+
+__all__: list[str] = []
+
+_MAX_LINES = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="a run, a buffer, or a folder of trajectory files")
+    add("--json", action="store_true", help="print one JSON object instead of text")
+    add("--convert", choices=get_args(Format), help="copy the trajectories into this format")
+    add("--out", type=Path, metavar="DIR", help="a new folder, for the copy")
+
+
+def run(flags: argparse.Namespace) -> int:
+    if (flags.convert is None) != (flags.out is None):
+        raise ConfigError("--convert FORMAT and --out DIR go together. Give both, or neither.")
+    buffer = Buffer.at(flags.folder.expanduser())
+    if flags.convert is not None:
+        out = flags.out.expanduser()
+        copied = convert(buffer, flags.convert, out)
+        if not flags.json:
+            print(f"Copied {copied:,} trajectories to {out} as '{flags.convert}'.\n")
+        buffer = Buffer.at(out)  # reading the copy back also checks it
+    facts = survey(buffer)
+    print(json.dumps(facts, indent=2) if flags.json else _describe(facts))
+    return 0
+
+
+def _size(count: int) -> str:
+    for size, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} bytes"
+
+
+def _some(lines: list[str]) -> list[str]:
+    more = len(lines) - _MAX_LINES
+    return lines[:_MAX_LINES] + [f"and {more:,} more; --json lists all"] * (more > 0)
+
+
+def _table(heading: str, parts: dict[str, Any]) -> list[str]:
+    rows = [[heading, "trajectories", "steps", "mean length", "mean return"]]
+    for name, part in parts.items():
+        means = [figure(part[key]["mean"]) if part[key] else "-" for key in ("length", "return")]
+        rows.append(
+            [shortened(name, 40), f"{part['trajectories']:,}", f"{part['steps']:,}", *means]
+        )
+    width = max(len(row[0]) for row in rows)
+    head, *body = (row[0].ljust(width) + "".join(f"{c:>14}" for c in row[1:]) for row in rows)
+    return ["", head, *_some(body)]
+
+
+def _describe(facts: dict[str, Any]) -> str:
+    count, whole = facts["trajectories"], facts["whole_episodes"]
+    cut = count - facts["terminated"] - facts["truncated"]
+    fields = [
+        ("Trajectories", f"{count:,}, of which {whole:,} are whole episodes"),
+        (
+            "Endings",
+            f"{facts['terminated']:,} terminated, {facts['truncated']:,} truncated, "
+            f"{cut:,} cut in mid-episode",
+        ),
+        ("Steps", f"{facts['steps']:,}"),
+    ]
+    spreads = {"Length": facts["length"], "Return": facts["return"]}
+    if whole < count:  # the return of a piece of an episode says little
+        spreads["Episode return"] = facts["episode_return"]
+    for name, spread in spreads.items():
+        if spread:
+            fields.append((name, ", ".join(f"{key} {figure(v)}" for key, v in spread.items())))
+    sizes = f"{_size(facts['bytes'])} on disk, {_size(facts['uncompressed_bytes'])} in memory"
+    fields.append(("Files", f"{facts['files']:,} sound, {len(facts['bad_files']):,} bad; {sizes}"))
+    for layout in facts["layouts"][:_MAX_LINES]:
+        shown = (
+            f"{shortened(n, 60)} {c['dtype']}{c['shape']}" for n, c in layout["columns"].items()
+        )
+        share = f" (in {layout['trajectories']:,})" * (len(facts["layouts"]) > 1)
+        fields.append(("Columns", ", ".join(shown) + share))
+    lines = [f"{name:<16}{text}" for name, text in fields]
+    if len(facts["folders"]) > 1:
+        lines += _table("Folder", facts["folders"])
+    if facts["envs"]:
+        lines += _table("Env", facts["envs"])
+    if problems := [shortened(bad["problem"], 500) for bad in facts["bad_files"]]:
+        lines += ["", "Bad files, which training skips:", *(f"  {p}" for p in _some(problems))]
+    return "\n".join(lines)
