@@ -10,10 +10,11 @@ from typing import Any
 
 import gin
 
+from amago_like.cli import seeds
 from amago_like.cli.supervisor import ActorGroup
 from amago_like.cli_utils import make_experiment_collect_only
 from amago_like.cluster import train_on_ray
-from amago_like.engine.reporting import describe_scores
+from amago_like.engine.reporting import Console, describe_scores
 from amago_like.engine.run_folder import RunFolder
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bind", action="append", default=[], metavar="'A.b = v'", help="a setting, applied last")
     add("--run-dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--seed", type=int, metavar="N")
+    add("--seeds", type=int, nargs="+", metavar="N", help="train each in turn, into DIR/seed-N")
     add("--resume", action="store_true", help="continue the run, or start it if it is new")
     add("--init-from", metavar="RUN", help="start from another run's weights")
     add("--mode", choices=["both", "collect", "learn"], default="both", help="this process's role")
@@ -104,13 +106,44 @@ def run(flags: argparse.Namespace) -> int:
         raise ConfigError(
             "--ray starts every process itself: drop --actors, --mode or the launcher."
         )
+    if flags.seeds is None:
+        _train(flags)
+    else:
+        _train_seeds(flags)
+    return 0
+
+
+def _build(flags: argparse.Namespace) -> Experiment:
     gin.clear_config()
     configure(flags)
+    experiment = _scored_experiment()
+    if experiment.run_name is None and (flags.resume or flags.mode != "both"):
+        flag = "--resume" if flags.resume else f"--mode {flags.mode}"
+        raise ConfigError(f"{flag} needs to know the run's folder. Add --run-dir DIR.")
+    return experiment
+
+
+def _train_seeds(flags: argparse.Namespace) -> None:
+    """An error or a signal in one seed is raised through here, and so stops the rest."""
+    seeds.check_flags(flags)
+    with _build(flags) as plan:
+        plan.check_options()
+        folders = seeds.choose_folders(plan, flags.seeds)
+        console = Console(plan.verbose and plan.ranks.is_main)
+        for place, (seed, folder) in enumerate(folders.items(), 1):
+            heading = f"Seed {seed} ({place} of {len(folders)})"
+            if plan.ranks.from_main(plan.ranks.is_main and seeds.is_finished(folder, plan)):
+                console.say(f"{heading} is finished, and is passed over.")
+            else:
+                console.say(heading)
+                _train(seeds.flags_for(flags, seed, folder))
+        if plan.ranks.is_main:
+            console.say(seeds.describe_outcome(list(folders.values())))
+
+
+def _train(flags: argparse.Namespace) -> None:
     with ExitStack() as cleanup:
-        experiment = cleanup.enter_context(_scored_experiment())
-        if experiment.run_name is None and (flags.resume or flags.mode != "both"):
-            flag = "--resume" if flags.resume else f"--mode {flags.mode}"
-            raise ConfigError(f"{flag} needs to know the run's folder. Add --run-dir DIR.")
+        experiment = cleanup.enter_context(_build(flags))
         _take_role(experiment, "learn" if flags.actors else flags.mode)
         experiment.check_options()
         folder = experiment.folder
@@ -122,7 +155,7 @@ def run(flags: argparse.Namespace) -> int:
         if flags.ray is not None:
             bind("Experiment.run_name", experiment.run_name)
             print(_describe_outcome(train_on_ray(flags.ray, _scored_experiment), folder))
-            return 0
+            return
         experiment.start()
         if flags.actors and experiment.ranks.is_main:
             cleanup.enter_context(ActorGroup(experiment, flags.given, flags.actors))
@@ -131,7 +164,6 @@ def run(flags: argparse.Namespace) -> int:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
         else:
             experiment.console.say(_describe_outcome(experiment.outcome, folder))
-    return 0
 
 
 def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:

@@ -1,0 +1,97 @@
+"""What `train --seeds` needs: a folder and flags for each seed, and which of them are done."""
+
+import argparse
+import re
+import shlex
+import statistics
+
+from amago_like.engine.run_folder import RunFolder
+from amago_like.errors import ConfigError
+from amago_like.experiment import Experiment
+from amago_like.files import PathLike
+from amago_like.intervals import half_width
+from amago_like.loading import DiskTrajDataset, MixtureOfDatasets
+from amago_like.report.runs import read_run
+from amago_like.settings.checks import Count, checked
+from amago_like.settings.gin_state import bound
+
+__all__: list[str] = []
+
+# Each is both a reason in summary.json and the name of a setting.
+_LIMITS = ("epochs", "budget", "max_minutes", "target_score")
+
+
+def check_flags(flags: argparse.Namespace) -> None:
+    if flags.seed is not None:
+        raise ConfigError("--seed and --seeds cannot go together. Drop one.")
+    if flags.mode != "both":
+        raise ConfigError(
+            f"--seeds cannot go with --mode {flags.mode}, since the other side would not follow "
+            "from seed to seed. Use --actors N, or start each seed by itself."
+        )
+    for seed in flags.seeds:
+        if flags.seeds.count(checked("A seed in --seeds", seed, Count)) > 1:
+            raise ConfigError(f"--seeds has {seed} more than once. Give each seed once.")
+    for binding in flags.bind:
+        if match := re.search(r"\bExperiment\.(seed|run_name|ckpt_base_dir)\s*=", binding):
+            raise ConfigError(
+                f"--seeds sets Experiment.{match[1]} for each run. Drop that --bind; --run-dir "
+                "says where the runs go."
+            )
+
+
+def choose_folders(plan: Experiment, seeds: list[int]) -> dict[int, RunFolder]:
+    """They lie where `plan` would have run. All are checked before the first seed trains."""
+    parent = plan.folder
+    folders = {seed: RunFolder(parent.path / f"seed-{seed}") for seed in seeds}
+    if plan.ranks.is_main:
+        if parent.holds_a_run():
+            raise ConfigError(
+                f"{parent.path} holds a single run, so seeds cannot go in it. Choose another "
+                "--run-dir."
+            )
+        for folder in folders.values():
+            folder.refuse_to_overwrite(plan.resume)
+    if plan.collects and len(seeds) > 1 and (shared := _shared_buffer(plan)):
+        raise ConfigError(
+            f"Every seed would collect into {shared}, and learn from the others' episodes. Leave "
+            "the dataset's folder unset, or start each seed by itself with a folder of its own."
+        )
+    return folders
+
+
+def _shared_buffer(plan: Experiment) -> PathLike | None:
+    """A dataset that gin has built, or has named, stays put when the run's folder moves."""
+    if plan.dataset is None and "dset_name" not in bound(DiskTrajDataset):
+        return None
+    on_disk = isinstance(plan.data, DiskTrajDataset | MixtureOfDatasets)
+    return plan.data.save_new_trajs_to if on_disk else None
+
+
+def flags_for(flags: argparse.Namespace, seed: int, folder: RunFolder) -> argparse.Namespace:
+    given: list[str] = []  # actors are started with these, and must not train seeds of their own
+    in_seeds = False
+    for word in flags.given:
+        in_seeds = word.partition("=")[0] == "--seeds" or (in_seeds and not word.startswith("--"))
+        if not in_seeds:
+            given.append(word)
+    own = {"seeds": None, "seed": seed, "run_dir": folder.path, "given": given}
+    return argparse.Namespace(**vars(flags) | own)
+
+
+def is_finished(folder: RunFolder, plan: Experiment) -> bool:
+    """It stopped at a limit that still stands. Resuming would give it `max_minutes` anew."""
+    run = read_run(folder.path, folder.path.name)
+    if run.stopped_by is None or run.stopped_by not in _LIMITS:
+        return False
+    return run.settings.get(f"Experiment.{run.stopped_by}") == repr(getattr(plan, run.stopped_by))
+
+
+def describe_outcome(folders: list[RunFolder]) -> str:
+    runs = [read_run(folder.path, folder.path.name) for folder in folders]
+    scores = [run.final_score for run in runs if run.final_score is not None]
+    chart = f"To chart the runs: amago-like report {shlex.quote(str(folders[0].path.parent))}"
+    if (width := half_width(scores)) is None:
+        return chart
+    mean = f"{statistics.fmean(scores):.4g} ± {width:.3g}"
+    return f"Score over {len(scores)} seeds: {mean} (95% interval).\n{chart}"
