@@ -69,6 +69,11 @@ class BaseAgent(nn.Module, ABC):
         return ", ".join(type(part).__name__ for part in parts)
 
     @property
+    def context(self) -> int:
+        """The most timesteps that one decision is learned from."""
+        return self.max_seq_len
+
+    @property
     def state_dim(self) -> int:
         return self.traj_encoder.emb_dim
 

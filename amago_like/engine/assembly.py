@@ -1,6 +1,7 @@
 """Builds the parts of an `Experiment` from its options."""
 
 import functools
+import inspect
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,6 +152,8 @@ class Assembly(Options):
     def data(self) -> RLDataset:
         """`dataset`, which by default is a replay buffer in the run folder."""
         needed = getattr(self.agent_type, "dataset_type", None)
+        if self.dataset is None and inspect.isabstract(needed):
+            raise ConfigError(f"{self.agent_type.__name__} needs data. Set Experiment.dataset.")
         if self.dataset is None:
             self.dataset = self.folder.default_dataset(needed or DiskTrajDataset)
         elif needed is not None and not isinstance(self.dataset, needed):
@@ -159,6 +162,11 @@ class Assembly(Options):
                 f"{type(self.dataset).__name__}. Leave Experiment.dataset unset."
             )
         return self.dataset
+
+    @property
+    def held_out_data(self) -> RLDataset | None:
+        own = self.data if self.data.holds_out else None
+        return own if self.val_dataset is None else self.val_dataset
 
     @property
     def _datasets(self) -> list[RLDataset]:

@@ -142,13 +142,13 @@ class PredictionVideos(Callback):
             warn(f"There will be no videos of predictions: {reason}.")
 
     def __call__(self, experiment: Any) -> None:
-        agent, held_out = experiment.policy, experiment.val_dataset
+        agent, held_out = experiment.policy, experiment.held_out_data
         data = experiment.data if held_out is None else held_out
         if not experiment.owns_folder or agent.why_no_predictions() or not data.ready_for_training:
             return
         seed = experiment.stream("predictions", experiment.progress.updates)
         with experiment.progress.clock.evaluating(), borrowed_globals(seed), torch.no_grad():
-            batch = data.sample_batch(BatchSize(self.windows), seed).to(experiment.DEVICE)
+            batch = data.batch_to_show(BatchSize(self.windows), seed).to(experiment.DEVICE)
             with experiment.caster():
                 truth, model = agent.eval().predict_images(batch)
             tiles = (truth, model, (model - truth + 1) / 2)

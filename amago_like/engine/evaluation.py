@@ -2,14 +2,16 @@
 
 import itertools
 import time
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from amago_like.engine.collection import pooled_metrics
+from amago_like.engine.collection import build_pool, pooled_metrics
 from amago_like.engine.held_out import LOSS, held_out_means
 from amago_like.envs import EnvPool
 from amago_like.envs.histories import OVERALL_RETURN, Histories
+from amago_like.envs.makers import listed
 from amago_like.errors import ConfigError, warn
 from amago_like.seeding import seed_torch
 from amago_like.settings import Count, Size, configurable
@@ -17,6 +19,7 @@ from amago_like.settings import Count, Size, configurable
 __all__ = ["Evaluator"]
 
 _NO_LIMIT = 2**62
+_COUNTS = ("Episodes", "Unfinished Episodes")
 
 
 @configurable("engine")
@@ -74,11 +77,11 @@ class Evaluator:
         return float(np.mean(means))
 
     def held_out(self) -> dict[str, float]:
-        """The loss on `Experiment.val_dataset`, if there is one."""
+        """The loss on held-out data, if there is any."""
         run = self.experiment
-        if run.val_dataset is None:
+        if run.held_out_data is None:
             return {}
-        batches = run.val_dataset.held_out_batches(run.size_of_batches, self.held_out_batches)
+        batches = run.held_out_data.held_out_batches(run.size_of_batches, self.held_out_batches)
         return held_out_means(run, batches)
 
     def validate(self) -> dict[str, float]:
@@ -147,6 +150,24 @@ class Evaluator:
             "Unfinished Episodes": run.ranks.sum(cut_short),
             "Env FPS (per_process)": frames / (time.perf_counter() - start),
         }
+
+    def play_levels(self, makers: Any, levels: range) -> dict[str, float]:
+        """Each maker's env plays the episodes that these seeds give. Nothing, if cut short."""
+        run, by_env, scores = self.experiment, [], dict[str, list[float]]()
+        for maker in listed(makers, "make_val_env"):
+            if run.ranks.any(run.stopper.in_a_hurry):
+                return {}
+            with closing(build_pool(run, maker, "The env", 0, levels=levels)) as envs:
+                by_env.append(self.play(envs, run.stream("levels"), None, len(levels)))
+            if not by_env[-1]:
+                return {}
+            for name, values in self.episode_scores.items():
+                scores[name] = scores.get(name, []) + values
+        self.episode_scores, metrics = scores, {}
+        for key in {key: None for own in by_env for key in own}:
+            values = [own[key] for own in by_env if key in own]
+            metrics[key] = sum(values) / (1 if key in _COUNTS else len(values))
+        return metrics
 
     def _keep_scores(self, histories: Histories) -> None:
         mine = [item for history in histories[0] for item in history.data.items()]

@@ -137,7 +137,7 @@ def describe_run(run: Any, env_summary: str) -> str:
         "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,
         "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
-        f"context {run.max_seq_len:,}",
+        f"context {agent.context:,}",
         "Replay": run.dataset.get_description(),
         "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {run.mixed_precision}",

@@ -1,6 +1,5 @@
 """Evaluation on fixed levels, and keeping its results with each checkpoint."""
 
-import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
@@ -22,7 +21,6 @@ from amago_like.settings import Count, Size, configurable
 __all__ = ["CheckpointEvaluation", "EvaluationSuite"]
 
 FORMAT_VERSION = 1
-_SUMMED = ("Episodes", "Unfinished Episodes")
 
 
 @configurable("engine")
@@ -90,18 +88,8 @@ class EvaluationSuite(Callback):
         return self._last[1]
 
     def _play(self, run: Any, episodes: int) -> dict[str, float]:
-        levels, by_env = range(self.first_level, self.first_level + episodes), []
-        for maker in self._makers(run):
-            if run.ranks.any(run.stopper.in_a_hurry):
-                return {}
-            with closing(build_pool(run, maker, self._setting, 0, levels=levels)) as envs:
-                by_env.append(run.evaluator.play(envs, run.stream("suite"), None, episodes))
-            if not by_env[-1]:
-                return {}
-        metrics = {}
-        for key in {key: None for own in by_env for key in own}:
-            values = [own[key] for own in by_env if key in own]
-            metrics[key] = math.fsum(values) / (1 if key in _SUMMED else len(values))
+        levels = range(self.first_level, self.first_level + episodes)
+        metrics = run.evaluator.play_levels(self._makers(run), levels)
         return with_score(metrics, run.evaluator.score_of_episodes(metrics))
 
 

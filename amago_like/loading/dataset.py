@@ -57,6 +57,8 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     configured = False
     items_per_epoch = 0
     has_edit_rights = True
+    holds_out = False
+    """It keeps a part from training, which `held_out_batches` gives."""
     arrivals: Arrivals | None = None
     """What other processes have added, for a learner that collects nothing itself."""
 
@@ -131,6 +133,10 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
         if not self.ready_for_training:
             raise ConfigError(f"There is too little to validate on in {self.get_description()}.")
         return (self.sample_batch(size, derive_seed("held out", k)) for k in range(count))
+
+    def batch_to_show(self, size: BatchSize, seed: int) -> Batch:
+        """For pictures of a model's predictions."""
+        return self.sample_batch(size, seed)
 
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         """Told once the envs exist, so that data of another shape can be refused early."""

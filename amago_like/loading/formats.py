@@ -107,13 +107,24 @@ def load_columns(shard: Shard) -> None:
     shard.columns = columns
 
 
+def trajectory_files(folder: Path) -> list[Path]:
+    """Those of a run folder, a buffer or a plain folder, oldest first."""
+    for places in (["buffer/protected", "buffer/fifo"], ["protected", "fifo"], ["."]):
+        if found := [folder / place for place in places if (folder / place).is_dir()]:
+            return [file for place in found for file in _oldest_first(place)]
+    return []
+
+
+def _oldest_first(folder: Path) -> list[Path]:
+    files = [file for file in folder.iterdir() if not file.name.startswith(".")]
+    return sorted(files, key=lambda file: (time_in_name(file.name) or 0, file.name))
+
+
 def read_trajectories(path: PathLike) -> list[Trajectory]:
     """Every trajectory in a file of any format, or in a folder of them, oldest first."""
     path = Path(path)
     if path.is_dir():
-        files = [file for file in path.iterdir() if not file.name.startswith(".")]
-        files.sort(key=lambda file: (time_in_name(file.name) or 0, file.name))
-        return [trajectory for file in files for trajectory in read_trajectories(file)]
+        return [one for file in _oldest_first(path) for one in read_trajectories(file)]
     shard = inspect_file(path)
     load_columns(shard)
     return shard.trajectories()

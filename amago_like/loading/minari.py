@@ -49,7 +49,7 @@ class MinariDataset(RLDataset):
         max_episodes: Size | None = None,
         relabeler: Callable[[FrozenTraj], FrozenTraj] | None = None,
     ) -> None:
-        source = _open(dataset_id)
+        source = open_minari(dataset_id)
         super().__init__(dset_name or source.id)
         self.dataset_id, self.relabeler = source.id, relabeler
         # Recorded actions often overshoot the space, and were clipped by the env.
@@ -132,12 +132,12 @@ def _import_minari() -> ModuleType:
     return import_extra("minari", "offline")
 
 
-def _open(source: Any) -> Any:
+def open_minari(source: Any) -> Any:
     minari = _import_minari()
     if isinstance(source, minari.MinariDataset):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"MinariDataset.dataset_id is {source!r}, but must be an id or a folder.")
+        raise ConfigError(f"A Minari dataset is named by an id or a folder, not by {source!r}.")
     folders = [Path(source), Path(source, "data")]
     folder = next((path for path in folders if (path / "metadata.json").is_file()), None)
     try:

@@ -1,11 +1,24 @@
 """A plain Transformer block, for sets of tokens that are not a sequence of timesteps."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
 
 __all__: list[str] = []
+
+_FEW_TOKENS = 64
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, may_attend: Tensor | None) -> Tensor:
+    if queries.device.type != "cpu" or queries.shape[-2] > _FEW_TOKENS:
+        return F.scaled_dot_product_attention(queries, keys, values, may_attend)
+    # torch's CPU kernel is built for long sequences, and takes several times as long here.
+    scores = keys @ (queries * queries.shape[-1] ** -0.5).mT
+    if may_attend is not None:
+        scores = scores.masked_fill(~may_attend.mT, -torch.inf)
+    return scores.softmax(-2).mT @ values
 
 
 class Block(nn.Module):
@@ -31,6 +44,6 @@ class Block(nn.Module):
     def forward(self, x: Tensor, may_attend: Tensor | None = None) -> Tensor:
         """`x` is (B, T, D). `may_attend` (T, T) is true where a row's token sees a column's."""
         heads = self.qkv(self.norm(x)).unflatten(-1, (3, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(heads[0], heads[1], heads[2], may_attend)
+        mixed = _attend(heads[0], heads[1], heads[2], may_attend)
         x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.feed_forward(x))

@@ -18,9 +18,11 @@ from amago_like.envs.builtin import (
     pendulum_data,
     point,
     popgym_envs,
+    pusht,
     recall,
     tmaze,
     toy_gym,
+    two_rooms,
 )
 
 __all__ = [
@@ -37,7 +39,9 @@ __all__ = [
     "pendulum_data",
     "point",
     "popgym_envs",
+    "pusht",
     "recall",
     "tmaze",
     "toy_gym",
+    "two_rooms",
 ]

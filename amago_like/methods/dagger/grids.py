@@ -7,7 +7,6 @@ Any other observation of the map's shape is one more plane, of numbers.
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
@@ -30,7 +29,7 @@ def _squash(values: Tensor) -> Tensor:
 
 
 class _Planes(nn.Module):
-    """From grids of (n, rows, columns) to (n, channels, rows, columns)."""
+    """From grids of (n, rows, columns) to (n, channels, rows, columns), for any size of grid."""
 
     def __init__(self, obs_space: spaces.Dict) -> None:
         super().__init__()
@@ -143,7 +142,7 @@ class MapEncoder(nn.Module):
             raise ConfigError(f"MapEncoder.tokens is {tokens}, but must be (rows, columns).")
         self.planes = planes = _Planes(obs_space)
         self.patch, self.regions, self.goal_id = patch, (tokens[0], tokens[1]), goal_id
-        self.from_patch = nn.Conv2d(planes.channels, channels, patch, patch)
+        self.from_patch = nn.Linear(planes.channels * patch**2, channels)
         self.from_offsets = nn.ModuleList(nn.Linear(3, channels, bias=False) for _ in range(2))
         self.mix, self.project = nn.Linear(channels, channels), nn.Linear(channels, d_model)
         self.places = nn.Parameter(0.02 * torch.randn(math.prod(tokens), d_model))
@@ -160,13 +159,19 @@ class MapEncoder(nn.Module):
         views = [torch.tanh(away / 2), torch.tanh(away / 8), _squash(away) / 3]
         return self.from_offsets[axis](torch.stack(views, -1))
 
+    def _cut(self, grid: Tensor) -> Tensor:
+        """(n, rows, columns) to (n x patches, 1, cells of a patch)."""
+        side, (rows, columns) = self.patch, self.planes.shape
+        whole = F.pad(grid, (0, -columns % side, 0, -rows % side))
+        return whole.unfold(1, side, side).unfold(2, side, side).reshape(-1, 1, side**2)
+
     def forward(self, obs: Observations) -> Tensor:
         """(n, ...) observations to (n, tokens, `d_model`), before the gate."""
-        rows, columns = (-np.array(self.planes.shape) % self.patch).tolist()
-        grids = {key: F.pad(obs[key], (0, columns, 0, rows)) for key in self.planes.keys}
-        patches = self.from_patch(self.planes(grids)).permute(0, 2, 3, 1)
         down, across = (self._offsets(obs[POSITION], axis) for axis in (0, 1))
-        mixed = self.mix(F.relu(patches + down[:, :, None] + across[:, None]))
+        offsets = down[:, :, None] + across[:, None]
+        # On a CPU, this is several times as fast as a strided convolution.
+        planes = self.planes({key: self._cut(obs[key]) for key in self.planes.keys})
+        mixed = self.mix(F.relu(self.from_patch(planes.flatten(1)).view_as(offsets) + offsets))
         pooled = F.adaptive_max_pool2d(mixed.permute(0, 3, 1, 2), self.regions)
         return self.project(pooled.flatten(2).mT) + self.places
 

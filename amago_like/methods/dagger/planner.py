@@ -97,6 +97,10 @@ class DiffusionPlanner(BaseAgent):
             f"DiffusionPlanner of {self.plan_length} actions, {type(self.tstep_encoder).__name__}"
         )
 
+    @property
+    def context(self) -> int:
+        return 1
+
     def _observe(self, obs: Observations, rl2s: Tensor) -> tuple[Tensor, Tensor | None]:
         """(n, ...) inputs to (n, tokens, D) context, and the map's tokens before their gate."""
         step = {key: values[:, None] for key, values in obs.items()}

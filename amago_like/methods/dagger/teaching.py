@@ -10,13 +10,13 @@ import numpy as np
 from amago_like.envs.group import EnvShape
 from amago_like.envs.levels import RESERVED_LEVELS
 from amago_like.envs.makers import EnvMaker, build_env
-from amago_like.envs.oracle import Oracle
+from amago_like.envs.oracle import Oracle, as_trajectory, ask
 from amago_like.envs.pool import require_same_spaces
 from amago_like.envs.wrapper import ForwardingWrapper
-from amago_like.errors import ConfigError, EnvError
+from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
 from amago_like.settings import Count, Fraction, Positive, Size, configurable
-from amago_like.trajectory import Trajectory, build_rl2s
+from amago_like.trajectory import Trajectory
 
 __all__ = ["DAgger"]
 
@@ -66,24 +66,13 @@ class _Episode:
     timesteps: list[Timestep]
     labels: list[np.ndarray] = field(default_factory=list)
     won: bool = False
-    terminated: bool = False
 
     def __len__(self) -> int:
         return len(self.timesteps) - 1
 
     def as_lesson(self, env_name: str) -> Trajectory:
-        steps, later = self.timesteps, self.timesteps[1:]
-        actions = np.concatenate([step.prev_action for step in later])
-        lesson = Trajectory(
-            obs={key: np.concatenate([step.obs[key] for step in steps]) for key in steps[0].obs},
-            rl2s=build_rl2s(np.concatenate([step.reward for step in later]), actions),
-            terminated=self.terminated,
-            truncated=not self.terminated,
-            env_name=env_name,
-            extras={LABEL: np.concatenate(self.labels)},
-        )
-        if not all(np.isfinite(array).all() for array in (lesson.rl2s, *lesson.obs.values())):
-            raise EnvError(f"{env_name} returned a NaN or infinite value. It was not saved.")
+        lesson = as_trajectory(self.timesteps, env_name)
+        lesson.extras[LABEL] = np.concatenate(self.labels)
         return lesson
 
 
@@ -140,17 +129,7 @@ class Classroom(ForwardingWrapper):
         self._oracle.reset()
 
     def _ask(self) -> np.ndarray | None:
-        """The oracle's action in policy form."""
-        codec, latest = self.env.action_codec, self._episode.timesteps[-1]
-        seen = self.env.observation_codec.nest({key: rows[0] for key, rows in latest.obs.items()})
-        if (action := self._oracle.act(seen)) is None:
-            return None
-        if not codec.accepts(action):
-            raise EnvError(
-                f"{type(self._oracle).__name__}.act gave {action!r}, which is not in "
-                f"{codec.env_space}."
-            )
-        return codec.from_env(action)
+        return ask(self._oracle, self.env, self._episode.timesteps[-1])
 
     def _advance(self, action: Any, label: np.ndarray | None) -> tuple[Any, ...]:
         timestep, reward, terminated, truncated, info = self.env.step(action)
@@ -159,8 +138,7 @@ class Classroom(ForwardingWrapper):
         if label is not None:
             episode.labels.append(self.env.action_codec.to_stored(label))
         if terminated[0] or truncated[0]:
-            episode.terminated = bool(terminated[0])
-            episode.won = bool(self._oracle.won(float(reward[0]), episode.terminated, info))
+            episode.won = bool(self._oracle.won(float(reward[0]), bool(terminated[0]), info))
         elif len(episode) >= self._settings.max_steps:
             truncated = np.ones(1, bool)
         return timestep, reward, terminated, truncated, info

@@ -1,0 +1,79 @@
+"""Features on disk: a folder for each way of encoding, and in it a file for each clip."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import torch
+from safetensors import SafetensorError, safe_open
+
+from amago_like.errors import ConfigError, warn
+from amago_like.files import PathLike, atomic_write, require_writable, write_json
+from amago_like.methods.video.encoders import PatchEncoder
+from amago_like.methods.video.sources import Clip
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1  # part of the key, so that no release reads another's files wrongly
+FEATURES, PICTURES = "features", "pictures"
+
+
+def require_matching(name: str, frames: int, actions: int) -> None:
+    if actions != frames - 1:
+        raise ConfigError(
+            f"{name} has {frames} frames and {actions} actions, but needs {frames - 1}: action t "
+            "leads from frame t to frame t+1."
+        )
+
+
+class FeatureCache:
+    """Files are named by their clip's content and appear whole, so any run can go on filling it.
+
+    Each holds `features` (L, P, C) float16 and the `pictures` (L, side, side, 3) behind them.
+    """
+
+    def __init__(self, root: PathLike | None, encoder: PatchEncoder, frame_skip: int) -> None:
+        if root is None:
+            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+            root = Path(home, "amago_like", "features")
+        key = encoder.signature | {"frame_skip": frame_skip, "format_version": FORMAT_VERSION}
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        self.folder, self._encoder = Path(root).expanduser() / digest[:16], encoder
+        self._frame_skip = frame_skip
+        require_writable(self.folder)
+        write_json(self.folder / "key.json", key)
+
+    def fill(self, clip: Clip, device: torch.device) -> Path:
+        path = self.folder / f"{clip.fingerprint}.safetensors"
+        if (length := _frames_behind(path)) is None:
+            frames = clip.read_frames()
+            require_matching(clip.name, length := len(frames), len(clip.actions))
+            pictures = self._encoder.resize(
+                torch.tensor(frames[:: self._frame_skip], device=device)
+            )
+            arrays = {FEATURES: self._encoder(pictures), PICTURES: pictures.contiguous()}
+            tensors = {name: values.cpu().numpy() for name, values in arrays.items()}
+            with atomic_write(path) as file:
+                file.write(safetensors.numpy.save(tensors, {"frames": str(length)}))
+        require_matching(clip.name, length, len(clip.actions))
+        return path
+
+
+def _frames_behind(path: Path) -> int | None:
+    """How many the clip had before any were skipped, if it is in the cache."""
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "np") as file:
+            return int((file.metadata() or {})["frames"])
+    except (SafetensorError, KeyError, ValueError) as error:
+        warn(f"{path} is damaged ({error}). It is worked out again.")
+        return None
+
+
+def read_rows(path: Path, name: str, start: int, stop: int) -> np.ndarray:
+    with safe_open(path, "np") as file:
+        return file.get_slice(name)[start:stop]

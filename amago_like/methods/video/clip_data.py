@@ -1,0 +1,96 @@
+"""What the datasets of clips share. Lengths count the model's steps, of `frame_skip` frames."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from amago_like.errors import ConfigError
+from amago_like.loading import Batch, RLData, RLDataset
+from amago_like.loading.dataset import BatchSize
+from amago_like.spaces import action_codec
+
+__all__: list[str] = []
+
+IMAGE, GOAL = "image", "goal"
+
+
+def strided_starts(steps: int, length: int, stride: int) -> range:
+    return range(0, steps - length + 1, stride)
+
+
+def join_actions(actions: np.ndarray, frame_skip: int) -> np.ndarray:
+    """(L-1, A) to (steps, frame_skip x A). Those after the last kept frame are dropped."""
+    steps = len(actions) // frame_skip
+    return actions[: steps * frame_skip].reshape(steps, frame_skip * actions.shape[1])
+
+
+def as_batch(obs: Mapping[str, Any], actions: np.ndarray) -> Batch:
+    """Of equally long windows. There are no rewards."""
+    rows, steps, _ = actions.shape
+    chosen, nothing = torch.tensor(actions, dtype=torch.float32), torch.zeros(rows, steps, 1)
+    return Batch(
+        obs={key: torch.as_tensor(values) for key, values in obs.items()},
+        rl2s=torch.nn.functional.pad(chosen, (1, 0, 1, 0)),
+        rews=nothing,
+        dones=nothing.bool(),
+        actions=chosen,
+        time_idxs=torch.arange(steps + 1).repeat(rows, 1)[..., None],
+        lengths=np.full(rows, steps),
+    )
+
+
+def spaces_for(frame_shape: Sequence[int], actions: spaces.Space) -> tuple[Any, Any]:
+    picture = spaces.Box(0, 255, tuple(frame_shape), np.uint8)
+    return spaces.Dict({IMAGE: picture, GOAL: picture}), actions
+
+
+def bounds_of(actions: np.ndarray) -> spaces.Box:
+    low, high = actions.min(0), actions.max(0)
+    return spaces.Box(low, np.where(high > low, high, low + 1), dtype=np.float32)
+
+
+class ClipData(RLDataset):
+    """What a `VideoWorldModel` learns from."""
+
+    @abstractmethod
+    def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
+        """All windows of `length` steps at a stride. There may be none."""
+
+    def held_out_batches(self, size: BatchSize, count: int) -> Iterator[Batch]:
+        return self.held_out_windows(size, self._agent.num_hist)
+
+    @property
+    def save_new_trajs_to(self) -> None:
+        return None
+
+    def sample_random_trajectory(self) -> RLData:
+        raise ConfigError(f"A {type(self).__name__} holds features, so it cannot be mixed.")
+
+    def configure_from_experiment(self, experiment: Any) -> None:
+        if experiment.collects:
+            raise ConfigError(
+                "A video world model learns offline. Set Experiment.train_timesteps_per_epoch = 0."
+            )
+        self._run = experiment
+        super().configure_from_experiment(experiment)
+
+    def expect_agent(self, agent: Any) -> None:
+        if not hasattr(agent, "fit_scales"):
+            raise ConfigError(f"A {type(self).__name__} is only for a VideoWorldModel.")
+        self._agent = agent
+
+    def _stored_form(self, name: str, actions: np.ndarray, in_env_units: bool) -> np.ndarray:
+        codec = action_codec(self._run.blueprint.action_space)
+        if actions.shape[1] != (width := codec.width if in_env_units else codec.size):
+            raise ConfigError(
+                f"{name} has {actions.shape[1]} numbers an action; {codec.env_space} has {width}."
+            )
+        return codec.to_stored(codec.from_env(actions)) if in_env_units else actions
+
+    def _too_short(self, name: str, frames: int, length: int) -> str:
+        needed = length * self._agent.frame_skip + 1
+        return f"{name} has {frames} frames, but a window needs {needed}."

@@ -1,0 +1,212 @@
+"""Windows of clips whose features are cached."""
+
+import functools
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from tqdm import tqdm
+
+from amago_like.errors import ConfigError, warn
+from amago_like.files import PathLike
+from amago_like.loading import Batch
+from amago_like.loading.dataset import BatchSize
+from amago_like.methods.video.cache import (
+    FEATURES,
+    PICTURES,
+    FeatureCache,
+    read_rows,
+)
+from amago_like.methods.video.clip_data import (
+    ClipData,
+    as_batch,
+    bounds_of,
+    join_actions,
+    spaces_for,
+    strided_starts,
+)
+from amago_like.methods.video.sources import Clip, ClipSource
+from amago_like.seeding import derive_seed
+from amago_like.settings import Count, Fraction, configurable
+from amago_like.spaces import Arrays
+
+__all__ = ["ClipDataset"]
+
+_NAMED_SHORT_CLIPS, _CLIPS_FOR_STATISTICS = 3, 512
+
+
+@dataclass(eq=False)
+class _Cached:
+    path: Path
+    episode: str
+    actions: np.ndarray  # (steps, frame_skip x A)
+    in_memory: Arrays = field(default_factory=dict)
+
+    def rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        if name in self.in_memory:
+            return self.in_memory[name][start:stop]
+        return read_rows(self.path, name, start, stop)
+
+
+@configurable("methods.video")
+class ClipDataset(ClipData):
+    """Each pass over the training clips, in a new order, takes one random window from each.
+
+    Args:
+        held_out_share: Of the episodes. The split does not depend on the run's seed.
+        cache_dir: For the features. The default is `~/.cache/amago_like/features`.
+        memory_bytes: This much of them is held in memory; the rest is read as it is sampled.
+    """
+
+    def __init__(
+        self,
+        source: ClipSource,
+        held_out_share: Fraction = 0.1,
+        cache_dir: PathLike | None = None,
+        memory_bytes: Count = 4 << 30,
+    ) -> None:
+        super().__init__()
+        self.source, self.held_out_share = source, held_out_share
+        self.cache_dir, self.memory_bytes, self.holds_out = (
+            cache_dir,
+            memory_bytes,
+            held_out_share > 0,
+        )
+        self.training: list[_Cached] = []
+        self.held_out: list[_Cached] = []
+
+    def configure_from_experiment(self, experiment: Any) -> None:
+        super().configure_from_experiment(experiment)
+        self.source.prepare(experiment)
+
+    def _clips(self) -> Iterator[Clip]:
+        clip = None
+        for clip in self.source.clips():
+            yield clip
+        if clip is None:
+            place = getattr(self.source, "folder", "its dataset")
+            raise ConfigError(f"{type(self.source).__name__} found no clips in {place}.")
+
+    def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        return self._spaces
+
+    @functools.cached_property
+    def _spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        first = next(self._clips())
+        width = first.actions.shape[1]
+        actions = self.source.action_space() or spaces.Box(-1, 1, (width,))
+        if self.source.in_env_units:
+            alike = [clip.actions for clip in self._clips() if clip.actions.shape[1] == width]
+            actions = bounds_of(np.concatenate(alike)) if len(first.actions) else actions
+        return spaces_for(first.read_frames().shape[1:], actions)
+
+    def expect_agent(self, agent: Any) -> None:
+        super().expect_agent(agent)
+        cache, ranks = (
+            FeatureCache(self.cache_dir, agent.encoder, agent.frame_skip),
+            self._run.ranks,
+        )
+        self._cache_folder = cache.folder
+        if ranks.count > 1:  # share the work first; on one disk nothing is then left to do
+            for clip in itertools.islice(self._clips(), ranks.rank, None, ranks.count):
+                cache.fill(clip, self._run.DEVICE)
+            ranks.sum(0)
+        self._split(self._fill(cache))
+        self._names = [FEATURES] + [PICTURES] * (agent.decoder is not None)
+        room = self.memory_bytes
+        for name, clip in itertools.product(self._names, self.training + self.held_out):
+            if room > 0:
+                clip.in_memory[name] = read_rows(clip.path, name, 0, len(clip.actions) + 1)
+                room -= clip.in_memory[name].nbytes
+        some = self.training[:: math.ceil(len(self.training) / _CLIPS_FOR_STATISTICS)]
+        everything = (as_batch(*self._cut([(c, 0)], len(c.actions))) for c in some)
+        agent.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
+
+    def _fill(self, cache: FeatureCache) -> list[_Cached]:
+        kept, short, agent = [], [], self._agent
+        quiet = not (self._run.verbose and self._run.ranks.is_main)
+        bar = {"unit": " clips", "delay": 2, "mininterval": 5, "disable": quiet}
+        for clip in tqdm(self._clips(), "Encoding", **bar):  # type: ignore[call-overload]
+            actions = self._stored_form(clip.name, clip.actions, self.source.in_env_units)
+            path = cache.fill(clip, self._run.DEVICE)
+            if len(actions) < agent.num_hist * agent.frame_skip:
+                short.append(self._too_short(clip.name, len(actions) + 1, agent.num_hist))
+            else:
+                kept.append(_Cached(path, clip.episode, join_actions(actions, agent.frame_skip)))
+        if not kept:
+            raise ConfigError(f"{short[0]} No clip is long enough: lower num_hist or frame_skip.")
+        if short and self._run.ranks.is_main:
+            named = "\n  ".join(short[:_NAMED_SHORT_CLIPS])
+            warn(f"{len(short)} of the clips are too short, and are left out:\n  {named}")
+        return kept
+
+    def _split(self, clips: list[_Cached]) -> None:
+        episodes = sorted({clip.episode for clip in clips}, key=derive_seed)
+        count = max(self.holds_out, round(self.held_out_share * len(episodes)))
+        if count >= len(episodes):
+            raise ConfigError(
+                f"Holding out {count} of {len(episodes)} episodes leaves none to train on. Add "
+                "episodes, or lower ClipDataset.held_out_share."
+            )
+        unseen = set(episodes[:count])
+        self.training = [clip for clip in clips if clip.episode not in unseen]
+        self.held_out = [clip for clip in clips if clip.episode in unseen]
+
+    def get_description(self) -> str:
+        steps = sum(len(clip.actions) for clip in self.training)
+        return (
+            f"{len(self.training):,} clips ({steps:,} steps), and {len(self.held_out):,} held out; "
+            f"features in {self._cache_folder}"
+        )
+
+    def _cut(self, places: Sequence[tuple[_Cached, int]], length: int) -> tuple[Arrays, np.ndarray]:
+        obs = {
+            name: np.stack([clip.rows(name, start, start + length + 1) for clip, start in places])
+            for name in self._names
+        }
+        return obs, np.stack([clip.actions[start : start + length] for clip, start in places])
+
+    def _rows(self, size: BatchSize) -> int:
+        return size.rows or math.ceil(size.timesteps / self._agent.num_hist)
+
+    def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
+        rows, length, places = self._rows(size), self._agent.num_hist, []
+        starts = random.Random(derive_seed(seed, number))
+        for row in range(number * rows, (number + 1) * rows):
+            passes, turn = divmod(row, len(self.training))
+            clip = self.training[
+                _order(len(self.training), derive_seed(seed, "pass", passes))[turn]
+            ]
+            places.append((clip, starts.randint(0, len(clip.actions) - length)))
+        return as_batch(*self._cut(places, length))
+
+    def sample_batch(self, size: BatchSize, seed: int) -> Batch:
+        return self.numbered_batch(size, seed, 0)
+
+    def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
+        clips = self.held_out if self is self._run.data else self.training + self.held_out
+        places = [
+            (clip, start)
+            for clip in clips
+            for start in strided_starts(len(clip.actions), length, length)
+        ]
+        random.Random(0).shuffle(places)  # so that a batch's rows can swap their actions
+        count = math.ceil(len(places) / self._rows(size))
+        return (as_batch(*self._cut(places[first::count], length)) for first in range(count))
+
+    def batch_to_show(self, size: BatchSize, seed: int) -> Batch:
+        clips = sorted(self.held_out or self.training, key=lambda clip: -len(clip.actions))
+        shown = clips[: self._rows(size)]
+        length = min(2 * self._agent.rollout_steps, len(shown[-1].actions))
+        return as_batch(*self._cut([(clip, 0) for clip in shown], length))
+
+
+@functools.lru_cache(maxsize=2)
+def _order(count: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)

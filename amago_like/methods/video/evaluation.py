@@ -1,0 +1,50 @@
+"""Judging the world model: on held-out windows, and by the goals that its plans reach."""
+
+import itertools
+
+from amago_like.engine.evaluation import Evaluator
+from amago_like.engine.held_out import held_out_means
+from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.errors import warn
+
+__all__ = ["PlanningEvaluator"]
+
+SKILL = "Skill"
+
+
+class PlanningEvaluator(Evaluator):
+    """An `Evaluator`, with its settings. Validation goes by skill; only the final one plans.
+
+    A falling loss proves little, since most patches hardly change. Skill is the share of the error
+    of copying the last frame that the model removes. Action reliance is the share of the error
+    with other windows' actions that the true ones remove.
+    """
+
+    def score(self, metrics: dict[str, float]) -> float | None:
+        return metrics.get(SKILL)
+
+    def final_score(self, metrics: dict[str, float]) -> float | None:
+        return self.score_of_episodes(metrics) if OVERALL_RETURN in metrics else self.score(metrics)
+
+    def validate(self) -> dict[str, float]:
+        run, agent = self.experiment, self.experiment.policy
+        if not (metrics := self.held_out()):
+            return {}
+        for name, baseline in (SKILL, "Copy Loss"), ("Action Reliance", "Shuffled Action Loss"):
+            if metrics[baseline]:
+                metrics[name] = 1 - metrics["Prediction Loss"] / metrics[baseline]
+        for steps in range(agent.rollout_steps, 0, -1):  # as far as the clips allow
+            batches = run.held_out_data.held_out_windows(run.size_of_batches, steps)
+            if (first := next(batches, None)) is not None:
+                batches = itertools.chain([first], batches)
+                return held_out_means(run, batches, agent.rollout_errors) | metrics
+        return metrics
+
+    def final(self) -> dict[str, float]:
+        run, metrics = self.experiment, self.validate()
+        if not run.has_env:
+            return metrics
+        if reason := run.policy.why_no_planning():
+            warn(f"The env is not played in: {reason}.")
+            return metrics
+        return metrics | self.play_levels(run.val_makers, range(self.final_episodes))

@@ -1,0 +1,90 @@
+"""The predictor and the decoder. Shapes: T frames, P patches, C channels, A action numbers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from amago_like.nets.blocks import Block
+from amago_like.settings import Fraction, Positive, Size, configurable
+
+__all__ = ["FrameDecoder", "FramePredictor"]
+
+
+@configurable("methods.video")
+class FramePredictor(nn.Module):
+    """A Transformer in which a patch sees all patches and actions of its own and earlier frames.
+
+    Args:
+        d_head: The default is `d_model` over `n_heads`.
+        residual: Predict the change, starting from none. Otherwise copying must first be learned.
+    """
+
+    def __init__(
+        self,
+        num_hist: int,
+        patches: int,
+        channels: int,
+        action_size: int,
+        d_model: Size = 128,
+        n_layers: Size = 3,
+        n_heads: Size = 4,
+        d_head: Size | None = None,
+        d_ff: Size = 256,
+        dropout: Fraction = 0.0,
+        residual: bool = True,
+    ) -> None:
+        super().__init__()
+        self.num_hist, self.residual = num_hist, residual
+        self.from_features = nn.Linear(channels, d_model)
+        self.from_actions = nn.Linear(action_size, d_model)
+        self.places = nn.Parameter(0.5 * torch.randn(num_hist, patches, d_model))
+        self.blocks = nn.ModuleList(
+            Block(d_model, n_heads, d_ff, d_head, dropout) for _ in range(n_layers)
+        )
+        self.norm, self.head = nn.LayerNorm(d_model), nn.Linear(d_model, channels)
+        for parameter in self.head.parameters() if residual else ():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
+        """(B, T, P, C) frames and the (B, T, A) actions taken at them, to each one's next frame."""
+        _, frames, patches, _ = features.shape
+        x = self.from_features(features) + self.from_actions(actions)[:, :, None]
+        x, may_attend = (x + self.places[:frames]).flatten(1, 2), None
+        if frames > 1:
+            times = torch.arange(frames * patches, device=x.device) // patches
+            may_attend = times[:, None] >= times
+        for block in self.blocks:
+            x = block(x, may_attend)
+        output = self.head(self.norm(x)).view(features.shape)
+        return features + output if self.residual else output.float()
+
+    def rollout(self, seen: Tensor, actions: Tensor) -> Tensor:
+        """From (B, n, P, C) real frames and (B, n-1+K, A) actions, the (B, K, P, C) that follow."""
+        frames = list(seen.unbind(1))
+        for now in range(len(frames), actions.shape[1] + 1):
+            start = max(0, now - self.num_hist)
+            frames.append(self(torch.stack(frames[start:], 1), actions[:, start:now])[:, -1])
+        return torch.stack(frames[seen.shape[1] :], 1)
+
+
+@configurable("methods.video")
+class FrameDecoder(nn.Module):
+    """From features to pixels, only for looking at predictions. It has an optimizer of its own."""
+
+    def __init__(
+        self, grid: int, channels: int, side: int, width: Size = 64, learning_rate: Positive = 2e-3
+    ) -> None:
+        super().__init__()
+        self.grid, self.cell, self.learning_rate = grid, side // grid, learning_rate
+        self.from_features = nn.Linear(channels, width)
+        self.places = nn.Parameter(torch.zeros(grid**2, width))
+        self.neighbours = nn.Conv2d(width, width, 3, padding=1)
+        self.to_pixels = nn.Linear(width, 3 * self.cell**2, bias=False)
+        self.background = nn.Parameter(torch.zeros(side, side, 3))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(n, P, C) to (n, side, side, 3), about 0 to 1."""
+        x = F.gelu(self.from_features(features) + self.places).mT.unflatten(2, (self.grid, -1))
+        cells = self.to_pixels((x + F.gelu(self.neighbours(x))).permute(0, 2, 3, 1))
+        pixels = cells.unflatten(3, (self.cell, self.cell, 3)).transpose(2, 3)
+        return 0.1 * pixels.reshape(-1, *self.background.shape) + self.background

@@ -1,0 +1,124 @@
+"""Searching for the actions whose predicted features come nearest to a goal's.
+
+A plan is (steps, A) standardised actions, one for each env step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from amago_like.errors import ConfigError
+from amago_like.settings import Fraction, NonNegative, Positive, Size, configurable
+
+__all__ = ["CEM", "MPC", "GradientDescent"]
+
+# From (n, steps, A) plans to their (n,) costs.
+Cost = Callable[[Tensor], Tensor]
+
+
+class Search(Protocol):
+    def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """A cheap plan within the (A,) bounds, found from the plan `start`."""
+
+
+@configurable("methods.video")
+@dataclass
+class CEM:
+    """The cross-entropy method. Candidates are clipped before they are rolled out.
+
+    Args:
+        min_std: A floor, so that the search does not freeze.
+        smoothness: The correlation of the noise between one step and the next. Plans that hold
+            their course get farther (Pinneri et al., 2020).
+    """
+
+    samples: Size = 300
+    elites: Size = 30
+    iterations: Size = 10
+    min_std: NonNegative = 0.05
+    smoothness: Fraction = 0.0
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.elites <= self.samples:
+            raise ConfigError(f"CEM.elites must be from 2 to CEM.samples ({self.samples}).")
+
+    def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        mean, std = start, torch.ones_like(start)
+        for _ in range(self.iterations):
+            noise = torch.randn(self.samples, *start.shape, device=start.device)
+            for step in range(1, len(start)):
+                noise[:, step] *= (1 - self.smoothness**2) ** 0.5
+                noise[:, step] += self.smoothness * noise[:, step - 1]
+            noise[0] = 0
+            plans = torch.clamp(mean + std * noise, low, high)
+            elites = plans[cost(plans).topk(self.elites, largest=False).indices]
+            mean, std = elites.mean(0), elites.std(0).clamp(min=self.min_std)
+        return mean
+
+
+@configurable("methods.video")
+@dataclass
+class GradientDescent:
+    """Adam on the actions, whose steps do not depend on the scale of the features.
+
+    Args:
+        starts: Plans that descend side by side. All but the first start at random.
+        noise: Added after each step.
+    """
+
+    iterations: Size = 40
+    learning_rate: Positive = 0.2
+    starts: Size = 8
+    noise: NonNegative = 0.003
+
+    def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            others = torch.randn(self.starts - 1, *start.shape, device=start.device)
+            plans = torch.cat([start[None], others]).clamp(low, high).requires_grad_()
+            adam = torch.optim.Adam([plans], self.learning_rate)
+            for _ in range(self.iterations):
+                (plans.grad,) = torch.autograd.grad(cost(plans).sum(), plans)
+                adam.step()
+                with torch.no_grad():
+                    plans.add_(self.noise * torch.randn_like(plans)).clamp_(low, high)
+        return plans.detach()[cost(plans.detach()).argmin()]
+
+
+@configurable("methods.video")
+class MPC:
+    """Plans, takes the first steps, looks, and plans again from what was left of the plan.
+
+    Its steps are the model's, of `frame_skip` env steps each.
+
+    Args:
+        execute: Steps that are taken from each plan.
+        max_rounds: After this many plans it takes the data's mean action. With 1, and `execute`
+            equal to `horizon`, the search runs open loop.
+        frames: Which predicted frames are compared with the goal: only the "last", "all" alike,
+            or all with weights "doubling" along the way.
+    """
+
+    def __init__(
+        self,
+        search_type: Callable[[], Search] = CEM,
+        horizon: Size = 5,
+        execute: Size = 5,
+        max_rounds: Size | None = None,
+        frames: Literal["last", "all", "doubling"] = "last",
+    ) -> None:
+        if execute > horizon:
+            raise ConfigError(f"MPC.execute ({execute}) must not exceed MPC.horizon ({horizon}).")
+        self.search, self.horizon, self.execute = search_type(), horizon, execute
+        self.max_rounds, self.frames = max_rounds, frames
+
+    def cost(self, predicted: Tensor, goal: Tensor) -> Tensor:
+        """(n, K, P, C) frames and a (P, C) goal to (n,)."""
+        if self.frames == "last":
+            predicted = predicted[:, -1:]
+        errors = torch.linalg.vector_norm(predicted - goal, dim=(2, 3)).square() / goal.numel()
+        growth = 2.0 if self.frames == "doubling" else 1.0
+        weights = growth ** torch.arange(errors.shape[1], device=errors.device)
+        return (errors * weights).sum(1) / weights.sum()

@@ -1,0 +1,241 @@
+"""Where clips come from. Action t leads from frame t to frame t+1."""
+
+import functools
+import hashlib
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from amago_like.envs.levels import RESERVED_LEVELS
+from amago_like.envs.makers import EnvMaker, build_env
+from amago_like.envs.oracle import Oracle, as_trajectory, ask
+from amago_like.errors import ConfigError, FormatError, import_extra
+from amago_like.files import PARTIAL_SUFFIX, PathLike
+from amago_like.loading import TrajectoryWriter, read_trajectories
+from amago_like.loading.demonstrations import EpisodeCodec
+from amago_like.loading.formats import trajectory_files
+from amago_like.loading.minari import open_minari
+from amago_like.nets.frames import Frames
+from amago_like.settings import Fraction, Size, configurable
+from amago_like.spaces import Arrays
+from amago_like.trajectory import Trajectory
+
+__all__ = ["MinariClips", "RecordedClips", "TrajectoryClips", "VideoClips"]
+
+_VIDEO_SUFFIXES = (".avi", ".gif", ".mkv", ".mov", ".mp4", ".webm")
+
+
+@dataclass
+class Clip:
+    """Consecutive frames of one episode.
+
+    Attributes:
+        name: Where it is, for messages.
+        episode: Clips that share it are on the same side of the split.
+        fingerprint: Changes whenever the frames do.
+        actions: (L-1, A).
+        read_frames: Gives (L, height, width, 1 or 3) uint8. It is called only to fill the cache.
+    """
+
+    name: str
+    episode: str
+    fingerprint: str
+    actions: np.ndarray
+    read_frames: Callable[[], np.ndarray]
+
+
+class ClipSource(ABC):
+    """Gives the same clips each time.
+
+    Attributes:
+        in_env_units: Its actions are as an env takes them, and not in stored form.
+    """
+
+    in_env_units = False
+
+    def prepare(self, experiment: Any) -> None:  # noqa: B027
+        """Runs on every rank before anything is read."""
+
+    @abstractmethod
+    def clips(self) -> Iterator[Clip]: ...
+
+    def action_space(self) -> spaces.Space | None:
+        """That of the env, if it is known."""
+        return None
+
+
+def _fingerprint(frames: np.ndarray) -> str:
+    return hashlib.sha256(repr(frames.shape).encode() + frames.tobytes()).hexdigest()
+
+
+def _frames_in(obs: Arrays, key: str | None, name: str) -> np.ndarray:
+    pictures = [k for k, array in obs.items() if array.dtype == np.uint8 and array.ndim in (3, 4)]
+    if key is None and (len(pictures) == 1 or "image" in pictures):
+        key = "image" if "image" in pictures else pictures[0]
+    if key not in pictures:
+        raise ConfigError(
+            f"{name} has the uint8 pictures {pictures}, among the observations {list(obs)}. Set "
+            "the source's image_key to one of them."
+        )
+    frames = Frames(obs[key].shape[1:])(torch.tensor(obs[key])).numpy()
+    if frames.shape[-1] not in (1, 3):
+        raise ConfigError(f"{name}: '{key}' has {frames.shape[-1]} channels, not 1 or 3.")
+    return frames
+
+
+@configurable("methods.video")
+class TrajectoryClips(ClipSource):
+    """The trajectories in a folder of files, a buffer or a run folder.
+
+    Args:
+        image_key: The default is "image", or else the only picture.
+    """
+
+    def __init__(self, folder: PathLike, image_key: str | None = None) -> None:
+        self.folder, self.image_key = Path(folder).expanduser(), image_key
+
+    def clips(self) -> Iterator[Clip]:
+        unfinished: dict[tuple[int, str], str] = {}  # episodes, by the time and frame of their cut
+        for path in trajectory_files(self.folder):
+            for index, one in enumerate(read_trajectories(path)):
+                name = f"{path} (trajectory {index})"
+                frames = _frames_in(one.obs, self.image_key, name)
+                fingerprint = _fingerprint(frames)
+                episode = unfinished.pop((one.start_time, _fingerprint(frames[0])), fingerprint)
+                if not (one.terminated or one.truncated):
+                    unfinished[one.start_time + len(one), _fingerprint(frames[-1])] = episode
+                yield Clip(name, episode, fingerprint, one.actions.copy(), frames.copy)
+
+
+@configurable("methods.video")
+class RecordedClips(TrajectoryClips):
+    """Episodes of an env, which are recorded into the run's `buffer/clips` when it first starts.
+
+    They are the same in every run, so their features are shared through the cache.
+
+    Args:
+        oracle_type: Who plays. The default is random actions.
+        persistence: The chance that a random action is the last one again.
+    """
+
+    def __init__(
+        self,
+        make_env: EnvMaker,
+        episodes: Size = 300,
+        oracle_type: type[Oracle] | None = None,
+        persistence: Fraction = 0.5,
+        max_steps: Size = 1000,
+    ) -> None:
+        super().__init__("")
+        self.make_env, self.episodes, self.oracle_type = make_env, episodes, oracle_type
+        self.persistence, self.max_steps = persistence, max_steps
+
+    def prepare(self, experiment: Any) -> None:
+        self.folder = experiment.folder.path / "buffer" / "clips"
+        if experiment.ranks.is_main and not self.folder.exists():
+            self._record()
+        experiment.ranks.sum(0)
+        if not self.folder.exists():  # this rank has a disk of its own
+            self._record()
+
+    def _record(self) -> None:
+        partial = self.folder.with_name(self.folder.name + PARTIAL_SUFFIX)
+        if partial.exists():
+            shutil.rmtree(partial)
+        with closing(build_env(self.make_env)) as env, TrajectoryWriter(partial) as writer:
+            oracle = self.oracle_type(env.unwrapped) if self.oracle_type else None
+            for number in range(self.episodes):
+                writer.write([self._play(env, oracle, RESERVED_LEVELS + number)])
+        partial.rename(self.folder)
+
+    def _play(self, env: Any, oracle: Oracle | None, level: int) -> Trajectory:
+        steps, codec = [env.reset(seed=level)[0]], env.action_codec
+        rng, action, over = np.random.default_rng([level, 1]), None, False
+        codec.env_space.seed(int(rng.integers(2**31)))
+        if oracle is not None:
+            oracle.reset()
+        while not over and len(steps) <= self.max_steps:
+            if oracle is not None:
+                action = ask(oracle, env, steps[-1])
+            elif action is None or rng.random() >= self.persistence:
+                action = codec.from_env(codec.env_space.sample())
+            if action is None:
+                raise ConfigError(f"{type(oracle).__name__} gave up while clips were recorded.")
+            timestep, _, terminated, truncated, _ = env.step(action)
+            steps.append(timestep)
+            over = terminated[0] or truncated[0]
+        return as_trajectory(steps, str(env.env_name))
+
+
+@configurable("methods.video")
+class MinariClips(ClipSource):
+    """The episodes of a local Minari dataset, by its id or folder."""
+
+    def __init__(self, dataset_id: Any, image_key: str | None = None) -> None:
+        self._source, self.image_key = open_minari(dataset_id), image_key
+
+    def action_space(self) -> spaces.Space:
+        return self._source.action_space
+
+    def clips(self) -> Iterator[Clip]:
+        source = self._source
+        codec = EpisodeCodec(source.observation_space, source.action_space, clip_actions=True)
+        for episode in source.iterate_episodes():
+            name = f"{source.id} (episode {episode.id})"
+            try:
+                one = codec.encode(episode.observations, episode.actions, episode.rewards)
+            except ConfigError as error:
+                raise FormatError(f"{name}: {error}") from error
+            frames = _frames_in(one.obs, self.image_key, name)
+            yield Clip(name, name, _fingerprint(frames), one.actions.copy(), frames.copy)
+
+
+@configurable("methods.video")
+class VideoClips(ClipSource):
+    """Video files in a folder or below it, each an episode.
+
+    Beside `x.mp4` of L frames lies `x.npy`, with (L-1, A) actions as the env takes them.
+    """
+
+    in_env_units = True
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder).expanduser()
+
+    def clips(self) -> Iterator[Clip]:
+        for path in sorted(self.folder.rglob("*")):
+            if path.suffix.lower() in _VIDEO_SUFFIXES and not path.name.startswith("."):
+                digest = hashlib.sha256(path.read_bytes()).hexdigest()
+                frames = functools.partial(_read_video, path)
+                yield Clip(str(path), digest, digest, _read_actions(path), frames)
+
+
+def _read_actions(video: Path) -> np.ndarray:
+    path = video.with_suffix(".npy")
+    if not path.is_file():
+        raise ConfigError(f"{video} has no actions. Save them with numpy.save as {path}.")
+    try:
+        actions = np.load(path, allow_pickle=False).astype(np.float32)
+    except (AttributeError, EOFError, OSError, ValueError) as error:
+        raise FormatError(f"{path} is not an array of numbers: {error}") from error
+    if actions.ndim not in (1, 2) or not np.isfinite(actions).all():
+        raise FormatError(f"{path} must hold (steps, A) finite numbers; it is {actions.shape}.")
+    return actions[:, None] if actions.ndim == 1 else actions
+
+
+def _read_video(path: Path) -> np.ndarray:
+    av = import_extra("av", "video")
+    try:
+        # From an open file, so that no name is taken for a URL or a pattern.
+        with open(path, "rb") as file, av.open(file) as video:
+            return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+    except (av.FFmpegError, IndexError, ValueError) as error:
+        raise FormatError(f"{path} is not a video that can be read: {error}") from error
