@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS_VENV ?= .venv-extras
+EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,pusht,ray,report,tensorboard,video
 # Two test processes at a time, each with one thread.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
 
@@ -29,9 +30,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(VENV)/bin/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
 
-# Apart from the first, because gymnax and Meta-World hold Gymnasium and MuJoCo back.
+# Apart from the first, because MiniHack and Meta-World hold Gymnasium and MuJoCo back.
 $(EXTRAS_VENV)/.installed: pyproject.toml constraints.txt constraints-extras.txt
 	$(PYTHON) -m venv $(EXTRAS_VENV)
 	$(EXTRAS_VENV)/bin/pip install -q -c constraints-extras.txt \
-		-e '.[dev,dmc,envs,gymnax,metaworld,offline,ray,report]' 'minari[create]' gym
+		-e '.[$(EXTRAS)]' 'minari[create]' gym
 	touch $@

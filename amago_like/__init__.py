@@ -1,11 +1,22 @@
 """A trainer for reinforcement learning agents that need memory."""
 
-from amago_like import agent, cli_utils, cluster, envs, hindsight, loading, methods, nets, utils
+from amago_like import (
+    agent,
+    cli_utils,
+    cluster,
+    engine,
+    envs,
+    hindsight,
+    loading,
+    methods,
+    nets,
+    utils,
+)
 from amago_like.agent import Agent
 from amago_like.envs.exploration import ExplorationWrapper
 from amago_like.experiment import Experiment
 from amago_like.nets import TrajEncoder, TstepEncoder
-from amago_like.policy import Policy, load_policy
+from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.registry import (
     get_agent_cls,
     get_exploration_cls,
@@ -34,7 +45,9 @@ __all__ = [
     "agent",
     "cli_utils",
     "cluster",
+    "engine",
     "envs",
+    "export_policy",
     "get_agent_cls",
     "get_exploration_cls",
     "get_traj_encoder_cls",

@@ -39,6 +39,15 @@ def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
     return student_t(max(1, round(degrees))) * math.sqrt(total) / len(groups)
 
 
+def interval_of_mean(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """Wilson's if every value is 0 or 1, and else Student's."""
+    mean = statistics.fmean(map(statistics.fmean, groups))
+    if all(value in (0, 1) for group in groups for value in group):
+        return wilson(mean, len(groups) * min(map(len, groups)))
+    width = half_width_of_means(groups)
+    return None if width is None else (mean - width, mean + width)
+
+
 def wilson(share: float, count: int) -> tuple[float, float]:
     """For a share of successes. Unlike Student's, it has a width at 0 and 1 (Wilson, 1927)."""
     pull = _Z**2 / count

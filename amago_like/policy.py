@@ -8,58 +8,90 @@ import torch
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.run_folder import RunFolder
-from amago_like.engine.weights import load_weights, read_weights
+from amago_like.engine.weights import load_weights, read_weights, write_export
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike
+from amago_like.files import PathLike, require_writable
+from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 
-__all__ = ["Policy", "load_policy"]
+__all__ = ["Policy", "export_policy", "load_policy"]
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Policy:
-    """Acts in one env, and keeps the memory of the episode in progress.
+    """Acts in one env or a batch of them, and keeps the memory of the episodes in progress.
 
     Call `act` at every frame. A policy trained with `action_repeat` holds its actions itself.
+    `load_policy` makes one.
+
+    Attributes:
+        agent: The network.
+        observation_space, action_space: Those of one env.
     """
 
-    def __init__(self, blueprint: Blueprint, device: torch.device, sample: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, device: torch.device, sample: bool, num_envs: int | None
+    ) -> None:
+        if num_envs is not None and blueprint.action_repeat > 1:
+            raise ConfigError(
+                "A policy with action_repeat cannot act in a batch, whose episodes begin at "
+                "different frames. Load one for each env."
+            )
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's generator
             self.agent = blueprint.build().to(device).eval()
         self.observation_space = blueprint.observation_space
         self.action_space = blueprint.action_space
-        self.sample, self._device, self._repeat = sample, device, blueprint.action_repeat
+        self.sample, self.num_envs = sample, num_envs
+        self._blueprint, self._device, self._rows = blueprint, device, num_envs or 1
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
         self.reset()
 
-    def reset(self) -> None:
-        """Forget the episode. Call it whenever the env is reset."""
-        self._hidden_state = self.agent.init_hidden_state(1, self._device)
-        self._rl2 = np.zeros((1, 1 + self._actions.size), np.float32)
-        self._action: np.ndarray = np.zeros(0)
-        self._frames = 0
+    def reset(self, dones: Any = None) -> None:
+        """Forget the episodes, or those that `dones` marks in a batch.
+
+        Call it before acting on the first observation of an episode.
+        """
+        if dones is None:
+            self._hidden_state = self.agent.init_hidden_state(self._rows, self._device)
+            self._rl2 = np.zeros((self._rows, 1 + self._actions.size), np.float32)
+            self._frames = np.zeros(self._rows, np.int64)
+            return
+        ended = self._one_each("dones", dones).astype(bool)
+        self._hidden_state = self.agent.reset_hidden_state(self._hidden_state, ended)
+        self._rl2[ended] = self._frames[ended] = 0
+
+    def _one_each(self, name: str, values: Any) -> np.ndarray:
+        array = np.asarray(values, np.float64)
+        if array.ndim and array.size != self._rows:
+            raise ValueError(f"{name} has {array.size} entries, for {self._rows} envs.")
+        return np.broadcast_to(array.reshape(-1), self._rows)
 
     @torch.no_grad()
-    def act(self, observation: Any, reward: float = 0.0, action_mask: Any = None) -> Any:
-        """The action for `env.step`. `reward` is the last step's, and 0 after a reset.
+    def act(self, observation: Any, reward: Any = 0.0, action_mask: Any = None) -> Any:
+        """The action for `env.step`. In a batch, all three are as a vector env has them.
 
-        `action_mask` is for a policy that was trained with `AMAGOEnv.mask_key`.
+        Args:
+            reward: The last step's. It is ignored at an episode's first step.
+            action_mask: For a policy that was trained with `AMAGOEnv.mask_key`.
         """
         if action_mask is not None:
             leaves = observation if isinstance(observation, dict) else {"observation": observation}
             observation = leaves | {ACTION_MASK: action_mask}
-        obs = self._observations.encode(observation)
+        obs = self._observations.encode(observation, self.num_envs)
         if found := self._observations.find_invalid(obs):
             raise ValueError(f"Cannot act on {found[1]}.")
-        if not abs(float(self._rl2[0, 0]) + reward) <= _LARGEST_REWARD:  # NaN fails this too
+        rewards = self._rl2[:, 0] + self._one_each("reward", reward)
+        if not (abs(rewards) <= _LARGEST_REWARD).all():  # NaN fails this too
             raise ValueError(f"Cannot act on a reward of {reward}.")
-        self._rl2[:, 0] += reward
-        if self._frames % self._repeat == 0:
+        self._rl2[:, 0] = np.where(self._frames > 0, rewards, 0)
+        if self._frames[0] % self._blueprint.action_repeat == 0:
             self._choose(obs)
         self._frames += 1
-        return self._actions.to_env_list(self._action)[0]
+        if self.num_envs is None:
+            return self._actions.to_env_list(self._action)[0]
+        return self._actions.to_env(self._action)
 
     def _choose(self, obs: Arrays) -> None:
         def as_step(array: np.ndarray) -> torch.Tensor:
@@ -68,11 +100,11 @@ class Policy:
         chosen, self._hidden_state = self.agent.get_actions(
             obs={key: as_step(array) for key, array in obs.items()},
             rl2s=as_step(self._rl2),
-            time_idxs=as_step(np.array([[self._frames // self._repeat]])),
+            time_idxs=as_step(self._frames[:, None] // self._blueprint.action_repeat),
             hidden_state=self._hidden_state,
             sample=self.sample,
         )
-        self._action = chosen.cpu().numpy().reshape(1, -1).astype(self._actions.dtype)
+        self._action = chosen.cpu().numpy().reshape(self._rows, -1).astype(self._actions.dtype)
         self._rl2[:, 0], self._rl2[:, 1:] = 0, self._actions.to_stored(self._action)
 
 
@@ -81,27 +113,27 @@ def load_policy(
     checkpoint: int | str = "latest",
     device: str | torch.device = "cpu",
     sample: bool = False,
+    num_envs: int | None = None,
 ) -> Policy:
-    """Open a run folder. Import the modules of your own encoders or agents first.
+    """Open a run folder or an export. Import the modules of your own encoders or agents first.
 
     Args:
-        checkpoint: "latest", "best" (by validation), or a saved epoch.
+        checkpoint: Of a run: "latest", "best" (by validation), or a saved epoch.
         sample: Draw actions from the policy, instead of taking the most likely.
+        num_envs: Act in a batch of this many envs.
     """
-    folder = RunFolder(run)
-    path: Path | None
-    if checkpoint == "latest":
-        path = folder.newest_weights()
-    elif checkpoint == "best":
-        path = folder.best / "policy.pt"
-    elif isinstance(checkpoint, int):
-        path = folder.weights_of(checkpoint)
-    else:
-        raise ConfigError(
-            f"checkpoint is {checkpoint!r}, but must be 'latest', 'best' or an epoch."
-        )
-    if path is None or not (path.exists() and folder.blueprint.exists()):
-        raise ConfigError(f"{folder.path} is not a run folder with a saved policy ({checkpoint}).")
-    policy = Policy(Blueprint.read(folder.blueprint), torch.device(device), sample)
-    load_weights(policy.agent, read_weights(path)[0], path)
+    description, weights = RunFolder(run).policy_files(checkpoint)
+    rows = checked("num_envs", num_envs, Size | None)
+    policy = Policy(Blueprint.read(description), torch.device(device), sample, rows)
+    load_weights(policy.agent, read_weights(weights)[0], weights)
     return policy
+
+
+def export_policy(run: PathLike, folder: PathLike, checkpoint: int | str = "latest") -> None:
+    """Write `policy.safetensors` and `policy.json` into a new or empty folder."""
+    place = Path(folder)
+    if place.is_dir() and any(place.iterdir()):
+        raise ConfigError(f"{place} is not empty. Choose a new folder for the export.")
+    policy = load_policy(run, checkpoint)  # which proves that the description is enough
+    require_writable(place)
+    write_export(place, policy.agent, policy._blueprint)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from amago_like.cli import bench, data, report, train
+from amago_like.cli import bench, data, evaluate, export, report, train
 from amago_like.engine.reporting import plain_warnings
 from amago_like.errors import ConfigError, RunError
 from amago_like.version import __version__
@@ -23,7 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="amago-like", description="Train agents that need memory.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"train": train, "report": report, "data": data, "bench": bench}.items():
+    for module in (train, evaluate, report, export, data, bench):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

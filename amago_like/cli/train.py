@@ -33,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     shipped = ", ".join(shipped_names())
     add("--config", action="append", default=[], metavar="X", help=f"a gin file, or: {shipped}")
-    add("--env", metavar="ID", help="a Gymnasium id, or module:id; replaces a config's env")
+    add(
+        "--env",
+        metavar="ID",
+        help="a Gymnasium id, module:id or module:Class; replaces a config's env",
+    )
     add("--bind", action="append", default=[], metavar="'A.b = v'", help="a setting, applied last")
     add("--run-dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--seed", type=int, metavar="N")
@@ -144,6 +148,11 @@ def _train_seeds(flags: argparse.Namespace) -> None:
 def _train(flags: argparse.Namespace) -> None:
     with ExitStack() as cleanup:
         experiment = cleanup.enter_context(_build(flags))
+        if (flags.actors or flags.mode == "collect") and not experiment.collects:
+            raise ConfigError(
+                f"This run of {experiment.agent_type.__name__} collects nothing, so it cannot have "
+                "actors. Drop --actors or --mode collect."
+            )
         _take_role(experiment, "learn" if flags.actors else flags.mode)
         experiment.check_options()
         folder = experiment.folder
@@ -168,6 +177,8 @@ def _train(flags: argparse.Namespace) -> None:
 
 def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    if outcome["stopped_by"] == "steps_per_run":
+        return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
     chart = describe_scores(outcome["final_evaluation"])
     return (f"Averages over the final evaluation:\n{chart}\n" if chart else "") + (
         f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "

@@ -1,11 +1,10 @@
 """Builds the parts of an `Experiment` from its options."""
 
 import functools
-import inspect
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import gin
 import torch
@@ -14,35 +13,30 @@ from torch.utils.data import DataLoader
 
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
-from amago_like.engine.checkpoints import Checkpointer, describe_settings
+from amago_like.engine.checkpoints import Checkpointer
 from amago_like.engine.collection import Collector, build_pool
+from amago_like.engine.context import Context
 from amago_like.engine.evaluation import Evaluator
 from amago_like.engine.exchange import DiskExchange, Exchange
 from amago_like.engine.learner import Learner
 from amago_like.engine.optimizers import Optimizers, make_optimizers
-from amago_like.engine.options import NO_ENV, Options
 from amago_like.engine.pacing import Pacing
-from amago_like.engine.ranks import Ranks, make_accelerator
 from amago_like.engine.reporting import Console, describe_run
 from amago_like.engine.restoring import named_callbacks, restore, restore_if_asked
 from amago_like.engine.rollout import Rollouts
-from amago_like.engine.run_folder import RunFolder, new_run_name
+from amago_like.engine.saved_settings import describe_settings, settings_as_gin
 from amago_like.engine.schedule import Progress, Stopper
-from amago_like.engine.speedups import Speedups, has_only_our_modules
+from amago_like.engine.speedups import has_only_our_modules
 from amago_like.engine.tracking import Tracker
 from amago_like.engine.weights import load_weights, read_weights
 from amago_like.envs import EnvPool
-from amago_like.envs.makers import SpacesOnly
 from amago_like.envs.pool import require_same_spaces
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_text
 from amago_like.hardware import available_cores
-from amago_like.loading import Batch, DiskTrajDataset, RLDataset
+from amago_like.loading import Batch, RLDataset
 from amago_like.loading.loader import make_loader
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
-
-if TYPE_CHECKING:
-    from accelerate import Accelerator
 
 __all__: list[str] = []
 
@@ -59,7 +53,7 @@ Self = TypeVar("Self", bound="Assembly")
 
 
 @dataclass(eq=False, repr=False)
-class Assembly(Options):
+class Assembly(Context):
     """The half of `Experiment` that runs before the first epoch."""
 
     def __post_init__(self) -> None:
@@ -78,23 +72,6 @@ class Assembly(Options):
             self.sample_actions_train = self.sample_actions_val = value
         elif name == "critic_loss_weight" and value is not None and "_agent" in vars(self):
             vars(self._agent)[name] = value
-
-    @functools.cached_property
-    def accelerator(self) -> "Accelerator":
-        return make_accelerator(self.mixed_precision, self.batches_per_update)
-
-    @functools.cached_property
-    def ranks(self) -> Ranks:
-        self.accelerator.wait_for_everyone()  # building it is what joins the process group
-        return Ranks()
-
-    @functools.cached_property
-    def speedups(self) -> Speedups:
-        return Speedups()
-
-    @property
-    def DEVICE(self) -> torch.device:
-        return self.accelerator.device
 
     @property
     def policy(self) -> BaseAgent:
@@ -122,69 +99,6 @@ class Assembly(Options):
         heard = self.pacing.status
         return heard.updates if heard and self.is_actor else self.progress.updates
 
-    @property
-    def is_sole_reader(self) -> bool:
-        """No other process is waiting for this one's trajectories."""
-        return self.learns and self.ranks.count == 1
-
-    @property
-    def owns_folder(self) -> bool:
-        """Other ranks and actors may share the run folder, and must not write over its files."""
-        return self.ranks.is_main and not self.is_actor
-
-    @property
-    def run_seed(self) -> int:
-        if self.seed is None:
-            self.seed = self.ranks.from_main(int(torch.randint(2**31, ())))
-        return self.seed
-
-    def stream(self, *labels: int | str) -> int:
-        """The seed of this rank's random stream for some purpose."""
-        return derive_seed(self.run_seed, self.ranks.rank, *labels)
-
-    @property
-    def folder(self) -> RunFolder:
-        if self.run_name is None:
-            self.run_name = self.ranks.from_main(new_run_name(self.make_train_env))
-        return RunFolder(Path(self.ckpt_base_dir, self.run_name))
-
-    @property
-    def data(self) -> RLDataset:
-        """`dataset`, which by default is a replay buffer in the run folder."""
-        needed = getattr(self.agent_type, "dataset_type", None)
-        if self.dataset is None and inspect.isabstract(needed):
-            raise ConfigError(f"{self.agent_type.__name__} needs data. Set Experiment.dataset.")
-        if self.dataset is None:
-            self.dataset = self.folder.default_dataset(needed or DiskTrajDataset)
-        elif needed is not None and not isinstance(self.dataset, needed):
-            raise ConfigError(
-                f"{self.agent_type.__name__} learns from a {needed.__name__}, not from a "
-                f"{type(self.dataset).__name__}. Leave Experiment.dataset unset."
-            )
-        return self.dataset
-
-    @property
-    def held_out_data(self) -> RLDataset | None:
-        own = self.data if self.data.holds_out else None
-        return own if self.val_dataset is None else self.val_dataset
-
-    @property
-    def _datasets(self) -> list[RLDataset]:
-        return [self.data] + ([] if self.val_dataset is None else [self.val_dataset])
-
-    @property
-    def train_makers(self) -> Any:
-        """Without an env, one that only has the spaces of the data stands in."""
-        if self.make_train_env is not None:
-            return self.make_train_env
-        if (spaces := self.data.env_spaces()) is None:
-            raise ConfigError(NO_ENV)
-        return functools.partial(SpacesOnly, *spaces)
-
-    @property
-    def val_makers(self) -> Any:
-        return self.train_makers if self.make_val_env is None else self.make_val_env
-
     def start(self) -> None:
         """Build everything. A failure leaves no process behind."""
         self.check_options()
@@ -208,7 +122,7 @@ class Assembly(Options):
             for callback in self.callbacks:
                 callback.prepare(self)
             restore_if_asked(self)
-            for dataset in self._datasets:
+            for dataset in self.datasets:
                 dataset.expect_agent(self.policy)
             self.init_logger()
             on_failure.pop_all()
@@ -217,7 +131,7 @@ class Assembly(Options):
             self.summary(env_summary=env_summary)
 
     def init_dsets(self) -> RLDataset:
-        for dataset in self._datasets:
+        for dataset in self.datasets:
             dataset.configure_from_experiment(self)
         self.exchange = self.other_exchange or DiskExchange(self.folder.latest, self.data)
         return self.data
@@ -232,7 +146,7 @@ class Assembly(Options):
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
         envs.reset()
-        for dataset in self._datasets:
+        for dataset in self.datasets:
             dataset.expect_spaces(envs.rl2_space)
         if self.validates:
             require_same_spaces(envs.shape, self.val_envs.shape)
@@ -264,16 +178,13 @@ class Assembly(Options):
         )
         return self.train_dloader
 
-    def init_model(self) -> None:
-        shape = self.train_envs.shape
+    def make_blueprint(self) -> Blueprint:
+        spaces = self.train_envs.shape.observation_space, self.train_envs.shape.action_space
         types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
-        self.blueprint = Blueprint(
-            shape.observation_space,
-            shape.action_space,
-            *types,
-            self.max_seq_len,
-            self.action_repeat,
-        )
+        return Blueprint(*spaces, *types, self.max_seq_len, self.action_repeat)
+
+    def init_model(self) -> None:
+        self.blueprint = self.make_blueprint()
         seed_torch(derive_seed(self.run_seed, "weights"))  # the same on every rank
         self._agent = agent = self.blueprint.build().to(self.DEVICE)
         given = self.critic_loss_weight
@@ -347,6 +258,7 @@ class Assembly(Options):
     def init_logger(self) -> None:
         if self.owns_folder:
             write_text(self.folder.config, gin.operative_config_str())
+            write_text(self.folder.settings, settings_as_gin(self))
         if self.log_to_tensorboard and self.owns_folder:
             self.tracker.start_tensorboard(self.folder.path / "tensorboard", self.progress.updates)
         if self.log_to_wandb:
@@ -408,8 +320,9 @@ class Assembly(Options):
     def close(self) -> None:
         """Save finished trajectories, stop the env workers, and end the wandb run."""
         with ExitStack() as stack:
-            for part in (self.tracker, *self.callbacks):
-                stack.callback(part.close)
+            stack.callback(self.tracker.close)
+            for callback in self.callbacks:
+                stack.callback(callback.close)
             self._close_envs()
 
     def __enter__(self: Self) -> Self:

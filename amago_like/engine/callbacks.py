@@ -101,7 +101,8 @@ class EpisodeVideos(Callback):
 
         if self._uses_render(envs):
             return rendered
-        key, read = next(iter(pictures_in(envs.single_observation_space).items()))
+        pictures = pictures_in(envs.single_observation_space)
+        read = pictures[key := "image" if "image" in pictures else next(iter(pictures))]
         return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
 
     def film(self, run: Any, training: bool) -> Video:

@@ -1,18 +1,16 @@
 """Saving and restoring everything that has state."""
 
-import json
 import math
 import secrets
 import shutil
 from collections import OrderedDict
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from amago_like.agent import BaseAgent
-from amago_like.agent.blueprint import Blueprint, to_json_value
+from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.ranks import Ranks
 from amago_like.engine.run_folder import RunFolder
 from amago_like.engine.weights import misfit, write_weights
@@ -26,17 +24,12 @@ from amago_like.files import (
     write_json,
     write_tensors,
 )
-from amago_like.settings import gin_state
 
 __all__: list[str] = []
 
 FORMAT_VERSION = 1
 # One file, so that a checkpoint is whole or absent, and replacing it is one rename.
 STATE_FILE = "state.pt"
-_NOT_COMPARED = (
-    *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
-    *("resume", "init_from", "max_minutes", "steps_per_run"),
-)
 
 
 @runtime_checkable
@@ -45,30 +38,6 @@ class Stateful(Protocol):
 
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
-
-
-def describe_settings(options: Any, blueprint: Blueprint) -> dict[str, str]:
-    """Each setting that a resumed run is compared on, as text."""
-
-    def text(value: Any) -> str:
-        plain = to_json_value(value)
-        if isinstance(plain, dict) and "name" in plain:
-            return f"@{plain['name']}"
-        return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
-
-    settings: dict[str, str] = {}
-    for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
-        for (scope, owner), values in bindings.items():
-            prefix = "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
-            if prefix != "Experiment":
-                settings |= {f"{prefix}.{name}": text(value) for name, value in values.items()}
-    for option in fields(options):
-        if option.name not in _NOT_COMPARED:
-            settings[f"Experiment.{option.name}"] = text(getattr(options, option.name))
-    codec_space = blueprint.to_json()
-    return settings | {
-        name: json.dumps(codec_space[name]) for name in codec_space if "space" in name
-    }
 
 
 class Checkpointer:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -22,14 +23,26 @@ class Video:
     suffix = ".gif"
 
     def save(self, path: Path) -> None:
-        """As a GIF, which opens anywhere. Small pictures are enlarged without smoothing."""
-        image = import_extra("PIL.Image", "report")
+        """As a GIF, which opens anywhere, or an .mp4. Small pictures are enlarged, unsmoothed."""
         zoom = max(1, _SMALLEST_HEIGHT // self.frames.shape[1])
         coloured = np.broadcast_to(self.frames, (*self.frames.shape[:3], 3))
-        first, *rest = (image.fromarray(one.repeat(zoom, 0).repeat(zoom, 1)) for one in coloured)
-        timing = {"duration": 1000 / self.frames_per_second, "loop": 0}
+        frames = [one.repeat(zoom, 0).repeat(zoom, 1) for one in coloured]
         with atomic_write(path) as file:
-            first.save(file, "GIF", save_all=True, append_images=rest, **timing)
+            (self._write_mp4 if path.suffix.lower() == ".mp4" else self._write_gif)(frames, file)
+
+    def _write_gif(self, frames: list[np.ndarray], file: IO[bytes]) -> None:
+        first, *rest = map(import_extra("PIL.Image", "report").fromarray, frames)
+        timing = {"duration": 1000 / self.frames_per_second, "loop": 0}
+        first.save(file, "GIF", save_all=True, append_images=rest, **timing)
+
+    def _write_mp4(self, frames: list[np.ndarray], file: IO[bytes]) -> None:
+        av = import_extra("av", "report")
+        with av.open(file, "w", format="mp4") as video:
+            stream = video.add_stream("h264", round(self.frames_per_second))
+            stream.height, stream.width = (side + side % 2 for side in frames[0].shape[:2])
+            for frame in frames:
+                video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            video.mux(stream.encode())
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import Any
 
 from amago_like.engine.reporting import SUMMARY_VERSION
 from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.weights import EXPORTED_WEIGHTS
 from amago_like.errors import warn
 from amago_like.files import check_version, read_json
 
@@ -32,7 +33,8 @@ def restore_if_asked(run: Any) -> None:
         run.tracker.set_aside_lost_rows()
     if run.init_from is not None and newest is None:
         source = Path(run.init_from)
-        path = source if source.is_file() else RunFolder(source).newest_weights()
+        exported = source / EXPORTED_WEIGHTS
+        path = next(filter(Path.is_file, (source, exported)), RunFolder(source).newest_weights())
         run.load_checkpoint_from_path(path or source, is_accelerate_state=False)
 
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from amago_like.engine.weights import EXPORTED_DESCRIPTION, EXPORTED_WEIGHTS
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable
 from amago_like.loading import DiskTrajDataset, RLDataset
@@ -26,6 +27,7 @@ class RunFolder:
         self.path = Path(path)
         self.ckpts = self.path / "ckpts"
         self.config = self.ckpts / "config.txt"
+        self.settings = self.ckpts / "settings.gin"
         self.blueprint = self.ckpts / "policy.json"
         self.latest = self.ckpts / "latest" / "policy.pt"
         self.best = self.ckpts / "best"
@@ -71,6 +73,27 @@ class RunFolder:
     def newest_weights(self) -> Path | None:
         saved = [self.weights_of(epoch) for epoch in self.states_by_epoch()]
         return next((path for path in [self.latest, *reversed(saved)] if path.exists()), None)
+
+    def policy_files(self, checkpoint: int | str) -> tuple[Path, Path]:
+        """The description and the weights, here or in a folder that `export` wrote."""
+        if checkpoint not in ("latest", "best") and not isinstance(checkpoint, int):
+            raise ConfigError(
+                f"checkpoint is {checkpoint!r}, but must be 'latest', 'best' or an epoch."
+            )
+        description, weights = self.blueprint, self.newest_weights()
+        if checkpoint == "latest" and (self.path / EXPORTED_DESCRIPTION).exists():
+            description, weights = self.path / EXPORTED_DESCRIPTION, self.path / EXPORTED_WEIGHTS
+        elif checkpoint == "best":
+            weights = self.best / "policy.pt"
+        elif isinstance(checkpoint, int):
+            weights = self.weights_of(checkpoint)
+        if weights is None or not (weights.exists() and description.exists()):
+            seeds = sorted(path.name for path in self.path.glob("seed-*"))
+            raise ConfigError(
+                f"{self.path} is not a run folder with a saved policy ({checkpoint})."
+                + (f" Name one of the runs in it: {', '.join(seeds)}." if seeds else "")
+            )
+        return description, weights
 
     def claim_start_number(self) -> int:
         """A number that no other process of this run has had, past or present.

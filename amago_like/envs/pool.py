@@ -329,7 +329,7 @@ def require_same_spaces(first: EnvShape, other: EnvShape) -> None:
 
     if outlines(first) != outlines(other):
         raise ConfigError(
-            "All envs of a run need the same spaces. One observes "
+            "All envs of one agent need the same spaces. One observes "
             f"{first.observation_space} and acts in {first.action_space}; another observes "
             f"{other.observation_space} and acts in {other.action_space}."
         )

@@ -61,7 +61,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return bool(self.summary) and self.stopped_by not in ("SIGINT", "SIGTERM")
+        return bool(self.summary) and self.stopped_by not in ("SIGINT", "SIGTERM", "steps_per_run")
 
     @property
     def seed(self) -> str | None:
@@ -136,6 +136,7 @@ def read_run(path: Path, name: str) -> Run:
     run, folder = Run(path, name), RunFolder(path)
     readers = {
         folder.config: _read_settings,
+        folder.settings: _read_settings,
         folder.metrics: _read_metrics,
         folder.summary: _read_summary,
     }

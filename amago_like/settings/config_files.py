@@ -41,6 +41,12 @@ def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
     _check_bound_values()
 
 
+def load_saved_settings(path: Path) -> None:
+    """A run's own. What only the script that trained it had defined is passed over."""
+    load_config()
+    _parse(_open_text(str(path)), str(path), skip_unknown=True)
+
+
 def bind(key: str, value: object) -> None:
     try:
         gin.bind_parameter(key, value)
@@ -82,9 +88,9 @@ def _open_text(path: str) -> io.StringIO:
     return file
 
 
-def _parse(source: io.StringIO | str, where: str) -> None:
+def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) -> None:
     try:
-        gin.parse_config(source)
+        gin.parse_config(source, skip_unknown)
     except SyntaxError as error:
         place = f"{error.filename}, line {error.lineno}" if error.filename else where
         raise ConfigError(

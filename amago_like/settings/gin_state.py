@@ -87,6 +87,11 @@ def current_bindings() -> Bindings:
     return {key: dict(values) for key, values in gin_config._CONFIG.items()}
 
 
+def used_values() -> Bindings:
+    """Those that gin has passed to a call so far, defaults included."""
+    return gin_config._OPERATIVE_CONFIG
+
+
 def imported_modules() -> set[str]:
     """Those in the configs' import lines."""
     return {statement.module for statement in gin_config._IMPORTS}

@@ -73,12 +73,8 @@ class MiniHack(gym.Env):
             actions=(*nethack.CompassDirection, *commands),
             **options or {},
         )
-        self.spec, self.max_steps, self.action_space = (
-            self._game.spec,
-            max_steps,
-            self._game.action_space,
-        )
-        shape = self._game.observation_space["glyphs"].shape
+        self.spec, self.action_space = self._game.spec, self._game.action_space
+        self.max_steps, shape = max_steps, nethack.DUNGEON_SHAPE
         self.observation_space = spaces.Dict(terrain_space(shape) | {"aiming": spaces.Discrete(2)})
         self._kinds = np.full(nethack.MAX_GLYPH + 1, Terrain.FLOOR, np.uint8)
         for kind, symbols in _SYMBOLS.items():

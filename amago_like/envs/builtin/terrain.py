@@ -15,7 +15,7 @@ __all__ = ["ExploringOracle"]
 
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # actions 0 to 3, as (row, column)
 KICK, SEARCH = 9, 10  # MiniHack's numbers
-_MOST_VISITS = 255
+_MOST_VISITS = 100  # a grid that goes up to 255 is taken for a picture
 
 
 class Terrain(IntEnum):

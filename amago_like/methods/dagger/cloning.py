@@ -20,5 +20,5 @@ class CloningAgent(Agent):
     collector_type = LessonCollector
 
     def __init__(self, *args: Any, **parts: Any) -> None:
-        only_cloning = {"online_coeff": 0.0, "offline_coeff": 1.0, "entropy_coeff": 0.0}
-        super().__init__(*args, **parts, **only_cloning, fake_filter=True)
+        parts |= {"online_coeff": 0, "offline_coeff": 1, "entropy_coeff": 0, "fake_filter": True}
+        super().__init__(*args, **parts)

@@ -180,8 +180,8 @@ class MapEncoder(nn.Module):
 
     def goal_loss(self, tokens: Tensor, obs: Observations) -> Tensor:
         """Over the rows that show a goal. With none it is 0, and still has a gradient."""
-        assert self.goal_head is not None
-        in_view, index = (obs[MAP] == self.goal_id).flatten(1).max(1)
+        assert self.goal_head is not None and self.goal_id is not None
+        in_view, index = obs[MAP].eq(self.goal_id).flatten(1).max(1)
         width = self.planes.shape[1]
         offsets = torch.stack([index // width, index % width], 1) - obs[POSITION]
         errors = (self.goal_head(tokens.mean(1)).float() - _squash(offsets.float()) / 2).square()

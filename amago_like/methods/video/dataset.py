@@ -114,8 +114,8 @@ class ClipDataset(ClipData):
         )
         self._cache_folder = cache.folder
         if ranks.count > 1:  # share the work first; on one disk nothing is then left to do
-            for clip in itertools.islice(self._clips(), ranks.rank, None, ranks.count):
-                cache.fill(clip, self._run.DEVICE)
+            for mine in itertools.islice(self._clips(), ranks.rank, None, ranks.count):
+                cache.fill(mine, self._run.DEVICE)
             ranks.sum(0)
         self._split(self._fill(cache))
         self._names = [FEATURES] + [PICTURES] * (agent.decoder is not None)
