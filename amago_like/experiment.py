@@ -349,7 +349,7 @@ class Experiment(Assembly):
 
     def _checkpoint(self) -> None:
         self.save_checkpoint()
-        for callback in self.callbacks:
+        for callback in sorted(self.callbacks, key=lambda one: one.reads_checkpoints):
             callback.after_checkpoint(self, self.folder.state_of(self.epoch))
 
     def save_checkpoint(self) -> None:

@@ -27,6 +27,20 @@ def fresh_process_state():
     gin.clear_config()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_caches(tmp_path_factory):
+    """Features are cached in a folder of the tests', and no usage is reported."""
+    home = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    variables = {
+        "HF_HOME": os.environ.get("HF_HOME", os.path.join(home, "huggingface")),
+        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
+        "WANDB_DATA_DIR": str(tmp_path_factory.mktemp("wandb")),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    os.environ.update(variables)
+    CHILD_ENVIRONMENT.update(variables)
+
+
 @pytest.fixture
 def experiment(tmp_path):
     """Makes started, tiny experiments, each in a new folder unless `run_name` is given."""
@@ -57,6 +71,7 @@ def launch(tmp_path):
         if child.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(child.process.pid, signal.SIGKILL)
+            child.process.kill()  # it may not have had a group of its own yet
             child.process.wait()
 
 
@@ -66,6 +81,6 @@ def train(launch):
 
     def start(run_dir, *flags, variables=None, **settings):
         arguments = train_arguments(run_dir, *flags, **settings)
-        return launch(ROOT / "examples" / "train.py", *arguments, **variables or {})
+        return launch(ROOT / "examples" / "train.py", *arguments, fork=True, **variables or {})
 
     return start

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs import AMAGO_ENV_LOG_PREFIX, Oracle
 
 
 @gin.configurable
@@ -163,3 +163,68 @@ def tagged_counter(tag=0, env_type=Noise):
 
 
 gym.register("Unsupported-v0", lambda: Noise(spaces.Sequence(spaces.Discrete(2))))
+
+
+@gin.configurable
+class Corridor(gym.Env):
+    """Walk right, to the end. The seed sets its length, from 2 to 6. Observes what is left."""
+
+    observation_space, action_space = spaces.Box(0, 20, (1,), np.float32), spaces.Discrete(2)
+
+    def __init__(self, limit=12):
+        self.limit = limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left, self.t = int(self.np_random.integers(2, 7)), 0
+        return [self.left], {}
+
+    def step(self, action):
+        self.left, self.t = self.left - int(action), self.t + 1
+        won = self.left == 0
+        return [self.left], float(won), won, not won and self.t == self.limit, {}
+
+
+@gin.configurable
+class GoRight(Oracle):
+    def act(self, observation):
+        return 1
+
+
+@gin.configurable
+class RecallOracle(Oracle):
+    def act(self, observation):
+        return self.env.cue
+
+
+@gin.configurable
+class Slider(gym.Env):
+    """A bar of light that the action moves. Its goal is three or more steps away."""
+
+    action_space = spaces.Box(-2, 2, (1,), np.float32)
+    observation_space = spaces.Dict(
+        dict.fromkeys(["image", "goal"], spaces.Box(0, 255, (16, 16, 3), np.uint8))
+    )
+
+    def __init__(self, lengths=(12,), goals=True, steerable=True):
+        self.lengths, self.goals, self.steerable = lengths, goals, steerable
+
+    @staticmethod
+    def picture(x):
+        row = 255 * np.exp(-0.5 * ((np.arange(16) - x) / 2.5) ** 2)
+        return np.broadcast_to(row[:, None], (16, 16, 3)).round().astype(np.uint8)
+
+    def observe(self):
+        return {"image": self.picture(self.x), "goal": self.picture(self.goal)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.left = self.np_random.uniform(1, 15), self.np_random.choice(self.lengths)
+        self.goal = self.x + (6 if self.x < 8 else -6)
+        return self.observe(), {}
+
+    def step(self, action):
+        move = action[0] if self.steerable else self.np_random.uniform(-2, 2)
+        self.x, self.left = np.clip(self.x + move, 0, 15), self.left - 1
+        won = bool(self.goals and abs(self.x - self.goal) < 1)
+        return self.observe(), float(won), won, not won and self.left == 0, {}

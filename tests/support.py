@@ -21,6 +21,7 @@ from amago_like.nets.traj_encoders import TformerTrajEncoder
 from amago_like.nets.tstep_encoders import FFTstepEncoder
 from amago_like.spaces import action_codec
 from amago_like.trajectory import build_rl2s
+from tests.forked import ForkedScript
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.gin"
@@ -105,6 +106,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def two_ranks():
+    port = free_port()
+    return [rank_environment(rank, 2, port) for rank in range(2)]
+
+
 def rank_environment(rank, count, port):
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     return {**names, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
@@ -113,13 +119,17 @@ def rank_environment(rank, count, port):
 class Child:
     """A real Python process in a process group of its own, with its output kept in a file."""
 
-    def __init__(self, log, *arguments, cwd=None, **variables):
-        self.log = log
+    def __init__(self, log, *arguments, cwd=None, fork=False, **variables):
+        self.log, arguments, cwd = log, list(map(str, arguments)), cwd or log.parent
+        env = CHILD_ENVIRONMENT | {name: str(value) for name, value in variables.items()}
         with open(log, "w") as output:
+            if fork:
+                self.process = ForkedScript(arguments, env, cwd, log)
+                return
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                env=CHILD_ENVIRONMENT | {name: str(value) for name, value in variables.items()},
-                cwd=cwd or log.parent,
+                [sys.executable, *arguments],
+                env=env,
+                cwd=cwd,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

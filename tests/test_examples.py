@@ -29,7 +29,7 @@ def trained_runs(folder):
 )
 def test_an_example_trains(launch, tmp_path, script):
     launch(
-        script, *(FLAGS.split() if "add_common_cli" in script.read_text() else BINDINGS)
+        script, *(FLAGS.split() if "add_common_cli" in script.read_text() else BINDINGS), fork=True
     ).finish()
     assert len(trained_runs(tmp_path)) == 1
 

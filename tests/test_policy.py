@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from amago_like import get_agent_cls, get_traj_encoder_cls, load_policy
 from amago_like.errors import ConfigError, FormatError
@@ -87,3 +88,29 @@ def test_a_run_folder_cannot_make_the_loader_run_code(experiment, tmp_path):
     torch.save({"weight": tmp_path}, run.folder.latest)
     with pytest.raises(FormatError, match="pickled"):
         load_policy(run.folder.path)
+
+
+@pytest.mark.parametrize("encoder", ["transformer", "rnn"])
+def test_a_batch_acts_as_each_env_would_alone(experiment, encoder):
+    def make():
+        return Noise(action_space=spaces.Box(-1, 1, (2,)))
+
+    run = experiment(make_train_env=make, traj_encoder_type=get_traj_encoder_cls(encoder), epochs=1)
+    run.learn()
+    together = load_policy(run.folder.path, num_envs=3)
+    apart = [load_policy(run.folder.path) for _ in range(3)]
+    envs = SyncVectorEnv([make] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
+    (observations, _), rewards = envs.reset(seed=0), np.zeros(3)
+    for _ in range(25):
+        actions = together.act(observations, rewards)
+        alone = [
+            one.act(*inputs) for one, *inputs in zip(apart, observations, rewards, strict=True)
+        ]
+        np.testing.assert_allclose(actions, alone, atol=1e-5)
+        observations, rewards, ended, _, _ = envs.step(actions)
+        together.reset(ended)
+        for row in np.flatnonzero(ended):
+            apart[row].reset()
+            rewards[row] = 99  # of the episode before
+    with pytest.raises(ValueError, match="reward has 2 entries, for 3 envs"):
+        together.act(observations, [0, 0])

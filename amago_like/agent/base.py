@@ -26,12 +26,14 @@ class BaseAgent(nn.Module, ABC):
         dataset_type: For an agent that can learn from one kind of dataset only. It is built with
             no arguments if the run is given none.
         collector_type, evaluator_type: Likewise, for an agent that needs its own.
+        has_held_out_loss: `forward` takes the batches of `Experiment.val_dataset`.
         acts_in_fixed_shapes: `get_actions` never branches on its inputs, so it can be captured.
     """
 
     dataset_type: ClassVar[type[RLDataset] | None] = None
     collector_type: ClassVar[type | None] = None
     evaluator_type: ClassVar[type | None] = None
+    has_held_out_loss: ClassVar[bool] = True
     acts_in_fixed_shapes: ClassVar[bool] = True
 
     def __init__(

@@ -138,6 +138,11 @@ class Options:
         offline = not self.train_timesteps_per_epoch and self.start_collecting_at_epoch < math.inf
         if self.train_ratio is not None and offline:
             raise ConfigError("This run collects nothing, so set Experiment.train_ratio = None.")
+        if self.val_dataset is not None and not getattr(self.agent_type, "has_held_out_loss", True):
+            raise ConfigError(
+                f"{self.agent_type.__name__} has no loss on held-out data. Leave "
+                "Experiment.val_dataset unset."
+            )
         contexts = multiprocessing.get_all_start_methods()
         if self.async_env_mp_context not in (None, *contexts):
             raise ConfigError(f"Experiment.async_env_mp_context must be None or in {contexts}.")

@@ -172,9 +172,10 @@ class Callback:
 
     Attributes:
         at_end: Also do it when the run has finished, unless it was interrupted.
+        reads_checkpoints: Its `after_checkpoint` comes after the others', which may add files.
     """
 
-    at_end = False
+    at_end = reads_checkpoints = False
 
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")
@@ -264,6 +265,14 @@ class Stopper:
     def paused(self) -> bool:
         """The run is meant to be resumed."""
         return self.interrupted or self.reason == "steps_per_run"
+
+    @property
+    def finished(self) -> bool:
+        """The run has come to its end, though `should_stop` may not have been asked yet."""
+        used = self._shares_used()
+        if self.reason is None:
+            return max(used["epochs"], used["budget"]) >= 1
+        return not self.paused
 
     def should_stop(self, mid_epoch: bool = False) -> bool:
         """All ranks must ask at the same point. Frames that were collected are trained on."""

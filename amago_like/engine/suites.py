@@ -52,6 +52,7 @@ class EvaluationSuite(Callback):
         if first_level + max(episodes, self.final_episodes) > RESERVED_LEVELS:
             raise ConfigError(f"The levels of a suite must lie below {RESERVED_LEVELS:,}.")
         self._last: tuple[Any, dict[str, float]] = (None, {})
+        self._logged: dict[str, float] = {}
 
     def _makers(self, run: Any) -> Sequence[EnvMaker]:
         return listed(run.val_makers if self.envs is None else self.envs, self._setting)
@@ -74,12 +75,13 @@ class EvaluationSuite(Callback):
         self._last = (None, {})
 
     def __call__(self, experiment: Any) -> None:
-        if not experiment.is_actor:
-            experiment.log(self.evaluate(experiment), key=f"suite/{self.name}")
+        if not experiment.is_actor and (metrics := self.evaluate(experiment)) is not self._logged:
+            experiment.log(metrics, key=f"suite/{self.name}")
+            self._logged = metrics
 
     def evaluate(self, run: Any) -> dict[str, float]:
         """Nothing, if it was cut short. The same weights are not evaluated twice in a row."""
-        finished = run.stopper.reason is not None and not run.stopper.paused
+        finished = run.ranks.from_main(run.stopper.finished)
         episodes = self.final_episodes if finished else self.episodes
         if self._last[0] != (key := (run.progress.position, episodes)):
             patience = run.stopper.taking_time() if finished else nullcontext()

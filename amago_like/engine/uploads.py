@@ -20,7 +20,7 @@ class _Upload(Callback):
     If checkpoints come faster than they can be sent, only the newest waits its turn.
     """
 
-    destination = ""
+    destination, reads_checkpoints = "", True
 
     def __init__(self, patience_seconds: float) -> None:
         super().__init__(every=0)

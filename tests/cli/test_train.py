@@ -154,7 +154,13 @@ def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tm
 
 
 NEED_EXTRAS = ("minigrid_memory", "minigrid_memory_s11", "offline_minari")
-NEED_EXTRAS += tuple(name for name in shipped_names() if "dmc" in name)
+NEED_EXTRAS += tuple(name for name in shipped_names() if "dmc" in name or "video" in name)
+NEED_EXTRAS += ("dagger_minihack",)
+# What the configs that are bases for others leave to the user.
+MISSING = {
+    "dagger": ["Experiment.make_train_env = @FogMaze", "DAgger.oracle_type = @ExploringOracle"],
+    "video": ["ClipDataset.source = @RecordedClips()", "RecordedClips.make_env = @PointGoal"],
+}
 
 
 @pytest.mark.parametrize(
@@ -166,13 +172,19 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     if name == "dreamer_dmc_pixels_gpu":
         pytest.skip("needs OpenGL, so test_dmc.py runs it in a process of its own")
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
+    steps = {"tmaze_1000": 1001, "dagger": 8, "video": 0}
     brief += [
-        f"train_timesteps_per_epoch = {1001 if name == 'tmaze_1000' else 500}",
+        f"train_timesteps_per_epoch = {steps.get(name, steps.get(name.partition('_')[0], 500))}",
         *("val_interval = None", "val_timesteps_per_epoch = 0", "target_score = None"),
         *("train_ratio = None", "pretrain_updates = 0"),
     ]
     flags = ["--config", name, "--run-dir", "run", *(f"--bind=Experiment.{line}" for line in brief)]
-    flags += ["--bind=pendulum_dataset.episodes = 5"]
+    small = ["pendulum_dataset.episodes = 5", "RecordedClips.episodes = 2"]
+    small += ["RecordedClips.max_steps = 15", "DAgger.demonstrations = 1"]
+    small += ["EvaluationSuite.episodes = 1", "EvaluationSuite.final_episodes = 1"]
+    small += ["MiniHack.max_steps = 30", *MISSING.get(name, [])]
+    small += ["PointGoal.pixels = True"] * (name == "video")
+    flags += [f"--bind={line}" for line in small]
     flags += ["--env", "CartPole-v1"] * (name in ("amago", "dreamer", "gpu", "popgym", "ppo"))
     assert main(["train", *flags]) == 0
     assert summary("run")["gradient_steps"] == 2

@@ -9,24 +9,21 @@ from tests.support import (
     free_port,
     is_gone,
     metric_rows,
-    rank_environment,
     same_weights,
     stored,
     summary,
     train_arguments,
+    two_ranks,
     wait_until,
 )
 
 RATE = "train-update/Learning Rate"
 
 
-def two_ranks():
-    port = free_port()
-    return [rank_environment(rank, 2, port) for rank in range(2)]
-
-
 def test_two_ranks_make_the_update_of_one_process_on_the_joined_batch(launch, tmp_path):
-    for child in [launch(rank_script.__file__, tmp_path, **names) for names in two_ranks()]:
+    for child in [
+        launch(rank_script.__file__, tmp_path, fork=True, **names) for names in two_ranks()
+    ]:
         child.finish()
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     joined = [mine + theirs for mine, theirs in zip(*rank_script.ROWS, strict=True)]

@@ -15,7 +15,7 @@ from amago_like.loading import Batch
 from amago_like.methods.dagger.collector import LessonCollector
 from amago_like.methods.dagger.diffusion import MaskedDiffusion
 from amago_like.methods.dagger.grids import MapEncoder
-from amago_like.methods.dagger.lessons import PlanBatch, PlanReplay
+from amago_like.methods.dagger.lessons import UNKNOWN, PlanBatch, PlanReplay
 from amago_like.nets.blocks import Block
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
@@ -155,9 +155,17 @@ class DiffusionPlanner(BaseAgent):
 
     # Learning
 
+    def _plans_in(self, batch: Batch) -> Tensor:
+        """From the first step of each window of another dataset, such as a held-out one."""
+        taken, device = batch.actions.argmax(-1), batch.actions.device
+        lengths = torch.as_tensor(batch.lengths, device=device)[:, None]
+        rest = torch.where(batch.dones[..., 0].gather(1, lengths - 1), self.end, UNKNOWN)
+        taken = F.pad(taken, (0, self.plan_length))[:, : self.plan_length]
+        return torch.where(torch.arange(self.plan_length, device=device) < lengths, taken, rest)
+
     def forward(self, batch: Batch, log_step: bool) -> Tensor:
-        assert isinstance(batch, PlanBatch)
-        obs, plans = {key: values[:, 0] for key, values in batch.obs.items()}, batch.plans
+        obs = {key: values[:, 0] for key, values in batch.obs.items()}
+        plans = batch.plans if isinstance(batch, PlanBatch) else self._plans_in(batch)
         context, overview = self._observe(obs, batch.rl2s[:, 0])
         tokens, times = self.diffusion.corrupt(plans, self.mask)
         logits, scored = self.denoise(context, tokens, times), (tokens == self.mask) & (plans >= 0)

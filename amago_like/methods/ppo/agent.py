@@ -46,6 +46,7 @@ class PPOAgent(BaseAgent):
     """
 
     dataset_type = FragmentDataset
+    has_held_out_loss = False  # its loss is relative to the policy that collected
 
     def __init__(
         self,

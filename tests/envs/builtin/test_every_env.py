@@ -9,10 +9,12 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from amago_like.envs import SequenceWrapper
+from amago_like.envs.builtin.fog_maze import FogMaze
 from amago_like.envs.builtin.mazerunner import MazeRunnerGymEnv
 from amago_like.envs.builtin.recall import SymbolRecall
 from amago_like.envs.builtin.tmaze import TMazeAltActive, TMazeAltPassive
 from amago_like.envs.builtin.toy_gym import MetaFrozenLake, RoomKeyDoor
+from amago_like.envs.builtin.two_rooms import TwoRooms
 
 every_env = pytest.mark.parametrize(
     "make",
@@ -24,6 +26,8 @@ every_env = pytest.mark.parametrize(
         TMazeAltPassive,
         TMazeAltActive,
         SymbolRecall,
+        partial(FogMaze, 7),
+        TwoRooms,
         partial(MazeRunnerGymEnv, time_limit=40, randomized_action_space=True),
     ],
 )
@@ -58,7 +62,7 @@ def test_the_trainer_scores_its_episodes(make):
     env = SequenceWrapper(make(), None)
     env.reset(seed=0)
     for _ in range(60):
-        env.step([0])
+        env.step([0] * env.action_codec.width)
     assert env.return_history.data[env.env_name]
 
 
@@ -67,7 +71,8 @@ def test_importing_registers_the_envs_and_needs_no_optional_package():
 import sys, gin, amago_like.envs.builtin
 for name in ("MetaFrozenLake", "RoomKeyDoor", "TMazeAltActive", "MazeRunnerAMAGOEnv"):
     gin.get_configurable(name)()
-print(*{"ale_py", "gymnax", "jax", "metaworld", "minigrid", "mujoco", "popgym"} & set(sys.modules))
+optional = {"ale_py", "gymnax", "jax", "metaworld", "minigrid", "minihack", "mujoco", "popgym"}
+print(*(optional | {"av", "gym_pusht", "matplotlib", "transformers"}) & set(sys.modules))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout.strip()) == (0, ""), result.stderr

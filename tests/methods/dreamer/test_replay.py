@@ -6,9 +6,9 @@ import torch
 from amago_like.engine.weights import read_weights
 from amago_like.errors import AmagoWarning
 from amago_like.loading.dataset import BatchSize
-from tests.engine.test_ranks import two_ranks
+from tests.methods.presets import DREAMER, as_flags
 from tests.probes import Counter
-from tests.support import metric_rows, same_weights, stored, summary
+from tests.support import metric_rows, same_weights, stored, summary, two_ranks
 
 
 def filled(dreamer, *bindings, **options):
@@ -92,9 +92,9 @@ def test_tables_leave_with_their_trajectories(dreamer):
     assert not list(buffer.glob("latents/*"))
 
 
-def test_it_trains_on_two_ranks_then_resumes_with_an_actor(train, dreamer_flags, tmp_path):
+def test_it_trains_on_two_ranks_then_resumes_with_an_actor(train, tmp_path):
     run, settings = tmp_path / "run", {"train_ratio": 2, "action_repeat": 2}
-    flags = (*dreamer_flags, "--resume", "--seed=0")
+    flags = (*as_flags(DREAMER), "--resume", "--seed=0")
     for rank in [train(run, *flags, variables=own, epochs=2, **settings) for own in two_ranks()]:
         rank.finish()
     first = summary(run)

@@ -3,6 +3,7 @@ import pytest
 
 from amago_like.errors import AmagoWarning
 from amago_like.loading import TrajectoryWriter, read_trajectories
+from tests.methods.presets import PPO, as_flags
 from tests.probes import Counter
 from tests.support import free_port, metric_rows, random_trajectory, rank_environment, summary
 
@@ -81,12 +82,16 @@ def test_a_run_that_collects_also_takes_an_actors_fragments_and_warns_of_its_own
         run.dataset.on_end_of_collection(run)
 
 
-def test_two_ranks_train_and_resume(train, ppo_flags, tmp_path):
+def test_two_ranks_train_and_resume(train, tmp_path):
     for epochs in (2, 4):
         port = free_port()
         ranks = [
             train(
-                "run", *ppo_flags, "--resume", variables=rank_environment(r, 2, port), epochs=epochs
+                "run",
+                *as_flags(PPO),
+                "--resume",
+                variables=rank_environment(r, 2, port),
+                epochs=epochs,
             )
             for r in (0, 1)
         ]
@@ -97,8 +102,8 @@ def test_two_ranks_train_and_resume(train, ppo_flags, tmp_path):
     assert outcome["gradient_steps"] == 16
 
 
-def test_two_learners_share_the_fragments_of_an_actor(train, ppo_flags, tmp_path):
-    port, flags = free_port(), [*ppo_flags, "--bind=Pacing.min_replay_ratio = 0.01"]
+def test_two_learners_share_the_fragments_of_an_actor(train, tmp_path):
+    port, flags = free_port(), [*as_flags(PPO), "--bind=Pacing.min_replay_ratio = 0.01"]
     actor = train("run", *flags, "--mode=collect")
     for rank in [
         train("run", *flags, "--mode=learn", variables=rank_environment(r, 2, port)) for r in (0, 1)
