@@ -5,7 +5,7 @@ EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,pusht,ray,report,ten
 # Two test processes at a time, each with one thread.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
 
-.PHONY: demo test test-extras test-gpu lint
+.PHONY: demo test test-extras test-gpu lint reference
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/amago-like train --config meta_frozen_lake --seed 0 --max-minutes 2
@@ -24,6 +24,9 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+reference: $(VENV)/.installed
+	$(VENV)/bin/python docs/make_reference.py
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

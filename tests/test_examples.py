@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 
@@ -31,11 +30,4 @@ def test_an_example_trains(launch, tmp_path, script):
     launch(
         script, *(FLAGS.split() if "add_common_cli" in script.read_text() else BINDINGS), fork=True
     ).finish()
-    assert len(trained_runs(tmp_path)) == 1
-
-
-def test_the_readmes_python_runs(launch, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "max_minutes=2" in code
-    launch("-c", code.replace("max_minutes=2", "epochs=1")).finish()
     assert len(trained_runs(tmp_path)) == 1

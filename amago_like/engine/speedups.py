@@ -19,7 +19,7 @@ _WORK_PER_THREAD = 15_000_000
 
 @configurable("engine")
 class Speedups:
-    """All are off by default, because none has been run on a GPU yet.
+    """All are off by default. The config `gpu` turns on the first three.
 
     Args:
         asynchronous: On a GPU: pinned batches and observations, the fused optimizer, and

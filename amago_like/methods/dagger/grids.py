@@ -13,7 +13,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.nets.activations import LogDict
+from amago_like.nets.activations import LogDict, symlog
 from amago_like.nets.tstep_base import Observations, TstepEncoder, require_key
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Count, Size, configurable
@@ -22,10 +22,6 @@ __all__ = ["GridTstepEncoder", "MapEncoder"]
 
 MAP, POSITION = "map", "position"
 _MOST_ONE_HOT = 16  # larger vocabularies are embedded at this width
-
-
-def _squash(values: Tensor) -> Tensor:
-    return values.sign() * values.abs().log1p()
 
 
 class _Planes(nn.Module):
@@ -53,7 +49,7 @@ class _Planes(nn.Module):
             planes = (ids[:, None] == kinds[:, None, None]).float()
         else:
             planes = self.table(ids.long()).permute(0, 3, 1, 2)
-        numbers = [_squash(grids[key].float())[:, None] for key in self.keys if key != MAP]
+        numbers = [symlog(grids[key].float())[:, None] for key in self.keys if key != MAP]
         return torch.cat([planes, *numbers], 1)
 
 
@@ -111,7 +107,7 @@ class GridTstepEncoder(TstepEncoder):
         seen = self.from_square(self.convolutions(self.planes(self.squares(flat))))
         rest = [obs[key].reshape(*rl2s.shape[:2], -1).float() for key in self._others]
         return seen.unflatten(0, rl2s.shape[:2]) + self.from_rest(
-            _squash(torch.cat([*rest, rl2s], -1))
+            symlog(torch.cat([*rest, rl2s], -1))
         )
 
 
@@ -156,7 +152,7 @@ class MapEncoder(nn.Module):
         count = math.ceil(self.planes.shape[axis] / self.patch)
         centres = torch.arange(count, device=position.device) * self.patch + (self.patch - 1) / 2
         away = centres - position[:, axis, None]
-        views = [torch.tanh(away / 2), torch.tanh(away / 8), _squash(away) / 3]
+        views = [torch.tanh(away / 2), torch.tanh(away / 8), symlog(away) / 3]
         return self.from_offsets[axis](torch.stack(views, -1))
 
     def _cut(self, grid: Tensor) -> Tensor:
@@ -184,5 +180,5 @@ class MapEncoder(nn.Module):
         in_view, index = obs[MAP].eq(self.goal_id).flatten(1).max(1)
         width = self.planes.shape[1]
         offsets = torch.stack([index // width, index % width], 1) - obs[POSITION]
-        errors = (self.goal_head(tokens.mean(1)).float() - _squash(offsets.float()) / 2).square()
+        errors = (self.goal_head(tokens.mean(1)).float() - symlog(offsets.float()) / 2).square()
         return (errors.mean(1) * in_view).sum() / in_view.sum().clamp(min=1)
