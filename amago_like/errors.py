@@ -38,7 +38,9 @@ def warn(message: str) -> None:
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:
-        return importlib.import_module(module)
+        with warnings.catch_warnings():  # MiniHack and pygame warn of what their users cannot mend
+            warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"{error.name} is not installed. Install the '{extra}' extra: "

@@ -7,6 +7,8 @@
     python benchmarks/scores.py signature    AMAGO's demonstrations, each beside a control
     python benchmarks/scores.py harder       three of those at a larger size
     python benchmarks/scores.py dreamer      Dreamer's tasks, seeds 0 to 2
+    python benchmarks/scores.py dagger       the maze with seeds 0 to 2, and MiniHack
+    python benchmarks/scores.py video        the world model in two rooms, and on PushT
 
 Runs that have already finished in --folder are not repeated.
 """
@@ -23,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-VALIDATION = "val/Average Total Return (Across All Env Names)"
+VALIDATION = "val/Score"
 TWO_RANKS = ("-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1")
 POPGYM_TARGETS = {
     "RepeatPreviousMedium": 0.95,
@@ -148,6 +150,15 @@ def dreamer() -> list[Run]:
     ]
 
 
+def dagger() -> list[Run]:
+    runs = [("dagger_maze", seed) for seed in range(3)] + [("dagger_minihack", 0)]
+    return [Run(name, f"seed {n}", (f"--config={name}", f"--seed={n}")) for name, n in runs]
+
+
+def video() -> list[Run]:
+    return [Run(n, "seed 0", (f"--config={n}", "--seed=0")) for n in ("video_wall", "video_pusht")]
+
+
 def train(run: Run, folder: Path) -> dict[str, Any]:
     place = folder / "".join(c if c.isalnum() else "-" for c in f"{run.row} {run.column}")
     if not (place / "summary.json").exists():
@@ -156,15 +167,15 @@ def train(run: Run, folder: Path) -> dict[str, Any]:
         command += [*run.flags, f"--run-dir={place}", "--bind=Experiment.verbose = False"]
         subprocess.run(command, check=True)
     summary = json.loads((place / "summary.json").read_text())
-    rows = map(json.loads, (place / "metrics.jsonl").read_text().splitlines())
+    rows = list(map(json.loads, (place / "metrics.jsonl").read_text().splitlines()))
     curve = [[round(r["seconds"], 1), round(r[VALIDATION], 3)] for r in rows if VALIDATION in r]
+    suites = {k: v for row in rows for k, v in row.items() if k.startswith("suite/")}
     kept = ("score", "seconds", "total_frames", "gradient_steps", "stopped_by", "world_size")
     result = {"row": run.row, "column": run.column, **{key: summary[key] for key in kept}}
     print(result, flush=True)
-    final = {key: value for key, value in summary["final_evaluation"].items() if "Average" in key}
     return result | {
         "flags": run.flags,
-        "final_evaluation": final,
+        "final_evaluation": summary["final_evaluation"] | suites,
         "seconds_and_validation_return": curve,
     }
 
@@ -201,7 +212,17 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 def main() -> None:
     suites = {
         suite.__name__: suite
-        for suite in (targets, popgym, ablations, controls, signature, harder, dreamer)
+        for suite in (
+            targets,
+            popgym,
+            ablations,
+            controls,
+            signature,
+            harder,
+            dreamer,
+            dagger,
+            video,
+        )
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -13,19 +13,23 @@ from amago_like.settings import gin_state
 
 HEAD = """# Reference
 
-Written from the code by `make reference`. The first part has every gin setting, with the class's own default;
-configs change many. `Experiment` is under [Configuration](configuration.md#experiment). The second part has
-the public Python names.
+Written from the code by `make reference`. The first part has every gin setting, with the class's
+own default; configs change many. The library itself passes the sizes that have no default.
+`Experiment` is under [Configuration](configuration.md#experiment). The second part has the public
+Python names.
 """
+INTERNAL = ("amago_like.settings", "amago_like.spaces")
 # Arguments that the library fills in itself.
 WIRING = {"self", "experiment", "params", "args", "kwargs", "settings", "parts"}
+WIRING |= {"obs_space", "rl2_space", "action_space", "max_seq_len"}
+WIRING |= {"tstep_encoder_type", "traj_encoder_type"}
 
 
 def _default(parameter: inspect.Parameter) -> str:
     value = parameter.default
-    if inspect.isclass(value) or inspect.isfunction(value):
-        return f"`@{value.__name__}`"
-    return "none" if value is parameter.empty else f"`{value!r}`"
+    if value is parameter.empty:
+        return ""
+    return f"`@{value.__name__}`" if hasattr(value, "__name__") else f"`{value!r}`"
 
 
 def _meanings(doc: str) -> dict[str, str]:
@@ -38,10 +42,14 @@ def _meanings(doc: str) -> dict[str, str]:
 def _describe(name: str, target: Any) -> list[str]:
     doc = inspect.cleandoc(target.__doc__ or "")
     summary, meanings = " ".join(doc.partition("\n\n")[0].split()), _meanings(doc)
+    alike = defaultdict(list)  # settings that the docstring explains together share a row
+    for key, parameter in gin_state.parameters_of(name).items():
+        if key not in WIRING:
+            alike[meanings.get(key) or (key,)].append(parameter)
     rows = [
-        f"| `{key}` | {_default(parameter)} | {meanings.get(key, '').replace('|', '/')} |"
-        for key, parameter in gin_state.parameters_of(name).items()
-        if key not in WIRING
+        f"| {', '.join(f'`{one.name}`' for one in group)} | {', '.join(map(_default, group))} | "
+        f"{meanings.get(group[0].name, '').replace('|', '/')} |"
+        for group in alike.values()
     ]
     table = ["| Setting | Default | Meaning |", "|---|---|---|", *rows, ""] if rows else []
     lead = [summary, ""] if summary and not summary.startswith("Args:") else []
@@ -59,7 +67,7 @@ def reference() -> str:
     lines += ["## Public names", "", "| Module | Names |", "|---|---|"]
     found = pkgutil.walk_packages(amago_like.__path__, "amago_like.")
     for name in ["amago_like", *(one.name for one in found if one.ispkg)]:
-        if names := importlib.import_module(name).__all__:
+        if name not in INTERNAL and (names := importlib.import_module(name).__all__):
             lines.append(f"| `{name}` | {', '.join(f'`{one}`' for one in names)} |")
     return "\n".join(lines) + "\n"
 

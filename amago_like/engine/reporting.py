@@ -8,9 +8,9 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import torch
 from termcolor import colored
@@ -23,6 +23,7 @@ from amago_like.version import __version__
 
 __all__: list[str] = []
 
+T = TypeVar("T")
 SUMMARY_VERSION = 1
 SCORE = "Score"
 _SECONDS_BETWEEN_LINES = 10.0
@@ -74,6 +75,12 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
+def _bar_options() -> dict[str, Any]:
+    seconds = 0.25 if sys.stderr.isatty() else 3 * _SECONDS_BETWEEN_LINES
+    pace = {"mininterval": seconds, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
+    return pace | {"file": _Forgiving(sys.stderr), "dynamic_ncols": True}
+
+
 class Console:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -85,22 +92,18 @@ class Console:
         if self._enabled:
             print_line(text, sys.stdout)
 
+    def counting(self, items: Iterable[T], work: str, unit: str) -> Iterable[T]:
+        """With a bar, if going through them takes a while."""
+        shown = {"unit": f" {unit}", "delay": 2, "disable": not self._enabled}
+        return tqdm(items, work, **shown | _bar_options())
+
     @contextmanager
     def showing_progress(self, share_done: Callable[[], float]) -> Iterator[None]:
         if not self._enabled:
             yield
             return
         self._share_done = share_done
-        seconds = 0.25 if sys.stderr.isatty() else 3 * _SECONDS_BETWEEN_LINES
-        options = {"mininterval": seconds, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
-        self._bar = tqdm(
-            total=1.0,
-            initial=share_done(),
-            bar_format=_BAR,
-            file=_Forgiving(sys.stderr),
-            dynamic_ncols=True,
-            **options,
-        )  # type: ignore[call-overload]
+        self._bar = tqdm(total=1.0, initial=share_done(), bar_format=_BAR, **_bar_options())
         try:
             yield
         finally:

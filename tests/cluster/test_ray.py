@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from amago_like.engine.run_folder import RunFolder
+from tests.methods.presets import METHODS, as_flags
 from tests.support import (
     ROOT,
     fingerprint,
@@ -170,3 +171,11 @@ def test_an_error_of_the_first_learner_alone_does_not_leave_the_second_waiting(t
 def test_what_cannot_work_is_refused_within_a_minute(train, flags, message):
     start, output = time.monotonic(), train("run", *flags, variables=LOOPBACK).finish(2)
     assert message in output and "Traceback" not in output and time.monotonic() - start < 60
+
+
+@pytest.mark.parametrize("method", ["dreamer", "dagger", "video"])
+def test_the_other_methods_run_on_ray(train, tmp_path, method):
+    train("run", "--ray=local", *as_flags(METHODS[method])).finish(seconds=300)
+    outcome = summary(tmp_path / "run")
+    assert outcome["gradient_steps"] > 0 and outcome["score"] is not None
+    assert bool(metric_rows(tmp_path / "run", "ray/Trajectories")) == (method != "video")

@@ -1,7 +1,6 @@
 """MiniHack's navigation tasks (Samvelyan et al., 2021), seen as terrain."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,9 +57,7 @@ class MiniHack(gym.Env):
     render_mode = "rgb_array"
 
     def __init__(self, env_id: str, max_steps: Size = 500, options: dict | None = None) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "pkg_resources is deprecated")
-            package = import_extra("minihack", "minihack")
+        package = import_extra("minihack", "minihack")
         if " " in str(package.__file__):
             raise ConfigError(
                 f"MiniHack makes levels without a goal if its path has a space: {package.__file__}"

@@ -38,7 +38,7 @@ class PushT(gym.Env):
     def __init__(
         self, side: Size = 96, max_steps: Size = 50, goal_steps: Size = 25, goals: bool = True
     ) -> None:
-        import_extra("gym_pusht", "pusht")
+        import_extra("gym_pusht.envs", "pusht")
         size = {"observation_width": side, "observation_height": side}
         self._world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="pixels", **size).unwrapped
         self.max_steps, self.goal_steps, self.goals = max_steps, goal_steps, goals

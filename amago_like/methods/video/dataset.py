@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from tqdm import tqdm
 
 from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
@@ -130,9 +129,7 @@ class ClipDataset(ClipData):
 
     def _fill(self, cache: FeatureCache) -> list[_Cached]:
         kept, short, agent = [], [], self._agent
-        quiet = not (self._run.verbose and self._run.ranks.is_main)
-        bar = {"unit": " clips", "delay": 2, "mininterval": 5, "disable": quiet}
-        for clip in tqdm(self._clips(), "Encoding", **bar):  # type: ignore[call-overload]
+        for clip in self._run.console.counting(self._clips(), "Encoding", "clips"):
             actions = self._stored_form(clip.name, clip.actions, self.source.in_env_units)
             path = cache.fill(clip, self._run.DEVICE)
             if len(actions) < agent.num_hist * agent.frame_skip:

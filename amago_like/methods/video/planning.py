@@ -33,6 +33,7 @@ class CEM:
         min_std: A floor, so that the search does not freeze.
         smoothness: The correlation of the noise between one step and the next. Plans that hold
             their course get farther (Pinneri et al., 2020).
+        keep_best: Give the cheapest candidate, not the last mean, which may lie between two ways.
     """
 
     samples: Size = 300
@@ -40,13 +41,14 @@ class CEM:
     iterations: Size = 10
     min_std: NonNegative = 0.05
     smoothness: Fraction = 0.0
+    keep_best: bool = False
 
     def __post_init__(self) -> None:
         if not 2 <= self.elites <= self.samples:
             raise ConfigError(f"CEM.elites must be from 2 to CEM.samples ({self.samples}).")
 
     def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        mean, std = start, torch.ones_like(start)
+        mean, std, best, least = start, torch.ones_like(start), start, start.new_tensor(torch.inf)
         for _ in range(self.iterations):
             noise = torch.randn(self.samples, *start.shape, device=start.device)
             for step in range(1, len(start)):
@@ -54,9 +56,11 @@ class CEM:
                 noise[:, step] += self.smoothness * noise[:, step - 1]
             noise[0] = 0
             plans = torch.clamp(mean + std * noise, low, high)
-            elites = plans[cost(plans).topk(self.elites, largest=False).indices]
+            costs, order = cost(plans).topk(self.elites, largest=False)
+            elites = plans[order]
+            best, least = torch.where(costs[0] < least, elites[0], best), least.minimum(costs[0])
             mean, std = elites.mean(0), elites.std(0).clamp(min=self.min_std)
-        return mean
+        return best if self.keep_best else mean
 
 
 @configurable("methods.video")
@@ -98,7 +102,9 @@ class MPC:
         max_rounds: After this many plans it takes the data's mean action. With 1, and `execute`
             equal to `horizon`, the search runs open loop.
         frames: Which predicted frames are compared with the goal: only the "last", "all" alike,
-            or all with weights "doubling" along the way.
+            all with weights "doubling" along the way, or the "nearest". That one allows a detour,
+            and does not put off arriving.
+        impatience: With "nearest", what each step before that frame adds to the cost.
     """
 
     def __init__(
@@ -107,18 +113,21 @@ class MPC:
         horizon: Size = 5,
         execute: Size = 5,
         max_rounds: Size | None = None,
-        frames: Literal["last", "all", "doubling"] = "last",
+        frames: Literal["last", "all", "doubling", "nearest"] = "last",
+        impatience: NonNegative = 0.02,
     ) -> None:
         if execute > horizon:
             raise ConfigError(f"MPC.execute ({execute}) must not exceed MPC.horizon ({horizon}).")
         self.search, self.horizon, self.execute = search_type(), horizon, execute
-        self.max_rounds, self.frames = max_rounds, frames
+        self.max_rounds, self.frames, self.impatience = max_rounds, frames, impatience
 
     def cost(self, predicted: Tensor, goal: Tensor) -> Tensor:
         """(n, K, P, C) frames and a (P, C) goal to (n,)."""
         if self.frames == "last":
             predicted = predicted[:, -1:]
         errors = torch.linalg.vector_norm(predicted - goal, dim=(2, 3)).square() / goal.numel()
-        growth = 2.0 if self.frames == "doubling" else 1.0
-        weights = growth ** torch.arange(errors.shape[1], device=errors.device)
+        steps = torch.arange(errors.shape[1], device=errors.device)
+        if self.frames == "nearest":
+            return (errors + self.impatience * steps).amin(1)
+        weights = (2.0 if self.frames == "doubling" else 1.0) ** steps
         return (errors * weights).sum(1) / weights.sum()

@@ -141,18 +141,18 @@ class RecordedClips(TrajectoryClips):
     def prepare(self, experiment: Any) -> None:
         self.folder = experiment.folder.path / "buffer" / "clips"
         if experiment.ranks.is_main and not self.folder.exists():
-            self._record()
+            self._record(experiment)
         experiment.ranks.sum(0)
         if not self.folder.exists():  # this rank has a disk of its own
-            self._record()
+            self._record(experiment)
 
-    def _record(self) -> None:
+    def _record(self, run: Any) -> None:
         partial = self.folder.with_name(self.folder.name + PARTIAL_SUFFIX)
         if partial.exists():
             shutil.rmtree(partial)
         with closing(build_env(self.make_env)) as env, TrajectoryWriter(partial) as writer:
             oracle = self.oracle_type(env.unwrapped) if self.oracle_type else None
-            for number in range(self.episodes):
+            for number in run.console.counting(range(self.episodes), "Recording", "episodes"):
                 writer.write([self._play(env, oracle, RESERVED_LEVELS + number)])
         partial.rename(self.folder)
 

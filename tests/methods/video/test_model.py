@@ -58,7 +58,14 @@ def test_it_starts_by_copying_and_the_decoder_never_trains_the_predictor(video):
     assert all(parameter.grad is None for parameter in agent.predictor.parameters())
 
 
-@pytest.mark.parametrize("search", [CEM(100, 10, 20, min_std=0.01), GradientDescent(100, 0.1)])
+@pytest.mark.parametrize(
+    "search",
+    [
+        CEM(100, 10, 20, 0.01),
+        CEM(100, 10, 20, 0.01, 0.5, keep_best=True),
+        GradientDescent(100, 0.1),
+    ],
+)
 def test_a_search_finds_the_least_cost_and_never_leaves_the_bounds(search):
     low, high, target = torch.tensor([-1.0, -1]), torch.tensor([1.0, 0.5]), torch.tensor([0.3, 2])
 
@@ -75,6 +82,21 @@ def test_a_search_finds_the_least_cost_and_never_leaves_the_bounds(search):
 def test_the_cost_by_hand(frames, cost):
     predicted = torch.tensor([1.0, 2]).view(1, 2, 1, 1).expand(1, 2, 3, 5)
     assert MPC(frames=frames).cost(predicted, torch.zeros(3, 5)).item() == pytest.approx(cost)
+
+
+def test_the_nearest_frame_counts_and_sooner_is_better():
+    predicted = torch.tensor([[3.0, 1, 2], [1, 3, 3]]).view(2, 3, 1, 1)
+    costs = MPC(frames="nearest", impatience=0.5).cost(predicted, torch.zeros(1, 1))
+    assert costs.tolist() == [1.5, 1]
+
+
+def test_the_best_candidate_is_not_the_mean_of_two_ways():
+    def cost(plans):
+        return (plans.abs() - 1).square().sum((1, 2))
+
+    bound = torch.tensor([3.0])
+    found = [CEM(400, 100, 1, keep_best=b)(cost, torch.zeros(1, 1), -bound, bound) for b in (0, 1)]
+    assert abs(found[0].item()) < 0.5 and abs(found[1].item()) == pytest.approx(1, abs=0.05)
 
 
 def test_mpc_keeps_real_history_warm_starts_and_undoes_the_scaling(video):
