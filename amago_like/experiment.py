@@ -76,7 +76,7 @@ class Experiment(Assembly):
         return self.tracker.history
 
     def _had_finished(self) -> bool:
-        outcome = self.ranks.from_main(finished_outcome(self) if self.ranks.is_main else None)
+        outcome = self.ranks.from_main(finished_outcome(self))
         if outcome is not None:
             self.console.say(f"This run has already finished ({outcome['stopped_by']}).")
             self.outcome, self.stopper.reason = outcome, outcome["stopped_by"]

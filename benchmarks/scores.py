@@ -156,7 +156,12 @@ def dagger() -> list[Run]:
 
 
 def video() -> list[Run]:
-    return [Run(n, "seed 0", (f"--config={n}", "--seed=0")) for n in ("video_wall", "video_pusht")]
+    wall = ("--config=video_wall", "--seed=0")
+    return [
+        Run("video_wall", "seed 0", wall),
+        Run("video_wall, untrained", "seed 0", (*wall, "--bind=Experiment.epochs = 0")),
+        Run("video_pusht", "seed 0", ("--config=video_pusht", "--seed=0")),
+    ]
 
 
 def train(run: Run, folder: Path) -> dict[str, Any]:

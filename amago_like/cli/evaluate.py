@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from amago_like.engine.weights import load_weights, read_weights
 from amago_like.envs.group import EnvShape
 from amago_like.envs.makers import listed
 from amago_like.envs.pool import require_same_spaces
-from amago_like.errors import ConfigError, import_extra
+from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.experiment import Experiment
 from amago_like.files import require_writable
 from amago_like.intervals import interval_of_mean
@@ -66,6 +67,8 @@ class _Replay(Experiment):
     def make_blueprint(self) -> Blueprint:
         trained_in = EnvShape(self.saved.observation_space, self.saved.action_space, 1)
         require_same_spaces(trained_in, self.train_envs.shape)
+        if (here := self.train_envs.shape.action_space) != self.saved.action_space:
+            warn(f"Actions in {self.saved.action_space} are stretched to fill {here}.")
         return self.saved
 
 
@@ -75,6 +78,9 @@ def _configure(flags: argparse.Namespace) -> tuple[Blueprint, Path]:
     gin_state.install({})
     load_config(*flags.config, bindings=flags.bind)
     changes = gin_state.current_bindings()
+    for binding in flags.bind:
+        if (match := re.match(r"\s*Experiment\.(\w+)", binding)) and match[1] not in _KEPT:
+            raise ConfigError(f"Experiment.{match[1]} plays no part in an evaluation. Drop it.")
     blueprint = Blueprint.read(description)
     blueprint.bindings = _merged(blueprint.bindings or {}, changes)
     gin_state.install(_merged(of_the_run, changes))
@@ -102,7 +108,7 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"Cannot find the run's env ({makers}). Give --env.") from error
     if not envs:
         raise ConfigError(f"{flags.folder} names no env. Give --env ID, or --env module:Class.")
-    return options | {"makers": list(dict.fromkeys(envs))}
+    return gin_state.resolve(options) | {"makers": list(dict.fromkeys(envs))}
 
 
 def _check_video(path: Path) -> None:
@@ -147,6 +153,7 @@ def _evaluate(flags: argparse.Namespace) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "metric": evaluator.metric or "Return",
+        "sampled_actions": run.sample_actions_val,
         **_scored(list(by_env.values())),
         "by_env": {name: _scored([scores]) for name, scores in by_env.items()},
         "metrics": metrics,
@@ -167,4 +174,5 @@ def _describe(result: dict[str, Any]) -> str:
 
     by_env = result["by_env"] if len(result["by_env"]) > 1 else {}
     lines = [describe_scores(result["metrics"]), *(line(*item) for item in by_env.items())]
+    lines.append("Actions were sampled." if result["sampled_actions"] else "Actions were greedy.")
     return "\n".join([*filter(None, lines), line(result["metric"], result)])

@@ -98,6 +98,8 @@ class RayCollector(Collector):
                 "Workers Replaced": sum(slot.starts - 1 for slot in self._slots),
             }
         run.log(metrics, key="ray")
+        for panel, own in collections[0].logged.items() if collections else ():
+            run.log(own, key=panel)
         returns = [history for c in collections for history in c.histories[0]]
         specials = [history for c in collections for history in c.histories[1]]
         return pooled_metrics(run, (returns, specials))

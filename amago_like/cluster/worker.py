@@ -37,6 +37,7 @@ class Collection(NamedTuple):
     frames: Counter[str]
     weights_version: int
     loading_seconds: float
+    logged: dict[str, dict[str, float]]  # by panel, what its collector logged
 
 
 class _ObjectStoreExchange:
@@ -96,6 +97,8 @@ class RolloutWorker:
         loading_seconds, frames_before = time.perf_counter() - start, run.progress.frames.copy()
         envs = run.train_envs
         envs.set_exploration_steps(steps_per_env)
+        logged: dict[str, dict[str, float]] = {}
+        run.log = lambda metrics, key: logged.setdefault(key, {}).update(metrics)
         run.collector.collect()
         run.epoch += 1
         trajectories = self._exchange.outbox.take()
@@ -105,4 +108,5 @@ class RolloutWorker:
             run.progress.frames - frames_before,
             weights.status.updates,
             loading_seconds,
+            logged,
         )

@@ -124,6 +124,8 @@ class Assembly(Context):
             restore_if_asked(self)
             for dataset in self.datasets:
                 dataset.expect_agent(self.policy)
+            for callback in () if self.resumed else self.callbacks:  # data may have set some
+                callback.on_new_weights(self)
             self.init_logger()
             on_failure.pop_all()
         self.started = True

@@ -142,6 +142,8 @@ class Learner:
         if grad_norms is not None:
             first, *others = ((k, one.param_groups[0]["lr"]) for k, one in self.optimizers.items())
             metrics = {"Learning Rate": first[1], "Skipped Updates": self.skipped, **grad_norms()}
+            if first[1] == 0 < self.schedules[first[0]].base_lrs[0]:
+                warn("The learning rate has fallen to 0, so updates change nothing.")
             metrics |= {f"Learning Rate of {name}": rate for name, rate in others}
         if self._grad_clip:
             torch._foreach_mul_(grads, (self._grad_clip / (norm + 1e-6)).clamp(max=1))

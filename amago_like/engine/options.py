@@ -106,7 +106,7 @@ class Options:
     pretrain_updates: Count = 0
     optimizer_type: Literal["adamw", "muon", "laprop"] = "adamw"
     lr_decay_after: Size | None = None
-    lr_cosine_until: Size | None = None
+    lr_cosine_until: Size | Literal["budget"] | None = None
     lr_final_share: Fraction = 0.0
     budget: str | None = None
     steps_per_run: Size | None = None
@@ -128,6 +128,7 @@ class Options:
             vars(self)[option.name] = value
         for name in ("val_interval", "ckpt_interval", "budget"):
             Interval(getattr(self, name), f"Experiment.{name}")
+        _ = self.rate_schedule  # which refuses what it cannot follow
         if self.make_train_env is None and self.collects:
             raise ConfigError(NO_ENV)
         if self.traj_save_len < self.max_seq_len:
@@ -161,8 +162,14 @@ class Options:
 
     @property
     def rate_schedule(self) -> RateSchedule:
-        cosine = (self.lr_cosine_until, self.lr_final_share)
-        return RateSchedule(self.lr_warmup_steps, self.lr_decay_after, *cosine)
+        end, budget = self.lr_cosine_until, Interval(self.budget)
+        if end == "budget":
+            if budget.unit != "update":
+                raise ConfigError(
+                    "Experiment.lr_cosine_until is 'budget', so the budget must be in updates."
+                )
+            end = math.ceil(budget.length)
+        return RateSchedule(self.lr_warmup_steps, self.lr_decay_after, end, self.lr_final_share)
 
     @property
     def collects(self) -> bool:

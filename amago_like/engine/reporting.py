@@ -202,6 +202,8 @@ def summarize_run(run: Any, final_metrics: dict[str, float]) -> dict[str, Any]:
         "gradient_steps": progress.updates,
         "epochs": progress.next_epoch,
         "stopped_by": run.stopper.reason,
+        "target_score": run.target_score,
+        "metrics_bytes": run.tracker.state_dict()["bytes"],
         "world_size": run.ranks.count,
         "seed": run.seed,
         "device": run.DEVICE.type,

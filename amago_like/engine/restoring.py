@@ -6,7 +6,7 @@ from typing import Any
 from amago_like.engine.reporting import SUMMARY_VERSION
 from amago_like.engine.run_folder import RunFolder
 from amago_like.engine.weights import EXPORTED_WEIGHTS
-from amago_like.errors import warn
+from amago_like.errors import FormatError, warn
 from amago_like.files import check_version, read_json
 
 __all__: list[str] = []
@@ -30,6 +30,8 @@ def restore_if_asked(run: Any) -> None:
             run.progress.best_score = max(run.progress.best_score, run.checkpointer.best_score())
         if run.ranks.is_main:
             run.checkpointer.remove_leftovers()
+        if outcome := _summary_of_this_point(run):  # its closing evaluation is of these weights
+            run.tracker.load_state_dict({"bytes": outcome["metrics_bytes"]})
         run.tracker.set_aside_lost_rows()
     if run.init_from is not None and newest is None:
         source = Path(run.init_from)
@@ -54,17 +56,27 @@ def restore(run: Any, source: Path, state: dict[str, Any]) -> None:
             callback.on_new_weights(run)
 
 
+def _summary_of_this_point(run: Any) -> dict[str, Any] | None:
+    """The summary, if the run was resumed exactly where it wrote that."""
+    if not (run.resumed and run.ranks.is_main and run.folder.summary.exists()):
+        return None
+    try:
+        outcome, progress = read_json(run.folder.summary), run.progress
+    except FormatError as error:
+        warn(f"{error} It will be replaced.")
+        return None
+    check_version(run.folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
+    saved = [outcome.get(name) for name in ("epochs", "gradient_steps", "total_frames")]
+    here = [progress.next_epoch, progress.updates, progress.frames.total()]
+    return outcome if saved == here else None
+
+
 def finished_outcome(run: Any) -> dict[str, Any] | None:
     """The summary of a run that was resumed at its end, with no more asked of it than before."""
-    if not (run.resumed and run.folder.summary.exists()):
-        return None
-    outcome, progress = read_json(run.folder.summary), run.progress
-    check_version(run.folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
-    counters = (progress.next_epoch, progress.updates, progress.frames.total())
-    if counters != (outcome["epochs"], outcome["gradient_steps"], outcome["total_frames"]):
+    if (outcome := _summary_of_this_point(run)) is None:
         return None
     if outcome["stopped_by"] == "target_score":
-        over = run.target_score is not None and outcome["score"] >= run.target_score
+        over = run.target_score is not None and run.target_score <= outcome["target_score"]
     else:
-        over = outcome["stopped_by"] in ("epochs", "budget") and run.stopper.share_done >= 1
+        over = outcome["stopped_by"] in ("epochs", "budget") and run.stopper.finished
     return outcome if over else None

@@ -187,7 +187,7 @@ class Callback:
         """The periodic work."""
 
     def on_new_weights(self, experiment: Any) -> None:
-        """Runs when weights were loaded without their training state."""
+        """Runs as a run starts anew, and whenever weights come without their training state."""
 
     def while_training(self, experiment: Any) -> AbstractContextManager[None]:
         """Surrounds each epoch's updates."""

@@ -6,10 +6,9 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-import gin
-
 from amago_like.engine.collection import build_pool
 from amago_like.engine.reporting import SCORE, with_score
+from amago_like.engine.saved_settings import settings_as_gin
 from amago_like.engine.schedule import Callback
 from amago_like.envs.levels import RESERVED_LEVELS
 from amago_like.envs.makers import EnvMaker, listed
@@ -101,7 +100,7 @@ def _suites(run: Any) -> list[EvaluationSuite]:
 
 @configurable("engine")
 class CheckpointEvaluation(Callback):
-    """Puts `evaluation.json` and `config.txt` in each checkpoint's folder.
+    """Puts `evaluation.json` and `settings.gin` in each checkpoint's folder.
 
     It holds the results of the run's suites or, without any, of a validation. Their scores also
     go to wandb's summary. After a stop by a signal there is no time for them, and they are empty.
@@ -114,7 +113,7 @@ class CheckpointEvaluation(Callback):
         run, progress = experiment, experiment.progress
         results = {suite.name: suite.evaluate(run) for suite in _suites(run)}
         if not results:
-            with progress.clock.evaluating():
+            with progress.clock.evaluating(), run.stopper.taking_time():
                 metrics = {} if run.stopper.interrupted else run.evaluator.validate()
             results["val"] = with_score(metrics, run.evaluator.score(metrics))
         if not run.owns_folder:
@@ -128,7 +127,7 @@ class CheckpointEvaluation(Callback):
             "scores": scores,
             "results": results,
         }
-        write_text(folder / "config.txt", gin.operative_config_str())
+        write_text(folder / "settings.gin", settings_as_gin(run))
         write_json(folder / "evaluation.json", evaluation)
         if (wandb_run := run.tracker.wandb_run) is not None:
             known = {name: score for name, score in scores.items() if score is not None}

@@ -1,7 +1,7 @@
 """Trajectory files, datasets and batches."""
 
 from amago_like.loading.batch import Batch, RLData, RLData_pad_collate
-from amago_like.loading.dataset import DoNothingDataset, RLDataset
+from amago_like.loading.dataset import BatchSize, DoNothingDataset, RLDataset
 from amago_like.loading.demonstrations import DemonstrationWriter
 from amago_like.loading.disk import DiskTrajDataset
 from amago_like.loading.formats import get_path_to_trajs, load_traj_from_disk, read_trajectories
@@ -14,6 +14,7 @@ from amago_like.nets.packing import MAGIC_PAD_VAL
 __all__ = [
     "MAGIC_PAD_VAL",
     "Batch",
+    "BatchSize",
     "DemonstrationWriter",
     "DiskTrajDataset",
     "DoNothingDataset",

@@ -18,7 +18,7 @@ from amago_like.seeding import borrowed_globals, derive_seed
 from amago_like.settings import configurable
 from amago_like.settings.checks import checked
 
-__all__ = ["DoNothingDataset", "RLDataset"]
+__all__ = ["BatchSize", "DoNothingDataset", "RLDataset"]
 
 T = TypeVar("T")
 

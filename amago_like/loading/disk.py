@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -141,7 +141,9 @@ class DiskTrajDataset(RLDataset):
         def cut(shard: Shard, index: int) -> Window:
             return cut_window(shard, index, self.max_seq_len, self.padded_sampling, uniform())
 
-        windows = size.fill(lambda: self._read_any(uniform, cut), lambda window: window.length)
+        return self._gather(size.fill(lambda: self._read_any(uniform, cut), lambda one: one.length))
+
+    def _gather(self, windows: Sequence[Window]) -> Batch:
         assert self.store.layout is not None
         return gather_windows(windows, self.store.layout)
 

@@ -75,7 +75,7 @@ def test_an_export_scores_as_its_run_does(experiment, evaluate, tmp_path, capsys
 
 
 def test_mistakes_are_named(experiment, evaluate, tmp_path):
-    run = trained(experiment(epochs=1))
+    run = trained(experiment("N = 2", "Experiment.parallel_actors = %N", epochs=1))
     for flags, message in [
         ([tmp_path / "nowhere"], "is not a run folder"),
         ([run, "--episodes", 0], "--episodes is 0"),
@@ -84,6 +84,7 @@ def test_mistakes_are_named(experiment, evaluate, tmp_path):
         ([run, "--checkpoint", "newest"], "must be 'latest', 'best' or an epoch"),
         ([run, "--video", tmp_path / "a.avi"], "must end in .gif or .mp4"),
         ([run, "--video", tmp_path / "a.gif"], "cannot render"),
+        ([run, "--bind", "Experiment.max_seq_len = 7"], "plays no part in an evaluation"),
         ([run, "--bind", "Actor.d_hidden = 7"], "do not fit"),
     ]:
         assert message in evaluate(*flags, status=2)

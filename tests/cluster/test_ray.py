@@ -179,3 +179,4 @@ def test_the_other_methods_run_on_ray(train, tmp_path, method):
     outcome = summary(tmp_path / "run")
     assert outcome["gradient_steps"] > 0 and outcome["score"] is not None
     assert bool(metric_rows(tmp_path / "run", "ray/Trajectories")) == (method != "video")
+    assert bool(metric_rows(tmp_path / "run", "dagger/Lessons")) == (method == "dagger")

@@ -50,7 +50,7 @@ def test_suites_keep_their_own_intervals_and_leave_the_run_as_it_was(experiment)
         saved = json.loads((place / "evaluation.json").read_text())
         assert saved["scores"] == {"id": 1 if epoch == 2 else 0.5, "ood": 10.5}
         assert saved["gradient_steps"] == 4 * (epoch + 1)
-        assert "Experiment.max_seq_len = 8" in (place / "config.txt").read_text()
+        assert "Experiment.max_seq_len = 8" in (place / "settings.gin").read_text()
 
 
 def test_without_suites_a_checkpoint_is_validated_and_wandb_has_its_score(experiment):
@@ -67,3 +67,9 @@ def test_mistakes_are_refused(experiment):
         experiment(callbacks=[EvaluationSuite("a"), EvaluationSuite("a")])
     with pytest.raises(ConfigError, match="'Success', which the env does not log"):
         experiment("Evaluator.metric = 'Success'").learn()
+
+
+def test_the_checkpoint_of_a_run_that_is_out_of_time_is_still_evaluated(experiment):
+    run = experiment(callbacks=[CheckpointEvaluation()], max_minutes=1e-9)
+    run.learn()
+    assert json.loads((run.folder.state_of(0) / "evaluation.json").read_text())["scores"]["val"]

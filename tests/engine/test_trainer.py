@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from amago_like import Agent
 from amago_like.engine.learner import RateSchedule
-from amago_like.errors import ConfigError
+from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import RLData, StreamDataset
 from tests.support import metric_rows, random_batch, random_trajectory, same_weights
@@ -121,3 +121,22 @@ def test_tensorboard_has_the_same_curve_across_a_resume(experiment):
     points = events.Scalars("train-update/Loss")
     assert [point.step for point in points] == list(range(1, 13))
     assert [p.value for p in points] == pytest.approx([row["train-update/Loss"] for row in rows])
+
+
+def test_resuming_keeps_the_closing_evaluations_and_a_met_target_stays_met(experiment):
+    options = {"run_name": "run", "resume": True, "val_interval": 99}
+    for _ in range(4):
+        history = experiment(**options, steps_per_run=5).learn()
+    assert [row["gradient_steps"] for row in history if "val/Score" in row] == [0, 5, 10, 12]
+    options |= {"run_name": "target", "target_score": -99}
+    first, again = (experiment("Evaluator.final_episodes = 0", **options).learn() for _ in range(2))
+    assert list(first) == list(again)
+
+
+def test_a_cosine_ends_with_the_budget_or_says_that_it_has_ended(experiment):
+    options = {"budget": "8 updates", "lr_warmup_steps": 0}
+    assert experiment(lr_cosine_until="budget", **options).rate_schedule(4) == pytest.approx(0.5)
+    with pytest.warns(AmagoWarning, match="learning rate has fallen to 0"):
+        experiment(lr_cosine_until=4, **options).learn()
+    with pytest.raises(ConfigError, match="budget must be in updates"):
+        experiment(lr_cosine_until="budget")

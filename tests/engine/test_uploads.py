@@ -12,7 +12,7 @@ from amago_like.engine import CheckpointEvaluation, HubUpload, WandbUpload
 from amago_like.errors import AmagoWarning, ConfigError
 from tests.support import same_weights
 
-FILES = ["config.txt", "evaluation.json", "policy.json", "policy.safetensors", "state.pt"]
+FILES = ["evaluation.json", "policy.json", "policy.safetensors", "settings.gin", "state.pt"]
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -7,6 +7,7 @@ from amago_like.methods.dagger.collector import LessonCollector
 from amago_like.methods.dagger.lessons import LessonReplay
 from amago_like.registry import register_agent
 from amago_like.settings import configurable
+from amago_like.settings.gin_state import takes_settings_of
 
 __all__ = ["CloningAgent"]
 
@@ -19,6 +20,7 @@ class CloningAgent(Agent):
     dataset_type = LessonReplay
     collector_type = LessonCollector
 
+    @takes_settings_of(Agent)
     def __init__(self, *args: Any, **parts: Any) -> None:
         parts |= {"online_coeff": 0, "offline_coeff": 1, "entropy_coeff": 0, "fake_filter": True}
         super().__init__(*args, **parts)

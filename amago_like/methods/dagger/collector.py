@@ -29,7 +29,7 @@ class LessonCollector(Collector):
 
     def __init__(self, experiment: Any) -> None:
         super().__init__(experiment)
-        self.settings = DAgger()  # type: ignore[call-arg]
+        self.settings = DAgger()
         self.curriculum = Curriculum(len(tasks_of(experiment)))
         self.totals: Counter[str] = Counter()
         self._task_names: dict[int, str] = {}
@@ -39,7 +39,9 @@ class LessonCollector(Collector):
     def make_envs(cls, run: Any, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         if run.action_repeat > 1:
             raise ConfigError("DAgger cannot be used with Experiment.action_repeat.")
-        maker = functools.partial(Classroom, tasks_of(run), DAgger())  # type: ignore[call-arg]
+        if not run.collects:  # then it only tells the spaces
+            return build_pool(run, tasks_of(run)[0], "make_train_env", seed, first_only=True)
+        maker = functools.partial(Classroom, tasks_of(run), DAgger())
         envs = build_pool(run, maker, "make_train_env", seed, run.exploration_wrapper_type)
         envs.writer = writer  # only now, so that the pool records nothing by itself
         return envs
@@ -65,7 +67,8 @@ class LessonCollector(Collector):
     def _store(self, reports: list[Report], oracle_frames: int) -> None:
         run, envs = self.experiment, self.experiment.train_envs
         lessons: list[Trajectory] = [r.lesson for r in reports if r.lesson and r.wanted]
-        if run.is_actor and not lessons:  # a learner hears of frames only through files
+        # A learner hears of an actor's frames only through its files.
+        if run.is_actor and run.other_exchange is None and not lessons:
             lessons = [report.lesson for report in reports if report.lesson][:1]
         self._frames_in_files -= oracle_frames
         for lesson in lessons:

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ from amago_like.errors import ConfigError, RunError
 from amago_like.files import PathLike
 from amago_like.hindsight import NoOpRelabeler
 from amago_like.loading import Batch, DiskTrajDataset, TrajectoryWriter
-from amago_like.loading.batch import Window, cut_window, gather_windows
+from amago_like.loading.batch import Window
 from amago_like.loading.dataset import BatchSize
 from amago_like.loading.shard import EXTRAS, RL2S, Shard
 from amago_like.methods.dagger.collector import tasks_of
@@ -56,9 +56,10 @@ class LessonReplay(DiskTrajDataset):
 
     def _record_demonstrations(self, run: Any) -> Counter[str]:
         """Those that are still missing, taking the tasks in turn. Returns the frames it took."""
-        settings, tasks, frames = DAgger(), tasks_of(run), Counter[str]()  # type: ignore[call-arg]
+        settings, tasks, frames = DAgger(), tasks_of(run), Counter[str]()
         have = sum(len(s) for s in self.store.protected.shards if EXTRAS + LABEL in s.layout)
-        if not (missing := range(have, settings.demonstrations * len(tasks))):
+        missing = range(have, settings.demonstrations * len(tasks))
+        if not missing or (settings.oracle_type is None and len(self.store)):
             return frames
         writer = TrajectoryWriter(self.protected_path, run.save_trajs_as)
         with closing(Classroom(tasks, settings)) as room, writer:
@@ -79,15 +80,8 @@ class LessonReplay(DiskTrajDataset):
                     break
         return frames
 
-    def sample_batch(self, size: BatchSize, seed: int) -> Batch:
-        uniform = random.Random(seed).random
-
-        def cut(shard: Shard, index: int) -> Window:
-            return cut_window(shard, index, self.max_seq_len, self.padded_sampling, uniform())
-
-        windows = size.fill(lambda: self._read_any(uniform, cut), lambda window: window.length)
-        assert self.store.layout is not None
-        batch = gather_windows(windows, self.store.layout)
+    def _gather(self, windows: Sequence[Window]) -> Batch:
+        batch = super()._gather(windows)
         for row, window in zip(batch.actions.numpy(), windows, strict=True):
             row[: window.length] = _labels(window.rows)
         return batch
@@ -155,6 +149,5 @@ class PlanReplay(LessonReplay):
 
         drawn = size.fill(lambda: self._read_any(uniform, cut), lambda _: 1)
         windows, plans = zip(*drawn, strict=True)
-        assert self.store.layout is not None
-        batch = gather_windows(windows, self.store.layout)
+        batch = DiskTrajDataset._gather(self, windows)
         return PlanBatch(**vars(batch), plans=torch.from_numpy(np.stack(plans)))

@@ -29,7 +29,7 @@ class DAgger:
     """What the oracle is asked for.
 
     Args:
-        oracle_type: An `Oracle`. One is built for each env.
+        oracle_type: An `Oracle`. One is built for each env. Only offline cloning can do without.
         labels: "episodes": after each of the learner's episodes the oracle plays the same level,
             and a win of its is stored if the learner did worse. "states": the oracle labels each
             state that the learner comes to, as in classic DAgger.
@@ -40,7 +40,7 @@ class DAgger:
         max_steps: An episode of either player is lost after this many.
     """
 
-    oracle_type: type[Oracle]
+    oracle_type: type[Oracle] | None = None
     labels: Literal["episodes", "states"] = "episodes"
     efficiency: Positive = 1.5
     beta: Fraction = 0.5
@@ -80,6 +80,8 @@ class Classroom(ForwardingWrapper):
     """One row of a pool. Each reset picks a task and a level; each end gives a `Report`."""
 
     def __init__(self, makers: Sequence[EnvMaker], settings: DAgger) -> None:
+        if (oracle_type := settings.oracle_type) is None:
+            raise ConfigError("DAgger needs an oracle. Set DAgger.oracle_type.")
         self._settings, self._cleanup = settings, ExitStack()
         with ExitStack() as stack:
             self._tasks = [stack.enter_context(build_env(maker)) for maker in makers]
@@ -91,7 +93,7 @@ class Classroom(ForwardingWrapper):
                 require_same_spaces(shapes[0], shape)
                 if env.resets_itself:
                     raise ConfigError("DAgger seeds each level, so it cannot use a batched env.")
-            self._oracles = [settings.oracle_type(env.unwrapped) for env in self._tasks]
+            self._oracles = [oracle_type(env.unwrapped) for env in self._tasks]
             self._cleanup = stack.pop_all()
         super().__init__(self._tasks[0])
         self._rng = np.random.default_rng()

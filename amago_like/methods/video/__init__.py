@@ -3,10 +3,11 @@
 from amago_like.methods.video.agent import VideoWorldModel
 from amago_like.methods.video.dataset import ClipDataset
 from amago_like.methods.video.encoders import DinoEncoder, PatchEncoder, PixelEncoder
-from amago_like.methods.video.evaluation import PlanningEvaluator
 from amago_like.methods.video.networks import FrameDecoder, FramePredictor
 from amago_like.methods.video.planning import CEM, MPC, GradientDescent
 from amago_like.methods.video.sources import (
+    Clip,
+    ClipSource,
     MinariClips,
     RecordedClips,
     TrajectoryClips,
@@ -17,7 +18,9 @@ from amago_like.methods.video.stream import ClipStream
 __all__ = [
     "CEM",
     "MPC",
+    "Clip",
     "ClipDataset",
+    "ClipSource",
     "ClipStream",
     "DinoEncoder",
     "FrameDecoder",
@@ -26,7 +29,6 @@ __all__ = [
     "MinariClips",
     "PatchEncoder",
     "PixelEncoder",
-    "PlanningEvaluator",
     "RecordedClips",
     "TrajectoryClips",
     "VideoClips",

@@ -151,7 +151,8 @@ class VideoWorldModel(BaseAgent):
         self.update_info = info = {"Prediction Loss": loss}
         if log_step or not self.training:
             info["Copy Loss"] = F.mse_loss(before, after)
-        if not self.training:
+            info["Skill"] = 1 - loss.detach() / info["Copy Loss"]
+        if not self.training and len(actions) > 1:
             swapped = self.predictor(before, actions.roll(1, 0))
             info["Shuffled Action Loss"] = F.mse_loss(swapped, after)
         if self.decoder is not None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 from amago_like.loading import Batch, RLData, RLDataset
 from amago_like.loading.dataset import BatchSize
 from amago_like.spaces import action_codec
@@ -18,8 +18,9 @@ __all__: list[str] = []
 IMAGE, GOAL = "image", "goal"
 
 
-def strided_starts(steps: int, length: int, stride: int) -> range:
-    return range(0, steps - length + 1, stride)
+def strided_starts(steps: int, length: int) -> range:
+    """Neighbouring windows share a frame, and no transition."""
+    return range(0, steps - length + 1, length)
 
 
 def join_actions(actions: np.ndarray, frame_skip: int) -> np.ndarray:
@@ -53,8 +54,20 @@ def bounds_of(actions: np.ndarray) -> spaces.Box:
     return spaces.Box(low, np.where(high > low, high, low + 1), dtype=np.float32)
 
 
+def box_between(bounds: Sequence[Any], width: int) -> spaces.Box:
+    try:
+        low, high = (np.broadcast_to(np.float32(bound), width).copy() for bound in bounds)
+        return spaces.Box(low, high)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"action_bounds is {bounds}, but must be (low, high), each one or {width} numbers."
+        ) from error
+
+
 class ClipData(RLDataset):
     """What a `VideoWorldModel` learns from."""
+
+    _warned_of_clipping = False
 
     @abstractmethod
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
@@ -75,13 +88,22 @@ class ClipData(RLDataset):
             raise ConfigError(
                 "A video world model learns offline. Set Experiment.train_timesteps_per_epoch = 0."
             )
+        if experiment.action_repeat > 1:
+            raise ConfigError(
+                "Set VideoWorldModel.frame_skip in place of Experiment.action_repeat."
+            )
         self._run = experiment
         super().configure_from_experiment(experiment)
 
     def expect_agent(self, agent: Any) -> None:
         if not hasattr(agent, "fit_scales"):
             raise ConfigError(f"A {type(self).__name__} is only for a VideoWorldModel.")
-        self._agent = agent
+        self._agent, run = agent, self._run
+        if self is run.data and run.ranks.is_main:
+            if run.has_env and (reason := agent.why_no_planning()):
+                warn(f"There will be no planning in the env: {reason}.")
+            if run.held_out_data is None:
+                warn("No data is held out, so there is no validation. Set Experiment.val_dataset.")
 
     def _stored_form(self, name: str, actions: np.ndarray, in_env_units: bool) -> np.ndarray:
         codec = action_codec(self._run.blueprint.action_space)
@@ -89,7 +111,17 @@ class ClipData(RLDataset):
             raise ConfigError(
                 f"{name} has {actions.shape[1]} numbers an action; {codec.env_space} has {width}."
             )
-        return codec.to_stored(codec.from_env(actions)) if in_env_units else actions
+        if not in_env_units:
+            return actions
+        chosen = codec.from_env(actions)
+        kept = codec.to_env(chosen).reshape(actions.shape)
+        if not (self._warned_of_clipping or np.allclose(kept, actions, 1e-3, 1e-3)):
+            self._warned_of_clipping = True
+            warn(
+                f"{name} has actions outside {codec.env_space}, which are clipped. Without an env, "
+                "set the dataset's action_bounds."
+            )
+        return codec.to_stored(chosen)
 
     def _too_short(self, name: str, frames: int, length: int) -> str:
         needed = length * self._agent.frame_skip + 1

@@ -23,9 +23,11 @@ from amago_like.methods.video.cache import (
     read_rows,
 )
 from amago_like.methods.video.clip_data import (
+    IMAGE,
     ClipData,
     as_batch,
     bounds_of,
+    box_between,
     join_actions,
     spaces_for,
     strided_starts,
@@ -61,6 +63,7 @@ class ClipDataset(ClipData):
         held_out_share: Of the episodes. The split does not depend on the run's seed.
         cache_dir: For the features. The default is `~/.cache/amago_like/features`.
         memory_bytes: This much of them is held in memory; the rest is read as it is sampled.
+        action_bounds: (low, high) of the env's actions, for a run without that env.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class ClipDataset(ClipData):
         held_out_share: Fraction = 0.1,
         cache_dir: PathLike | None = None,
         memory_bytes: Count = 4 << 30,
+        action_bounds: Sequence[Any] | None = None,
     ) -> None:
         super().__init__()
         self.source, self.held_out_share = source, held_out_share
@@ -77,12 +81,13 @@ class ClipDataset(ClipData):
             memory_bytes,
             held_out_share > 0,
         )
+        self.action_bounds = action_bounds
         self.training: list[_Cached] = []
         self.held_out: list[_Cached] = []
 
     def configure_from_experiment(self, experiment: Any) -> None:
         super().configure_from_experiment(experiment)
-        self.source.prepare(experiment)
+        self.source.prepare(experiment, held_out=self is not experiment.data)
 
     def _clips(self) -> Iterator[Clip]:
         clip = None
@@ -100,13 +105,16 @@ class ClipDataset(ClipData):
         first = next(self._clips())
         width = first.actions.shape[1]
         actions = self.source.action_space() or spaces.Box(-1, 1, (width,))
-        if self.source.in_env_units:
+        if self.action_bounds is not None:
+            actions = box_between(self.action_bounds, width)
+        elif self.source.in_env_units:
             alike = [clip.actions for clip in self._clips() if clip.actions.shape[1] == width]
             actions = bounds_of(np.concatenate(alike)) if len(first.actions) else actions
         return spaces_for(first.read_frames().shape[1:], actions)
 
     def expect_agent(self, agent: Any) -> None:
         super().expect_agent(agent)
+        self._agree_on_picture()
         cache, ranks = (
             FeatureCache(self.cache_dir, agent.encoder, agent.frame_skip),
             self._run.ranks,
@@ -126,6 +134,16 @@ class ClipDataset(ClipData):
         some = self.training[:: math.ceil(len(self.training) / _CLIPS_FOR_STATISTICS)]
         everything = (as_batch(*self._cut([(c, 0)], len(c.actions))) for c in some)
         agent.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
+
+    def _agree_on_picture(self) -> None:
+        source, planned_from = self.source, self._agent.image_key
+        if source.image_key is None and planned_from != IMAGE:
+            source.image_key = planned_from
+        elif source.image_key in self._agent.obs_space.keys() - {planned_from}:
+            raise ConfigError(
+                f"The clips show '{source.image_key}', but plans would start from "
+                f"'{planned_from}'. Set VideoWorldModel.image_key to match."
+            )
 
     def _fill(self, cache: FeatureCache) -> list[_Cached]:
         kept, short, agent = [], [], self._agent
@@ -189,12 +207,10 @@ class ClipDataset(ClipData):
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
         clips = self.held_out if self is self._run.data else self.training + self.held_out
         places = [
-            (clip, start)
-            for clip in clips
-            for start in strided_starts(len(clip.actions), length, length)
+            (clip, start) for clip in clips for start in strided_starts(len(clip.actions), length)
         ]
         random.Random(0).shuffle(places)  # so that a batch's rows can swap their actions
-        count = math.ceil(len(places) / self._rows(size))
+        count = min(math.ceil(len(places) / self._rows(size)), len(places) // 2 or len(places))
         return (as_batch(*self._cut(places[first::count], length)) for first in range(count))
 
     def batch_to_show(self, size: BatchSize, seed: int) -> Batch:

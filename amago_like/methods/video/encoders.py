@@ -67,7 +67,7 @@ class PatchEncoder(ABC):
             for some in frames.split(_FRAMES_AT_ONCE):
                 features = self.patches(self.resize(some).permute(0, 3, 1, 2) / 255)
                 parts.append(F.avg_pool2d(features, self.pool).flatten(2).mT.half())
-        return torch.cat(parts).contiguous()
+            return torch.cat(parts).contiguous()
 
 
 @configurable("methods.video")

@@ -5,9 +5,9 @@ import itertools
 from amago_like.engine.evaluation import Evaluator
 from amago_like.engine.held_out import held_out_means
 from amago_like.envs.histories import OVERALL_RETURN
-from amago_like.errors import warn
+from amago_like.errors import ConfigError, warn
 
-__all__ = ["PlanningEvaluator"]
+__all__: list[str] = []
 
 SKILL = "Skill"
 
@@ -24,14 +24,22 @@ class PlanningEvaluator(Evaluator):
         return metrics.get(SKILL)
 
     def final_score(self, metrics: dict[str, float]) -> float | None:
-        return self.score_of_episodes(metrics) if OVERALL_RETURN in metrics else self.score(metrics)
+        if OVERALL_RETURN not in metrics:
+            return self.score(metrics)
+        try:
+            return self.score_of_episodes(metrics)
+        except ConfigError as error:  # no episode is played before the run's end
+            warn(f"{error} The return stands in for it.")
+            return metrics[OVERALL_RETURN]
 
     def validate(self) -> dict[str, float]:
         run, agent = self.experiment, self.experiment.policy
         if not (metrics := self.held_out()):
             return {}
         for name, baseline in (SKILL, "Copy Loss"), ("Action Reliance", "Shuffled Action Loss"):
-            if metrics[baseline]:
+            if not metrics.get(baseline):
+                warn(f"There is no {name}: it needs two held-out windows a batch, with motion.")
+            else:
                 metrics[name] = 1 - metrics["Prediction Loss"] / metrics[baseline]
         for steps in range(agent.rollout_steps, 0, -1):  # as far as the clips allow
             batches = run.held_out_data.held_out_windows(run.size_of_batches, steps)
@@ -42,9 +50,6 @@ class PlanningEvaluator(Evaluator):
 
     def final(self) -> dict[str, float]:
         run, metrics = self.experiment, self.validate()
-        if not run.has_env:
-            return metrics
-        if reason := run.policy.why_no_planning():
-            warn(f"The env is not played in: {reason}.")
+        if not run.has_env or run.policy.why_no_planning():
             return metrics
         return metrics | self.play_levels(run.val_makers, range(self.final_episodes))

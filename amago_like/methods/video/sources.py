@@ -28,7 +28,7 @@ from amago_like.settings import Fraction, Size, configurable
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
-__all__ = ["MinariClips", "RecordedClips", "TrajectoryClips", "VideoClips"]
+__all__ = ["Clip", "ClipSource", "MinariClips", "RecordedClips", "TrajectoryClips", "VideoClips"]
 
 _VIDEO_SUFFIXES = (".avi", ".gif", ".mkv", ".mov", ".mp4", ".webm")
 
@@ -60,9 +60,10 @@ class ClipSource(ABC):
     """
 
     in_env_units = False
+    image_key: str | None = None
 
-    def prepare(self, experiment: Any) -> None:  # noqa: B027
-        """Runs on every rank before anything is read."""
+    def prepare(self, experiment: Any, held_out: bool) -> None:  # noqa: B027
+        """Runs on every rank before anything is read. `held_out`: it is for validation."""
 
     @abstractmethod
     def clips(self) -> Iterator[Clip]: ...
@@ -117,7 +118,7 @@ class TrajectoryClips(ClipSource):
 
 @configurable("methods.video")
 class RecordedClips(TrajectoryClips):
-    """Episodes of an env, which are recorded into the run's `buffer/clips` when it first starts.
+    """Episodes of an env, which are recorded into the run's `buffer/clips` at its first start only.
 
     They are the same in every run, so their features are shared through the cache.
 
@@ -138,8 +139,9 @@ class RecordedClips(TrajectoryClips):
         self.make_env, self.episodes, self.oracle_type = make_env, episodes, oracle_type
         self.persistence, self.max_steps = persistence, max_steps
 
-    def prepare(self, experiment: Any) -> None:
-        self.folder = experiment.folder.path / "buffer" / "clips"
+    def prepare(self, experiment: Any, held_out: bool) -> None:
+        self.folder = experiment.folder.path / "buffer" / ("val_clips" if held_out else "clips")
+        self._first_level = RESERVED_LEVELS * (2 if held_out else 1)
         if experiment.ranks.is_main and not self.folder.exists():
             self._record(experiment)
         experiment.ranks.sum(0)
@@ -153,7 +155,7 @@ class RecordedClips(TrajectoryClips):
         with closing(build_env(self.make_env)) as env, TrajectoryWriter(partial) as writer:
             oracle = self.oracle_type(env.unwrapped) if self.oracle_type else None
             for number in run.console.counting(range(self.episodes), "Recording", "episodes"):
-                writer.write([self._play(env, oracle, RESERVED_LEVELS + number)])
+                writer.write([self._play(env, oracle, self._first_level + number)])
         partial.rename(self.folder)
 
     def _play(self, env: Any, oracle: Oracle | None, level: int) -> Trajectory:

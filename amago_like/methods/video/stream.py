@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from amago_like.methods.video.clip_data import (
     ClipData,
     as_batch,
     bounds_of,
+    box_between,
     join_actions,
     spaces_for,
     strided_starts,
@@ -41,10 +42,13 @@ class ClipStream(ClipData, StreamDataset):
     Args:
         loader: Each item is a dict of `frames`, (B, L, ...) pictures as uint8 or from 0 to 1, and
             `actions`, (B, L-1, A) as the env takes them.
+        action_bounds: (low, high) of those, for a run without the env. The default is the range
+            of the first batches.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, action_bounds: Sequence[Any] | None = None) -> None:
         StreamDataset.__init__(self, loader)
+        self.action_bounds = action_bounds
 
     def _first_items(self) -> Iterable[tuple[torch.Tensor, np.ndarray]]:
         with borrowed_globals(0):
@@ -56,7 +60,8 @@ class ClipStream(ClipData, StreamDataset):
     def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         frames, actions = zip(*self._first_items(), strict=True)
         seen = np.concatenate([some.reshape(-1, some.shape[-1]) for some in actions])
-        return spaces_for(frames[0].shape[2:], bounds_of(seen))
+        given = self.action_bounds and box_between(self.action_bounds, seen.shape[1])
+        return spaces_for(frames[0].shape[2:], given or bounds_of(seen))
 
     def expect_agent(self, agent: Any) -> None:
         super().expect_agent(agent)
@@ -113,5 +118,5 @@ class ClipStream(ClipData, StreamDataset):
 
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
         for frames, actions in map(self._unpack, self._start()):
-            for start in strided_starts(self._steps_in(frames), length, length):
+            for start in strided_starts(self._steps_in(frames), length):
                 yield self._cut(frames, actions, [start] * len(frames), length)

@@ -171,3 +171,12 @@ def test_a_run_resumes_with_its_buffer_curriculum_and_average(dagger):
     torch.testing.assert_close(*(run.callbacks[0].state_dict() for run in (first, again)))
     again.learn()
     assert len(again.data.store.protected) == 3
+
+
+def test_ones_own_demonstrations_are_cloned_without_an_oracle(dagger):
+    run, env = dagger("DAgger.oracle_type = None", train_timesteps_per_epoch=0), Corridor()
+    with DemonstrationWriter(run.data.protected_path, env.observation_space, env.action_space) as w:
+        for _ in range(2):
+            w.add([[2], [1], [0]], [1, 1], [0, 1], terminated=True)
+    run.learn()
+    assert (run.outcome["gradient_steps"], run.outcome["total_frames"]) == (12, 0)

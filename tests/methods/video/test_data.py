@@ -12,6 +12,7 @@ from amago_like.methods.video import (
     ClipStream,
     MinariClips,
     PixelEncoder,
+    RecordedClips,
     TrajectoryClips,
     VideoClips,
 )
@@ -205,3 +206,21 @@ def test_minari_episodes(offline, folder, tmp_path, monkeypatch):
     batch = run.data.sample_batch(BatchSize(8), 0)
     torch.testing.assert_close(batch.actions[..., 0], read(batch)[1][:, :-1] / 100)
     assert run.blueprint.action_space == Slider.action_space
+
+
+def test_recorded_validation_clips_are_other_episodes(video):
+    run = video(val_dataset=ClipDataset(RecordedClips(lambda: Slider(goals=False), episodes=3)))
+    trained, unseen = ({c.path for c in d.training + d.held_out} for d in run.datasets)
+    assert (len(trained), len(unseen)) == (10, 3) and not trained & unseen
+
+
+def test_action_bounds_give_the_units_and_clipping_is_never_silent(video, offline, folder):
+    run = offline(TrajectoryClips(folder([5, 5])), action_bounds=(-2, [2]))
+    assert run.blueprint.action_space == Slider.action_space
+    with pytest.warns(AmagoWarning, match="which are clipped"):
+        video(dataset=ClipStream(loader_of().loader, (0, 0.5)), make_train_env=None)
+
+
+def test_training_and_planning_must_look_at_the_same_picture(video, folder):
+    with pytest.raises(ConfigError, match="clips show 'goal', but plans would start from 'image'"):
+        video(dataset=ClipDataset(TrajectoryClips(folder([5, 5]), image_key="goal")))

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from amago_like import load_policy
-from amago_like.errors import ConfigError
+from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.methods.video import CEM, MPC, DinoEncoder, FramePredictor, GradientDescent
 from amago_like.methods.video.clip_data import as_batch
 from tests.probes import Slider
@@ -178,3 +178,18 @@ def test_dino_features_are_the_patch_tokens_of_the_real_model(tmp_path):
     assert pooled.signature != plain.signature != DinoEncoder(str(tmp_path), 56).signature
     with pytest.raises(ConfigError, match="multiple of 14"):
         DinoEncoder(side=60)
+
+
+@pytest.mark.parametrize("search", ["CEM", "GradientDescent"])
+def test_it_plans_in_half_precision_from_batches_of_one_window(video, search):
+    settings = (f"MPC.search_type = @{search}", "GradientDescent.iterations = 1")
+    run = video(*settings, "Evaluator.metric = 'Sucess'", mixed_precision="bf16", batch_size=1)
+    with pytest.warns(AmagoWarning, match="'Sucess', which the env does not log"):
+        run.learn()
+    assert run.outcome["score"] is not None and run.outcome["final_evaluation"]["Action Reliance"]
+
+
+def test_an_average_starts_from_the_weights_that_the_data_set(video):
+    run = video("VideoWorldModel.decoder = True", "Experiment.callbacks = [@EMA()]", epochs=1)
+    run.learn()
+    assert run.policy.decoder.background.mean() > 0.2
