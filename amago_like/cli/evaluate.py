@@ -174,5 +174,5 @@ def _describe(result: dict[str, Any]) -> str:
 
     by_env = result["by_env"] if len(result["by_env"]) > 1 else {}
     lines = [describe_scores(result["metrics"]), *(line(*item) for item in by_env.items())]
-    lines.append("Actions were sampled." if result["sampled_actions"] else "Actions were greedy.")
+    lines.append(f"Sampling of actions: {'on' if result['sampled_actions'] else 'off'}")
     return "\n".join([*filter(None, lines), line(result["metric"], result)])
