@@ -15,7 +15,7 @@ __all__: list[str] = []
 def named_callbacks(run: Any) -> dict[str, Any]:
     """By their names in a checkpoint, which adding a callback of another class leaves alone."""
     kinds = [type(callback).__name__ for callback in run.callbacks]
-    numbered = (f"callback {kind} {kinds[:index].count(kind)}" for index, kind in enumerate(kinds))
+    numbered = (f"callback {kinds[:index].count(kind)} {kind}" for index, kind in enumerate(kinds))
     return dict(zip(numbered, run.callbacks, strict=True))
 
 

@@ -112,7 +112,7 @@ def test_flags_override_configs_and_bind_overrides_flags(capsys):
     assert train("--env", "CartPole-v1", "--seed", 1, "--target-score", 1, seed=2) == 0
     result, output = summary("run"), capsys.readouterr()
     assert (result["seed"], result["stopped_by"]) == (2, "target_score")
-    assert "4 x CartPole-v1" in output.out and "left" in output.err and "val return" in output.err
+    assert "4 x CartPole-v1" in output.out and "left" in output.err and "val score" in output.err
 
 
 def test_another_limit_lifts_the_default_number_of_epochs():
@@ -180,7 +180,7 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     ]
     flags = ["--config", name, "--run-dir", "run", *(f"--bind=Experiment.{line}" for line in brief)]
     small = ["pendulum_dataset.episodes = 5", "RecordedClips.episodes = 2"]
-    small += ["RecordedClips.max_steps = 15", "DAgger.demonstrations = 1"]
+    small += ["RecordedClips.max_steps = 15", "DAgger.demonstrations = 2"]
     small += ["EvaluationSuite.episodes = 1", "EvaluationSuite.final_episodes = 1"]
     small += ["MiniHack.max_steps = 30", *MISSING.get(name, [])]
     small += ["PointGoal.pixels = True"] * (name == "video")

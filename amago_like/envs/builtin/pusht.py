@@ -92,7 +92,8 @@ class PushT(gym.Env):
         return self._observe(), float(won), won, late, info
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {"image": self._picture} | ({"goal": self._goal_picture} if self.goals else {})
+        goal = {"goal": self._goal_picture.copy()} if self.goals else {}
+        return {"image": self._picture} | goal
 
     def render(self) -> Any:
         return self._picture

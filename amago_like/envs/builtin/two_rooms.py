@@ -83,7 +83,8 @@ class TwoRooms(gym.Env):
         return self._observe(), float(won), won, late, info
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {"image": self.render()} | ({"goal": self._goal_picture} if self.goals else {})
+        goal = {"goal": self._goal_picture.copy()} if self.goals else {}
+        return {"image": self.render()} | goal
 
     def picture_of(self, position: np.ndarray) -> np.ndarray:
         distances = np.hypot(self._centres - position[0], self._centres[:, None] - position[1])
