@@ -84,6 +84,15 @@ def scratch_folder() -> Path:
     return folder
 
 
+def kill_train_controller() -> None:
+    """This job's. Its learners end with it, and `fit` returns. Ray Train has no call for that."""
+    ray = import_extra("ray", "ray")
+    worker = ray._private.worker.global_worker
+    for name, actor in ray._private.state.actors(job_id=worker.current_job_id).items():
+        if actor["ActorClassName"] == "TrainController" and actor["State"] == "ALIVE":
+            worker.core_worker.kill_actor(ray.ActorID.from_hex(name), True)
+
+
 def hide_other_gpus() -> None:
     """Ray leaves every GPU in view of a process that asked for none."""
     if not import_extra("ray", "ray").get_gpu_ids():

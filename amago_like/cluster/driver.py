@@ -11,7 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from amago_like.cluster.connection import connected, hide_other_gpus, scratch_folder
+from amago_like.cluster.connection import (
+    connected,
+    hide_other_gpus,
+    kill_train_controller,
+    scratch_folder,
+)
 from amago_like.cluster.layout import RayCluster
 from amago_like.engine.reporting import plain_warnings
 from amago_like.envs.makers import make_by_id
@@ -99,6 +104,9 @@ def _see_through(job: _Job, trainer: Any, request: StopRequest) -> dict[str, Any
             write_json(job.stop_order, {"signal": int(request.signal)})
     # After an error of the first learner's own, the others would wait for it in a collective.
     fitting.join(_GRACE_SECONDS)
+    if fitting.is_alive():  # Ray ends the whole process if a thread calls it after its shutdown
+        kill_train_controller()
+        fitting.join(_GRACE_SECONDS)
     if not job.verdict.exists():
         raise RunError(f"Ray Train gave up on the learners: {failures[0]}") from failures[0]
     return read_json(job.verdict)

@@ -178,7 +178,14 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
         *("val_interval = None", "val_timesteps_per_epoch = 0", "target_score = None"),
         *("train_ratio = None", "pretrain_updates = 0"),
     ]
-    flags = ["--config", name, "--run-dir", "run", *(f"--bind=Experiment.{line}" for line in brief)]
+    flags = [
+        "--config",
+        name,
+        "--run-dir",
+        "run",
+        "--seed=0",
+        *(f"--bind=Experiment.{line}" for line in brief),
+    ]
     small = ["pendulum_dataset.episodes = 5", "RecordedClips.episodes = 2"]
     small += ["RecordedClips.max_steps = 15", "DAgger.demonstrations = 2"]
     small += ["EvaluationSuite.episodes = 1", "EvaluationSuite.final_episodes = 1"]
