@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
+from amago_like.engine.reporting import print_line
 from amago_like.errors import ConfigError
 from amago_like.loading.conversion import convert
 from amago_like.loading.survey import Buffer, survey
@@ -32,10 +33,10 @@ def run(flags: argparse.Namespace) -> int:
         out = flags.out.expanduser()
         copied = convert(buffer, flags.convert, out)
         if not flags.json:
-            print(f"Copied {copied:,} trajectories to {out} as '{flags.convert}'.\n")
+            print_line(f"Copied {copied:,} trajectories to {out} as '{flags.convert}'.\n")
         buffer = Buffer.at(out)  # reading the copy back also checks it
     facts = survey(buffer)
-    print(json.dumps(facts, indent=2) if flags.json else _describe(facts))
+    print_line(json.dumps(facts, indent=2) if flags.json else _describe(facts))
     return 0
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from amago_like.agent.blueprint import Blueprint
 from amago_like.cli.saved_runs import add_run_arguments, open_run
 from amago_like.engine import EpisodeVideos
-from amago_like.engine.reporting import describe_scores
+from amago_like.engine.reporting import describe_scores, print_line
 from amago_like.engine.weights import load_weights, read_weights
 from amago_like.envs.group import EnvShape
 from amago_like.envs.makers import listed
@@ -125,7 +125,7 @@ def run(flags: argparse.Namespace) -> int:
         _check_video(flags.video)
     with redirect_stdout(sys.stderr):  # envs may print
         result = _evaluate(flags)
-    print(json.dumps(result, indent=2) if flags.json else _describe(result))
+    print_line(json.dumps(result, indent=2) if flags.json else _describe(result))
     return 0
 
 

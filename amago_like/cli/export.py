@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from amago_like.cli.saved_runs import add_run_arguments, open_run
+from amago_like.engine.reporting import print_line
 from amago_like.policy import export_policy
 
 __all__: list[str] = []
@@ -17,5 +18,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     open_run(flags)
     export_policy(flags.folder.expanduser(), out := flags.out.expanduser(), flags.checkpoint)
-    print(f"Open it with amago_like.load_policy({str(out)!r})")
+    print_line(f"Open it with amago_like.load_policy({str(out)!r})")
     return 0

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from amago_like.engine.reporting import print_line
 from amago_like.report.writing import write_report
 
 __all__: list[str] = []
@@ -17,5 +18,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     places = [place.expanduser() for place in flags.runs]
     page, *charts = write_report(places, flags.out.expanduser())
-    print(f"Wrote {page}" + (", and a PNG of each chart beside it." if charts else "."))
+    print_line(f"Wrote {page}" + (", and a PNG of each chart beside it." if charts else "."))
     return 0

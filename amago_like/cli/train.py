@@ -14,7 +14,7 @@ from amago_like.cli import seeds
 from amago_like.cli.supervisor import ActorGroup
 from amago_like.cli_utils import make_experiment_collect_only
 from amago_like.cluster import train_on_ray
-from amago_like.engine.reporting import Console, describe_scores
+from amago_like.engine.reporting import Console, describe_scores, print_line
 from amago_like.engine.run_folder import RunFolder
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
@@ -163,7 +163,7 @@ def _train(flags: argparse.Namespace) -> None:
             end_with_parent(cleanly=True)
         if flags.ray is not None:
             bind("Experiment.run_name", experiment.run_name)
-            print(_describe_outcome(train_on_ray(flags.ray, _scored_experiment), folder))
+            print_line(_describe_outcome(train_on_ray(flags.ray, _scored_experiment), folder))
             return
         experiment.start()
         if flags.actors and experiment.ranks.is_main:

@@ -53,10 +53,10 @@ class _Forgiving:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def print_line(text: str, stream: TextIO) -> None:
-    """Above the progress bar, if there is one."""
+def print_line(text: str, stream: TextIO | None = None) -> None:
+    """Above the progress bar, if there is one. The default stream is standard output."""
     with tqdm.external_write_mode(_Forgiving(sys.stderr)):
-        _Forgiving(stream).write(text + "\n")
+        _Forgiving(stream or sys.stdout).write(text + "\n")
 
 
 @contextmanager
@@ -90,7 +90,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._enabled:
-            print_line(text, sys.stdout)
+            print_line(text)
 
     def counting(self, items: Iterable[T], work: str, unit: str) -> Iterable[T]:
         """With a bar, if going through them takes a while."""

@@ -1,6 +1,8 @@
 """`amago-like evaluate` and `amago-like export`."""
 
 import json
+import os
+import sys
 
 import gin
 import pytest
@@ -102,3 +104,12 @@ def test_the_planner_of_a_world_model_can_be_changed(experiment, evaluate):
     search = ("--bind", "MPC.search_type = @GradientDescent", "--bind")
     assert "Return" in evaluate(run, *search, "GradientDescent.iterations = 1", "--episodes", 1)
     assert "CEM.elites must be" in evaluate(run, "--bind", "CEM.elites = 9", status=2)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "data"])
+def test_a_reader_that_has_gone_away_is_no_error(experiment, monkeypatch, command):
+    run, (reading, writing) = trained(experiment(epochs=1)), os.pipe()
+    os.close(reading)
+    with open(writing, "w", buffering=1) as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main([command, str(run)]) == 0

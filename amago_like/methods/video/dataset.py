@@ -81,15 +81,14 @@ class ClipDataset(ClipData):
             memory_bytes,
             held_out_share > 0,
         )
-        self.action_bounds = action_bounds
+        self.action_bounds, self._prepared = action_bounds, False
         self.training: list[_Cached] = []
         self.held_out: list[_Cached] = []
 
-    def configure_from_experiment(self, experiment: Any) -> None:
-        super().configure_from_experiment(experiment)
-        self.source.prepare(experiment, held_out=self is not experiment.data)
-
     def _clips(self) -> Iterator[Clip]:
+        if not self._prepared:  # it may take long, so mistakes in other settings are told first
+            self.source.prepare(self._run, held_out=self is not self._run.data)
+            self._prepared = True
         clip = None
         for clip in self.source.clips():
             yield clip

@@ -9,10 +9,18 @@ from gymnasium import spaces
 from amago_like import load_policy
 from amago_like.envs.builtin.point import PointGoal
 from amago_like.errors import ConfigError
+from amago_like.loading import StreamDataset
 from amago_like.methods.dreamer import agent as agent_module
 from amago_like.methods.dreamer import rssm as rssm_module
 from tests.probes import MaskedRecall, Noise
-from tests.support import ACTION_SPACES, collate, random_batch, random_trajectory, stored
+from tests.support import (
+    ACTION_SPACES,
+    collate,
+    random_batch,
+    random_trajectory,
+    same_weights,
+    stored,
+)
 
 PICTURE = spaces.Box(0, 255, (3, 13, 18), np.uint8)
 EVERYTHING = spaces.Dict(
@@ -161,3 +169,11 @@ def test_it_trains_from_pixels_on_a_gpu(dreamer, precision):
     run = dreamer("Speedups.asynchronous = True", epochs=20, **options)
     run.learn()
     assert run.DEVICE.type == "cuda" and run.outcome["gradient_steps"] > 20
+
+
+def test_it_has_a_loss_on_held_out_windows_which_changes_nothing(dreamer):
+    run, plain = dreamer(val_dataset=StreamDataset([random_batch([2, 4])])), dreamer()
+    run.learn()
+    plain.learn()
+    assert run.outcome["final_evaluation"]["Vector Loss"] > 0
+    assert same_weights(run.policy.state_dict(), plain.policy.state_dict())

@@ -224,3 +224,9 @@ def test_action_bounds_give_the_units_and_clipping_is_never_silent(video, offlin
 def test_training_and_planning_must_look_at_the_same_picture(video, folder):
     with pytest.raises(ConfigError, match="clips show 'goal', but plans would start from 'image'"):
         video(dataset=ClipDataset(TrajectoryClips(folder([5, 5]), image_key="goal")))
+
+
+def test_a_mistake_in_the_model_is_told_before_anything_is_recorded(video, tmp_path):
+    with pytest.raises(ConfigError, match="must be a multiple of 4"):
+        video("PixelEncoder.side = 7")
+    assert not list(tmp_path.glob("*/buffer/*"))
