@@ -9,15 +9,12 @@ import numpy as np
 from amago_like.errors import ConfigError, warn
 from amago_like.files import PARTIAL_SUFFIX, require_writable, write_error
 from amago_like.loading import npz_format, shard_format
-from amago_like.loading.formats import file_name, time_in_name
+from amago_like.loading.formats import file_name, files_in, time_in_name
 from amago_like.loading.shard import Shard
-from amago_like.loading.survey import Buffer, files_in
-from amago_like.loading.writer import Format
+from amago_like.loading.survey import Buffer
+from amago_like.loading.writer import FILES_PER_BUFFER, SHARD_BYTES, Format
 
 __all__: list[str] = []
-
-# As in a buffer that a run writes: files are evicted whole, so each must be a small part of it.
-_FILES_PER_FOLDER, _SHARD_BYTES = 16, 64 << 20
 
 
 class _Copier:
@@ -47,7 +44,7 @@ class _Copier:
     def _can_share_file(self, shard: Shard, written_at: float | None) -> bool:
         last = self._waiting[-1]
         alike = shard.layout == last.layout and bool(written_at) == bool(self._time)
-        room = len(self._waiting) < self._sources_per_file and self._waiting_bytes < _SHARD_BYTES
+        room = len(self._waiting) < self._sources_per_file and self._waiting_bytes < SHARD_BYTES
         return alike and room and not (shard.notes or last.notes)
 
     def flush(self) -> None:
@@ -92,7 +89,7 @@ def _copy(buffer: Buffer, target: Format, out: Path) -> int:
     for folder in buffer.folders:
         place = out / folder.relative_to(buffer.root)
         place.mkdir(parents=True)
-        copier = _Copier(place, target, len(files_in(folder)) // _FILES_PER_FOLDER)
+        copier = _Copier(place, target, len(files_in(folder)) // FILES_PER_BUFFER)
         for path, _, shard in buffer.read(folder):
             copier.add(shard, time_in_name(path.name))
             copied += len(shard)

@@ -17,13 +17,12 @@ from amago_like.loading.dataset import BatchSize, RLDataset
 from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, reading
 from amago_like.loading.shard import OBS, RL2S, Shard
 from amago_like.loading.store import TrajectoryStore
-from amago_like.loading.writer import TrajectoryWriter
+from amago_like.loading.writer import FILES_PER_BUFFER, TrajectoryWriter
 from amago_like.settings import Count, Size, configurable
 
 __all__ = ["DiskTrajDataset"]
 
 T = TypeVar("T")
-_FILES_PER_BUFFER = 16  # at least; bounds how far the folder can exceed its limit
 
 
 @configurable("loading")
@@ -102,8 +101,8 @@ class DiskTrajDataset(RLDataset):
         self._folders[1].mkdir(exist_ok=True)
         store = self._store if sole_reader else None
         writer = TrajectoryWriter(self.fifo_path, save_trajs_as, store)
-        file_bytes = self.dset_max_bytes and self.dset_max_bytes // _FILES_PER_BUFFER
-        writer.limit_file_size(self.dset_max_size // _FILES_PER_BUFFER, file_bytes)
+        file_bytes = self.dset_max_bytes and self.dset_max_bytes // FILES_PER_BUFFER
+        writer.limit_file_size(self.dset_max_size // FILES_PER_BUFFER, file_bytes)
         self._writer = writer
         return writer
 

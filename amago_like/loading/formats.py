@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
-from amago_like.errors import FormatError, RunError
+from amago_like.errors import ConfigError, FormatError, RunError
 from amago_like.files import PathLike
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import npz_format, shard_format
@@ -107,16 +107,20 @@ def load_columns(shard: Shard) -> None:
     shard.columns = columns
 
 
-def trajectory_files(folder: Path) -> list[Path]:
-    """Those of a run folder, a buffer or a plain folder, oldest first."""
-    for places in (["buffer/protected", "buffer/fifo"], ["protected", "fifo"], ["."]):
-        if found := [folder / place for place in places if (folder / place).is_dir()]:
-            return [file for place in found for file in _oldest_first(place)]
+def buffer_folders(root: Path) -> list[Path]:
+    """The `fifo` and `protected` of a run folder or a buffer. A plain folder has neither."""
+    for parent in (root / "buffer", root):
+        if found := [p for p in (parent / "fifo", parent / "protected") if p.is_dir()]:
+            return found
     return []
 
 
-def _oldest_first(folder: Path) -> list[Path]:
-    files = [file for file in folder.iterdir() if not file.name.startswith(".")]
+def files_in(folder: Path) -> list[Path]:
+    """In the order of eviction. Hidden ones are still being written."""
+    try:
+        files = [file for file in folder.iterdir() if not file.name.startswith(".")]
+    except OSError as error:
+        raise ConfigError(f"Cannot read {folder}: {error.strerror}.") from error
     return sorted(files, key=lambda file: (time_in_name(file.name) or 0, file.name))
 
 
@@ -124,7 +128,7 @@ def read_trajectories(path: PathLike) -> list[Trajectory]:
     """Every trajectory in a file of any format, or in a folder of them, oldest first."""
     path = Path(path)
     if path.is_dir():
-        return [one for file in _oldest_first(path) for one in read_trajectories(file)]
+        return [one for file in files_in(path) for one in read_trajectories(file)]
     shard = inspect_file(path)
     load_columns(shard)
     return shard.trajectories()

@@ -11,7 +11,12 @@ import numpy as np
 
 from amago_like.errors import ConfigError, FormatError
 from amago_like.loading import npz_format, shard_format
-from amago_like.loading.formats import inspect_file, load_columns, time_in_name
+from amago_like.loading.formats import (
+    buffer_folders,
+    files_in,
+    inspect_file,
+    load_columns,
+)
 from amago_like.loading.shard import RL2S, Shard
 
 __all__: list[str] = []
@@ -39,9 +44,8 @@ class Buffer:
             if not root.is_dir():
                 problem = "is not a folder" if root.exists() else "does not exist"
                 raise ConfigError(f"{root} {problem}. {mend}")
-            for parent in (root / "buffer", root):
-                if found := [p for p in (parent / "fifo", parent / "protected") if p.is_dir()]:
-                    return cls(root, found)
+            if found := buffer_folders(root):
+                return cls(root, found)
         except OSError as error:
             raise ConfigError(f"Cannot read {root}: {error.strerror}.") from error
         if not any(file.suffix in _SUFFIXES for file in files_in(root)):
@@ -63,15 +67,6 @@ class Buffer:
                 self.bad_files[path] = f"Cannot read {path}: {error.strerror}."
             else:
                 yield path, size, shard
-
-
-def files_in(folder: Path) -> list[Path]:
-    """In the order of eviction. Hidden ones are still being written."""
-    try:
-        files = [file for file in folder.iterdir() if not file.name.startswith(".")]
-    except OSError as error:
-        raise ConfigError(f"Cannot read {folder}: {error.strerror}.") from error
-    return sorted(files, key=lambda file: (time_in_name(file.name) or 0, file.name))
 
 
 class _Facts(NamedTuple):

@@ -18,6 +18,8 @@ from amago_like.trajectory import Trajectory
 __all__ = ["TrajectoryWriter"]
 
 Format = Literal["traj", "npz", "npz-compressed"]
+SHARD_BYTES = 64 << 20
+FILES_PER_BUFFER = 16  # at least; bounds how far the folder can exceed its limit
 
 
 @configurable("loading")
@@ -35,7 +37,7 @@ class TrajectoryWriter:
         folder: PathLike,
         save_trajs_as: str = "traj",
         store: TrajectoryStore | None = None,
-        shard_bytes: Size = 64 << 20,
+        shard_bytes: Size = SHARD_BYTES,
         flush_seconds: NonNegative = 10.0,
     ) -> None:
         self.folder = Path(folder)

@@ -21,7 +21,7 @@ from amago_like.errors import ConfigError, FormatError, import_extra
 from amago_like.files import PARTIAL_SUFFIX, PathLike
 from amago_like.loading import TrajectoryWriter, read_trajectories
 from amago_like.loading.demonstrations import EpisodeCodec
-from amago_like.loading.formats import trajectory_files
+from amago_like.loading.formats import buffer_folders, files_in
 from amago_like.loading.minari import open_minari
 from amago_like.nets.frames import Frames
 from amago_like.settings import Fraction, Size, configurable
@@ -105,7 +105,8 @@ class TrajectoryClips(ClipSource):
 
     def clips(self) -> Iterator[Clip]:
         unfinished: dict[tuple[int, str], str] = {}  # episodes, by the time and frame of their cut
-        for path in trajectory_files(self.folder):
+        folders = buffer_folders(self.folder) or filter(Path.is_dir, [self.folder])
+        for path in (file for folder in folders for file in files_in(folder)):
             for index, one in enumerate(read_trajectories(path)):
                 name = f"{path} (trajectory {index})"
                 frames = _frames_in(one.obs, self.image_key, name)
