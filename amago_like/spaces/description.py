@@ -54,7 +54,8 @@ def build_space(description: dict[str, Any]) -> spaces.Space:
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(description["nvec"], start=description["start"])
     if kind == "MultiBinary":
-        return spaces.MultiBinary(description["shape"])
+        shape = description["shape"]  # Gymnasium tells MultiBinary(3) from MultiBinary([3])
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     if kind == "Text":
         return spaces.Text(2**20, min_length=0)
     if kind == "Tokens":
