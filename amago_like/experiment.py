@@ -9,18 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
-from amago_like.engine.assembly import Assembly
-from amago_like.engine.collection import build_pool
-from amago_like.engine.learner import LossParts, autocast, total_loss
-from amago_like.engine.reporting import summarize_run, time_metrics, with_score
-from amago_like.engine.restoring import finished_outcome
-from amago_like.engine.schedule import Interval, Stopper
-from amago_like.engine.speedups import threads_for
-from amago_like.engine.tracking import History, plain_metrics
+from amago_like.compat.adapters import loss_through
+from amago_like.engine.acting.collection import build_pool
+from amago_like.engine.checkpoints.restoring import finished_outcome
+from amago_like.engine.learning.learner import LossParts, autocast, total_loss
+from amago_like.engine.learning.speedups import threads_for
+from amago_like.engine.logging.reporting import summarize_run, time_metrics, with_score
+from amago_like.engine.logging.tracking import History, plain_metrics
+from amago_like.engine.run.assembly import Assembly
+from amago_like.engine.run.schedule import Interval, Stopper
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
-from amago_like.envs.histories import Histories, summarize
 from amago_like.envs.makers import EnvMaker
-from amago_like.envs.pool import require_same_spaces
+from amago_like.envs.vector.histories import Histories, summarize
+from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.files import PathLike, write_json
 from amago_like.loading import Batch, TrajectoryWriter
 from amago_like.seeding import seed_torch
@@ -66,7 +67,7 @@ class Experiment(Assembly):
         self._final_metrics: dict[str, float] = {}
         self._saved_at: tuple[int, ...] | None = None
         try:
-            with self.ranks.reporting_losses(), stopper.request.listening():
+            with self.ranks.translate_distributed_errors(), stopper.request.listening():
                 if not self._had_finished():
                     self._run_epochs()
                     self._finish()
@@ -194,7 +195,7 @@ class Experiment(Assembly):
                 envs.save_finished_trajs()
             self.console.tick()
             enough = episodes is not None and envs.episodes_scored >= episodes
-            return enough or self.stopper.in_a_hurry
+            return enough or self.stopper.stop_requested
 
         with self.caster():
             hidden_state = self.rollouts.run(envs, int(timesteps), hidden_state, sample, after_step)
@@ -258,7 +259,9 @@ class Experiment(Assembly):
     def compute_loss(self, batch: Batch, log_step: bool) -> dict[str, Any]:
         """`Loss` and the agent's metrics. Changing it, `Actor Loss` or `Critic Loss` counts."""
         with self.caster():
-            total = self.policy_aclr(batch, log_step=log_step)
+            total, _, updates = loss_through(self.policy_aclr, self.policy, batch, log_step)
+        if updates:
+            self.data.apply_updates(batch, updates)
         self._loss_parts = LossParts(total, self.policy)
         return self._loss_parts.as_dict()
 

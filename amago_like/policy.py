@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from amago_like.agent.blueprint import Blueprint
-from amago_like.engine.run_folder import RunFolder
-from amago_like.engine.weights import load_weights, read_weights, write_export
+from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
+from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable
 from amago_like.settings.checks import Size, checked

@@ -22,7 +22,7 @@ import torch
 
 from amago_like import load_policy
 from amago_like.cli import main as amago_like_main
-from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.run.folder import RunFolder
 from amago_like.files import read_tensors
 from amago_like.loading import read_trajectories
 

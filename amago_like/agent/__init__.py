@@ -4,12 +4,16 @@ from amago_like.agent.actor_critic import Agent, Multigammas
 from amago_like.agent.base import BaseAgent
 from amago_like.agent.filters import binary_filter, exp_filter, leaky_relu_filter
 from amago_like.agent.multitask import MultiTaskAgent
+from amago_like.contract import ActOutput, LossOutput, StepInput
 
 __all__ = [
+    "ActOutput",
     "Agent",
     "BaseAgent",
+    "LossOutput",
     "MultiTaskAgent",
     "Multigammas",
+    "StepInput",
     "binary_filter",
     "exp_filter",
     "leaky_relu_filter",

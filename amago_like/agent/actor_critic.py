@@ -17,11 +17,16 @@ from amago_like.agent.filters import binary_filter
 from amago_like.agent.steps import Steps
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
-from amago_like.nets.activations import LogDict
-from amago_like.nets.actors import LEGAL_ACTIONS, Actor, BaseActorHead
-from amago_like.nets.critics import BaseCriticHead, NCritics, NCriticsTwoHot, typical_returns
-from amago_like.nets.joint_dist import forced_dist_type
-from amago_like.nets.statistics import PopArtLayer, RewardScale
+from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
+from amago_like.nets.actor_critic.critics import (
+    BaseCriticHead,
+    NCritics,
+    NCriticsTwoHot,
+    typical_returns,
+)
+from amago_like.nets.layers.activations import LogDict
+from amago_like.nets.layers.statistics import PopArtLayer, RewardScale
+from amago_like.nets.policy_dists.joint import forced_dist_type
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
 from amago_like.registry import register_agent
@@ -190,7 +195,7 @@ class Agent(BaseAgent):
         critic_loss, weights = None, None
         actor_loss = torch.zeros_like(log_probs)
         if self.uses_critics:
-            output, policy_values = self._judge(states, taken, policy, log)
+            output, policy_values = self._evaluate_critics(states, taken, policy, log)
             with torch.no_grad():
                 values = self._target_values(states.detach(), policy, for_actor)
                 targets = self._targets(steps, values)
@@ -227,7 +232,7 @@ class Agent(BaseAgent):
         for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
         return states[None], for_actor
 
-    def _judge(
+    def _evaluate_critics(
         self, states: Tensor, taken: Tensor, policy: D.Distribution, log: LogDict
     ) -> tuple[Tensor, Tensor]:
         """The critics' output for the stored actions, and their value of the policy.
@@ -337,7 +342,7 @@ class Agent(BaseAgent):
             states, for_actor = self.eval()._encode(steps, None)
             policy = self.actor(states, straight_from_obs=for_actor)
             taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
-            output, v_s = self._judge(states, taken, policy, None)
+            output, v_s = self._evaluate_critics(states, taken, policy, None)
         finally:
             self.train(was_training)
         q_sa = self._values(output)

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partialmethod
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from amago_like.compat.adapters import ACT, LOSS, RESET
+from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch, RLDataset
 from amago_like.nets.traj_encoders import TrajEncoder
-from amago_like.nets.tstep_encoders import Observations, TstepEncoder
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder, is_ours
 from amago_like.spaces import action_codec
 
 __all__ = ["BaseAgent"]
@@ -20,14 +22,16 @@ __all__ = ["BaseAgent"]
 class BaseAgent(nn.Module, ABC):
     """Acts with explicit recurrent state, and turns a batch into one scalar loss.
 
+    A subclass defines `act` and `loss`, or AMAGO's `get_actions` and `forward`.
+
     Attributes:
         update_info: Metrics of the last `forward`.
         step_extras: (N, ...) tensors that `get_actions` wants recorded with its actions.
         dataset_type: For an agent that can learn from one kind of dataset only. It is built with
             no arguments if the run is given none.
         collector_type, evaluator_type: Likewise, for an agent that needs its own.
-        has_held_out_loss: `forward` takes the batches of `Experiment.val_dataset`.
-        acts_in_fixed_shapes: `get_actions` never branches on its inputs, so it can be captured.
+        has_held_out_loss: `loss` takes the batches of `Experiment.val_dataset`.
+        acts_in_fixed_shapes: `act` never branches on its inputs, so it can be captured.
     """
 
     dataset_type: ClassVar[type[RLDataset] | None] = None
@@ -56,6 +60,16 @@ class BaseAgent(nn.Module, ABC):
         self.step_extras: dict[str, Tensor] = {}
         self.step_applied: Tensor | float = 1.0
         self.init_encoders()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for pair in (ACT, LOSS, RESET):
+            pair.complete(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in (ACT.ours, LOSS.ours):  # or the method would hide a subclass's own layer
+            vars(self)[name] = value
 
     def init_encoders(self) -> None:
         self.tstep_encoder = self.tstep_encoder_type(
@@ -89,23 +103,31 @@ class BaseAgent(nn.Module, ABC):
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
         return self.traj_encoder.init_hidden_state(batch_size, device)
 
-    def reset_hidden_state(self, hidden_state: Any, dones: np.ndarray) -> Any:
-        return self.traj_encoder.reset_hidden_state(hidden_state, dones)
+    def reset_state(self, state: State, is_first: Tensor) -> State:
+        """Clear the memory of the envs that the (N,) bool mask marks."""
+        return RESET.method_of(self.traj_encoder)(state, is_first)
 
     @abstractmethod
-    def get_actions(
-        self,
-        obs: Observations,
-        rl2s: Tensor,
-        time_idxs: Tensor,
-        hidden_state: Any = None,
-        sample: bool = True,
-    ) -> tuple[Tensor, Any]:
-        """(N, 1, ...) inputs to (N, 1, width) actions in policy form, and the new state."""
+    def act(
+        self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
+    ) -> ActOutput:
+        """One timestep of N envs. It begins with `reset_state`, for the episodes that start here.
+
+        Tensors go in and come out, and their shapes never change, so that it can be captured.
+        """
 
     @abstractmethod
-    def forward(self, batch: Batch, log_step: bool) -> Tensor:
-        """The loss: a mean over the batch's real transitions."""
+    def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
+        """`log_step`: the metrics will be logged, so the costly ones are wanted too."""
+
+    get_actions = partialmethod(ACT.as_released, act)
+    forward = partialmethod(LOSS.as_released, loss)
+    reset_hidden_state = partialmethod(RESET.as_released, reset_state)
+
+    @property
+    def is_pure(self) -> bool:
+        """Every parameter gets a gradient, no input is modified, and no tensor is kept."""
+        return all(map(is_ours, self.modules()))
 
     @property
     def trainable_params(self) -> Iterable[nn.Parameter]:

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import nn
 
 from amago_like.agent.base import BaseAgent
+from amago_like.compat.names import spellings
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json
 from amago_like.nets.policy_dists import PolicyOutput
@@ -161,10 +162,10 @@ def _find(module: str, name: str) -> Any:
         candidates.append(parents.pop())
         parents += candidates[-1].__subclasses__()
     if module.startswith("amago_like.nets.") and module in sys.modules:
-        candidates += vars(sys.modules[module]).values()
+        candidates.append(getattr(sys.modules[module], name, None))
     for candidate in candidates:
-        found = getattr(candidate, "__module__", None), getattr(candidate, "__qualname__", None)
-        if found == (module, name):
+        named_so = getattr(candidate, "__qualname__", None) == name
+        if named_so and module in spellings(candidate.__module__):
             return candidate
     if module in sys.modules and module != "__main__":
         return _Unsaved(f"{module}.{name}")

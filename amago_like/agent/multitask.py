@@ -6,7 +6,7 @@ from torch import Tensor
 
 from amago_like.agent.actor_critic import Agent
 from amago_like.errors import ConfigError
-from amago_like.nets.critics import NCriticsTwoHot
+from amago_like.nets.actor_critic.critics import NCriticsTwoHot
 from amago_like.registry import register_agent
 from amago_like.settings import configurable
 from amago_like.settings.gin_state import takes_settings_of

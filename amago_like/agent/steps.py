@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.loading import Batch
-from amago_like.nets.packing import Packing, upload
-from amago_like.nets.statistics import mean_over_ranks
+from amago_like.nets.layers.packing import Packing, upload
+from amago_like.nets.layers.statistics import mean_over_ranks
 
 __all__: list[str] = []
 

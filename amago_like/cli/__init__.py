@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from amago_like.cli import bench, data, evaluate, export, report, train
-from amago_like.engine.reporting import plain_warnings
+from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.errors import ConfigError, RunError
 from amago_like.version import __version__
 

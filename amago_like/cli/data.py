@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any, get_args
 
-from amago_like.engine.reporting import print_line
+from amago_like.engine.logging.reporting import print_line
 from amago_like.errors import ConfigError
-from amago_like.loading.conversion import convert
-from amago_like.loading.survey import Buffer, survey
-from amago_like.loading.writer import Format
+from amago_like.loading.importers.conversion import convert
+from amago_like.loading.importers.survey import Buffer, survey
+from amago_like.loading.replay.writer import Format
 from amago_like.report.text import figure, shortened
 
 __all__: list[str] = []

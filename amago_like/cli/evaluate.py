@@ -14,11 +14,11 @@ from typing import Any
 from amago_like.agent.blueprint import Blueprint
 from amago_like.cli.saved_runs import add_run_arguments, open_run
 from amago_like.engine import EpisodeVideos
-from amago_like.engine.reporting import describe_scores, print_line
-from amago_like.engine.weights import load_weights, read_weights
-from amago_like.envs.group import EnvShape
+from amago_like.engine.checkpoints.weights import load_weights, read_weights
+from amago_like.engine.logging.reporting import describe_scores, print_line
 from amago_like.envs.makers import listed
-from amago_like.envs.pool import require_same_spaces
+from amago_like.envs.vector.group import EnvShape
+from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.experiment import Experiment
 from amago_like.files import require_writable

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from amago_like.cli.saved_runs import add_run_arguments, open_run
-from amago_like.engine.reporting import print_line
+from amago_like.engine.logging.reporting import print_line
 from amago_like.policy import export_policy
 
 __all__: list[str] = []

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from amago_like.engine.reporting import print_line
+from amago_like.engine.logging.reporting import print_line
 from amago_like.report.writing import write_report
 
 __all__: list[str] = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gin
 
-from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.run.folder import RunFolder
 from amago_like.settings.config_files import load_saved_settings
 
 __all__: list[str] = []

@@ -5,7 +5,7 @@ import re
 import shlex
 import statistics
 
-from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike

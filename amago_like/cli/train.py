@@ -14,8 +14,8 @@ from amago_like.cli import seeds
 from amago_like.cli.supervisor import ActorGroup
 from amago_like.cli_utils import make_experiment_collect_only
 from amago_like.cluster import train_on_ray
-from amago_like.engine.reporting import Console, describe_scores, print_line
-from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.logging.reporting import Console, describe_scores, print_line
+from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import require_writable

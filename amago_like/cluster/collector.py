@@ -10,7 +10,7 @@ import ray
 from amago_like.cluster.connection import require_size
 from amago_like.cluster.layout import RayCluster
 from amago_like.cluster.worker import Collection, RolloutWorker, Weights
-from amago_like.engine.collection import Collector, pooled_metrics
+from amago_like.engine.acting.collection import Collector, pooled_metrics
 from amago_like.errors import ConfigError
 from amago_like.processes import RestartLimit
 from amago_like.settings import handover
@@ -55,7 +55,7 @@ class RayCollector(Collector):
 
     def _start(self, slot: _Slot) -> None:
         run, needs = self.experiment, self._layout.per_worker
-        seed = run.stream("worker", run.start_number, slot.number, slot.starts)
+        seed = run.seed_for("worker", run.start_number, slot.number, slot.starts)
         remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(RolloutWorker)
         # Naming a strategy keeps the worker out of the learners' reserved resources.
         placed = remote.options(scheduling_strategy="DEFAULT")
@@ -77,7 +77,7 @@ class RayCollector(Collector):
 
         self._receiving_seconds = 0.0
         collections: list[Collection] = []
-        while len(collections) < len(self._slots) and not run.stopper.in_a_hurry:
+        while len(collections) < len(self._slots) and not run.stopper.stop_requested:
             collections += self._receive(len(self._slots) - len(collections))
         for slot in self._slots:
             self._fill(slot, self._layout.prefetch)

@@ -18,7 +18,7 @@ from amago_like.cluster.connection import (
     scratch_folder,
 )
 from amago_like.cluster.layout import RayCluster
-from amago_like.engine.reporting import plain_warnings
+from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.envs.makers import make_by_id
 from amago_like.errors import ConfigError, RankLostError, RunError
 from amago_like.experiment import Experiment

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from amago_like.cluster.connection import hide_other_gpus, scratch_folder
-from amago_like.engine.exchange import LearnerStatus
+from amago_like.engine.distributed.exchange import LearnerStatus
 from amago_like.envs import WorkerProcesses
-from amago_like.envs.histories import Histories
-from amago_like.loading.shard import Shard
-from amago_like.loading.writer import MemoryWriter
+from amago_like.envs.vector.histories import Histories
+from amago_like.loading.formats.shard import Shard
+from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.settings import gin_state, handover
 from amago_like.settings.config_files import bind
 

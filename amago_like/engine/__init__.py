@@ -1,16 +1,17 @@
 """The machinery that every learning method shares."""
 
-from amago_like.engine.averaging import EMA, ParameterDrift
-from amago_like.engine.callbacks import EpisodeVideos, ParameterHistograms, PredictionVideos
-from amago_like.engine.collection import Collector
-from amago_like.engine.evaluation import Evaluator
-from amago_like.engine.media import Histogram, Picture, Video
-from amago_like.engine.optimizers import AdamWRel, LaProp, Muon
-from amago_like.engine.pacing import Pacing
-from amago_like.engine.schedule import Callback
-from amago_like.engine.speedups import Speedups
-from amago_like.engine.suites import CheckpointEvaluation, EvaluationSuite
-from amago_like.engine.uploads import HubUpload, WandbUpload
+from amago_like.compat.names import keep_released_modules
+from amago_like.engine.acting.collection import Collector
+from amago_like.engine.acting.evaluation import Evaluator
+from amago_like.engine.callbacks.averaging import EMA, ParameterDrift
+from amago_like.engine.callbacks.suites import CheckpointEvaluation, EvaluationSuite
+from amago_like.engine.callbacks.uploads import HubUpload, WandbUpload
+from amago_like.engine.callbacks.visuals import EpisodeVideos, ParameterHistograms, PredictionVideos
+from amago_like.engine.distributed.pacing import Pacing
+from amago_like.engine.learning.optimizers import AdamWRel, LaProp, Muon
+from amago_like.engine.learning.speedups import Speedups
+from amago_like.engine.logging.media import Histogram, Picture, Video
+from amago_like.engine.run.schedule import Callback
 
 __all__ = [
     "EMA",
@@ -34,3 +35,5 @@ __all__ = [
     "Video",
     "WandbUpload",
 ]
+
+keep_released_modules(__name__)

@@ -1,13 +1,14 @@
 """Envs: wrapping, exploring, stepping many at once, and recording."""
 
+from amago_like.compat.names import keep_released_modules
 from amago_like.envs import amago_env, builtin, env_utils, exploration
-from amago_like.envs.attempts import KAttempts
-from amago_like.envs.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.oracle import Oracle
-from amago_like.envs.pool import EnvPool
-from amago_like.envs.sequence_wrapper import EnvCreator, SequenceWrapper
-from amago_like.envs.workers import WorkerProcesses
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
+from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
+from amago_like.envs.vector.pool import EnvPool
+from amago_like.envs.vector.sequence_wrapper import EnvCreator, SequenceWrapper
+from amago_like.envs.vector.workers import WorkerProcesses
+from amago_like.envs.wrappers.attempts import KAttempts
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
 
 __all__ = [
     "AMAGO_ENV_LOG_PREFIX",
@@ -25,3 +26,5 @@ __all__ = [
     "env_utils",
     "exploration",
 ]
+
+keep_released_modules(__name__)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.pool import require_same_spaces
-from amago_like.envs.sequence_wrapper import SequenceWrapper
+from amago_like.envs.vector.pool import require_same_spaces
+from amago_like.envs.vector.sequence_wrapper import SequenceWrapper
 from amago_like.errors import ConfigError
 from amago_like.spaces import Arrays
 

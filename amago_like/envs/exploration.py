@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from amago_like.envs.wrapper import ForwardingWrapper
+from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError
 from amago_like.registry import register_exploration
 from amago_like.settings import Count, CountOrInf, NonNegative, Size, SizeOrInf, configurable

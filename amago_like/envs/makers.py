@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from amago_like.envs.wrapper import AMAGOEnv, ForwardingWrapper
+from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
 from amago_like.errors import ConfigError, import_extra
 
 __all__: list[str] = []

@@ -1,15 +1,16 @@
 """Trajectory files, datasets and batches."""
 
+from amago_like.compat.names import keep_released_modules
 from amago_like.loading.batch import Batch, RLData, RLData_pad_collate
-from amago_like.loading.dataset import BatchSize, DoNothingDataset, RLDataset
-from amago_like.loading.demonstrations import DemonstrationWriter
-from amago_like.loading.disk import DiskTrajDataset
+from amago_like.loading.datasets.base import BatchSize, DoNothingDataset, RLDataset
+from amago_like.loading.datasets.disk import DiskTrajDataset
+from amago_like.loading.datasets.mixture import MixtureOfDatasets
+from amago_like.loading.datasets.stream import StreamDataset
 from amago_like.loading.formats import get_path_to_trajs, load_traj_from_disk, read_trajectories
-from amago_like.loading.minari import MinariDataset, export_to_minari
-from amago_like.loading.mixture import MixtureOfDatasets
-from amago_like.loading.stream import StreamDataset
-from amago_like.loading.writer import TrajectoryWriter
-from amago_like.nets.packing import MAGIC_PAD_VAL
+from amago_like.loading.importers.demonstrations import DemonstrationWriter
+from amago_like.loading.importers.minari import MinariDataset, export_to_minari
+from amago_like.loading.replay.writer import TrajectoryWriter
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 
 __all__ = [
     "MAGIC_PAD_VAL",
@@ -30,3 +31,5 @@ __all__ = [
     "load_traj_from_disk",
     "read_trajectories",
 ]
+
+keep_released_modules(__name__)

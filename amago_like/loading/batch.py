@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from amago_like.hindsight import FrozenTraj
-from amago_like.loading.shard import OBS, RL2S, Layout, Shard, with_prefix
-from amago_like.nets.packing import MAGIC_PAD_VAL
+from amago_like.loading.formats.shard import OBS, RL2S, Layout, Shard, with_prefix
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.settings.checks import checked
 from amago_like.spaces import Arrays
 

@@ -1,5 +1,6 @@
 """Networks, in plain PyTorch: they need no Accelerator and no parsed gin file."""
 
+from amago_like.compat.names import keep_released_modules
 from amago_like.nets import (
     actor_critic,
     cnn,
@@ -31,3 +32,5 @@ __all__ = [
     "tstep_encoders",
     "utils",
 ]
+
+keep_released_modules(__name__)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.nets.activations import Activation, activation_switch
+from amago_like.nets.layers.activations import Activation, activation_switch
 from amago_like.settings import Count, Size, configurable
 
 __all__ = ["CNN", "DrQCNN", "DrQv2Aug", "GridworldCNN", "IMPALAishCNN", "NatureishCNN"]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from amago_like.errors import ConfigError
-from amago_like.nets.packing import MAGIC_PAD_VAL, Packing
-from amago_like.nets.traj_base import TrajEncoder
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
+from amago_like.nets.traj_encoders.base import TrajEncoder
 from amago_like.settings import Size
 from amago_like.settings.checks import checked
 

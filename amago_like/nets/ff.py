@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.nets.activations import activation_switch
-from amago_like.nets.precision import full_precision
+from amago_like.nets.layers.activations import activation_switch
+from amago_like.nets.layers.precision import full_precision
 from amago_like.settings import Size, configurable
 from amago_like.settings.checks import checked
 

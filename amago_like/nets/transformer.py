@@ -5,15 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from amago_like.nets.attention import (
+from amago_like.nets.ff import SigmaReparam, drop, hidden_activation, make_norm
+from amago_like.nets.layers.attention import (
     ClippedSlidingSinkAttention,
     FlashAttention,
     SelfAttention,
     SlidingWindowFlexAttention,
     VanillaAttention,
 )
-from amago_like.nets.ff import SigmaReparam, drop, hidden_activation, make_norm
-from amago_like.nets.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb, rotate
+from amago_like.nets.layers.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb, rotate
 
 __all__ = [
     "ClippedSlidingSinkAttention",

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import gin
 from gin import config as gin_config
 
+from amago_like.compat.names import spellings
 from amago_like.settings.checks import check_arguments
 
 __all__: list[str] = []
@@ -35,7 +36,8 @@ def configurable(module: str) -> Callable[[T], T]:
             wrapped = gin.configurable(module=f"amago_like.{module}")(target)
         # An exact-match entry only: a second registration would make the short name ambiguous.
         entries, path = gin_config._REGISTRY._selector_map, f"{module}.{target.__name__}"
-        for alias in (f"amago.{path}", f"{target.__module__}.{target.__name__}"):
+        defined_in = (f"{place}.{target.__name__}" for place in spellings(target.__module__))
+        for alias in (f"amago.{path}", *defined_in):
             entries[alias] = entries[f"amago_like.{path}"]
         return wrapped
 

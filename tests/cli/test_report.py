@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from amago_like.cli import main
-from amago_like.engine.media import Video
+from amago_like.engine.logging.media import Video
 from tests.report.folders import row, scores, write_run
 
 

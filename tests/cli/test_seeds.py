@@ -6,7 +6,7 @@ import pytest
 
 from amago_like import Experiment
 from amago_like.cli import main, seeds
-from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.run.folder import RunFolder
 from amago_like.report.groups import group_runs
 from amago_like.report.runs import find_runs
 from tests.support import TINY, metric_rows, summary, train_arguments

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from amago_like.engine.run_folder import RunFolder
+from amago_like.engine.run.folder import RunFolder
 from tests.methods.presets import METHODS, as_flags
 from tests.support import (
     ROOT,

@@ -3,7 +3,7 @@ import math
 import gymnasium as gym
 import pytest
 
-from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
 from amago_like.loading import read_trajectories
 from tests.probes import Counter, Recall

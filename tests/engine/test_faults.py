@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from amago_like import load_policy
-from amago_like.engine.weights import read_weights
+from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.loading import read_trajectories
 from tests.support import (
     CHILD_ENVIRONMENT,
@@ -87,7 +87,7 @@ def test_a_full_disk_stops_the_run_with_the_last_checkpoint_whole(train, tmp_pat
 WRITER = """
 import itertools, sys, torch
 from pathlib import Path
-from amago_like.engine.weights import write_weights
+from amago_like.engine.checkpoints.weights import write_weights
 from amago_like.loading import TrajectoryWriter
 from tests.support import random_trajectory
 

@@ -6,10 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from amago_like import Agent, Experiment, get_traj_encoder_cls
 from amago_like.agent import MultiTaskAgent
-from amago_like.engine.learner import MAX_SKIPS_IN_A_ROW, Learner
-from amago_like.engine.optimizers import AdamWRel, Muon, orthogonalize
-from amago_like.engine.ranks import Ranks
-from amago_like.engine.schedule import Progress
+from amago_like.engine.distributed.ranks import Ranks
+from amago_like.engine.learning.learner import MAX_SKIPS_IN_A_ROW, Learner
+from amago_like.engine.learning.optimizers import AdamWRel, Muon, orthogonalize
+from amago_like.engine.run.schedule import Progress
 from amago_like.errors import AmagoWarning, RunError
 from tests.support import ACTION_SPACES, make_agent, metric_rows, random_batch, same_weights
 

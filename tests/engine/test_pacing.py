@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from amago_like.engine.weights import read_weights
+from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.errors import AmagoWarning
 from amago_like.loading import TrajectoryWriter
 from tests.support import is_gone, metric_rows, random_trajectory, stored, summary, wait_until

@@ -1,5 +1,5 @@
-from amago_like.engine.reporting import describe_scores
-from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.engine.logging.reporting import describe_scores
+from amago_like.envs.vector.histories import OVERALL_RETURN
 
 
 def test_success_by_attempt_is_charted_in_the_order_of_the_attempts():

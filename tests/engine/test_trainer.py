@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from amago_like import Agent
-from amago_like.engine.learner import RateSchedule
+from amago_like.engine.learning.learner import RateSchedule
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import RLData, StreamDataset

@@ -8,8 +8,8 @@ import torch
 from amago_like.errors import AmagoWarning, RunError
 from amago_like.hindsight import Relabeler, Trajectory
 from amago_like.loading import DiskTrajDataset, TrajectoryWriter, read_trajectories
-from amago_like.loading.dataset import BatchSize
-from amago_like.loading.loader import make_loader
+from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.datasets.loader import make_loader
 from amago_like.trajectory import build_rl2s
 from tests.support import collate, random_trajectory
 

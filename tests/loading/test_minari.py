@@ -11,7 +11,7 @@ from amago_like.loading import (
     export_to_minari,
     read_trajectories,
 )
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.spaces import ObservationCodec, action_codec
 
 pytestmark = [pytest.mark.extras, pytest.mark.filterwarnings("ignore::UserWarning:minari")]

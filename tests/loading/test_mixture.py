@@ -15,7 +15,7 @@ from amago_like.loading import (
     RLData_pad_collate,
     RLDataset,
 )
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.trajectory import Trajectory
 
 SPACES = spaces.Dict(obs=spaces.Dict(x=spaces.Box(0, 9, (1,))), rl2=spaces.Box(-9, 9, (2,)))

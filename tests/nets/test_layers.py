@@ -13,7 +13,7 @@ from amago_like.nets.actor_critic import (
     PopArtLayer,
 )
 from amago_like.nets.ff import MLP, Normalization, SigmaReparam
-from amago_like.nets.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb, rotate
+from amago_like.nets.layers.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb, rotate
 from amago_like.nets.utils import InputNorm, symexp, symlog
 
 GAMMAS = torch.tensor([0.5, 0.9])

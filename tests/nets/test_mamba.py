@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from amago_like.nets import check_traj_encoder
-from amago_like.nets.packing import Packing
+from amago_like.nets.layers.packing import Packing
 from amago_like.nets.traj_encoders import MambaTrajEncoder
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from amago_like.nets.packing import Packing
-from amago_like.nets.selective_scan import selective_scan
+from amago_like.nets.layers.packing import Packing
+from amago_like.nets.traj_encoders.selective_scan import selective_scan
 
 CPU = torch.device("cpu")
 

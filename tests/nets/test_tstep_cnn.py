@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from amago_like.errors import ConfigError
 from amago_like.nets.cnn import GridworldCNN
-from amago_like.nets.packing import Packing
+from amago_like.nets.layers.packing import Packing
 from amago_like.nets.tstep_encoders import CNNTstepEncoder
 from amago_like.registry import get_tstep_encoder_cls
 

@@ -9,6 +9,7 @@ import gin
 import pytest
 
 import amago_like
+from amago_like.agent.blueprint import _from_json_value
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
 from tests.released import pin
@@ -22,6 +23,7 @@ INTERFACES = {
     path.parent.name: json.loads(path.read_text()) for path in HERE.glob("*/interface.json")
 }
 TRACES = json.loads((HERE / "b911b09" / "traces.json").read_text())
+ADAPTED = ("act", "loss")  # a class that defines the released methods is given these
 every_release = pytest.mark.parametrize("release", INTERFACES.values(), ids=INTERFACES)
 
 
@@ -72,7 +74,7 @@ def test_the_comparison_tells_a_break_from_an_addition(now, broken):
 def object_breaks(target, before):
     now = pin.describe(target)
     problems = breaks(before["signature"], now["signature"]) if before else []
-    added = set(now.get("abstract", ())) - set(before.get("abstract", ()))
+    added = set(now.get("abstract", ())) - {*before.get("abstract", ()), *ADAPTED}
     problems += [f"{name} has become abstract" for name in added]
     for name, signature in before.get("members", {}).items():
         if not hasattr(target, name):
@@ -97,6 +99,18 @@ def test_names_signatures_and_methods_stay(release):
             if key and (found := object_breaks(getattr(module, name), release["objects"][key])):
                 problems[key] = found
     assert problems == {}
+
+
+@every_release
+def test_stored_policies_find_their_classes_by_the_names_of_the_release(release):
+    for key in release["objects"]:
+        module, _, name = key.rpartition(".")
+        if (
+            module.startswith(("amago_like.nets", "amago_like.agent"))
+            or key in release["gin names"]
+        ):
+            target = getattr(importlib.import_module(module), name)
+            assert _from_json_value({"module": module, "name": name}) is target, key
 
 
 @every_release

@@ -1,6 +1,6 @@
 import pytest
 
-from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
 from amago_like.report.groups import differing_settings, group_runs
 from amago_like.report.runs import SCORE, find_runs

@@ -6,7 +6,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.attempts import Step
 from amago_like.envs.builtin.drawing import Cell
 from amago_like.envs.builtin.terrain import (
     MOVES,
@@ -16,7 +15,8 @@ from amago_like.envs.builtin.terrain import (
     terrain_space,
     visit,
 )
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable
 

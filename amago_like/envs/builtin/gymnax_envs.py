@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import Count, Size, configurable
 from amago_like.settings.checks import suggestion

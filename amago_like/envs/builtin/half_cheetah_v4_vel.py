@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from amago_like.envs.attempts import Step
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import NonNegative, Size, configurable
 

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
 from amago_like.settings import configurable
 
 __all__ = ["MiniGrid"]

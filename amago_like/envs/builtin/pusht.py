@@ -6,10 +6,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.attempts import Step
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.oracle import Oracle
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import import_extra
 from amago_like.settings import Size, configurable
 

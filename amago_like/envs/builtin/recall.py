@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.attempts import Step
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
+from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
 from amago_like.errors import ConfigError
 from amago_like.settings import Positive, Size, configurable
 

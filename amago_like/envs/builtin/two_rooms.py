@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.attempts import Step
-from amago_like.envs.wrapper import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
 from amago_like.settings import Size, configurable
 
 __all__ = ["TwoRooms"]

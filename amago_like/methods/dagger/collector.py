@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from amago_like.engine.collection import Collector, build_pool
+from amago_like.engine.acting.collection import Collector, build_pool
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import listed
 from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
-from amago_like.loading.shard import FRAMES_SPENT
+from amago_like.loading.formats.shard import FRAMES_SPENT
 from amago_like.methods.dagger.curriculum import Curriculum
-from amago_like.methods.dagger.teaching import Classroom, DAgger, Report
+from amago_like.methods.dagger.teaching import DAgger, OracleLabelWrapper, Report
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
@@ -41,7 +41,7 @@ class LessonCollector(Collector):
             raise ConfigError("DAgger cannot be used with Experiment.action_repeat.")
         if not run.collects:  # then it only tells the spaces
             return build_pool(run, tasks_of(run)[0], "make_train_env", seed, first_only=True)
-        maker = functools.partial(Classroom, tasks_of(run), DAgger())
+        maker = functools.partial(OracleLabelWrapper, tasks_of(run), DAgger())
         envs = build_pool(run, maker, "make_train_env", seed, run.exploration_wrapper_type)
         envs.writer = writer  # only now, so that the pool records nothing by itself
         return envs
@@ -49,7 +49,7 @@ class LessonCollector(Collector):
     def collect(self) -> dict[str, float]:
         run, settings = self.experiment, self.settings
         beta = settings.beta * 0.5 ** (run.weights_version / settings.beta_half_life)
-        run.train_envs.call("set_syllabus", self.curriculum.shares, beta)
+        run.train_envs.call("set_task_weights", self.curriculum.shares, beta)
         frames_before = run.progress.frames.total()
         metrics = super().collect()
         reports: list[Report] = [r for own in run.train_envs.call("take_reports") for r in own]

@@ -13,8 +13,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.nets.activations import LogDict, symlog
-from amago_like.nets.tstep_base import Observations, TstepEncoder, require_key
+from amago_like.nets.layers.activations import LogDict, symlog
+from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, require_key
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Count, Size, configurable
 

@@ -16,10 +16,10 @@ from amago_like.files import PathLike
 from amago_like.hindsight import NoOpRelabeler
 from amago_like.loading import Batch, DiskTrajDataset, TrajectoryWriter
 from amago_like.loading.batch import Window
-from amago_like.loading.dataset import BatchSize
-from amago_like.loading.shard import EXTRAS, RL2S, Shard
+from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.formats.shard import EXTRAS, RL2S, Shard
 from amago_like.methods.dagger.collector import tasks_of
-from amago_like.methods.dagger.teaching import LABEL, Classroom, DAgger
+from amago_like.methods.dagger.teaching import LABEL, DAgger, OracleLabelWrapper
 from amago_like.seeding import derive_seed
 
 __all__: list[str] = []
@@ -62,7 +62,7 @@ class LessonReplay(DiskTrajDataset):
         if not missing or (settings.oracle_type is None and len(self.store)):
             return frames
         writer = TrajectoryWriter(self.protected_path, run.save_trajs_as)
-        with closing(Classroom(tasks, settings)) as room, writer:
+        with closing(OracleLabelWrapper(tasks, settings)) as room, writer:
             for number in missing:
                 for attempt in range(_LOSSES_IN_A_ROW):
                     seed = derive_seed(run.run_seed, "demonstration", number, attempt)
@@ -76,7 +76,7 @@ class LessonReplay(DiskTrajDataset):
                         f"The oracle lost {_LOSSES_IN_A_ROW} levels of {report.env_name} in a row. "
                         "Check its `act` and `won`, and DAgger.max_steps."
                     )
-                if run.stopper.in_a_hurry:
+                if run.stopper.stop_requested:
                     break
         return frames
 

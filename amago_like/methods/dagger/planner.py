@@ -16,7 +16,7 @@ from amago_like.methods.dagger.collector import LessonCollector
 from amago_like.methods.dagger.diffusion import MaskedDiffusion
 from amago_like.methods.dagger.grids import MapEncoder
 from amago_like.methods.dagger.lessons import UNKNOWN, PlanBatch, PlanReplay
-from amago_like.nets.blocks import Block
+from amago_like.nets.layers.blocks import Block
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from amago_like.envs.group import EnvShape
-from amago_like.envs.levels import RESERVED_LEVELS
 from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.oracle import Oracle, as_trajectory, ask
-from amago_like.envs.pool import require_same_spaces
-from amago_like.envs.wrapper import ForwardingWrapper
+from amago_like.envs.vector.group import EnvShape
+from amago_like.envs.vector.pool import require_same_spaces
+from amago_like.envs.wrappers.base import ForwardingWrapper
+from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
 from amago_like.settings import Count, Fraction, Positive, Size, configurable
@@ -76,7 +76,7 @@ class _Episode:
         return lesson
 
 
-class Classroom(ForwardingWrapper):
+class OracleLabelWrapper(ForwardingWrapper):
     """One row of a pool. Each reset picks a task and a level; each end gives a `Report`."""
 
     def __init__(self, makers: Sequence[EnvMaker], settings: DAgger) -> None:
@@ -100,7 +100,7 @@ class Classroom(ForwardingWrapper):
         self._shares, self._beta = np.full(len(makers), 1 / len(makers)), 0.0
         self._reports: list[Report] = []
 
-    def set_syllabus(self, shares: np.ndarray, beta: float) -> None:
+    def set_task_weights(self, shares: np.ndarray, beta: float) -> None:
         """Each task's chance of being picked, and each step's of being the oracle's."""
         self._shares, self._beta = shares, beta
 

@@ -19,7 +19,7 @@ from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
 from amago_like.methods.dreamer.rssm import join_features
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.methods.dreamer.world_model import Filtered, WorldModel
-from amago_like.nets.packing import Packing
+from amago_like.nets.layers.packing import Packing
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent
@@ -160,13 +160,15 @@ class DreamerAgent(BaseAgent):
         torch.clear_autocast_cache()  # some versions would reuse weights cast with no gradient
         logits = self.critic(features[:-1])
         with torch.no_grad():
-            rewards, going_on = self.world.predict(features[1:])
+            rewards, continues = self.world.predict(features[1:])
             last_values = self.two_hot.mean(self.critic(features[-1:]))
             values = torch.cat([self.two_hot.mean(logits), last_values])
             slow_values = self.two_hot.mean(self.slow_critic(features[:-1]))
-            returns = lambda_returns(rewards, self.gamma * going_on, values[1:], self.return_lambda)
+            returns = lambda_returns(
+                rewards, self.gamma * continues, values[1:], self.return_lambda
+            )
             # Whether a real state is terminal is known, so the model is not asked.
-            weights = (self.gamma * torch.cat([1 - terminal[None], going_on[:-1]])).cumprod(0)
+            weights = (self.gamma * torch.cat([1 - terminal[None], continues[:-1]])).cumprod(0)
             scale = self.return_scale.update(returns)
             advantages = (returns - values[:-1]) / scale
         outputs = self.actor(features[:-1])
@@ -177,7 +179,7 @@ class DreamerAgent(BaseAgent):
             self.update_info |= {
                 "Policy Entropy": entropies.detach().mean(),
                 "Imagined Reward": rewards.mean(),
-                "Imagined Continue": going_on.mean(),
+                "Imagined Continue": continues.mean(),
                 "Imagined Weight": weights.mean(),
                 "Imagined Return": returns.mean(),
                 "Value": values.mean(),

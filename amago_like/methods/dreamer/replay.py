@@ -18,8 +18,8 @@ from amago_like.files import PathLike, atomic_write, check_version
 from amago_like.hindsight import NoOpRelabeler
 from amago_like.loading import Batch, DiskTrajDataset
 from amago_like.loading.batch import Window, cut_window, gather_windows
-from amago_like.loading.dataset import BatchSize
-from amago_like.loading.shard import EXTRAS, Shard
+from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.formats.shard import EXTRAS, Shard
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.settings import configurable
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from amago_like.loading import Batch
 from amago_like.methods.dreamer.layers import TwoHot, head, linear
+from amago_like.methods.dreamer.observations import Decoder, Encoder, ObservationSpec
 from amago_like.methods.dreamer.replay import LatentBatch
 from amago_like.methods.dreamer.rssm import RSSM, divergence, join_features
-from amago_like.methods.dreamer.senses import Decoder, Encoder, Senses
 from amago_like.methods.dreamer.size import DreamerSize
-from amago_like.nets.packing import Packing
-from amago_like.nets.precision import full_precision
+from amago_like.nets.layers.packing import Packing
+from amago_like.nets.layers.precision import full_precision
 from amago_like.nets.tstep_encoders import Observations
 from amago_like.settings import NonNegative, configurable
 
@@ -70,7 +70,7 @@ class WorldModel(nn.Module):
             "Vector Loss": reconstruction_weight,
             "Redundancy Loss": redundancy_weight,
         }
-        self.two_hot, senses = two_hot, Senses(obs_space, input_keys)
+        self.two_hot, senses = two_hot, ObservationSpec(obs_space, input_keys)
         self.encoder = Encoder(senses, size)
         self.rssm = RSSM(size, self.encoder.width, action_width)
         self.reward_head = head(size.features, size.units, 1, len(two_hot.bins), scale=0)
@@ -109,8 +109,8 @@ class WorldModel(nn.Module):
         losses["Reward Loss"] = self.two_hot.loss(
             self.reward_head(features), rewards[:, None]
         ).mean()
-        going_on = self.continue_head(features)[:, 0].float()
-        losses["Continue Loss"] = F.binary_cross_entropy_with_logits(going_on, 1 - terminal)
+        continues = self.continue_head(features)[:, 0].float()
+        losses["Continue Loss"] = F.binary_cross_entropy_with_logits(continues, 1 - terminal)
         if self.decoder is not None:
             return losses | self.decoder.losses(features, seen.obs), priors
         pair = self.projection(features), seen.embeddings.detach()
@@ -118,8 +118,8 @@ class WorldModel(nn.Module):
 
     def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The reward on arriving at each state, and the probability that it is not terminal."""
-        going_on = self.continue_head(features)[..., 0].float().sigmoid()
-        return self.two_hot.mean(self.reward_head(features)), going_on
+        continues = self.continue_head(features)[..., 0].float().sigmoid()
+        return self.two_hot.mean(self.reward_head(features)), continues
 
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The true and the predicted (B, L, height, width, channels), from 0 to 1.

@@ -12,11 +12,11 @@ from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.loading import Batch
 from amago_like.methods.ppo.dataset import FragmentDataset
 from amago_like.methods.ppo.fragments import LOG_PROB, SliceBatch
-from amago_like.nets.actors import LEGAL_ACTIONS, Actor, BaseActorHead
+from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
 from amago_like.nets.ff import MLP, SigmaReparam
-from amago_like.nets.joint_dist import forced_dist_type
-from amago_like.nets.packing import Packing, upload
-from amago_like.nets.statistics import ValueScale
+from amago_like.nets.layers.packing import Packing, upload
+from amago_like.nets.layers.statistics import ValueScale
+from amago_like.nets.policy_dists.joint import forced_dist_type
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder, is_ours
 from amago_like.registry import register_agent

@@ -15,9 +15,9 @@ import torch
 from amago_like.errors import ConfigError, warn
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import Batch, RLData, RLDataset, TrajectoryWriter, get_path_to_trajs
-from amago_like.loading.dataset import BatchSize
-from amago_like.loading.store import Arrivals
-from amago_like.loading.writer import MemoryWriter
+from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.replay.store import Arrivals
+from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.methods.ppo.advantages import joined_advantages
 from amago_like.methods.ppo.fragments import LOG_PROB, Annotator, Slice, SliceBatch, cut_slices
 from amago_like.methods.ppo.inbox import FolderInbox
@@ -115,7 +115,7 @@ class FragmentDataset(RLDataset):
     def while_collecting(self, experiment: Any) -> Iterator[None]:
         envs, agent, state = experiment.train_envs, experiment.policy, experiment.hidden_state
         if envs.on_cut is None:
-            seed = experiment.stream("streams", experiment.start_number, envs.steps)
+            seed = experiment.seed_for("streams", experiment.start_number, envs.steps)
             envs.on_cut = Annotator(seed, envs.num_envs, agent.prefix_length)
         if agent.stores_state and state is not None:
             envs.on_cut.states = state.transpose(0, 1).cpu().numpy().copy()

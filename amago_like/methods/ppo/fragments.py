@@ -18,7 +18,7 @@ from torch import Tensor
 
 from amago_like.loading import Batch
 from amago_like.loading.batch import Window, gather_windows
-from amago_like.loading.shard import OBS, RL2S, layout_of, with_prefix
+from amago_like.loading.formats.shard import OBS, RL2S, layout_of, with_prefix
 from amago_like.seeding import derive_seed
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory

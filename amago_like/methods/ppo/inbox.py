@@ -5,7 +5,7 @@ from pathlib import Path
 from amago_like.errors import FormatError, warn
 from amago_like.loading import read_trajectories
 from amago_like.loading.formats import time_in_name
-from amago_like.loading.store import Arrivals
+from amago_like.loading.replay.store import Arrivals
 from amago_like.methods.ppo.fragments import LOG_PROB, PLACE
 from amago_like.trajectory import Trajectory
 

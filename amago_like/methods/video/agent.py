@@ -20,7 +20,7 @@ from amago_like.methods.video.encoders import DinoEncoder, PatchEncoder
 from amago_like.methods.video.evaluation import PlanningEvaluator
 from amago_like.methods.video.networks import FrameDecoder, FramePredictor
 from amago_like.methods.video.planning import MPC
-from amago_like.nets.frames import Frames
+from amago_like.nets.layers.frames import Frames
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent

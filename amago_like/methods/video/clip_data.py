@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from amago_like.errors import ConfigError, warn
 from amago_like.loading import Batch, RLData, RLDataset
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.spaces import action_codec
 
 __all__: list[str] = []

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
 from amago_like.loading import Batch
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.video.cache import (
     FEATURES,
     PICTURES,

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.errors import ConfigError, import_extra
-from amago_like.nets.precision import full_precision
+from amago_like.nets.layers.precision import full_precision
 from amago_like.settings import Size, configurable
 
 __all__ = ["DinoEncoder", "PatchEncoder", "PixelEncoder"]

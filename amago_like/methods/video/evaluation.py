@@ -2,9 +2,9 @@
 
 import itertools
 
-from amago_like.engine.evaluation import Evaluator
-from amago_like.engine.held_out import held_out_means
-from amago_like.envs.histories import OVERALL_RETURN
+from amago_like.engine.acting.evaluation import Evaluator
+from amago_like.engine.learning.held_out import held_out_means
+from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, warn
 
 __all__: list[str] = []

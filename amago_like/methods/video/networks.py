@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amago_like.nets.blocks import Block
+from amago_like.nets.layers.blocks import Block
 from amago_like.settings import Fraction, Positive, Size, configurable
 
 __all__ = ["FrameDecoder", "FramePredictor"]

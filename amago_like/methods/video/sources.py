@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from amago_like.envs.levels import RESERVED_LEVELS
 from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.oracle import Oracle, as_trajectory, ask
+from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
 from amago_like.files import PARTIAL_SUFFIX, PathLike
 from amago_like.loading import TrajectoryWriter, read_trajectories
-from amago_like.loading.demonstrations import EpisodeCodec
 from amago_like.loading.formats import buffer_folders, files_in
-from amago_like.loading.minari import open_minari
-from amago_like.nets.frames import Frames
+from amago_like.loading.importers.demonstrations import EpisodeCodec
+from amago_like.loading.importers.minari import open_minari
+from amago_like.nets.layers.frames import Frames
 from amago_like.settings import Fraction, Size, configurable
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch, StreamDataset
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.video.cache import (
     FEATURES,
     PICTURES,
@@ -26,7 +26,7 @@ from amago_like.methods.video.clip_data import (
     spaces_for,
     strided_starts,
 )
-from amago_like.nets.frames import Frames
+from amago_like.nets.layers.frames import Frames
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import configurable
 

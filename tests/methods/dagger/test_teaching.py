@@ -5,10 +5,10 @@ import torch
 from amago_like.envs import Oracle
 from amago_like.errors import ConfigError, EnvError, RunError
 from amago_like.loading import DemonstrationWriter, read_trajectories
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.dagger import CloningAgent, Curriculum, DAgger
 from amago_like.methods.dagger.lessons import UNKNOWN, plan_from
-from amago_like.methods.dagger.teaching import Classroom
+from amago_like.methods.dagger.teaching import OracleLabelWrapper
 from amago_like.trajectory import build_rl2s
 from tests.probes import Corridor, Counter, GoRight
 from tests.support import metric_rows, same_weights, stored
@@ -21,8 +21,8 @@ class GiveUp(Oracle):
 
 def one_level(learner, oracle=GoRight, beta=0.0, env=Corridor, **settings):
     """The report, and the level's length. `learner` gives the action at each step."""
-    room = Classroom([env], DAgger(oracle, **settings))
-    room.set_syllabus([1.0], beta)
+    room = OracleLabelWrapper([env], DAgger(oracle, **settings))
+    room.set_task_weights([1.0], beta)
     length, steps, over = int(room.reset(seed=4)[0].obs["observation"][0, 0]), 0, False
     while not over:
         _, _, terminated, truncated, _ = room.step(np.array([[learner(steps)]]))

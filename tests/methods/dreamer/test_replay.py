@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from amago_like.engine.weights import read_weights
+from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.errors import AmagoWarning
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from tests.methods.presets import DREAMER, as_flags
 from tests.probes import Counter
 from tests.support import metric_rows, same_weights, stored, summary, two_ranks

@@ -6,7 +6,7 @@ import torch
 from amago_like import load_policy
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.loading import TrajectoryWriter, export_to_minari
-from amago_like.loading.dataset import BatchSize
+from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.video import (
     ClipDataset,
     ClipStream,

@@ -1,0 +1,3 @@
+"""What keeps AMAGO's scripts, released programs and stored files working."""
+
+__all__: list[str] = []

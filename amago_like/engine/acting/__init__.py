@@ -1,0 +1,3 @@
+"""Running a policy in envs: to collect training data, and to score it."""
+
+__all__: list[str] = []

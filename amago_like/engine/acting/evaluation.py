@@ -1,0 +1,187 @@
+"""Scoring a policy without favouring short episodes."""
+
+import itertools
+import time
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from amago_like.engine.acting.collection import build_pool, pooled_metrics
+from amago_like.engine.learning.held_out import LOSS, held_out_means
+from amago_like.envs import EnvPool
+from amago_like.envs.makers import listed
+from amago_like.envs.vector.histories import OVERALL_RETURN, Histories
+from amago_like.errors import ConfigError, warn
+from amago_like.seeding import seed_torch
+from amago_like.settings import Count, Size, configurable
+
+__all__ = ["Evaluator"]
+
+_NO_LIMIT = 2**62
+_COUNTS = ("Episodes", "Unfinished Episodes")
+
+
+@configurable("engine")
+class Evaluator:
+    """Plays whole episodes. Which ones count is settled when they start, never by how they end.
+
+    Args:
+        val_episodes: For a validation, when `val_timesteps_per_epoch` is None. The default is
+            one for each env.
+        final_episodes: For the score in summary.json.
+        max_episode_steps: An episode still going after this many steps, and after the step
+            budget, is scored as it stands, with a warning.
+        metric: One that the envs log, such as "Success", to score by in place of the return.
+        held_out_batches: How many are drawn from `Experiment.val_dataset`.
+
+    Attributes:
+        episode_scores: By env name, those behind the last `play`, over all ranks.
+    """
+
+    def __init__(
+        self,
+        experiment: Any,
+        val_episodes: Size | None = None,
+        final_episodes: Count = 100,
+        max_episode_steps: Size = 10_000,
+        metric: str | None = None,
+        held_out_batches: Size = 16,
+    ) -> None:
+        self.metric, self.held_out_batches = metric, held_out_batches
+        self.episode_scores: dict[str, list[float]] = {}
+        self.experiment = experiment
+        self.val_episodes, self.final_episodes = val_episodes, final_episodes
+        self.max_episode_steps = max_episode_steps
+
+    def score(self, metrics: dict[str, float]) -> float | None:
+        """The one figure that targets and the best checkpoint go by. Higher is better."""
+        if not self.experiment.has_env:
+            return -metrics[LOSS] if LOSS in metrics else None
+        return self.score_of_episodes(metrics)
+
+    def final_score(self, metrics: dict[str, float]) -> float | None:
+        """The one in summary.json."""
+        return self.score(metrics)
+
+    def score_of_episodes(self, metrics: dict[str, float]) -> float | None:
+        """The mean over env names, so that each counts the same."""
+        if self.metric is None or OVERALL_RETURN not in metrics:
+            return metrics.get(OVERALL_RETURN)
+        means = [v for key, v in metrics.items() if key.startswith(f"Average {self.metric} in ")]
+        if not means:
+            raise ConfigError(
+                f"Evaluator.metric is {self.metric!r}, which the env does not log. Set it to None "
+                "to score by the return."
+            )
+        return float(np.mean(means))
+
+    def held_out(self) -> dict[str, float]:
+        """The loss on held-out data, if there is any."""
+        run = self.experiment
+        if run.held_out_data is None:
+            return {}
+        batches = run.held_out_data.held_out_batches(run.size_of_batches, self.held_out_batches)
+        return held_out_means(run, batches)
+
+    def validate(self) -> dict[str, float]:
+        run = self.experiment
+        episodes = self.val_episodes
+        if not run.has_env:
+            return self.held_out()
+        if episodes is None and run.val_timesteps_per_epoch is None:
+            episodes = run.val_envs.num_envs * run.ranks.count
+        seed = run.seed_for("val", run.epoch, run.progress.updates)
+        return self.held_out() | self.play(
+            run.val_envs, seed, run.val_timesteps_per_epoch, episodes
+        )
+
+    def final(self) -> dict[str, float]:
+        run = self.experiment
+        if not run.has_env:
+            return self.held_out()
+        seed = run.seed_for("final", run.epoch, run.progress.updates)
+        return self.held_out() | self.play(run.val_envs, seed, None, self.final_episodes)
+
+    def play(
+        self, envs: EnvPool, seed: int, timesteps: int | None, episodes: int | None, **options: Any
+    ) -> dict[str, float]:
+        """Score each episode that starts within `timesteps`, and within its env's share of
+        `episodes`. Those are counted over all ranks. `options` go to `interact`.
+        """
+        run, start, first_step = self.experiment, time.perf_counter(), envs.steps
+        seed_torch(seed)
+        envs.reset(seed=seed)
+        left = self._shares(envs.num_envs, episodes) * (timesteps != 0)
+        envs.counted[:] = left > 0
+        deadline = first_step + (timesteps or _NO_LIMIT)
+        longest = max(self.max_episode_steps, timesteps or 0)
+        histories: Histories = ([], [])
+        hidden_state, cut_short = None, 0
+        while envs.counted.any() and not run.stopper.stop_requested:
+            # Until an episode ends, or one of the two limits falls due.
+            steps = longest - int(envs.time_idxs[envs.counted].max())
+            steps = min(steps, deadline - envs.steps) if envs.steps < deadline else steps
+            hidden_state, (returns, specials) = run.interact(
+                envs, steps, hidden_state, episodes=1, sample=run.sample_actions_val, **options
+            )
+            left -= [any(history.data.values()) for history in envs.return_histories]
+            times = envs.time_idxs[:, 0]
+            for row in np.flatnonzero(envs.counted & (times >= longest)):
+                returns[row].add_score(envs.env_names[row], float(envs.running_returns[row]))
+                left[row], cut_short = 0, cut_short + 1
+            envs.counted &= (left > 0) & ((times > 0) | (envs.steps < deadline))
+            histories[0].extend(history for history in returns if history.data)
+            histories[1].extend(history for history in specials if history.data)
+        abandoned, envs.counted[:] = bool(envs.counted.any()), True
+
+        if cut_short:
+            warn(
+                f"{cut_short} evaluation episodes had not ended after {longest} steps, and were "
+                "scored as they stood. Add a time limit, or raise Evaluator.max_episode_steps."
+            )
+        if run.ranks.any(abandoned):  # only the short episodes have ended
+            return {}
+        self._keep_scores(histories)
+        scored = itertools.chain.from_iterable(history.data.values() for history in histories[0])
+        frames = (envs.steps - first_step) * envs.num_envs
+        return pooled_metrics(run, histories) | {
+            "Episodes": run.ranks.sum(sum(map(len, scored))),
+            "Unfinished Episodes": run.ranks.sum(cut_short),
+            "Env FPS (per_process)": frames / (time.perf_counter() - start),
+        }
+
+    def play_levels(self, makers: Any, levels: range) -> dict[str, float]:
+        """Each maker's env plays the episodes that these seeds give. Nothing, if cut short."""
+        run, by_env, scores = self.experiment, [], dict[str, list[float]]()
+        for maker in listed(makers, "make_val_env"):
+            if run.ranks.any(run.stopper.stop_requested):
+                return {}
+            with closing(build_pool(run, maker, "The env", 0, levels=levels)) as envs:
+                by_env.append(self.play(envs, run.seed_for("levels"), None, len(levels)))
+            if not by_env[-1]:
+                return {}
+            for name, values in self.episode_scores.items():
+                scores[name] = scores.get(name, []) + values
+        self.episode_scores, metrics = scores, {}
+        for key in {key: None for own in by_env for key in own}:
+            values = [own[key] for own in by_env if key in own]
+            metrics[key] = sum(values) / (1 if key in _COUNTS else len(values))
+        return metrics
+
+    def _keep_scores(self, histories: Histories) -> None:
+        mine = [item for history in histories[0] for item in history.data.items()]
+        if self.metric is not None:
+            logged = (item for history in histories[1] for item in history.data.items())
+            mine = [(name, by_metric.get(self.metric, [])) for name, by_metric in logged]
+        self.episode_scores = {}
+        for name, values in itertools.chain.from_iterable(self.experiment.ranks.gather(mine)):
+            self.episode_scores.setdefault(name, []).extend(values)
+
+    def _shares(self, envs: int, episodes: int | None) -> np.ndarray:
+        if episodes is None:
+            return np.full(envs, _NO_LIMIT)
+        ranks = self.experiment.ranks
+        places = np.arange(envs) * ranks.count + ranks.rank
+        each, remainder = divmod(episodes, envs * ranks.count)
+        return each + (places < remainder)

@@ -1,0 +1,5 @@
+"""Periodic work beside the epoch loop."""
+
+from amago_like.engine.callbacks.visuals import EpisodeVideos, ParameterHistograms, PredictionVideos
+
+__all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]

@@ -1,0 +1,134 @@
+"""Evaluation on fixed levels, and keeping its results with each checkpoint."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+from amago_like.engine.acting.collection import build_pool
+from amago_like.engine.checkpoints.saved_settings import settings_as_gin
+from amago_like.engine.logging.reporting import SCORE, with_score
+from amago_like.engine.run.schedule import Callback
+from amago_like.envs.makers import EnvMaker, listed
+from amago_like.envs.vector.pool import require_same_spaces
+from amago_like.envs.wrappers.levels import RESERVED_LEVELS
+from amago_like.errors import ConfigError
+from amago_like.files import write_json, write_text
+from amago_like.settings import Count, Size, configurable
+
+__all__ = ["CheckpointEvaluation", "EvaluationSuite"]
+
+FORMAT_VERSION = 1
+
+
+@configurable("engine")
+class EvaluationSuite(Callback):
+    """Plays the same levels each time, and logs under `suite/<name>/`.
+
+    Level n is what `reset(seed=n)` gives. The score is the mean over the envs.
+
+    Args:
+        envs: Ids or makers. The default is the validation envs.
+        episodes: For each env.
+        final_episodes: For each env, once the run has finished. The default is `episodes`.
+    """
+
+    at_end = True
+
+    def __init__(
+        self,
+        name: str,
+        envs: EnvMaker | Sequence[EnvMaker] | None = None,
+        every: int | str = "10 minutes",
+        episodes: Size = 50,
+        final_episodes: Size | None = None,
+        first_level: Count = 0,
+    ) -> None:
+        super().__init__(every)
+        self.name, self.envs, self.first_level = name, envs, first_level
+        self.episodes, self.final_episodes = episodes, final_episodes or episodes
+        if first_level + max(episodes, self.final_episodes) > RESERVED_LEVELS:
+            raise ConfigError(f"The levels of a suite must lie below {RESERVED_LEVELS:,}.")
+        self._last: tuple[Any, dict[str, float]] = (None, {})
+        self._logged: dict[str, float] = {}
+
+    def _makers(self, run: Any) -> Sequence[EnvMaker]:
+        return listed(run.val_makers if self.envs is None else self.envs, self._setting)
+
+    @property
+    def _setting(self) -> str:
+        return f"The suite '{self.name}'"
+
+    def prepare(self, experiment: Any) -> None:
+        if [suite.name for suite in _suites(experiment)].count(self.name) > 1:
+            raise ConfigError(f"Two evaluation suites are called '{self.name}'.")
+        if self.envs is None and not experiment.has_env:
+            raise ConfigError(f"{self._setting} needs envs, and this run has none.")
+        for maker in () if experiment.is_actor else self._makers(experiment):
+            pool = build_pool(experiment, maker, self._setting, 0, first_only=True, levels=range(1))
+            with closing(pool):
+                require_same_spaces(experiment.train_envs.shape, pool.shape)
+
+    def on_new_weights(self, experiment: Any) -> None:
+        self._last = (None, {})
+
+    def __call__(self, experiment: Any) -> None:
+        if not experiment.is_actor and (metrics := self.evaluate(experiment)) is not self._logged:
+            experiment.log(metrics, key=f"suite/{self.name}")
+            self._logged = metrics
+
+    def evaluate(self, run: Any) -> dict[str, float]:
+        """Nothing, if it was cut short. The same weights are not evaluated twice in a row."""
+        finished = run.ranks.from_main(run.stopper.finished)
+        episodes = self.final_episodes if finished else self.episodes
+        if self._last[0] != (key := (run.progress.position, episodes)):
+            patience = run.stopper.taking_time() if finished else nullcontext()
+            with run.progress.clock.evaluating(), patience:
+                self._last = key, self._play(run, episodes)
+        return self._last[1]
+
+    def _play(self, run: Any, episodes: int) -> dict[str, float]:
+        levels = range(self.first_level, self.first_level + episodes)
+        metrics = run.evaluator.play_levels(self._makers(run), levels)
+        return with_score(metrics, run.evaluator.score_of_episodes(metrics))
+
+
+def _suites(run: Any) -> list[EvaluationSuite]:
+    return [callback for callback in run.callbacks if isinstance(callback, EvaluationSuite)]
+
+
+@configurable("engine")
+class CheckpointEvaluation(Callback):
+    """Puts `evaluation.json` and `settings.gin` in each checkpoint's folder.
+
+    It holds the results of the run's suites or, without any, of a validation. Their scores also
+    go to wandb's summary. After a stop by a signal there is no time for them, and they are empty.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(every=0)
+
+    def after_checkpoint(self, experiment: Any, folder: Path) -> None:
+        run, progress = experiment, experiment.progress
+        results = {suite.name: suite.evaluate(run) for suite in _suites(run)}
+        if not results:
+            with progress.clock.evaluating(), run.stopper.taking_time():
+                metrics = {} if run.stopper.interrupted else run.evaluator.validate()
+            results["val"] = with_score(metrics, run.evaluator.score(metrics))
+        if not run.owns_folder:
+            return
+        scores = {name: metrics.get(SCORE) for name, metrics in results.items()}
+        evaluation = {
+            "format_version": FORMAT_VERSION,
+            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "seconds": progress.clock.seconds,
+            **run.x_axis_metrics(),
+            "scores": scores,
+            "results": results,
+        }
+        write_text(folder / "settings.gin", settings_as_gin(run))
+        write_json(folder / "evaluation.json", evaluation)
+        if (wandb_run := run.tracker.wandb_run) is not None:
+            known = {name: score for name, score in scores.items() if score is not None}
+            wandb_run.summary.update({f"checkpoint/{name}": v for name, v in known.items()})

@@ -1,0 +1,180 @@
+"""Periodic extras for any method: videos and histograms. Only the main rank does the work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.error import DependencyNotInstalled
+
+from amago_like.engine.acting.collection import build_pool
+from amago_like.engine.logging.media import Histogram, Picture, Video
+from amago_like.engine.run.schedule import Callback
+from amago_like.envs import EnvPool
+from amago_like.errors import ConfigError, import_extra, warn
+from amago_like.loading.datasets.base import BatchSize
+from amago_like.nets.layers.frames import pictures_in
+from amago_like.seeding import borrowed_globals
+from amago_like.settings import Size, configurable
+
+__all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
+
+
+def _showable(frames: np.ndarray) -> np.ndarray:
+    """(..., channels) to the last three if they may be colours, or else to the last as grey."""
+    channels = frames.shape[-1]
+    return frames[..., -3:] if channels % 3 == 0 else frames[..., -1:]
+
+
+@configurable("engine")
+class EpisodeVideos(Callback):
+    """Films one episode played as in training, and one played as in evaluation.
+
+    They are played for the purpose in envs of their own, so the run is the same without them.
+
+    Args:
+        max_steps: A longer episode's video ends here.
+        render: Film the env's `render()`, even if an observation is an image.
+    """
+
+    at_end = True
+
+    def __init__(
+        self, every: int | str = "10 minutes", max_steps: Size = 500, render: bool = False
+    ) -> None:
+        super().__init__(every)
+        self.max_steps, self.render = max_steps, render
+
+    def prepare(self, experiment: Any) -> None:
+        import_extra("PIL", "report")
+        if not experiment.has_env:
+            raise ConfigError("EpisodeVideos needs an env, and this run has none.")
+        for training in (True, False) if experiment.owns_folder else ():
+            with self._one_env(experiment, training) as envs:
+                self._camera(envs)()
+
+    def __call__(self, experiment: Any) -> None:
+        if experiment.owns_folder:
+            with experiment.progress.clock.evaluating():
+                names = {"training": True, "evaluation": False}
+                videos = {name: self.film(experiment, kind) for name, kind in names.items()}
+                experiment.log(videos, key="video")
+
+    @contextmanager
+    def _one_env(self, run: Any, training: bool) -> Iterator[EnvPool]:
+        seed = run.seed_for("video", run.progress.updates, training)
+        makers = run.train_makers if training else run.val_makers
+        exploration = run.exploration_wrapper_type if training else None
+        with borrowed_globals(seed):
+            pool = build_pool(run, makers, "The env", seed, exploration, first_only=True)
+            with closing(pool):
+                pool.set_exploration_steps(run.progress.steps_per_env)
+                self._ask_for_arrays(pool)
+                pool.reset()
+                yield pool
+
+    def _ask_for_arrays(self, envs: EnvPool) -> None:
+        """An env that was made from its id has no render mode yet."""
+        (env,) = envs.call("unwrapped")
+        modes = getattr(env, "metadata", {}).get("render_modes", ())
+        if self._uses_render(envs) and "rgb_array" in modes and env.render_mode is None:
+            env.render_mode = "rgb_array"
+
+    def _uses_render(self, envs: EnvPool) -> bool:
+        return self.render or not pictures_in(envs.single_observation_space)
+
+    def _camera(self, envs: EnvPool) -> Callable[[], np.ndarray]:
+        def rendered() -> np.ndarray:
+            try:
+                (frame,) = envs.render()
+            except (NotImplementedError, DependencyNotInstalled) as error:
+                raise ConfigError(f"EpisodeVideos cannot render the env: {error!r}") from error
+            frame = frame[0] if isinstance(frame, tuple | list) else frame  # a vector env's
+            if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.dtype == np.uint8):
+                raise ConfigError(
+                    "EpisodeVideos needs an image observation, or an env whose render() gives one. "
+                    "Make it with render_mode='rgb_array'."
+                )
+            return frame[..., :3].copy()
+
+        if self._uses_render(envs):
+            return rendered
+        pictures = pictures_in(envs.single_observation_space)
+        read = pictures[key := "image" if "image" in pictures else next(iter(pictures))]
+        return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
+
+    def film(self, run: Any, training: bool) -> Video:
+        with self._one_env(run, training) as envs:
+            camera = self._camera(envs)
+            frames = [camera()]
+
+            def after_step() -> bool:
+                if over := envs.time_idxs[0, 0] == 0:  # the env already shows the next episode
+                    return over
+                frames.append(camera())
+                return bool(run.stopper.request)
+
+            sample = run.sample_actions_train if training else run.sample_actions_val
+            with run.caster():
+                run.rollouts.run(envs, self.max_steps, None, sample, after_step)
+        return Video(np.stack(frames))
+
+
+@configurable("engine")
+class PredictionVideos(Callback):
+    """Windows, held out if any are, side by side: the truth, a prediction, and their difference.
+
+    The first window is also laid out as a picture, with time running to the right.
+    For an agent that cannot predict images, it says so at start-up and does nothing.
+    """
+
+    at_end = True
+
+    def __init__(self, every: int | str = "10 minutes", windows: Size = 6) -> None:
+        super().__init__(every)
+        self.windows = windows
+
+    def prepare(self, experiment: Any) -> None:
+        if not (reason := experiment.policy.why_no_predictions()):
+            import_extra("PIL", "report")
+        elif experiment.owns_folder:
+            warn(f"There will be no videos of predictions: {reason}.")
+
+    def __call__(self, experiment: Any) -> None:
+        agent, held_out = experiment.policy, experiment.held_out_data
+        data = experiment.data if held_out is None else held_out
+        if not experiment.owns_folder or agent.why_no_predictions() or not data.ready_for_training:
+            return
+        seed = experiment.seed_for("predictions", experiment.progress.updates)
+        with experiment.progress.clock.evaluating(), borrowed_globals(seed), torch.no_grad():
+            batch = data.batch_to_show(BatchSize(self.windows), seed).to(experiment.DEVICE)
+            with experiment.caster():
+                truth, model = agent.eval().predict_images(batch)
+            tiles = (truth, model, (model - truth + 1) / 2)
+            stacked = torch.cat([F.pad(t, (0, 0, 0, 1, 0, 1), value=1) for t in tiles], dim=2)
+            windows = _showable((stacked * 255).round().byte().cpu().numpy())
+            video = Video(np.concatenate(windows, axis=2), 4)
+            strip = Picture(np.concatenate(windows[0], axis=1))
+            experiment.log({"prediction": video, "prediction frames": strip}, key="video")
+
+
+@configurable("engine")
+class ParameterHistograms(Callback):
+    """One histogram for each trainable tensor."""
+
+    def __init__(self, every: int | str = "10 minutes", bins: Size = 32) -> None:
+        super().__init__(every)
+        self.bins = bins
+
+    def __call__(self, experiment: Any) -> None:
+        if not experiment.owns_folder:
+            return
+        histograms = {}
+        for name, parameter in experiment.policy.named_parameters():
+            if parameter.requires_grad:
+                values = parameter.detach().cpu().double().numpy()
+                counts, edges = np.histogram(values[np.isfinite(values)], self.bins)
+                histograms[name] = Histogram(counts.tolist(), edges.tolist())
+        experiment.log(histograms, key="parameters")

@@ -1,0 +1,3 @@
+"""Saving and restoring weights, training state and settings."""
+
+__all__: list[str] = []

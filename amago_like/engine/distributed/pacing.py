@@ -1,0 +1,274 @@
+"""Keeps training in step with collecting, within a process or between a learner and actors."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from amago_like.engine.distributed.exchange import LearnerStatus
+from amago_like.errors import ConfigError, warn
+from amago_like.settings import NonNegative, Positive, configurable
+
+__all__ = ["Pacing"]
+
+_POLL_SECONDS = 0.02
+_HEARTBEAT_SECONDS = 2.0
+_IDLE_EPOCHS_BEFORE_WARNING = 50
+
+
+class _Files(NamedTuple):
+    time: float
+    frames: int
+    trajectories: int
+
+
+@configurable("engine")
+class Pacing:
+    """The replay ratio is timesteps trained on, divided by steps in the actors' files.
+
+    It is checked between epochs, so it can pass a bound by one epoch of each process. If neither
+    bound is given, both are `Experiment.train_ratio`.
+
+    Args:
+        min_replay_ratio: Below it, actors wait.
+        max_replay_ratio: Above it, the learner waits.
+        stale_seconds: Either side warns when the other has been silent this long.
+        max_lag_epochs: The learner warns of data from weights this many of its epochs old.
+        restart_seconds: An actor that starts in a finished run waits this long for a learner
+            to take it up again.
+    """
+
+    def __init__(
+        self,
+        experiment: Any,
+        min_replay_ratio: Positive | None = None,
+        max_replay_ratio: Positive | None = None,
+        stale_seconds: Positive = 60.0,
+        max_lag_epochs: Positive = 50.0,
+        restart_seconds: NonNegative = 15.0,
+    ) -> None:
+        if min_replay_ratio is None and max_replay_ratio is None:
+            min_replay_ratio = max_replay_ratio = experiment.train_ratio
+        self._min_ratio, self._max_ratio = min_replay_ratio or 0.0, max_replay_ratio or math.inf
+        if self._min_ratio > self._max_ratio:
+            raise ConfigError("Pacing.min_replay_ratio must not exceed max_replay_ratio.")
+        self._run, self._stale_seconds = experiment, stale_seconds
+        self._max_lag_epochs, self._restart_seconds = max_lag_epochs, restart_seconds
+        self._waiting = False
+        self.check_on_actors: Callable[[], None] = lambda: None
+        self.status: LearnerStatus | None = None
+        self._heard_at = time.monotonic()
+        self._saw_learner_at_work = False
+        self._warned_of: set[str] = set()
+        self._written, self._uncounted = _Files(0, 0, 0), list[_Files]()
+        self._frames_counted: Counter[str] = Counter()
+        self._idle_epochs = 0
+        self._written_off = 0.0  # timesteps that an earlier `train_ratio` leaves out of the account
+
+    # The learner's side
+
+    @property
+    def _steps_collected(self) -> int:
+        return self._run.progress.frames.total() // self._run.action_repeat
+
+    @property
+    def _batch_timesteps(self) -> float:
+        """Over all ranks: the mean so far, since short episodes make short windows."""
+        run = self._run
+        if run.progress.batches:
+            return run.progress.trained_timesteps / run.progress.batches
+        return run.size_of_batches.timesteps_at_most(run.max_seq_len) * run.ranks.count
+
+    @property
+    def _steps_replayed(self) -> int:
+        """Below 0 until pretraining is over, since that is on top of the ratio."""
+        run = self._run
+        pretraining = run.pretrain_updates * run.batches_per_update * self._batch_timesteps
+        return run.progress.trained_timesteps - round(pretraining + self._written_off)
+
+    @property
+    def _timesteps_owed(self) -> float:
+        ratio = self._run.train_ratio
+        return ratio * self._steps_collected - self._steps_replayed if ratio else 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"timesteps_owed": float(self._timesteps_owed)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Follows the counters. A changed ratio holds from here on, and not for the past."""
+        self._written_off = 0.0
+        if self._run.train_ratio and self._run.progress.batches:
+            self._written_off = state["timesteps_owed"] - self._timesteps_owed
+
+    def batches_due(self) -> int:
+        """In what is left of this epoch. It follows from the counters, so a resume agrees."""
+        run, progress = self._run, self._run.progress
+        if run.paces_training:
+            batches = max(0, int(self._timesteps_owed // self._batch_timesteps))
+            return batches - batches % run.batches_per_update
+        done = 0 if progress.epoch_finished else progress.batches_in_epoch
+        pretraining = run.pretrain_updates * run.batches_per_update * (progress.batches == done)
+        return max(0, run.train_batches_per_epoch + pretraining - done)
+
+    def refresh_dataset(self) -> bool:
+        """Catch up with new data, waiting for it if need be. Returns whether to train."""
+        run = self._run
+        fed_by_actors = not run.collects and run.dataset.save_new_trajs_to is not None
+        published_at, published_frames = -math.inf, 0
+        while True:
+            self.check_on_actors()
+            metrics = dict(run.dataset.on_end_of_collection(experiment=run) or {})
+            if fed_by_actors and run.dataset.arrivals is not None:
+                metrics |= self._count_arrivals()
+            frames = self._steps_collected
+            ahead = fed_by_actors and self._steps_replayed > self._max_ratio * frames
+            blocked = run.ranks.any(ahead or not run.dataset.ready_for_training)
+            if blocked and run.learns and not run.progress.batches:
+                self._explain_idleness(fed_by_actors)
+            if not (blocked and fed_by_actors and run.learns) or run.stopper.should_stop():
+                break
+            self._waiting = True
+            if frames != published_frames or time.monotonic() - published_at > _HEARTBEAT_SECONDS:
+                published_at, published_frames = time.monotonic(), frames
+                self._publish()
+            self._wait(f"No new data has come to {run.dataset.save_new_trajs_to}", "an actor")
+        if self._waiting:
+            self._waiting = False
+            self._publish()
+        run.log(metrics, key="dataset")
+        return not blocked
+
+    def own_status(self) -> LearnerStatus:
+        run, progress = self._run, self._run.progress
+        counts_files = run.dataset.arrivals is not None and not run.collects
+        return LearnerStatus(
+            updates=progress.updates,
+            frames=self._steps_collected,
+            trained_timesteps=max(0, self._steps_replayed),
+            counted_until=progress.files_counted_until if counts_files else time.time(),
+            waiting=self._waiting,
+            finished=run.stopper.reason is not None and not run.stopper.paused,
+        )
+
+    def _publish(self) -> None:
+        if self._run.always_save_latest:
+            self._run.write_latest_policy()
+
+    def count_only_later_files(self) -> None:
+        """The restored counters already hold the frames of the files up to their checkpoint."""
+        if (arrivals := self._run.dataset.arrivals) is not None:
+            arrivals.counted_until = self._run.progress.files_counted_until
+            self._frames_counted = arrivals.frames.copy()
+
+    def _count_arrivals(self) -> dict[str, float]:
+        run, progress = self._run, self._run.progress
+        arrivals = run.ranks.from_main(run.dataset.arrivals)
+        if new_frames := arrivals.frames - self._frames_counted:
+            self._frames_counted = arrivals.frames.copy()
+            progress.frames.update({name: n * run.action_repeat for name, n in new_frames.items()})
+            progress.files_counted_until = arrivals.counted_until
+            self._note_contact()
+        if not arrivals.frames:  # a fixed dataset, or no actor yet
+            return {}
+        self._warn_of_silence("No new data has come", "an actor")
+        lag = max(0, progress.updates - max(0, arrivals.latest_weights_version))
+        updates_per_epoch = run.train_batches_per_epoch / run.batches_per_update
+        if new_frames and lag > self._max_lag_epochs * updates_per_epoch:
+            self._warn_once("lag", f"Policy lag: new data comes from weights {lag} updates old.")
+        return {
+            "Policy Lag (updates)": lag,
+            "Replay Ratio": progress.trained_timesteps / max(1, self._steps_collected),
+        }
+
+    def _explain_idleness(self, fed_by_actors: bool) -> None:
+        run = self._run
+        self._idle_epochs += 1
+        if fed_by_actors and self._idle_epochs == 1:
+            run.console.say(
+                f"Waiting for trajectories to train on in {run.dataset.save_new_trajs_to}"
+            )
+        elif run.collects and self._idle_epochs >= min(_IDLE_EPOCHS_BEFORE_WARNING, run.epochs):
+            self._warn_once(
+                "idle",
+                f"After {self._idle_epochs} epochs there is still too little to train on. If "
+                "episodes never end, set Experiment.traj_save_len; else lower dset_min_size.",
+            )
+
+    # An actor's side
+
+    def hear(self, status: LearnerStatus | None) -> None:
+        """Take note of what came with freshly loaded weights."""
+        if status is None:
+            return
+        run = self._run
+        if self.status is None and run.is_actor:
+            # A late joiner anneals as if it had collected all the frames so far itself.
+            steps = status.frames // run.train_envs.num_envs
+            run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
+        self.status = status
+        self._saw_learner_at_work |= not status.finished
+        self._note_contact()
+
+    def _note_own_files(self) -> None:
+        writer, (_, frames, trajectories) = self._run.train_envs.writer, self._written
+        if writer is not None and writer.frames_written > frames:
+            new = (writer.frames_written - frames, writer.trajectories_written - trajectories)
+            self._uncounted.append(_Files(writer.last_file_time, *new))
+            self._written = _Files(0, writer.frames_written, writer.trajectories_written)
+
+    def follow_learner(self) -> None:
+        """Load new weights. An actor also waits here while it is ahead, and stops when told."""
+        run = self._run
+        if run.is_actor:
+            self._note_own_files()
+        while True:
+            if run.ranks.any(run.exchange.has_news()):
+                run.read_latest_policy()
+            if not run.is_actor:
+                return
+            finished = self.status is not None and self.status.finished
+            gave_up = self._saw_learner_at_work or self._silence > self._restart_seconds
+            if run.ranks.any(finished and gave_up):
+                run.stopper.reason = "learner_finished"
+            if run.stopper.should_stop() or not run.ranks.any(finished or self._is_ahead()):
+                break
+            self._wait("No new weights have been published", "the learner")
+        self._warn_of_silence("Policy lag: no new weights have been published", "the learner")
+        run.log({"Policy Age (seconds)": self._silence}, key="actor")
+
+    def _is_ahead(self) -> bool:
+        status = self.status or LearnerStatus()
+        self._uncounted = [file for file in self._uncounted if file.time > status.counted_until]
+        # Nobody is evicting, and a whole buffer's worth is already waiting.
+        buffer_size = getattr(self._run.dataset, "dset_max_size", math.inf)
+        if sum(file.trajectories for file in self._uncounted) >= buffer_size:
+            return True
+        frames = status.frames + sum(file.frames for file in self._uncounted)
+        wanted = status.waiting and not self._uncounted
+        return status.trained_timesteps < self._min_ratio * frames and not wanted
+
+    # Both sides
+
+    @property
+    def _silence(self) -> float:
+        return time.monotonic() - self._heard_at
+
+    def _note_contact(self) -> None:
+        self._heard_at = time.monotonic()
+        self._warned_of.discard("silence")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warn(message)
+
+    def _warn_of_silence(self, problem: str, other_side: str) -> None:
+        if self._silence > self._stale_seconds:
+            question = f"Is {other_side} running?"
+            self._warn_once("silence", f"{problem} for {self._silence:.0f} seconds. {question}")
+
+    def _wait(self, problem: str, other_side: str) -> None:
+        self._warn_of_silence(problem, other_side)
+        with self._run.progress.clock.timing("waiting"):
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,3 @@
+"""From batches to optimizer steps."""
+
+__all__: list[str] = []

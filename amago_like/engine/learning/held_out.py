@@ -1,0 +1,60 @@
+"""Losses on data that is not trained on."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from amago_like.engine.logging.tracking import plain_metrics
+from amago_like.errors import ConfigError
+from amago_like.loading import Batch
+from amago_like.seeding import derive_seed, seed_torch
+
+__all__: list[str] = []
+
+LOSS = "Loss"
+
+
+@contextmanager
+def _left_as_it_is(agent: nn.Module) -> Iterator[None]:
+    """A loss may move running statistics as it is worked out."""
+    buffers = [(buffer, buffer.clone()) for buffer in agent.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+
+@torch.no_grad()
+def held_out_means(
+    run: Any, batches: Iterable[Batch], measure: Callable[[Batch], dict[str, Any]] | None = None
+) -> dict[str, float]:
+    """Means over all real transitions, whatever the batches' sizes.
+
+    Every rank goes through every batch, since a loss may reduce statistics over the ranks.
+    `measure` gives a batch's metrics. By default they are the agent's loss and its parts.
+    """
+    agent = run.policy.eval()
+
+    def losses(batch: Batch) -> dict[str, Any]:
+        loss = agent(batch, log_step=False)
+        return {k: v for k, v in agent.update_info.items() if k.endswith(LOSS)} | {LOSS: loss}
+
+    sums: dict[str, float] = {}
+    counts, windows = Counter[str](), 0
+    for batch, number in zip(batches, itertools.count()):
+        seed_torch(derive_seed("held out", number))
+        steps, windows = int(batch.lengths.sum()), windows + len(batch.lengths)
+        with _left_as_it_is(agent), run.caster():
+            metrics = plain_metrics((measure or losses)(batch.to(run.DEVICE)))
+        for name, value in metrics.items():
+            sums[name], counts[name] = sums.get(name, 0) + steps * value, counts[name] + steps
+    if not windows:
+        raise ConfigError("The held-out data gave no batch to validate on.")
+    means = {name: total / counts[name] for name, total in sums.items()}
+    return run.ranks.from_main(means | {"Held-out Windows": windows})

@@ -1,0 +1,285 @@
+"""From losses to optimizer steps: accumulation, clipping, warm-up and loss scaling."""
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amago_like.agent import BaseAgent
+from amago_like.engine.distributed.ranks import Ranks
+from amago_like.engine.learning.optimizers import Optimizers
+from amago_like.engine.run.schedule import Progress
+from amago_like.errors import ConfigError, RunError, warn
+
+__all__: list[str] = []
+
+MAX_SKIPS_IN_A_ROW = 50
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, mixed_precision: str) -> AbstractContextManager[Any]:
+    if mixed_precision == "no":
+        return nullcontext()
+    return torch.autocast(device.type, _DTYPES[mixed_precision])
+
+
+@dataclass(frozen=True)
+class RateSchedule:
+    """A linear rise and then a fall: as a cosine, or as 1 / sqrt(updates), which needs no end."""
+
+    warmup_updates: int = 0
+    decay_after: int | None = None
+    cosine_until: int | None = None
+    final_share: float = 0.0
+
+    def __call__(self, updates_done: int) -> float:
+        number, warmup = updates_done + 1, self.warmup_updates
+        rise = min(1.0, number / max(1, warmup))
+        if self.cosine_until is None:
+            return min(rise, ((self.decay_after or number) / number) ** 0.5)
+        way = min(1.0, max(0, updates_done - warmup) / max(1, self.cosine_until - warmup))
+        left = (1 + math.cos(math.pi * way)) / 2
+        return rise * (self.final_share + (1 - self.final_share) * left)
+
+
+class Learner:
+    """Makes the update that one process would make on all ranks' and micro-batches' rows joined.
+
+    Each loss is a mean over its own batch's real transitions, so it is weighted by their count.
+
+    Args:
+        prepared: The agent as Accelerate wrapped it.
+        skip_on_device: Let the optimizers skip a non-finite step themselves. The host learns of
+            it one update later, in time to correct the counter before it is next used.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        prepared: nn.Module,
+        optimizers: Optimizers,
+        progress: Progress,
+        ranks: Ranks,
+        batches_per_update: int = 1,
+        rate_factor: Callable[[int], float] = lambda _: 1.0,
+        grad_clip: float | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        skip_on_device: bool = False,
+    ) -> None:
+        self._agent, self._prepared, self.optimizers = agent, prepared, optimizers
+        self._progress, self._ranks, self._scaler = progress, ranks, scaler
+        self._batches_per_update, self._grad_clip = batches_per_update, grad_clip
+        self._skip_on_device = skip_on_device and all(
+            getattr(optimizer, "_step_supports_amp_scaling", False)
+            for optimizer in optimizers.values()
+        )
+        groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        own = agent.make_schedules()
+        if unknown := own.keys() - optimizers.keys():
+            raise ConfigError(
+                f"There is a schedule for {unknown.pop()!r}, but the optimizers are "
+                f"{list(optimizers)}."
+            )
+        self.schedules: dict[str, Any] = {
+            name: torch.optim.lr_scheduler.LambdaLR(optimizer, own.get(name, rate_factor))
+            for name, optimizer in optimizers.items()
+        }
+        self.close_update = False
+        """Set it to make the next batch end an update, however few have been accumulated."""
+        self._timesteps: list[int] = []  # of each batch in this update, over all ranks
+        self._unread: tuple[Tensor, Any] | None = None
+        self._skips_in_a_row = self.skipped = 0
+
+    @property
+    def mid_update(self) -> bool:
+        return bool(self._timesteps)
+
+    def learn_from(
+        self,
+        timesteps: int,
+        compute: Callable[[], Tensor],
+        grad_norms: Callable[[], dict[str, Any]] | None = None,
+    ) -> dict[str, Any]:
+        """Backpropagate one batch's loss, and step if that ends an update.
+
+        With `grad_norms`, a step also returns its learning rate and norms before clipping.
+        """
+        self._timesteps.append(self._ranks.sum(timesteps))
+        steps_now = self.close_update or len(self._timesteps) >= self._batches_per_update
+        # DDP averages over ranks. Dividing by the first batch's count keeps the weights near 1.
+        weight = timesteps * self._ranks.count / self._timesteps[0]
+        no_sync: Any = getattr(self._prepared, "no_sync", nullcontext)
+        try:
+            with nullcontext() if steps_now else no_sync():
+                loss = compute()
+                # A non-finite loss spoils the gradient even if it would not have, so that every
+                # rank sees it and skips the step.
+                loss = loss * (loss.detach() * 0 + weight)
+                (self._scaler.scale(loss) if self._scaler else loss).backward()
+        except BaseException:
+            self._clear()
+            raise
+        self._progress.trained_timesteps += self._timesteps[-1]
+        return self._step(grad_norms) if steps_now else {}
+
+    @torch.no_grad()
+    def _step(self, grad_norms: Callable[[], dict[str, Any]] | None) -> dict[str, Any]:
+        self.settle()
+        self._agent.before_optimizer_step()
+        for optimizer in self.optimizers.values() if self._scaler else ():
+            self._scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        if len(self._timesteps) > 1:
+            torch._foreach_mul_(grads, self._timesteps[0] / sum(self._timesteps))
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        metrics = {}
+        if grad_norms is not None:
+            first, *others = ((k, one.param_groups[0]["lr"]) for k, one in self.optimizers.items())
+            metrics = {"Learning Rate": first[1], "Skipped Updates": self.skipped, **grad_norms()}
+            if first[1] == 0 < self.schedules[first[0]].base_lrs[0]:
+                warn("The learning rate has fallen to 0, so updates change nothing.")
+            metrics |= {f"Learning Rate of {name}": rate for name, rate in others}
+        if self._grad_clip:
+            torch._foreach_mul_(grads, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
+
+        finite = norm.isfinite()
+        if self._skip_on_device:
+            self._apply(finite.float())
+            self._unread = _start_reading(finite)
+        elif finite:
+            self._apply(1.0)
+            self._skips_in_a_row = 0
+        if self._scaler:
+            self._scaler.update()
+        self._clear()
+        if not (self._skip_on_device or finite):
+            self._note_skip()
+        return metrics
+
+    def _apply(self, applied: Tensor | float) -> None:
+        for optimizer in self.optimizers.values():
+            if isinstance(applied, Tensor):
+                vars(optimizer).update(found_inf=1 - applied, grad_scale=None)
+            optimizer.step()
+        self._agent.after_optimizer_step(applied)
+        self._progress.updates += 1
+        for schedule in self.schedules.values():
+            schedule.step()
+
+    def _clear(self) -> None:
+        self._timesteps.clear()
+        self.close_update = False
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def settle(self) -> None:
+        """Take back the count of the last update, if the device turns out to have skipped it."""
+        if self._unread is None:
+            return
+        (finite, copied), self._unread = self._unread, None
+        if copied is not None:
+            copied.synchronize()
+        if finite:
+            self._skips_in_a_row = 0
+        else:
+            self._progress.updates -= 1
+            self._rewind_schedules()
+            self._note_skip()
+
+    def _note_skip(self) -> None:
+        self.skipped += 1
+        self._skips_in_a_row += 1
+        problem = f"The loss or its gradient was NaN or infinite at update {self._progress.updates}"
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise RunError(f"{problem}, {MAX_SKIPS_IN_A_ROW} times in a row. Weights are intact.")
+        if not self._scaler:  # loss scaling finds its scale by overflowing now and then
+            warn(f"{problem}, so that step was skipped.")
+
+    def _rewind_schedules(self) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for schedule in self.schedules.values():
+                schedule.last_epoch = self._progress.updates - 1
+                schedule.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizers": {name: opt.state_dict() for name, opt in self.optimizers.items()},
+            "scaler": self._scaler.state_dict() if self._scaler else None,
+            "skipped": self.skipped,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Follows the counters. Moments are restored, but rates and decays stay as now set."""
+        if state["optimizers"].keys() != self.optimizers.keys():
+            saved = list(state["optimizers"])
+            raise ConfigError(f"it has the optimizers {saved}, not {list(self.optimizers)}")
+        for name, optimizer in self.optimizers.items():
+            settings = [*optimizer.defaults, "initial_lr"]
+            saved_groups = state["optimizers"][name]["param_groups"]
+            sizes = [
+                [len(g["params"]) for g in gs] for gs in (saved_groups, optimizer.param_groups)
+            ]
+            if sizes[0] != sizes[1]:
+                raise ConfigError(f"its optimizer '{name}' trains other parameters")
+            for saved_group, group in zip(saved_groups, optimizer.param_groups, strict=True):
+                saved_group.update({key: group[key] for key in settings if key in group})
+            optimizer.load_state_dict(state["optimizers"][name])
+        if self._scaler and state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+        self.skipped = state["skipped"]
+        self._rewind_schedules()
+
+
+def _start_reading(flag: Tensor) -> tuple[Tensor, Any]:
+    """The flag on its way to the host, and the event that marks its arrival."""
+    if not flag.is_cuda:
+        return flag, None
+    return flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+
+class LossParts:
+    """Lets an override of `compute_loss` change the total, or the actor and critic losses in it."""
+
+    def __init__(self, total: Any, agent: BaseAgent) -> None:
+        if not (isinstance(total, Tensor) and total.numel() == 1):
+            raise ConfigError(f"{type(agent).__name__}.forward must return one scalar loss.")
+        self._weights = {"Actor Loss": 1.0, "Critic Loss": getattr(agent, "critic_loss_weight", 1)}
+        self._originals = {"Loss": total, **agent.update_info}
+        names = ("Loss", *self._weights)
+        # Copies are handed out, so that an edit in place shows in their version counters.
+        self._handed_out = {
+            name: value.clone() if name in names and isinstance(value, Tensor) else value
+            for name, value in self._originals.items()
+        }
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(self._handed_out)
+
+    def _edited(self, losses: dict[str, Any], name: str) -> bool:
+        value = losses.get(name)
+        return value is not self._handed_out.get(name) or getattr(value, "_version", 0) > 0
+
+    def total(self, losses: dict[str, Any]) -> Tensor:
+        if "Loss" in losses and self._edited(losses, "Loss"):
+            return losses["Loss"]
+        total = self._originals["Loss"]
+        for name, weight in self._weights.items():
+            if self._edited(losses, name):
+                total = total + weight * (losses.get(name, 0) - self._originals.get(name, 0))
+        return total
+
+
+def total_loss(losses: dict[str, Any], parts: LossParts | None, agent: BaseAgent) -> Tensor:
+    """`parts` is None when an override never called the parent's `compute_loss`."""
+    if parts is not None:
+        return parts.total(losses)
+    if "Loss" in losses:
+        return losses["Loss"]
+    return losses["Actor Loss"] + getattr(agent, "critic_loss_weight", 1) * losses["Critic Loss"]

@@ -1,0 +1,74 @@
+"""Optional ways to go faster, and the share of the machine that each phase takes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from amago_like.hardware import available_cores, keep_freed_memory, torch_threads
+from amago_like.settings import configurable
+
+__all__ = ["Speedups"]
+
+# Parameters times timesteps below which one more thread costs as much as it saves.
+_WORK_PER_THREAD = 15_000_000
+
+
+@configurable("engine")
+class Speedups:
+    """All are off by default. The config `gpu` turns on the first three.
+
+    Args:
+        asynchronous: On a GPU: pinned batches and observations, the fused optimizer, and
+            non-finite steps skipped on the device, so that the host never waits for an update.
+        tf32: On a GPU: float32 products in TensorFloat-32.
+        cuda_graphs: On a GPU: replay each acting step as one CUDA graph.
+        compile: `torch.compile` the per-token layers, once for all lengths. It needs a C++
+            compiler on a CPU, and takes about a minute.
+    """
+
+    def __init__(
+        self,
+        asynchronous: bool = False,
+        tf32: bool = False,
+        cuda_graphs: bool = False,
+        compile: bool = False,
+    ) -> None:
+        self.asynchronous, self.tf32 = asynchronous, tf32
+        self.cuda_graphs, self.compile = cuda_graphs, compile
+
+    def prepare_process(self, device: torch.device) -> None:
+        keep_freed_memory()
+        torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
+        if self.tf32 and device.type == "cuda":
+            torch.set_float32_matmul_precision("high")
+
+    def prepare_agent(self, agent: nn.Module) -> None:
+        for module in agent.modules() if self.compile else ():
+            for name in getattr(module, "per_token_methods", ()):
+                setattr(module, name, _compiled_for_training(getattr(module, name)))
+
+
+def _compiled_for_training(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the first axis of these methods' inputs varies: it counts packed tokens."""
+    compiled = torch.compile(method)
+
+    def call(*tensors: torch.Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return method(*tensors)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*tensors)
+
+    return call
+
+
+def threads_for(parameters: int, timesteps: int) -> AbstractContextManager[None]:
+    return torch_threads(1 + parameters * timesteps // _WORK_PER_THREAD)
+
+
+def has_only_our_modules(agent: nn.Module) -> bool:
+    """Then every parameter gets a gradient, no input is modified, and no tensor is kept."""
+    return bool(agent.is_pure)

@@ -1,0 +1,3 @@
+"""Metrics, the console and summary.json."""
+
+__all__: list[str] = []

@@ -1,0 +1,213 @@
+"""What a person is told: the start-up summary, the progress bar, and summary.json."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO, TypeVar
+
+import torch
+from termcolor import colored
+from tqdm import tqdm
+
+from amago_like.envs.vector.histories import OVERALL_RETURN
+from amago_like.errors import AmagoWarning
+from amago_like.hardware import peak_memory_mb
+from amago_like.version import __version__
+
+__all__: list[str] = []
+
+T = TypeVar("T")
+SUMMARY_VERSION = 1
+SCORE = "Score"
+_SECONDS_BETWEEN_LINES = 10.0
+_MAX_SCORE_LINES, _SHARE_WIDTH = 20, 40
+_BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
+
+
+class _Forgiving:
+    """A stream whose reader may go away, as `tee` does at Ctrl-C, without ending the run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:
+        """tqdm clears a bar before a line is printed only if their streams are equal."""
+        return isinstance(other, _Forgiving)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def print_line(text: str, stream: TextIO | None = None) -> None:
+    """Above the progress bar, if there is one. The default stream is standard output."""
+    with tqdm.external_write_mode(_Forgiving(sys.stderr)):
+        _Forgiving(stream or sys.stdout).write(text + "\n")
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show this library's warnings as one line each, without the place in the code."""
+    with warnings.catch_warnings():
+        show_usual = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *place: Any) -> None:
+            if issubclass(category, AmagoWarning):
+                print_line(f"warning: {message}", sys.stderr)
+            else:
+                show_usual(message, category, *place)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+def _bar_options() -> dict[str, Any]:
+    seconds = 0.25 if sys.stderr.isatty() else 3 * _SECONDS_BETWEEN_LINES
+    pace = {"mininterval": seconds, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
+    return pace | {"file": _Forgiving(sys.stderr), "dynamic_ncols": True}
+
+
+class Console:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._bar: Any = None
+        self._latest: dict[str, float] = {}
+        self._line_at = 0.0
+
+    def say(self, text: str) -> None:
+        if self._enabled:
+            print_line(text)
+
+    def counting(self, items: Iterable[T], work: str, unit: str) -> Iterable[T]:
+        """With a bar, if going through them takes a while."""
+        shown = {"unit": f" {unit}", "delay": 2, "disable": not self._enabled}
+        return tqdm(items, work, **shown | _bar_options())
+
+    @contextmanager
+    def showing_progress(self, share_done: Callable[[], float]) -> Iterator[None]:
+        if not self._enabled:
+            yield
+            return
+        self._share_done = share_done
+        self._bar = tqdm(total=1.0, initial=share_done(), bar_format=_BAR, **_bar_options())
+        try:
+            yield
+        finally:
+            self.tick()
+            self._bar.close()
+            self._bar = None
+
+    def tick(self) -> None:
+        if self._bar is not None:
+            self._bar.update(max(0.0, self._share_done() - self._bar.n - 1e-9))
+
+    def note(self, panel: str, metrics: dict[str, Any], axes: dict[str, Any]) -> None:
+        """Show the score or the return from a logged panel, if it has one."""
+        kind, key = ("score", SCORE) if SCORE in metrics else ("return", OVERALL_RETURN)
+        if self._bar is None or key not in metrics:
+            return
+        self._latest[f"{panel.removesuffix('-rollout')} {kind}"] = score = metrics[key]
+        latest = ", ".join(f"{name} {value:.4g}" for name, value in self._latest.items())
+        self._bar.set_postfix_str(f"epoch {axes['Epoch']}, {latest}", refresh=False)
+        if panel == "val" and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES:
+            self._line_at = time.monotonic()
+            self.say(
+                f"{axes['seconds']:7.0f} s {axes['total_frames']:>12,} frames "
+                f"{axes['gradient_steps']:>9,} updates   validation score {score:.4g}"
+            )
+
+
+def describe_run(run: Any, env_summary: str) -> str:
+    agent, batch = run.policy, run.dataset.describe_batch(run.size_of_batches)
+    batches = f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}"
+    if run.paces_training:
+        batches = f"batches of {batch}, to replay {run.train_ratio:g} steps for each new one"
+    lines = {
+        "Run": f"{run.folder.path} (seed {run.seed})",
+        "Envs": env_summary,
+        "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
+        f"context {agent.context:,}",
+        "Replay": run.dataset.get_description(),
+        "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then {batches}",
+        "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {run.mixed_precision}",
+    }
+    return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
+
+
+def describe_scores(metrics: dict[str, float]) -> str:
+    """An evaluation's averages other than the score, such as success by attempt, as a chart."""
+    shown = {
+        key.removeprefix("Average "): value
+        for key, value in metrics.items()
+        if key.startswith("Average ") and key != OVERALL_RETURN
+    }
+    returns = [key for key in shown if key.startswith("Total Return in ")]
+    if len(returns) == 1:  # one env: its return is the score, and its name adds nothing
+        del shown[returns[0]]
+        suffix = returns[0].removeprefix("Total Return")
+        shown = {key.removesuffix(suffix): value for key, value in shown.items()}
+    names = sorted(shown, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name))
+    width, lines = max(map(len, names), default=0), []
+    for name in names[:_MAX_SCORE_LINES]:
+        bar = "#" * round(_SHARE_WIDTH * shown[name]) if 0 <= shown[name] <= 1 else ""
+        lines.append(f"  {name:<{width}} {shown[name]:8.2f} {bar}".rstrip())
+    if len(names) > _MAX_SCORE_LINES:
+        lines.append(f"  and {len(names) - _MAX_SCORE_LINES} more in summary.json")
+    return "\n".join(lines)
+
+
+def with_score(metrics: dict[str, float], score: float | None) -> dict[str, float]:
+    return metrics if score is None else metrics | {SCORE: score}
+
+
+def time_metrics(run: Any) -> dict[str, float]:
+    """Totals since the run began."""
+    clock = run.progress.clock
+    metrics = {f"{name} (seconds)": value for name, value in clock.by_activity.items()}
+    metrics["Frames per Second"] = run.progress.frames.total() / max(clock.seconds, 1e-9)
+    metrics["Peak Memory (MB)"] = peak_memory_mb()
+    if run.DEVICE.type == "cuda":
+        metrics["Peak GPU Memory (MB)"] = torch.cuda.max_memory_allocated(run.DEVICE) / 1e6
+    return metrics
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    packages = ("torch", "accelerate", "gymnasium", "numpy", "gin-config")
+    ours = {"python": platform.python_version(), "amago_like": __version__}
+    return ours | {name: importlib.metadata.version(name) for name in packages}
+
+
+def summarize_run(run: Any, final_metrics: dict[str, float]) -> dict[str, Any]:
+    progress = run.progress
+    return {
+        "format_version": SUMMARY_VERSION,
+        "score": run.evaluator.final_score(final_metrics),
+        "seconds": progress.clock.seconds,
+        "total_frames": progress.frames.total(),
+        "gradient_steps": progress.updates,
+        "epochs": progress.next_epoch,
+        "stopped_by": run.stopper.reason,
+        "target_score": run.target_score,
+        "metrics_bytes": run.tracker.state_dict()["bytes"],
+        "world_size": run.ranks.count,
+        "seed": run.seed,
+        "device": run.DEVICE.type,
+        "seconds_by_activity": dict(progress.clock.by_activity),
+        "final_evaluation": final_metrics,
+        "versions": _versions(),
+    }

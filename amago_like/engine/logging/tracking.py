@@ -1,0 +1,168 @@
+"""Where metrics go: metrics.jsonl, and wandb and TensorBoard if they are on."""
+
+import functools
+import json
+import math
+import numbers
+import re
+import secrets
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from amago_like.engine.logging.media import Histogram, Picture, Video
+from amago_like.errors import ConfigError, import_extra
+from amago_like.files import write_error, write_text
+
+__all__: list[str] = []
+
+
+def plain_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Scalar tensors become floats, and other tensors are dropped."""
+    return {
+        name: value.item() if isinstance(value, Tensor | np.generic) else value
+        for name, value in metrics.items()
+        if not isinstance(value, Tensor) or value.numel() == 1
+    }
+
+
+def _append(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(data)
+    except OSError as error:
+        raise write_error(path, error) from error
+
+
+class History(Sequence[dict[str, Any]]):
+    """The rows of a metrics file so far. They are read when first used, as there may be many."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._bytes = path, _size(path)
+
+    @functools.cached_property
+    def _rows(self) -> list[dict[str, Any]]:
+        text = self._path.read_bytes()[: self._bytes] if self._path and self._bytes else b""
+        return [json.loads(line) for line in text.splitlines()]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+
+def _size(path: Path | None) -> int:
+    return path.stat().st_size if path and path.exists() else 0
+
+
+class Tracker:
+    """Does nothing unless it has a `path`, which only the main rank gives it."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._wandb_run: Any = None
+        self._board: Any = None
+        self._bytes_at_checkpoint = 0
+
+    @property
+    def history(self) -> History:
+        return History(self._path)
+
+    @property
+    def wandb_run(self) -> Any:
+        """None if wandb is off, or if a script has finished the run itself."""
+        live = self._wandb_run is not None and id(sys.modules["wandb"].run) == id(self._wandb_run)
+        return self._wandb_run if live else None
+
+    def start_tensorboard(self, folder: Path, updates_done: int) -> None:
+        """Its x axis counts updates. Later ones, from before a resume, are hidden."""
+        import_extra("tensorboard", "tensorboard")
+        from accelerate.tracking import TensorBoardTracker
+
+        self._board = TensorBoardTracker(folder.name, folder.parent, purge_step=updates_done + 1)
+        if hasattr(self._board, "start"):  # older versions of Accelerate start when built
+            self._board.start()
+
+    def start_wandb(self, folder: Path, resume: bool, **settings: Any) -> None:
+        if self._path is None:
+            return
+        import wandb
+
+        id_file = folder / "run_id.txt"
+        if not (resume and id_file.exists()):
+            write_text(id_file, secrets.token_hex(4))
+        try:
+            self._wandb_run = wandb.init(
+                id=id_file.read_text(), resume="allow" if resume else None, dir=folder, **settings
+            )
+        except wandb.Error as error:
+            raise ConfigError(
+                f"wandb did not start: {error}\nLog in, set WANDB_MODE=offline, or set "
+                "Experiment.log_to_wandb = False."
+            ) from error
+
+    def write(self, row: dict[str, Any]) -> None:
+        if self._path is None:
+            return
+        in_json: dict[str, Any] = {}
+        for name, value in row.items():
+            if isinstance(value, Video | Picture):
+                label = re.sub(r"\W+", "-", name.partition("/")[2])
+                when = f"{row['total_frames']}-{row['gradient_steps']}"
+                in_json[name] = f"videos/{label}-{when}{value.suffix}"
+                value.save(self._path.parent / in_json[name])
+            elif isinstance(value, Histogram):
+                in_json[name] = asdict(value)
+            elif isinstance(value, numbers.Real | str):
+                finite = not isinstance(value, float) or math.isfinite(value)
+                in_json[name] = value if finite else None
+        _append(self._path, json.dumps(in_json).encode() + b"\n")
+        if (wandb_run := self.wandb_run) is not None:
+            wandb_run.log({k: self._for_wandb(v, in_json.get(k)) for k, v in row.items()})
+        if self._board is not None:
+            step = row["gradient_steps"]
+            self._board.log({k: v for k, v in in_json.items() if isinstance(v, int | float)}, step)
+            for name, value in row.items():
+                if isinstance(value, Picture):
+                    self._board.tracker.add_image(name, value.pixels, step, dataformats="HWC")
+
+    def _for_wandb(self, value: Any, in_json: Any) -> Any:
+        wandb = sys.modules["wandb"]
+        if isinstance(value, Video) and self._path is not None:
+            return wandb.Video(str(self._path.parent / in_json), format="gif")
+        if isinstance(value, Picture) and self._path is not None:
+            return wandb.Image(str(self._path.parent / in_json))
+        if isinstance(value, Histogram):
+            return wandb.Histogram(np_histogram=(value.counts, value.edges))
+        return value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bytes": _size(self._path)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._bytes_at_checkpoint = state["bytes"]
+
+    def set_aside_lost_rows(self) -> None:
+        """Move rows logged after the restored checkpoint to another file, so curves never fold."""
+        if self._path is None or not self._path.exists():
+            return
+        with open(self._path, "r+b") as file:
+            file.seek(self._bytes_at_checkpoint)
+            if lost := file.read():
+                _append(self._path.with_suffix(".abandoned.jsonl"), lost.rstrip(b"\n") + b"\n")
+                file.truncate(self._bytes_at_checkpoint)
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board, finishing = None, self._board
+            finishing.finish()
+        if self._wandb_run is not None:
+            self._wandb_run, finishing = None, self._wandb_run
+            finishing.finish()

@@ -1,0 +1,113 @@
+"""Where a run keeps its files."""
+
+import itertools
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from amago_like.engine.checkpoints.weights import EXPORTED_DESCRIPTION, EXPORTED_WEIGHTS
+from amago_like.errors import ConfigError
+from amago_like.files import PathLike, require_writable
+from amago_like.loading import DiskTrajDataset, RLDataset
+from amago_like.settings import gin_state
+
+__all__: list[str] = []
+
+
+def new_run_name(makers: object) -> str:
+    label = makers if isinstance(makers, str) else getattr(makers, "__name__", "run")
+    plain = re.sub(r"[^\w.-]+", "-", label).strip(".-")
+    return f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.ckpts = self.path / "ckpts"
+        self.config = self.ckpts / "config.txt"
+        self.settings = self.ckpts / "settings.gin"
+        self.blueprint = self.ckpts / "policy.json"
+        self.latest = self.ckpts / "latest" / "policy.pt"
+        self.best = self.ckpts / "best"
+        self.weights = self.ckpts / "policy_weights"
+        self.states = self.ckpts / "training_states"
+        self.starts = self.ckpts / "starts"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+
+    def default_dataset(self, kind: Any) -> RLDataset:
+        """A buffer on disk lies in this folder, unless gin puts it elsewhere."""
+        if not issubclass(kind, DiskTrajDataset):
+            return kind()
+        place = {"dset_root": self.path.parent, "dset_name": self.path.name}
+        return kind(
+            **{
+                name: gin_state.resolve(gin_state.bound(DiskTrajDataset).get(name, usual))
+                for name, usual in place.items()
+            }
+        )
+
+    def holds_a_run(self) -> bool:
+        return any(path.exists() for path in (self.config, self.metrics, self.latest))
+
+    def refuse_to_overwrite(self, resume: bool) -> None:
+        if self.holds_a_run() and not resume:
+            raise ConfigError(
+                f"{self.path} already holds a run. Add --resume to continue it, or choose another "
+                "--run-dir."
+            )
+
+    def weights_of(self, epoch: int) -> Path:
+        return self.weights / f"policy_epoch_{epoch}.pt"
+
+    def states_by_epoch(self) -> dict[int, Path]:
+        """Oldest first. Found by their ending, so a run folder can be renamed."""
+        matches = ((re.search(r"_epoch_(\d+)$", p.name), p) for p in self.states.glob("*_epoch_*"))
+        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+    def state_of(self, epoch: int) -> Path:
+        return self.states_by_epoch().get(epoch, self.states / f"{self.path.name}_epoch_{epoch}")
+
+    def newest_weights(self) -> Path | None:
+        saved = [self.weights_of(epoch) for epoch in self.states_by_epoch()]
+        return next((path for path in [self.latest, *reversed(saved)] if path.exists()), None)
+
+    def policy_files(self, checkpoint: int | str) -> tuple[Path, Path]:
+        """The description and the weights, here or in a folder that `export` wrote."""
+        if checkpoint not in ("latest", "best") and not isinstance(checkpoint, int):
+            raise ConfigError(
+                f"checkpoint is {checkpoint!r}, but must be 'latest', 'best' or an epoch."
+            )
+        description, weights = self.blueprint, self.newest_weights()
+        if checkpoint == "latest" and (self.path / EXPORTED_DESCRIPTION).exists():
+            description, weights = self.path / EXPORTED_DESCRIPTION, self.path / EXPORTED_WEIGHTS
+        elif checkpoint == "best":
+            weights = self.best / "policy.pt"
+        elif isinstance(checkpoint, int):
+            weights = self.weights_of(checkpoint)
+        if weights is None or not (weights.exists() and description.exists()):
+            seeds = sorted(path.name for path in self.path.glob("seed-*"))
+            raise ConfigError(
+                f"{self.path} is not a run folder with a saved policy ({checkpoint})."
+                + (f" Name one of the runs in it: {', '.join(seeds)}." if seeds else "")
+            )
+        return description, weights
+
+    def claim_start_number(self) -> int:
+        """A number that no other process of this run has had, past or present.
+
+        It goes into the seeds of envs, so actors differ and a resumed run repeats no episode.
+        """
+        require_writable(self.starts)
+        for number in itertools.count():
+            try:
+                (self.starts / str(number)).touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return number
+        raise AssertionError("unreachable")
+
+    def release_start_number(self, number: int) -> None:
+        (self.starts / str(number)).unlink()

@@ -1,0 +1,291 @@
+"""How far a run has come, and what is due or over because of it."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from amago_like.engine.distributed.ranks import Ranks
+from amago_like.errors import ConfigError
+from amago_like.processes import StopRequest
+
+__all__ = ["Callback"]
+
+_SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
+
+
+class Stopwatch:
+    """Counts the seconds of collecting and training. Start-up and evaluation are kept apart."""
+
+    def __init__(self) -> None:
+        self.by_activity: defaultdict[str, float] = defaultdict(float)
+        self.counted = 0.0
+        self._since: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.counted + (0 if self._since is None else time.perf_counter() - self._since)
+
+    @contextmanager
+    def running(self, on: bool = True) -> Iterator[None]:
+        was_on = self._since is not None
+        self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(was_on)
+
+    def _switch(self, on: bool) -> None:
+        self.counted, self._since = self.seconds, time.perf_counter() if on else None
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.by_activity[activity] += time.perf_counter() - start
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.running(False), self.timing("evaluation"):
+            yield
+
+
+@dataclass
+class Progress:
+    """The counters of a run. They are equal on all ranks.
+
+    Attributes:
+        epoch: The one in progress, or the one just finished if `epoch_finished`.
+        batches_in_epoch: Above 0 if the run stopped while training; it carries on from there.
+        frames: Env steps by env name, over all ranks and actors. Each repeat of an action counts.
+        steps_per_env: The clock that exploration anneals by.
+        trained_timesteps: Real transitions in all batches so far, over all ranks.
+        files_counted_until: The time in the name of the newest actor's file that is in `frames`.
+    """
+
+    epoch: int = 0
+    epoch_finished: bool = False
+    batches_in_epoch: int = 0
+    batches: int = 0
+    updates: int = 0
+    frames: Counter[str] = field(default_factory=Counter)
+    steps_per_env: int = 0
+    trained_timesteps: int = 0
+    files_counted_until: float = 0.0
+    best_score: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self.clock = Stopwatch()
+
+    @property
+    def next_epoch(self) -> int:
+        return self.epoch + self.epoch_finished
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        """Changes whenever there is something new to save."""
+        return self.next_epoch, self.batches, self.frames.total()
+
+    def go_to_epoch(self, epoch: int) -> None:
+        self.epoch, self.epoch_finished, self.batches_in_epoch = epoch, False, 0
+
+    def begin_epoch(self) -> None:
+        if self.epoch_finished:
+            self.go_to_epoch(self.epoch + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {counter.name: getattr(self, counter.name) for counter in fields(self)}
+        times = {"seconds": self.clock.seconds, "activities": dict(self.clock.by_activity)}
+        return counters | times | {"frames": dict(self.frames)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for counter in fields(self):
+            setattr(self, counter.name, state[counter.name])
+        self.frames = Counter(self.frames)
+        self.clock.by_activity = defaultdict(float, state["activities"])
+        self.clock.counted = state["seconds"]
+        self.begin_epoch()
+
+
+class Interval:
+    """A number of epochs, or text like "1e6 frames", "500 updates" or "30 minutes".
+
+    None and 0 mean never. It serves as a period (`due`) and as a budget (`share_used`).
+    """
+
+    def __init__(self, length: float | str | None, setting: str = "An interval") -> None:
+        self._periods_seen = -1
+        if not isinstance(length, str):
+            self.length, self.unit = length or 0, "epoch"
+            return
+        number, _, unit = length.strip().partition(" ")
+        self.unit = unit.strip().removesuffix("s")
+        try:
+            self.length = float(number)
+        except ValueError:
+            self.length = math.nan
+        if not self.length > 0 or self.unit not in ("epoch", "frame", "update", *_SECONDS_IN):
+            raise ConfigError(
+                f"{setting} is {length!r}, but must be like '30 minutes': a number above 0, then "
+                "epochs, frames, updates, seconds, minutes or hours."
+            )
+
+    def share_used(self, progress: Progress) -> float:
+        if self.unit in _SECONDS_IN:
+            count = progress.clock.seconds / _SECONDS_IN[self.unit]
+        elif self.unit == "frame":
+            count = progress.frames.total()
+        else:
+            count = progress.updates if self.unit == "update" else progress.next_epoch
+        return count / self.length if self.length else 0.0
+
+    def due(self, progress: Progress, ranks: Ranks) -> bool:
+        """True at the first asking, then once in each period."""
+        if not self.length:
+            return False
+        if self.unit == "epoch":
+            return progress.epoch % self.length == 0
+        periods = int(self.share_used(progress))
+        if self.unit in _SECONDS_IN:  # clocks differ between ranks
+            periods = ranks.from_main(periods)
+        due, self._periods_seen = periods > self._periods_seen, periods
+        return due
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"period": (self.length, self.unit), "periods_seen": self._periods_seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["period"] == (self.length, self.unit):
+            self._periods_seen = state["periods_seen"]
+
+
+class Callback:
+    """Is called on every rank after an epoch, once in each interval `every`; 0 is never.
+
+    Its other methods are hooks. It is checkpointed if it has `state_dict` and `load_state_dict`.
+
+    Attributes:
+        at_end: Also do it when the run has finished, unless it was interrupted.
+        reads_checkpoints: Its `after_checkpoint` comes after the others', which may add files.
+    """
+
+    at_end = reads_checkpoints = False
+
+    def __init__(self, every: int | str = 1) -> None:
+        self.interval = Interval(every, f"{type(self).__name__}.every")
+
+    def prepare(self, experiment: Any) -> None:
+        """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
+
+    def __call__(self, experiment: Any) -> None:
+        """The periodic work."""
+
+    def on_new_weights(self, experiment: Any) -> None:
+        """Runs as a run starts anew, and whenever weights come without their training state."""
+
+    def while_training(self, experiment: Any) -> AbstractContextManager[None]:
+        """Surrounds each epoch's updates."""
+        return nullcontext()
+
+    def after_update(self, experiment: Any) -> None:
+        """Runs after each of those updates."""
+
+    def after_checkpoint(self, experiment: Any, folder: Path) -> None:
+        """Runs once a checkpoint is in `folder`, unless a fault is ending the run."""
+
+    def close(self) -> None:
+        """Runs when the experiment is closed."""
+
+
+class Stopper:
+    """Decides, for all ranks at once, whether one call of `learn` is over, and says why."""
+
+    _REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", "SIGTERM")
+
+    def __init__(
+        self,
+        progress: Progress,
+        ranks: Ranks,
+        epochs: float = math.inf,
+        budget: str | None = None,
+        max_minutes: float | None = None,
+        steps_per_run: int | None = None,
+    ) -> None:
+        self._first_update, self._max_updates = progress.updates, steps_per_run or math.inf
+        self._progress, self._ranks, self._epochs = progress, ranks, epochs
+        self._budget, self._max_seconds = Interval(budget), 60 * (max_minutes or math.inf)
+        self._started_at = time.monotonic()
+        self._taking_time = False
+        self.request = StopRequest()
+        self.reason: str | None = None
+
+    def _shares_used(self) -> dict[str, float]:
+        return {
+            "epochs": self._progress.next_epoch / self._epochs if self._epochs else 1.0,
+            "budget": self._budget.share_used(self._progress),
+            "steps_per_run": (self._progress.updates - self._first_update) / self._max_updates,
+            "max_minutes": (time.monotonic() - self._started_at) / self._max_seconds,
+        }
+
+    @property
+    def share_done(self) -> float:
+        return min(1.0, max(self._shares_used().values()))
+
+    @property
+    def stop_requested(self) -> bool:
+        """This rank has been told to stop or is out of time, so a rollout should end early."""
+        late = time.monotonic() - self._started_at > self._max_seconds
+        return bool(self.request) or (late and not self._taking_time)
+
+    @contextmanager
+    def taking_time(self) -> Iterator[None]:
+        """For the final evaluation, which only a signal may cut short."""
+        self._taking_time = True
+        try:
+            yield
+        finally:
+            self._taking_time = False
+
+    def notice_late_signal(self) -> None:
+        """One that came after the run had ended for another reason."""
+        mine = self.request.signal.name if self.request.signal else None
+        self.reason = self._REASONS[self._ranks.max(self._REASONS.index(mine))] or self.reason
+
+    @property
+    def interrupted(self) -> bool:
+        return self.reason in ("SIGINT", "SIGTERM")
+
+    @property
+    def paused(self) -> bool:
+        """The run is meant to be resumed."""
+        return self.interrupted or self.reason == "steps_per_run"
+
+    @property
+    def finished(self) -> bool:
+        """The run has come to its end, though `should_stop` may not have been asked yet."""
+        used = self._shares_used()
+        if self.reason is None:
+            return max(used["epochs"], used["budget"]) >= 1
+        return not self.paused
+
+    def should_stop(self, mid_epoch: bool = False) -> bool:
+        """All ranks must ask at the same point. Frames that were collected are trained on."""
+        if self.reason is None:
+            used = self._shares_used()
+            if mid_epoch and self._budget.unit == "frame":
+                del used["budget"]
+            mine = next((name for name, share in used.items() if share >= 1), None)
+            mine = self.request.signal.name if self.request.signal else mine
+            self.reason = self._REASONS[self._ranks.max(self._REASONS.index(mine))]
+        return self.reason is not None
+
+    def raise_if_interrupted(self) -> None:
+        """So that a script does not carry on as if training had finished."""
+        if self.interrupted:
+            raise KeyboardInterrupt if self.reason == "SIGINT" else SystemExit(143)

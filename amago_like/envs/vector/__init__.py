@@ -1,0 +1,3 @@
+"""Stepping and recording many envs at once."""
+
+__all__: list[str] = []

@@ -1,0 +1,250 @@
+"""Steps several envs in one process and writes the results into shared arrays."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium import spaces
+
+from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX, AMAGOEnv, PolicyActions
+from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
+from amago_like.errors import ConfigError, EnvError, warn
+from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
+
+__all__: list[str] = []
+
+
+@dataclass
+class EnvShape:
+    """What a pool must know about one env object."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    rows: int
+
+
+class StepArrays:
+    """One step of N envs. Everything lies in one buffer, which may be shared memory.
+
+    `obs` is what the policy sees next, so after an episode's end it opens the next episode.
+    `final_obs` then holds the last observation of the one that ended.
+    """
+
+    def __init__(
+        self, shape: EnvShape, rows: int, allocate: Callable[[int], Any] = bytearray
+    ) -> None:
+        actions = action_codec(shape.action_space)
+        like = ObservationCodec(shape.observation_space).empty(0)
+        fields: list[Any] = [((actions.width,), actions.dtype), ((), np.float32), *3 * [((), bool)]]
+        fields += 2 * [(array.shape[1:], array.dtype) for array in like.values()]
+        sizes = [rows * math.prod(dims) * np.dtype(dtype).itemsize for dims, dtype in fields]
+        offsets = np.cumsum([0] + [-(-size // 64) * 64 for size in sizes])
+        buffer = allocate(int(offsets[-1]))
+        arrays = [
+            np.ndarray((rows, *dims), dtype, buffer, offset)
+            for (dims, dtype), offset in zip(fields, offsets, strict=False)
+        ]
+        self.actions, self.rewards, self.terminated, self.truncated, self.only_reset = arrays[:5]
+        self.obs = dict(zip(like, arrays[5 : 5 + len(like)], strict=True))
+        self.final_obs = dict(zip(like, arrays[5 + len(like) :], strict=True))
+
+
+@dataclass
+class News:
+    """The rare, irregular part of a step.
+
+    Attributes:
+        names: (row, name during the episode that just ended, name from now on).
+        metrics: (row, env name, metric, values).
+    """
+
+    names: list[tuple[int, str, str]] = field(default_factory=list)
+    metrics: list[tuple[int, str, str, list[float]]] = field(default_factory=list)
+
+
+class Stepper(Protocol):
+    """Envs that a pool can step: a local `EnvGroup`, or `WorkerProcesses`."""
+
+    shapes: list[EnvShape]
+
+    def attach(self) -> StepArrays: ...
+    def reset(self, seeds: Sequence[int | None]) -> News | None: ...
+    def step(self) -> News | None: ...
+    def call(self, name: str, *args: Any) -> list[Any]: ...
+    def set_exploration_steps(self, steps: int) -> None: ...
+    def close(self) -> None: ...
+
+
+def _adds_nothing(env: Any) -> bool:
+    """Whether the env inside can be stepped directly, skipping a `Timestep` per step."""
+    methods = ("step", "reset", "inner_step", "inner_reset")
+    unchanged = all(getattr(type(env), name, None) is getattr(AMAGOEnv, name) for name in methods)
+    unchanged = unchanged and type(env.env) is PolicyActions
+    return unchanged and not env.resets_itself and not vars(env).keys() & methods
+
+
+class EnvGroup:
+    """Envs that take consecutive rows of `StepArrays`. An ended episode is reset at once."""
+
+    def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
+        self.envs: list[Any] = []
+        try:
+            for maker in makers:
+                self.envs.append(maker())
+            if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
+                raise ConfigError(
+                    "An env maker returned the same object twice. It must build a new one."
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.shapes = [
+            EnvShape(env.observation_codec.env_space, env.action_codec.env_space, env.batched_envs)
+            for env in self.envs
+        ]
+        self._direct = [env.env.env if _adds_nothing(env) else None for env in self.envs]
+        self._names = [""] * len(self.envs)
+        self._not_numbers: set[str] = set()
+
+    def attach(self, arrays: StepArrays | None = None, first_row: int = 0) -> StepArrays:
+        ends = (first_row + np.cumsum([shape.rows for shape in self.shapes])).tolist()
+        self._rows = [slice(*span) for span in zip([first_row, *ends], ends, strict=False)]
+        self._arrays = arrays or StepArrays(self.shapes[0], ends[-1])
+        codec = self.envs[0].action_codec
+        # Box bounds may differ between the tasks of one run.
+        alike = all(
+            repr(shape.action_space) == repr(codec.env_space)
+            and shape.action_space == codec.env_space
+            for shape in self.shapes
+        )
+        self._shared_codec = codec if alike and all(e is not None for e in self._direct) else None
+        return self._arrays
+
+    def reset(self, seeds: Sequence[int | None]) -> News:
+        news = News()
+        for index, seed in enumerate(seeds):
+            self._reset_one(index, seed, news)
+        return news
+
+    def step(self) -> News | None:
+        news, arrays = News(), self._arrays
+        first = self._rows[0].start
+        if self._shared_codec:
+            actions = self._shared_codec.to_env_list(arrays.actions[first : self._rows[-1].stop])
+        for index, (env, direct) in enumerate(zip(self.envs, self._direct, strict=True)):
+            if direct is None:
+                self._step_wrapped(index, news)
+                continue
+            row = self._rows[index].start
+            if self._shared_codec:
+                action = actions[index]
+            else:
+                (action,) = env.action_codec.to_env_list(arrays.actions[row : row + 1])
+            observation, reward, terminated, truncated, info = _five(direct.step(action), env)
+            arrays.rewards[row : row + 1] = reward
+            arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
+            if info:
+                self._read_metrics(index, info, news)
+            if terminated or truncated:
+                env.observation_codec.write(observation, arrays.final_obs, row)
+                self._reset_one(index, None, news)
+            else:
+                env.observation_codec.write(observation, arrays.obs, row)
+        return news if news.names or news.metrics else None
+
+    def _step_wrapped(self, index: int, news: News) -> None:
+        env, rows, arrays = self.envs[index], self._rows[index], self._arrays
+        timestep, reward, terminated, truncated, info = env.step(arrays.actions[rows].copy())
+        # An exploration wrapper may have changed the action.
+        arrays.actions[rows] = env.action_codec.from_stored(timestep.prev_action)
+        arrays.rewards[rows] = reward
+        arrays.terminated[rows], arrays.truncated[rows] = terminated, truncated
+        for key, value in timestep.obs.items():
+            arrays.obs[key][rows] = value
+        if info:
+            arrays.only_reset[rows] = info.get(ONLY_RESET, False)
+            self._read_metrics(index, info, news)
+        ended = np.flatnonzero(np.logical_or(terminated, truncated))
+        if not len(ended):
+            return
+        for key, value in timestep.obs.items():
+            arrays.final_obs[key][rows] = value
+        if not env.resets_itself:
+            self._reset_one(index, None, news)
+            return
+        final_obs, name = info.get("final_obs"), str(env.env_name)
+        for member in ended.tolist():
+            if final_obs is not None:
+                env.observation_codec.write(
+                    final_obs[member], arrays.final_obs, rows.start + member
+                )
+            news.names.append((rows.start + member, name, name))
+
+    def _reset_one(self, index: int, seed: int | None, news: News) -> None:
+        env, direct, rows = self.envs[index], self._direct[index], self._rows[index]
+        old_name = str(env.env_name) if self._names[index] else ""
+        if direct is None:
+            timestep, _ = env.reset(seed=seed)
+            for key, value in timestep.obs.items():
+                self._arrays.obs[key][rows] = value
+        else:
+            result = direct.reset(seed=seed, options=None)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise ConfigError(f"reset() of {env.env_name} must return (observation, info).")
+            if not self._names[index] and ACTION_MASK in (result[1] or ()) and not env.is_masked:
+                warn(f"info['{ACTION_MASK}'] is ignored unless AMAGOEnv.mask_key names it.")
+            env.observation_codec.write(result[0], self._arrays.obs, rows.start)
+        self._names[index] = name = str(env.env_name)
+        news.names += [(row, old_name, name) for row in range(rows.start, rows.stop)]
+
+    def _read_metrics(self, index: int, info: dict, news: News) -> None:
+        for member, key, value in _logged(info, self.shapes[index].rows):
+            metric = key.removeprefix(AMAGO_ENV_LOG_PREFIX).strip()
+            row, name = self._rows[index].start + member, str(self.envs[index].env_name)
+            try:
+                values = np.asarray(value, np.float64).reshape(-1).tolist()
+            except (TypeError, ValueError) as error:
+                raise EnvError(f"{name} logged '{metric}' as {value!r}, not a number.") from error
+            if not all(map(math.isfinite, values)) and metric not in self._not_numbers:
+                self._not_numbers.add(metric)
+                warn(f"{name} logged a NaN or infinite '{metric}'. Such values are left out.")
+            news.metrics.append((row, name, metric, list(filter(math.isfinite, values))))
+
+    def call(self, name: str, *args: Any) -> list[Any]:
+        found = [getattr(env, name) for env in self.envs]
+        return [item(*args) if callable(item) else item for item in found]
+
+    def set_exploration_steps(self, steps: int) -> None:
+        for env in self.envs:
+            if "global_step" in vars(env):
+                env.global_step = steps
+
+    def close(self) -> None:
+        while self.envs:
+            self.envs.pop().close()
+
+
+def _five(result: Any, env: Any) -> Any:
+    if len(result) != 5:
+        raise ConfigError(
+            f"step() of {env.env_name} must return (observation, reward, terminated, truncated, "
+            f"info), but returned {len(result)} values."
+        )
+    return result
+
+
+def _logged(info: dict, rows: int) -> Iterator[tuple[int, str, Any]]:
+    """(member, key, value) for each metric in an `info`; member -1 stands for all of them."""
+    for key, value in info.items():
+        if key == "final_info" and isinstance(value, dict):
+            yield from _logged(value, rows)
+        elif isinstance(key, str) and key.startswith(AMAGO_ENV_LOG_PREFIX):
+            # Gymnasium's vector envs mark the members that gave a value.
+            if (present := info.get(f"_{key}")) is not None:
+                yield from ((int(i), key, value[i]) for i in np.flatnonzero(present))
+            elif rows > 1 and isinstance(value, np.ndarray) and value.shape[:1] == (rows,):
+                yield from ((member, key, item) for member, item in enumerate(value))
+            else:
+                yield (0 if rows == 1 else -1), key, value

@@ -1,0 +1,335 @@
+"""`EnvPool`: N envs as the policy sees them, with exploration, scores and recording."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from amago_like.envs.exploration import ExplorationWrapper
+from amago_like.envs.vector.group import EnvShape, News, Stepper
+from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
+from amago_like.envs.vector.recorder import Recorder
+from amago_like.errors import ConfigError, EnvError
+from amago_like.loading.replay.writer import TrajectoryWriter
+from amago_like.seeding import derive_seed, short_seed
+from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
+from amago_like.trajectory import Trajectory
+
+__all__ = ["EnvPool"]
+
+UNCUT = (2**62, 2**62)
+
+
+class EnvPool:
+    """Steps N envs together. `obs`, `rl2s` and `time_idxs` always hold the next policy input.
+
+    Those arrays are overwritten in place by each step. A time index of 0 marks a new episode.
+
+    Args:
+        exploration: A wrapper class that works on the whole batch, or None.
+        writer: Where finished trajectories go. Without one, nothing is recorded.
+        length_range: The lengths at which trajectories are cut in mid-episode.
+
+    Attributes:
+        counted: (N,) marks; the episodes of other rows are neither scored nor saved.
+        weights_version: Stamped on trajectories as they begin.
+        on_cut: Is shown each trajectory as it is cut, after its row, and may add notes.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        seed: int,
+        exploration: Callable[[Any], ExplorationWrapper] | None = None,
+        writer: TrajectoryWriter | None = None,
+        length_range: tuple[int, int] = UNCUT,
+    ) -> None:
+        self._stepper, self._seed, self.writer = stepper, seed, writer
+        try:
+            self._adopt_spaces(stepper.shapes)
+            self._arrays = stepper.attach()
+            count = self.num_envs
+            self.obs = self._arrays.obs
+            self.rl2s = np.zeros((count, 1 + self.action_codec.size), np.float32)
+            self.time_idxs = np.zeros((count, 1), np.int64)
+            self._exploration = exploration(self._as_batched_env()) if exploration else None
+        except BaseException:
+            stepper.close()
+            raise
+        self._recorder = None
+        if writer is not None:
+            self._recorder = Recorder(self.obs, self.rl2s, length_range, derive_seed(seed, "cuts"))
+        self.finished: list[Trajectory] = []
+        self.on_cut: Callable[[int, Trajectory], None] | None = None
+        self.counted = np.ones(count, bool)
+        self.env_names = [""] * count
+        self.running_returns = np.zeros(count)
+        self.weights_version = -1
+        self.steps = 0  # of each env
+        self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
+        self._named_at_step = [0] * count
+        self._was_reset = False
+        self._pending_call: tuple[Any, ...] = ()
+        self.reset_stats()
+
+    def _adopt_spaces(self, shapes: list[EnvShape]) -> None:
+        self.num_envs = sum(shape.rows for shape in shapes)
+        self.observation_codec = ObservationCodec(shapes[0].observation_space)
+        self.action_codec = action_codec(shapes[0].action_space)
+        self.single_observation_space = self.observation_codec.space
+        self.single_action_space = self.action_codec.space
+        rl2 = spaces.Box(-np.inf, np.inf, (1 + self.action_codec.size,), np.float32)
+        self.rl2_space = spaces.Dict(obs=self.single_observation_space, rl2=rl2)
+        for shape in shapes[1:]:
+            require_same_spaces(shapes[0], shape)
+
+    @property
+    def shape(self) -> EnvShape:
+        return self._stepper.shapes[0]
+
+    def _as_batched_env(self) -> SimpleNamespace:
+        """What an exploration wrapper reads from an `AMAGOEnv`."""
+        masked = self.action_codec.is_masked_in(self.single_observation_space)
+        return SimpleNamespace(
+            action_mask=self.obs[ACTION_MASK] if masked else None,
+            observation_space=self.single_observation_space,
+            action_space=self.single_action_space,
+            action_codec=self.action_codec,
+            batched_envs=self.num_envs,
+            step_count=self.time_idxs[:, 0],
+        )
+
+    def reset(self, *, seed: int | None = None, options: None = None) -> tuple[Arrays, dict]:
+        """Start new episodes everywhere. Unfinished ones are kept as trajectories, not scored."""
+        self.close_open_trajectories()
+        if seed is None and not self._was_reset:
+            seed = self._seed
+        envs = range(len(self._stepper.shapes))
+        seeds = [None if seed is None else short_seed(derive_seed(seed, i)) for i in envs]
+        if self._exploration and seed is not None:
+            self._exploration.reseed(seed)
+        self._was_reset = True
+        self._rename(self._stepper.reset(seeds))
+        self._refuse_invalid(self.obs)
+        self.counted[:] = True
+        self._begin_episodes(np.ones(self.num_envs, bool))
+        return self.obs, {}
+
+    def step(
+        self, actions: np.ndarray, extras: Arrays | None = None
+    ) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, dict]:
+        """Take (N, width) actions in policy form. `extras` (N, ...) are recorded with them."""
+        arrays = self._arrays
+        actions = np.reshape(actions, arrays.actions.shape)
+        arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
+        news = self._stepper.step()
+        self.steps += 1
+        self.time_idxs += 1
+        ended = arrays.terminated | arrays.truncated
+        any_ended = bool(ended.any())
+
+        arrived = self.obs
+        if any_ended:
+            arrived = {key: array.copy() for key, array in self.obs.items()}
+            for key, array in arrived.items():
+                array[ended] = arrays.final_obs[key][ended]
+            self._refuse_invalid(self.obs)
+        self._refuse_invalid(arrived, arrays.rewards)
+        self.rl2s[:, 0] = arrays.rewards
+        self.rl2s[:, 1:] = self.action_codec.to_stored(arrays.actions)
+        self.running_returns += arrays.rewards
+
+        if news:
+            self._file(news)
+        if self._recorder:
+            due = self._recorder.append(arrived, self.rl2s, extras or {}, self.weights_version)
+            if any_ended or due.any():
+                self._cut(np.flatnonzero(ended | due))
+        if any_ended:
+            self._rename(news)
+            self._begin_episodes(ended)
+        if arrays.only_reset.any():
+            self._begin_episodes(arrays.only_reset)
+            for row in np.flatnonzero(arrays.only_reset).tolist():
+                self._frames_by_row[row][self.env_names[row]] -= 1
+        return (
+            self.obs,
+            arrays.rewards.copy(),
+            arrays.terminated.copy(),
+            arrays.truncated.copy(),
+            {},
+        )
+
+    def _refuse_invalid(self, obs: Arrays, rewards: np.ndarray | None = None) -> None:
+        found = self.observation_codec.find_invalid(obs)
+        if not found and rewards is not None and not np.isfinite(rewards).all():
+            found = int(np.argmin(np.isfinite(rewards))), "a NaN or infinite reward"
+        if found:
+            row, problem = found
+            raise EnvError(
+                f"Env {row} ({self.env_names[row]}) returned {problem} at step "
+                f"{self.time_idxs[row, 0]} of an episode. That step was not saved."
+            )
+
+    def _file(self, news: News) -> None:
+        for row, name, metric, values in news.metrics:
+            if row < 0 or self.counted[row]:
+                self.special_histories[max(row, 0)].add_score(name, metric, values)
+        for row, name, _ in news.names:
+            self.env_names[row] = name
+            if self.counted[row]:
+                self.return_histories[row].add_score(name, float(self.running_returns[row]))
+                self.episodes_scored += 1
+
+    def _rename(self, news: News | None) -> None:
+        for row, _, name in news.names if news else ():
+            if frames := self.steps - self._named_at_step[row]:
+                self._frames_by_row[row][self.env_names[row]] += frames
+            self.env_names[row], self._named_at_step[row] = name, self.steps
+
+    def _begin_episodes(self, marks: np.ndarray) -> None:
+        self.rl2s[marks] = 0
+        self.time_idxs[marks] = 0
+        self.running_returns[marks] = 0
+        if self._exploration:
+            self._exploration.begin_episodes(marks)
+        if self._recorder:
+            self._recorder.begin(np.flatnonzero(marks), self.obs, self.rl2s, self.time_idxs[:, 0])
+
+    def _cut(self, rows: np.ndarray, mid_episode: bool = False) -> None:
+        assert self._recorder is not None
+        for row in rows[self.counted[rows]].tolist():
+            terminated = bool(self._arrays.terminated[row]) and not mid_episode
+            truncated = bool(self._arrays.truncated[row]) and not mid_episode
+            name = self.env_names[row]
+            self.finished.append(self._recorder.cut(row, terminated, truncated, name))
+            if self.on_cut:
+                self.on_cut(row, self.finished[-1])
+        self._recorder.begin(rows, self.obs, self.rl2s, self.time_idxs[:, 0])
+
+    def close_open_trajectories(self) -> None:
+        """Cut every unfinished trajectory where it stands, so that its steps can be saved."""
+        if self._recorder:
+            self._cut(self._recorder.open_rows(), mid_episode=True)
+
+    def save_finished_trajs(self) -> None:
+        if self.writer is not None and self.finished:
+            self.writer.write(self.finished)
+            self.finished = []
+
+    def reset_stats(self) -> None:
+        self.return_histories = [ReturnHistory() for _ in range(self.num_envs)]
+        self.special_histories = [SpecialMetricHistory() for _ in range(self.num_envs)]
+        self.episodes_scored = 0
+
+    def set_exploration_steps(self, steps: int) -> None:
+        """Move the annealing clock, which counts the steps of each env."""
+        self._stepper.set_exploration_steps(steps)
+        if self._exploration:
+            self._exploration.global_step = steps
+
+    def frames_by_env_name(self, rows: Sequence[int] | None = None) -> Counter[str]:
+        frames: Counter[str] = Counter()
+        for row in range(self.num_envs) if rows is None else rows:
+            frames.update(self._frames_by_row[row])
+            frames[self.env_names[row]] += self.steps - self._named_at_step[row]
+        return frames
+
+    def call(self, name: str, *args: Any) -> list[Any]:
+        """Read or call a member of `SequenceWrapper`, or of the env, for each env object."""
+        if not hasattr(PoolMember, name):
+            return self._stepper.call(name, *args)
+        ends = np.cumsum([0] + [shape.rows for shape in self._stepper.shapes]).tolist()
+        members = [PoolMember(self, range(*span)) for span in zip(ends, ends[1:], strict=False)]
+        found = [getattr(member, name) for member in members]
+        return [item(*args) if callable(item) else item for item in found]
+
+    def call_async(self, name: str, *args: Any) -> None:
+        self._pending_call = (name, *args)
+
+    def call_wait(self) -> list[Any]:
+        return self.call(*self._pending_call)
+
+    def render(self) -> list[Any]:
+        return self._stepper.call("render")
+
+    def close(self) -> None:
+        self._stepper.close()
+
+
+class PoolMember:
+    """The rows of a pool that belong to one env object, under `SequenceWrapper`'s names."""
+
+    def __init__(self, pool: EnvPool, rows: range) -> None:
+        self._pool, self._rows = pool, rows
+
+    @property
+    def rl2_space(self) -> spaces.Dict:
+        return self._pool.rl2_space
+
+    @property
+    def current_timestep(self) -> tuple[Arrays, np.ndarray, np.ndarray]:
+        """Copies of the next policy input: observations, rl2s and time indices."""
+        pool, rows = self._pool, list(self._rows)
+        obs = {key: array[rows] for key, array in pool.obs.items()}
+        return obs, pool.rl2s[rows], pool.time_idxs[rows]
+
+    @property
+    def return_history(self) -> ReturnHistory:
+        merged = ReturnHistory()
+        for row in self._rows:
+            for name, scores in self._pool.return_histories[row].data.items():
+                merged.data.setdefault(name, []).extend(scores)
+        return merged
+
+    @property
+    def special_history(self) -> SpecialMetricHistory:
+        merged = SpecialMetricHistory()
+        for row in self._rows:
+            for name, by_metric in self._pool.special_histories[row].data.items():
+                for metric, values in by_metric.items():
+                    merged.add_score(name, metric, values)
+        return merged
+
+    @property
+    def total_frames(self) -> int:
+        return self._pool.steps * len(self._rows)
+
+    @property
+    def total_frames_by_env_name(self) -> dict[str, int]:
+        return dict(self._pool.frames_by_env_name(self._rows))
+
+    def reset_stats(self) -> None:
+        self._pool.reset_stats()
+
+    def save_finished_trajs(self) -> None:
+        self._pool.save_finished_trajs()
+        if self._pool.writer is not None:
+            self._pool.writer.flush()
+
+
+def call_async_env(envs: Any, method_name: str, *args: Any) -> list[Any]:
+    """One result for each env object: of calling the method, or the attribute's value."""
+    envs.call_async(method_name, *args)
+    return envs.call_wait()
+
+
+def require_same_spaces(first: EnvShape, other: EnvShape) -> None:
+    """One agent must fit both envs. Only the bounds of a Box may differ."""
+
+    def outline(space: spaces.Space) -> Any:
+        return (space.shape, space.dtype) if isinstance(space, spaces.Box) else space
+
+    def outlines(shape: EnvShape) -> Any:
+        leaves = ObservationCodec(shape.observation_space).space.items()
+        return {key: outline(leaf) for key, leaf in leaves}, action_codec(shape.action_space).space
+
+    if outlines(first) != outlines(other):
+        raise ConfigError(
+            "All envs of one agent need the same spaces. One observes "
+            f"{first.observation_space} and acts in {first.action_space}; another observes "
+            f"{other.observation_space} and acts in {other.action_space}."
+        )

@@ -1,0 +1,3 @@
+"""Wrappers around one env."""
+
+__all__: list[str] = []

@@ -1,0 +1,181 @@
+"""`AMAGOEnv`: a Gymnasium env in the form that the trainer steps."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX, LoggedObservations, logged_keys
+from amago_like.envs.wrappers.masks import WithActionMask
+from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, SameStepVectorEnv
+from amago_like.errors import ConfigError
+from amago_like.hindsight import Timestep
+from amago_like.settings import Size, configurable
+from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
+
+__all__ = ["AMAGO_ENV_LOG_PREFIX", "AMAGOEnv"]
+
+
+class ForwardingWrapper(gym.Env):
+    """Passes unknown attributes down the chain of wrappers, as Gymnasium did before 1.0."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        if isinstance(getattr(type(self), name, None), property):
+            # The property raised AttributeError: show that one, not a missing attribute.
+            return object.__getattribute__(self, name)
+        inner = self.env
+        while not hasattr(inner, name) and isinstance(inner, gym.Wrapper):
+            inner = inner.env
+        return getattr(inner, name)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class PolicyActions(ForwardingWrapper):
+    """Takes actions in policy form, so `inner_step` overrides can pass theirs straight on."""
+
+    def __init__(self, env: Any, batch_size: int | None) -> None:
+        super().__init__(env)
+        self.codec = action_codec(env.action_space)
+        self.action_space = self.codec.space
+        self._batch_size = batch_size
+
+    def step(self, action: Any) -> Any:
+        actions = np.asarray(action).reshape(-1, self.codec.width)
+        if self._batch_size is None:
+            return self.env.step(self.codec.to_env_list(actions)[0])
+        return self.env.step(self.codec.to_env(actions))
+
+
+@configurable("envs")
+class AMAGOEnv(ForwardingWrapper):
+    """Gives an env dictionary observations, scaled actions, a name and a step count.
+
+    Subclasses usually override `env_name`, `inner_reset` or `inner_step`.
+
+    Args:
+        env: A Gymnasium env or vector env. With `batched_envs` above 1 it may also be any
+            batched env that resets itself and shows the spaces of one member.
+        env_name: Metrics are filed under it. The default is the env's id or class name.
+        batched_envs: N, the number of envs that `env` steps at once.
+        mask_key: The key, in the observation or else in `info`, that marks the legal actions.
+            An observation key called "action_mask" is honoured without this.
+        hide_log_keys: An observation of one number whose key starts with "log_" is a metric,
+            summed over each episode, and not an input. False leaves it an input.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        env_name: Any = None,
+        batched_envs: Size = 1,
+        mask_key: str | None = None,
+        hide_log_keys: bool = True,
+    ) -> None:
+        if isinstance(env, VectorEnv):
+            if batched_envs not in (1, env.num_envs):
+                raise ConfigError(f"batched_envs is {batched_envs}; the env has {env.num_envs}.")
+            batched_envs, env = env.num_envs, SameStepVectorEnv(env)
+        for needed in ("observation_space", "action_space", "reset", "step"):
+            if not hasattr(env, needed):
+                raise ConfigError(f"{env!r} is not a Gymnasium env: it has no {needed}.")
+        self.batched_envs = int(batched_envs)
+        self.resets_itself = batched_envs > 1 or isinstance(env, SameStepVectorEnv)
+        self._batch_size = self.batched_envs if self.resets_itself else None
+        if mask_key is not None and isinstance(env, gym.Env) and not self.resets_itself:
+            env = WithActionMask(env, mask_key)
+        elif mask_key is not None:
+            raise ConfigError(
+                f"A batched env must put its masks in the observation '{ACTION_MASK}'."
+            )
+        if hide_log_keys and logged_keys(env.observation_space):
+            env = LoggedObservations(env, self._batch_size)
+        super().__init__(PolicyActions(env, self._batch_size))
+        self.action_codec = self.env.codec
+        self.discrete = isinstance(self.action_space, gym.spaces.Discrete)
+        self.multibinary = isinstance(self.action_space, gym.spaces.MultiBinary)
+        self.action_size = self.action_codec.size
+        self.step_count = np.zeros(self.batched_envs, np.int64)
+        self.action_mask: np.ndarray | None = None
+        self._env_name = env_name or getattr(getattr(env, "spec", None), "id", None)
+
+    @property
+    def observation_space(self) -> Any:
+        """A flat Dict. A subclass that changes observations may assign another space."""
+        return self.observation_codec.space
+
+    @observation_space.setter
+    def observation_space(self, space: gym.Space) -> None:
+        self.observation_codec = ObservationCodec(space)
+        self.is_masked = action_codec(self.action_space).is_masked_in(self.observation_codec.space)
+
+    @property
+    def env_name(self) -> str:
+        """May change from one episode to the next."""
+        return self._env_name or type(self.unwrapped).__name__
+
+    @env_name.setter
+    def env_name(self, name: str) -> None:
+        self._env_name = name
+
+    def inner_reset(self, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        return self.env.reset(seed=seed, options=options)
+
+    def inner_step(self, action: np.ndarray) -> tuple[Any, Any, Any, Any, dict]:
+        """Gymnasium's `step`, with `action` in policy form."""
+        return self.env.step(action)
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[Timestep, dict]:
+        observation, info = self.inner_reset(seed=seed, options=options)
+        count = self.batched_envs
+        self.step_count = np.zeros(count, np.int64)
+        no_action = np.zeros((count, self.action_size), np.float32)
+        reward, terminal = np.zeros(count, np.float32), np.zeros(count, bool)
+        return self._timestep(observation, no_action, reward, terminal), info
+
+    def step(self, action: Any) -> tuple[Timestep, Any, Any, Any, dict]:
+        """Take actions in policy form. Rewards and flags come back as (N,) arrays."""
+        count, codec = self.batched_envs, self.action_codec
+        actions = np.asarray(action, codec.dtype).reshape(count, codec.width)
+        stored = codec.to_stored(actions)
+        observation, reward, terminated, truncated, info = self.inner_step(
+            actions if self.resets_itself else actions[0]
+        )
+        reward = np.array(reward, np.float32).reshape(count)
+        terminated = np.array(terminated, bool).reshape(count)
+        truncated = np.array(truncated, bool).reshape(count)
+        self.step_count = self.step_count + 1
+        timestep = self._timestep(observation, stored, reward, terminated)
+        if self.resets_itself:
+            self.step_count[terminated | truncated | info.get(ONLY_RESET, False)] = 0
+        return timestep, reward, terminated, truncated, info
+
+    def _timestep(
+        self, observation: Any, action: np.ndarray, reward: np.ndarray, terminal: np.ndarray
+    ) -> Timestep:
+        obs = self.observation_codec.encode(observation, self._batch_size)
+        self.action_mask = obs[ACTION_MASK] if self.is_masked else None
+        return Timestep(obs, action, reward, self.step_count.copy(), terminal, self.batched_envs)

@@ -1,0 +1,3 @@
+"""The datasets that an `Experiment` trains on."""
+
+__all__: list[str] = []

@@ -1,0 +1,142 @@
+"""Names of trajectory files, and opening one whatever its format."""
+
+import errno
+import os
+import re
+import secrets
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+
+from amago_like.errors import ConfigError, FormatError, RunError
+from amago_like.files import PathLike
+from amago_like.hindsight import FrozenTraj
+from amago_like.loading.formats import npz_format, shard_format
+from amago_like.loading.formats.shard import EXTRAS, Shard
+from amago_like.trajectory import Trajectory
+
+__all__ = ["get_path_to_trajs", "load_traj_from_disk", "read_trajectories"]
+
+MAX_FILE_BYTES = 4 << 30
+_NAME = re.compile(r".*_[0-9a-f]{8}_(\d+(?:\.\d+)?)\.\w+")
+# What the parsers underneath raise for bytes that are not what they expect.
+_DAMAGE = (
+    SafetensorError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def get_path_to_trajs(dset_root: PathLike, dset_name: str, fifo: bool) -> str:
+    return str(Path(dset_root, dset_name, "buffer", "fifo" if fifo else "protected"))
+
+
+def file_name(env_name: str, unix_microseconds: int, suffix: str) -> str:
+    plain = re.sub(r"[^A-Za-z0-9.-]+", "-", env_name.replace("_", "")).strip(".-")[:80] or "env"
+    seconds, fraction = divmod(unix_microseconds, 10**6)
+    return f"{plain}_{secrets.token_hex(4)}_{seconds}.{fraction:06d}{suffix}"
+
+
+def time_in_name(name: str) -> float | None:
+    match = _NAME.fullmatch(name)
+    return float(match[1]) if match else None
+
+
+@contextmanager
+def reading(path: Path | None) -> Iterator[None]:
+    """Report any kind of damage as a `FormatError` that names the file."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except FileNotFoundError as error:
+        if path is not None and path.exists():  # safetensors says so of any failure to open
+            if not os.access(path, os.R_OK):
+                raise FormatError(f"{path} may not be read by this user.") from error
+            raise RunError(f"Cannot open {path}. Are too many files open?") from error
+        raise
+    except _DAMAGE as error:
+        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise  # the process is at fault, not the file
+        raise FormatError(f"{path} is damaged or not a trajectory file ({error!r}).") from error
+
+
+def inspect_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Shard:
+    if path.suffix in (".traj", ".pkl", ".pickle"):
+        raise FormatError(
+            f"{path} is a pickle, which is never loaded because it can run code. "
+            "Have AMAGO save with save_trajs_as='npz'."
+        )
+    with reading(path):
+        size = path.stat().st_size
+        if path.suffix not in (npz_format.SUFFIX, shard_format.SUFFIX) or not path.is_file():
+            raise FormatError(f"{path} is not a trajectory file (.safetensors or .npz).")
+        if size > max_bytes:
+            raise FormatError(f"{path} has {size:,} bytes; the limit is {max_bytes:,}.")
+        if path.suffix == npz_format.SUFFIX:
+            shard = npz_format.inspect(path, max_bytes)
+        else:
+            shard = shard_format.inspect(path)
+    if any(dtype.kind not in "biuf" for _, dtype in shard.layout.values()):
+        raise FormatError(f"{path} holds arrays that are not numbers.")
+    return shard
+
+
+def load_columns(shard: Shard) -> None:
+    with reading(shard.path):
+        columns = shard.rows(0, shard.row_count)
+    for name, column in columns.items():
+        if name in shard.checksums and zlib.crc32(column.data) != shard.checksums[name]:
+            raise FormatError(f"{shard.path} is damaged: the checksum of '{name}' does not match.")
+        if not name.startswith(EXTRAS) and not np.isfinite(column).all():
+            raise FormatError(f"{shard.path} has NaN or infinite values in '{name}'.")
+    shard.columns = columns
+
+
+def buffer_folders(root: Path) -> list[Path]:
+    """The `fifo` and `protected` of a run folder or a buffer. A plain folder has neither."""
+    for parent in (root / "buffer", root):
+        if found := [p for p in (parent / "fifo", parent / "protected") if p.is_dir()]:
+            return found
+    return []
+
+
+def files_in(folder: Path) -> list[Path]:
+    """In the order of eviction. Hidden ones are still being written."""
+    try:
+        files = [file for file in folder.iterdir() if not file.name.startswith(".")]
+    except OSError as error:
+        raise ConfigError(f"Cannot read {folder}: {error.strerror}.") from error
+    return sorted(files, key=lambda file: (time_in_name(file.name) or 0, file.name))
+
+
+def read_trajectories(path: PathLike) -> list[Trajectory]:
+    """Every trajectory in a file of any format, or in a folder of them, oldest first."""
+    path = Path(path)
+    if path.is_dir():
+        return [one for file in files_in(path) for one in read_trajectories(file)]
+    shard = inspect_file(path)
+    load_columns(shard)
+    return shard.trajectories()
+
+
+def load_traj_from_disk(path: PathLike) -> FrozenTraj:
+    """The trajectory in a file that holds just one, such as an `.npz`."""
+    trajectories = read_trajectories(path)
+    if len(trajectories) != 1:
+        raise FormatError(f"{path} holds {len(trajectories)} trajectories. Use read_trajectories.")
+    return FrozenTraj.copy_of(trajectories[0])

@@ -1,0 +1,3 @@
+"""Data from elsewhere, and tools for stored data."""
+
+__all__: list[str] = []

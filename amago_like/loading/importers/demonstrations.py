@@ -1,0 +1,165 @@
+"""Episodes in an env's own form, checked and stored as trajectories."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from amago_like.errors import ConfigError, EnvError
+from amago_like.files import PathLike, require_writable
+from amago_like.loading.replay.writer import TrajectoryWriter
+from amago_like.spaces import Arrays, ObservationCodec, action_codec
+from amago_like.trajectory import Trajectory, build_rl2s
+
+__all__ = ["DemonstrationWriter"]
+
+_ROUNDING = 1e-4  # of a Box's span: how far outside it an action may lie
+
+
+class EpisodeCodec:
+    """`clip_actions`: Box actions outside the space are clipped to it, not refused."""
+
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space, clip_actions: bool
+    ) -> None:
+        self.observations = ObservationCodec(observation_space)
+        self.actions = action_codec(action_space)
+        if isinstance(action_space, spaces.Dict | spaces.Tuple):
+            raise ConfigError("Recorded episodes with Dict or Tuple actions cannot be imported.")
+        self.clip_actions = clip_actions
+
+    def encode(self, observations: Any, actions: Any, rewards: Any, **facts: Any) -> Trajectory:
+        """`facts` are further fields of `Trajectory`."""
+        stored = self._encode_actions(_numbers("actions", actions))
+        rewards = _numbers("rewards", rewards)
+        if rewards.shape not in ((len(stored),), (len(stored), 1)):
+            raise ConfigError(
+                f"{len(stored)} actions need {len(stored)} rewards, not the shape {rewards.shape}."
+            )
+        obs = self._encode_observations(observations, len(stored) + 1)
+        return Trajectory(obs, build_rl2s(rewards, stored), **facts)
+
+    def _encode_actions(self, actions: np.ndarray) -> np.ndarray:
+        space = self.actions.env_space
+        if actions.ndim == 0 or len(actions) == 0:
+            raise ConfigError("An episode needs a sequence of at least one action.")
+        if actions[0].squeeze().shape != tuple(size for size in space.shape if size != 1):
+            raise ConfigError(
+                f"Each action has the shape {actions.shape[1:]}, but {space} has {space.shape}. "
+                "Give actions as the env's step takes them."
+            )
+        actions = actions.reshape(len(actions), *space.shape)
+        chosen = self.actions.from_env(actions)
+        if isinstance(space, spaces.Box):
+            slack = _ROUNDING * (space.high.astype(float) - space.low)
+            outside = (actions < space.low - slack) | (actions > space.high + slack)
+            outside &= not self.clip_actions
+        else:
+            counts = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else 2)
+            index = chosen.reshape(actions.shape)
+            outside = (index < 0) | (index >= counts) | (actions % 1 != 0)
+        if outside.any():
+            step = np.argwhere(outside)[0, 0]
+            raise ConfigError(f"The action at step {step}, {actions[step]}, is outside {space}.")
+        return self.actions.to_stored(chosen)
+
+    def _encode_observations(self, observations: Any, count: int) -> Arrays:
+        codec = self.observations
+        stacked_tuple = isinstance(observations, tuple) and isinstance(
+            codec.env_space, spaces.Tuple
+        )
+        stacked = stacked_tuple or isinstance(observations, Mapping)
+        if not stacked and len(observations) != count:
+            raise ConfigError(
+                f"{count - 1} actions need {count} observations, not {len(observations)}: the one "
+                "from reset, then one from each step."
+            )
+        stacked |= isinstance(observations, np.ndarray) and observations.dtype != object
+        arrays = codec.empty(count)
+        targets: Any = {key: _Lossless(array) for key, array in arrays.items()}
+        try:
+            if stacked:
+                codec.write(observations, targets, slice(0, count))
+            else:
+                for step, observation in enumerate(observations):
+                    codec.write(observation, targets, step)
+        except EnvError as error:
+            raise ConfigError(str(error)) from error
+        if (invalid := codec.find_invalid(arrays)) is not None:
+            raise ConfigError(f"Step {invalid[0]} has {invalid[1]}.")
+        return arrays
+
+
+class _Lossless:
+    """Stands in for an array, and refuses casts such as pixels from 0 to 1 into uint8."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __setitem__(self, rows: int | slice, values: np.ndarray) -> None:
+        with np.errstate(invalid="ignore"):
+            self.array[rows] = values
+        cast_to_whole = values.dtype != self.array.dtype and self.array.dtype.kind != "f"
+        if cast_to_whole and (self.array[rows] != values).any():
+            raise ValueError(f"{self.array.dtype} cannot hold its {values.dtype} values")
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"The {name} are not numbers of one shape: {error}") from error
+    if not (np.abs(array) <= np.finfo(np.float32).max).all():
+        raise ConfigError(f"The {name} hold NaN or infinite values.")
+    return array
+
+
+class DemonstrationWriter:
+    """Writes one's own episodes for training. Use it in a `with` block, or call `flush` last.
+
+    Args:
+        folder: Usually a `DiskTrajDataset`'s `protected_path`, which is never evicted from.
+        observation_space, action_space: The env's own.
+        clip_actions: Clip Box actions to the space. Otherwise those outside it are refused.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        env_name: str = "demonstrations",
+        save_trajs_as: str = "traj",
+        clip_actions: bool = False,
+    ) -> None:
+        self.env_name = env_name
+        self._codec = EpisodeCodec(observation_space, action_space, clip_actions)
+        self._writer = TrajectoryWriter(folder, save_trajs_as)
+        require_writable(Path(folder))
+
+    def add(self, observations: Any, actions: Any, rewards: Any, *, terminated: bool) -> None:
+        """Check and store one episode. If it is refused, nothing of it is kept.
+
+        Args:
+            observations: The n+1 that `reset` and `step` returned: as a list, or stacked into an
+                array or into the dict or tuple of arrays that a vector env gives.
+            actions: The n that `step` was given.
+            rewards: The n that it returned.
+            terminated: Its last `terminated` flag. Otherwise the episode counts as truncated.
+        """
+        if np.ndim(terminated):
+            raise ConfigError("terminated is one flag, that of the episode's last step.")
+        ends = {"terminated": bool(terminated), "truncated": not terminated}
+        episode = self._codec.encode(observations, actions, rewards, env_name=self.env_name, **ends)
+        self._writer.write([episode])
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def __enter__(self) -> "DemonstrationWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()

@@ -1,0 +1,3 @@
+"""The replay buffer: what it holds, its log on disk, and sampling windows from it."""
+
+__all__: list[str] = []

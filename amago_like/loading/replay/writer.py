@@ -1,0 +1,130 @@
+"""Writes trajectories to a folder."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from amago_like.errors import ConfigError
+from amago_like.files import PathLike
+from amago_like.loading.formats import file_name, npz_format, shard_format
+from amago_like.loading.formats.shard import Shard
+from amago_like.loading.replay.store import TrajectoryStore
+from amago_like.settings import NonNegative, Size, configurable
+from amago_like.settings.checks import checked
+from amago_like.trajectory import Trajectory
+
+__all__ = ["TrajectoryWriter"]
+
+Format = Literal["traj", "npz", "npz-compressed"]
+SHARD_BYTES = 64 << 20
+FILES_PER_BUFFER = 16  # at least; bounds how far the folder can exceed its limit
+
+
+@configurable("loading")
+class TrajectoryWriter:
+    """Gathers trajectories into files. Call `flush` at the end, or use it in a `with` block.
+
+    Args:
+        store: Is handed each trajectory at once, so that it can be sampled before it is on disk.
+        shard_bytes, flush_seconds: A "traj" file is written once this much is waiting, or the
+            oldest has waited this long. The npz formats never wait.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        save_trajs_as: str = "traj",
+        store: TrajectoryStore | None = None,
+        shard_bytes: Size = SHARD_BYTES,
+        flush_seconds: NonNegative = 10.0,
+    ) -> None:
+        self.folder = Path(folder)
+        self.format = checked("save_trajs_as", save_trajs_as, Format)
+        self.store = store
+        self.frames_written = self.trajectories_written = 0
+        self._shard_bytes, self._flush_seconds = shard_bytes, flush_seconds
+        self._waiting: list[Shard] = []
+        self._waiting_since = 0.0
+        self._last_microseconds = 0
+        self._per_file = 2**62 if self.format == "traj" else 1
+
+    def limit_file_size(self, trajectories: int, nbytes: int | None) -> None:
+        """Files are evicted whole, so each must be a small part of a bounded buffer."""
+        self._per_file = max(1, min(self._per_file, trajectories))
+        self._shard_bytes = min(self._shard_bytes, nbytes or self._shard_bytes)
+
+    def write(self, trajectories: Sequence[Trajectory]) -> None:
+        for shard in self._split(trajectories):
+            if shard.notes and self.format != "traj":
+                raise ConfigError(
+                    "Only the format 'traj' can hold the notes of these trajectories."
+                )
+            if sum(map(len, self._waiting)) + len(shard) > self._per_file:
+                self.flush()
+            if not self._waiting:
+                self._waiting_since = time.monotonic()
+            self._waiting.append(shard)
+            if self.store is not None:
+                self.store.add(shard)
+            full = sum(waiting.nbytes for waiting in self._waiting) >= self._shard_bytes
+            if full or sum(map(len, self._waiting)) >= self._per_file:
+                self.flush()
+        if time.monotonic() - self._waiting_since >= self._flush_seconds:
+            self.flush()
+
+    def _split(self, trajectories: Sequence[Trajectory]) -> list[Shard]:
+        groups: list[list[Trajectory]] = []
+        nbytes = 0
+        for trajectory in trajectories:
+            if not groups or len(groups[-1]) == self._per_file or nbytes >= self._shard_bytes:
+                groups.append([])
+                nbytes = 0
+            groups[-1].append(trajectory)
+            nbytes += trajectory.rl2s.nbytes + sum(a.nbytes for a in trajectory.obs.values())
+        return [Shard.join(group) for group in groups]
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        # Names decide the order of eviction, so their times must rise even if the clock doesn't.
+        self._last_microseconds = max(self._last_microseconds + 1, time.time_ns() // 1000)
+        suffix = shard_format.SUFFIX if self.format == "traj" else npz_format.SUFFIX
+        env_name = self._waiting[0].entries[0].env_name
+        path = self.folder / file_name(env_name, self._last_microseconds, suffix)
+        if self.format == "traj":
+            shard_format.write(path, self._waiting)
+        else:
+            npz_format.write(path, self._waiting[0], compressed=self.format == "npz-compressed")
+        if self.store is not None:
+            self.store.mark_written(self._waiting)
+        for shard in self._waiting:
+            self.frames_written += sum(map(shard.frames_spent_on, range(len(shard))))
+        self.trajectories_written += sum(map(len, self._waiting))
+        self._waiting = []
+
+    @property
+    def last_file_time(self) -> float:
+        """The time in the name of the newest file."""
+        return self._last_microseconds / 10**6
+
+    def __enter__(self) -> "TrajectoryWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+
+class MemoryWriter(TrajectoryWriter):
+    """Keeps trajectories until they are taken, for data that never goes to this disk."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+        self._kept: list[Trajectory] = []
+
+    def write(self, trajectories: Sequence[Trajectory]) -> None:
+        self._kept += trajectories
+
+    def take(self) -> list[Trajectory]:
+        taken, self._kept = self._kept, []
+        return taken

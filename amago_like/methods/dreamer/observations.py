@@ -1,0 +1,152 @@
+"""From observations to embeddings, and from the model's features back to observations."""
+
+import re
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from amago_like.errors import ConfigError
+from amago_like.methods.dreamer.layers import (
+    BlockLinear,
+    NormAct,
+    head,
+    initialised,
+    stack,
+    symlog,
+)
+from amago_like.methods.dreamer.size import DreamerSize
+from amago_like.nets.layers.frames import pictures_in
+from amago_like.nets.tstep_encoders import Observations
+from amago_like.spaces.observations import category_bounds
+from amago_like.spaces.text import Tokens
+
+__all__: list[str] = []
+
+_STAGE_DEPTHS = (2, 3, 4, 4)
+_SMALLEST_SIDE = 4
+
+
+class ObservationSpec(nn.Module):
+    """Joins the observations whose keys match `pattern` into one image and one vector."""
+
+    def __init__(self, obs_space: spaces.Dict, pattern: str) -> None:
+        super().__init__()
+        try:
+            chosen = {key: leaf for key, leaf in obs_space.items() if re.fullmatch(pattern, key)}
+        except re.error as error:
+            raise ConfigError(f"WorldModel.input_keys is no regular expression: {error}") from error
+        if not chosen:
+            raise ConfigError(f"WorldModel.input_keys matches none of {list(obs_space)}.")
+        if texts := [key for key, leaf in chosen.items() if isinstance(leaf, Tokens)]:
+            raise ConfigError(f"Dreamer reads no text. Leave {texts} out of WorldModel.input_keys.")
+        self._pictures = pictures_in(spaces.Dict(chosen))
+        shapes = {key: frames.shape for key, frames in self._pictures.items()}
+        if len({shape[:2] for shape in shapes.values()}) > 1:
+            raise ConfigError(f"Dreamer's images must be of one size, not {shapes}.")
+        self.image_keys, self.image_channels = list(shapes), [s[2] for s in shapes.values()]
+        self.image_size = next((shape[:2] for shape in shapes.values()), (0, 0))
+        self._vectors = {key: leaf for key, leaf in chosen.items() if key not in shapes}
+        self.vector_width = sum(spaces.flatdim(leaf) for leaf in self._vectors.values())
+
+    def image(self, obs: Observations) -> Tensor:
+        """(n, height, width, channels) from 0 to 1"""
+        return torch.cat([read(obs[key]) for key, read in self._pictures.items()], -1) / 255
+
+    def vector(self, obs: Observations) -> Tensor:
+        """(n, `vector_width`), squashed by symlog"""
+        parts = []
+        for key, leaf in self._vectors.items():
+            values = obs[key].reshape(len(obs[key]), -1)
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                bounds = zip(*map(np.ravel, category_bounds(leaf)), strict=True)
+                for column, (first, stop) in zip(values.split(1, -1), bounds, strict=True):
+                    parts.append(
+                        (column == torch.arange(first, stop, device=column.device)).float()
+                    )
+            else:
+                parts.append(symlog(values.float()))
+        return torch.cat(parts, -1)
+
+    def stages(self, size: DreamerSize) -> list[tuple[int, int, int]]:
+        """The (height, width, channels) of the image, and after each halving."""
+        shapes = [(*self.image_size, sum(self.image_channels))]
+        for depth in _STAGE_DEPTHS:
+            height, width, _ = shapes[-1]
+            if len(shapes) == 1 or min(height, width) > _SMALLEST_SIDE:
+                shapes.append((-(-height // 2), -(-width // 2), depth * size.conv_depth))
+        return shapes
+
+
+def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
+    return initialised(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2), inputs * kernel**2)
+
+
+class Encoder(nn.Module):
+    """Maps (n, ...) observations to (n, `width`)."""
+
+    def __init__(self, senses: ObservationSpec, size: DreamerSize) -> None:
+        super().__init__()
+        self.senses, self.width = senses, 0
+        if senses.image_keys:
+            stages = senses.stages(size)
+            channels = [shape[2] for shape in stages]
+            pairs = zip(channels, channels[1:], strict=False)
+            self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
+            self.activations = nn.ModuleList(map(NormAct, channels[1:]))
+            self.width += int(np.prod(stages[-1]))
+        if senses.vector_width:
+            self.vector_net = stack(senses.vector_width, size.units, size.layers)
+            self.width += size.units
+
+    def forward(self, obs: Observations) -> Tensor:
+        parts = []
+        if self.senses.image_keys:
+            x = self.senses.image(obs) - 0.5
+            for convolve, activate in zip(self.convolutions, self.activations, strict=True):
+                pooled = F.max_pool2d(convolve(x.movedim(-1, 1)), 2, ceil_mode=True)
+                x = activate(pooled.movedim(1, -1))
+            parts.append(x.flatten(1))
+        if self.senses.vector_width:
+            parts.append(self.vector_net(self.senses.vector(obs)))
+        return torch.cat(parts, -1)
+
+
+class Decoder(nn.Module):
+    def __init__(self, senses: ObservationSpec, size: DreamerSize) -> None:
+        super().__init__()
+        self.senses, self._split = senses, [size.latent, size.memory]
+        if senses.image_keys:
+            self._stages = stages = senses.stages(size)[::-1]
+            self._cells = int(np.prod(stages[0]))
+            whole_blocks = -(-self._cells // size.groups) * size.groups
+            self.from_memory = BlockLinear(size.memory, whole_blocks, size.groups)
+            self.from_latent = head(size.latent, 2 * size.units, 1, self._cells)
+            channels = [shape[2] for shape in stages]
+            pairs = zip(channels, channels[1:], strict=False)
+            self.activations = nn.ModuleList(map(NormAct, channels[:-1]))
+            self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
+        if senses.vector_width:
+            self.vector_net = head(size.features, size.units, size.layers, senses.vector_width)
+
+    def image(self, features: Tensor) -> Tensor:
+        """(n, height, width, channels) from 0 to 1"""
+        latent, memory = features.split(self._split, -1)
+        height, width, channels = self._stages[0]
+        x = self.from_memory(memory).flatten(1)[:, : self._cells] + self.from_latent(latent)
+        x = x.view(-1, channels, height, width).movedim(1, -1).contiguous()
+        layers = zip(self.activations, self.convolutions, self._stages[1:], strict=True)
+        for activate, convolve, shape in layers:
+            x = convolve(F.interpolate(activate(x).movedim(-1, 1), shape[:2])).movedim(1, -1)
+        return x.float().sigmoid()
+
+    def losses(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:
+        """Summed over pixels, so that a large image does not leave the latent idle."""
+        errors = {}
+        if self.senses.image_keys:
+            errors["Image Loss"] = self.image(features) - self.senses.image(obs)
+        if self.senses.vector_width:
+            errors["Vector Loss"] = self.vector_net(features) - self.senses.vector(obs)
+        return {name: error.square().sum() / len(error) for name, error in errors.items()}

@@ -1,0 +1,3 @@
+"""Building blocks that the encoders and heads share."""
+
+__all__: list[str] = []

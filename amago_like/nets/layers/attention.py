@@ -1,0 +1,179 @@
+"""Causal attention over whole sequences, and one step at a time from a ring buffer."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from amago_like.errors import ConfigError
+from amago_like.nets.layers.packing import upload
+from amago_like.settings import Count, Fraction, NonNegative, configurable
+
+__all__ = [
+    "ClippedSlidingSinkAttention",
+    "FlashAttention",
+    "SelfAttention",
+    "SlidingWindowFlexAttention",
+    "VanillaAttention",
+]
+
+
+class SelfAttention(nn.Module):
+    """Scaled dot-product attention, which picks the fastest kernel that the device has.
+
+    Attributes:
+        window: How many earlier tokens a token sees; None for all.
+        sink_size: The first tokens of a sequence, which stay visible beyond the window.
+        sink_bias: Added to their logits.
+    """
+
+    window: int | None = None
+    sink_size = 0
+    sink_bias = 0.0
+
+    def __init__(self, causal: bool = True, dropout: float = 0.0) -> None:
+        super().__init__()
+        if not causal:
+            raise ConfigError("A policy cannot see the future, so its attention must be causal.")
+        self.dropout = dropout
+
+    def logit_bias(self, query_steps: Tensor, key_steps: Tensor) -> Tensor:
+        """Minus infinity where a key is out of sight. A negative step marks an empty slot."""
+        visible = (key_steps >= 0) & (key_steps <= query_steps)
+        if self.window is None and not self.sink_bias:
+            return torch.where(visible, 0.0, -math.inf)
+        is_sink = key_steps < self.sink_size
+        if self.window is not None:
+            visible = visible & ((query_steps - key_steps <= self.window) | is_sink)
+        return torch.where(visible, is_sink * self.sink_bias, -math.inf)
+
+    def sequence_bias(self, length: int, device: torch.device) -> Tensor | None:
+        """(L, L), or None where plain causal masking does the same and is faster."""
+        if not self.sink_bias and (self.window is None or self.window >= length - 1):
+            return None
+        steps = torch.arange(length, device=device)
+        return self.logit_bias(steps[:, None], steps)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """All are (B, heads, tokens, head width). Without `bias` the mask is causal."""
+        return F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=None if bias is None else bias.to(query.dtype),
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=bias is None,
+        )
+
+
+@configurable("nets.transformer")
+class VanillaAttention(SelfAttention):
+    """Sees the whole context."""
+
+    def __init__(self, causal: bool = True, dropout: Fraction = 0.0) -> None:
+        super().__init__(causal, dropout)
+
+
+@configurable("nets.transformer")
+class FlashAttention(SelfAttention):
+    """`window_size` is (earlier tokens, unused), with -1 for no limit."""
+
+    def __init__(
+        self, causal: bool = True, dropout: Fraction = 0.0, window_size: Sequence[int] = (-1, -1)
+    ) -> None:
+        super().__init__(causal, dropout)
+        if len(window_size) != 2:
+            raise ConfigError(f"FlashAttention.window_size is {window_size}, but must be a pair.")
+        self.window = window_size[0] if window_size[0] >= 0 else None
+
+
+@configurable("nets.transformer")
+class SlidingWindowFlexAttention(SelfAttention):
+    """Sees the current token and `window_size` earlier ones."""
+
+    def __init__(self, causal: bool, dropout: Fraction, window_size: Count) -> None:
+        super().__init__(causal, dropout)
+        self.window = window_size
+
+
+@configurable("nets.transformer")
+class ClippedSlidingSinkAttention(SelfAttention):
+    """A sliding window with attention sinks (Xiao et al., 2024), and logits clamped if asked."""
+
+    def __init__(
+        self,
+        causal: bool,
+        dropout: Fraction,
+        window_size: Count,
+        logit_clip: NonNegative = 0.0,
+        sink_size: Count = 0,
+        sink_bias: float = 0.0,
+    ) -> None:
+        super().__init__(causal, dropout)
+        self.window, self.logit_clip = window_size, logit_clip
+        self.sink_size, self.sink_bias = sink_size, float(sink_bias)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        if not self.logit_clip:
+            return super().forward(query, key, value, bias)
+        if bias is None:
+            steps = torch.arange(query.shape[-2], device=query.device)
+            bias = self.logit_bias(steps[:, None], steps)
+        logits = (query @ key.mT * query.shape[-1] ** -0.5).clamp(-self.logit_clip, self.logit_clip)
+        weights = F.dropout((logits + bias).softmax(-1), self.dropout, self.training)
+        return weights.to(value.dtype) @ value
+
+
+class KVCache:
+    """Each actor's latest keys and values, in a ring of `capacity` slots that is never shifted.
+
+    Attributes:
+        layers: For each layer, (N, 2, heads, capacity, head width). They are allocated at the
+            first step, in the precision of that step.
+        steps: (N, 1) tokens since each actor's reset.
+        slot_steps: (N, capacity) the step that each slot holds; -1 if none.
+    """
+
+    def __init__(self, actors: int, capacity: int, sink_size: int, device: torch.device) -> None:
+        self.capacity, self.sink_size = capacity, min(sink_size, capacity - 1)
+        self.layers: list[Tensor] = []
+        self.steps = torch.zeros(actors, 1, dtype=torch.int64, device=device)
+        self.slot_steps = torch.full((actors, capacity), -1, device=device)
+        self._rows = torch.arange(actors, device=device)
+        # On a CPU, slots that nobody has reached are left out. A GPU prefers static shapes.
+        self._host_steps = np.zeros(actors, np.int64) if device.type == "cpu" else None
+
+    def advance(self, attention: SelfAttention) -> Tensor:
+        """Claim a slot for the next token. Returns its (N, 1, 1, slots in use) logit bias."""
+        slots = self.steps % self.capacity
+        if sinks := self.sink_size:
+            in_ring = sinks + (self.steps - sinks) % (self.capacity - sinks)
+            slots = torch.where(self.steps < sinks, self.steps, in_ring)
+        self._slots, self._in_use = slots[:, 0], self.capacity
+        if self._host_steps is not None:
+            self._host_steps += 1
+            self._in_use = min(self.capacity, int(self._host_steps.max()))
+        self.slot_steps.scatter_(1, slots, self.steps)
+        bias = attention.logit_bias(self.steps, self.slot_steps[:, : self._in_use])
+        self.steps += 1
+        return bias[:, None, None]
+
+    def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        """Put (N, heads, head width) in the claimed slots. Returns all keys and values in use."""
+        if layer == len(self.layers):
+            actors, heads, width = value.shape
+            with torch.inference_mode(False):  # so that it can be stepped in any mode
+                self.layers.append(value.new_zeros(actors, 2, heads, self.capacity, width))
+        ring = self.layers[layer]
+        ring[self._rows, :, :, self._slots] = torch.stack([key, value], 1).to(ring.dtype)
+        return ring[:, :, :, : self._in_use].to(value.dtype).unbind(1)
+
+    def reset(self, dones: np.ndarray) -> None:
+        if self._host_steps is not None:
+            self._host_steps[dones] = 0
+        marks = upload(dones, self.steps.device)[:, None]
+        self.steps.masked_fill_(marks, 0)
+        self.slot_steps.masked_fill_(marks, -1)

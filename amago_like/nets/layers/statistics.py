@@ -1,0 +1,161 @@
+"""Running means and variances, kept in float32 and equal on all ranks."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL
+from amago_like.settings import NonNegative, Positive, Rate, Size, configurable
+
+__all__ = ["InputNorm", "PopArtLayer"]
+
+
+def mean_over_ranks(values: Tensor) -> Tensor:
+    """Every rank of a training run must call this at the same point."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return values
+    values = values / dist.get_world_size()
+    dist.all_reduce(values)
+    return values
+
+
+class RunningMoments(nn.Module):
+    """Exponential averages `mu` of x and `nu` of x², which move fast at first."""
+
+    mu: Tensor
+    nu: Tensor
+    _t: Tensor
+
+    def __init__(self, initial_nu: Tensor, beta: float) -> None:
+        super().__init__()
+        self.beta = beta
+        self.register_buffer("mu", torch.zeros_like(initial_nu))
+        self.register_buffer("nu", initial_nu.clone())
+        self.register_buffer("_t", torch.ones((), dtype=torch.int64))
+
+    @torch.no_grad()
+    def observe(self, values: Tensor, counts: Tensor | None = None) -> None:
+        """Take in (n, *shape) values. `counts` is a bool mask that broadcasts to them."""
+        values = values.float()
+        if counts is None:
+            total = values.new_full(self.mu.shape, len(values))
+        else:
+            values = torch.where(counts, values, 0)
+            total = counts.expand_as(values).sum(0, dtype=torch.float32)
+        sums = mean_over_ranks(torch.stack([values.sum(0), values.square().sum(0), total]))
+        means = sums[:2] / sums[2]
+        # One bad batch must not spoil the statistics for good; decided without a host sync.
+        usable = means.isfinite().all()
+        rate = self.beta / (1 - (1 - self.beta) ** (self._t + 1).double()).float()
+        self._t.add_(usable)
+        self.mu.lerp_(torch.where(usable, means[0], self.mu), rate)
+        self.nu.lerp_(torch.where(usable, means[1], self.nu), rate)
+
+
+@configurable("nets.utils")
+class InputNorm(RunningMoments):
+    """Standardises each feature, and clamps it to `clip` deviations.
+
+    A feature whose deviation is at most `centre_only_below` is centred but not scaled.
+    """
+
+    def __init__(
+        self,
+        dim: Size,
+        beta: Rate = 1e-4,
+        init_nu: Positive = 1.0,
+        skip: bool = False,
+        centre_only_below: NonNegative = 0.01,
+        clip: Positive = 1e4,
+    ) -> None:
+        super().__init__(torch.full((dim,), float(init_nu)), beta)
+        self.skip, self.centre_only_below, self.clip = skip, centre_only_below, clip
+
+    @property
+    def sigma(self) -> Tensor:
+        return torch.addcmul(self.nu + 1e-5, self.mu, self.mu, value=-1).clamp(1e-6, 1e12).sqrt()
+
+    def update_stats(self, values: Tensor) -> None:
+        """From (..., dim) values, leaving out timesteps that are all padding."""
+        if not self.skip:
+            flat = values.reshape(-1, values.shape[-1])
+            self.observe(flat, (flat != MAGIC_PAD_VAL).any(-1, keepdim=True))
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.skip:
+            return values
+        divisor = torch.threshold(self.sigma, self.centre_only_below, 1.0)
+        return ((values - self.mu) / divisor).clamp(-self.clip, self.clip)
+
+
+class RewardScale(RunningMoments):
+    """Divides rewards by their root mean square, which it tracks while training."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.zeros(()), beta=1e-4)
+
+    def forward(self, rewards: Tensor, counts: Tensor) -> Tensor:
+        if self.training:
+            self.observe(rewards.flatten(), counts.flatten())
+        return rewards * torch.threshold(self.nu, 0.0, 1.0).rsqrt()
+
+
+class ValueScale(RunningMoments):
+    """The mean and deviation of all returns so far. Predictions are not corrected as they move."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.zeros(()), beta=1e-5)
+        self._t.zero_()  # so that the first batch replaces the initial values
+
+    @property
+    def sigma(self) -> Tensor:
+        return (self.nu - self.mu.square()).clamp(min=0.01).sqrt()
+
+    def normalize(self, returns: Tensor) -> Tensor:
+        return (returns - self.mu) / self.sigma
+
+    def restore(self, values: Tensor) -> Tensor:
+        return torch.addcmul(self.mu, values, self.sigma)
+
+
+@configurable("nets.actor_critic")
+class PopArtLayer(RunningMoments):
+    """The scale of each discount's value targets (Hessel et al., 2019). Shapes end in (G, 1).
+
+    PopArt corrects the output layer so that predictions stay put when the statistics move. The
+    corrections cancel exactly: a raw output x always means sqrt(`init_nu`) * x in return units.
+    That closed form is used here, which is also why target critics can share this layer.
+    """
+
+    output_scale: Tensor
+
+    def __init__(
+        self,
+        gammas: Size,
+        beta: Rate = 5e-4,
+        init_nu: Positive | Sequence[Positive] = 100.0,
+        enabled: bool = True,
+        min_sigma: Positive = 0.01,
+    ) -> None:
+        nu = torch.tensor(init_nu if enabled else 1.0, dtype=torch.float32).reshape(-1, 1)
+        super().__init__(nu.expand(gammas, 1).contiguous(), beta)
+        self.enabled, self.min_sigma = enabled, min_sigma if enabled else 1.0
+        self.register_buffer("output_scale", self.nu.sqrt())
+
+    @property
+    def sigma(self) -> Tensor:
+        return (self.nu - self.mu.square()).clamp(self.min_sigma**2, 1e8).sqrt()
+
+    def update_stats(self, values: Tensor, mask: Tensor) -> None:
+        if self.enabled:
+            mask = mask.bool().expand_as(values).reshape(-1, *self.mu.shape)
+            self.observe(values.reshape(-1, *self.mu.shape), mask)
+
+    def normalize_values(self, values: Tensor) -> Tensor:
+        return (values - self.mu) / self.sigma
+
+    def forward(self, raw: Tensor, normalized: bool = True) -> Tensor:
+        returns = raw.float() * self.output_scale
+        return self.normalize_values(returns) if normalized else returns

@@ -1,0 +1,73 @@
+"""The contract of a trajectory encoder."""
+
+from abc import ABC, abstractmethod
+from functools import partialmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from amago_like.compat.adapters import RESET
+from amago_like.contract import State
+from amago_like.nets.layers.activations import LogDict
+from amago_like.nets.layers.packing import Packing
+
+__all__ = ["TrajEncoder"]
+
+
+class TrajEncoder(nn.Module, ABC):
+    """Subclasses supply `emb_dim` and `forward`, and the two state methods if they have memory.
+
+    Stepping through a sequence must give the outputs of one pass over it.
+    """
+
+    def __init__(self, tstep_dim: int, max_seq_len: int) -> None:
+        super().__init__()
+        self.tstep_dim, self.max_seq_len = tstep_dim, max_seq_len
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        RESET.complete(cls)
+
+    @property
+    @abstractmethod
+    def emb_dim(self) -> int: ...
+
+    @abstractmethod
+    def forward(
+        self, seq: Tensor, time_idxs: Tensor, hidden_state: Any = None, log_dict: LogDict = None
+    ) -> tuple[Tensor, Any]:
+        """(B, L, `tstep_dim`) and (B, L, 1) to (B, L, `emb_dim`) and the new state.
+
+        Training passes up to `max_seq_len` + 1 timesteps and no state; acting passes one.
+        """
+
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
+        return None
+
+    def reset_state(self, state: State, is_first: Tensor) -> State:
+        """Clear the memory of the envs that the (N,) bool mask marks."""
+        return state
+
+    reset_hidden_state = partialmethod(RESET.as_released, reset_state)
+
+    def forward_packed(
+        self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None
+    ) -> Tensor:
+        """(T, `tstep_dim`) and (T,) to (T, `emb_dim`), from empty memory."""
+        seq, time_idxs = packing.unpack(tokens), packing.unpack(times[:, None])
+        return packing.pack(self(seq, time_idxs=time_idxs, hidden_state=None, log_dict=log_dict)[0])
+
+    @property
+    def reach(self) -> int:
+        """How many earlier steps can affect an output while acting."""
+        return self.max_seq_len
+
+    def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
+        """`forward_packed` for rows of any length, which forgets what stepping would forget."""
+        return self.forward_packed(tokens, times, packing)
+
+
+def done_marks(dones: np.ndarray) -> np.ndarray:
+    return np.array(dones, bool).reshape(-1)
