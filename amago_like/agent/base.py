@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from amago_like.compat.adapters import ACT, LOSS, RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch, RLDataset
+from amago_like.nets.capabilities import Capability, Capable, why_not
 from amago_like.nets.traj_encoders import TrajEncoder
-from amago_like.nets.tstep_encoders import Observations, TstepEncoder, is_ours
+from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.spaces import action_codec
 
 __all__ = ["BaseAgent"]
 
 
-class BaseAgent(nn.Module, ABC):
+class BaseAgent(Capable, ABC):
     """Acts with explicit recurrent state, and turns a batch into one scalar loss.
 
     A subclass defines `act` and `loss`, or AMAGO's `get_actions` and `forward`.
@@ -31,14 +32,12 @@ class BaseAgent(nn.Module, ABC):
             no arguments if the run is given none.
         collector_type, evaluator_type: Likewise, for an agent that needs its own.
         has_held_out_loss: `loss` takes the batches of `Experiment.val_dataset`.
-        acts_in_fixed_shapes: `act` never branches on its inputs, so it can be captured.
     """
 
     dataset_type: ClassVar[type[RLDataset] | None] = None
     collector_type: ClassVar[type | None] = None
     evaluator_type: ClassVar[type | None] = None
     has_held_out_loss: ClassVar[bool] = True
-    acts_in_fixed_shapes: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -62,6 +61,8 @@ class BaseAgent(nn.Module, ABC):
         self.init_encoders()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        if vars(cls).get("acts_in_fixed_shapes") is False:  # the released way to opt out
+            cls.fixed_shapes = False
         super().__init_subclass__(**kwargs)
         for pair in (ACT, LOSS, RESET):
             pair.complete(cls)
@@ -124,10 +125,19 @@ class BaseAgent(nn.Module, ABC):
     forward = partialmethod(LOSS.as_released, loss)
     reset_hidden_state = partialmethod(RESET.as_released, reset_state)
 
+    def why_not(self, capability: Capability) -> str | None:
+        """Which module is not `pure`, or has no `fixed_shapes`, and why. None if there is none."""
+        return why_not(self, capability)
+
+    @property
+    def acts_in_fixed_shapes(self) -> bool:
+        """`act` can be captured as a graph."""
+        return self.why_not("fixed_shapes") is None
+
     @property
     def is_pure(self) -> bool:
         """Every parameter gets a gradient, no input is modified, and no tensor is kept."""
-        return all(map(is_ours, self.modules()))
+        return self.why_not("pure") is None
 
     @property
     def trainable_params(self) -> Iterable[nn.Parameter]:

@@ -51,7 +51,7 @@ _MOVED = {
     "nets.statistics": ["nets.layers.statistics"],
     "nets.traj_base": ["nets.traj_encoders.base"],
     "nets.tstep_auto": ["nets.tstep_encoders.auto"],
-    "nets.tstep_base": ["nets.tstep_encoders.base"],
+    "nets.tstep_base": ["nets.tstep_encoders.base", "compat.provenance"],
     "nets.tstep_cnn": ["nets.tstep_encoders.cnn"],
     "nets.tstep_ff": ["nets.tstep_encoders.ff"],
 }

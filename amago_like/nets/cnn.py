@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import Capable
 from amago_like.nets.layers.activations import Activation, activation_switch
 from amago_like.settings import Count, Size, configurable
 
@@ -16,7 +17,7 @@ __all__ = ["CNN", "DrQCNN", "DrQv2Aug", "GridworldCNN", "IMPALAishCNN", "Naturei
 _NORM_GROUPS = 4
 
 
-class CNN(nn.Module, ABC):
+class CNN(Capable, ABC):
     """Subclasses supply `conv_forward`.
 
     Args:
@@ -108,6 +109,8 @@ class _UnpaddedCNN(CNN):
 class NatureishCNN(_UnpaddedCNN):
     """The layers of DQN (Mnih et al., 2015)."""
 
+    pure = fixed_shapes = True
+
     def __init__(
         self,
         img_shape: Sequence[Size],
@@ -126,6 +129,8 @@ class NatureishCNN(_UnpaddedCNN):
 class DrQCNN(_UnpaddedCNN):
     """The layers of DrQ-v2 (Yarats et al., 2022)."""
 
+    pure = fixed_shapes = True
+
     def __init__(
         self, img_shape: Sequence[Size], channels_first: bool, activation: Activation
     ) -> None:
@@ -137,6 +142,8 @@ class DrQCNN(_UnpaddedCNN):
 @configurable("nets.cnn")
 class GridworldCNN(_UnpaddedCNN):
     """Small kernels, for images with a pixel for each cell."""
+
+    pure = fixed_shapes = True
 
     def __init__(
         self,
@@ -166,6 +173,8 @@ class _Residual(nn.Module):
 @configurable("nets.cnn")
 class IMPALAishCNN(CNN):
     """The residual network of IMPALA (Espeholt et al., 2018). Each block halves the image."""
+
+    pure = fixed_shapes = True
 
     def __init__(
         self,

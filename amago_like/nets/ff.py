@@ -142,6 +142,7 @@ class SigmaReparam(nn.Linear):
         fast_init: Estimate the first singular vectors by power iteration, not an SVD.
     """
 
+    pure = fixed_shapes = True
     u: Tensor
     v: Tensor
 

@@ -6,6 +6,7 @@ import torch.distributions as D
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import Capable
 from amago_like.nets.ff import MLP, Norm, make_norm
 from amago_like.nets.layers.activations import Activation, LogDict
 from amago_like.nets.policy_dists import GMM, MASKED_LOGIT, Discrete, PolicyOutput, TanhGaussian
@@ -17,7 +18,7 @@ ObsForActor = dict[str, Tensor] | None
 LEGAL_ACTIONS = "legal actions"  # the entry of `straight_from_obs` that masks the outputs
 
 
-class BaseActorHead(nn.Module, ABC):
+class BaseActorHead(Capable, ABC):
     """Subclasses supply `actor_network_forward`, and treat each timestep alone."""
 
     def __init__(
@@ -74,6 +75,8 @@ class BaseActorHead(nn.Module, ABC):
 class Actor(BaseActorHead):
     """One MLP, whose output is split among the discounts. `zero_output` starts it at 0."""
 
+    pure = fixed_shapes = True
+
     def __init__(
         self,
         state_dim: int,
@@ -107,6 +110,8 @@ class Actor(BaseActorHead):
 @configurable("nets.actor_critic")
 class ResidualActor(BaseActorHead):
     """A deeper actor, of blocks x + norm(W2 act(norm(W1 x)))."""
+
+    pure = fixed_shapes = True
 
     def __init__(
         self,

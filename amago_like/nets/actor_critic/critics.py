@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import Capable, overrides
 from amago_like.nets.layers.activations import Activation, LogDict, symexp, symlog
 from amago_like.nets.layers.ensemble import EnsembleMLP
-from amago_like.nets.tstep_encoders import is_ours
 from amago_like.settings import Fraction, Positive, Size, configurable
 
 __all__ = ["BaseCriticHead", "NCritics", "NCriticsTwoHot"]
@@ -21,7 +21,7 @@ def typical_returns(gammas: Tensor) -> Tensor:
     return (1 / (1 - gammas)).clamp(max=50) ** 0.75
 
 
-class BaseCriticHead(nn.Module, ABC):
+class BaseCriticHead(Capable, ABC):
     """Subclasses supply `critic_network_forward`, and treat each timestep alone."""
 
     def __init__(
@@ -74,6 +74,12 @@ class _EnsembleCritics(BaseCriticHead):
         horizons = 1 / (1 - torch.as_tensor(gammas).float()).clamp(min=1e-6)
         self.register_buffer("discount_features", horizons.log1p()[:, None], persistent=False)
 
+    @property
+    def _is_customised(self) -> bool:
+        """Then a shortcut that goes straight to `net` would skip a subclass's forward pass."""
+        built_in = NCritics if isinstance(self, NCritics) else NCriticsTwoHot
+        return not {"forward", "critic_network_forward"}.isdisjoint(overrides(type(self), built_in))
+
     def _outputs(self, projected: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
         samples, rows, steps, discounts, _ = action.shape
         if not self.discrete:
@@ -93,7 +99,7 @@ class _EnsembleCritics(BaseCriticHead):
     def judge(
         self, state: Tensor, taken: Tensor, proposed: Tensor, log_dict: LogDict = None
     ) -> tuple[Tensor, Tensor]:
-        if not is_ours(self) or self.net.extra_weight is None:
+        if self._is_customised or self.net.extra_weight is None:
             return super().judge(state, taken, proposed, log_dict)
         projected = self.net.project(state.flatten(0, 1))
         return self._outputs(projected, taken), self._outputs(projected, proposed, frozen=True)
@@ -108,6 +114,8 @@ class NCritics(_EnsembleCritics):
         dueling: Give discrete values as a shared part plus advantages (Wang et al., 2016). The
             advantages are scaled down for long horizons, where they are a small part of a value.
     """
+
+    pure = fixed_shapes = True
 
     advantage_scales: Tensor | None
 
@@ -146,7 +154,7 @@ class NCritics(_EnsembleCritics):
         return table.movedim(0, 2)
 
     def action_values(self, state: Tensor, log_dict: LogDict = None) -> Tensor:
-        return self._table(state) if is_ours(self) else super().action_values(state, log_dict)
+        return super().action_values(state, log_dict) if self._is_customised else self._table(state)
 
     def critic_network_forward(
         self, state: Tensor, action: Tensor, log_dict: LogDict = None
@@ -170,6 +178,8 @@ class NCriticsTwoHot(_EnsembleCritics):
         head_per_action: Give each discrete action its own logits, in place of reading the action
             as an input. With few actions this learns much sooner.
     """
+
+    pure = fixed_shapes = True
 
     centres: Tensor
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import Capable
 from amago_like.nets.layers.packing import upload
 from amago_like.settings import Count, Fraction, NonNegative, configurable
 
@@ -21,7 +22,7 @@ __all__ = [
 ]
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Capable):
     """Scaled dot-product attention, which picks the fastest kernel that the device has.
 
     Attributes:
@@ -30,6 +31,7 @@ class SelfAttention(nn.Module):
         sink_bias: Added to their logits.
     """
 
+    pure = fixed_shapes = True
     window: int | None = None
     sink_size = 0
     sink_bias = 0.0
@@ -102,6 +104,8 @@ class SlidingWindowFlexAttention(SelfAttention):
 @configurable("nets.transformer")
 class ClippedSlidingSinkAttention(SelfAttention):
     """A sliding window with attention sinks (Xiao et al., 2024), and logits clamped if asked."""
+
+    pure = fixed_shapes = True
 
     def __init__(
         self,

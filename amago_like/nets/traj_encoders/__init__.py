@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import FFBlock, LayerType, Norm, drop, make_norm
 from amago_like.nets.layers.activations import (
     Activation,
@@ -22,7 +23,6 @@ from amago_like.nets.layers.positions import FixedPosEmb, LearnablePosEmb, Rotar
 from amago_like.nets.traj_encoders.base import TrajEncoder, done_marks
 from amago_like.nets.traj_encoders.mamba import MambaTrajEncoder
 from amago_like.nets.transformer import TransformerLayer
-from amago_like.nets.tstep_encoders.base import is_ours
 from amago_like.registry import register_traj_encoder
 from amago_like.settings import Count, Fraction, Size, configurable
 
@@ -40,7 +40,7 @@ class _Memoryless(TrajEncoder):
     def forward_packed(
         self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None
     ) -> Tensor:
-        if not is_ours(self):
+        if not declares(self, "packs"):
             return super().forward_packed(tokens, times, packing, log_dict)
         return self(tokens, times, None, log_dict)[0]
 
@@ -49,6 +49,8 @@ class _Memoryless(TrajEncoder):
 @configurable("nets.traj_encoders")
 class IdentityTrajEncoder(_Memoryless):
     """No memory and no weights."""
+
+    packs = pure = fixed_shapes = True
 
     def __init__(self, tstep_dim: int, max_seq_len: int) -> None:
         super().__init__(tstep_dim, max_seq_len)
@@ -68,6 +70,8 @@ class IdentityTrajEncoder(_Memoryless):
 class FFTrajEncoder(_Memoryless):
     """Residual blocks with no memory: the control for whether a task needs any."""
 
+    packs = pure = fixed_shapes = True
+
     def __init__(
         self,
         tstep_dim: int,
@@ -84,6 +88,8 @@ class FFTrajEncoder(_Memoryless):
         super().__init__(tstep_dim, max_seq_len)
         self.d_model = d_model
         self.input = layer_type(tstep_dim, d_model)
+        self.pure = declares(self.input, "pure")  # `layer_type` may be anyone's
+        self.fixed_shapes = declares(self.input, "fixed_shapes")
         self.activation = activation_switch(activation)
         sizes = (d_model, d_ff or 4 * d_model)
         self.layers = nn.Sequential(
@@ -107,6 +113,8 @@ class FFTrajEncoder(_Memoryless):
 @configurable("nets.traj_encoders")
 class GRUTrajEncoder(TrajEncoder):
     """The state is (`n_layers`, N, `d_hidden`)."""
+
+    carries_state = pure = fixed_shapes = True
 
     def __init__(
         self,
@@ -152,6 +160,8 @@ class TformerTrajEncoder(TrajEncoder):
         qkv_bias: With rotary positions, lets a head attend at a fixed distance whatever the tokens.
         always_project: Start with a linear layer even if the input is `d_model` wide already.
     """
+
+    packs = pure = fixed_shapes = True
 
     def __init__(
         self,
@@ -240,12 +250,12 @@ class TformerTrajEncoder(TrajEncoder):
     def forward_packed(
         self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None
     ) -> Tensor:
-        if not is_ours(self):
+        if not declares(self, "packs"):
             return super().forward_packed(tokens, times, packing, log_dict)
         return self._whole(tokens, times, packing, log_dict)
 
     def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
-        if packing.width <= self._capacity or not is_ours(self):
+        if packing.width <= self._capacity or not declares(self, "packs"):
             return self.forward_packed(tokens, times, packing)
         steps = torch.arange(packing.width, device=tokens.device)
         evicted = steps[:, None] - steps >= self._capacity

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from amago_like.compat.adapters import RESET
 from amago_like.contract import State
+from amago_like.nets.capabilities import Capable
 from amago_like.nets.layers.activations import LogDict
 from amago_like.nets.layers.packing import Packing
 
 __all__ = ["TrajEncoder"]
 
 
-class TrajEncoder(nn.Module, ABC):
+class TrajEncoder(Capable, ABC):
     """Subclasses supply `emb_dim` and `forward`, and the two state methods if they have memory.
 
     Stepping through a sequence must give the outputs of one pass over it.

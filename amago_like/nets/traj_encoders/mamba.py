@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import Norm, make_norm
 from amago_like.nets.layers.activations import LogDict, add_activation_log
 from amago_like.nets.layers.packing import Packing, upload
 from amago_like.nets.traj_encoders.base import TrajEncoder, done_marks
 from amago_like.nets.traj_encoders.selective_scan import selective_scan
-from amago_like.nets.tstep_encoders.base import is_ours
 from amago_like.registry import register_traj_encoder
 from amago_like.settings import Size, configurable
 
@@ -86,6 +86,8 @@ class MambaTrajEncoder(TrajEncoder):
     The weights are the same either way. That path has not been run; `make test-gpu` checks it.
     """
 
+    packs = carries_state = pure = fixed_shapes = True
+
     def __init__(
         self,
         tstep_dim: int,
@@ -135,7 +137,7 @@ class MambaTrajEncoder(TrajEncoder):
     def forward_packed(
         self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None
     ) -> Tensor:
-        if not is_ours(self):
+        if not declares(self, "packs"):
             return super().forward_packed(tokens, times, packing, log_dict)
         return self._whole(tokens, packing, log_dict)
 

@@ -1,7 +1,8 @@
 """Timestep encoders: one observation, with the last reward and action, to one vector."""
 
+from amago_like.compat.provenance import is_ours
 from amago_like.nets.tstep_encoders.auto import AutoTstepEncoder
-from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, is_ours, require_key
+from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, require_key
 from amago_like.nets.tstep_encoders.cnn import CNNTstepEncoder
 from amago_like.nets.tstep_encoders.ff import FFTstepEncoder, FlatObservations
 

@@ -25,6 +25,8 @@ class AutoTstepEncoder(FFTstepEncoder):
     vectors and categories. `PixelFeatures`, `GridFeatures` and `TextFeatures` have their own.
     """
 
+    packs = pure = fixed_shapes = True
+
     @takes_settings_of(FFTstepEncoder)
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)

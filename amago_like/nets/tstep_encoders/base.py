@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import Capable, declares
 from amago_like.nets.layers.activations import LogDict
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
 from amago_like.settings import configurable
@@ -17,13 +18,8 @@ __all__ = ["TstepEncoder"]
 Observations = dict[str, Tensor]
 
 
-def is_ours(module: object) -> bool:
-    """Whether the class is this library's or torch's, as opposed to a user's subclass."""
-    return type(module).__module__.partition(".")[0] in ("amago_like", "torch")
-
-
 @configurable("nets.tstep_encoders")
-class TstepEncoder(nn.Module, ABC):
+class TstepEncoder(Capable, ABC):
     """Subclasses supply `emb_dim` and `inner_forward`, and treat each timestep alone.
 
     Args:
@@ -60,8 +56,8 @@ class TstepEncoder(nn.Module, ABC):
     def forward_packed(
         self, obs: Observations, rl2s: Tensor, packing: Packing, log_dict: LogDict = None
     ) -> Tensor:
-        """A padded batch to (T, `emb_dim`). A user's encoder is shown the padded batch."""
-        if not is_ours(self):
+        """A padded batch to (T, `emb_dim`). Unless it `packs`, it is shown the padding too."""
+        if not declares(self, "packs"):
             return packing.pack(self(obs, rl2s, log_dict=log_dict))
         packed = {key: packing.pack(value)[None] for key, value in obs.items()}
         return self(packed, packing.pack(rl2s)[None], log_dict=log_dict).squeeze(0)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.capabilities import declares
 from amago_like.nets.cnn import CNN, DrQv2Aug, NatureishCNN
 from amago_like.nets.ff import Norm, make_norm
 from amago_like.nets.layers.activations import (
@@ -17,7 +18,7 @@ from amago_like.nets.layers.activations import (
     symlog,
 )
 from amago_like.nets.layers.packing import Packing
-from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, is_ours, require_key
+from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, require_key
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Fraction, Size, configurable
 
@@ -35,6 +36,8 @@ class CNNTstepEncoder(TstepEncoder):
         drqv2_aug: In training, shift each frame at random.
         aug_pct_of_batch: The share of a batch's rows that are shifted; at least one is.
     """
+
+    packs = pure = fixed_shapes = True
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class CNNTstepEncoder(TstepEncoder):
     def forward_packed(
         self, obs: Observations, rl2s: Tensor, packing: Packing, log_dict: LogDict = None
     ) -> Tensor:
-        if not is_ours(self):
+        if not declares(self, "packs"):
             return super().forward_packed(obs, rl2s, packing, log_dict)
         # Packing keeps the order of the rows, so the clean ones are still at the front.
         clean_frames = int(packing.lengths[: self._clean_rows(packing.rows)].sum())

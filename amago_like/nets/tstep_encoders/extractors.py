@@ -54,6 +54,8 @@ def _declared_ids(space: spaces.Box) -> int | None:
 class _ShrinkingCNN(CNN):
     """As many strided layers as it takes to reach 8x8. Padding keeps every edge in view."""
 
+    pure = fixed_shapes = True
+
     def __init__(self, img_shape: tuple[int, ...], channels_first: bool, activation: str) -> None:
         super().__init__(img_shape, channels_first, activation)
         self.convs = nn.ModuleList()

@@ -84,6 +84,8 @@ class FFTstepEncoder(TstepEncoder):
             drowns out a small observation.
     """
 
+    packs = pure = fixed_shapes = True
+
     def __init__(
         self,
         obs_space: spaces.Dict,
