@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from amago_like.errors import ConfigError, EnvError
 from amago_like.spaces import ObservationCodec, Tokens, action_codec
-from amago_like.spaces.description import build_space, describe_space
+from amago_like.spaces.description import agent_interface, build_space, describe_space, same_space
 
 ACTIONS = [
     spaces.Discrete(300, start=-5),
@@ -89,3 +89,43 @@ def test_spaces_survive_strict_json():
     space = spaces.Dict(actions=spaces.Tuple(ACTIONS), unbounded=unbounded, words=Tokens())
     rebuilt = build_space(json.loads(json.dumps(describe_space(space), allow_nan=False)))
     assert rebuilt == space and isinstance(rebuilt["words"], Tokens)
+
+
+def saved(space):
+    return build_space(json.loads(json.dumps(describe_space(space))))
+
+
+def narrow_discrete():
+    space = spaces.Discrete(3)
+    space.dtype = np.dtype(np.int32)  # older Gymnasiums have no argument for it
+    return space
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        *ACTIONS,
+        spaces.MultiBinary(3),
+        spaces.MultiBinary([3]),
+        narrow_discrete(),
+        spaces.MultiDiscrete([2, 3], np.uint8),
+        spaces.Dict([("z", spaces.MultiBinary([1])), ("a", spaces.Tuple([narrow_discrete()]))]),
+    ],
+    ids=str,
+)
+def test_a_saved_space_fits_the_env_that_it_came_from(space):
+    observed = spaces.Dict([("words", spaces.Text(9)), ("rest", space)])
+    assert same_space(saved(space), space) and same_space(saved(observed), observed)
+    assert agent_interface(saved(observed), saved(space)) == agent_interface(observed, space)
+
+
+def test_only_differences_that_matter_to_an_agent_change_its_interface():
+    two, unit, wide = spaces.Discrete(2), spaces.Box(0, 1, (2,)), spaces.Box(0, 9, (2,))
+    forward, backward = (spaces.Dict([(key, two) for key in keys]) for keys in ("ab", "ba"))
+    assert agent_interface(unit, unit) == agent_interface(wide, wide) and not same_space(unit, wide)
+    assert agent_interface(forward, two) == agent_interface(backward, two)
+    assert agent_interface(two, forward) != agent_interface(two, backward)
+    for other in (spaces.Discrete(3), spaces.Discrete(2, start=1), spaces.MultiBinary(2), unit):
+        assert agent_interface(two, two) != agent_interface(other, two)
+        assert agent_interface(two, two) != agent_interface(two, other)
+    assert agent_interface(unit, two) != agent_interface(spaces.Box(0, 1, (2,), np.uint8), two)

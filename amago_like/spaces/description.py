@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.spaces.actions import action_codec
+from amago_like.spaces.observations import ObservationCodec
 from amago_like.spaces.text import Tokens, holds_text
 
 __all__: list[str] = []
@@ -63,3 +65,20 @@ def build_space(description: dict[str, Any]) -> spaces.Space:
     shape, dtype = tuple(description["shape"]), description["dtype"]
     low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
     return spaces.Box(low, high, shape, dtype)
+
+
+def same_space(first: spaces.Space, other: spaces.Space) -> bool:
+    """`==`, but blind to what a description drops, such as a Discrete's dtype."""
+    return build_space(describe_space(first)) == build_space(describe_space(other))
+
+
+def agent_interface(observation_space: spaces.Space, action_space: spaces.Space) -> object:
+    """Equal for two envs if one agent fits both.
+
+    The bounds of a Box may differ. The order of a Dict of actions may not: it lays out the outputs.
+    """
+    inputs = {
+        key: (leaf.shape, leaf.dtype) if isinstance(leaf, spaces.Box) else describe_space(leaf)
+        for key, leaf in ObservationCodec(observation_space).space.items()
+    }
+    return inputs, describe_space(action_codec(action_space).space)
