@@ -1,15 +1,14 @@
-"""A policy that denoises a plan of H actions, follows some of it, and plans again."""
+"""A receding-horizon policy that denoises a plan of H actions."""
 
 import functools
-from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.methods.dagger.collector import LessonCollector
@@ -26,7 +25,7 @@ from amago_like.spaces import action_codec
 __all__ = ["DiffusionPlanner"]
 
 _TIME_BINS = 100
-_NEVER = -1e4  # a logit that half precision can hold
+_MASKED_LOGIT = -1e4  # finite in float16
 
 
 @register_agent("planner")
@@ -39,9 +38,11 @@ class DiffusionPlanner(BaseAgent):
     With `sample` it plans by ReMDM, and otherwise greedily. See `MaskedDiffusion`.
 
     Args:
-        replan_every: Actions that are taken from each plan.
-        use_map: Add a `MapEncoder`'s tokens.
-        goal_loss_weight: It counts if `MapEncoder.goal_id` is set.
+        plan_length: Planning horizon H, in env steps.
+        replan_every: Actions executed from each plan before replanning.
+        d_model, n_layers, n_heads: Width, depth and attention heads of the denoising Transformer.
+        use_map: Also condition on a `MapEncoder`'s tokens (the global stream).
+        goal_loss_weight: Coefficient of the auxiliary goal loss, if `MapEncoder.goal_id` is set.
     """
 
     dataset_type = PlanReplay
@@ -86,16 +87,15 @@ class DiffusionPlanner(BaseAgent):
         self.blocks = nn.ModuleList(Block(d_model, n_heads, 4 * d_model) for _ in range(n_layers))
         self.norm, self.head = nn.LayerNorm(d_model), nn.Linear(d_model, self.end + 1)
         forbidden = torch.zeros(plan_length, self.end + 1)
-        forbidden[0, self.end] = _NEVER  # an episode that is still going needs an action
+        forbidden[0, self.end] = _MASKED_LOGIT  # an episode that is still going needs an action
         self.register_buffer("forbidden", forbidden, persistent=False)
 
     def init_encoders(self) -> None:
         self.tstep_encoder = self.tstep_encoder_type(self.obs_space, self.rl2_space)
 
     def describe(self) -> str:
-        return (
-            f"DiffusionPlanner of {self.plan_length} actions, {type(self.tstep_encoder).__name__}"
-        )
+        encoder = type(self.tstep_encoder).__name__
+        return f"DiffusionPlanner of {self.plan_length} actions, {encoder}"
 
     @property
     def context(self) -> int:
@@ -107,8 +107,8 @@ class DiffusionPlanner(BaseAgent):
         local = self.from_local(self.tstep_encoder(step, rl2s[:, None]))
         if self.map_encoder is None:
             return local, None
-        overview = self.map_encoder(obs)
-        return torch.cat([local, self.map_encoder.gated(overview)], 1), overview
+        map_tokens = self.map_encoder(obs)
+        return torch.cat([local, self.map_encoder.gated(map_tokens)], 1), map_tokens
 
     def denoise(self, context: Tensor, tokens: Tensor, times: Tensor) -> Tensor:
         """(n, H) tokens at (n,) times to (n, H, actions + 1) logits."""
@@ -122,12 +122,11 @@ class DiffusionPlanner(BaseAgent):
     # Acting
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
-        """(N, `replan_every`): the actions still to be taken, and then ends."""
+        """(N, `replan_every`): each env's queue of planned actions, padded with the end token."""
         return torch.full((batch_size, self.replan_every), self.end, device=device)
 
-    def reset_hidden_state(self, hidden_state: Tensor, dones: np.ndarray) -> Tensor:
-        ended = torch.as_tensor(dones, device=hidden_state.device).view(-1, 1)
-        return hidden_state.masked_fill(ended, self.end)
+    def reset_state(self, state: Tensor, is_first: Tensor) -> Tensor:
+        return state.masked_fill(is_first[:, None], self.end)
 
     def plan(self, obs: Observations, rl2s: Tensor, sample: bool) -> Tensor:
         """(n, ...) inputs to (n, H) tokens. The observation is encoded once."""
@@ -136,52 +135,46 @@ class DiffusionPlanner(BaseAgent):
         decode = self.diffusion.sample if sample else self.diffusion.decode_greedily
         return decode(denoise, blank, self.mask)
 
-    def get_actions(
-        self,
-        obs: Observations,
-        rl2s: Tensor,
-        time_idxs: Tensor,
-        hidden_state: Any = None,
-        sample: bool = True,
-    ) -> tuple[Tensor, Any]:
-        queue = (
-            self.init_hidden_state(len(rl2s), rl2s.device) if hidden_state is None else hidden_state
-        )
+    def act(
+        self, observation: StepInput, state: Tensor | None, is_first: Tensor, sample: bool = True
+    ) -> ActOutput:
+        """Plans only for the envs whose queue is empty."""
+        if state is None:
+            state = self.init_hidden_state(len(is_first), is_first.device)
+        queue = self.reset_state(state, is_first)
         if len(rows := (queue[:, 0] == self.end).nonzero()[:, 0]):
-            seen = {key: values[rows, -1] for key, values in obs.items()}
-            plans = self.plan(seen, rl2s[rows, -1], sample)
+            obs = {key: values[rows, -1] for key, values in observation.obs.items()}
+            plans = self.plan(obs, observation.rl2s[rows, -1], sample)
             queue = queue.index_copy(0, rows, plans[:, : self.replan_every])
-        return queue[:, :1, None], F.pad(queue[:, 1:], (0, 1), value=self.end)
+        return ActOutput(queue[:, :1, None], F.pad(queue[:, 1:], (0, 1), value=self.end), {})
 
     # Learning
 
     def _plans_in(self, batch: Batch) -> Tensor:
-        """From the first step of each window of another dataset, such as a held-out one."""
+        """(B, H) target plans from the windows of another dataset, such as a held-out one."""
         taken, device = batch.actions.argmax(-1), batch.actions.device
         lengths = torch.as_tensor(batch.lengths, device=device)[:, None]
         rest = torch.where(batch.dones[..., 0].gather(1, lengths - 1), self.end, UNKNOWN)
         taken = F.pad(taken, (0, self.plan_length))[:, : self.plan_length]
         return torch.where(torch.arange(self.plan_length, device=device) < lengths, taken, rest)
 
-    def forward(self, batch: Batch, log_step: bool) -> Tensor:
+    def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         obs = {key: values[:, 0] for key, values in batch.obs.items()}
         plans = batch.plans if isinstance(batch, PlanBatch) else self._plans_in(batch)
-        context, overview = self._observe(obs, batch.rl2s[:, 0])
+        context, map_tokens = self._observe(obs, batch.rl2s[:, 0])
         tokens, times = self.diffusion.corrupt(plans, self.mask)
         logits, scored = self.denoise(context, tokens, times), (tokens == self.mask) & (plans >= 0)
         loss = self.diffusion.loss(logits, plans, scored, times)
-        self.update_info = {"Diffusion Loss": loss}
+        metrics = {"Diffusion Loss": loss}
         if log_step:
-            right = (logits[:, 0].argmax(-1) == plans[:, 0]) & scored[:, 0]
-            self.update_info["First Action Accuracy"] = right.sum() / scored[:, 0].sum().clamp(
-                min=1
-            )
-        if self.map_encoder is not None and overview is not None:
-            self.update_info["Gate"] = self.map_encoder.gate.detach().sigmoid()
+            correct = (logits[:, 0].argmax(-1) == plans[:, 0]) & scored[:, 0]
+            metrics["First Action Accuracy"] = correct.sum() / scored[:, 0].sum().clamp(min=1)
+        if self.map_encoder is not None and map_tokens is not None:
+            metrics["Gate"] = self.map_encoder.gate.detach().sigmoid()
             if self.map_encoder.goal_head is not None:
-                self.update_info["Goal Loss"] = self.map_encoder.goal_loss(overview, obs)
-                loss = loss + self.goal_loss_weight * self.update_info["Goal Loss"]
-        return loss
+                metrics["Goal Loss"] = self.map_encoder.goal_loss(map_tokens, obs)
+                loss = loss + self.goal_loss_weight * metrics["Goal Loss"]
+        return LossOutput(loss, metrics, {})
 
     def outer_layers(self) -> list[Tensor]:
         return [*super().outer_layers(), self.head.weight]

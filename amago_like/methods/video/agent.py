@@ -1,9 +1,7 @@
 """The world model as an agent: its loss, and acting by planning."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.methods.video.cache import FEATURES, PICTURES
@@ -28,20 +27,17 @@ from amago_like.settings import Size, configurable
 
 __all__ = ["VideoWorldModel"]
 
-_SMALLEST_SCALE = 1e-6
+_MIN_STD = 1e-6
 _DECODED_FRAMES = 8  # of a batch; the decoder should cost little beside the predictor
 
 
-@dataclass
-class _Episode:
-    """What one env's planner remembers. Actions are standardised, one for each env step."""
+class _MPCState(NamedTuple):
+    """All zeros at an episode's start. Actions are standardised, one for each env step."""
 
-    frames: deque[Tensor]
-    taken: deque[Tensor]
-    plan: Tensor | None = None
-    steps: int = 0
-    rounds: int = 0
-    waiting: deque[Tensor] = field(default_factory=deque)
+    frames: Tensor  # (N, num_hist, P, C) features, the newest last
+    actions: Tensor  # (N, (num_hist - 1) x frame_skip, A) executed between those frames
+    plans: Tensor  # (N, horizon x frame_skip, A) not yet executed, padded with zeros
+    steps: Tensor  # (N,) env steps into the episode
 
 
 @register_agent("video")
@@ -52,11 +48,12 @@ class VideoWorldModel(BaseAgent):
     It has networks of its own, so the two encoder types of `Experiment` are not used.
 
     Args:
-        num_hist: Frames that a prediction is made from.
-        frame_skip: Env steps in one of the model's. Their actions are joined.
-        decoder: Also train a `FrameDecoder`.
-        rollout_steps: Of the held-out multi-step error.
-        image_key: The observation that is the frame.
+        encoder_type: The frozen `PatchEncoder`, from frames to patch features.
+        num_hist: Context length of the predictor, in frames.
+        frame_skip: Env steps per model step. Their actions are concatenated.
+        decoder: Also train a `FrameDecoder`, to visualise predictions.
+        rollout_steps: Length of the open-loop rollout for the held-out error, in model steps.
+        image_key: The observation key of the current frame.
 
     Attributes:
         planner: The `MPC`. It may be replaced between episodes.
@@ -68,7 +65,7 @@ class VideoWorldModel(BaseAgent):
     fitted: Tensor
     feature_mean: Tensor
     feature_std: Tensor
-    action_scales: Tensor  # (4, A): the mean, deviation, least and greatest
+    action_scales: Tensor  # (4, A): mean, standard deviation, minimum and maximum
 
     def __init__(
         self,
@@ -111,11 +108,11 @@ class VideoWorldModel(BaseAgent):
     def context(self) -> int:
         return self.num_hist
 
-    # Fixed scales
+    # Standardisation
 
     @torch.no_grad()
     def fit_scales(self, batches: Iterable[Batch], actions: np.ndarray) -> None:
-        """From training data, and only once: targets must stay in one space."""
+        """Fit the standardisation statistics, once only: regression targets must not drift."""
         if self.fitted:
             return
         count, sums, squares, pictures = 0, torch.zeros(()), torch.zeros(()), torch.zeros(())
@@ -130,7 +127,7 @@ class VideoWorldModel(BaseAgent):
         if self.decoder is not None:
             self.decoder.background.copy_(pictures / count)
         each = torch.tensor(actions).view(-1, self.action_dim)
-        spread = each.std(0, correction=0).clamp(min=_SMALLEST_SCALE)
+        spread = each.std(0, correction=0).clamp(min=_MIN_STD)
         self.action_scales.copy_(torch.stack([each.mean(0), spread, each.amin(0), each.amax(0)]))
         self.fitted.fill_(True)
 
@@ -144,26 +141,26 @@ class VideoWorldModel(BaseAgent):
 
     # Learning
 
-    def forward(self, batch: Batch, log_step: bool) -> Tensor:
+    def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         features, actions = self._inputs(batch)
         before, after = features[:, :-1], features[:, 1:]
         loss = F.mse_loss(self.predictor(before, actions), after)
-        self.update_info = info = {"Prediction Loss": loss}
+        metrics = {"Prediction Loss": loss}
         if log_step or not self.training:
-            info["Copy Loss"] = F.mse_loss(before, after)
-            info["Skill"] = 1 - loss.detach() / info["Copy Loss"]
+            metrics["Copy Loss"] = F.mse_loss(before, after)
+            metrics["Skill"] = 1 - loss.detach() / metrics["Copy Loss"]
         if not self.training and len(actions) > 1:
             swapped = self.predictor(before, actions.roll(1, 0))
-            info["Shuffled Action Loss"] = F.mse_loss(swapped, after)
+            metrics["Shuffled Action Loss"] = F.mse_loss(swapped, after)
         if self.decoder is not None:
             pictures = batch.obs[PICTURES][:_DECODED_FRAMES, -1] / 255
             decoded = self.decoder(features[:_DECODED_FRAMES, -1]).float()
-            info["Decoder Loss"] = F.mse_loss(decoded, pictures)
-            loss = loss + info["Decoder Loss"]
-        return loss
+            metrics["Decoder Loss"] = F.mse_loss(decoded, pictures)
+            loss = loss + metrics["Decoder Loss"]
+        return LossOutput(loss, metrics, {})
 
     def rollout_errors(self, batch: Batch) -> dict[str, Tensor]:
-        """At each step of predicting a window from its first frame alone."""
+        """Mean squared error at each step of an open-loop rollout from the first frame."""
         features, actions = self._inputs(batch)
         errors = (self.predictor.rollout(features[:, :1], actions) - features[:, 1:]).square()
         by_step = enumerate(errors.mean((0, 2, 3)), 1)
@@ -184,7 +181,7 @@ class VideoWorldModel(BaseAgent):
         return None if self.decoder else "there is no decoder (VideoWorldModel.decoder = False)"
 
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Only the first frame is seen."""
+        """Open loop, from the first frame."""
         assert self.decoder is not None
         features, actions = self._inputs(batch)
         frames = torch.cat([features[:, :1], self.predictor.rollout(features[:, :1], actions)], 1)
@@ -201,66 +198,55 @@ class VideoWorldModel(BaseAgent):
                 return f"its observation has no uint8 picture '{key}'"
         return None
 
-    def init_hidden_state(self, batch_size: int, device: torch.device) -> list[_Episode]:
-        past = (self.num_hist - 1) * self.frame_skip
-        return [_Episode(deque([], self.num_hist), deque([], past)) for _ in range(batch_size)]
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> _MPCState:
+        skip, zeros = self.frame_skip, self.feature_mean.new_zeros
+        return _MPCState(
+            zeros((batch_size, self.num_hist, *self.feature_mean.shape), device=device),
+            zeros((batch_size, (self.num_hist - 1) * skip, self.action_dim), device=device),
+            zeros((batch_size, self.planner.horizon * skip, self.action_dim), device=device),
+            zeros(batch_size, dtype=torch.long, device=device),
+        )
 
-    def reset_hidden_state(self, hidden_state: list[_Episode], dones: np.ndarray) -> list[_Episode]:
-        fresh = self.init_hidden_state(len(hidden_state), self.fitted.device)
-        return [
-            new if done else old for old, new, done in zip(hidden_state, fresh, dones, strict=True)
-        ]
+    def reset_state(self, state: _MPCState, is_first: Tensor) -> _MPCState:
+        return _MPCState(*(x.masked_fill(is_first.view(-1, *[1] * (x.ndim - 1)), 0) for x in state))
 
-    def get_actions(
-        self,
-        obs: Observations,
-        rl2s: Tensor,
-        time_idxs: Tensor,
-        hidden_state: Any = None,
-        sample: bool = True,
-    ) -> tuple[Tensor, Any]:
-        """The search draws random numbers whatever `sample` is."""
+    def act(
+        self, observation: StepInput, state: _MPCState | None, is_first: Tensor, sample: bool = True
+    ) -> ActOutput:
+        """Encodes and plans only for the envs that are due. Planning ignores `sample`."""
         if reason := self.why_no_planning():
             raise ConfigError(f"The world model cannot plan in this env: {reason}.")
-        episodes = hidden_state or self.init_hidden_state(len(rl2s), rl2s.device)
-        chosen = []
-        for row, episode in enumerate(episodes):
+        state = state or self.init_hidden_state(len(is_first), is_first.device)
+        frames, actions, plans, steps = self.reset_state(state, is_first)
+        planner, skip, obs = self.planner, self.frame_skip, observation.obs
+        period = planner.execute * skip
+        plans = F.pad(plans, (0, 0, 0, planner.horizon * skip - plans.shape[1]))  # a new planner's
+        for row, step in enumerate(steps.tolist()):
+            if planner.max_rounds is not None and step >= planner.max_rounds * period:
+                plans[row] = 0
+                continue
+            if step % skip == 0 and -step % period < self.num_hist * skip:  # the next plan reads it
+                frames[row] = torch.cat([frames[row, 1:], self._encode(obs, self.image_key, row)])
+            if step % period == 0:
+                empty = max(0, self.num_hist - 1 - step // skip)
+                history = frames[row, empty:], actions[row, empty * skip :], plans[row].clone()
+                plans[row] = self._plan(*history, self._encode(obs, GOAL, row)[0])
+        action, (mean, std) = plans[:, :1], self.action_scales[:2]
+        actions, plans = torch.cat([actions, action], 1)[:, 1:], F.pad(plans[:, 1:], (0, 0, 0, 1))
+        state = _MPCState(frames, actions, plans, steps + 1)
+        return ActOutput((action * std + mean).clamp(-1, 1), state, {})
 
-            def encode(key: str, row: int = row) -> Tensor:
-                frame = Frames(self.obs_space[key].shape or ())(obs[key][row, -1:])
-                return self._scaled(self.encoder(frame))[0]
+    def _encode(self, obs: Observations, key: str, row: int) -> Tensor:
+        """One env's (1, P, C) standardised features."""
+        frame = Frames(self.obs_space[key].shape or ())(obs[key][row, -1:])
+        return self._scaled(self.encoder(frame))
 
-            chosen.append(self._next_action(episode, encode))
-        mean, std = self.action_scales[:2]
-        return (torch.stack(chosen) * std + mean).clamp(-1, 1)[:, None], episodes
-
-    def _next_action(self, episode: _Episode, encode: Callable[[str], Tensor]) -> Tensor:
-        planner, skip = self.planner, self.frame_skip
-        if episode.steps % skip == 0 and len(episode.waiting) < self.num_hist * skip:
-            episode.frames.append(encode(self.image_key))  # earlier ones would never be used
-        if not episode.waiting:
-            if episode.rounds == planner.max_rounds:
-                return torch.zeros_like(self.action_scales[0])
-            plan, cut = self._plan(episode, encode(GOAL)), planner.execute * skip
-            episode.waiting.extend(plan[:cut])
-            episode.plan, episode.rounds = F.pad(plan[cut:], (0, 0, 0, cut)), episode.rounds + 1
-        episode.taken.append(action := episode.waiting.popleft())
-        episode.steps += 1
-        return action
-
-    def _plan(self, episode: _Episode, goal: Tensor) -> Tensor:
-        planner, (mean, std, least, most) = self.planner, self.action_scales
-        blank = goal.new_zeros(planner.horizon * self.frame_skip, self.action_dim)
-        seen, past = torch.stack(list(episode.frames)), [action[None] for action in episode.taken]
-
+    def _plan(self, frames: Tensor, actions: Tensor, warm_start: Tensor, goal: Tensor) -> Tensor:
         def cost(plans: Tensor) -> Tensor:
-            earlier = [action.expand(len(plans), -1, -1) for action in past]
-            actions = torch.cat([*earlier, plans], 1).view(
-                len(plans), -1, self.frame_skip * self.action_dim
-            )
-            return planner.cost(
-                self.predictor.rollout(seen.expand(len(plans), -1, -1, -1), actions), goal
-            )
+            count, width = len(plans), self.frame_skip * self.action_dim
+            joined = torch.cat([actions.expand(count, -1, -1), plans], 1).view(count, -1, width)
+            predicted = self.predictor.rollout(frames.expand(count, -1, -1, -1), joined)
+            return self.planner.cost(predicted, goal)
 
-        start = blank if episode.plan is None else episode.plan
-        return planner.search(cost, start, (least - mean) / std, (most - mean) / std)
+        mean, std, low, high = self.action_scales
+        return self.planner.search(cost, warm_start, (low - mean) / std, (high - mean) / std)
