@@ -1,38 +1,48 @@
-"""A trainer for reinforcement learning agents that need memory."""
+"""A trainer for reinforcement learning agents that need memory.
 
-from amago_like import (
-    agent,
-    cli_utils,
-    cluster,
-    engine,
-    envs,
-    hindsight,
-    loading,
-    methods,
-    nets,
-    utils,
-)
-from amago_like.agent import Agent
-from amago_like.envs.exploration import ExplorationWrapper
-from amago_like.experiment import Experiment
-from amago_like.nets import TrajEncoder, TstepEncoder
-from amago_like.policy import Policy, export_policy, load_policy
-from amago_like.registry import (
-    get_agent_cls,
-    get_exploration_cls,
-    get_traj_encoder_cls,
-    get_tstep_encoder_cls,
-    list_registered_agents,
-    list_registered_explorations,
-    list_registered_traj_encoders,
-    list_registered_tstep_encoders,
-    register_agent,
-    register_exploration,
-    register_traj_encoder,
-    register_tstep_encoder,
-)
-from amago_like.settings.config_files import load_config
+Its modules, and torch with them, are imported at their first use: an attribute of this package, a
+name that gin looks up, or a short name in a registry.
+"""
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+from amago_like import registry, settings
 from amago_like.version import __version__
+
+if TYPE_CHECKING:
+    from amago_like import (
+        agent,
+        cli_utils,
+        cluster,
+        engine,
+        envs,
+        hindsight,
+        loading,
+        methods,
+        nets,
+        utils,
+    )
+    from amago_like.agent import Agent
+    from amago_like.envs.exploration import ExplorationWrapper
+    from amago_like.experiment import Experiment
+    from amago_like.nets import TrajEncoder, TstepEncoder
+    from amago_like.policy import Policy, export_policy, load_policy
+    from amago_like.registry import (
+        get_agent_cls,
+        get_exploration_cls,
+        get_traj_encoder_cls,
+        get_tstep_encoder_cls,
+        list_registered_agents,
+        list_registered_explorations,
+        list_registered_traj_encoders,
+        list_registered_tstep_encoders,
+        register_agent,
+        register_exploration,
+        register_traj_encoder,
+        register_tstep_encoder,
+    )
+    from amago_like.settings.config_files import load_config
 
 __all__ = [
     "Agent",
@@ -68,3 +78,23 @@ __all__ = [
     "register_tstep_encoder",
     "utils",
 ]
+
+settings.gin_state.load_library_at_lookups()
+
+if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        # `from amago_like import x` comes here too, maybe from a module that is half imported.
+        if (
+            name.isidentifier()
+            and name[0] != "_"
+            and importlib.util.find_spec(f".{name}", __name__)
+        ):
+            return importlib.import_module(f".{name}", __name__)
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = next(module for module in registry.load_library() if name in module.__all__)
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,7 +1,9 @@
 """The errors and the warning that users are meant to read."""
 
 import importlib
+import sys
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 
 __all__ = ["AmagoWarning", "ConfigError", "EnvError", "FormatError", "RunError"]
@@ -33,6 +35,20 @@ class AmagoWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, AmagoWarning, stacklevel=2)
+
+
+def exit_status(work: Callable[[], object]) -> int:
+    """Run `work` as a command: 2 for a mistake in the input, 1 for a run that failed."""
+    try:
+        work()
+    except (ConfigError, RunError) as error:
+        # gin appends the chain of calls that led to an error.
+        message = str(error).partition("\n  In call to configurable")[0]
+        print(f"error: {message}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -13,8 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-
 from amago_like.errors import ConfigError, FormatError, RunError
 
 __all__: list[str] = []
@@ -100,6 +98,8 @@ def read_json(path: Path) -> Any:
 
 
 def write_tensors(path: Path, content: Any, durable: bool = False) -> None:
+    import torch  # not at the top, since the command's help imports this module
+
     # Serialised in memory, because torch reports a full disk as an internal assertion.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -109,6 +109,8 @@ def write_tensors(path: Path, content: Any, durable: bool = False) -> None:
 
 def read_tensors(path: Path) -> Any:
     """Load tensors and plain values onto the CPU, after checking the file's checksums."""
+    import torch
+
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:

@@ -1,6 +1,9 @@
 """Short names for the components that scripts choose on the command line."""
 
+import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 __all__ = [
@@ -19,6 +22,17 @@ __all__ = [
 ]
 
 T = TypeVar("T", bound=type)
+# Between them, these import every configurable class, and hold the package's top-level names.
+_LIBRARY = (
+    *("agent", "nets", "envs.exploration", "experiment", "methods", "cluster", "policy"),
+    *("cli_utils", "utils", "registry", "settings.config_files"),
+)
+
+
+@functools.cache
+def load_library() -> list[ModuleType]:
+    """Import the library, which registers its classes here and with gin."""
+    return [importlib.import_module(f"amago_like.{name}") for name in _LIBRARY]
 
 
 class _Registry:
@@ -27,9 +41,11 @@ class _Registry:
         self._classes: dict[str, type] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
-        """A class decorator that files the class under `name`."""
+        """A class decorator that registers the class under `name`."""
 
         def add(cls: T) -> T:
+            if not cls.__module__.startswith("amago_like."):
+                load_library()  # so that a clash is reported at the user's class
             if name in self._classes:
                 raise ValueError(f"The {self._kind} name '{name}' is already registered.")
             self._classes[name] = cls
@@ -38,11 +54,12 @@ class _Registry:
         return add
 
     def get(self, name: str) -> type:
-        if name not in self._classes:
+        if name not in self.names():
             raise KeyError(f"No {self._kind} is called '{name}'. Choose from {self.names()}.")
         return self._classes[name]
 
     def names(self) -> list[str]:
+        load_library()
         return list(self._classes)
 
 

@@ -114,7 +114,9 @@ def main() -> None:
     flags = parser.parse_args()
     root = flags.folder or Path(tempfile.mkdtemp(prefix="chaos-"))
     root.mkdir(parents=True, exist_ok=True)
-    multiprocessing.set_forkserver_preload(["amago_like.cli", "accelerate", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(
+        ["amago_like.api", "amago_like.methods", "accelerate", "torch._dynamo"]
+    )
     rng, kills = random.Random(flags.seed), 0
     alone = [Victim(root / "alone", "both")]
     pair = [Victim(root / "pair", "learn"), Victim(root / "pair", "collect")]

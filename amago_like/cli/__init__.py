@@ -1,13 +1,11 @@
-"""The `amago-like` command."""
+"""The `amago-like` command. Each command imports the library in its `run`, so help is quick."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from amago_like.cli import bench, data, evaluate, export, report, train
-from amago_like.engine.logging.reporting import plain_warnings
-from amago_like.errors import ConfigError, RunError
+from amago_like.errors import ConfigError, exit_status
 from amago_like.version import __version__
 
 __all__ = ["main"]
@@ -18,26 +16,27 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See '{self.prog} --help'.")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed."""
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="amago-like", description="Train agents that need memory.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (train, evaluate, report, export, data, bench):
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, allow_abbrev=False)
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
+        escaped = summary.replace("%", "%%")  # argparse formats help with the % operator
+        command = commands.add_parser(name, help=escaped, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
 
-    with plain_warnings():
-        try:
-            given = list(sys.argv[1:] if arguments is None else arguments)
-            flags = parser.parse_args(given, argparse.Namespace(given=given))
-            return flags.run(flags)
-        except (ConfigError, RunError) as error:
-            # gin appends the chain of calls that led to an error.
-            message = str(error).partition("\n  In call to configurable")[0]
-            print(f"error: {message}", file=sys.stderr)
-            return 2 if isinstance(error, ConfigError) else 1
-        except KeyboardInterrupt:
-            return 130
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed."""
+
+    def run() -> None:
+        flags = build_parser().parse_args(arguments)
+        from amago_like.engine.logging.reporting import plain_warnings
+
+        with plain_warnings():
+            flags.run(flags)
+
+    return exit_status(run)

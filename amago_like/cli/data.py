@@ -2,42 +2,43 @@
 
 import argparse
 import json
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from amago_like.engine.logging.reporting import print_line
+from amago_like.cli.arguments import user_path
 from amago_like.errors import ConfigError
-from amago_like.loading.importers.conversion import convert
-from amago_like.loading.importers.survey import Buffer, survey
-from amago_like.loading.replay.writer import Format
 from amago_like.report.text import figure, shortened
 
 __all__: list[str] = []
 
+FORMATS = ("traj", "npz", "npz-compressed")
 _MAX_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="a run, a buffer, or a folder of trajectory files")
+    add(
+        "folder", type=user_path, metavar="DIR", help="a run, a buffer, or a folder of trajectories"
+    )
     add("--json", action="store_true", help="print one JSON object instead of text")
-    add("--convert", choices=get_args(Format), help="copy the trajectories into this format")
-    add("--out", type=Path, metavar="DIR", help="a new folder, for the copy")
+    add("--convert", choices=FORMATS, help="copy the trajectories into this format")
+    add("--out", type=user_path, metavar="DIR", help="a new folder, for the copy")
 
 
-def run(flags: argparse.Namespace) -> int:
+def run(flags: argparse.Namespace) -> None:
+    from amago_like.engine.logging.reporting import print_line
+    from amago_like.loading.importers.conversion import convert
+    from amago_like.loading.importers.survey import Buffer, survey
+
     if (flags.convert is None) != (flags.out is None):
         raise ConfigError("--convert FORMAT and --out DIR go together. Give both, or neither.")
-    buffer = Buffer.at(flags.folder.expanduser())
+    buffer = Buffer.at(flags.folder)
     if flags.convert is not None:
-        out = flags.out.expanduser()
-        copied = convert(buffer, flags.convert, out)
+        copied = convert(buffer, flags.convert, flags.out)
         if not flags.json:
-            print_line(f"Copied {copied:,} trajectories to {out} as '{flags.convert}'.\n")
-        buffer = Buffer.at(out)  # reading the copy back also checks it
+            print_line(f"Copied {copied:,} trajectories to {flags.out} as '{flags.convert}'.\n")
+        buffer = Buffer.at(flags.out)  # reading the copy back also checks it
     facts = survey(buffer)
     print_line(json.dumps(facts, indent=2) if flags.json else _describe(facts))
-    return 0
 
 
 def _size(count: int) -> str:

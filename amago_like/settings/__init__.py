@@ -1,5 +1,6 @@
 """Settings: gin registration, checks of types and ranges, and hand-over to other processes."""
 
+from amago_like.settings import config_files as config_files
 from amago_like.settings.checks import (
     Count,
     CountOrInf,

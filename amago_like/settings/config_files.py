@@ -1,11 +1,12 @@
-"""Reads gin files and bindings, and explains what is wrong with them."""
+"""Resolves settings from gin files and bindings, and explains what is wrong with them."""
 
 import io
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import gin
@@ -17,6 +18,7 @@ from amago_like.settings.checks import checked, suggestion
 
 __all__ = ["load_config"]
 
+Probe = Callable[[], Mapping[str, object]]
 # Endings of the settings that take a class or function, which the library calls for itself.
 _NOT_BUILT = ("_type", "_func")
 _PACKAGE = Path(__file__).parent.parent
@@ -26,30 +28,86 @@ if not SHIPPED.is_dir():
     SHIPPED = _PACKAGE.parent / "gin_configs"
 
 
-def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
-    """Parse gin files or shipped configs (by name) in order, then `bindings`.
+def resolve_settings(
+    *,
+    recipe: str | None = None,
+    probe: Probe | None = None,
+    configs: Iterable[PathLike] = (),
+    flags: Mapping[str, object] | None = None,
+    bindings: Iterable[str] = (),
+    from_python: Iterable[str] | Mapping[str, object] = (),
+) -> None:
+    """Add these layers to gin's bindings, and record the source of each value. Later layers win.
 
-    Modules in the working directory or beside a file can be imported by that file.
+    Args:
+        recipe: The name of a shipped config.
+        probe: Suggests values by key. It runs last, so that it sees the env that the user chose,
+            but overrides only the recipe.
+        configs: gin files, or names of shipped configs.
+        flags: Values by key, such as "Experiment.seed".
+        bindings: Lines of gin, from --bind.
+        from_python: Lines of gin, or values by key.
     """
     gin_state.add_file_reader(_open_text, os.path.isfile)
     _make_importable(Path.cwd())
+    recipe_source = f"recipe {recipe}"
+    if recipe is not None:
+        _apply_file(find_config(recipe), recipe_source)
     for path in map(find_config, configs):
-        _make_importable(path.parent)
-        _parse(_open_text(str(path)), str(path))
-    for binding in bindings:
-        _parse(binding.strip(), f"binding {binding!r}")
+        is_shipped = path.parent == SHIPPED
+        _apply_file(path, f"config {path.stem}" if is_shipped else f"file {path.resolve()}")
+    _apply(flags or {}, "flag")
+    _apply(bindings, "--bind")
+    _apply(from_python, gin_state.PYTHON)
     _check_bound_values()
+    if probe is not None:
+        suggested = probe().items()
+        with _explaining_keys():
+            free = {k: v for k, v in suggested if gin_state.source_of(k) in (None, recipe_source)}
+        _apply(free, "probe")
+        _check_bound_values()
+
+
+def _apply_file(path: Path, source: str) -> None:
+    _make_importable(path.parent)
+    with gin_state.attributed_to(source):
+        _parse(_open_text(str(path)), str(path))
+
+
+def _apply(settings: Iterable[str] | Mapping[str, object], source: str) -> None:
+    with gin_state.attributed_to(source):
+        if isinstance(settings, Mapping):
+            for key, value in settings.items():
+                bind(key, value)
+        else:
+            for line in settings:
+                _parse(line.strip(), f"binding {line!r}")
+
+
+def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
+    """Parse gin files or shipped configs (by name) in order, then `bindings`.
+
+    They add to whatever is bound already. Modules in the working directory or beside a file can
+    be imported by that file.
+    """
+    resolve_settings(configs=configs, from_python=bindings)
 
 
 def load_saved_settings(path: Path) -> None:
-    """A run's own. What only the script that trained it had defined is passed over."""
+    """A run's own. What only the script that trained it had defined is skipped."""
     load_config()
     _parse(_open_text(str(path)), str(path), skip_unknown=True)
 
 
 def bind(key: str, value: object) -> None:
-    try:
+    with _explaining_keys():
         gin.bind_parameter(key, value)
+
+
+@contextmanager
+def _explaining_keys() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise ConfigError(_explain(str(error).splitlines()[0])) from error
 

@@ -12,6 +12,7 @@ import gin
 from gin import config as gin_config
 
 from amago_like.compat.names import spellings
+from amago_like.registry import load_library
 from amago_like.settings.checks import check_arguments
 
 __all__: list[str] = []
@@ -19,6 +20,9 @@ __all__: list[str] = []
 T = TypeVar("T", bound=Callable[..., Any])
 # (scope, full name of a configurable) -> argument -> value
 Bindings = dict[tuple[str, str], dict[str, Any]]
+# The same keys -> argument -> where its value came from
+Sources = dict[tuple[str, str], dict[str, str]]
+PYTHON = "Python"
 
 
 def configurable(module: str) -> Callable[[T], T]:
@@ -44,8 +48,20 @@ def configurable(module: str) -> Callable[[T], T]:
     return register
 
 
+def load_library_at_lookups() -> None:
+    """gin resolves every name through one method, so the library need not be imported before."""
+    matching_selectors = gin_config._REGISTRY.matching_selectors
+
+    def with_library(partial_selector: str) -> list[str]:
+        load_library()
+        return matching_selectors(partial_selector)
+
+    gin_config._REGISTRY.matching_selectors = with_library
+
+
 def registered() -> dict[str, Any]:
     """Every configurable class and function, by its full name."""
+    load_library()
     return {entry.selector: entry.wrapper for _, entry in gin_config._REGISTRY.items()}
 
 
@@ -108,10 +124,50 @@ def resolve(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def install(bindings: Bindings) -> None:
+class _SourcedValues(dict[str, Any]):
+    """An entry of gin's table. Its sources go with it, so `gin.clear_config` drops them too."""
+
+    def __init__(self, values: dict[str, Any], sources: dict[str, str]) -> None:
+        super().__init__(values)
+        self.sources = sources
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.sources.pop(name, None)
+        super().__setitem__(name, value)
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any], dict[str, str]]]:
+        return type(self), (dict(self), dict(self.sources))
+
+
+def current_sources(otherwise: str = PYTHON) -> Sources:
+    """Where each binding came from. One made outside `attributed_to` came from `otherwise`."""
+    return {
+        key: dict.fromkeys(values, otherwise) | getattr(values, "sources", {})
+        for key, values in gin_config._CONFIG.items()
+    }
+
+
+def source_of(key: str) -> str | None:
+    """Where the binding of a key such as "Agent.gamma" came from, if it has one."""
+    parsed = gin_config.ParsedBindingKey.parse(key)
+    return current_sources().get(parsed.config_key, {}).get(parsed.arg_name)
+
+
+@contextmanager
+def attributed_to(source: str) -> Iterator[None]:
+    """Record `source` for each binding made in the block, even one that repeats a value."""
+    install(current_bindings(), current_sources())
+    try:
+        yield
+    finally:
+        install(current_bindings(), current_sources(source))
+
+
+def install(bindings: Bindings, sources: Sources | None = None) -> None:
     """Make `bindings` the whole configuration of this process."""
     gin_config._CONFIG.clear()
-    gin_config._CONFIG.update(bindings)
+    for key, values in bindings.items():
+        gin_config._CONFIG[key] = _SourcedValues(values, (sources or {}).get(key, {}))
 
 
 @contextmanager

@@ -48,7 +48,7 @@ def pack(payload: Any) -> Parcel:
     modules |= gin_state.imported_modules()  # they may register Gymnasium ids
     file = io.BytesIO()
     try:
-        _Pickler(file).dump((gin_state.current_bindings(), payload))
+        _Pickler(file).dump((gin_state.current_bindings(), gin_state.current_sources(), payload))
     except (pickle.PicklingError, TypeError) as error:
         raise ConfigError(
             f"An env maker or gin value cannot be sent to a worker process: {error}. "
@@ -64,6 +64,10 @@ def unpack(parcel: Parcel) -> Any:
     with gin.unlock_config():
         for module in modules:
             importlib.import_module(module)
-    bindings, payload = pickle.loads(data)
-    gin_state.install({(scope, _local_name(name)): v for (scope, name), v in bindings.items()})
+    *tables, payload = pickle.loads(data)
+    bindings, sources = (
+        {(scope, _local_name(name)): values for (scope, name), values in table.items()}
+        for table in tables
+    )
+    gin_state.install(bindings, sources)
     return payload

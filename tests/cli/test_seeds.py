@@ -1,12 +1,11 @@
-import argparse
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from amago_like import Experiment
-from amago_like.cli import main, seeds
-from amago_like.engine.run.folder import RunFolder
+from amago_like.cli import main
 from amago_like.report.groups import group_runs
 from amago_like.report.runs import find_runs
 from tests.support import TINY, metric_rows, summary, train_arguments
@@ -95,8 +94,7 @@ def test_resuming_needs_the_folder(capsys):
     assert "Add --run-dir" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("words", [["--seeds", "0", "1"], ["--seeds=1"]])
-def test_actors_are_not_handed_the_list_of_seeds(words):
-    flags = argparse.Namespace(given=["train", "--env", "E", *words, "--actors", "2"])
-    own = seeds.flags_for(flags, 1, RunFolder("sweep/seed-1"))
-    assert own.given == ["train", "--env", "E", "--actors", "2"]
+def test_actors_are_not_handed_the_list_of_seeds():
+    assert train("--seeds", 1, "--actors", 1) == 0
+    assert os.listdir("sweep") == ["seed-1"] and not any(Path("sweep/seed-1").glob("seed-*"))
+    assert summary("sweep/seed-1")["gradient_steps"] == 1

@@ -1,4 +1,3 @@
-import argparse
 import json
 import math
 
@@ -6,8 +5,8 @@ import gin
 import pytest
 
 from amago_like import Experiment, load_config, load_policy
+from amago_like.api import TrainRequest, configure
 from amago_like.cli import main
-from amago_like.cli import train as command
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
 from tests.support import TINY, same_weights, summary, train_arguments
@@ -116,15 +115,13 @@ def test_flags_override_configs_and_bind_overrides_flags(capsys):
 
 
 def test_another_limit_lifts_the_default_number_of_epochs():
-    def epochs(*arguments):
-        gin.clear_config()
-        command.add_arguments(parser := argparse.ArgumentParser())
-        command.configure(parser.parse_args(["--config", "cartpole", *arguments]))
+    def epochs(**flags):
+        configure(TrainRequest(config=["cartpole"], **flags))
         return Experiment().epochs
 
     assert epochs() == 1000
-    assert epochs("--max-minutes=1") == epochs("--bind=Experiment.budget='9 frames'") == math.inf
-    assert epochs("--max-minutes=1", "--bind=Experiment.epochs=3") == 3
+    assert epochs(max_minutes=1) == epochs(bind=["Experiment.budget='9 frames'"]) == math.inf
+    assert epochs(max_minutes=1, bind=["Experiment.epochs=3"]) == 3
 
 
 def test_the_command_line_scores_a_run_that_never_validates():

@@ -2,17 +2,24 @@
 
 import json
 import math
+import os
 import sys
-from dataclasses import fields
-from typing import Any
+from dataclasses import MISSING, Field, fields
+from typing import TYPE_CHECKING, Any
 
 import gin
 
 from amago_like.agent.blueprint import Blueprint, to_json_value
+from amago_like.files import write_json, write_text
 from amago_like.settings import gin_state
+
+if TYPE_CHECKING:
+    from amago_like.engine.run.folder import RunFolder
+    from amago_like.engine.run.options import Options
 
 __all__: list[str] = []
 
+FORMAT_VERSION = 1
 _NOT_COMPARED = (
     *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
     *("resume", "init_from", "max_minutes", "steps_per_run"),
@@ -20,9 +27,59 @@ _NOT_COMPARED = (
 _FOREVER = 1e300  # gin cannot write infinity
 _EXPERIMENT = ("", "amago_like.experiment.Experiment")
 _OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
+_CHOSEN_AT_START = ("run_name", "seed", "dataset")  # when they are left as None
 
 
-def describe_settings(options: Any, blueprint: Blueprint) -> dict[str, str]:
+def write_settings(folder: "RunFolder", options: "Options") -> None:
+    """gin's operative config, a config that repeats the run, and each value with its source."""
+    write_text(folder.config, gin.operative_config_str())
+    write_text(folder.settings, settings_as_gin(options))
+    record = {"format_version": FORMAT_VERSION, "settings": _with_sources(options)}
+    write_json(folder.ckpts / "settings.json", record)
+
+
+def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
+    """Every binding, every default that has been used so far, and every option."""
+    found, sources = {}, gin_state.current_sources()
+    for bindings in (gin_state.used_values(), gin_state.current_bindings()):
+        for key, values in bindings.items():
+            for name, value in values.items():
+                found[f"{_prefix(*key)}.{name}"] = value, sources.get(key, {}).get(name, "default")
+    for option in fields(options):
+        value = getattr(options, option.name)
+        source = _source_of_option(option, value, sources.get(_EXPERIMENT, {}).get(option.name))
+        found[f"Experiment.{option.name}"] = value, source
+    return {key: {"value": _as_json(v), "source": s} for key, (v, s) in sorted(found.items())}
+
+
+def _source_of_option(option: Field, value: Any, bound_by: str | None) -> str:
+    """A script may override gin, by an argument or by assigning to the attribute."""
+    from_gin = gin_state.used_values().get(_EXPERIMENT, {})
+    if option.name in from_gin:
+        given = from_gin[option.name]
+        if given is None and option.name in _CHOSEN_AT_START:
+            return bound_by or "default"
+        is_scalar = given is None or isinstance(given, int | float | str)
+        if bound_by and (not is_scalar or given == value):
+            return bound_by
+    default = option.default if option.default_factory is MISSING else option.default_factory()
+    return "default" if not bound_by and value in (default, []) else gin_state.PYTHON
+
+
+def _as_json(value: Any) -> Any:
+    """A reference stays as gin writes it, since following it could build an object."""
+    if gin_state.is_reference(value):
+        return {"gin": repr(value)}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return to_json_value(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _prefix(scope: str, owner: str) -> str:
+    return "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
+
+
+def describe_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
     """Each setting that a resumed run is compared on, as text."""
 
     def text(value: Any) -> str:
@@ -33,9 +90,8 @@ def describe_settings(options: Any, blueprint: Blueprint) -> dict[str, str]:
 
     settings: dict[str, str] = {}
     for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
-        for (scope, owner), values in bindings.items():
-            prefix = "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
-            if prefix != "Experiment":
+        for key, values in bindings.items():
+            if (prefix := _prefix(*key)) != "Experiment":
                 settings |= {f"{prefix}.{name}": text(value) for name, value in values.items()}
     for option in fields(options):
         if option.name not in _NOT_COMPARED:
@@ -46,7 +102,7 @@ def describe_settings(options: Any, blueprint: Blueprint) -> dict[str, str]:
     }
 
 
-def settings_as_gin(options: Any) -> str:
+def settings_as_gin(options: "Options") -> str:
     """Every binding, and then the arguments that a script gave in Python, where gin can say them.
 
     gin's operative config has neither those, nor the settings of envs in worker processes.

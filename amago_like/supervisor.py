@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 
 import torch
 
+from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.envs import WorkerProcesses
+from amago_like.errors import exit_status
 from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores
 from amago_like.processes import RestartLimit, end_with_parent
@@ -17,6 +19,8 @@ from amago_like.settings.gin_state import bound
 
 __all__: list[str] = []
 
+# Runs an actor, with some more gin bindings. It must be picklable.
+Act = Callable[[Sequence[str]], None]
 MAX_RESTARTS = 3
 _STOP_SECONDS = 20.0
 # What a launcher sets to make a process one of its ranks. Actors are not.
@@ -30,37 +34,33 @@ _RANK_VARIABLES = (
 )
 
 
-def _act(arguments: list[str], threads: int) -> None:
-    from amago_like.cli import main
-
+def _run_actor(act: Act, bindings: Sequence[str], threads: int) -> None:
     end_with_parent()
     for name in _RANK_VARIABLES:
         os.environ.pop(name, None)
     torch.set_num_threads(threads)
-    sys.exit(main(arguments))
+    with plain_warnings():
+        sys.exit(exit_status(lambda: act(bindings)))
 
 
 class ActorGroup:
     """The learner checks on the group each time it looks for new data."""
 
-    def __init__(self, learner: Experiment, arguments: Sequence[str], count: int) -> None:
-        self._learner = learner
-        self._arguments = [
-            *arguments,
-            *("--mode", "collect", "--actors", "0", f"--run-dir={learner.folder.path}"),
-            *("--seed", str(learner.run_seed), "--bind", "Experiment.verbose = False"),
-            *("--bind", "Experiment.max_minutes = None", "--bind", "Experiment.resume = False"),
-            *("--bind", "Experiment.log_to_wandb = False"),
+    def __init__(self, learner: Experiment, act: Act, count: int) -> None:
+        self._learner, self._act = learner, act
+        self._bindings = [
+            *("Experiment.verbose = False", "Experiment.log_to_wandb = False"),
+            *("Experiment.max_minutes = None", "Experiment.resume = False"),
         ]
         self._threads = max(1, available_cores() // (count + 1))
         if "workers" not in bound(WorkerProcesses):
-            self._arguments.append(f"--bind=WorkerProcesses.workers = {self._threads}")
+            self._bindings.append(f"WorkerProcesses.workers = {self._threads}")
         self._actors: list[BaseProcess] = []
         self._limits = [RestartLimit(f"Actor {index}", MAX_RESTARTS) for index in range(count)]
 
     def _start(self) -> BaseProcess:
-        work = (self._arguments, self._threads)
-        actor = multiprocessing.get_context("spawn").Process(target=_act, args=work)
+        work = (self._act, self._bindings, self._threads)
+        actor = multiprocessing.get_context("spawn").Process(target=_run_actor, args=work)
         actor.start()
         return actor
 

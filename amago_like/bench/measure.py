@@ -1,23 +1,25 @@
-"""The cases of `amago-like bench`. They use AMAGO's architecture at two sizes, and Dreamer's."""
+"""Times a benchmark case, and the reference rates that give its upper bound on this machine."""
 
 import functools
 import itertools
 import json
 import math
+import multiprocessing
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from amago_like.bench.cases import CASES, Case
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores, peak_memory_mb
@@ -26,6 +28,7 @@ from amago_like.settings.config_files import load_config
 
 __all__: list[str] = []
 
+T = TypeVar("T")
 _VECTOR_ENVS = 32
 _OBSERVATIONS, _CHOICES = 16, 4
 _SMALL = [
@@ -34,37 +37,6 @@ _SMALL = [
     *("FFTstepEncoder.d_hidden = 128", "FFTstepEncoder.d_output = 64"),
     *("Actor.d_hidden = 128", "NCritics.d_hidden = 128"),
 ]
-
-
-@dataclass(frozen=True)
-class Case:
-    work: Literal["collect", "update", "load"]
-    env: Literal["CartPole-v1", "discrete", "continuous"]
-    small: bool = True
-    envs: int = 4
-    steps: int = 260
-    context: int = 128
-    batch_size: int = 24
-    env_mode: Literal["sync", "async"] = "sync"
-    dreamer: str | None = None  # the preset of its size
-
-
-CASES = {
-    "collect-small": Case("collect", "CartPole-v1", envs=32, steps=150),
-    "collect-small-async": Case("collect", "CartPole-v1", envs=32, steps=100, env_mode="async"),
-    "collect-default": Case("collect", "CartPole-v1", small=False, envs=12, steps=150),
-    "update-default": Case("update", "discrete", small=False),
-    "update-default-ragged": Case("update", "CartPole-v1", small=False),
-    "update-small": Case("update", "discrete"),
-    "update-small-continuous": Case("update", "continuous"),
-    "load": Case("load", "discrete", envs=32, steps=1300),
-    **{
-        f"context-{n}": Case("update", "discrete", envs=2, steps=n, context=n, batch_size=2)
-        for n in (512, 1024, 2048, 4096, 8192)
-    },
-    "dreamer-cpu": Case("update", "discrete", context=15, batch_size=16, dreamer="cpu"),
-    "dreamer-1M": Case("update", "discrete", context=63, batch_size=16, dreamer="1M"),
-}
 
 
 class _FreeEnv(gym.Env):
@@ -274,3 +246,16 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
             "peak_memory_mb": peak_mb(),
             "memory_growth_mb": peak_mb() - before_mb,
         }
+
+
+def _use_start_method(method: str) -> None:
+    multiprocessing.set_start_method(method, force=True)
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    """So that one case's peak memory and warm caches are not another's."""
+    # Its own children are started as a script's would be, not spawned like itself.
+    usual = multiprocessing.get_start_method()
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, _use_start_method, (usual,)) as pool:
+        return pool.submit(function, *arguments).result()

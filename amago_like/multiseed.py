@@ -1,9 +1,8 @@
-"""What `train --seeds` needs: a folder and flags for each seed, and which of them are done."""
+"""What `train --seeds` needs: a folder for each seed, which are finished, and their mean score."""
 
-import argparse
-import re
 import shlex
 import statistics
+from collections.abc import Sequence
 
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
@@ -12,7 +11,6 @@ from amago_like.files import PathLike
 from amago_like.intervals import half_width
 from amago_like.loading import DiskTrajDataset, MixtureOfDatasets
 from amago_like.report.runs import read_run
-from amago_like.settings.checks import Count, checked
 from amago_like.settings.gin_state import bound
 
 __all__: list[str] = []
@@ -21,26 +19,7 @@ __all__: list[str] = []
 _LIMITS = ("epochs", "budget", "max_minutes", "target_score")
 
 
-def check_flags(flags: argparse.Namespace) -> None:
-    if flags.seed is not None:
-        raise ConfigError("--seed and --seeds cannot go together. Drop one.")
-    if flags.mode != "both":
-        raise ConfigError(
-            f"--seeds cannot go with --mode {flags.mode}, since the other side would not follow "
-            "from seed to seed. Use --actors N, or start each seed by itself."
-        )
-    for seed in flags.seeds:
-        if flags.seeds.count(checked("A seed in --seeds", seed, Count)) > 1:
-            raise ConfigError(f"--seeds has {seed} more than once. Give each seed once.")
-    for binding in flags.bind:
-        if match := re.search(r"\bExperiment\.(seed|run_name|ckpt_base_dir)\s*=", binding):
-            raise ConfigError(
-                f"--seeds sets Experiment.{match[1]} for each run. Drop that --bind; --run-dir "
-                "says where the runs go."
-            )
-
-
-def choose_folders(plan: Experiment, seeds: list[int]) -> dict[int, RunFolder]:
+def choose_folders(plan: Experiment, seeds: Sequence[int]) -> dict[int, RunFolder]:
     """They lie where `plan` would have run. All are checked before the first seed trains."""
     parent = plan.folder
     folders = {seed: RunFolder(parent.path / f"seed-{seed}") for seed in seeds}
@@ -66,17 +45,6 @@ def _shared_buffer(plan: Experiment) -> PathLike | None:
         return None
     on_disk = isinstance(plan.data, DiskTrajDataset | MixtureOfDatasets)
     return plan.data.save_new_trajs_to if on_disk else None
-
-
-def flags_for(flags: argparse.Namespace, seed: int, folder: RunFolder) -> argparse.Namespace:
-    given: list[str] = []  # actors are started with these, and must not train seeds of their own
-    in_seeds = False
-    for word in flags.given:
-        in_seeds = word.partition("=")[0] == "--seeds" or (in_seeds and not word.startswith("--"))
-        if not in_seeds:
-            given.append(word)
-    own = {"seeds": None, "seed": seed, "run_dir": folder.path, "given": given}
-    return argparse.Namespace(**vars(flags) | own)
 
 
 def is_finished(folder: RunFolder, plan: Experiment) -> bool:

@@ -1,0 +1,215 @@
+"""What `train` does: it resolves settings, takes a role, locks the run folder, and learns."""
+
+import fcntl
+import functools
+import math
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import gin
+
+from amago_like import multiseed
+from amago_like.cli_utils import make_experiment_collect_only
+from amago_like.cluster import train_on_ray
+from amago_like.engine.logging.reporting import Console, describe_scores, print_line
+from amago_like.engine.run.folder import RunFolder
+from amago_like.errors import ConfigError, warn
+from amago_like.experiment import Experiment
+from amago_like.files import PathLike, require_writable
+from amago_like.processes import end_with_parent
+from amago_like.settings import gin_state
+from amago_like.settings.checks import Count, checked
+from amago_like.settings.config_files import bind, resolve_settings
+from amago_like.supervisor import ActorGroup
+
+__all__: list[str] = []
+
+RECIPE = "popgym"
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    """The flags of `amago-like train`, whose help explains them. Actors get a pickled copy."""
+
+    config: Sequence[PathLike] = ()
+    env: str | None = None
+    bind: Sequence[str] = ()
+    run_dir: PathLike | None = None
+    seed: int | None = None
+    seeds: Sequence[int] | None = None
+    resume: bool = False
+    init_from: PathLike | None = None
+    mode: Literal["both", "collect", "learn"] = "both"
+    actors: int = 0
+    ray: str | None = None
+    max_minutes: float | None = None
+    target_score: float | None = None
+
+    def __post_init__(self) -> None:
+        if checked("--actors", self.actors, Count) and self.mode == "collect":
+            raise ConfigError("--actors starts a learner too, so it cannot go with --mode collect.")
+        if self.ray is not None and (self.actors or self.mode != "both" or "RANK" in os.environ):
+            raise ConfigError(
+                "--ray starts every process itself: drop --actors, --mode or the launcher."
+            )
+        if self.seeds is not None:
+            self._check_seeds(self.seeds)
+
+    def _check_seeds(self, seeds: Sequence[int]) -> None:
+        if self.seed is not None:
+            raise ConfigError("--seed and --seeds cannot go together. Drop one.")
+        if self.mode != "both":
+            raise ConfigError(
+                f"--seeds cannot go with --mode {self.mode}, since the other side would not "
+                "follow from seed to seed. Use --actors N, or start each seed by itself."
+            )
+        for seed in seeds:
+            if seeds.count(checked("A seed in --seeds", seed, Count)) > 1:
+                raise ConfigError(f"--seeds has {seed} more than once. Give each seed once.")
+        for binding in self.bind:
+            if match := re.search(r"\bExperiment\.(seed|run_name|ckpt_base_dir)\s*=", binding):
+                raise ConfigError(
+                    f"--seeds sets Experiment.{match[1]} for each run. Drop that --bind; "
+                    "--run-dir says where the runs go."
+                )
+
+
+def launch(request: TrainRequest) -> None:
+    """Train as asked. It replaces gin's bindings."""
+    if request.seeds is None:
+        _train(request)
+    else:
+        _train_seeds(request, request.seeds)
+
+
+def configure(request: TrainRequest) -> None:
+    """Make the request's settings, on top of the default recipe, gin's only bindings."""
+    names = ("seed", "init_from", "max_minutes", "target_score")
+    options = {name: value for name in names if (value := getattr(request, name)) is not None}
+    if request.env is not None:
+        options |= {"make_train_env": request.env, "make_val_env": None}
+    if request.run_dir is not None:
+        place = Path(os.path.abspath(os.path.expanduser(request.run_dir)))
+        options |= {"ckpt_base_dir": str(place.parent), "run_name": place.name}
+    if request.resume:
+        options["resume"] = True
+    flags = {f"Experiment.{name}": value for name, value in options.items()}
+    gin.clear_config()
+    resolve_settings(recipe=RECIPE, configs=request.config, flags=flags, bindings=request.bind)
+    given = {name for name, value in gin_state.bound(Experiment).items() if value is not None}
+    if (limits := given & {"budget", "max_minutes"}) and "epochs" not in given:
+        with gin_state.attributed_to(f"implied by {min(limits)}"):
+            bind("Experiment.epochs", math.inf)
+
+
+def _take_role(experiment: Experiment, mode: str) -> None:
+    """Here the learner validates, so that it can stop at a target and write the summary."""
+    if mode == "collect":
+        make_experiment_collect_only(experiment)
+        experiment.epochs, experiment.budget = math.inf, None
+        experiment.val_interval = experiment.target_score = None
+    elif mode == "learn":
+        experiment.start_collecting_at_epoch, experiment.always_save_latest = math.inf, True
+
+
+def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
+    """Refuse to train over another run, or beside a live one."""
+    folder.refuse_to_overwrite(resume)
+    require_writable(folder.ckpts)
+    lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise ConfigError(
+            f"Another process is training in {folder.path}. Stop it first."
+        ) from error
+    except OSError as error:
+        warn(f"Cannot lock {folder.path} ({error.strerror}), so nothing keeps a second run out.")
+
+
+def _scored_experiment() -> Experiment:
+    experiment = Experiment()
+    experiment.always_score = True
+    return experiment
+
+
+def _build(request: TrainRequest) -> Experiment:
+    configure(request)
+    experiment = _scored_experiment()
+    if experiment.run_name is None and (request.resume or request.mode != "both"):
+        flag = "--resume" if request.resume else f"--mode {request.mode}"
+        raise ConfigError(f"{flag} needs to know the run's folder. Add --run-dir DIR.")
+    return experiment
+
+
+def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> None:
+    """An error or a signal in one seed is raised through here, and so stops the rest."""
+    with _build(request) as plan:
+        plan.check_options()
+        folders = multiseed.choose_folders(plan, seeds)
+        console = Console(plan.verbose and plan.ranks.is_main)
+        for place, (seed, folder) in enumerate(folders.items(), 1):
+            heading = f"Seed {seed} ({place} of {len(folders)})"
+            if plan.ranks.from_main(plan.ranks.is_main and multiseed.is_finished(folder, plan)):
+                console.say(f"{heading} is finished, and is skipped.")
+            else:
+                console.say(heading)
+                _train(replace(request, seeds=None, seed=seed, run_dir=folder.path))
+        if plan.ranks.is_main:
+            console.say(multiseed.describe_outcome(list(folders.values())))
+
+
+def _train(request: TrainRequest) -> None:
+    with ExitStack() as cleanup:
+        experiment = cleanup.enter_context(_build(request))
+        if (request.actors or request.mode == "collect") and not experiment.collects:
+            raise ConfigError(
+                f"This run of {experiment.agent_type.__name__} collects nothing, so it cannot have "
+                "actors. Drop --actors or --mode collect."
+            )
+        _take_role(experiment, "learn" if request.actors else request.mode)
+        experiment.check_options()
+        folder = experiment.folder
+        if experiment.owns_folder:
+            require_writable(folder.path)
+            _own_folder(folder, experiment.resume, cleanup)
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks
+            end_with_parent(cleanly=True)
+        if request.ray is not None:
+            with gin_state.attributed_to(gin_state.source_of("Experiment.run_name") or "default"):
+                bind("Experiment.run_name", experiment.run_name)
+            print_line(_describe_outcome(train_on_ray(request.ray, _scored_experiment), folder))
+            return
+        experiment.start()
+        if request.actors and experiment.ranks.is_main:
+            of_actor = replace(
+                request, mode="collect", actors=0, run_dir=folder.path, seed=experiment.run_seed
+            )
+            act = functools.partial(_train_with, of_actor)
+            cleanup.enter_context(ActorGroup(experiment, act, request.actors))
+        experiment.learn()
+        if experiment.is_actor:
+            experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
+        else:
+            experiment.console.say(_describe_outcome(experiment.outcome, folder))
+
+
+def _train_with(request: TrainRequest, bindings: Sequence[str]) -> None:
+    _train(replace(request, bind=[*request.bind, *bindings]))
+
+
+def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
+    score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    if outcome["stopped_by"] == "steps_per_run":
+        return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
+    chart = describe_scores(outcome["final_evaluation"])
+    return (f"Averages over the final evaluation:\n{chart}\n" if chart else "") + (
+        f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "
+        f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
+        f"The run is in {folder.path}"
+    )

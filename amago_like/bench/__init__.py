@@ -1,0 +1,3 @@
+"""The measurements behind `amago-like bench`."""
+
+__all__: list[str] = []

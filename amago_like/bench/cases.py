@@ -1,0 +1,48 @@
+"""The cases of `amago-like bench`. They use AMAGO's architecture at two sizes, and Dreamer's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from amago_like.errors import ConfigError
+from amago_like.settings.checks import suggestion
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Case:
+    work: Literal["collect", "update", "load"]
+    env: Literal["CartPole-v1", "discrete", "continuous"]
+    small: bool = True
+    envs: int = 4
+    steps: int = 260
+    context: int = 128
+    batch_size: int = 24
+    env_mode: Literal["sync", "async"] = "sync"
+    dreamer: str | None = None  # the preset of its size
+
+
+CASES = {
+    "collect-small": Case("collect", "CartPole-v1", envs=32, steps=150),
+    "collect-small-async": Case("collect", "CartPole-v1", envs=32, steps=100, env_mode="async"),
+    "collect-default": Case("collect", "CartPole-v1", small=False, envs=12, steps=150),
+    "update-default": Case("update", "discrete", small=False),
+    "update-default-ragged": Case("update", "CartPole-v1", small=False),
+    "update-small": Case("update", "discrete"),
+    "update-small-continuous": Case("update", "continuous"),
+    "load": Case("load", "discrete", envs=32, steps=1300),
+    **{
+        f"context-{n}": Case("update", "discrete", envs=2, steps=n, context=n, batch_size=2)
+        for n in (512, 1024, 2048, 4096, 8192)
+    },
+    "dreamer-cpu": Case("update", "discrete", context=15, batch_size=16, dreamer="cpu"),
+    "dreamer-1M": Case("update", "discrete", context=63, batch_size=16, dreamer="1M"),
+}
+
+
+def cases_named(prefixes: list[str]) -> list[str]:
+    """Those whose names start with one of `prefixes`, or all if there are none."""
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in CASES):
+            raise ConfigError(f"No case is called '{prefix}'.{suggestion(prefix, CASES)}")
+    return [name for name in CASES if name.startswith(tuple(prefixes or [""]))]

@@ -1,0 +1,165 @@
+"""Opens a saved run, and scores its policy."""
+
+import re
+import statistics
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from amago_like.agent.blueprint import Blueprint
+from amago_like.engine import EpisodeVideos
+from amago_like.engine.checkpoints.weights import load_weights, read_weights
+from amago_like.engine.run.folder import RunFolder
+from amago_like.envs.makers import listed
+from amago_like.envs.vector.group import EnvShape
+from amago_like.envs.vector.pool import require_same_spaces
+from amago_like.errors import ConfigError, import_extra, warn
+from amago_like.experiment import Experiment
+from amago_like.files import PathLike, require_writable
+from amago_like.intervals import interval_of_mean
+from amago_like.loading import DoNothingDataset, RLDataset
+from amago_like.settings import gin_state
+from amago_like.settings.checks import Count, Size, checked
+from amago_like.settings.config_files import load_saved_settings, resolve_settings
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1
+# Of a run's own arguments, those that say how it is evaluated.
+_KEPT = (
+    *("make_train_env", "make_val_env", "env_mode", "parallel_actors"),
+    *("async_env_mp_context", "sample_actions_val", "sample_actions"),
+)
+_VIDEO_WRITERS = {".gif": "PIL", ".mp4": "av"}
+
+
+def open_run(run: Path, checkpoint: int | str) -> tuple[Path, Path]:
+    """Load the run's settings, and with them its imports. Returns its description and weights."""
+    folder = RunFolder(run)
+    files = folder.policy_files(checkpoint)
+    gin.clear_config()
+    if folder.settings.exists():
+        load_saved_settings(folder.settings)
+    return files
+
+
+class _Replay(Experiment):
+    """Plays a saved agent, whatever method trained it, and keeps nothing."""
+
+    saved: Blueprint
+
+    @property
+    def data(self) -> RLDataset:
+        assert self.dataset is not None
+        return self.dataset
+
+    def part_type(self, name: str, usual: type) -> Any:
+        return usual
+
+    def make_blueprint(self) -> Blueprint:
+        trained_in = EnvShape(self.saved.observation_space, self.saved.action_space, 1)
+        require_same_spaces(trained_in, self.train_envs.shape)
+        if (here := self.train_envs.shape.action_space) != self.saved.action_space:
+            warn(f"Actions in {self.saved.action_space} are stretched to fill {here}.")
+        return self.saved
+
+
+def _configure(
+    description: Path, configs: Sequence[PathLike], bindings: Sequence[str]
+) -> Blueprint:
+    """The user's settings go on top of the run's, in gin and in the blueprint alike."""
+    of_the_run = gin_state.current_bindings()
+    gin_state.install({})
+    resolve_settings(configs=configs, bindings=bindings)
+    changes = gin_state.current_bindings()
+    for binding in bindings:
+        if (match := re.match(r"\s*Experiment\.(\w+)", binding)) and match[1] not in _KEPT:
+            raise ConfigError(f"Experiment.{match[1]} plays no part in an evaluation. Drop it.")
+    blueprint = Blueprint.read(description)
+    blueprint.bindings = _merged(blueprint.bindings or {}, changes)
+    gin_state.install(_merged(of_the_run, changes))
+    return blueprint
+
+
+def _merged(first: gin_state.Bindings, second: gin_state.Bindings) -> gin_state.Bindings:
+    return {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
+
+
+def _options(folder: Path, env: str | None) -> dict[str, Any]:
+    """Takes `Experiment`'s bindings out of gin, so that no dataset or callback is built."""
+    bindings = gin_state.current_bindings()
+    given = bindings.pop(("", gin_state.gin_name(Experiment)), {})
+    gin_state.install(bindings)
+    options = {"env_mode": "sync", "sample_actions_val": (folder / "ckpts").exists()}
+    options |= {name: given[name] for name in _KEPT if name in given}
+    train_makers, val_makers = (options.pop(f"make_{kind}_env", None) for kind in ("train", "val"))
+    makers = env or val_makers or train_makers
+    try:
+        envs = listed(gin_state.resolve(makers), "The env") if makers else ()
+    except ValueError as error:
+        raise ConfigError(f"Cannot find the run's env ({makers}). Give --env.") from error
+    if not envs:
+        raise ConfigError(f"{folder} names no env. Give --env ID, or --env module:Class.")
+    return gin_state.resolve(options) | {"makers": list(dict.fromkeys(envs))}
+
+
+def _check_video(path: Path) -> None:
+    if path.suffix.lower() not in _VIDEO_WRITERS:
+        raise ConfigError(f"--video {path} must end in .gif or .mp4.")
+    import_extra(_VIDEO_WRITERS[path.suffix.lower()], "report")
+    require_writable(path.parent)
+
+
+def evaluate_run(
+    folder: Path,
+    *,
+    checkpoint: int | str = "latest",
+    env: str | None = None,
+    episodes: int | None = None,
+    first_level: int = 0,
+    video: Path | None = None,
+    config: Sequence[PathLike] = (),
+    bind: Sequence[str] = (),
+) -> dict[str, Any]:
+    """What `amago-like evaluate --json` prints, given its  It replaces gin's bindings."""
+    checked("--episodes", episodes, Size | None)
+    checked("--first-level", first_level, Count)
+    if video is not None:
+        _check_video(video)
+    description, weights = open_run(folder, checkpoint)
+    blueprint = _configure(description, config, bind)
+    options = _options(folder, env)
+    makers = options.pop("makers")
+    with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
+        run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]
+        run.train_timesteps_per_epoch, run.val_interval, run.verbose, run.seed = 0, None, False, 0
+        run.action_repeat, run.exploration_wrapper_type = blueprint.action_repeat, None
+        run.start()
+        load_weights(run.policy, read_weights(weights)[0], weights)
+        camera = EpisodeVideos(max_steps=run.evaluator.max_episode_steps)
+        if video is not None:
+            camera.film(run, training=False).save(video)
+        evaluator, first = run.evaluator, first_level
+        episodes = episodes or evaluator.final_episodes or 100
+        if run.env_mode == "already_vectorized":  # such an env takes no seed for each episode
+            metrics = evaluator.play(run.train_envs, first, None, episodes)
+        else:
+            metrics = evaluator.play_levels(makers, range(first, first + episodes))
+        evaluator.score_of_episodes(metrics)  # refuses a metric that is not logged
+    by_env = evaluator.episode_scores
+    return {
+        "format_version": FORMAT_VERSION,
+        "metric": evaluator.metric or "Return",
+        "sampled_actions": run.sample_actions_val,
+        **_scored(list(by_env.values())),
+        "by_env": {name: _scored([scores]) for name, scores in by_env.items()},
+        "metrics": metrics,
+    }
+
+
+def _scored(groups: Sequence[Sequence[float]]) -> dict[str, Any]:
+    score = statistics.fmean(map(statistics.fmean, groups))
+    return {"score": score, "interval": interval_of_mean(groups), "episodes": sum(map(len, groups))}
