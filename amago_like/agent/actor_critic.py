@@ -15,6 +15,7 @@ from torch import Tensor
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.steps import Steps
+from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
@@ -170,21 +171,17 @@ class Agent(BaseAgent):
     def uses_critics(self) -> bool:
         return bool(self.online_coeff) or not self.fake_filter
 
-    def get_actions(
-        self,
-        obs: Observations,
-        rl2s: Tensor,
-        time_idxs: Tensor,
-        hidden_state: Any = None,
-        sample: bool = True,
-    ) -> tuple[Tensor, Any]:
-        state, hidden_state = self.get_state_embedding(obs, rl2s, time_idxs, hidden_state)
-        for_actor = {name: obs[key] for name, key in self._actor_inputs.items()}
-        return self.actor.act(state, for_actor, sample), hidden_state
+    def act(
+        self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
+    ) -> ActOutput:
+        state = self.reset_state(state, is_first)
+        features, state = self.get_state_embedding(*observation, state)
+        for_actor = {name: observation.obs[key] for name, key in self._actor_inputs.items()}
+        return ActOutput(self.actor.act(features, for_actor, sample), state, self.step_extras)
 
-    def forward(self, batch: Batch, log_step: bool = False) -> Tensor:
-        self.update_info = {}
-        log = self.update_info if log_step else None
+    def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
+        metrics: dict[str, Any] = {}
+        log = metrics if log_step else None
         steps = Steps(batch)
         # One pass gives each state and its successor; there is no target encoder.
         states, for_actor = self._encode(steps, log)
@@ -208,16 +205,20 @@ class Agent(BaseAgent):
             if self.online_coeff:
                 lowest = self._in_returns(policy_values).min(dim=2).values
                 actor_loss = -self.online_coeff * self.popart.normalize_values(lowest)
-            if log is not None:
-                self._log_values(steps, self._in_returns(self._values(output)), targets, weights)
+            if log_step:
+                metrics |= self._value_metrics(steps, output, targets, weights)
         if self.offline_coeff:
             cloning = log_probs if weights is None else weights * log_probs
             actor_loss = actor_loss - self.offline_coeff * cloning
         if self.entropy_coeff:
             actor_loss = actor_loss - self.entropy_coeff * self.actor.policy_dist.entropy(policy)
-        if log is not None:
-            self._log_entropy(steps, policy)
-        return self._total(steps, actor_loss, critic_loss)
+        if log_step:
+            # Nothing random follows in this batch, so a sampled estimate cannot change the run.
+            with torch.no_grad():
+                entropy = self.actor.policy_dist.entropy(policy)
+            metrics["Policy Entropy"] = steps.mean(entropy[..., -1, :])
+        total, parts = self._total(steps, actor_loss, critic_loss)
+        return LossOutput(total, metrics | parts, {})
 
     def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations]:
         """(1, T, D) states, and the observations that go straight to the actor."""
@@ -295,20 +296,21 @@ class Agent(BaseAgent):
     def _critic_loss(self, output: Tensor, targets: Tensor) -> Tensor:
         return ((self._in_returns(output) - targets) / self.popart.sigma).square()
 
-    def _total(self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None) -> Tensor:
+    def _total(
+        self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None
+    ) -> tuple[Tensor, dict[str, Any]]:
         actor_loss, counted = self._mean(steps, actor_losses, "edit_actor_mask")
         critic_loss: Tensor | float = 0.0
         if critic_losses is not None:
             critic_loss, _ = self._mean(steps, critic_losses, "edit_critic_mask")
         rows, width = steps.packing.rows, steps.packing.width
-        self.update_info |= {
+        return actor_loss + self.critic_loss_weight * critic_loss, {
             "Actor Loss": actor_loss,
             "Critic Loss": critic_loss,
             "Sequence Length": width,
-            "Batch Size (in Timesteps)": rows * (width - 1),
+            "Batch Size (in Timesteps)": rows * (width - 1),  # with the padding
             "Unmasked Batch Size (in Timesteps)": counted,
         }
-        return actor_loss + self.critic_loss_weight * critic_loss
 
     def _mean(self, steps: Steps, losses: Tensor, hook_name: str) -> tuple[Tensor, Tensor | int]:
         hook = getattr(self, hook_name)
@@ -317,21 +319,14 @@ class Agent(BaseAgent):
         return steps.edited_mean(losses, hook)
 
     @torch.no_grad()
-    def _log_values(self, steps: Steps, q: Tensor, targets: Tensor, weights: Tensor | None) -> None:
+    def _value_metrics(
+        self, steps: Steps, output: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> dict[str, Tensor]:
         """For the acting discount, in scaled return units."""
-        self.update_info |= {
-            "Q(s, a)": steps.mean(q[..., -1, :]),
-            "TD Target": steps.mean(targets[..., -1, :]),
-            "PopArt Sigma": self.popart.sigma[-1, 0],
-        }
-        if weights is not None:
-            self.update_info["Mean Cloning Weight"] = steps.mean(weights[..., -1, :])
-
-    @torch.no_grad()
-    def _log_entropy(self, steps: Steps, policy: D.Distribution) -> None:
-        # Nothing random follows in this batch, so a sampled estimate cannot change the run.
-        entropy = self.actor.policy_dist.entropy(policy)
-        self.update_info["Policy Entropy"] = steps.mean(entropy[..., -1, :])
+        q = self._in_returns(self._values(output))
+        values = {"Q(s, a)": q, "TD Target": targets, "Mean Cloning Weight": weights}
+        means = {name: steps.mean(x[..., -1, :]) for name, x in values.items() if x is not None}
+        return means | {"PopArt Sigma": self.popart.sigma[-1, 0]}
 
     @torch.no_grad()
     def get_values(self, batch: Batch) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, PaddedSampling, RLData, RLData_pad_collate
+from amago_like.loading.protocols import RunSettings, RunState
 from amago_like.loading.replay.store import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.seeding import borrowed_globals, derive_seed
@@ -85,19 +86,19 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     def ready_for_training(self) -> bool:
         return self.configured
 
-    def on_end_of_collection(self, experiment: Any) -> dict[str, Any]:
+    def on_end_of_collection(self, experiment: RunState) -> dict[str, Any]:
         """Runs on each learner between collection and training. Returns metrics."""
         return {}
 
-    def while_collecting(self, experiment: Any) -> AbstractContextManager[None]:
+    def while_collecting(self, experiment: RunState) -> AbstractContextManager[None]:
         """Surrounds each epoch's acting, in every process that collects."""
         return nullcontext()
 
-    def on_start_of_training(self, experiment: Any) -> dict[str, Any]:
+    def on_start_of_training(self, experiment: RunState) -> dict[str, Any]:
         """Runs on all ranks or none, just before an epoch's batches are drawn. Returns metrics."""
         return {}
 
-    def on_end_of_training(self, experiment: Any) -> None:
+    def on_end_of_training(self, experiment: RunState) -> None:
         """Runs on all ranks after those batches, before the weights are saved or published."""
 
     def apply_updates(self, batch: Batch, updates: dict[str, torch.Tensor]) -> None:
@@ -112,8 +113,8 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     def delete(self) -> None:
         """Remove what this dataset has put on disk."""
 
-    def configure_from_experiment(self, experiment: Any) -> None:
-        batches = experiment.train_batches_per_epoch * experiment.accelerator.num_processes
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
+        batches = experiment.train_batches_per_epoch * experiment.ranks.count
         self.configure(
             items_per_epoch=batches * (experiment.batch_size or 1),
             max_seq_len=experiment.max_seq_len,
@@ -147,7 +148,7 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         """Told once the envs exist, so that data of another shape can be refused early."""
 
-    def expect_agent(self, agent: Any) -> None:
+    def expect_agent(self, agent: torch.nn.Module) -> None:
         """Told once the agent exists and has its weights, before any batch is drawn."""
 
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:

@@ -16,6 +16,7 @@ from amago_like.loading.batch import Batch, RLData, Window, cut_window, gather_w
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, reading
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
+from amago_like.loading.protocols import RunState
 from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, TrajectoryWriter
 from amago_like.settings import Count, Size, configurable
@@ -106,7 +107,7 @@ class DiskTrajDataset(RLDataset):
         self._writer = writer
         return writer
 
-    def on_end_of_collection(self, experiment: Any = None) -> dict[str, Any]:
+    def on_end_of_collection(self, experiment: RunState | None = None) -> dict[str, Any]:
         store = self._store
         store.refresh(self.dset_max_size if self.has_edit_rights else None, self.dset_max_bytes)
         return {

@@ -15,6 +15,7 @@ from amago_like.errors import ConfigError, RunError
 from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
+from amago_like.loading.protocols import RunSettings, RunState
 from amago_like.loading.replay.store import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
@@ -116,7 +117,7 @@ class MixtureOfDatasets(RLDataset):
         shares = zip(self.sampling_weights, self.datasets, strict=True)
         return "; ".join(f"{weight:.0%} {member.get_description()}" for weight, member in shares)
 
-    def configure_from_experiment(self, experiment: Any) -> None:
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
         for member in self.datasets:
             if type(member).configure_from_experiment is not RLDataset.configure_from_experiment:
@@ -142,9 +143,9 @@ class MixtureOfDatasets(RLDataset):
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
         return None if self._taker is None else self._taker.open_writer(save_trajs_as, sole_reader)
 
-    def on_end_of_collection(self, experiment: Any = None) -> dict[str, Any]:
+    def on_end_of_collection(self, experiment: RunState | None = None) -> dict[str, Any]:
         self._spare_the_ready_a_ramp()
-        reports = [member.on_end_of_collection(experiment) or {} for member in self.datasets]
+        reports = [member.on_end_of_collection(experiment) or {} for member in self.datasets]  # type: ignore[arg-type]
         self._epoch = getattr(experiment, "epoch", self._epoch + 1)
         self._start_ramps(self._epoch)
         names = [member.dset_name for member in self.datasets]

@@ -6,6 +6,7 @@ from typing import Any
 from amago_like.errors import ConfigError
 from amago_like.loading.batch import Batch, RLData, RLData_pad_collate
 from amago_like.loading.datasets.base import BatchSize, RLDataset
+from amago_like.loading.protocols import RunSettings
 from amago_like.seeding import borrowed_globals, derive_seed
 from amago_like.settings import configurable
 
@@ -45,7 +46,7 @@ class StreamDataset(RLDataset):
     def describe_batch(self, size: BatchSize) -> str:
         return "the loader's size"
 
-    def configure_from_experiment(self, experiment: Any) -> None:
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
         if experiment.dloader_workers:
             raise ConfigError(
                 "A stream is read in order. Set Experiment.dloader_workers = 0, and give your "

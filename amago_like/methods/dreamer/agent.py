@@ -3,25 +3,25 @@
 import copy
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.methods.dreamer.actors import action_distribution
 from amago_like.methods.dreamer.layers import TwoHot, draw_one_hot, head
-from amago_like.methods.dreamer.replay import MEMORY, LatentBatch, LatentReplay
+from amago_like.methods.dreamer.replay import MEMORY, LatentReplay
 from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
 from amago_like.methods.dreamer.rssm import join_features
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.methods.dreamer.world_model import Filtered, WorldModel
 from amago_like.nets.layers.packing import Packing
 from amago_like.nets.traj_encoders import TrajEncoder
-from amago_like.nets.tstep_encoders import Observations, TstepEncoder
+from amago_like.nets.tstep_encoders import TstepEncoder
 from amago_like.registry import register_agent
 from amago_like.settings import Fraction, NonNegative, Rate, Size, configurable
 from amago_like.spaces import action_codec
@@ -92,56 +92,49 @@ class DreamerAgent(BaseAgent):
         """The last timestep's features. An episode starts from zeros, as its last action does."""
         return torch.zeros(batch_size, self.size.features, device=device)
 
-    def reset_hidden_state(self, hidden_state: Tensor, dones: np.ndarray) -> Tensor:
-        ended = torch.as_tensor(dones, device=hidden_state.device).view(-1, 1)
-        return hidden_state.masked_fill(ended, 0)
+    def reset_state(self, state: State, is_first: Tensor) -> State:
+        return None if state is None else state.masked_fill(is_first[:, None], 0)
 
-    def get_actions(
-        self,
-        obs: Observations,
-        rl2s: Tensor,
-        time_idxs: Tensor,
-        hidden_state: Any = None,
-        sample: bool = True,
-    ) -> tuple[Tensor, Any]:
-        rssm = self.world.rssm
-        if hidden_state is None:
-            hidden_state = self.init_hidden_state(len(rl2s), rl2s.device)
-        latent, memory = hidden_state.split([self.size.latent, self.size.memory], -1)
+    def act(
+        self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
+    ) -> ActOutput:
+        state = self.reset_state(state, is_first)
+        rssm, (obs, rl2s, _) = self.world.rssm, observation
+        if state is None:
+            state = self.init_hidden_state(len(rl2s), rl2s.device)
+        latent, memory = state.split([self.size.latent, self.size.memory], -1)
         memory = rssm.advance(memory, latent, rssm.encode_actions(rl2s[:, 0, 1:]))
-        self.step_extras = {MEMORY: memory.half()}
         embedding = self.world.encoder({key: values[:, 0] for key, values in obs.items()})
         latent = draw_one_hot(rssm.posterior(memory, rssm.evidence(embedding))).flatten(1)
         features = join_features(latent, memory)
         choose = self.distribution.draw if sample else self.distribution.mode
-        return self.distribution.to_policy_form(choose(self.actor(features)))[:, None], features
+        action = self.distribution.to_policy_form(choose(self.actor(features)))[:, None]
+        return ActOutput(action, features, {MEMORY: memory.half()})
 
     # Learning
 
-    def forward(self, batch: Batch, log_step: bool) -> Tensor:
-        self.update_info = {}
+    def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
+        metrics: dict[str, Any] = {}
         seen = self.world.filter(batch)
-        if isinstance(batch, LatentBatch):
-            batch.new_memories = seen.memories.detach()
         rewards = seen.packing.pack(batch.rl2s[..., 0])
         terminal = seen.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))
         losses, priors = self.world.losses(seen, rewards, terminal)
         of_behaviour, returns, slow_values = self._imagined_losses(
-            seen.features, terminal, log_step
+            seen.features, terminal, metrics if log_step else None
         )
         losses |= of_behaviour
         losses["Replay Value Loss"] = self._replay_value_loss(batch, seen, returns, slow_values)
 
-        self.update_info |= losses
         if log_step:
             for name, probabilities in ("Prior", priors), ("Posterior", seen.posteriors):
                 nats = torch.special.entr(probabilities.detach()).sum((-2, -1))
-                self.update_info[f"{name} Entropy"] = nats.mean()
+                metrics[f"{name} Entropy"] = nats.mean()
         weights = self.world.loss_weights | {
             "Critic Loss": self.critic_loss_weight,
             "Replay Value Loss": self.replay_value_weight,
         }
-        return torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
+        total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
+        return LossOutput(total, metrics | losses, {MEMORY: seen.memories.detach()})
 
     @torch.no_grad()
     def _imagine(self, start: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +146,7 @@ class DreamerAgent(BaseAgent):
         return torch.stack(features), torch.stack(actions)
 
     def _imagined_losses(
-        self, start: Tensor, terminal: Tensor, log_step: bool
+        self, start: Tensor, terminal: Tensor, log: dict[str, Any] | None
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The actor's and the critic's; and the (n,) returns and slow values of `start`."""
         features, actions = self._imagine(start.detach())
@@ -175,8 +168,8 @@ class DreamerAgent(BaseAgent):
         log_probs, entropies = self.distribution.log_prob_and_entropy(outputs, actions)
         gains = advantages * log_probs + self.entropy_coeff * entropies
         errors = self.two_hot.loss(logits, torch.stack([returns, slow_values], -1)).sum(-1)
-        if log_step:
-            self.update_info |= {
+        if log is not None:
+            log |= {
                 "Policy Entropy": entropies.detach().mean(),
                 "Imagined Reward": rewards.mean(),
                 "Imagined Continue": continues.mean(),

@@ -92,6 +92,10 @@ class LatentReplay(DiskTrajDataset):
         self._in_training = batch, list(rows)
         return batch
 
+    def apply_updates(self, batch: Batch, updates: dict[str, Tensor]) -> None:
+        if isinstance(batch, LatentBatch):
+            batch.new_memories = updates[MEMORY]
+
     def on_end_of_training(self, experiment: Any) -> None:
         self._write_back()
 

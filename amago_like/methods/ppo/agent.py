@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
+from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch
 from amago_like.methods.ppo.dataset import FragmentDataset
 from amago_like.methods.ppo.fragments import LOG_PROB, SliceBatch
@@ -18,7 +19,7 @@ from amago_like.nets.layers.packing import Packing, upload
 from amago_like.nets.layers.statistics import ValueScale
 from amago_like.nets.policy_dists.joint import forced_dist_type
 from amago_like.nets.traj_encoders import TrajEncoder
-from amago_like.nets.tstep_encoders import Observations, TstepEncoder, is_ours
+from amago_like.nets.tstep_encoders import TstepEncoder, is_ours
 from amago_like.registry import register_agent
 from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
@@ -138,27 +139,24 @@ class PPOAgent(BaseAgent):
         state = super().init_hidden_state(batch_size, device)
         return torch.cat([state, state]) if self._carries_reference else state
 
-    def get_actions(
-        self,
-        obs: Observations,
-        rl2s: Tensor,
-        time_idxs: Tensor,
-        hidden_state: Any = None,
-        sample: bool = True,
-    ) -> tuple[Tensor, Any]:
+    def act(
+        self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
+    ) -> ActOutput:
+        state = self.reset_state(state, is_first)
+        obs, rl2s, time_idxs = observation
         if self._carries_reference:
-            hidden_state, theirs = hidden_state.chunk(2)
+            state, theirs = state.chunk(2)
             tokens = self.reference.tstep_encoder(obs, rl2s)
             _, theirs = self.reference.traj_encoder(tokens, time_idxs, theirs)
-        features, hidden_state = self.get_state_embedding(obs, rl2s, time_idxs, hidden_state)
+        features, state = self.get_state_embedding(obs, rl2s, time_idxs, state)
         if self._carries_reference:
-            hidden_state = torch.cat([hidden_state, theirs])
+            state = torch.cat([state, theirs])
         legal = {LEGAL_ACTIONS: obs[ACTION_MASK]} if self._masked else None
         family = self.actor.policy_dist
         policy = family(self.actor.outputs(features, legal)[..., 0, :])
         actions = family.choose(policy, sample)
-        self.step_extras = {LOG_PROB: family.log_prob(policy, family.stored(actions))[:, -1, 0]}
-        return actions, hidden_state
+        log_probs = family.log_prob(policy, family.stored(actions))[:, -1, 0]
+        return ActOutput(actions, state, {LOG_PROB: log_probs})
 
     # Learning
 
@@ -206,7 +204,7 @@ class PPOAgent(BaseAgent):
             state = None if state is None else torch.cat([state, theirs])
         return old, self.value_scale.restore(self.value_head(features)[..., 0].float()), state
 
-    def forward(self, batch: Batch, log_step: bool = False) -> Tensor:
+    def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         assert isinstance(batch, SliceBatch)
         family, targets = self.actor.policy_dist, batch.targets
         features, outputs, _ = self._unroll(self, batch, self._states(batch)[0])
@@ -225,17 +223,17 @@ class PPOAgent(BaseAgent):
         entropy = family.entropy(policy).mean()
         actor_loss = policy_loss - self.entropy_coeff * entropy
 
-        self.update_info = {"Policy Loss": policy_loss, "Policy Entropy": entropy}
+        metrics: dict[str, Any] = {"Policy Loss": policy_loss, "Policy Entropy": entropy}
         if self.reference is not None:
             kl = family.kl(policy, family(targets["reference_outputs"])).mean()
             kl_weight = self.kl_coeff * self.kl_decay**batch.iteration
             actor_loss = actor_loss + kl_weight * kl
-            self.update_info |= {"KL to Reference": kl, "KL Weight": kl_weight}
-        self.update_info |= {"Actor Loss": actor_loss, "Critic Loss": value_loss}
+            metrics |= {"KL to Reference": kl, "KL Weight": kl_weight}
+        metrics |= {"Actor Loss": actor_loss, "Critic Loss": value_loss}
         if log_step:
-            self.update_info["Approximate KL"] = (ratio - 1 - log_ratio).mean()
-            self.update_info["Clip Fraction"] = (ratio != clipped).float().mean()
-        return actor_loss + self.critic_loss_weight * value_loss
+            metrics["Approximate KL"] = (ratio - 1 - log_ratio).mean()
+            metrics["Clip Fraction"] = (ratio != clipped).float().mean()
+        return LossOutput(actor_loss + self.critic_loss_weight * value_loss, metrics, {})
 
     def _value_loss(self, values: Tensor, targets: dict[str, Tensor]) -> Tensor:
         wanted = self.value_scale.normalize(targets["returns"])
