@@ -1,4 +1,4 @@
-"""A T-Maze, with exploration that holds back in the corridor. In AMAGO's `cli_utils` style.
+"""A T-Maze, with a lower epsilon in the corridor. In AMAGO's `cli_utils` style.
 
 python examples/custom_exploration.py --run_name maze --buffer_dir runs --no_log
 """
@@ -15,7 +15,7 @@ from amago_like.envs.exploration import EpsilonGreedy
 
 @gin.configurable
 class CorridorExploration(EpsilonGreedy):
-    """One stray step loses the episode, so a long corridor allows only about half of one."""
+    """One wrong step loses the episode, so the corridor gets 0.5 random actions on average."""
 
     def __init__(self, env, corridor_length=gin.REQUIRED):
         self.corridor_length = corridor_length

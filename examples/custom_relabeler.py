@@ -2,7 +2,7 @@
 
 python examples/custom_relabeler.py
 
-For goals in hindsight, use the library's own `hindsight.InstructionRelabeler`.
+For hindsight goal relabeling, use the library's own `hindsight.InstructionRelabeler`.
 """
 
 import sys
@@ -16,7 +16,7 @@ from amago_like.hindsight import Relabeler
 
 @gin.configurable
 class StayCentred(Relabeler):
-    """Charges CartPole for its distance from the middle of the track."""
+    """Penalises CartPole's distance from the middle of the track."""
 
     def __init__(self, price=0.5):
         self.price = price

@@ -1,6 +1,7 @@
-"""Noise that is added to the policy's actions in training envs."""
+"""Exploration noise on the policy's actions, in training envs."""
 
 from abc import ABC, abstractmethod
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,21 @@ from amago_like.settings import Count, CountOrInf, NonNegative, Size, SizeOrInf,
 
 __all__ = ["BilevelEpsilonGreedy", "EpsilonGreedy", "ExplorationWrapper", "QuietEpsilonGreedy"]
 
+_Explored = ForwardingWrapper | SimpleNamespace  # the latter stands for a whole `EnvPool`
+
 
 class ExplorationWrapper(ForwardingWrapper, ABC):
     """Wraps an `AMAGOEnv`. The recorded action is the one that comes out of the noise.
+
+    Args:
+        amago_env: The env to explore in. The library passes it.
 
     Attributes:
         rng: Draw from it to keep runs repeatable.
         global_step: Steps that each env has taken, over the whole run.
     """
 
-    def __init__(self, amago_env: Any) -> None:
+    def __init__(self, amago_env: _Explored) -> None:
         super().__init__(amago_env)
         self.batched_envs: int = amago_env.batched_envs
         self.rng = np.random.default_rng()
@@ -65,19 +71,21 @@ class ExplorationWrapper(ForwardingWrapper, ABC):
 class BilevelEpsilonGreedy(ExplorationWrapper):
     """Epsilon-greedy that anneals over training and also within each episode.
 
-    In `eps_X_Y`, X is the point of the episode and Y the point of training. Discrete actions
-    are replaced with probability epsilon; continuous ones get normal noise of that deviation.
+    Discrete actions are replaced by uniform ones with probability epsilon. Continuous actions,
+    scaled to [-1, 1], get Gaussian noise with standard deviation epsilon.
 
     Args:
-        rollout_horizon: Episode time at which the `eps_end_*` values are reached.
-        steps_anneal: Steps of *each* env until the `eps_*_end` values are reached.
+        rollout_horizon: Steps into an episode over which epsilon anneals to its `eps_end_*` value.
+        eps_start_start, eps_start_end: Epsilon at an episode's start: initially, and once annealed.
+        eps_end_start, eps_end_end: Epsilon at `rollout_horizon`: initially, and once annealed.
+        steps_anneal: Length of the linear annealing over training, in steps of *each* env.
         randomize_eps: Scale each episode's epsilon by a uniform draw from [0, 1), so that
             near-greedy and noisy episodes are collected side by side.
     """
 
     def __init__(
         self,
-        amago_env: Any,
+        amago_env: _Explored,
         rollout_horizon: SizeOrInf,
         eps_start_start: NonNegative = 1.0,
         eps_start_end: NonNegative = 0.05,
@@ -117,11 +125,15 @@ class BilevelEpsilonGreedy(ExplorationWrapper):
 @register_exploration("egreedy")
 @configurable("envs.exploration")
 class EpsilonGreedy(BilevelEpsilonGreedy):
-    """Epsilon falls linearly from `eps_start` to `eps_end` over `steps_anneal` steps per env."""
+    """Epsilon-greedy, or Gaussian action noise, with a linear schedule.
+
+    Args:
+        eps_start, eps_end: Epsilon at the start of training, and from `steps_anneal` on.
+    """
 
     def __init__(
         self,
-        amago_env: Any,
+        amago_env: _Explored,
         eps_start: NonNegative = 1.0,
         eps_end: NonNegative = 0.05,
         steps_anneal: CountOrInf = 1_000_000,
@@ -139,18 +151,18 @@ class EpsilonGreedy(BilevelEpsilonGreedy):
 @register_exploration("quiet")
 @configurable("envs.exploration")
 class QuietEpsilonGreedy(EpsilonGreedy):
-    """Spares a stretch of each episode where any mistake is fatal, such as a long corridor.
+    """Lowers epsilon in a span of each episode where any mistake is fatal, such as a corridor.
 
     Epsilon itself follows the gin bindings of `EpsilonGreedy`.
 
     Args:
-        quiet_from, quiet_until: The stretch's first step, and the first one after it.
-        quiet_mistakes: Random actions in the whole stretch, on average, when epsilon is 1.
+        quiet_from, quiet_until: The span's first step in the episode, and the first step after it.
+        quiet_mistakes: Expected number of random actions in the whole span, when epsilon is 1.
     """
 
     def __init__(
         self,
-        amago_env: Any,
+        amago_env: _Explored,
         quiet_from: Count,
         quiet_until: Size,
         quiet_mistakes: NonNegative = 0.5,
@@ -167,6 +179,6 @@ class QuietEpsilonGreedy(EpsilonGreedy):
         return super().current_eps(local_step) * np.where(quiet, self._quiet_factor, 1)
 
 
-def works_on_whole_batches(wrapper_type: Any) -> bool:
+def works_on_whole_batches(wrapper_type: object) -> bool:
     """Subclasses may treat `local_step` as a scalar, so they get an instance per env."""
     return wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy, QuietEpsilonGreedy)

@@ -55,7 +55,7 @@ class SpacesOnly(gym.Env):
         raise ConfigError("This run has data, but no env to play in. Give --env ID.")
 
 
-def build_env(maker: EnvMaker) -> Any:
+def build_env(maker: EnvMaker) -> ForwardingWrapper:
     env = make_by_id(maker) if isinstance(maker, str) else maker()
     inner = env
     while isinstance(inner, gym.Wrapper | ForwardingWrapper) and not isinstance(inner, AMAGOEnv):
@@ -75,7 +75,7 @@ def listed(makers: EnvMaker | Sequence[EnvMaker], setting: str) -> Sequence[EnvM
 
 def one_maker_each(
     makers: EnvMaker | Sequence[EnvMaker], count: int, setting: str
-) -> list[Callable[[], Any]]:
+) -> list[Callable[[], ForwardingWrapper]]:
     makers = listed(makers, setting)
     if count % len(makers):
         raise ConfigError(

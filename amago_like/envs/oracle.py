@@ -1,4 +1,4 @@
-"""The expert that imitation learns from."""
+"""The expert policy for imitation learning."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import EnvError
 from amago_like.hindsight import Timestep
 from amago_like.trajectory import Trajectory, build_rl2s
@@ -14,10 +15,10 @@ __all__ = ["Oracle"]
 
 
 class Oracle(ABC):
-    """Knows what to do in one env. It lives beside that env, and may read anything from it.
+    """An expert policy for one env, which may read privileged state from it.
 
-    Attributes:
-        env: The Gymnasium env, without its wrappers.
+    Args:
+        env: The unwrapped Gymnasium env, kept as the attribute `env`. The library passes it.
     """
 
     def __init__(self, env: Any) -> None:
@@ -30,8 +31,8 @@ class Oracle(ABC):
     def act(self, observation: Any) -> Any:
         """The action for `env.step`, or None to give up on the episode.
 
-        It is asked once at each step. When it labels a learner's states, the action that is then
-        taken may be another.
+        It is queried once per step. When it labels the learner's states, the executed action may
+        be another.
         """
 
     def won(self, reward: float, terminated: bool, info: dict) -> bool:
@@ -39,7 +40,7 @@ class Oracle(ABC):
         return terminated and reward > 0
 
 
-def ask(oracle: Oracle, amago_env: Any, latest: Timestep) -> np.ndarray | None:
+def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.ndarray | None:
     """The oracle's action in policy form."""
     seen = amago_env.observation_codec.nest({key: rows[0] for key, rows in latest.obs.items()})
     if (action := oracle.act(seen)) is None:

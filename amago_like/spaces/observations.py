@@ -101,7 +101,7 @@ class ObservationCodec:
         return build(self.env_space, ())
 
     def find_invalid(self, arrays: Arrays) -> tuple[int, str] | None:
-        """The first row of (N, ...) arrays that would poison training, and what is wrong."""
+        """The first row of (N, ...) arrays that is not finite or out of range, and the problem."""
         for key in self._floats:
             finite = np.isfinite(arrays[key])
             if not finite.all():

@@ -4,44 +4,11 @@ Importing this package registers them with gin. An optional dependency is import
 env that needs it is built.
 """
 
-from amago_like.envs.builtin import (
-    ale_retro,
-    babyai,
-    dmc,
-    fog_maze,
-    gymnax_envs,
-    half_cheetah_v4_vel,
-    mazerunner,
-    metaworld_ml,
-    minigrid_envs,
-    minihack_envs,
-    pendulum_data,
-    point,
-    popgym_envs,
-    pusht,
-    recall,
-    tmaze,
-    toy_gym,
-    two_rooms,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "ale_retro",
-    "babyai",
-    "dmc",
-    "fog_maze",
-    "gymnax_envs",
-    "half_cheetah_v4_vel",
-    "mazerunner",
-    "metaworld_ml",
-    "minigrid_envs",
-    "minihack_envs",
-    "pendulum_data",
-    "point",
-    "popgym_envs",
-    "pusht",
-    "recall",
-    "tmaze",
-    "toy_gym",
-    "two_rooms",
-]
+_HELPERS = ("drawing", "terrain")
+__all__ = [found.name for found in pkgutil.iter_modules(__path__) if found.name not in _HELPERS]
+
+for _name in __all__:
+    importlib.import_module(f"{__name__}.{_name}")

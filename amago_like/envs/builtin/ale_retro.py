@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.builtin.images import resize
+from amago_like.envs.builtin.drawing import resize
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.wrappers.attempts import Step
 from amago_like.envs.wrappers.base import AMAGOEnv
@@ -17,7 +17,7 @@ from amago_like.settings.checks import suggestion
 
 __all__ = ["ALE", "AtariAMAGOWrapper", "AtariGame"]
 
-_JOYSTICK_POSITIONS = 18
+_FULL_ACTION_SET = 18
 
 
 def _env_id(game: str, version: str = "v5") -> str:
@@ -33,14 +33,19 @@ class AtariGame(gym.Env):
     """One game, as single uint8 frames. Memory takes the place of frame stacking.
 
     Args:
-        game: A name such as "Pong".
-        resolution: (height, width).
-        grayscale: One channel, the brighter of the last two emulator frames, instead of three.
-        time_limit: In emulator frames; it truncates.
-        action_space: All 18 joystick positions; the bits up, down, left, right and fire, of which
-            opposites cancel; or the ALE's radius, angle and fire.
+        game: ROM name, such as "Pong".
+        resolution: (height, width) of the observation, in pixels.
+        grayscale: One channel, max-pooled over the last two emulator frames, instead of RGB.
+        time_limit: Emulator frames after which the episode is truncated.
+        frame_skip: Emulator frames per env step, for which the action is repeated.
+        channels_last: Observe (height, width, channels) instead of (channels, height, width).
+        action_space: The full set of 18 actions; the bits up, down, left, right and fire, of which
+            opposites cancel; or the continuous ALE's radius, angle and fire.
+        sticky_action_prob: Probability that an emulator frame repeats the previous frame's action.
         terminal_on_life_loss: End the episode at the first lost life. The game then starts over.
-        clip_rewards: To [-1, 1].
+        version: Suffix of the Gymnasium id "ALE/<game>-<version>".
+        continuous_action_threshold: Value from which a continuous action moves the stick or fires.
+        clip_rewards: Clip each env step's reward to [-1, 1].
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
@@ -80,7 +85,7 @@ class AtariGame(gym.Env):
         self.terminal_on_life_loss, self.clip_rewards = terminal_on_life_loss, clip_rewards
         self._action_form = action_space
         self.action_space = {
-            "discrete": spaces.Discrete(_JOYSTICK_POSITIONS),
+            "discrete": spaces.Discrete(_FULL_ACTION_SET),
             "multibinary": spaces.MultiBinary(5),
             "continuous": self._console.action_space,
         }[action_space]
@@ -137,7 +142,11 @@ class AtariGame(gym.Env):
 
 @configurable("envs.builtin.ale_retro")
 class ALE(gym.Env):
-    """Plays one of `game_names`, drawn at each reset. Settings come from `AtariGame`'s bindings."""
+    """Multi-task Atari. Each game takes its settings from `AtariGame`'s bindings.
+
+    Args:
+        game_names: ROM names, one of which is sampled uniformly at each reset.
+    """
 
     metadata = AtariGame.metadata
     render_mode = AtariGame.render_mode
@@ -176,9 +185,13 @@ class ALE(gym.Env):
 
 @configurable("envs.builtin.ale_retro")
 class AtariAMAGOWrapper(AMAGOEnv):
-    """An `AtariGame` or `ALE`, with each score filed under its game."""
+    """Logs returns separately for each game.
 
-    def __init__(self, env: Any) -> None:
+    Args:
+        env: An `AtariGame` or an `ALE`.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         if not hasattr(self, "rom_name"):
             raise ConfigError(f"AtariAMAGOWrapper takes an AtariGame or an ALE, not {env!r}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.builtin.images import resize
+from amago_like.envs.builtin.drawing import resize
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.wrappers.attempts import AttemptLoop, Step
 from amago_like.errors import ConfigError, import_extra, warn
@@ -22,15 +23,8 @@ __all__ = ["ALL_BABYAI_TASKS", "VOCABULARY", "MultitaskMetaBabyAI"]
 ALL_BABYAI_TASKS: list[str]
 
 _PREFIX = "BabyAI-"
-_LEFT_OUT = (
-    "BossLevel",
-    "GoToSeq",
-    "MoveTwoAcross",
-    "OpenDoorsOrder",
-    "OpenRedBlueDoorsDebug",
-    "OpenTwoDoors",
-    "PutNext",
-    "Synth",
+_LONG_MISSIONS = re.compile(
+    "BossLevel|GoToSeq|MoveTwoAcross|OpenDoorsOrder|OpenRedBlueDoorsDebug|OpenTwoDoors|PutNext|Synth"
 )
 
 _WORDS = (
@@ -48,7 +42,7 @@ _TILE_PIXELS = 9
 def __getattr__(name: str) -> list[str]:
     if name != "ALL_BABYAI_TASKS":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return [level for level in _levels() if not any(part in level for part in _LEFT_OUT)]
+    return [level for level in _levels() if not _LONG_MISSIONS.search(level)]
 
 
 def _levels() -> list[str]:
@@ -66,8 +60,10 @@ class MultitaskMetaBabyAI(AttemptLoop):
         extra: The direction, one-hot, and the share of attempts that have ended.
 
     Args:
-        task_names: Level ids, such as "BabyAI-GoToLocal-v0".
+        task_names: Level ids to sample from, such as "BabyAI-GoToLocal-v0".
+        k_episodes: Attempts at each task in one meta-episode.
         seed_range: The first and last layout seed. Disjoint ranges give held-out layouts.
+        observation_type: The egocentric view or the full map, as symbolic cells or RGB pixels.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}

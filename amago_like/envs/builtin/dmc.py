@@ -25,8 +25,9 @@ class DeepMindControl(gym.Env):
 
     Args:
         task: "<domain>-<task>", such as "walker-walk".
-        pixels: Observe only a `side` x `side` picture, under the key "image".
-        camera: The default is 2 for the quadruped, as is usual, and otherwise 0.
+        pixels: Observe only an RGB image, under the key "image", instead of the state.
+        side: Height and width of rendered images, in pixels.
+        camera: MuJoCo camera id. The default is 2 for the quadruped, as is usual, and otherwise 0.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}

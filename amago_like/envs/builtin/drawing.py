@@ -1,9 +1,11 @@
-"""Text pictures of grid worlds."""
+"""Rendering: grid worlds as text, and resized frames."""
 
 from collections.abc import Iterable
 
 import gymnasium as gym
 import numpy as np
+
+from amago_like.errors import import_extra
 
 __all__: list[str] = []
 
@@ -23,3 +25,9 @@ def draw(blocked: np.ndarray, marks: Iterable[tuple[Cell, str]]) -> str:
     for cell, mark in marks:
         canvas[cell] = mark
     return "\n".join(map("".join, canvas))
+
+
+def resize(frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    """A uint8 (H, W) or (H, W, 3) frame at a new size, by area interpolation."""
+    pillow = import_extra("PIL.Image", "envs")
+    return np.array(pillow.fromarray(frame).resize((width, height), pillow.Resampling.BOX))

@@ -1,4 +1,4 @@
-"""A maze that shows itself as it is walked. `ExploringOracle` solves it."""
+"""A partially observed maze with fog of war. `ExploringOracle` solves it."""
 
 from typing import Any
 
@@ -16,25 +16,25 @@ from amago_like.envs.builtin.terrain import (
     visit,
 )
 from amago_like.envs.wrappers.attempts import Step
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable
 
 __all__ = ["ExploringOracle", "FogMaze"]
 
 _COLOURS = np.array([(30, 30, 40), (60, 200, 90), (235, 235, 225), (120, 110, 100)], np.uint8)
-_WALKER = (220, 60, 50)
+_AGENT_COLOUR = (220, 60, 50)
 
 
 @configurable("envs.builtin.fog_maze")
 class FogMaze(gym.Env):
-    """Find the goal in a new maze without loops. Only the cells beside one's trail are seen.
+    """Find the goal in a random perfect maze. Only the cells next to visited ones are observed.
 
     Reaching the goal pays 1, and is logged as `Success`.
 
     Args:
-        size: The side, with the outer wall. It must be odd.
-        max_steps: The default is just enough to walk every passage both ways.
+        size: Side length in cells, with the outer wall. It must be odd.
+        max_steps: Time limit, which truncates. The default allows a full depth-first traversal.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 16}
@@ -49,7 +49,7 @@ class FogMaze(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self._terrain = self._dig()
+        self._terrain = self._generate()
         floor = np.argwhere(self._terrain == Terrain.FLOOR)
         self._cell, goal = map(tuple, self.np_random.choice(floor, 2, replace=False).tolist())
         self._terrain[goal] = Terrain.GOAL
@@ -57,7 +57,7 @@ class FogMaze(gym.Env):
         self._steps = 0
         return self._arrive(), {}
 
-    def _dig(self) -> np.ndarray:
+    def _generate(self) -> np.ndarray:
         """By a random depth-first search over the cells with odd coordinates."""
         terrain = np.full((self.size, self.size), Terrain.ROCK, np.uint8)
         first = 1 + 2 * self.np_random.integers(self.size // 2, size=2)
@@ -80,12 +80,9 @@ class FogMaze(gym.Env):
             self._cell = ahead
         self._steps += 1
         won = bool(self._terrain[self._cell] == Terrain.GOAL)
-        late = not won and self._steps >= self.max_steps
-        info = {
-            f"{AMAGO_ENV_LOG_PREFIX} Success": won,
-            f"{AMAGO_ENV_LOG_PREFIX} Steps": self._steps,
-        }
-        return self._arrive(), float(won), won, late, info if won or late else {}
+        truncated = not won and self._steps >= self.max_steps
+        info = as_info({"Success": won, "Steps": self._steps}) if won or truncated else {}
+        return self._arrive(), float(won), won, truncated, info
 
     def _arrive(self) -> dict[str, np.ndarray]:
         self._seen[around(self._cell)] = self._terrain[around(self._cell)]
@@ -95,5 +92,5 @@ class FogMaze(gym.Env):
 
     def render(self) -> Any:
         image = _COLOURS[self._seen]
-        image[self._cell] = _WALKER
+        image[self._cell] = _AGENT_COLOUR
         return image

@@ -23,8 +23,9 @@ class GymnaxCompatibility(VectorEnv):
 
     Args:
         env: A gymnax env, or its id.
-        params: The env's parameters; by default its own.
-        seed: Used until `reset` is given another.
+        num_envs: Copies that are stepped together under `jax.vmap`.
+        params: The env's `EnvParams`; by default its own.
+        seed: Seed of the JAX random key, until `reset` is given another.
     """
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}

@@ -1,4 +1,4 @@
-"""HalfCheetah with a hidden target speed, which only the reward gives away."""
+"""HalfCheetah-Vel: meta-RL over a target velocity that only the reward reveals."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from amago_like.envs.wrappers.attempts import Step
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import NonNegative, Size, configurable
 
@@ -17,10 +17,16 @@ _FINAL_STEPS = 50
 
 @configurable("envs.builtin.half_cheetah_v4_vel")
 class HalfCheetahV4_MetaVelocity(gym.Env):
-    """Pays minus the distance from the target speed, less a cost on the squared action.
+    """The reward is minus the absolute velocity error, less a quadratic control cost.
 
     Override `sample_target_velocity` for other tasks. Further keywords go to Gymnasium's v4
     cheetah, which is the attribute `cheetah`.
+
+    Args:
+        ctrl_cost_weight: Coefficient of the squared action norm in the reward.
+        velocity_reward_weight: Coefficient of the absolute velocity error in the reward.
+        task_min_velocity, task_max_velocity: Range of the uniform target velocity, in m/s.
+        max_episode_steps: Time limit, which truncates.
     """
 
     def __init__(
@@ -66,7 +72,7 @@ class HalfCheetahV4_MetaVelocity(gym.Env):
         info["reward_run"] = -self.velocity_reward_weight * error
         truncated = len(self._velocities) >= self.max_episode_steps
         if truncated:
-            info |= {f"{AMAGO_ENV_LOG_PREFIX} {key}": x for key, x in self._metrics().items()}
+            info |= as_info(self._metrics())
         return observation, float(info["reward_run"] + info["reward_ctrl"]), False, truncated, info
 
     def render(self) -> Any:

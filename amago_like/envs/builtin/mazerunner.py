@@ -46,17 +46,19 @@ def _random_walls(dim: int, rng: np.random.Generator) -> np.ndarray:
 
 @configurable("envs.builtin.mazerunner")
 class MazeRunnerGymEnv(TextRendered):
-    """Each goal pays 1. Actions: west, north, east, south, stay.
+    """Multi-goal navigation. Actions: west, north, east, south, stay.
 
     Observation keys:
         obs: Row, column and the free cells to the west, north, east and south, each over
             `maze_dim`; then the share of the time that is used.
         goals: (`num_goals`, 2) rows and columns; a goal that is done reads -1.
-        achieved: (1, 2), the agent's cell, for relabeling.
+        achieved: (1, 2), the agent's cell, for hindsight relabeling.
 
     Args:
-        maze_dim: The side, outer walls included. An even one is raised by 1.
-        randomized_action_space: Shuffle the actions for each episode.
+        maze_dim: Side length in cells, with the outer walls. An even one is raised by 1.
+        num_goals: Goals to reach in order, each for a reward of 1.
+        time_limit: Steps after which the episode terminates.
+        randomized_action_space: Permute the actions at random in each episode.
     """
 
     def __init__(
@@ -134,7 +136,14 @@ class MazeRunnerGymEnv(TextRendered):
 
 @configurable("envs.builtin.mazerunner")
 class MazeRunnerAMAGOEnv(AMAGOEnv):
-    """`MazeRunnerGymEnv`, named by its size and its number of goals."""
+    """`MazeRunnerGymEnv`, named by its size and its number of goals.
+
+    Args:
+        maze_dim: Side length in cells, with the outer walls. An even one is raised by 1.
+        num_goals: Goals to reach in order, each for a reward of 1.
+        time_limit: Steps after which the episode terminates.
+        randomized_action_space: Permute the actions at random in each episode.
+    """
 
     def __init__(
         self,

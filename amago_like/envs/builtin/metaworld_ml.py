@@ -35,13 +35,15 @@ def _benchmark(name: str, seed: int) -> Any:
 
 @configurable("envs.builtin.metaworld_ml")
 class KEpisodeMetaworld(AttemptLoop):
-    """Draws a family of tasks and then one of its variants, for `k_episodes` attempts.
+    """Samples a task and then one of its parametric variants, for `k_episodes` attempts.
 
     The observation is Meta-World's, and then 1 on an attempt's first observation.
 
     Args:
-        benchmark: Such as `metaworld.ML10()`.
-        max_episode_length: The steps of one attempt, at most 500.
+        benchmark: A Meta-World benchmark object, such as `metaworld.ML10()`.
+        split: The meta-training or the meta-test tasks.
+        k_episodes: Attempts at each variant in one meta-episode.
+        max_episode_length: Time limit of one attempt, at most 500 steps.
     """
 
     ends_with_both_flags = True
@@ -101,11 +103,13 @@ class KEpisodeMetaworld(AttemptLoop):
 
 @configurable("envs.builtin.metaworld_ml")
 class Metaworld(AMAGOEnv):
-    """`KEpisodeMetaworld` by name, with each score filed under its family of tasks.
+    """`KEpisodeMetaworld` by name, with returns logged separately for each task.
 
     Args:
         benchmark_name: "ml10", "ml45", or one task such as "reach-v3" for ML1.
-        benchmark_seed: Decides the variants, so that all actors share one train and test set.
+        split: The meta-training or the meta-test tasks.
+        k_episodes: Attempts at each variant in one meta-episode.
+        benchmark_seed: Seeds the variants, so that all actors share one train and test set.
     """
 
     def __init__(

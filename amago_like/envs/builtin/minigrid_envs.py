@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.settings import configurable
 
 __all__ = ["MiniGrid"]
@@ -13,7 +13,11 @@ __all__ = ["MiniGrid"]
 
 @configurable("envs.builtin.minigrid_envs")
 class MiniGrid(gym.Wrapper):
-    """The env as it comes. It logs `Success`: whether the episode's last step paid."""
+    """The unchanged env, which also logs `Success`: whether the final reward was positive.
+
+    Args:
+        env_id: Gymnasium id, such as "MiniGrid-Empty-5x5-v0".
+    """
 
     def __init__(self, env_id: str) -> None:
         super().__init__(make_by_id(env_id))
@@ -21,5 +25,5 @@ class MiniGrid(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
-            info = info | {f"{AMAGO_ENV_LOG_PREFIX} Success": float(reward) > 0}
+            info = info | as_info({"Success": float(reward) > 0})
         return observation, reward, terminated, truncated, info

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from amago_like.envs.builtin.terrain import KICK, MOVES, Terrain, around, terrain_space, visit
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.wrappers.attempts import Step
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError, import_extra
 from amago_like.seeding import short_seed
 from amago_like.settings import Size, configurable
@@ -49,8 +49,9 @@ class MiniHack(gym.Env):
     - `aiming`: the game is asking in which direction to kick.
 
     Args:
-        max_steps: It holds if the task's own limit is higher.
-        options: For MiniHack's constructor, such as `des_file`.
+        env_id: Gymnasium id, such as "MiniHack-Room-5x5-v0".
+        max_steps: Time limit, which truncates. A lower limit of the task's own still applies.
+        options: Keyword arguments for MiniHack's constructor, such as `des_file`.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 16}
@@ -89,7 +90,7 @@ class MiniHack(gym.Env):
         return self._observe(), {}
 
     def step(self, action: Any) -> Step:
-        raw, reward, ended, late, info = self._game.step(action)
+        raw, reward, ended, timed_out, info = self._game.step(action)
         self._steps += 1
         if not ended:  # the last screen is blank
             self._read(bytes(raw["message"]), action)
@@ -98,18 +99,9 @@ class MiniHack(gym.Env):
         status = self._game.unwrapped.StepStatus
         won = info["end_status"] == status.TASK_SUCCESSFUL
         terminated = ended and info["end_status"] != status.ABORTED
-        truncated = not terminated and (ended or late or self._steps >= self.max_steps)
-        info = {
-            f"{AMAGO_ENV_LOG_PREFIX} Success": won,
-            f"{AMAGO_ENV_LOG_PREFIX} Steps": self._steps,
-        }
-        return (
-            self._observe(),
-            reward,
-            terminated,
-            truncated,
-            info if terminated or truncated else {},
-        )
+        truncated = not terminated and (ended or timed_out or self._steps >= self.max_steps)
+        info = as_info({"Success": won, "Steps": self._steps}) if terminated or truncated else {}
+        return self._observe(), reward, terminated, truncated, info
 
     def _read(self, message: bytes, action: int) -> None:
         self._aiming = action == KICK and b"In what direction" in message
@@ -151,5 +143,9 @@ class MiniHack(gym.Env):
 
 @configurable("envs.builtin.minihack_envs")
 def minihack_tasks(env_ids: Sequence[str]) -> list[Callable[[], MiniHack]]:
-    """A maker for each id."""
+    """A list of env makers, for multi-task training.
+
+    Args:
+        env_ids: The Gymnasium id of each `MiniHack` task.
+    """
     return [functools.partial(MiniHack, env_id) for env_id in env_ids]

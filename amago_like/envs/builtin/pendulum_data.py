@@ -20,7 +20,7 @@ _CATCH_COSINE = 0.85
 
 
 def swing_up(observation: np.ndarray) -> np.ndarray:
-    """Pump in the energy that reaches the top, and balance there (Åström and Furuta, 2000)."""
+    """Energy-based swing-up, with PD control near the top (Åström and Furuta, 2000)."""
     cosine, sine, speed = observation
     if cosine > _CATCH_COSINE:
         torque = -10 * np.arctan2(sine, cosine) - 2 * speed
@@ -34,7 +34,9 @@ def swing_up(observation: np.ndarray) -> np.ndarray:
 def pendulum_dataset(episodes: Size = 500, good_share: Fraction = 0.2) -> str:
     """The dataset's id. It is recorded into Minari's local folder if it is not there yet.
 
-    `good_share` of the episodes are played by `swing_up`, and the rest at random.
+    Args:
+        episodes: Size of the dataset, in episodes of 200 steps.
+        good_share: Fraction of episodes by the expert `swing_up`; the rest act at random.
     """
     minari, good = import_extra("minari", "offline"), round(episodes * good_share)
     dataset_id = f"amago_like/pendulum-{good}-good-of-{episodes}-v0"

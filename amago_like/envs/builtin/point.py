@@ -17,13 +17,13 @@ _SIDE, _BLOB_SIGMA_PIXELS = 16, 1.25
 
 @configurable("envs.builtin.point")
 class PointGoal(gym.Env):
-    """Steer a point in [-1, 1]² to a goal. Each step pays 1 less the distance, or else 0.
+    """Steer a point in [-1, 1]² to a goal. The reward is max(0, 1 - distance).
 
-    Random play earns about 9 in 50 steps, and heading straight there about 46.
+    In 50 steps, a random policy returns about 9, and heading straight there about 46.
 
     Args:
-        pixels: Observe a 16x16 picture, with the point in red and the goal in green, and not
-            their positions.
+        pixels: Observe a 16x16 image (the point red, the goal green) instead of the positions.
+        length: Steps after which the episode is truncated.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 16}

@@ -46,8 +46,8 @@ class POPGym(gym.Wrapper):
     """A game with one flat observation that ends in steps/1000, and no MultiDiscrete actions.
 
     Args:
-        env_name: An id such as "popgym-AutoencodeEasy-v0".
-        truncated_is_done: Count a game's time limit as a true end, with no value after it.
+        env_name: Gymnasium id, such as "popgym-AutoencodeEasy-v0".
+        truncated_is_done: Treat truncation as termination, so that values do not bootstrap there.
     """
 
     def __init__(self, env_name: str, truncated_is_done: bool = True) -> None:
@@ -89,7 +89,12 @@ class POPGym(gym.Wrapper):
 
 @configurable("envs.builtin.popgym_envs")
 class POPGymAMAGO(AMAGOEnv):
-    """`POPGym`, with its id as the env name."""
+    """`POPGym`, with its id as the env name.
+
+    Args:
+        env_name: Gymnasium id, such as "popgym-AutoencodeEasy-v0".
+        truncated_is_done: Treat truncation as termination, so that values do not bootstrap there.
+    """
 
     def __init__(self, env_name: str, truncated_is_done: bool = True) -> None:
         super().__init__(POPGym(env_name, truncated_is_done), env_name=env_name)
@@ -97,10 +102,13 @@ class POPGymAMAGO(AMAGOEnv):
 
 @configurable("envs.builtin.popgym_envs")
 class MultiDomainPOPGym(AttemptLoop):
-    """An unnamed game, played `warmup_episodes` times for nothing and then once for its score.
+    """Meta-RL over 27 games. The agent is not told which one it is playing.
 
     The observation is the game's, padded to 26 values, then steps/1000, episodes played over
     warm-up episodes, whether the last action exists in this game, and its true reward.
+
+    Args:
+        warmup_episodes: Unrewarded exploration episodes before the one that is scored.
     """
 
     def __init__(self, warmup_episodes: Count = 1) -> None:
@@ -147,7 +155,11 @@ class MultiDomainPOPGym(AttemptLoop):
 
 @configurable("envs.builtin.popgym_envs")
 class MultiDomainPOPGymAMAGO(AMAGOEnv):
-    """`MultiDomainPOPGym`, with each score filed under its game."""
+    """`MultiDomainPOPGym`, with returns logged separately for each game.
+
+    Args:
+        warmup_episodes: Unrewarded exploration episodes before the one that is scored.
+    """
 
     def __init__(self, warmup_episodes: Count = 1) -> None:
         super().__init__(MultiDomainPOPGym(warmup_episodes))

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.oracle import Oracle
 from amago_like.envs.wrappers.attempts import Step
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import import_extra
 from amago_like.settings import Size, configurable
 
@@ -28,8 +28,10 @@ class PushT(gym.Env):
     20 units of it, and the T's angle within 20 degrees.
 
     Args:
-        side: Of the pictures, in pixels.
-        goals: False gives episodes of exactly `max_steps`, for recording.
+        side: Height and width of the images, in pixels.
+        max_steps: Time limit, which truncates.
+        goal_steps: Steps of the scripted rollout whose final state is the goal.
+        goals: False drops the goal and gives episodes of exactly `max_steps`, for recording data.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
@@ -42,8 +44,8 @@ class PushT(gym.Env):
         size = {"observation_width": side, "observation_height": side}
         self._world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="pixels", **size).unwrapped
         self.max_steps, self.goal_steps, self.goals = max_steps, goal_steps, goals
-        picture = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        self.observation_space = spaces.Dict(dict.fromkeys(["image", "goal"][: 1 + goals], picture))
+        image = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        self.observation_space = spaces.Dict(dict.fromkeys(["image", "goal"][: 1 + goals], image))
         self.action_space = spaces.Box(-1, 1, (2,))
 
     @property
@@ -65,21 +67,21 @@ class PushT(gym.Env):
 
     def _move(self, action: Any) -> None:
         target = (self.pusher + _REACH * np.clip(action, -1, 1)).clip(0, _ARENA)
-        self._picture = self._world.step(target)[0]
+        self._image = self._world.step(target)[0]
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         self._steps = 0
         while True:
             start = int(self.np_random.integers(2**31))
-            self._picture, _ = self._world.reset(seed=start)
+            self._image, _ = self._world.reset(seed=start)
             if not self.goals:
                 return self._observe(), {}
             poker = PokingOracle(self)
             for _ in range(self.goal_steps):
                 self._move(poker.act(None))
-            self._goal, self._goal_picture = self._pose(), self._picture
-            self._picture, _ = self._world.reset(seed=start)
+            self._goal, self._goal_image = self._pose(), self._image
+            self._image, _ = self._world.reset(seed=start)
             if not self._is_at_goal():
                 return self._observe(), {}
 
@@ -87,16 +89,16 @@ class PushT(gym.Env):
         self._move(action)
         self._steps += 1
         won = self.goals and self._is_at_goal()
-        late = not won and self._steps >= self.max_steps
-        info = {f"{AMAGO_ENV_LOG_PREFIX} Success": won} if self.goals and (won or late) else {}
-        return self._observe(), float(won), won, late, info
+        truncated = not won and self._steps >= self.max_steps
+        info = as_info({"Success": won}) if self.goals and (won or truncated) else {}
+        return self._observe(), float(won), won, truncated, info
 
     def _observe(self) -> dict[str, np.ndarray]:
-        goal = {"goal": self._goal_picture.copy()} if self.goals else {}
-        return {"image": self._picture} | goal
+        goal = {"goal": self._goal_image.copy()} if self.goals else {}
+        return {"image": self._image} | goal
 
     def render(self) -> Any:
-        return self._picture
+        return self._image
 
     def close(self) -> None:
         self._world.close()
@@ -106,7 +108,7 @@ class PushT(gym.Env):
 class PokingOracle(Oracle):
     """Heads for one random point near the T after another. Random actions seldom touch it."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.reset()
 

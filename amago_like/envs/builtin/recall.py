@@ -1,4 +1,4 @@
-"""Recall tasks that share their spaces, and differ in their answers and the size of rewards."""
+"""Recall tasks that share their spaces, and differ in their lag and reward scale."""
 
 from collections import deque
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.wrappers.attempts import Step
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX, AMAGOEnv
+from amago_like.envs.wrappers.base import AMAGOEnv
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError
 from amago_like.settings import Positive, Size, configurable
 
@@ -21,8 +22,12 @@ _SYMBOLS = 4
 class SymbolRecall(gym.Env):
     """Name the symbol that was shown `lag` steps ago. The observation is (symbol, `lag`).
 
-    Right answers pay `best_return` in all. Guessing gets a quarter of them, and their share is
-    logged as `Accuracy`.
+    The fraction of correct answers is logged as `Accuracy`. Chance is 0.25.
+
+    Args:
+        lag: Steps between seeing a symbol and being asked for it.
+        best_return: Return of an episode in which every answer is correct.
+        length: Steps in an episode.
     """
 
     def __init__(self, lag: Size = 2, best_return: Positive = 1.0, length: Size = 16) -> None:
@@ -42,7 +47,7 @@ class SymbolRecall(gym.Env):
         right = self._steps >= self.lag and int(action) == self._shown[0]
         self._steps, self._right = self._steps + 1, self._right + right
         questions, over = self.length - self.lag, self._steps == self.length
-        info = {f"{AMAGO_ENV_LOG_PREFIX} Accuracy": self._right / questions} if over else {}
+        info = as_info({"Accuracy": self._right / questions}) if over else {}
         return self._show(), right * self.best_return / questions, over, False, info
 
     def _show(self) -> np.ndarray:
@@ -52,7 +57,13 @@ class SymbolRecall(gym.Env):
 
 @configurable("envs.builtin.recall")
 class SymbolRecallAMAGOEnv(AMAGOEnv):
-    """`SymbolRecall`, named by its lag and its best return so that each is scored apart."""
+    """`SymbolRecall`, named by its lag and its best return so that each is logged apart.
+
+    Args:
+        lag: Steps between seeing a symbol and being asked for it.
+        best_return: Return of an episode in which every answer is correct.
+        length: Steps in an episode.
+    """
 
     def __init__(self, lag: Size = 2, best_return: Positive = 1.0, length: Size = 16) -> None:
         name = f"Recall-lag{lag}-x{best_return:g}"

@@ -1,4 +1,4 @@
-"""Grid worlds that are seen bit by bit: what is observed of them, and an oracle for them."""
+"""Grid worlds with fog of war: their observation space, and a frontier-exploring oracle."""
 
 from collections import deque
 from enum import IntEnum
@@ -15,7 +15,7 @@ __all__ = ["ExploringOracle"]
 
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # actions 0 to 3, as (row, column)
 KICK, SEARCH = 9, 10  # MiniHack's numbers
-_MOST_VISITS = 100  # a grid that goes up to 255 is taken for a picture
+_MAX_VISITS = 100  # a grid that goes up to 255 is taken for an image
 
 
 class Terrain(IntEnum):
@@ -33,13 +33,13 @@ def terrain_space(shape: tuple[int, int]) -> dict[str, spaces.Space]:
     """`visits` counts the steps that were spent on each cell. `position` is (row, column)."""
     return {
         "map": spaces.Box(0, len(Terrain) - 1, shape, np.uint8),
-        "visits": spaces.Box(0, _MOST_VISITS, shape, np.uint8),
+        "visits": spaces.Box(0, _MAX_VISITS, shape, np.uint8),
         "position": spaces.Box(0, np.array(shape) - 1, (2,), np.int64),
     }
 
 
 def visit(visits: np.ndarray, cell: Cell) -> None:
-    visits[cell] = min(int(visits[cell]) + 1, _MOST_VISITS)
+    visits[cell] = min(int(visits[cell]) + 1, _MAX_VISITS)
 
 
 def around(cell: Cell) -> tuple[slice, slice]:
@@ -73,12 +73,12 @@ def _bordered(array: np.ndarray, value: int) -> np.ndarray:
 class ExploringOracle(Oracle):
     """For `FogMaze` and `MiniHack`. It goes by the observation alone, so it can be imitated.
 
-    It heads for the goal if it knows a way, or else for the nearest cell that borders on the
-    unseen. It walks into closed doors, and kicks locked ones. Where the env lets it search, it
-    does so at dead ends, and along the walls when nothing else is left.
+    It takes a shortest path to the goal if one is known, or else to the nearest frontier cell. It
+    walks into closed doors, and kicks locked ones. Where the env lets it search, it does so at
+    dead ends, and along the walls when nothing else is left.
 
     Args:
-        searches: Steps spent at such a place. MiniHack's finds a passage one time in seven.
+        searches: Steps spent searching one place. In MiniHack each finds a passage one time in 7.
     """
 
     def __init__(self, env: Any, searches: Count = 15) -> None:
@@ -116,7 +116,7 @@ class ExploringOracle(Oracle):
 
 
 def _first_step(passable: np.ndarray, targets: np.ndarray, start: Cell) -> int | None:
-    """Of a shortest way to the nearest target. At a target, there is only searching to do."""
+    """The first action towards the nearest target, by breadth-first search; SEARCH if at one."""
     if targets[start]:
         return SEARCH
     if not targets.any():

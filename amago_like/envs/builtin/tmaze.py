@@ -21,22 +21,29 @@ class _TMaze(TextRendered):
 
     The observation is (0, side of the goal) on the first visit to x = 0, (1, y) at the junction
     or in an arm, and (0, 0) elsewhere.
+
+    Args:
+        corridor_length: Cells from the start to the junction, which sets the memory length.
+        goal_reward: Reward of the last step, if it ends in the cued arm.
+        penalty: Reward (0 or less) of each earlier step whose action is not "right".
+        distract_reward: Reward of each earlier step that ends on the cue's cell.
     """
+
+    _start: int  # cells past the cue
 
     def __init__(
         self,
-        start: int,
-        corridor_length: int,
-        goal_reward: float,
-        penalty: float,
-        distract_reward: float,
+        corridor_length: Size = 10,
+        goal_reward: float = 1.0,
+        penalty: float = 0.0,
+        distract_reward: float = 0.0,
     ) -> None:
         if penalty > 0:
             raise ConfigError(f"{type(self).__name__}.penalty is {penalty}, but must be 0 or less.")
         self.corridor_length, self.goal_reward = corridor_length, goal_reward
         self.penalty, self.distract_reward = penalty, distract_reward
-        self._start, self._junction = start, start + corridor_length
-        self.episode_length = start + self._junction + 1
+        self._junction = self._start + corridor_length
+        self.episode_length = self._start + self._junction + 1
         self.action_space = spaces.Discrete(len(_MOVES))
         self.observation_space = spaces.Box(-1, 1, (2,), np.float32)
         self.reset()
@@ -77,36 +84,13 @@ class _TMaze(TextRendered):
 
 @configurable("envs.builtin.tmaze")
 class TMazeAltPassive(_TMaze):
-    """Starts on the cue, and lasts `corridor_length` + 1 steps.
+    """The passive T-Maze: it starts on the cue, and lasts `corridor_length` + 1 steps."""
 
-    Args:
-        goal_reward: Paid by the last step, if it ends in the right arm.
-        penalty: 0 or less; paid by each earlier step whose action is not "right".
-        distract_reward: Paid by each earlier step that ends on the cue's cell.
-    """
-
-    def __init__(
-        self,
-        corridor_length: Size = 10,
-        goal_reward: float = 1.0,
-        penalty: float = 0.0,
-        distract_reward: float = 0.0,
-    ) -> None:
-        super().__init__(0, corridor_length, goal_reward, penalty, distract_reward)
+    _start = 0
 
 
 @configurable("envs.builtin.tmaze")
 class TMazeAltActive(_TMaze):
-    """Starts one cell past the cue, and lasts `corridor_length` + 3 steps.
+    """Starts one cell past the cue, for `corridor_length` + 3 steps. The first has no penalty."""
 
-    The rewards are those of `TMazeAltPassive`, but the first step pays no penalty.
-    """
-
-    def __init__(
-        self,
-        corridor_length: Size = 10,
-        goal_reward: float = 1.0,
-        penalty: float = 0.0,
-        distract_reward: float = 0.0,
-    ) -> None:
-        super().__init__(1, corridor_length, goal_reward, penalty, distract_reward)
+    _start = 1

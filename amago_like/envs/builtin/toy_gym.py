@@ -40,13 +40,15 @@ class MetaFrozenLake(AttemptLoop, TextRendered):
     the start of an attempt, and the share of attempts that have ended.
 
     Args:
-        hard_mode: Half the lakes swap actions 1 and 3, positions are sometimes misread, and
-            ice may break behind the agent until the attempt ends.
+        size: Side length of the lake, in cells.
+        k_episodes: Attempts at each lake in one meta-episode.
+        hard_mode: Half the lakes swap actions 1 and 3, observed positions are noisy, and ice may
+            break behind the agent until the attempt ends.
         recover_mode: A hole costs 0.1 and blocks the move, instead of ending the attempt.
-        max_episode_steps: Of one attempt. The default is size squared, doubled in hard mode,
-            over the chance not to slip.
-        show_k_progress: If False, the last entry of the observation is always 0.
-        slip_chance: That a move becomes a stay.
+        max_episode_steps: Time limit of one attempt. The default is size squared, doubled in hard
+            mode, over 1 - `slip_chance`.
+        show_k_progress: Observe the fraction of attempts that have ended; otherwise it reads 0.
+        slip_chance: Probability that a move leaves the agent where it is.
     """
 
     def __init__(
@@ -124,16 +126,19 @@ class MetaFrozenLake(AttemptLoop, TextRendered):
 
 @configurable("envs.builtin.toy_gym")
 class RoomKeyDoor(TextRendered):
-    """Find a key and then a door, for 1 each, as often as `meta_rollout_horizon` steps allow.
+    """Dark Key-to-Door: find a key and then a door, for a reward of 1 each, again and again.
 
     Actions: y-1, x-1, y+1, x+1, stay. Observation: x/size, y/size, whether the key is held, and
     the share of the attempt's time that is used. After the door or `max_episode_steps`, one step
     ignores its action and returns to the start.
 
     Args:
-        dark: If False, the door's and the key's coordinates follow in the observation.
-        start_location, key_location, goal_location: (x, y), or "random" for a draw per task.
-        randomize_actions: Shuffle the actions for each task.
+        dark: Hide the door's and the key's coordinates; otherwise they end the observation.
+        size: Side length of the room, in cells.
+        max_episode_steps: Time limit of one attempt.
+        meta_rollout_horizon: Steps in one meta-episode, over all its attempts.
+        start_location, key_location, goal_location: (x, y), or "random" to sample it for each task.
+        randomize_actions: Permute the actions at random for each task.
     """
 
     position: Cell

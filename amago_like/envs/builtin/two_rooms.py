@@ -1,4 +1,4 @@
-"""Reaching a pictured position, after the Wall task of DINO-WM (Zhou et al., 2024)."""
+"""Navigation to a goal image, after the Wall task of DINO-WM (Zhou et al., 2024)."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.wrappers.attempts import Step
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.settings import Size, configurable
 
 __all__ = ["TwoRooms"]
@@ -26,15 +26,16 @@ def _is_free(x: float, y: float) -> bool:
 
 @configurable("envs.builtin.two_rooms")
 class TwoRooms(gym.Env):
-    """A disc in a unit square, which a wall with one door divides. Only pictures are observed.
+    """A disc in a unit square, which a wall with one door divides. Only images are observed.
 
     A step moves it by up to 0.08 along each axis, sliding along walls. `goal` shows it at least
     0.3 away. Coming within 0.07 of there pays 1 and ends the episode. The goal is in the other room
     after an odd seed, and from then on in every second episode.
 
     Args:
-        side: Of the pictures, in pixels.
-        goals: False gives episodes of exactly `max_steps`, for recording.
+        side: Height and width of the images, in pixels.
+        max_steps: Time limit, which truncates.
+        goals: False drops the goal and gives episodes of exactly `max_steps`, for recording data.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}
@@ -42,8 +43,8 @@ class TwoRooms(gym.Env):
 
     def __init__(self, side: Size = 56, max_steps: Size = 50, goals: bool = True) -> None:
         self.max_steps, self.goals, self._other_room = max_steps, goals, True
-        picture = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        self.observation_space = spaces.Dict(dict.fromkeys(["image", "goal"][: 1 + goals], picture))
+        image = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        self.observation_space = spaces.Dict(dict.fromkeys(["image", "goal"][: 1 + goals], image))
         self.action_space = spaces.Box(-1, 1, (2,))
         self._centres = (np.arange(side) + 0.5) / side
         wall = (abs(self._centres - 0.5) < _WALL) & (abs(self._centres - _DOOR_AT) > _DOOR)[:, None]
@@ -58,12 +59,12 @@ class TwoRooms(gym.Env):
         super().reset(seed=seed)
         self._other_room = not self._other_room if seed is None else seed % 2 == 1
         self.position, self.goal, self._steps = self._place(), self._place(), 0
-        while self.goals and not self._is_a_problem():
+        while self.goals and not self._is_valid_task():
             self.position, self.goal = self._place(), self._place()
-        self._goal_picture = self.picture_of(self.goal)
+        self._goal_image = self.picture_of(self.goal)
         return self._observe(), {}
 
-    def _is_a_problem(self) -> bool:
+    def _is_valid_task(self) -> bool:
         sides = np.array([self.position[0], self.goal[0]]) - 0.5
         in_rooms = abs(sides).min() >= _WALL + _RADIUS
         far = np.linalg.norm(self.position - self.goal) >= _NEAREST_GOAL
@@ -76,14 +77,14 @@ class TwoRooms(gym.Env):
             y += down * _is_free(x, y + down)
         self.position, self._steps = np.array([x, y]), self._steps + 1
         won = self.goals and bool(np.linalg.norm(self.position - self.goal) < _SUCCESS_DISTANCE)
-        late, info = not won and self._steps >= self.max_steps, {}
-        if self.goals and (won or late):
+        truncated, info = not won and self._steps >= self.max_steps, {}
+        if self.goals and (won or truncated):
             half = "Other Room" if self._other_room else "Same Room"
-            info = {f"{AMAGO_ENV_LOG_PREFIX} {name}": won for name in ("Success", half)}
-        return self._observe(), float(won), won, late, info
+            info = as_info({"Success": won, half: won})
+        return self._observe(), float(won), won, truncated, info
 
     def _observe(self) -> dict[str, np.ndarray]:
-        goal = {"goal": self._goal_picture.copy()} if self.goals else {}
+        goal = {"goal": self._goal_image.copy()} if self.goals else {}
         return {"image": self.render()} | goal
 
     def picture_of(self, position: np.ndarray) -> np.ndarray:

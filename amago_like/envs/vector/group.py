@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX, AMAGOEnv, PolicyActions
+from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper, PolicyActions
+from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
@@ -18,11 +19,15 @@ __all__: list[str] = []
 
 @dataclass
 class EnvShape:
-    """What a pool must know about one env object."""
+    """The spaces of one env object, and the number of sub-envs that it steps."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
     rows: int
+
+    @classmethod
+    def of(cls, env: ForwardingWrapper) -> "EnvShape":
+        return cls(env.observation_codec.env_space, env.action_codec.env_space, env.batched_envs)
 
 
 class StepArrays:
@@ -53,7 +58,7 @@ class StepArrays:
 
 @dataclass
 class News:
-    """The rare, irregular part of a step.
+    """The variable-length results of a step: episode boundaries and logged metrics.
 
     Attributes:
         names: (row, name during the episode that just ended, name from now on).
@@ -77,7 +82,7 @@ class Stepper(Protocol):
     def close(self) -> None: ...
 
 
-def _adds_nothing(env: Any) -> bool:
+def _is_plain_wrapper(env: ForwardingWrapper) -> bool:
     """Whether the env inside can be stepped directly, skipping a `Timestep` per step."""
     methods = ("step", "reset", "inner_step", "inner_reset")
     unchanged = all(getattr(type(env), name, None) is getattr(AMAGOEnv, name) for name in methods)
@@ -88,8 +93,8 @@ def _adds_nothing(env: Any) -> bool:
 class EnvGroup:
     """Envs that take consecutive rows of `StepArrays`. An ended episode is reset at once."""
 
-    def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
-        self.envs: list[Any] = []
+    def __init__(self, makers: Sequence[Callable[[], ForwardingWrapper]]) -> None:
+        self.envs: list[ForwardingWrapper] = []
         try:
             for maker in makers:
                 self.envs.append(maker())
@@ -100,13 +105,10 @@ class EnvGroup:
         except BaseException:
             self.close()
             raise
-        self.shapes = [
-            EnvShape(env.observation_codec.env_space, env.action_codec.env_space, env.batched_envs)
-            for env in self.envs
-        ]
-        self._direct = [env.env.env if _adds_nothing(env) else None for env in self.envs]
+        self.shapes = [EnvShape.of(env) for env in self.envs]
+        self._direct = [env.env.env if _is_plain_wrapper(env) else None for env in self.envs]
         self._names = [""] * len(self.envs)
-        self._not_numbers: set[str] = set()
+        self._non_finite_metrics: set[str] = set()
 
     def attach(self, arrays: StepArrays | None = None, first_row: int = 0) -> StepArrays:
         ends = (first_row + np.cumsum([shape.rows for shape in self.shapes])).tolist()
@@ -142,7 +144,12 @@ class EnvGroup:
                 action = actions[index]
             else:
                 (action,) = env.action_codec.to_env_list(arrays.actions[row : row + 1])
-            observation, reward, terminated, truncated, info = _five(direct.step(action), env)
+            if len(result := direct.step(action)) != 5:
+                raise ConfigError(
+                    f"step() of {env.env_name} must return (observation, reward, terminated, "
+                    f"truncated, info), but returned {len(result)} values."
+                )
+            observation, reward, terminated, truncated, info = result
             arrays.rewards[row : row + 1] = reward
             arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
             if info:
@@ -175,12 +182,10 @@ class EnvGroup:
             self._reset_one(index, None, news)
             return
         final_obs, name = info.get("final_obs"), str(env.env_name)
-        for member in ended.tolist():
+        for row in (rows.start + ended).tolist():
             if final_obs is not None:
-                env.observation_codec.write(
-                    final_obs[member], arrays.final_obs, rows.start + member
-                )
-            news.names.append((rows.start + member, name, name))
+                env.observation_codec.write(final_obs[row - rows.start], arrays.final_obs, row)
+            news.names.append((row, name, name))
 
     def _reset_one(self, index: int, seed: int | None, news: News) -> None:
         env, direct, rows = self.envs[index], self._direct[index], self._rows[index]
@@ -207,8 +212,8 @@ class EnvGroup:
                 values = np.asarray(value, np.float64).reshape(-1).tolist()
             except (TypeError, ValueError) as error:
                 raise EnvError(f"{name} logged '{metric}' as {value!r}, not a number.") from error
-            if not all(map(math.isfinite, values)) and metric not in self._not_numbers:
-                self._not_numbers.add(metric)
+            if not all(map(math.isfinite, values)) and metric not in self._non_finite_metrics:
+                self._non_finite_metrics.add(metric)
                 warn(f"{name} logged a NaN or infinite '{metric}'. Such values are left out.")
             news.metrics.append((row, name, metric, list(filter(math.isfinite, values))))
 
@@ -224,15 +229,6 @@ class EnvGroup:
     def close(self) -> None:
         while self.envs:
             self.envs.pop().close()
-
-
-def _five(result: Any, env: Any) -> Any:
-    if len(result) != 5:
-        raise ConfigError(
-            f"step() of {env.env_name} must return (observation, reward, terminated, truncated, "
-            f"info), but returned {len(result)} values."
-        )
-    return result
 
 
 def _logged(info: dict, rows: int) -> Iterator[tuple[int, str, Any]]:

@@ -1,4 +1,4 @@
-"""Returns and custom metrics, filed by env name."""
+"""Returns and custom metrics, by env name."""
 
 from collections import defaultdict
 from collections.abc import Iterable

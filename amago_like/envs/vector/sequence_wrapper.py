@@ -11,6 +11,7 @@ import numpy as np
 from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.vector.group import EnvGroup
 from amago_like.envs.vector.pool import UNCUT, EnvPool, PoolMember
+from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.files import PathLike
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays
@@ -61,7 +62,7 @@ class EnvCreator:
     """Calling it builds an env, adds exploration, and wraps it in a `SequenceWrapper`."""
 
     make_env: EnvMaker
-    exploration_wrapper_type: Callable[[Any], Any] | None = None
+    exploration_wrapper_type: Callable[[ForwardingWrapper], ForwardingWrapper] | None = None
     save_trajs_to: PathLike | None = None
     save_every_low: float | None = None
     save_every_high: float | None = None

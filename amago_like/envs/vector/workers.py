@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -33,10 +34,11 @@ class WorkerProcesses:
     """Steps envs in a few processes, for `env_mode="async"`.
 
     Args:
-        workers: The default is one for each available core. Raise it for envs that wait on
-            something; set it to `parallel_actors` for envs that need a process each.
-        step_timeout_seconds: A worker that takes longer for one step of its envs ends the run.
-        start_timeout_seconds: The same for building and resetting them.
+        makers, seed, context: Env makers, seed and multiprocessing start method, from `Experiment`.
+        workers: Worker processes; by default one for each available core. Raise it for I/O-bound
+            envs; set it to `parallel_actors` for envs that need a process each.
+        step_timeout_seconds: Longest that a worker may take to step its envs, or the run fails.
+        start_timeout_seconds: Longest that a worker may take to build or reset them.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class WorkerProcesses:
         count = min(len(makers), workers or available_cores())
         self._shares = [share.tolist() for share in np.array_split(np.arange(len(makers)), count)]
         self._pipes: list[Connection] = []
-        self._processes: list[Any] = []
+        self._processes: list[BaseProcess] = []
         # Runs at exit too, before multiprocessing would wait for the workers.
         self._stop = Finalize(self, _stop, (self._pipes, self._processes), exitpriority=10)
         processes: Any = multiprocessing.get_context(context)
@@ -87,32 +89,32 @@ class WorkerProcesses:
 
             arrays = StepArrays(self.shapes[0], int(rows[-1]), allocate)
             layout = (file.name, self.shapes[0], int(rows[-1]))
-            self._ask([("attach", *layout, int(first)) for first in rows[:-1]], "start")
+            self._request([("attach", *layout, int(first)) for first in rows[:-1]], "start")
         return arrays
 
     def reset(self, seeds: Sequence[int | None]) -> News | None:
-        orders = [("reset", [seeds[i] for i in share]) for share in self._shares]
-        return _merged(self._ask(orders, "start"))
+        commands = [("reset", [seeds[i] for i in share]) for share in self._shares]
+        return _merged(self._request(commands, "start"))
 
     def step(self) -> News | None:
-        return _merged(self._ask([("step",)] * len(self._pipes), "step"))
+        return _merged(self._request([("step",)] * len(self._pipes), "step"))
 
     def call(self, name: str, *args: Any) -> list[Any]:
-        replies = self._ask([("call", name, *args)] * len(self._pipes), "start")
+        replies = self._request([("call", name, *args)] * len(self._pipes), "start")
         return [item for reply in replies for item in reply]
 
     def set_exploration_steps(self, steps: int) -> None:
-        self._ask([("set_exploration_steps", steps)] * len(self._pipes), "start")
+        self._request([("set_exploration_steps", steps)] * len(self._pipes), "start")
 
     def close(self) -> None:
         self._stop()
 
-    def _ask(self, orders: Sequence[tuple[Any, ...]], kind: str) -> list[Any]:
+    def _request(self, commands: Sequence[tuple[Any, ...]], kind: str) -> list[Any]:
         if not self._pipes:
             raise EnvError("These envs have been closed.")
-        for pipe, order in zip(self._pipes, orders, strict=True):
+        for pipe, command in zip(self._pipes, commands, strict=True):
             with suppress(ConnectionError):  # reported when the reply fails to come
-                pipe.send(order)
+                pipe.send(command)
         return self._replies(kind)
 
     def _replies(self, kind: str) -> list[Any]:
@@ -154,7 +156,7 @@ def _merged(replies: list[News | None]) -> News | None:
     return News([n for news in some for n in news.names], [m for n in some for m in n.metrics])
 
 
-def _stop(pipes: list[Connection], processes: list[Any]) -> None:
+def _stop(pipes: list[Connection], processes: list[BaseProcess]) -> None:
     for pipe in pipes:
         with suppress(ConnectionError):  # already gone
             pipe.send(("close",))
@@ -178,8 +180,8 @@ def _serve(pipe: Connection, makers: Any, seed: int) -> None:
         group = EnvGroup(makers if isinstance(makers, list) else handover.unpack(makers))
         pipe.send((None, group.shapes))
         try:
-            while (order := pipe.recv())[0] != "close":
-                pipe.send((None, _carry_out(group, *order)))
+            while (command := pipe.recv())[0] != "close":
+                pipe.send((None, _execute(group, *command)))
         finally:
             group.close()
     except ConfigError as error:
@@ -189,7 +191,7 @@ def _serve(pipe: Connection, makers: Any, seed: int) -> None:
             pipe.send((EnvError, f"An env worker raised:\n{traceback.format_exc()}"))
 
 
-def _carry_out(group: EnvGroup, name: str, *args: Any) -> Any:
+def _execute(group: EnvGroup, name: str, *args: Any) -> Any:
     if name != "attach":
         return getattr(group, name)(*args)
     path, shape, rows, first_row = args

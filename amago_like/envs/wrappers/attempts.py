@@ -1,4 +1,4 @@
-"""Meta-RL episodes: several attempts at one task, remembered as one sequence."""
+"""Meta-episodes, as in RL²: several attempts at one task, with memory kept across them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable
 
@@ -22,14 +22,15 @@ class AttemptLoop(gym.Env, ABC):
     """An env whose episode is `k_episodes` attempts. Subclasses say what a task is.
 
     Args:
-        max_episode_steps: An attempt also ends after this many steps.
-        reset_step: Show an attempt's last observation, then spend one step that ignores its
-            action and pays 0 on starting the next. Otherwise the next one starts at once.
+        k_episodes: Attempts at each task in one meta-episode.
+        max_episode_steps: Time limit of one attempt, on top of any that the task has.
+        reset_step: Show an attempt's last observation, then reset in a step that ignores its action
+            and has no reward. Otherwise the next attempt starts at once.
 
     Attributes:
         attempt: How many attempts have ended.
         attempt_steps, attempt_return, attempt_success: Of the attempt under way. Success is
-            None until `succeeded` gives a verdict.
+            None until `succeeded` returns a bool.
     """
 
     # Whether the episode's last step sets `truncated` beside `terminated`.
@@ -65,7 +66,7 @@ class AttemptLoop(gym.Env, ABC):
         """What the agent sees. `attempt_steps` is 0 on an attempt's first observation."""
 
     def succeeded(self, reward: float, info: dict) -> bool | None:
-        """Whether this step solved the task, or None if there is no telling."""
+        """Whether this step solved the task, or None if that is unknown."""
         verdict = info.get("success", info.get("is_success"))
         return None if verdict is None else bool(verdict)
 
@@ -95,8 +96,7 @@ class AttemptLoop(gym.Env, ABC):
         if not (terminated or truncated or self.attempt_steps == self.max_episode_steps):
             return self.observe(observation), reward, False, False, info
 
-        metrics = self.attempt_metrics().items()
-        info = {**info, **{f"{AMAGO_ENV_LOG_PREFIX} {key}": value for key, value in metrics}}
+        info = {**info, **as_info(self.attempt_metrics())}
         self.attempt += 1
         if self.attempt >= self.k_episodes:
             return self.observe(observation), reward, True, self.ends_with_both_flags, info
@@ -128,16 +128,14 @@ class KAttempts(AttemptLoop, gym.Wrapper):
 
     Args:
         env: A Gymnasium env, or an id.
-        max_episode_steps: An attempt also ends after this many steps.
-        reset_step: Show an attempt's last observation, then spend one step on the reset.
-        success: Called with each step's reward and info; one True makes the attempt a success.
+        success: Predicate on each step's (reward, info); one True makes the attempt a success.
             The default reads `info["success"]` or `info["is_success"]`.
-        repeat_noise: Let the random events after a reset repeat too, in every attempt.
+        repeat_noise: Replay the env's stochastic transitions too, not only its initial state.
     """
 
     def __init__(
         self,
-        env: Any,
+        env: gym.Env | str,
         k_episodes: Size = 2,
         max_episode_steps: Size | None = None,
         reset_step: bool = False,

@@ -78,13 +78,13 @@ class AMAGOEnv(ForwardingWrapper):
 
     Args:
         env: A Gymnasium env or vector env. With `batched_envs` above 1 it may also be any
-            batched env that resets itself and shows the spaces of one member.
-        env_name: Metrics are filed under it. The default is the env's id or class name.
-        batched_envs: N, the number of envs that `env` steps at once.
-        mask_key: The key, in the observation or else in `info`, that marks the legal actions.
+            batched env that resets itself and shows the spaces of one sub-env.
+        env_name: The name that metrics are logged under. The default is the env's id or class name.
+        batched_envs: N, the number of sub-envs that `env` steps at once.
+        mask_key: Key of the legal-action mask, in the observation or else in `info`.
             An observation key called "action_mask" is honoured without this.
-        hide_log_keys: An observation of one number whose key starts with "log_" is a metric,
-            summed over each episode, and not an input. False leaves it an input.
+        hide_log_keys: Hide scalar observations whose keys start with "log_" from the agent, and log
+            their sums over each episode.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Playing the same episodes at every evaluation."""
+"""Fixed evaluation seeds."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from amago_like.errors import ConfigError
 
 __all__: list[str] = []
 
-# Level n is what `reset(seed=n)` gives. Those below this are for evaluation, never for teaching.
+# Level n is what `reset(seed=n)` gives. Those below this are for evaluation, never for training.
 RESERVED_LEVELS = 2**20
 
 
 class FixedLevels(ForwardingWrapper):
     """Plays levels `first`, `first + stride` and so on. Any seeded reset starts them over."""
 
-    def __init__(self, amago_env: Any, first: int, stride: int) -> None:
+    def __init__(self, amago_env: ForwardingWrapper, first: int, stride: int) -> None:
         super().__init__(amago_env)
         if amago_env.resets_itself:
             amago_env.close()

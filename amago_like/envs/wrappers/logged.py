@@ -1,4 +1,4 @@
-"""Metrics that an env reports: through `info`, or as observations that the agent must not see."""
+"""Metrics that an env reports: through `info`, or as observations hidden from the agent."""
 
 from typing import Any
 
@@ -14,8 +14,13 @@ AMAGO_ENV_LOG_PREFIX = "AMAGO_LOG_METRIC"
 _KEY_PREFIX = "log_"
 
 
+def as_info(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The `info` entries that log these metrics."""
+    return {f"{AMAGO_ENV_LOG_PREFIX} {name}": value for name, value in metrics.items()}
+
+
 def logged_keys(space: spaces.Space) -> list[str]:
-    """Those that start with "log_" and hold one number."""
+    """The scalar observations whose keys start with "log_"."""
     leaves = space.items() if isinstance(space, spaces.Dict) else ()
     return [
         key for key, leaf in leaves if str(key).startswith(_KEY_PREFIX) and leaf.shape in ((), (1,))
@@ -66,6 +71,6 @@ class LoggedObservations:
             for key, sums in zip(self._keys, self._sums.copy(), strict=True):
                 name = f"{AMAGO_ENV_LOG_PREFIX} {key.removeprefix(_KEY_PREFIX)}"
                 info[name] = sums.clip(max=1) if key == "log_success" else sums
-                info[f"_{name}"] = ended  # Gymnasium's mark for the members that have a value
+                info[f"_{name}"] = ended  # Gymnasium's mask of the sub-envs that have a value
             self._sums[:, ended] = 0
         return observation, reward, terminated, truncated, info

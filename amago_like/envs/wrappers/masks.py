@@ -1,4 +1,4 @@
-"""Brings an env's legal actions to the one place where the agent and exploration look."""
+"""Moves an env's legal-action mask to the key that the agent and exploration read."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Holding each action for several frames."""
+"""Action repeat (frame skip)."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ __all__: list[str] = []
 class ActionRepeat(ForwardingWrapper):
     """Steps an `AMAGOEnv` `repeat` times, or until its episode ends, and sums the rewards."""
 
-    def __init__(self, amago_env: Any, repeat: int) -> None:
+    def __init__(self, amago_env: ForwardingWrapper, repeat: int) -> None:
         super().__init__(amago_env)
         if amago_env.resets_itself or amago_env.is_masked:
             amago_env.close()

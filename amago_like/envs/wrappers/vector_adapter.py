@@ -9,14 +9,14 @@ from gymnasium.vector.utils import iterate
 
 __all__: list[str] = []
 
-# An (N,) mask in `info`: these members only reset in this step, so it is no transition.
+# An (N,) mask in `info`: these sub-envs only reset in this step, so it is no transition.
 ONLY_RESET = "only_reset"
 
 
 class SameStepVectorEnv:
     """After an episode's end, returns the next first observation and `info["final_obs"]`.
 
-    Where members cannot be reset on request (native vector envs, and vector wrappers that keep
+    Where sub-envs cannot be reset on request (native vector envs, and vector wrappers that keep
     state), the env's own reset step is let through and marked with `ONLY_RESET`.
     """
 

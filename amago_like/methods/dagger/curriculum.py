@@ -1,4 +1,4 @@
-"""Choosing tasks by how often the learner wins them."""
+"""An automatic curriculum, which samples tasks by the learner's success rate."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ __all__ = ["Curriculum"]
 
 @configurable("methods.dagger")
 class Curriculum:
-    """Favours the tasks that are neither hopeless nor mastered.
+    """Favours tasks of intermediate difficulty.
 
     Args:
-        window: The latest outcomes that make a task's win rate. At first, wins and losses
-            alternate, so that neither is forgotten sooner.
-        bounds: The win rates at which the next weight begins.
-        weights: One more than there are bounds.
+        tasks: Number of tasks. The library passes it.
+        window: Episodes in each task's moving success rate. It starts out half successes.
+        bounds: Rising success rates that divide the tasks into bands.
+        weights: Unnormalised sampling weight of a task in each band, the hardest first.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Curriculum:
         if len(weights) != len(bounds) + 1 or list(bounds) != sorted(bounds):
             raise ConfigError("Curriculum.bounds must rise, and number one less than its weights.")
         self._bounds, self._weights = bounds, np.array(weights)
-        prefill = [index % 2 == 0 for index in range(window)]
+        prefill = [index % 2 == 0 for index in range(window)]  # alternating, so it fades evenly
         self._outcomes = [deque(prefill, window) for _ in range(tasks)]
 
     def note(self, task: int, won: bool) -> None:

@@ -18,20 +18,23 @@ __all__ = ["MaskedDiffusion"]
 
 # From tokens and (B,) times to (B, H, classes) logits.
 Denoiser = Callable[[Tensor, Tensor], Tensor]
-_EDGE, _MAX_WEIGHT = 1e-5, 1000.0
+_EPS, _MAX_WEIGHT = 1e-5, 1000.0
 
 
 @configurable("methods.dagger")
 @dataclass
 class MaskedDiffusion:
-    """How plans are masked for training, and filled in for acting.
+    """The forward (masking) process, the loss, and the reverse-process samplers.
 
     Args:
-        schedule: Of alpha, the chance that a token is visible.
-        weighted: The MDLM bound. False takes the plain mean over the batch's masked tokens.
-        steps, temperature, top_p: Of sampling.
-        remasking, eta: How filled tokens are given a second chance. 0 for `eta` gives none.
-        greedy_steps: Rounds of decoding without sampling.
+        schedule: Noise schedule alpha(t), the probability that a token is unmasked at time t.
+        weighted: Weight the cross-entropy as in MDLM's ELBO, not equally over masked tokens.
+        steps: Denoising steps of the ReMDM sampler.
+        temperature: Softmax temperature of that sampler.
+        top_p: Probability mass that its nucleus sampling keeps.
+        remasking: ReMDM's remasking schedule: rescaled, max-capped or confidence-based.
+        eta: ReMDM's remasking strength. 0 never remasks, which is MDLM's sampler.
+        greedy_steps: Denoising steps of greedy decoding, which is used without `sample`.
     """
 
     schedule: Literal["linear", "cosine", "cosine_sq"] = "linear"
@@ -51,16 +54,13 @@ class MaskedDiffusion:
 
     def weight(self, times: Tensor) -> Tensor:
         """-alpha' / (1 - alpha)"""
-        fall = torch.ones_like(times)
-        if self.schedule != "linear":
-            fall = (
-                math.pi / 2 * torch.sin(math.pi * times / (2 if self.schedule == "cosine" else 1))
-            )
-        return (fall / (1 - self.alpha(times)).clamp(min=_EDGE)).clamp(max=_MAX_WEIGHT)
+        angles = math.pi * times / (2 if self.schedule == "cosine" else 1)
+        slope = torch.ones_like(times) if self.schedule == "linear" else math.pi / 2 * angles.sin()
+        return (slope / (1 - self.alpha(times)).clamp(min=_EPS)).clamp(max=_MAX_WEIGHT)
 
     def corrupt(self, plans: Tensor, mask: int) -> tuple[Tensor, Tensor]:
         """The tokens and their (B,) times. A token below 0 is unknown, and always masked."""
-        times = torch.rand(len(plans), device=plans.device).clamp(_EDGE, 1 - _EDGE)
+        times = torch.rand(len(plans), device=plans.device).clamp(_EPS, 1 - _EPS)
         hidden = torch.rand(plans.shape, device=plans.device) >= self.alpha(times)[:, None]
         return plans.masked_fill(hidden | (plans < 0), mask), times
 
@@ -72,17 +72,17 @@ class MaskedDiffusion:
         return errors.sum() / scored.sum().clamp(min=1)
 
     def remask_chance(self, most: float, confidence: Tensor, filled: Tensor) -> Tensor:
-        """(B, H) sigma, from its upper limit and the probability that each token was filled at."""
+        """(B, H) sigma, from sigma_max and each token's probability when it was unmasked."""
         if self.remasking == "conf":
-            doubt = torch.exp(-confidence) * filled
-            return self.eta * most * doubt / doubt.sum(1, keepdim=True).clamp(min=1e-12)
+            scores = torch.exp(-confidence) * filled
+            return self.eta * most * scores / scores.sum(1, keepdim=True).clamp(min=1e-12)
         chance = min(self.eta, most) if self.remasking == "cap" else self.eta * most
         return torch.full_like(confidence, chance)
 
     def _draw(self, logits: Tensor) -> Tensor:
-        chances, order = (logits / self.temperature).softmax(-1).sort(-1, descending=True)
-        chances = chances * (chances.cumsum(-1) - chances < self.top_p)
-        drawn = torch.multinomial(chances.flatten(0, 1), 1).view(*order.shape[:2], 1)
+        probs, order = (logits / self.temperature).softmax(-1).sort(-1, descending=True)
+        probs = probs * (probs.cumsum(-1) - probs < self.top_p)
+        drawn = torch.multinomial(probs.flatten(0, 1), 1).view(*order.shape[:2], 1)
         return order.gather(-1, drawn)[..., 0]
 
     def sample(self, denoise: Denoiser, blank: Tensor, mask: int) -> Tensor:
@@ -91,25 +91,26 @@ class MaskedDiffusion:
         alphas = self.alpha(torch.arange(self.steps + 1) / self.steps).tolist()
         for step in range(self.steps, 0, -1):
             logits = denoise(tokens, confidence.new_full((len(blank),), step / self.steps)).float()
-            now, then, filled = alphas[step], alphas[step - 1], tokens != mask
-            sigma = self.remask_chance(min(1.0, (1 - then) / max(now, 1e-8)), confidence, filled)
-            luck, candidates = torch.rand_like(confidence), self._draw(logits)
-            fill = ~filled & ((luck < (then - (1 - sigma) * now) / (1 - now)) | (step == 1))
-            theirs = logits.softmax(-1).gather(-1, candidates[..., None])[..., 0]
-            confidence = torch.where(fill, theirs, confidence)
-            tokens = torch.where(fill, candidates, tokens).masked_fill(
-                filled & (luck < sigma), mask
-            )
+            alpha_t, alpha_s, filled = alphas[step], alphas[step - 1], tokens != mask
+            sigma_max = min(1.0, (1 - alpha_s) / max(alpha_t, 1e-8))
+            sigma = self.remask_chance(sigma_max, confidence, filled)
+            noise, candidates = torch.rand_like(confidence), self._draw(logits)
+            unmask_prob = (alpha_s - (1 - sigma) * alpha_t) / (1 - alpha_t)
+            unmask = ~filled & ((noise < unmask_prob) | (step == 1))
+            remask = filled & (noise < sigma)
+            probs = logits.softmax(-1).gather(-1, candidates[..., None])[..., 0]
+            confidence = torch.where(unmask, probs, confidence)
+            tokens = torch.where(unmask, candidates, tokens).masked_fill(remask, mask)
         return tokens
 
     def decode_greedily(self, denoise: Denoiser, blank: Tensor, mask: int) -> Tensor:
-        """Each round fills an equal share of the plan, the surest positions first."""
+        """Each step unmasks an equal share of the plan, the most confident positions first."""
         tokens, (rows, length) = blank, blank.shape
         rounds = min(self.greedy_steps, length)
         for done in range(rounds):
             times = torch.full((rows,), 1 - done / rounds, device=blank.device)
-            sureness, best = denoise(tokens, times).float().softmax(-1).max(-1)
+            confidence, best = denoise(tokens, times).float().softmax(-1).max(-1)
             count = length * (done + 1) // rounds - length * done // rounds
-            places = sureness.masked_fill(tokens != mask, -1).topk(count).indices
+            places = confidence.masked_fill(tokens != mask, -1).topk(count).indices
             tokens = tokens.scatter(1, places, best.gather(1, places))
         return tokens

@@ -1,4 +1,4 @@
-"""The two views of a grid world: the cells around the agent, and the whole map.
+"""Grid-world encoders: an egocentric crop (the local stream), and the whole map (the global).
 
 Both read `map`, a (rows, columns) Box of ids from 0, and `position`, the agent's (row, column).
 Any other observation of the map's shape is one more plane, of numbers.
@@ -21,7 +21,7 @@ from amago_like.settings import Count, Size, configurable
 __all__ = ["GridTstepEncoder", "MapEncoder"]
 
 MAP, POSITION = "map", "position"
-_MOST_ONE_HOT = 16  # larger vocabularies are embedded at this width
+_MAX_ONE_HOT = 16  # larger vocabularies are embedded at this width
 
 
 class _Planes(nn.Module):
@@ -38,9 +38,9 @@ class _Planes(nn.Module):
         self.shape, self.vocabulary = ids.shape, int(ids.high.max()) + 1
         self.keys = [key for key, leaf in obs_space.items() if leaf.shape == ids.shape]
         self.table = None
-        if self.vocabulary > _MOST_ONE_HOT:
-            self.table = nn.Embedding(self.vocabulary, _MOST_ONE_HOT)
-        self.channels = min(self.vocabulary, _MOST_ONE_HOT) + len(self.keys) - 1
+        if self.vocabulary > _MAX_ONE_HOT:
+            self.table = nn.Embedding(self.vocabulary, _MAX_ONE_HOT)
+        self.channels = min(self.vocabulary, _MAX_ONE_HOT) + len(self.keys) - 1
 
     def forward(self, grids: Observations) -> Tensor:
         ids = grids[MAP]
@@ -56,11 +56,13 @@ class _Planes(nn.Module):
 @register_tstep_encoder("grid")
 @configurable("methods.dagger")
 class GridTstepEncoder(TstepEncoder):
-    """Convolutions on a square around the agent, joined with the rest of the observation.
+    """A CNN on an egocentric crop of the map, plus a linear layer on the other inputs.
 
     Args:
-        side: Of the square. It must be odd.
-        outside_id: What lies beyond the map's edge.
+        side: Side length of the crop, in cells. It must be odd.
+        channels: Output channels of each 3x3 convolution.
+        d_output: Width of the timestep embedding.
+        outside_id: The map id that pads the crop beyond the map's edge.
     """
 
     def __init__(
@@ -113,14 +115,16 @@ class GridTstepEncoder(TstepEncoder):
 
 @configurable("methods.dagger")
 class MapEncoder(nn.Module):
-    """The whole map as a few tokens. Each patch is told where it lies from the agent.
+    """The whole map as a few tokens, from patches with their positions relative to the agent.
 
     Args:
-        patch: The side of the squares that the map is cut into.
-        tokens: (rows, columns) of the regions that patches are pooled over, by their maximum.
-        gate_logit: The tokens are scaled by the sigmoid of a learned number, which starts here.
-        goal_id: The goal's id on the map. If it is given, the tokens also learn to tell where
-            the goal lies from the agent, whenever it is in view.
+        d_model: Width of the tokens. The planner passes its own.
+        patch: Side length of a patch, in cells.
+        channels: Width of the patch embeddings.
+        tokens: (rows, columns) of the adaptive max pooling, each of whose cells is a token.
+        gate_logit: Initial logit of the learned sigmoid gate that scales the tokens.
+        goal_id: The goal's id on the map. It turns on an auxiliary loss, which regresses the
+            goal's offset from the agent whenever the goal is in view.
     """
 
     def __init__(
@@ -148,7 +152,7 @@ class MapEncoder(nn.Module):
             self.goal_head = nn.Sequential(nn.Linear(d_model, 128), nn.GELU(), nn.Linear(128, 2))
 
     def _offsets(self, position: Tensor, axis: int) -> Tensor:
-        """(n, patches along the axis, channels), from near, middling and far views of each."""
+        """(n, patches along the axis, channels), from each patch's offset at three scales."""
         count = math.ceil(self.planes.shape[axis] / self.patch)
         centres = torch.arange(count, device=position.device) * self.patch + (self.patch - 1) / 2
         away = centres - position[:, axis, None]

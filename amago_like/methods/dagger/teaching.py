@@ -1,4 +1,4 @@
-"""How an oracle teaches: the settings, and the wrapper that does it beside each env."""
+"""DAgger's settings, and the env wrapper that queries the oracle for labels."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,18 +26,18 @@ LABEL = "label"  # the extra that holds the oracle's action, in stored form
 @configurable("methods.dagger")
 @dataclass
 class DAgger:
-    """What the oracle is asked for.
+    """Dataset aggregation: which states the oracle labels, and who acts.
 
     Args:
-        oracle_type: An `Oracle`. One is built for each env. Only offline cloning can do without.
-        labels: "episodes": after each of the learner's episodes the oracle plays the same level,
-            and a win of its is stored if the learner did worse. "states": the oracle labels each
-            state that the learner comes to, as in classic DAgger.
-        efficiency: A learner that wins in more than this many times the oracle's steps did worse.
-        beta, beta_half_life: With "states", the chance that a step takes the oracle's action,
-            and the updates after which that has halved.
-        demonstrations: The oracle's wins in each env, recorded before training and never evicted.
-        max_steps: An episode of either player is lost after this many.
+        oracle_type: The expert `Oracle`, built once for each env. Offline cloning needs none.
+        labels: "states": the oracle labels each state that the learner visits, as in classic
+            DAgger. "episodes": it replays each of the learner's levels, and its episode is stored
+            if it succeeded and the learner did worse.
+        efficiency: With "episodes", a success in over this many times the oracle's steps is worse.
+        beta: With "states", the initial probability that a step executes the oracle's action.
+        beta_half_life: Gradient updates over which `beta` halves.
+        demonstrations: Successful oracle episodes per task, recorded first and never evicted.
+        max_steps: Time limit for the learner and the oracle. Reaching it counts as a failure.
     """
 
     oracle_type: type[Oracle] | None = None
@@ -50,7 +50,7 @@ class DAgger:
 
 
 class Report(NamedTuple):
-    """One finished level. A lesson comes with it if the level gave one."""
+    """The outcome of one level, with its labelled trajectory (`lesson`) if it gave one."""
 
     task: int
     env_name: str
@@ -70,7 +70,7 @@ class _Episode:
     def __len__(self) -> int:
         return len(self.timesteps) - 1
 
-    def as_lesson(self, env_name: str) -> Trajectory:
+    def as_labelled_trajectory(self, env_name: str) -> Trajectory:
         lesson = as_trajectory(self.timesteps, env_name)
         lesson.extras[LABEL] = np.concatenate(self.labels)
         return lesson
@@ -85,10 +85,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         self._settings, self._cleanup = settings, ExitStack()
         with ExitStack() as stack:
             self._tasks = [stack.enter_context(build_env(maker)) for maker in makers]
-            shapes = [
-                EnvShape(env.observation_codec.env_space, env.action_codec.env_space, 1)
-                for env in self._tasks
-            ]
+            shapes = [EnvShape.of(env) for env in self._tasks]
             for env, shape in zip(self._tasks, shapes, strict=True):
                 require_same_spaces(shapes[0], shape)
                 if env.resets_itself:
@@ -101,7 +98,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         self._reports: list[Report] = []
 
     def set_task_weights(self, shares: np.ndarray, beta: float) -> None:
-        """Each task's chance of being picked, and each step's of being the oracle's."""
+        """The probability of sampling each task, and of executing the oracle's action."""
         self._shares, self._beta = shares, beta
 
     def take_reports(self) -> list[Report]:
@@ -111,14 +108,14 @@ class OracleLabelWrapper(ForwardingWrapper):
     def demonstrate(self, task: int, seed: int) -> Report:
         self._rng = np.random.default_rng(seed)
         self._begin(task)
-        return self._oracle_plays(learner=None)
+        return self._oracle_rollout(learner=None)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self._begin(int(self._rng.choice(len(self._tasks), p=self._shares)))
         if self._settings.labels == "states":
-            self._advice = self._ask()
+            self._label = self._query_oracle()
         return self._episode.timesteps[0], {}
 
     def _begin(self, task: int) -> None:
@@ -130,7 +127,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         self._episode = _Episode([self.env.reset(seed=self._level)[0]])
         self._oracle.reset()
 
-    def _ask(self) -> np.ndarray | None:
+    def _query_oracle(self) -> np.ndarray | None:
         return ask(self._oracle, self.env, self._episode.timesteps[-1])
 
     def _advance(self, action: Any, label: np.ndarray | None) -> tuple[Any, ...]:
@@ -147,26 +144,25 @@ class OracleLabelWrapper(ForwardingWrapper):
 
     def step(self, action: Any) -> Any:
         if self._settings.labels == "states":
-            return self._step_with_advice(action)
+            return self._step_with_label(action)
         _, _, terminated, truncated, _ = result = self._advance(action, None)
         if terminated[0] or truncated[0]:
             learner = self._episode
             self._restart()
             self._require_same_level(learner.timesteps[0])
-            self._reports.append(self._oracle_plays(learner))
+            self._reports.append(self._oracle_rollout(learner))
         return result
 
-    def _step_with_advice(self, action: Any) -> Any:
-        advice, episode, name = self._advice, self._episode, str(self.env.env_name)
-        obeyed = advice is not None and self._rng.random() < self._beta
-        timestep, reward, terminated, truncated, info = self._advance(
-            advice if obeyed else action, advice
-        )
-        if not (over := terminated[0] or truncated[0] or advice is None):
-            self._advice = self._ask()
-        if over or self._advice is None:  # without labels, there is no use in going on
+    def _step_with_label(self, action: Any) -> Any:
+        label, episode, name = self._label, self._episode, str(self.env.env_name)
+        use_oracle = label is not None and self._rng.random() < self._beta
+        executed = label if use_oracle else action
+        timestep, reward, terminated, truncated, info = self._advance(executed, label)
+        if not (over := terminated[0] or truncated[0] or label is None):
+            self._label = self._query_oracle()
+        if over or self._label is None:  # without labels, there is no use in going on
             truncated = ~terminated
-            lesson = None if advice is None else episode.as_lesson(name)
+            lesson = None if label is None else episode.as_labelled_trajectory(name)
             self._reports.append(Report(self._task, name, episode.won, None, lesson=lesson))
         return timestep, reward, terminated, truncated, info
 
@@ -179,13 +175,13 @@ class OracleLabelWrapper(ForwardingWrapper):
                 "set DAgger.labels = 'states'."
             )
 
-    def _oracle_plays(self, learner: _Episode | None) -> Report:
+    def _oracle_rollout(self, learner: _Episode | None) -> Report:
         episode, name = self._episode, str(self.env.env_name)
-        while (action := self._ask()) is not None:
+        while (action := self._query_oracle()) is not None:
             _, _, terminated, truncated, _ = self._advance(action, action)
             if terminated[0] or truncated[0]:
                 break
-        lesson = episode.as_lesson(name) if episode.won else None
+        lesson = episode.as_labelled_trajectory(name) if episode.won else None
         won = None if learner is None else learner.won
         as_good = learner and won and len(learner) <= self._settings.efficiency * len(episode)
         return Report(self._task, name, won, episode.won, len(episode), lesson, not as_good)

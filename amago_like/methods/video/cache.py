@@ -1,4 +1,4 @@
-"""Features on disk: a folder for each way of encoding, and in it a file for each clip."""
+"""The feature cache: a folder for each encoder setting, and in it a file for each clip."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ def require_matching(name: str, frames: int, actions: int) -> None:
 
 
 class FeatureCache:
-    """Files are named by their clip's content and appear whole, so any run can go on filling it.
+    """Files are content-addressed and written atomically, so runs can share the cache.
 
     Each holds `features` (L, P, C) float16 and the `pictures` (L, side, side, 3) behind them.
     """
@@ -48,12 +48,11 @@ class FeatureCache:
 
     def fill(self, clip: Clip, device: torch.device) -> Path:
         path = self.folder / f"{clip.fingerprint}.safetensors"
-        if (length := _frames_behind(path)) is None:
+        if (length := _cached_length(path)) is None:
             frames = clip.read_frames()
             require_matching(clip.name, length := len(frames), len(clip.actions))
-            pictures = self._encoder.resize(
-                torch.tensor(frames[:: self._frame_skip], device=device)
-            )
+            kept = torch.tensor(frames[:: self._frame_skip], device=device)
+            pictures = self._encoder.resize(kept)
             arrays = {FEATURES: self._encoder(pictures), PICTURES: pictures.contiguous()}
             tensors = {name: values.cpu().numpy() for name, values in arrays.items()}
             with atomic_write(path) as file:
@@ -62,8 +61,8 @@ class FeatureCache:
         return path
 
 
-def _frames_behind(path: Path) -> int | None:
-    """How many the clip had before any were skipped, if it is in the cache."""
+def _cached_length(path: Path) -> int | None:
+    """The clip's frames before frame skipping, or None on a cache miss."""
     if not path.exists():
         return None
     try:

@@ -16,12 +16,7 @@ from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
 from amago_like.loading import Batch
 from amago_like.loading.datasets.base import BatchSize
-from amago_like.methods.video.cache import (
-    FEATURES,
-    PICTURES,
-    FeatureCache,
-    read_rows,
-)
+from amago_like.methods.video.cache import FEATURES, PICTURES, FeatureCache, read_rows
 from amago_like.methods.video.clip_data import (
     IMAGE,
     ClipData,
@@ -60,9 +55,10 @@ class ClipDataset(ClipData):
     """Each pass over the training clips, in a new order, takes one random window from each.
 
     Args:
-        held_out_share: Of the episodes. The split does not depend on the run's seed.
-        cache_dir: For the features. The default is `~/.cache/amago_like/features`.
-        memory_bytes: This much of them is held in memory; the rest is read as it is sampled.
+        source: The `ClipSource` that gives the frames and actions.
+        held_out_share: Fraction of episodes kept for validation. The split ignores the run's seed.
+        cache_dir: Folder of the feature cache. The default is `~/.cache/amago_like/features`.
+        memory_bytes: Bytes of features kept in RAM; the rest is read from disk as it is sampled.
         action_bounds: (low, high) of the env's actions, for a run without that env.
     """
 
@@ -76,12 +72,9 @@ class ClipDataset(ClipData):
     ) -> None:
         super().__init__()
         self.source, self.held_out_share = source, held_out_share
-        self.cache_dir, self.memory_bytes, self.holds_out = (
-            cache_dir,
-            memory_bytes,
-            held_out_share > 0,
-        )
-        self.action_bounds, self._prepared = action_bounds, False
+        self.cache_dir, self.memory_bytes = cache_dir, memory_bytes
+        self.action_bounds, self.holds_out = action_bounds, held_out_share > 0
+        self._prepared = False
         self.training: list[_Cached] = []
         self.held_out: list[_Cached] = []
 
@@ -113,11 +106,9 @@ class ClipDataset(ClipData):
 
     def expect_agent(self, agent: Any) -> None:
         super().expect_agent(agent)
-        self._agree_on_picture()
-        cache, ranks = (
-            FeatureCache(self.cache_dir, agent.encoder, agent.frame_skip),
-            self._run.ranks,
-        )
+        self._match_image_key()
+        cache = FeatureCache(self.cache_dir, agent.encoder, agent.frame_skip)
+        ranks = self._run.ranks
         self._cache_folder = cache.folder
         if ranks.count > 1:  # share the work first; on one disk nothing is then left to do
             for mine in itertools.islice(self._clips(), ranks.rank, None, ranks.count):
@@ -134,7 +125,7 @@ class ClipDataset(ClipData):
         everything = (as_batch(*self._cut([(c, 0)], len(c.actions))) for c in some)
         agent.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
 
-    def _agree_on_picture(self) -> None:
+    def _match_image_key(self) -> None:
         source, planned_from = self.source, self._agent.image_key
         if source.image_key is None and planned_from != IMAGE:
             source.image_key = planned_from
@@ -194,9 +185,8 @@ class ClipDataset(ClipData):
         starts = random.Random(derive_seed(seed, number))
         for row in range(number * rows, (number + 1) * rows):
             passes, turn = divmod(row, len(self.training))
-            clip = self.training[
-                _order(len(self.training), derive_seed(seed, "pass", passes))[turn]
-            ]
+            order = _order(len(self.training), derive_seed(seed, "pass", passes))
+            clip = self.training[order[turn]]
             places.append((clip, starts.randint(0, len(clip.actions) - length)))
         return as_batch(*self._cut(places, length))
 

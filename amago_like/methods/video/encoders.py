@@ -19,7 +19,7 @@ from amago_like.settings import Size, configurable
 __all__ = ["DinoEncoder", "PatchEncoder", "PixelEncoder"]
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_FRAMES_AT_ONCE = 64
+_CHUNK_FRAMES = 64
 
 
 class PatchEncoder(ABC):
@@ -64,7 +64,7 @@ class PatchEncoder(ABC):
         """(n, height, width, 1 or 3) uint8 to (n, grid², `width`) float16."""
         parts = []
         with full_precision(frames.device):
-            for some in frames.split(_FRAMES_AT_ONCE):
+            for some in frames.split(_CHUNK_FRAMES):
                 features = self.patches(self.resize(some).permute(0, 3, 1, 2) / 255)
                 parts.append(F.avg_pool2d(features, self.pool).flatten(2).mT.half())
             return torch.cat(parts).contiguous()
@@ -72,7 +72,12 @@ class PatchEncoder(ABC):
 
 @configurable("methods.video")
 class PixelEncoder(PatchEncoder):
-    """A patch's feature is its pixels. It has no weights, so it suits tests and first tries."""
+    """A patch's feature is its pixels. It has no weights, so it suits tests and first tries.
+
+    Args:
+        side: Height and width that frames are resized to, in pixels.
+        patch: Side length of a patch, in pixels.
+    """
 
     def __init__(self, side: Size = 16, patch: Size = 4) -> None:
         super().__init__(side, patch, 3 * patch**2)
@@ -86,7 +91,9 @@ class DinoEncoder(PatchEncoder):
     """DINOv2's patch tokens after its final norm (Oquab et al., 2024).
 
     Args:
-        name: A model on the Hugging Face Hub, or a folder that holds one.
+        name: A model id on the Hugging Face Hub, or a folder that holds the model.
+        side: Height and width that frames are resized to, in pixels: a multiple of 14 x `pool`.
+        pool: Kernel size of the average pooling over the grid of patches. 1 keeps every patch.
     """
 
     def __init__(
@@ -108,7 +115,7 @@ class DinoEncoder(PatchEncoder):
 
     @functools.cached_property
     def signature(self) -> dict[str, Any]:
-        """By the weights themselves, since a name or a folder may come to mean others."""
+        """Includes a hash of the weights, since a name or a folder may come to hold others."""
         digest = hashlib.sha256()
         for weights in self._model.state_dict().values():
             digest.update(weights.cpu().numpy().tobytes())

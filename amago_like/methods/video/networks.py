@@ -1,4 +1,4 @@
-"""The predictor and the decoder. Shapes: T frames, P patches, C channels, A action numbers."""
+"""The predictor and the decoder. Shapes: T frames, P patches, C channels, A action dimensions."""
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,15 @@ __all__ = ["FrameDecoder", "FramePredictor"]
 
 @configurable("methods.video")
 class FramePredictor(nn.Module):
-    """A Transformer in which a patch sees all patches and actions of its own and earlier frames.
+    """A ViT with block-causal attention: a patch attends to its own frame and earlier ones.
 
     Args:
-        d_head: The default is `d_model` over `n_heads`.
-        residual: Predict the change, starting from none. Otherwise copying must first be learned.
+        num_hist, patches, channels, action_size: The sizes T, P, C and A. The agent passes them.
+        d_model, n_layers, n_heads: Width, depth and attention heads of the Transformer.
+        d_head: Width of each attention head. The default is `d_model` over `n_heads`.
+        d_ff: Hidden width of the feed-forward layers.
+        dropout: Dropout rate in the Transformer blocks.
+        residual: Predict the change in features, with a zero-initialised head.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class FramePredictor(nn.Module):
         return features + output if self.residual else output.float()
 
     def rollout(self, seen: Tensor, actions: Tensor) -> Tensor:
-        """From (B, n, P, C) real frames and (B, n-1+K, A) actions, the (B, K, P, C) that follow."""
+        """Autoregressive: (B, n, P, C) real frames and (B, n-1+K, A) actions to (B, K, P, C)."""
         frames = list(seen.unbind(1))
         for now in range(len(frames), actions.shape[1] + 1):
             start = max(0, now - self.num_hist)
@@ -69,7 +73,13 @@ class FramePredictor(nn.Module):
 
 @configurable("methods.video")
 class FrameDecoder(nn.Module):
-    """From features to pixels, only for looking at predictions. It has an optimizer of its own."""
+    """From features to pixels, only for visualising predictions.
+
+    Args:
+        grid, channels, side: The encoder's `grid`, `width` and `side`. The agent passes them.
+        width: Hidden channels of the decoder.
+        learning_rate: Step size of the decoder's own Adam optimizer.
+    """
 
     def __init__(
         self, grid: int, channels: int, side: int, width: Size = 64, learning_rate: Positive = 2e-3

@@ -1,4 +1,4 @@
-"""Searching for the actions whose predicted features come nearest to a goal's.
+"""Trajectory optimisation in feature space, towards the features of a goal image.
 
 A plan is (steps, A) standardised actions, one for each env step.
 """
@@ -21,7 +21,7 @@ Cost = Callable[[Tensor], Tensor]
 
 class Search(Protocol):
     def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        """A cheap plan within the (A,) bounds, found from the plan `start`."""
+        """A low-cost plan within the (A,) bounds, warm-started from the plan `start`."""
 
 
 @configurable("methods.video")
@@ -30,10 +30,13 @@ class CEM:
     """The cross-entropy method. Candidates are clipped before they are rolled out.
 
     Args:
-        min_std: A floor, so that the search does not freeze.
-        smoothness: The correlation of the noise between one step and the next. Plans that hold
-            their course get farther (Pinneri et al., 2020).
-        keep_best: Give the cheapest candidate, not the last mean, which may lie between two ways.
+        samples: Population size: candidate plans per iteration.
+        elites: Lowest-cost candidates that the Gaussian is refitted to.
+        iterations: Rounds of sampling and refitting per plan.
+        min_std: Floor on the standard deviation, in standardised actions, against early collapse.
+        smoothness: AR(1) coefficient of the noise along the plan. Temporally correlated noise
+            explores farther (Pinneri et al., 2020).
+        keep_best: Return the best candidate, not the last mean, which may lie between two modes.
     """
 
     samples: Size = 300
@@ -66,11 +69,13 @@ class CEM:
 @configurable("methods.video")
 @dataclass
 class GradientDescent:
-    """Adam on the actions, whose steps do not depend on the scale of the features.
+    """Gradient-based planning with Adam, whose steps do not depend on the scale of the features.
 
     Args:
-        starts: Plans that descend side by side. All but the first start at random.
-        noise: Added after each step.
+        iterations: Gradient steps per plan.
+        learning_rate: Adam's step size, in standardised actions.
+        starts: Plans optimised in parallel: the warm start, and random restarts.
+        noise: Standard deviation of the Gaussian noise that is added after each step.
     """
 
     iterations: Size = 40
@@ -93,18 +98,18 @@ class GradientDescent:
 
 @configurable("methods.video")
 class MPC:
-    """Plans, takes the first steps, looks, and plans again from what was left of the plan.
-
-    Its steps are the model's, of `frame_skip` env steps each.
+    """Model predictive control: plan, execute the first steps, and replan from a warm start.
 
     Args:
-        execute: Steps that are taken from each plan.
-        max_rounds: After this many plans it takes the data's mean action. With 1, and `execute`
-            equal to `horizon`, the search runs open loop.
-        frames: Which predicted frames are compared with the goal: only the "last", "all" alike,
-            all with weights "doubling" along the way, or the "nearest". That one allows a detour,
+        search_type: The trajectory optimiser, such as `CEM` or `GradientDescent`.
+        horizon: Planning horizon, in model steps of `frame_skip` env steps each.
+        execute: Model steps executed from each plan before replanning.
+        max_rounds: Plans per episode, after which it takes the data's mean action. With 1, and
+            `execute` equal to `horizon`, control is open loop.
+        frames: Which predicted frames the cost compares with the goal: the "last", "all" equally,
+            all with weights "doubling" at each step, or the "nearest". That one allows a detour,
             and does not put off arriving.
-        impatience: With "nearest", what each step before that frame adds to the cost.
+        impatience: With "nearest", the time penalty per model step before that frame.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.oracle import Oracle, as_trajectory, ask
+from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
 from amago_like.files import PARTIAL_SUFFIX, PathLike
@@ -94,10 +95,11 @@ def _frames_in(obs: Arrays, key: str | None, name: str) -> np.ndarray:
 
 @configurable("methods.video")
 class TrajectoryClips(ClipSource):
-    """The trajectories in a folder of files, a buffer or a run folder.
+    """Stored trajectories, each a clip.
 
     Args:
-        image_key: The default is "image", or else the only picture.
+        folder: A folder of trajectory files, a replay buffer, or a run folder.
+        image_key: Observation key of the frames. The default is "image", or else the only image.
     """
 
     def __init__(self, folder: PathLike, image_key: str | None = None) -> None:
@@ -124,8 +126,11 @@ class RecordedClips(TrajectoryClips):
     They are the same in every run, so their features are shared through the cache.
 
     Args:
-        oracle_type: Who plays. The default is random actions.
-        persistence: The chance that a random action is the last one again.
+        make_env: The env to record: an id, or a function that makes one.
+        episodes: Number of episodes to record.
+        oracle_type: The behaviour policy, an `Oracle`. The default is uniform random actions.
+        persistence: Probability that the random policy repeats its last action (sticky actions).
+        max_steps: Env steps after which a recorded episode is truncated.
     """
 
     def __init__(
@@ -159,7 +164,7 @@ class RecordedClips(TrajectoryClips):
                 writer.write([self._play(env, oracle, self._first_level + number)])
         partial.rename(self.folder)
 
-    def _play(self, env: Any, oracle: Oracle | None, level: int) -> Trajectory:
+    def _play(self, env: ForwardingWrapper, oracle: Oracle | None, level: int) -> Trajectory:
         steps, codec = [env.reset(seed=level)[0]], env.action_codec
         rng, action, over = np.random.default_rng([level, 1]), None, False
         codec.env_space.seed(int(rng.integers(2**31)))
@@ -180,7 +185,12 @@ class RecordedClips(TrajectoryClips):
 
 @configurable("methods.video")
 class MinariClips(ClipSource):
-    """The episodes of a local Minari dataset, by its id or folder."""
+    """The episodes of a local Minari dataset.
+
+    Args:
+        dataset_id: The dataset's Minari id, or its folder.
+        image_key: Observation key of the frames. The default is "image", or else the only image.
+    """
 
     def __init__(self, dataset_id: Any, image_key: str | None = None) -> None:
         self._source, self.image_key = open_minari(dataset_id), image_key
@@ -203,9 +213,11 @@ class MinariClips(ClipSource):
 
 @configurable("methods.video")
 class VideoClips(ClipSource):
-    """Video files in a folder or below it, each an episode.
+    """Video files, each an episode.
 
-    Beside `x.mp4` of L frames lies `x.npy`, with (L-1, A) actions as the env takes them.
+    Args:
+        folder: Searched recursively. Beside `x.mp4` of L frames lies `x.npy`, with (L-1, A)
+            actions as the env takes them.
     """
 
     in_env_units = True

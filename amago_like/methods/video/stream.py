@@ -12,11 +12,7 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch, StreamDataset
 from amago_like.loading.datasets.base import BatchSize
-from amago_like.methods.video.cache import (
-    FEATURES,
-    PICTURES,
-    require_matching,
-)
+from amago_like.methods.video.cache import FEATURES, PICTURES, require_matching
 from amago_like.methods.video.clip_data import (
     ClipData,
     as_batch,
@@ -40,10 +36,10 @@ class ClipStream(ClipData, StreamDataset):
     """A `StreamDataset` of clips. Windows are cut first, and then encoded; nothing is cached.
 
     Args:
-        loader: Each item is a dict of `frames`, (B, L, ...) pictures as uint8 or from 0 to 1, and
+        loader: An iterable of dicts: `frames`, (B, L, ...) images as uint8 or from 0 to 1, and
             `actions`, (B, L-1, A) as the env takes them.
-        action_bounds: (low, high) of those, for a run without the env. The default is the range
-            of the first batches.
+        action_bounds: (low, high) of those actions, for a run without the env. The default is their
+            range in the first batches.
     """
 
     def __init__(self, loader: Any, action_bounds: Sequence[Any] | None = None) -> None:
@@ -108,11 +104,8 @@ class ClipStream(ClipData, StreamDataset):
         )
 
     def to_batch(self, item: Any, seed: int) -> Batch:
-        (frames, actions), length, rng = (
-            self._unpack(item),
-            self._agent.num_hist,
-            random.Random(seed),
-        )
+        frames, actions = self._unpack(item)
+        length, rng = self._agent.num_hist, random.Random(seed)
         starts = [rng.randint(0, self._steps_in(frames) - length) for _ in frames]
         return self._cut(frames, actions, starts, length)
 

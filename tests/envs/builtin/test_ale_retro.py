@@ -4,7 +4,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from amago_like.envs.builtin.ale_retro import ALE, AtariAMAGOWrapper, AtariGame
-from amago_like.envs.builtin.images import resize
+from amago_like.envs.builtin.drawing import resize
 from amago_like.errors import ConfigError
 
 pytestmark = pytest.mark.extras
