@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 
@@ -80,7 +81,10 @@ def loss_through(call: Method, agent: nn.Module, batch: object, log_step: bool) 
 
 def _reset_state(self: nn.Module, reset: Method, /, state: State, is_first: Tensor) -> State:
     dones = is_first.cpu().numpy().copy()
-    return reset(self, state, dones) if state is not None and dones.any() else state
+    # The release never reset a state before its first step, which may be what allocates it.
+    if not dones.any() or all(leaf is None for leaf in tree_leaves(state)):
+        return state
+    return reset(self, state, dones)
 
 
 def _reset_hidden_state(
@@ -92,9 +96,9 @@ def _reset_hidden_state(
     return reset(self, hidden_state, is_first.to(own.device, non_blocking=True))
 
 
-@functools.cache
-def _takes(method: object, argument: str) -> bool:
-    return callable(method) and argument in inspect.signature(method).parameters
+def _written(cls: type, name: str) -> bool:
+    """The class's own body defines it, as opposed to inheriting it or getting an adapter."""
+    return name in vars(cls) and not isinstance(vars(cls)[name], functools.partialmethod)
 
 
 class MethodPair(NamedTuple):
@@ -106,30 +110,44 @@ class MethodPair(NamedTuple):
     as_ours: Method
     as_released: Method
 
-    def _defined_in(self, cls: type) -> tuple[bool, bool]:
-        ours = self.ours in vars(cls) and _takes(getattr(cls, self.ours), self.marker)
-        return ours, self.released in vars(cls)
-
     def complete(self, cls: type) -> None:
-        """Give a new class the other half of the nearest definition."""
-        has_ours, has_released = next(filter(any, map(self._defined_in, cls.__mro__)))
-        if not has_released:
-            adapter = functools.partialmethod(self.as_released, getattr(cls, self.ours))
-            setattr(cls, self.released, adapter)
-        elif not has_ours and self.ours not in vars(cls):
-            adapter = functools.partialmethod(self.as_ours, getattr(cls, self.released))
-            setattr(cls, self.ours, adapter)
+        """Give a new class, and each of its mixins, the other half of what it defines."""
+        if owner := _helper_owner(self, cls):
+            if next(parent for parent in cls.__mro__ if self.ours in vars(parent)) is not owner:
+                setattr(cls, self.ours, vars(owner)[self.ours])  # ours must not hide a mixin's
+            return
+        base = max(index for index, one in enumerate(cls.__mro__) if self.ours in vars(one))
+        for one in cls.__mro__[:base]:
+            if self.ours in vars(one) and self.released not in vars(one):
+                adapter = functools.partialmethod(self.as_released, getattr(one, self.ours))
+                setattr(one, self.released, adapter)
+            elif self.released in vars(one) and self.ours not in vars(one):
+                adapter = functools.partialmethod(self.as_ours, getattr(one, self.released))
+                setattr(one, self.ours, adapter)
 
     def method_of(self, module: nn.Module) -> Method:
         """Ours, bound; also where a released class has taken its name for something else."""
-        method = getattr(type(module), self.ours)
-        if _takes(method, self.marker) and self.released not in vars(module):
-            return functools.partial(method, module)
+        cls = type(module)
+        if self.released not in vars(module) and not _helper_owner(self, cls):
+            return functools.partial(getattr(cls, self.ours), module)
 
         def released(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return getattr(module, self.released)(*args, **kwargs)
 
         return functools.partial(self.as_ours, module, released)
+
+
+@functools.cache
+def _helper_owner(pair: MethodPair, cls: type) -> type | None:
+    """The nearest class that uses the name of our method for something of its own."""
+    owners = [parent for parent in cls.__mro__ if _written(parent, pair.ours)]
+    for owner in owners:
+        method = vars(owner)[pair.ours]
+        has_marker = callable(method) and pair.marker in inspect.signature(method).parameters
+        # A released `forward` may well call a `loss(batch, log_step)` of its own.
+        if not has_marker or (pair is LOSS and _written(owner, pair.released)):
+            return owners[0] if issubclass(owners[0], owner) else owner
+    return None
 
 
 ACT = MethodPair("act", "is_first", "get_actions", _act, _get_actions)
