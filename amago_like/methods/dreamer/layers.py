@@ -6,16 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amago_like.nets.layers.activations import symexp
+from amago_like.nets.layers.two_hot import two_hot
+
 __all__: list[str] = []
 
 M = TypeVar("M", bound=nn.Module)
 UNIMIX = 0.01
 _NORM_EPS = 1e-4
 _NORM_EPS_TENSOR = torch.tensor(_NORM_EPS)
-
-
-def symlog(x: Tensor) -> Tensor:
-    return x.sign() * x.abs().log1p()
 
 
 def initialised(module: M, fan_in: int, scale: float = 1.0) -> M:
@@ -127,7 +126,7 @@ class TwoHot(nn.Module):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._half = count // 2
-        positive = torch.linspace(0, 20, self._half + 1)[1:].expm1()
+        positive = symexp(torch.linspace(0, 20, self._half + 1)[1:])
         bins = torch.cat([-positive.flip(0), torch.zeros(1), positive])
         self.register_buffer("bins", bins, persistent=False)
 
@@ -139,9 +138,6 @@ class TwoHot(nn.Module):
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """(..., k) cross-entropies: the same logits against each of k `targets`."""
-        bins = self.bins
-        upper = torch.bucketize(targets.contiguous(), bins).clamp(1, len(bins) - 1)
-        share = ((targets - bins[upper - 1]) / (bins[upper] - bins[upper - 1])).clamp(0, 1)
-        neighbours = logits.float().log_softmax(-1).gather(-1, torch.cat([upper - 1, upper], -1))
-        below, above = neighbours.chunk(2, -1)
-        return -torch.lerp(below, above, share)
+        indices, weight = two_hot(targets, self.bins)
+        lower, upper = logits.float().log_softmax(-1).gather(-1, indices).chunk(2, -1)
+        return -torch.lerp(lower, upper, weight)

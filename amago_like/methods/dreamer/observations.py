@@ -9,15 +9,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.methods.dreamer.layers import (
-    BlockLinear,
-    NormAct,
-    head,
-    initialised,
-    stack,
-    symlog,
-)
+from amago_like.methods.dreamer.layers import BlockLinear, NormAct, head, initialised, stack
 from amago_like.methods.dreamer.size import DreamerSize
+from amago_like.nets.layers.activations import symlog
 from amago_like.nets.layers.frames import pictures_in
 from amago_like.nets.tstep_encoders import Observations
 from amago_like.spaces.observations import category_bounds

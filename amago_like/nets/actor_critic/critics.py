@@ -11,6 +11,7 @@ from amago_like.errors import ConfigError
 from amago_like.nets.capabilities import Capable, overrides
 from amago_like.nets.layers.activations import Activation, LogDict, symexp, symlog
 from amago_like.nets.layers.ensemble import EnsembleMLP
+from amago_like.nets.layers.two_hot import two_hot
 from amago_like.settings import Fraction, Positive, Size, configurable
 
 __all__ = ["BaseCriticHead", "NCritics", "NCriticsTwoHot"]
@@ -250,10 +251,10 @@ class NCriticsTwoHot(_EnsembleCritics):
     def raw_vals_to_labels(self, returns: Tensor) -> Tensor:
         """(..., 1) returns to (..., bins) probabilities. Returns out of range go to the ends."""
         inside = self._compress(returns.float().clamp(self.min_return, self.max_return))
-        offsets = (self.centres - inside) / self._bin_width
         if self.label_type == "twohot":
-            mass = (1 - offsets.abs()).clamp(min=0)
-        else:
-            scale = self.sigma * math.sqrt(2)
-            mass = ((offsets + 0.5) / scale).erf() - ((offsets - 0.5) / scale).erf()
+            indices, weight = two_hot(inside, self.centres)
+            labels = inside.new_zeros(*inside.shape[:-1], len(self.centres))
+            return labels.scatter_(-1, indices, torch.cat([1 - weight, weight], -1))
+        offsets, scale = (self.centres - inside) / self._bin_width, self.sigma * math.sqrt(2)
+        mass = ((offsets + 0.5) / scale).erf() - ((offsets - 0.5) / scale).erf()
         return mass / mass.sum(-1, keepdim=True)
