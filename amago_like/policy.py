@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from amago_like.agent.blueprint import Blueprint
+from amago_like.compat.adapters import ACT
+from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
@@ -54,12 +56,11 @@ class Policy:
         Call it before acting on the first observation of an episode.
         """
         if dones is None:
-            self._hidden_state = self.agent.init_hidden_state(self._rows, self._device)
+            self._state = self.agent.init_hidden_state(self._rows, self._device)
             self._rl2 = np.zeros((self._rows, 1 + self._actions.size), np.float32)
             self._frames = np.zeros(self._rows, np.int64)
             return
         ended = self._one_each("dones", dones).astype(bool)
-        self._hidden_state = self.agent.reset_hidden_state(self._hidden_state, ended)
         self._rl2[ended] = self._frames[ended] = 0
 
     def _one_each(self, name: str, values: Any) -> np.ndarray:
@@ -97,13 +98,14 @@ class Policy:
         def as_step(array: np.ndarray) -> torch.Tensor:
             return torch.tensor(array[:, None], device=self._device)
 
-        chosen, self._hidden_state = self.agent.get_actions(
+        observation = StepInput(
             obs={key: as_step(array) for key, array in obs.items()},
             rl2s=as_step(self._rl2),
             time_idxs=as_step(self._frames[:, None] // self._blueprint.action_repeat),
-            hidden_state=self._hidden_state,
-            sample=self.sample,
         )
+        is_first = torch.tensor(self._frames == 0, device=self._device)  # the pending resets
+        act = ACT.method_of(self.agent)
+        chosen, self._state, _ = act(observation, self._state, is_first, self.sample)
         self._action = chosen.cpu().numpy().reshape(self._rows, -1).astype(self._actions.dtype)
         self._rl2[:, 0], self._rl2[:, 1:] = 0, self._actions.to_stored(self._action)
 

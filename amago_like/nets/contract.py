@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amago_like.compat.adapters import RESET
 from amago_like.errors import ConfigError
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
 from amago_like.nets.traj_encoders.base import TrajEncoder
@@ -175,11 +176,10 @@ class _Trial:
             output, state = self._call(encoder, token.clone(), time_idxs.view(-1, 1, 1), state)
             outputs.append(output.clone())
             times = np.where(done, 0, times + 1)
-            if done.any():
-                had_state = state is not None
-                state = encoder.reset_hidden_state(state, done.copy())
-                if had_state and state is None:
-                    raise _BrokenError("reset_hidden_state must return the state, not None.")
+            had_state = state is not None
+            state = RESET.method_of(encoder)(state, torch.tensor(done, device=self.device))
+            if had_state and state is None:
+                raise _BrokenError("a reset must return the state, not None.")
         return torch.cat(outputs, dim=1)
 
     def _call(

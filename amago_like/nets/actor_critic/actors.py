@@ -9,7 +9,8 @@ from amago_like.errors import ConfigError
 from amago_like.nets.capabilities import Capable
 from amago_like.nets.ff import MLP, Norm, make_norm
 from amago_like.nets.layers.activations import Activation, LogDict
-from amago_like.nets.policy_dists import GMM, MASKED_LOGIT, Discrete, PolicyOutput, TanhGaussian
+from amago_like.nets.policy_dists import GMM, Discrete, PolicyOutput, TanhGaussian
+from amago_like.nets.policy_dists.discrete import MASKED_LOGIT
 from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["Actor", "BaseActorHead", "ResidualActor"]

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.errors import ConfigError
 from amago_like.nets.capabilities import Capable
-from amago_like.nets.layers.packing import upload
+from amago_like.nets.layers.tracing import can_branch_on
 from amago_like.settings import Count, Fraction, NonNegative, configurable
 
 __all__ = [
@@ -131,53 +131,29 @@ class ClippedSlidingSinkAttention(SelfAttention):
         return weights.to(value.dtype) @ value
 
 
-class KVCache:
-    """Each actor's latest keys and values, in a ring of `capacity` slots that is never shifted.
+class KVCache(NamedTuple):
+    """Each env's latest keys and values, in a ring buffer that is updated in place.
 
     Attributes:
-        layers: For each layer, (N, 2, heads, capacity, head width). They are allocated at the
-            first step, in the precision of that step.
-        steps: (N, 1) tokens since each actor's reset.
+        layers: For each layer, (N, 2, heads, capacity, head width).
+        steps: (N, 1) tokens since each env's reset.
         slot_steps: (N, capacity) the step that each slot holds; -1 if none.
     """
 
-    def __init__(self, actors: int, capacity: int, sink_size: int, device: torch.device) -> None:
-        self.capacity, self.sink_size = capacity, min(sink_size, capacity - 1)
-        self.layers: list[Tensor] = []
-        self.steps = torch.zeros(actors, 1, dtype=torch.int64, device=device)
-        self.slot_steps = torch.full((actors, capacity), -1, device=device)
-        self._rows = torch.arange(actors, device=device)
-        # On a CPU, slots that nobody has reached are left out. A GPU prefers static shapes.
-        self._host_steps = np.zeros(actors, np.int64) if device.type == "cpu" else None
+    layers: list[Tensor]
+    steps: Tensor
+    slot_steps: Tensor
 
-    def advance(self, attention: SelfAttention) -> Tensor:
-        """Claim a slot for the next token. Returns its (N, 1, 1, slots in use) logit bias."""
-        slots = self.steps % self.capacity
-        if sinks := self.sink_size:
-            in_ring = sinks + (self.steps - sinks) % (self.capacity - sinks)
-            slots = torch.where(self.steps < sinks, self.steps, in_ring)
-        self._slots, self._in_use = slots[:, 0], self.capacity
-        if self._host_steps is not None:
-            self._host_steps += 1
-            self._in_use = min(self.capacity, int(self._host_steps.max()))
-        self.slot_steps.scatter_(1, slots, self.steps)
-        bias = attention.logit_bias(self.steps, self.slot_steps[:, : self._in_use])
-        self.steps += 1
-        return bias[:, None, None]
-
-    def store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        """Put (N, heads, head width) in the claimed slots. Returns all keys and values in use."""
-        if layer == len(self.layers):
-            actors, heads, width = value.shape
-            with torch.inference_mode(False):  # so that it can be stepped in any mode
-                self.layers.append(value.new_zeros(actors, 2, heads, self.capacity, width))
-        ring = self.layers[layer]
-        ring[self._rows, :, :, self._slots] = torch.stack([key, value], 1).to(ring.dtype)
-        return ring[:, :, :, : self._in_use].to(value.dtype).unbind(1)
-
-    def reset(self, dones: np.ndarray) -> None:
-        if self._host_steps is not None:
-            self._host_steps[dones] = 0
-        marks = upload(dones, self.steps.device)[:, None]
-        self.steps.masked_fill_(marks, 0)
-        self.slot_steps.masked_fill_(marks, -1)
+    def advance(self, attention: SelfAttention) -> tuple[Tensor, Tensor]:
+        """Claim the next token's (N,) slots. Also returns its (N, 1, 1, slots in use) bias."""
+        _, steps, slot_steps = self
+        capacity = slot_steps.shape[1]
+        slots = steps % capacity
+        if sinks := min(attention.sink_size, capacity - 1):
+            slots = torch.where(steps < sinks, steps, sinks + (steps - sinks) % (capacity - sinks))
+        slot_steps.scatter_(1, slots, steps)
+        if can_branch_on(steps):  # then attention can skip the slots that no env has reached
+            slot_steps = slot_steps[:, : int(steps.max()) + 1]
+        bias = attention.logit_bias(steps, slot_steps)
+        steps.add_(1)
+        return slots[:, 0], bias[:, None, None]

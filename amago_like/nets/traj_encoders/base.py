@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from functools import partialmethod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,7 +67,3 @@ class TrajEncoder(Capable, ABC):
     def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
         """`forward_packed` for rows of any length, which forgets what stepping would forget."""
         return self.forward_packed(tokens, times, packing)
-
-
-def done_marks(dones: np.ndarray) -> np.ndarray:
-    return np.array(dones, bool).reshape(-1)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import Norm, make_norm
 from amago_like.nets.layers.activations import LogDict, add_activation_log
-from amago_like.nets.layers.packing import Packing, upload
-from amago_like.nets.traj_encoders.base import TrajEncoder, done_marks
+from amago_like.nets.layers.packing import Packing
+from amago_like.nets.layers.tracing import may_have_any
+from amago_like.nets.traj_encoders.base import TrajEncoder
 from amago_like.nets.traj_encoders.selective_scan import selective_scan
 from amago_like.registry import register_traj_encoder
 from amago_like.settings import Size, configurable
@@ -114,11 +114,10 @@ class MambaTrajEncoder(TrajEncoder):
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
         return torch.zeros(len(self.layers), batch_size, *self._state_shape, device=device)
 
-    def reset_hidden_state(self, hidden_state: Tensor | None, dones: np.ndarray) -> Tensor | None:
-        if hidden_state is None:
-            return None
-        marks = upload(done_marks(dones), hidden_state.device)
-        return hidden_state.masked_fill(marks[:, None, None], 0)
+    def reset_state(self, state: Tensor | None, is_first: Tensor) -> Tensor | None:
+        if state is None or not may_have_any(is_first):
+            return state
+        return state.masked_fill(is_first[:, None, None], 0)
 
     def forward(
         self, seq: Tensor, time_idxs: Any = None, hidden_state: Any = None, log_dict: LogDict = None

@@ -1,0 +1,21 @@
+"""Telling eager execution from a trace, which would record a shortcut as if it always held."""
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+__all__: list[str] = []
+
+
+def is_tracing() -> bool:
+    """Under `torch.compile`, `torch.export`, `make_fx` or `torch.jit.trace`."""
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+
+
+def can_branch_on(tensor: Tensor) -> bool:
+    """Reading its value neither waits for a device nor bakes it into a graph."""
+    return tensor.is_cpu and not is_tracing()
+
+
+def may_have_any(mask: Tensor) -> bool:
+    return not can_branch_on(mask) or any(mask.tolist())
