@@ -122,7 +122,7 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     folder.refuse_to_overwrite(resume)
     require_writable(folder.ckpts)
     lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
-    try:
+    try:  # a POSIX record lock holds over NFS, and forked env workers do not inherit it
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError) as error:
         raise ConfigError(

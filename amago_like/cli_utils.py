@@ -38,11 +38,11 @@ _COUNT_FLAGS = {
     "timesteps_per_epoch": (1000, "steps of each env in an epoch"),
     "val_interval": (20, "epochs between validations"),
     "ckpt_interval": (50, "epochs between checkpoints"),
-    "parallel_actors": (12, "envs stepped together"),
-    "dset_max_size": (20_000, "trajectories kept for replay"),
+    "parallel_actors": (12, "parallel envs"),
+    "dset_max_size": (20_000, "capacity of the replay buffer, in trajectories"),
     "start_learning_at_epoch": (0, "epochs of collecting before training starts"),
-    "dloader_workers": (0, "processes that load batches"),
-    "batch_size": (24, "windows in a batch, for each process"),
+    "dloader_workers": (0, "DataLoader worker processes"),
+    "batch_size": (24, "sequences in a batch, for each rank"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Writing files that appear whole or not at all, and reading them without running code."""
+"""Atomic writes, and reads that unpickle nothing."""
 
 import errno
 import io
@@ -26,7 +26,7 @@ ABANDONED_AFTER_SECONDS = 3600
 def atomic_write(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
     """Write under a temporary name, then rename.
 
-    `durable` waits for the disk first, so that the file also survives a power cut.
+    `durable` calls fsync first, so that the file also survives a power cut.
     """
     partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
@@ -47,7 +47,7 @@ def atomic_write(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename last, before anything older is deleted."""
+    """fsync a folder, so that a rename is durable before anything older is deleted."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -129,7 +129,7 @@ def read_tensors(path: Path) -> Any:
 
 
 class NewerFormatError(FormatError):
-    """The file is whole, so nothing should quietly fall back to an older one."""
+    """The file is intact, so nothing should quietly fall back to an older one."""
 
 
 def check_version(path: Path, found: Any, supported: int) -> None:

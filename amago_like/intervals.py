@@ -7,13 +7,13 @@ from collections.abc import Sequence
 __all__: list[str] = []
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_T_OF_FEW_DEGREES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469)
+_T_QUANTILES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469)  # 1 to 6 degrees of freedom
 
 
 def student_t(degrees: int) -> float:
-    """The 97.5% quantile. Past the table, a Cornish-Fisher series is right to three digits."""
-    if degrees <= len(_T_OF_FEW_DEGREES):
-        return _T_OF_FEW_DEGREES[degrees - 1]
+    """The 97.5% quantile. Past the table, a Cornish-Fisher expansion is within 0.04%."""
+    if degrees <= len(_T_QUANTILES):
+        return _T_QUANTILES[degrees - 1]
     terms = (
         (_Z**3 + _Z) / 4,
         (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
@@ -23,12 +23,12 @@ def student_t(degrees: int) -> float:
 
 
 def half_width(values: Sequence[float]) -> float | None:
-    """Of the interval around the mean. One value has none."""
+    """Half-width of Student's t interval for the mean, or None for a single value."""
     return half_width_of_means([values])
 
 
 def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
-    """Around the unweighted mean of the groups' means, with Welch's degrees of freedom."""
+    """For the unweighted mean of group means, with Welch-Satterthwaite degrees of freedom."""
     if not groups or min(map(len, groups)) < 2:
         return None
     variances = [statistics.variance(map(float, group)) / len(group) for group in groups]
@@ -40,7 +40,7 @@ def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
 
 
 def interval_of_mean(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:
-    """Wilson's if every value is 0 or 1, and else Student's."""
+    """The Wilson score interval if every value is 0 or 1, and Student's t interval otherwise."""
     mean = statistics.fmean(map(statistics.fmean, groups))
     if all(value in (0, 1) for group in groups for value in group):
         return wilson(mean, len(groups) * min(map(len, groups)))
@@ -48,9 +48,9 @@ def interval_of_mean(groups: Sequence[Sequence[float]]) -> tuple[float, float] |
     return None if width is None else (mean - width, mean + width)
 
 
-def wilson(share: float, count: int) -> tuple[float, float]:
-    """For a share of successes. Unlike Student's, it has a width at 0 and 1 (Wilson, 1927)."""
-    pull = _Z**2 / count
-    centre = (share + pull / 2) / (1 + pull)
-    spread = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+def wilson(rate: float, count: int) -> tuple[float, float]:
+    """The Wilson score interval for a success rate. It has a width at 0 and 1 too."""
+    shrinkage = _Z**2 / count
+    centre = (rate + shrinkage / 2) / (1 + shrinkage)
+    spread = math.sqrt(shrinkage * rate * (1 - rate) + shrinkage**2 / 4) / (1 + shrinkage)
     return max(0.0, centre - spread), min(1.0, centre + spread)

@@ -1,15 +1,17 @@
+import inspect
 import os
 import re
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from amago_like import Experiment
+from amago_like.agent import Agent, MultiTaskAgent
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
+from docs import make_reference
 from tests.methods.presets import METHODS
 from tests.support import CHILD_ENVIRONMENT, ROOT
 
@@ -21,10 +23,62 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-def test_every_argument_of_experiment_is_documented():
+def test_every_shipped_config_is_documented():
     page = (ROOT / "docs" / "configuration.md").read_text()
-    assert [field.name for field in fields(Experiment) if f"`{field.name}`" not in page] == []
     assert [name for name in shipped_names() if f"`{name}`" not in page] == []
+
+
+def test_every_setting_has_a_meaning():
+    blank = {}
+    for target in make_reference.configurables().values():
+        meanings = make_reference.meanings(target)
+        names = [one.name for one in make_reference.settings_of(target)]
+        if names := [name for name in names if not meanings.get(name)]:
+            blank[f"{target.__module__}.{target.__name__}"] = ", ".join(names)
+    listed = "".join(f"\n{owner}: {names}" for owner, names in blank.items())
+    if blank:
+        pytest.fail(f"Give each a line under `Args:`, or a string under its field:{listed}", False)
+
+
+def test_every_explained_argument_exists():
+    targets = make_reference.configurables().values()
+    unknown = [
+        f"{owner.__module__}.{owner.__name__}: {name}"
+        for owner in {owner for target in targets for owner in make_reference.lineage(target)}
+        for name in make_reference.own_meanings(owner)
+        if name not in inspect.signature(owner).parameters
+    ]
+    assert sorted(unknown) == []
+
+
+@dataclass
+class Explained:
+    """A summary.
+
+    Args:
+        low, high: The bounds,
+            both included.
+    """
+
+    low: int = 0
+    high: int = 1
+    steps: int = 2
+    """How many
+    there are."""
+    blank: int = 3
+
+
+def test_meanings_are_read_from_args_and_from_under_fields():
+    bounds = "The bounds, both included."
+    expected = {"low": bounds, "high": bounds, "steps": "How many there are."}
+    assert make_reference.own_meanings(Explained) == expected
+
+
+def test_the_reference_shows_the_recipe_beside_the_default():
+    page = make_reference.reference()
+    assert "| `tau` | `0.003` | `0.1` | " in page and "| `n_step` | `1` |  | " in page
+    assert "| `batch_size` | `24` | `None` | " in page and "| `state_dim`" not in page
+    assert make_reference.meanings(MultiTaskAgent)["tau"] == make_reference.meanings(Agent)["tau"]
 
 
 def test_the_reference_is_current(launch, tmp_path):

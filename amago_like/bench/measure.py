@@ -136,7 +136,7 @@ Timing = tuple[float, float, float]
 
 
 def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The limit is the bare env, plus two operations a frame for each weight that acts."""
+    """The limit is the bare env, plus two FLOPs a frame for each parameter of the policy."""
     agent, frames = run.policy, run.parallel_actors * run.train_timesteps_per_epoch
     acting = (agent.tstep_encoder, agent.traj_encoder, agent.get_submodule("actor"))
     flops = 2 * sum(parameter.numel() for part in acting for parameter in part.parameters())
@@ -148,7 +148,7 @@ def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
 
 
 def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The limit is the update's own matrix products at the full matrix-multiply rate."""
+    """The limit is the update's matmul FLOPs at the machine's peak matmul rate."""
     batches = list(itertools.islice(run.init_dloaders(), 3))
 
     def train() -> None:

@@ -1,4 +1,4 @@
-"""Measure collecting, updating and loading, beside what this machine could do at best."""
+"""Measure the throughput of rollouts, updates and data loading, against this machine's limits."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ __all__: list[str] = []
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"names, or their beginnings: {', '.join(CASES)}")
+    add("cases", nargs="*", metavar="CASE", help=f"names, or prefixes: {', '.join(CASES)}")
     add("--json", action="store_true", help="print one JSON object instead of a table")
     add_bind(parser, "a setting for all cases")
     add("--sheeprl", metavar="PYTHON", help="a Python with SheepRL, to time beside Dreamer")

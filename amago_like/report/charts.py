@@ -62,7 +62,7 @@ def _lines(
 
 
 def _logged(key: str, axis: str, run: Run) -> dict[float, float]:
-    """Of two values at one place the later counts, as a final evaluation should."""
+    """Of two values at one x, the later is kept, such as the final evaluation's."""
     if axis == "Frames" and not run.reached.total_frames:
         return {}
     return {getattr(moment, _AXES[axis]): value for moment, value in run.series.get(key, ())}
@@ -151,7 +151,7 @@ def plan_sections(groups: list[Group]) -> list[Section]:
         Section("Suites", "The score on each named evaluation suite.", suites),
         Section(
             "Attempts",
-            "From each run's latest evaluation. A rise shows learning within an episode.",
+            "From each run's latest evaluation. A rise shows in-context learning.",
             attempts,
         ),
         Section("Losses", "Long curves are averaged over neighbouring points.", losses, small=True),

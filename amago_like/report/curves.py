@@ -17,7 +17,7 @@ MAX_POINTS = 120
 
 
 class Curve(NamedTuple):
-    """`x` rises strictly."""
+    """`x` is strictly increasing."""
 
     x: np.ndarray
     y: np.ndarray
@@ -25,11 +25,11 @@ class Curve(NamedTuple):
 
 @dataclass
 class Bundle:
-    """A group's curves.
+    """A group's curves, with their mean and its confidence band.
 
     Attributes:
         averaged: How many of them are behind the mean.
-        mean: Over the stretch that all of the averaged runs cover; None if there is none.
+        mean: Over the x range that all of the averaged runs cover; None if there is none.
         half_widths: Of the 95% interval at each point of the mean. One run has none.
     """
 
@@ -40,7 +40,7 @@ class Bundle:
 
 
 def curve_of(values: Mapping[float, float]) -> Curve:
-    """A long one is shortened by averaging neighbours. Its two ends stay as they are."""
+    """A long one is downsampled by averaging bins of points. Its end points are kept."""
     points = np.array(sorted(values.items()), float)
     if len(points) > MAX_POINTS:
         inner, size = points[1:-1], math.ceil((len(points) - 2) / (MAX_POINTS - 2))
@@ -50,7 +50,7 @@ def curve_of(values: Mapping[float, float]) -> Curve:
 
 
 def bundle(group: Group, curves: Mapping[Run, Curve]) -> Bundle:
-    """Seeds are seldom measured at the same moments, so each is interpolated, never extended."""
+    """Seeds are seldom logged at the same x, so each is interpolated, never extrapolated."""
     everyone = list(curves.values())
     averaged = [curves[run] for run in group.averaged if run in curves] or everyone
     if len(averaged) == 1:

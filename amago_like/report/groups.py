@@ -10,7 +10,7 @@ from amago_like.report.runs import Run
 
 __all__: list[str] = []
 
-# They say where a run is kept and how it is watched, not what it does.
+# They say where a run is stored and how it is logged, not what it does.
 _INCIDENTAL = re.compile(
     r"Experiment\.(seed|run_name|ckpt_base_dir|resume|steps_per_run|verbose|log_to_\w+|wandb_\w+)"
 )

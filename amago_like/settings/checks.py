@@ -46,7 +46,7 @@ _WORDS = {
 
 
 class _MismatchError(Exception):
-    """Holds the words for what was expected."""
+    """Its message describes what was expected."""
 
 
 def _convert(value: Any, hint: Any) -> Any:
@@ -102,7 +102,7 @@ def _convert_to_any_of(value: Any, hints: tuple[Any, ...]) -> Any:
 
 
 def checked(name: str, value: Any, hint: Any) -> Any:
-    """Return `value` as the type that `hint` asks for, or refuse it by name."""
+    """Return `value` as the type that `hint` asks for, or raise a ConfigError that names it."""
     try:
         return _convert(value, hint)
     except _MismatchError as mismatch:

@@ -96,6 +96,7 @@ def takes_settings_of(parent: Any) -> Callable[[T], T]:
             for p in signature.parameters.values()
         ]
         init.__signature__ = signature.replace(parameters=parameters)
+        init.settings_of = parent  # the reference takes their meanings from there
         return init
 
     return adopt

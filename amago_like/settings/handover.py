@@ -1,4 +1,4 @@
-"""Carries the gin configuration and an env maker into a process that was not forked."""
+"""Serialises gin's bindings and an env maker, for a spawned process or a Ray worker."""
 
 import importlib
 import io
@@ -28,7 +28,7 @@ def _find_configurable(name: str) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Sends configurables by name: their wrappers hold gin's locks, which cannot travel."""
+    """Sends configurables by name: their wrappers hold gin's locks, which cannot be pickled."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
