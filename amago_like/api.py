@@ -14,10 +14,10 @@ from typing import Any, Literal
 import gin
 
 from amago_like import multiseed
-from amago_like.cli_utils import make_experiment_collect_only
 from amago_like.cluster import train_on_ray
 from amago_like.engine.logging.reporting import Console, describe_scores, print_line
 from amago_like.engine.run.folder import RunFolder
+from amago_like.engine.run.role import Backends, Role
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
@@ -30,6 +30,7 @@ from amago_like.supervisor import ActorGroup
 __all__: list[str] = []
 
 RECIPE = "popgym"
+_ROLES = {"both": None, "collect": Role.ACTOR, "learn": Role.LEARNER}
 
 
 @dataclass(frozen=True)
@@ -107,16 +108,6 @@ def configure(request: TrainRequest) -> None:
             bind("Experiment.epochs", math.inf)
 
 
-def _take_role(experiment: Experiment, mode: str) -> None:
-    """Here the learner validates, so that it can stop at a target and write the summary."""
-    if mode == "collect":
-        make_experiment_collect_only(experiment)
-        experiment.epochs, experiment.budget = math.inf, None
-        experiment.val_interval = experiment.target_score = None
-    elif mode == "learn":
-        experiment.start_collecting_at_epoch, experiment.always_save_latest = math.inf, True
-
-
 def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     """Refuse to train over another run, or beside a live one."""
     folder.refuse_to_overwrite(resume)
@@ -172,7 +163,8 @@ def _train(request: TrainRequest) -> None:
                 f"This run of {experiment.agent_type.__name__} collects nothing, so it cannot have "
                 "actors. Drop --actors or --mode collect."
             )
-        _take_role(experiment, "learn" if request.actors else request.mode)
+        if role := _ROLES[request.mode] or (request.actors and Role.LEARNER):
+            experiment.take_role(role)
         experiment.check_options()
         folder = experiment.folder
         if experiment.owns_folder:
@@ -182,18 +174,19 @@ def _train(request: TrainRequest) -> None:
             end_with_parent(cleanly=True)
         if request.ray is not None:
             with gin_state.attributed_to(gin_state.source_of("Experiment.run_name") or "default"):
-                bind("Experiment.run_name", experiment.run_name)
+                bind("Experiment.run_name", experiment.run_name or folder.path.name)
             print_line(_describe_outcome(train_on_ray(request.ray, _scored_experiment), folder))
             return
+        actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request))
+        experiment.backends = Backends(supervise=actors.replace_dead)
         experiment.start()
         if request.actors and experiment.ranks.is_main:
             of_actor = replace(
                 request, mode="collect", actors=0, run_dir=folder.path, seed=experiment.run_seed
             )
-            act = functools.partial(_train_with, of_actor)
-            cleanup.enter_context(ActorGroup(experiment, act, request.actors))
+            cleanup.enter_context(actors.running(functools.partial(_train_with, of_actor)))
         experiment.learn()
-        if experiment.is_actor:
+        if experiment.role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
         else:
             experiment.console.say(_describe_outcome(experiment.outcome, folder))

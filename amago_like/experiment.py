@@ -1,56 +1,395 @@
-"""`Experiment`: the epoch loop, and each of its phases as a method to call or override."""
+"""`Experiment`: the parts of a run, the order they are built in, and the hooks between them."""
 
+import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
+from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import loss_through
-from amago_like.engine.acting.collection import build_pool
-from amago_like.engine.checkpoints.restoring import finished_outcome
-from amago_like.engine.learning.learner import LossParts, autocast, total_loss
-from amago_like.engine.learning.speedups import threads_for
-from amago_like.engine.logging.reporting import summarize_run, time_metrics, with_score
-from amago_like.engine.logging.tracking import History, plain_metrics
-from amago_like.engine.run.assembly import Assembly
-from amago_like.engine.run.schedule import Interval, Stopper
+from amago_like.compat.experiment import AmagoAliases
+from amago_like.compat.losses import LossParts
+from amago_like.contract import State
+from amago_like.engine.acting.collection import Collector
+from amago_like.engine.acting.evaluation import Evaluator
+from amago_like.engine.acting.pools import build_pool
+from amago_like.engine.acting.rollout import PolicyRunner
+from amago_like.engine.acting.worker import RolloutWorker
+from amago_like.engine.callbacks.base import by_checkpoint_name
+from amago_like.engine.checkpoints.checkpointer import Checkpointer
+from amago_like.engine.checkpoints.reading import CheckpointReader
+from amago_like.engine.checkpoints.restoring import restore, resume
+from amago_like.engine.checkpoints.saved_settings import describe_settings, write_settings
+from amago_like.engine.checkpoints.weights import load_weights
+from amago_like.engine.distributed.exchange import DiskWeights
+from amago_like.engine.distributed.pacing import Pacing
+from amago_like.engine.distributed.ranks import Ranks, make_accelerator
+from amago_like.engine.learning.learner import Learner, autocast
+from amago_like.engine.learning.optimizers import Optimizers, make_optimizers
+from amago_like.engine.learning.speedups import Speedups
+from amago_like.engine.logging import summary
+from amago_like.engine.logging.reporting import Console, with_score
+from amago_like.engine.logging.tracking import History, Tracker, plain_metrics
+from amago_like.engine.run.folder import RunFolder, new_run_name
+from amago_like.engine.run.loop import EpochLoop
+from amago_like.engine.run.options import NO_ENV
+from amago_like.engine.run.role import Backends, Role
+from amago_like.engine.run.schedule import Progress
+from amago_like.engine.run.stopping import Limits, Stopper
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
-from amago_like.envs.makers import EnvMaker
+from amago_like.envs.makers import EnvMaker, SpacesOnly
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
-from amago_like.files import PathLike, write_json
-from amago_like.loading import Batch, TrajectoryWriter
-from amago_like.seeding import seed_torch
+from amago_like.errors import ConfigError
+from amago_like.files import PathLike, require_writable, write_json
+from amago_like.hardware import available_cores
+from amago_like.loading import Batch, RLDataset, TrajectoryWriter
+from amago_like.loading.datasets.loader import make_loader
+from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 __all__ = ["Experiment"]
 
+Self = TypeVar("Self", bound="Experiment")
+
 
 @configurable("experiment")
-@dataclass(eq=False, repr=False)
-class Experiment(Assembly):
+class Experiment(AmagoAliases):
     """Trains an agent. Only `make_train_env` is required.
 
-    The arguments are listed in `engine/options.py`; `start`, the `init_*` hooks and loading
-    checkpoints are in `engine/assembly.py`.
+    Each argument is an attribute, which a script may edit until `start`.
 
         with Experiment(make_train_env="CartPole-v1", epochs=10) as experiment:
             experiment.learn()
     """
 
+    # The parts, in the order that `start` builds them.
+    console: Console
+    stopper: Stopper
+    train_envs: EnvPool
+    collector: Collector
+    evaluator: Evaluator
+    pacing: Pacing
+    train_dloader: DataLoader
+    blueprint: Blueprint
+    runner: PolicyRunner
+    worker: RolloutWorker
+    policy_aclr: nn.Module
+    learner: Learner
+    tracker: Tracker
+    checkpointer: Checkpointer
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self._batching_writes = False
-        self._loss_parts: LossParts | None = None
-        self._test_numbers = itertools.count()
+        self.backends = Backends()
         self.always_score = False
         """Have `learn` end with an evaluation even if it does no validation."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
+        self.progress, self.tracker = Progress(), Tracker(None)
+        self.started = self.resumed = False
+        self.start_number = 0
+        self._role: Role | None = None
+        self._pools: list[EnvPool] = []
+        self._loss_parts: LossParts | None = None
+        self._test_numbers = itertools.count()
+
+    # What follows from the options. None of it is written back to them before `start`.
+
+    @functools.cached_property
+    def accelerator(self) -> "Accelerator":
+        return make_accelerator(self.mixed_precision, self.batches_per_update)
+
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        self.accelerator.wait_for_everyone()  # building it is what joins the process group
+        return Ranks()
+
+    @functools.cached_property
+    def speedups(self) -> Speedups:
+        return Speedups()
+
+    @property
+    def DEVICE(self) -> torch.device:
+        return self.accelerator.device
+
+    @property
+    def role(self) -> Role:
+        return self._role or Role.of(self.collects, self.always_load_latest and not self.learns)
+
+    @property
+    def is_actor(self) -> bool:
+        return self.role.follows
+
+    @property
+    def owns_folder(self) -> bool:
+        """Other ranks and actors may share the run folder, and must not write over its files."""
+        return self.ranks.is_main and not self.role.follows
+
+    @property
+    def is_sole_reader(self) -> bool:
+        """No other process is waiting for this one's trajectories."""
+        return self.learns and self.ranks.count == 1
+
+    @functools.cached_property
+    def _drawn_seed(self) -> int:
+        return self.ranks.from_main(int(torch.randint(2**31, ())))
+
+    @property
+    def run_seed(self) -> int:
+        return self._drawn_seed if self.seed is None else self.seed
+
+    def seed_for(self, *labels: int | str) -> int:
+        """The seed of this rank's random stream for some purpose."""
+        return derive_seed(self.run_seed, self.ranks.rank, *labels)
+
+    stream = seed_for
+
+    @functools.cached_property
+    def _new_name(self) -> str:
+        return self.ranks.from_main(new_run_name(self.make_train_env))
+
+    @property
+    def folder(self) -> RunFolder:
+        name = self._new_name if self.run_name is None else self.run_name
+        return RunFolder(Path(self.ckpt_base_dir, name))
+
+    @functools.cached_property
+    def _default_dataset(self) -> RLDataset:
+        return self.folder.default_dataset(self.agent_type)
+
+    @property
+    def data(self) -> RLDataset:
+        """`dataset`, which by default is a replay buffer in the run folder."""
+        return self._default_dataset if self.dataset is None else self.dataset
+
+    @property
+    def held_out_data(self) -> RLDataset | None:
+        own = self.data if self.data.holds_out else None
+        return own if self.val_dataset is None else self.val_dataset
+
+    @property
+    def datasets(self) -> list[RLDataset]:
+        return [self.data] + ([] if self.val_dataset is None else [self.val_dataset])
+
+    @property
+    def train_makers(self) -> EnvMaker | Sequence[EnvMaker]:
+        """Without an env, one that only has the spaces of the data stands in."""
+        if self.make_train_env is not None:
+            return self.make_train_env
+        if (spaces := self.data.env_spaces()) is None:
+            raise ConfigError(NO_ENV)
+        return functools.partial(SpacesOnly, *spaces)
+
+    @property
+    def val_makers(self) -> EnvMaker | Sequence[EnvMaker]:
+        return self.train_makers if self.make_val_env is None else self.make_val_env
+
+    @property
+    def policy(self) -> BaseAgent:
+        """The agent itself; `policy_aclr` may be wrapped for data-parallel training."""
+        return self._agent
+
+    @property
+    def weights_version(self) -> int:
+        status = self.pacing.status
+        return status.updates if status and self.role.follows else self.progress.updates
+
+    # Building
+
+    def start(self) -> None:
+        """Build everything. A failure leaves no process behind."""
+        self.check_options()
+        self._role, self.seed_was_given = self.role, self.seed is not None
+        self.speedups.prepare_process(self.DEVICE)
+        folder, ranks = self.folder, self.ranks
+        self.run_name = folder.path.name if self.run_name is None else self.run_name
+        self.console = Console(self.verbose and ranks.is_main)
+        self.stopper = Stopper(self.progress, ranks)
+        require_writable(folder.path)
+        with ranks.translate_distributed_errors(), ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            resuming = self.resume and not self.role.follows
+            # Read first, since the envs and the data need its seed.
+            newest = CheckpointReader(folder, ranks).newest() if resuming else None
+            self.seed = newest.seed if newest and not self.seed_was_given else self.run_seed
+            if ranks.is_main:
+                self.start_number = folder.claim_start_number()
+                on_failure.callback(folder.release_start_number, self.start_number)
+            self.start_number = ranks.from_main(self.start_number)
+            seed_globals(self.seed_for("globals", self.start_number))
+            self.init_dsets()
+            env_summary = self.init_envs()
+            self.init_dloaders()
+            self.init_model()
+            self.init_checkpoints()
+            for callback in self.callbacks:
+                callback.prepare(self)
+            if resuming:
+                resume(self, newest)
+            self.resumed = newest is not None
+            if self.init_from is not None and newest is None:
+                self.load_checkpoint_from_path(RunFolder(self.init_from).weights_to_adopt(), False)
+            for dataset in self.datasets:
+                dataset.expect_agent(self.policy)
+            for callback in () if self.resumed else self.callbacks:  # data may have set some
+                callback.on_new_weights(self)
+            self.init_logger()
+            on_failure.pop_all()
+        self.started = True
+        if self.verbose:
+            self.summary(env_summary=env_summary)
+
+    def init_dsets(self) -> RLDataset:
+        self.dataset = self.data
+        self._check_dataset()
+        for dataset in self.datasets:
+            dataset.configure_from_experiment(self)
+        return self.dataset
+
+    def init_envs(self) -> str:
+        self._close_envs()
+        collector_type, sink = self.part_type("collector_type", Collector), self.backends.sink
+        if self.role.collects and sink is None:
+            sink = self.data.open_writer(self.save_trajs_as, self.is_sole_reader)
+        envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
+        self._pools.append(envs)
+        self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
+        envs.reset()
+        for dataset in self.datasets:
+            dataset.expect_spaces(envs.rl2_space)
+        if self.validates:
+            require_same_spaces(envs.shape, self.val_envs.shape)
+        self.collector = (self.backends.collector or collector_type)(self)
+        self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
+        self.pacing = Pacing(self)
+        return summary.describe_envs(envs, self.env_mode)
+
+    @functools.cached_property
+    def val_envs(self) -> EnvPool:
+        """They are built when they are first needed, since many runs never step them."""
+        seed = self.seed_for("val envs", self.start_number)
+        self._pools.append(envs := build_pool(self, self.val_makers, "make_val_env", seed))
+        envs.reset()
+        return envs
+
+    def init_dloaders(self) -> DataLoader:
+        """A loader whose first pass gives the rest of this epoch's batches."""
+        first, count = self.progress.batches, self.pacing.batches_due()
+        self.train_dloader = make_loader(
+            self.data,
+            self.size_of_batches,
+            self.seed_for("batches"),
+            range(first, first + count),
+            workers=self.dloader_workers and min(self.dloader_workers, available_cores()),
+            pin_memory=self.speedups.asynchronous and self.DEVICE.type == "cuda",
+        )
+        return self.train_dloader
+
+    def make_blueprint(self) -> Blueprint:
+        spaces = self.train_envs.shape.observation_space, self.train_envs.shape.action_space
+        types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
+        return Blueprint(*spaces, *types, self.max_seq_len, self.action_repeat)
+
+    def init_model(self) -> None:
+        self.blueprint = self.make_blueprint()
+        seed_torch(derive_seed(self.run_seed, "weights"))  # the same on every rank
+        self._adopt_agent(agent := self.blueprint.build().to(self.DEVICE))
+        self.speedups.prepare_agent(agent)
+        self.runner = PolicyRunner(agent, self.DEVICE, self.speedups, self.caster, self._after_step)
+        self.worker = RolloutWorker(
+            self.train_envs,
+            self.runner,
+            self.backends.weights or DiskWeights(self.folder.latest),
+            functools.partial(self.seed_for, "collect", self.start_number),
+        )
+        made = self.init_optimizer(agent)
+        optimizers = made if isinstance(made, dict) else {"optimizer": made}
+        # Searching the graph costs time, so it is done only where a module may need it.
+        self.accelerator.ddp_handler.find_unused_parameters = not agent.is_pure
+        self.policy_aclr, self.optimizer, *_ = self.accelerator.prepare(agent, *optimizers.values())
+        scaler = None
+        if self.mixed_precision == "fp16":
+            scaler = self.accelerator.scaler or torch.amp.GradScaler(self.DEVICE.type)
+        self.learner = Learner(
+            agent,
+            self.policy_aclr,
+            optimizers,
+            self.progress,
+            self.ranks,
+            self.batches_per_update,
+            self.rate_schedule,
+            self.grad_clip,
+            scaler,
+            skip_on_device=self.speedups.asynchronous,
+        )
+        self.lr_schedule = next(iter(self.learner.schedules.values()))
+
+    def init_optimizer(self, policy: BaseAgent) -> torch.optim.Optimizer | Optimizers:
+        """One optimizer, or several by name over disjoint parameters."""
+        fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous or None  # torch chooses
+        settings = (self.optimizer_type, self.learning_rate, self.l2_coeff, fused)
+        optimizers = make_optimizers(policy, *settings)
+        return next(iter(optimizers.values())) if len(optimizers) == 1 else optimizers
+
+    def init_checkpoints(self) -> None:
+        folder = self.folder
+        self.ckpt_dir = str(folder.ckpts)
+        metrics = folder.actor_metrics(self.start_number) if self.role.follows else folder.metrics
+        self.tracker = self.backends.tracker or Tracker(metrics if self.ranks.is_main else None)
+        self.settings = describe_settings(self, self.blueprint)
+        self.checkpointer = Checkpointer(
+            folder,
+            self.owns_folder,
+            self.policy,
+            self.blueprint,
+            self.settings,
+            self.keep_checkpoints,
+        )
+        for name in [
+            "progress",
+            "pacing",
+            "learner",
+            "tracker",
+            "dataset",
+            "collector",
+            "evaluator",
+        ]:
+            self.checkpointer.register(name, getattr(self, name))
+        for name, callback in by_checkpoint_name(self.callbacks).items():
+            self.checkpointer.register(name, callback)
+            self.checkpointer.register(f"interval of {name}", callback.interval)
+
+    def init_logger(self) -> None:
+        if self.owns_folder:
+            write_settings(self.folder, self)
+        if self.log_to_tensorboard and self.owns_folder:
+            self.tracker.start_tensorboard(self.folder.path / "tensorboard", self.progress.updates)
+        if self.log_to_wandb:
+            self.tracker.start_wandb(
+                self.folder.path / "wandb_logs" / (f"actor-{self.start_number}" * self.is_actor),
+                self.resume,
+                project=self.wandb_project,
+                entity=self.wandb_entity,
+                name=self.run_name,
+                group=self.wandb_group_name,
+                config=self.settings,
+            )
+
+    def summary(self, env_summary: str) -> None:
+        self.console.say(summary.describe_run(self, self, env_summary))
+
+    # Running
 
     def learn(self) -> History:
         """Run epochs until a limit is reached, then save, evaluate and write summary.json.
@@ -60,115 +399,29 @@ class Experiment(Assembly):
         """
         if not self.started:
             self.start()
-        limits = (self.epochs, self.budget, self.max_minutes, self.steps_per_run)
-        self.stopper = stopper = Stopper(self.progress, self.ranks, *limits)
-        self._val_schedule = Interval(self.val_interval if self.validates else None)
-        self._ckpt_schedule = Interval(self.ckpt_interval)
-        self._final_metrics: dict[str, float] = {}
-        self._saved_at: tuple[int, ...] | None = None
-        try:
-            with self.ranks.translate_distributed_errors(), stopper.request.listening():
-                if not self._had_finished():
-                    self._run_epochs()
-                    self._finish()
-        finally:
-            self.stopper = Stopper(self.progress, self.ranks)
-        stopper.raise_if_interrupted()
+        limits = Limits(self.epochs, self.budget, self.max_minutes, self.steps_per_run)
+        with self.ranks.translate_distributed_errors(), self.stopper.enforcing(limits):
+            earlier = self.ranks.on_main(
+                lambda: summary.summary_at(self.progress, self.folder) if self.resumed else None
+            )
+            if earlier and summary.still_finished(earlier, self.stopper, self.target_score):
+                self.console.say(f"This run has already finished ({earlier['stopped_by']}).")
+                self.outcome = earlier
+                return self.tracker.history
+            final = EpochLoop(self, self).run(self.always_score)
+            if not self.role.follows:
+                score, logged = (
+                    self.evaluator.final_score(final),
+                    self.tracker.state_dict()["bytes"],
+                )
+                self.outcome = summary.summarize_run(self, self, score, final, logged)
+            if self.owns_folder:
+                write_json(self.folder.summary, self.outcome)
         return self.tracker.history
-
-    def _had_finished(self) -> bool:
-        outcome = self.ranks.from_main(finished_outcome(self))
-        if outcome is not None:
-            self.console.say(f"This run has already finished ({outcome['stopped_by']}).")
-            self.outcome, self.stopper.reason = outcome, outcome["stopped_by"]
-        return outcome is not None
-
-    def _run_epochs(self) -> None:
-        progress_bar = self.console.showing_progress(lambda: self.stopper.share_done)
-        with progress_bar, self.progress.clock.running():
-            if self.always_save_latest and self.learns and not self.collects:
-                self.write_latest_policy()  # for actors to start from
-            while not self.stopper.should_stop():
-                self.progress.begin_epoch()
-                self._run_epoch()
-
-    def _run_epoch(self) -> None:
-        progress, stopper = self.progress, self.stopper
-        with self._saving_on_fault():
-            if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
-                if self.always_load_latest:
-                    self.pacing.follow_learner()
-                if not stopper.reason and self._val_schedule.due(progress, self.ranks):
-                    self._validate()
-                if not stopper.reason and self.epoch >= self.start_collecting_at_epoch:
-                    self._collect()
-            if stopper.should_stop(mid_epoch=True):
-                return
-            ready = not self.is_actor and self.pacing.refresh_dataset()
-        if ready and self.learns and self.epoch >= self.start_learning_at_epoch:
-            with ExitStack() as surroundings:
-                for callback in self.callbacks:
-                    surroundings.enter_context(callback.while_training(self))
-                self._train()
-        if stopper.reason:
-            return
-        progress.epoch_finished = True
-        for callback in self.callbacks:
-            if callback.interval.due(progress, self.ranks):
-                callback(self)
-        self.log(time_metrics(self), key="time")
-        if self._ckpt_schedule.due(progress, self.ranks):
-            self._checkpoint()
-        if self.always_save_latest:
-            self.write_latest_policy()
-
-    @contextmanager
-    def _saving_on_fault(self) -> Iterator[None]:
-        """For phases that leave the agent alone, so that it is whole whatever goes wrong."""
-        try:
-            yield
-        except Exception:
-            if self.ckpt_interval:
-                self.save_checkpoint()
-            raise
-
-    def _finish(self) -> None:
-        self.flush_trajectories()
-        if self.is_actor:
-            return
-        stopper = self.stopper
-        if stopper.paused or (self.ckpt_interval and self._saved_at != self.progress.position):
-            self._checkpoint()
-        if self.always_save_latest:
-            self.write_latest_policy()
-        scored = self.validates or (self.always_score and self.val_timesteps_per_epoch != 0)
-        if scored and stopper.reason == "steps_per_run":  # the long evaluation waits for the end
-            self._validate()
-        if scored and not self._final_metrics and not stopper.paused:
-            self._final_metrics = self.evaluate_final()
-            self._keep_if_best(self.evaluator.score(self._final_metrics))
-        for callback in self.callbacks:
-            if callback.at_end and not stopper.paused:
-                callback(self)
-        stopper.notice_late_signal()
-        self.outcome = summarize_run(self, self._final_metrics)
-        if self.ranks.is_main:
-            write_json(self.folder.summary, self.outcome)
-
-    # Collecting
-
-    def _collect(self) -> None:
-        self._batching_writes = self.is_sole_reader
-        try:
-            if self.collects:
-                self.collect_new_training_data()
-        finally:
-            self._batching_writes = False
 
     def collect_new_training_data(self) -> None:
         metrics = self.collector.collect()
-        if not self._batching_writes:
-            self.flush_trajectories()
+        self.worker.deliver()
         if metrics:
             self.log(metrics, key="train-rollout")
 
@@ -176,67 +429,25 @@ class Experiment(Assembly):
         self,
         envs: EnvPool,
         timesteps: int,
-        hidden_state: Any = None,
+        hidden_state: State = None,
         render: bool = False,
         save_on_done: bool = False,
         episodes: int | None = None,
         sample: bool = True,
-    ) -> tuple[Any, Histories]:
+    ) -> tuple[State, Histories]:
         """Act for `timesteps` steps per env, or until `episodes` have ended in all.
 
-        The envs are not reset. Returns the agent's memory, and each env's returns and metrics.
+        The envs are not reset. Returns the recurrent state, and each env's returns and metrics.
         """
-        envs.reset_stats()
+        options = render, save_on_done, episodes, sample
+        return self.runner.interact(envs, timesteps, hidden_state, *options)
 
-        def after_step() -> bool:
-            if render:
-                envs.render()
-            if save_on_done:
-                envs.save_finished_trajs()
-            self.console.tick()
-            enough = episodes is not None and envs.episodes_scored >= episodes
-            return enough or self.stopper.stop_requested
-
-        with self.caster():
-            hidden_state = self.rollouts.run(envs, int(timesteps), hidden_state, sample, after_step)
-        if save_on_done and envs.writer is not None:
-            envs.writer.flush()
-        return hidden_state, (envs.return_histories, envs.special_histories)
+    def _after_step(self) -> bool:
+        self.console.tick()
+        return self.stopper.stop_requested
 
     def caster(self) -> AbstractContextManager[Any]:
         return autocast(self.DEVICE, self.mixed_precision)
-
-    # Training
-
-    def _train(self) -> None:
-        progress, clock = self.progress, self.progress.clock
-        count = progress.batches_in_epoch + self.pacing.batches_due()
-        with clock.timing("loading"):
-            self.log(self.data.on_start_of_training(self), key="dataset")
-        # Closing it stops the loader's workers, which a traceback would otherwise keep alive.
-        batches = (batch for batch in self.init_dloaders())
-        self.policy_aclr.train()
-        timesteps = self.size_of_batches.timesteps_at_most(self.max_seq_len)
-        with closing(batches), threads_for(self.policy.parameter_count, timesteps // 8):
-            for index in range(progress.batches_in_epoch, count):
-                with clock.timing("loading"):
-                    batch = next(batches)
-                log_step = progress.batches % self.log_interval == 0
-                seed_torch(self.stream("update", progress.batches))
-                # No gradient is left pending at an epoch's end, where checkpoints are made.
-                self.learner.close_update = last = index + 1 == count
-                with clock.timing("update"):
-                    metrics = self.train_step(batch, log_step=log_step)
-                progress.batches, progress.batches_in_epoch = progress.batches + 1, index + 1
-                if log_step:
-                    self.log(self.ranks.average(plain_metrics(metrics)), key="train-update")
-                for callback in () if self.learner.mid_update else self.callbacks:
-                    callback.after_update(self)
-                self.console.tick()
-                if not (last or self.learner.mid_update) and self.stopper.should_stop(True):
-                    break
-        self.learner.settle()
-        self.data.on_end_of_training(self)
 
     def train_step(self, batch: Batch, log_step: bool) -> dict[str, Any]:
         """Learn from one batch. Every `batches_per_update` calls make one optimizer step."""
@@ -246,61 +457,42 @@ class Experiment(Assembly):
         losses: dict[str, Any] = {}
 
         def compute() -> Tensor:
-            self._loss_parts = None
+            self._loss_parts = parts = LossParts(self.policy)
             losses.update(self.compute_loss(batch, log_step=log_step))
-            losses["Loss"] = total_loss(losses, self._loss_parts, self.policy)
+            losses["Loss"], self._loss_parts = parts.total(losses), None
             return losses["Loss"]
 
         norms = self.get_grad_norms if log_step else None
         of_step = self.learner.learn_from(int(batch.lengths.sum()), compute, norms)
-        detached = {k: v.detach() if isinstance(v, Tensor) else v for k, v in losses.items()}
-        return detached | of_step
+        return {k: v.detach() if isinstance(v, Tensor) else v for k, v in losses.items()} | of_step
 
     def compute_loss(self, batch: Batch, log_step: bool) -> dict[str, Any]:
-        """`Loss` and the agent's metrics. Changing it, `Actor Loss` or `Critic Loss` counts."""
+        """`Loss` and the agent's metrics. The update is made from what an override returns."""
         with self.caster():
-            total, _, updates = loss_through(self.policy_aclr, self.policy, batch, log_step)
-        if updates:
-            self.data.apply_updates(batch, updates)
-        self._loss_parts = LossParts(total, self.policy)
-        return self._loss_parts.as_dict()
+            output = loss_through(self.policy_aclr, self.policy, batch, log_step)
+        if output.replay_updates:
+            self.data.apply_updates(batch, output.replay_updates)
+        return (self._loss_parts or LossParts(self.policy)).hand_out(output)
 
     def get_grad_norms(self) -> dict[str, Any]:
         return self.policy.get_grad_norms()
 
-    # Evaluating
-
-    def _validate(self) -> None:
-        self._val_metrics: dict[str, float] = {}
-        with self.progress.clock.evaluating():
-            self.evaluate_val()
-            score = self.evaluator.score(self._val_metrics)
-            self._keep_if_best(score)
-            if score is None or self.target_score is None or score < self.target_score:
-                return
-            # A lucky validation must not end the run.
-            metrics = self.evaluate_final()
-        confirmed = self.evaluator.score(metrics) if self.evaluator.final_episodes else score
-        if confirmed is not None and confirmed >= self.target_score:
-            self.stopper.reason, self._final_metrics = "target_score", metrics
-
-    def _keep_if_best(self, score: float | None) -> None:
-        if score is not None and score >= self.progress.best_score and self.ckpt_interval:
-            self.progress.best_score = float(score)
-            self.checkpointer.save_as_best(self.run_seed)
-
-    def evaluate_val(self) -> None:
-        self._val_metrics = metrics = self.evaluator.validate()
-        self.log(with_score(metrics, self.evaluator.score(metrics)), key="val")
+    def evaluate_val(self) -> dict[str, float] | None:
+        """`target_score` and the best checkpoint go by the `Score` that this returns or logs."""
+        return self._log_evaluation(self.evaluator.validate())
 
     def evaluate_final(self) -> dict[str, float]:
         """The evaluation behind the score in summary.json."""
         if not self.evaluator.final_episodes:
             return {}
-        with self.progress.clock.evaluating(), self.stopper.taking_time():
+        with self.progress.clock.evaluating(), self.stopper.ignoring_deadline():
             metrics = self.evaluator.final()
-        self.log(with_score(metrics, self.evaluator.score(metrics)), key="val")
+        self._log_evaluation(metrics)
         return metrics
+
+    def _log_evaluation(self, metrics: dict[str, float]) -> dict[str, float]:
+        self.log(scored := with_score(metrics, self.evaluator.score(metrics)), key="val")
+        return scored
 
     def evaluate_test(
         self,
@@ -311,18 +503,15 @@ class Experiment(Assembly):
         episodes: int | None = None,
     ) -> dict[str, float]:
         """Score whole episodes in new envs: those that start within `timesteps` steps."""
-        seed = self.stream("test", next(self._test_numbers))
+        seed = self.seed_for("test", next(self._test_numbers))
         writer = TrajectoryWriter(save_trajs_to, self.save_trajs_as) if save_trajs_to else None
-        envs = build_pool(self, make_test_env, "make_test_env", seed, writer=writer)
-        try:
+        with closing(build_pool(self, make_test_env, "make_test_env", seed, writer=writer)) as envs:
             require_same_spaces(self.train_envs.shape, envs.shape)
             envs.weights_version = self.weights_version
             if timesteps is None and episodes is None:
                 episodes = self.evaluator.final_episodes
             options = {"render": render, "save_on_done": writer is not None}
             metrics = self.evaluator.play(envs, seed, timesteps, episodes, **options)
-        finally:
-            envs.close()
         self.log(metrics, key="test")
         return metrics
 
@@ -330,8 +519,6 @@ class Experiment(Assembly):
         self, returns: Sequence[ReturnHistory], specials: Sequence[SpecialMetricHistory] | None
     ) -> dict[str, float]:
         return summarize(returns, specials)
-
-    # Logging
 
     def x_axis_metrics(self) -> dict[str, int]:
         frames = self.progress.frames
@@ -345,36 +532,82 @@ class Experiment(Assembly):
             return
         metrics = plain_metrics(metrics_dict)
         axes = {"seconds": round(self.progress.clock.seconds, 3), **self.x_axis_metrics()}
-        self.tracker.write(axes | {f"{key}/{name}": value for name, value in metrics.items()})
+        self.tracker.write(key, metrics, axes)
         self.console.note(key, metrics, axes)
 
-    # Saving
-
-    def _checkpoint(self) -> None:
-        self.save_checkpoint()
-        for callback in sorted(self.callbacks, key=lambda one: one.reads_checkpoints):
-            callback.after_checkpoint(self, self.folder.state_of(self.epoch))
+    # Saving and loading. Only the run folder's owner writes.
 
     def save_checkpoint(self) -> None:
         self.flush_trajectories()
         self.learner.settle()
-        if self.collects:  # should this run be resumed as a learner, its own files are counted
+        if self.role.collects:  # should this run be resumed as a learner, its own files are counted
             self.progress.files_counted_until = time.time()
-        if self.ranks.is_main:
+        if self.owns_folder:
             self.data.on_checkpoint()
         self.checkpointer.save(self.epoch, self.run_seed)
-        self._saved_at = self.progress.position
 
     def write_latest_policy(self) -> None:
-        if self.ranks.is_main:
+        if self.owns_folder:
             self.checkpointer.write_blueprint()
-            self.exchange.publish(self.policy, self.pacing.own_status())
+            self.worker.weights.publish(self.policy, self.pacing.own_status())
 
     def read_latest_policy(self) -> None:
-        self.pacing.hear(self.exchange.fetch(self.policy))
+        self.pacing.on_learner_status(self.worker.load_weights())
+
+    def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
+        """With the training state, `learn` goes on from the epoch after `epoch`."""
+        if resume_training_state:
+            restore(self, CheckpointReader(self.folder, self.ranks).of_epoch(epoch))
+        else:
+            self.load_checkpoint_from_path(self.folder.weights_of(epoch), False)
+            self.epoch = epoch
+
+    def load_checkpoint_from_path(self, path: PathLike, is_accelerate_state: bool = True) -> None:
+        """Load a training state's folder, or else a file of weights. `epoch` stays as it is."""
+        if is_accelerate_state:
+            epoch = self.progress.next_epoch
+            restore(self, CheckpointReader(self.folder, self.ranks).at(Path(path)))
+            self.epoch = epoch
+            return
+        state = self.policy.adopt_weights(
+            CheckpointReader(self.folder, self.ranks).weights_at(Path(path))
+        )
+        load_weights(self.policy, state, Path(path))
+        self.policy.on_checkpoint_loaded(is_resume=False)
+        for callback in self.callbacks:
+            callback.on_new_weights(self)
+
+    def flush_trajectories(self) -> None:
+        """Put every finished trajectory on disk."""
+        for envs in self._pools:
+            envs.save_finished_trajs()
+            if envs.writer is not None:
+                envs.writer.flush()
 
     def delete_buffer_from_disk(self) -> None:
         self.flush_trajectories()
         self.ranks.sum(0)  # nobody is still writing
         if self.ranks.is_main:
             self.data.delete()
+
+    def _close_envs(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self._pools.clear)
+            stack.callback(vars(self).pop, "val_envs", None)
+            for envs in self._pools:
+                stack.callback(envs.close)
+            self.flush_trajectories()
+
+    def close(self) -> None:
+        """Save finished trajectories, stop the env workers, and end the wandb run."""
+        with ExitStack() as stack:
+            stack.callback(self.tracker.close)
+            for callback in self.callbacks:
+                stack.callback(callback.close)
+            self._close_envs()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -13,6 +13,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.run.folder import RunFolder
+from amago_like.engine.run.role import Role
 from amago_like.envs.makers import listed
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
@@ -20,10 +21,11 @@ from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
 from amago_like.intervals import interval_of_mean
-from amago_like.loading import DoNothingDataset, RLDataset
+from amago_like.loading import DoNothingDataset
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import load_saved_settings, resolve_settings
+from amago_like.spaces.description import same_space
 
 __all__: list[str] = []
 
@@ -51,18 +53,10 @@ class _Replay(Experiment):
 
     saved: Blueprint
 
-    @property
-    def data(self) -> RLDataset:
-        assert self.dataset is not None
-        return self.dataset
-
-    def part_type(self, name: str, usual: type) -> Any:
-        return usual
-
     def make_blueprint(self) -> Blueprint:
         trained_in = EnvShape(self.saved.observation_space, self.saved.action_space, 1)
         require_same_spaces(trained_in, self.train_envs.shape)
-        if (here := self.train_envs.shape.action_space) != self.saved.action_space:
+        if not same_space(here := self.train_envs.shape.action_space, self.saved.action_space):
             warn(f"Actions in {self.saved.action_space} are stretched to fill {here}.")
         return self.saved
 
@@ -135,7 +129,8 @@ def evaluate_run(
     makers = options.pop("makers")
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
         run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]
-        run.train_timesteps_per_epoch, run.val_interval, run.verbose, run.seed = 0, None, False, 0
+        run.take_role(Role.EVALUATOR)
+        run.verbose, run.seed = False, 0
         run.action_repeat, run.exploration_wrapper_type = blueprint.action_repeat, None
         run.start()
         load_weights(run.policy, read_weights(weights)[0], weights)

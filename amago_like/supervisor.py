@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 
 import torch
@@ -12,7 +13,6 @@ import torch
 from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.envs import WorkerProcesses
 from amago_like.errors import exit_status
-from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores
 from amago_like.processes import RestartLimit, end_with_parent
 from amago_like.settings.gin_state import bound
@@ -44,15 +44,14 @@ def _run_actor(act: Act, bindings: Sequence[str], threads: int) -> None:
 
 
 class ActorGroup:
-    """The learner checks on the group each time it looks for new data."""
+    """`stopping` says that the learner has had a signal, which its actors have then had too."""
 
-    def __init__(self, learner: Experiment, act: Act, count: int) -> None:
-        self._learner, self._act = learner, act
+    def __init__(self, count: int, stopping: Callable[[], bool]) -> None:
+        self._stopping, self._threads = stopping, max(1, available_cores() // (count + 1))
         self._bindings = [
             *("Experiment.verbose = False", "Experiment.log_to_wandb = False"),
             *("Experiment.max_minutes = None", "Experiment.resume = False"),
         ]
-        self._threads = max(1, available_cores() // (count + 1))
         if "workers" not in bound(WorkerProcesses):
             self._bindings.append(f"WorkerProcesses.workers = {self._threads}")
         self._actors: list[BaseProcess] = []
@@ -64,25 +63,25 @@ class ActorGroup:
         actor.start()
         return actor
 
-    def __enter__(self) -> "ActorGroup":
-        self._actors = [self._start() for _ in self._limits]
-        spare = available_cores() - len(self._actors) * self._threads
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), spare)))
-        self._learner.pacing.check_on_actors = self._replace_dead
-        return self
+    @contextmanager
+    def running(self, act: Act) -> Iterator[None]:
+        self._act = act
+        try:
+            self._actors.extend(self._start() for _ in self._limits)
+            spare = available_cores() - len(self._actors) * self._threads
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), spare)))
+            yield
+        finally:
+            for actor in self._actors:
+                actor.terminate()
+            deadline = time.monotonic() + _STOP_SECONDS
+            for actor in self._actors:
+                actor.join(max(0.0, deadline - time.monotonic()))
+                actor.kill()
+                actor.join()
 
-    def _replace_dead(self) -> None:
+    def replace_dead(self) -> None:
         for index, actor in enumerate(self._actors):
-            if actor.is_alive() or self._learner.stopper.request:
-                continue
-            self._limits[index].note_death(f"ended with exit code {actor.exitcode}")
-            self._actors[index] = self._start()
-
-    def __exit__(self, *_: object) -> None:
-        for actor in self._actors:
-            actor.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
-        for actor in self._actors:
-            actor.join(max(0.0, deadline - time.monotonic()))
-            actor.kill()
-            actor.join()
+            if not (actor.is_alive() or self._stopping()):
+                self._limits[index].note_death(f"ended with exit code {actor.exitcode}")
+                self._actors[index] = self._start()

@@ -9,9 +9,12 @@ import ray
 
 from amago_like.cluster.connection import require_size
 from amago_like.cluster.layout import RayCluster
-from amago_like.cluster.worker import Collection, RolloutWorker, Weights
-from amago_like.engine.acting.collection import Collector, pooled_metrics
+from amago_like.cluster.worker import Collection, RayWorker
+from amago_like.engine.acting.collection import Collector
+from amago_like.engine.acting.pools import pooled_metrics
+from amago_like.engine.distributed.exchange import Snapshot
 from amago_like.errors import ConfigError
+from amago_like.experiment import Experiment
 from amago_like.processes import RestartLimit
 from amago_like.settings import handover
 
@@ -37,26 +40,31 @@ class RayCollector(Collector):
     The workers belong to this process, so they end with it.
     """
 
-    def __init__(self, experiment: Any, layout: RayCluster, parcel: handover.Parcel) -> None:
+    experiment: Experiment
+
+    def __init__(self, experiment: Experiment, layout: RayCluster, parcel: handover.Parcel) -> None:
         super().__init__(experiment)
         self._layout, self._parcel, ranks = layout, parcel, experiment.ranks
         numbers = range(ranks.rank, layout.workers, ranks.count)
         self._slots = [_Slot(number, layout.max_restarts) for number in numbers]
         self._weights: Any = None
         self._receiving_seconds = 0.0
-        if experiment.collects:
+
+    def _start_all(self) -> None:
+        """Off the run's clock. A failure is dealt with when it comes again."""
+        run = self.experiment
+        with run.progress.clock.running(False):
             for slot in self._slots:
                 self._start(slot)
-            # Start-up stays off the run's clock. A failure is dealt with when it comes again.
             starts = [slot.actor.start.remote() for slot in self._slots]
-            deadline = time.monotonic() + layout.worker_timeout_seconds
-            while starts and time.monotonic() < deadline and not experiment.stopper.request:
+            deadline = time.monotonic() + self._layout.worker_timeout_seconds
+            while starts and time.monotonic() < deadline and not run.stopper.request:
                 _, starts = ray.wait(starts, num_returns=len(starts), timeout=_POLL_SECONDS)
 
     def _start(self, slot: _Slot) -> None:
         run, needs = self.experiment, self._layout.per_worker
         seed = run.seed_for("worker", run.start_number, slot.number, slot.starts)
-        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(RolloutWorker)
+        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(RayWorker)
         # Naming a strategy keeps the worker out of the learners' reserved resources.
         placed = remote.options(scheduling_strategy="DEFAULT")
         slot.actor = placed.remote(self._parcel, seed, needs["CPU"])
@@ -69,10 +77,14 @@ class RayCollector(Collector):
             slot.pending.append(slot.actor.collect.remote(self._weights, steps))
 
     def collect(self) -> dict[str, float]:
+        if self._weights is None:
+            self._start_all()
         run, start = self.experiment, time.perf_counter()
-        arrays = {name: value.cpu().numpy() for name, value in run.policy.state_dict().items()}
-        self._weights = ray.put(Weights(arrays, run.pacing.own_status()))
-        metrics = {"Weights (bytes)": sum(array.nbytes for array in arrays.values())}
+        snapshot = Snapshot.of(run.policy, run.pacing.own_status())
+        self._weights = ray.put(snapshot)
+        metrics: dict[str, float] = {
+            "Weights (bytes)": sum(a.nbytes for a in snapshot.arrays.values())
+        }
         metrics["Sending Weights (seconds)"] = time.perf_counter() - start
 
         self._receiving_seconds = 0.0

@@ -19,6 +19,7 @@ from amago_like.cluster.connection import (
 )
 from amago_like.cluster.layout import RayCluster
 from amago_like.engine.logging.reporting import plain_warnings
+from amago_like.engine.run.role import Backends
 from amago_like.envs.makers import make_by_id
 from amago_like.errors import ConfigError, RankLostError, RunError
 from amago_like.experiment import Experiment
@@ -69,7 +70,7 @@ def train_on_ray(
     if own := [name for name in gin_state.registered() if name.startswith("__main__.")]:
         raise ConfigError(f"Ray's processes cannot import {own[0]}. Move it into a module.")
     overrides = {
-        "run_name": plan.run_name,
+        "run_name": plan.run_name or folder.path.name,
         "ckpt_base_dir": os.path.abspath(plan.ckpt_base_dir),
         "init_from": plan.init_from and os.path.abspath(plan.init_from),
         "resume": True,  # which starts afresh if there is no checkpoint
@@ -147,8 +148,8 @@ def _learn(job: _Job) -> None:
     except Exception as error:
         if not is_main:
             raise
-        is_ours = isinstance(error, ConfigError | RunError)
-        problem = str(error) if is_ours else f"The learner raised:\n{traceback.format_exc()}"
+        is_known = isinstance(error, ConfigError | RunError)
+        problem = str(error) if is_known else f"The learner raised:\n{traceback.format_exc()}"
         verdict = {"problem": problem, "in_settings": isinstance(error, ConfigError)}
     if is_main:
         write_json(job.verdict, verdict)
@@ -166,10 +167,10 @@ def _run_learner(job: _Job, is_main: bool) -> None:
             run.ckpt_base_dir = scratch_folder()  # only this rank's replay goes there
         if job.deadline is not None:
             run.max_minutes = max(1e-6, (job.deadline - time.time()) / 60)
+        run.backends = Backends(collector=lambda _: RayCollector(run, RayCluster(), job.parcel))
         run.start()
         if is_main:
             threading.Thread(target=_pass_on_stop, args=(job, run), daemon=True).start()
-        run.collector = RayCollector(run, RayCluster(), job.parcel)
         run.learn()
 
 

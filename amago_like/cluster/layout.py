@@ -16,10 +16,13 @@ class RayCluster:
     """Each worker steps `Experiment.parallel_actors` envs. A collection is one epoch of that.
 
     Args:
-        workers: Over all learners. The default is one for each.
+        workers: Rollout workers, over all learners. The default is one for each.
+        worker_cpus, worker_gpus: Ray resources of each worker. Fractions are allowed.
+        learners: Data-parallel ranks.
+        learner_cpus, learner_gpus: Ray resources of each learner.
         prefetch: Collections that each worker may be ahead by. With 0, workers rest while the
             learners train, and all data is from the newest weights.
-        max_restarts: Of the learners together, and of one worker in a row.
+        max_restarts: Restarts allowed of the learners together, and of one worker in a row.
         schedule_timeout_seconds: How long to wait for resources that other jobs hold.
         worker_timeout_seconds: A worker that gives nothing for this long is replaced.
         runtime_env: Entries for Ray's runtime environment, such as `working_dir` or `pip`.

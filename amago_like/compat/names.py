@@ -20,7 +20,7 @@ _MOVED = {
     "engine.media": ["engine.logging.media"],
     "engine.optimizers": ["engine.learning.optimizers"],
     "engine.pacing": ["engine.distributed.pacing"],
-    "engine.schedule": ["engine.run.schedule"],
+    "engine.schedule": ["engine.callbacks.base", "engine.run.schedule"],
     "engine.speedups": ["engine.learning.speedups"],
     "engine.suites": ["engine.callbacks.suites"],
     "engine.uploads": ["engine.callbacks.uploads"],

@@ -4,6 +4,7 @@ from amago_like.compat.names import keep_released_modules
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.callbacks.averaging import EMA, ParameterDrift
+from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.callbacks.suites import CheckpointEvaluation, EvaluationSuite
 from amago_like.engine.callbacks.uploads import HubUpload, WandbUpload
 from amago_like.engine.callbacks.visuals import EpisodeVideos, ParameterHistograms, PredictionVideos
@@ -11,7 +12,6 @@ from amago_like.engine.distributed.pacing import Pacing
 from amago_like.engine.learning.optimizers import AdamWRel, LaProp, Muon
 from amago_like.engine.learning.speedups import Speedups
 from amago_like.engine.logging.media import Histogram, Picture, Video
-from amago_like.engine.run.schedule import Callback
 
 __all__ = [
     "EMA",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from amago_like.engine.logging.reporting import SUMMARY_VERSION
+from amago_like.engine.logging.summary import SUMMARY_VERSION
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError, warn

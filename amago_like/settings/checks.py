@@ -10,7 +10,7 @@ import os
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Protocol, Union, get_args, get_origin
 
 import numpy as np
 
@@ -83,7 +83,8 @@ def _convert(value: Any, hint: Any) -> Any:
     elif origin in _WORDS:
         fits, words = isinstance(value, origin), _WORDS[origin]
     elif isinstance(origin, type) and origin.__module__.startswith("amago_like."):
-        fits, words = isinstance(value, origin), f"a {origin.__name__} (@Name() in gin)"
+        fits = Protocol in origin.__bases__ or isinstance(value, origin)  # mypy checks those
+        words = f"a {origin.__name__} (@Name() in gin)"
     else:
         return value
     if not fits:

@@ -2,7 +2,9 @@ import math
 
 import gymnasium as gym
 import pytest
+import torch
 
+from amago_like import Experiment
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
 from amago_like.loading import read_trajectories
@@ -66,3 +68,48 @@ def test_a_lucky_validation_does_not_end_the_run(experiment):
         row[f"val/{OVERALL_RETURN}"] == 1 for row in metric_rows(run.folder.path, "val/Episodes")
     )
     assert run.outcome["stopped_by"] == "epochs" and run.outcome["score"] < 0.9
+
+
+def score_by_epoch(run):
+    return [0, 9, 50][run.epoch]
+
+
+@pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
+@pytest.mark.parametrize(
+    "override",
+    [
+        lambda run: {"Score": score_by_epoch(run)},
+        lambda run: {OVERALL_RETURN: torch.tensor(score_by_epoch(run))},
+        lambda run: run.log({OVERALL_RETURN: score_by_epoch(run)}, key="val"),
+    ],
+)
+def test_an_own_validation_decides_the_target_and_the_best_checkpoint(experiment, override):
+    cls = type("Own", (Experiment,), {"evaluate_val": override})
+    run = experiment("Evaluator.final_episodes = 0", cls=cls, val_interval=1, target_score=5)
+    run.learn()
+    assert (run.outcome["stopped_by"], run.epoch) == ("target_score", 1)
+    assert run.progress.best_score == 9 and run.folder.best.exists()
+
+
+def test_a_validation_that_gives_no_score_is_pointed_out_and_loses_nothing(experiment):
+    class Silent(Experiment):
+        def evaluate_val(self):
+            self.log({"Something Else": 1}, key="val")
+
+    run = experiment(cls=Silent, make_train_env=lambda: Counter((3,)), target_score=6)
+    with pytest.warns(AmagoWarning, match="evaluate_val gave no score"):
+        run.learn()
+    assert run.outcome["stopped_by"] == "target_score" and run.folder.best.exists()
+
+
+@pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
+def test_an_override_that_calls_its_parent_validates_once(experiment):
+    class Polite(Experiment):
+        def evaluate_val(self):
+            super().evaluate_val()
+
+    run, plain = experiment(cls=Polite), experiment()
+    run.learn()
+    plain.learn()
+    assert run.val_envs.steps == plain.val_envs.steps
+    assert run.progress.best_score == plain.progress.best_score

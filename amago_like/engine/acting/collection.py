@@ -1,95 +1,46 @@
-"""Building env pools, and the phase that gathers training data."""
+"""The phase that gathers training data."""
 
-import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from amago_like.envs import EnvPool, WorkerProcesses
-from amago_like.envs.exploration import works_on_whole_batches
-from amago_like.envs.makers import EnvMaker, one_maker_each
-from amago_like.envs.vector.group import EnvGroup, Stepper
-from amago_like.envs.vector.histories import Histories
-from amago_like.envs.vector.pool import UNCUT
-from amago_like.envs.wrappers.levels import FixedLevels
-from amago_like.envs.wrappers.repeat import ActionRepeat
-from amago_like.errors import ConfigError
+from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
+from amago_like.engine.acting.worker import RolloutWorker
+from amago_like.engine.run.role import Backends
+from amago_like.envs import EnvPool
+from amago_like.envs.makers import EnvMaker
 from amago_like.loading import TrajectoryWriter
-from amago_like.seeding import seed_torch
 
 __all__ = ["Collector"]
 
 
-def _wrapped(wrapper_type: Callable[..., Any], maker: Callable[[], Any], *arguments: Any) -> Any:
-    return wrapper_type(maker(), *arguments)
+class CollectorHost(ActingHost, Protocol):
+    """The `Experiment`, as far as the built-in collectors use it."""
 
+    train_timesteps_per_epoch: int
+    sample_actions_train: bool
+    force_reset_train_envs_every: int | None
+    exploration_wrapper_type: Callable[..., Any] | None
+    train_envs: EnvPool
+    worker: RolloutWorker
+    backends: Backends
 
-def build_pool(
-    experiment: Any,
-    makers: EnvMaker | Sequence[EnvMaker],
-    setting: str,
-    seed: int,
-    exploration: Callable[[Any], Any] | None = None,
-    writer: TrajectoryWriter | None = None,
-    length_range: tuple[int, int] = UNCUT,
-    first_only: bool = False,
-    levels: range | None = None,
-) -> EnvPool:
-    """Envs in the experiment's `env_mode`, or with `first_only`, one env in this process.
-
-    `setting` names the makers in error messages. `levels` are the seeds of the episodes to play,
-    which are dealt out over the envs of all ranks.
-    """
-    vectorized = experiment.env_mode == "already_vectorized"
-    count, ranks = 1 if vectorized else experiment.parallel_actors, experiment.ranks
-    if levels is not None:
-        count = min(count, math.ceil(len(levels) / ranks.count))
-    each = one_maker_each(makers, count, setting)
-    each = each[:1] if first_only else each
-    if levels is not None:
-        firsts = (levels.start + ranks.rank + row * ranks.count for row in range(count))
-        each = [
-            functools.partial(_wrapped, FixedLevels, maker, first, count * ranks.count)
-            for maker, first in zip(each, firsts, strict=False)
-        ]
-    if (repeat := experiment.action_repeat) > 1:
-        each = [functools.partial(_wrapped, ActionRepeat, maker, repeat) for maker in each]
-    if exploration is not None and not works_on_whole_batches(exploration):
-        each = [functools.partial(_wrapped, exploration, maker) for maker in each]
-        exploration = None
-    stepper: Stepper
-    if experiment.env_mode == "async" and not first_only:
-        stepper = WorkerProcesses(each, seed, experiment.async_env_mp_context)
-    else:
-        stepper = EnvGroup(each)
-    if not vectorized and (rows := max(shape.rows for shape in stepper.shapes)) > 1:
-        stepper.close()
-        raise ConfigError(
-            f"{setting} makes {rows} envs at once. Set Experiment.env_mode = 'already_vectorized'."
-        )
-    return EnvPool(stepper, seed, exploration, writer, length_range)
-
-
-def pooled_metrics(experiment: Any, histories: Histories) -> dict[str, float]:
-    """Over the episodes of all ranks. Every rank must call it."""
-    returns, specials = zip(*experiment.ranks.gather(histories), strict=True)
-    return experiment.policy_metrics(
-        [history for mine in returns for history in mine],
-        [history for mine in specials for history in mine],
-    )
+    @property
+    def train_makers(self) -> EnvMaker | Sequence[EnvMaker]: ...
+    @property
+    def trajectory_lengths(self) -> tuple[int, int]: ...
 
 
 class Collector:
-    """Takes `train_timesteps_per_epoch` steps in each training env. Episodes carry over."""
+    """Has the rollout worker take `train_timesteps_per_epoch` steps, and counts the frames."""
 
-    def __init__(self, experiment: Any) -> None:
+    def __init__(self, experiment: CollectorHost) -> None:
         self.experiment = experiment
         self._frames_counted: Counter[str] = Counter()
         self._steps_counted = 0
 
     @classmethod
-    def make_envs(cls, run: Any, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
+    def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         """The training envs. `writer` is None in a process that does not collect."""
         recording = (writer, run.trajectory_lengths)
         exploration = run.exploration_wrapper_type
@@ -97,28 +48,19 @@ class Collector:
 
     def collect(self) -> dict[str, float]:
         """Gather and save one epoch's data, count its frames, and return its metrics."""
-        run = self.experiment
-        envs: EnvPool = run.train_envs
-        if run.force_reset_train_envs_every and run.epoch % run.force_reset_train_envs_every == 0:
-            envs.reset()
-            run.hidden_state = None
-        envs.weights_version = run.weights_version
-        seed_torch(run.seed_for("collect", run.start_number, envs.steps))
-        run.rollouts.seconds.clear()
+        run, period = self.experiment, self.experiment.force_reset_train_envs_every
+        if period and run.progress.epoch % period == 0:
+            run.worker.reset()
+        steps, sample = run.train_timesteps_per_epoch, run.sample_actions_train
         try:
-            with run.dataset.while_collecting(run):
-                run.hidden_state, histories = run.interact(
-                    envs,
-                    run.train_timesteps_per_epoch,
-                    hidden_state=run.hidden_state,
-                    sample=run.sample_actions_train,
-                )
+            with run.data.while_collecting(run):
+                rollout = run.worker.collect(steps, sample, run.weights_version, run.interact)
         finally:  # what was finished before a fault is good data
-            envs.save_finished_trajs()
-        for activity, seconds in run.rollouts.seconds.items():
+            run.train_envs.save_finished_trajs()
+        for activity, seconds in rollout.seconds.items():
             run.progress.clock.by_activity[activity] += seconds
         self.count_frames()
-        return pooled_metrics(run, histories)
+        return pooled_metrics(run, rollout.histories)
 
     def count_frames(self) -> None:
         run = self.experiment

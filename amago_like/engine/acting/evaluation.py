@@ -2,17 +2,19 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from amago_like.engine.acting.collection import build_pool, pooled_metrics
+from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
 from amago_like.engine.learning.held_out import LOSS, held_out_means
 from amago_like.envs import EnvPool
-from amago_like.envs.makers import listed
+from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.histories import OVERALL_RETURN, Histories
 from amago_like.errors import ConfigError, warn
+from amago_like.loading import RLDataset
 from amago_like.seeding import seed_torch
 from amago_like.settings import Count, Size, configurable
 
@@ -22,18 +24,33 @@ _NO_LIMIT = 2**62
 _COUNTS = ("Episodes", "Unfinished Episodes")
 
 
+class EvaluationHost(ActingHost, Protocol):
+    """The `Experiment`, as far as the built-in evaluators use it."""
+
+    val_timesteps_per_epoch: int | None
+    sample_actions_val: bool
+
+    @property
+    def has_env(self) -> bool: ...
+    @property
+    def val_envs(self) -> EnvPool: ...
+    @property
+    def val_makers(self) -> EnvMaker | Sequence[EnvMaker]: ...
+    @property
+    def held_out_data(self) -> RLDataset | None: ...
+
+
 @configurable("engine")
 class Evaluator:
     """Plays whole episodes. Which ones count is settled when they start, never by how they end.
 
     Args:
-        val_episodes: For a validation, when `val_timesteps_per_epoch` is None. The default is
-            one for each env.
-        final_episodes: For the score in summary.json.
+        val_episodes: Episodes a validation, if `val_timesteps_per_epoch` is None. None: one an env.
+        final_episodes: Episodes behind the score in summary.json.
         max_episode_steps: An episode still going after this many steps, and after the step
             budget, is scored as it stands, with a warning.
-        metric: One that the envs log, such as "Success", to score by in place of the return.
-        held_out_batches: How many are drawn from `Experiment.val_dataset`.
+        metric: A metric that the envs log, such as "Success", to score by in place of the return.
+        held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
 
     Attributes:
         episode_scores: By env name, those behind the last `play`, over all ranks.
@@ -41,7 +58,7 @@ class Evaluator:
 
     def __init__(
         self,
-        experiment: Any,
+        experiment: EvaluationHost,
         val_episodes: Size | None = None,
         final_episodes: Count = 100,
         max_episode_steps: Size = 10_000,
@@ -91,7 +108,7 @@ class Evaluator:
             return self.held_out()
         if episodes is None and run.val_timesteps_per_epoch is None:
             episodes = run.val_envs.num_envs * run.ranks.count
-        seed = run.seed_for("val", run.epoch, run.progress.updates)
+        seed = run.seed_for("val", run.progress.epoch, run.progress.updates)
         return self.held_out() | self.play(
             run.val_envs, seed, run.val_timesteps_per_epoch, episodes
         )
@@ -100,7 +117,7 @@ class Evaluator:
         run = self.experiment
         if not run.has_env:
             return self.held_out()
-        seed = run.seed_for("final", run.epoch, run.progress.updates)
+        seed = run.seed_for("final", run.progress.epoch, run.progress.updates)
         return self.held_out() | self.play(run.val_envs, seed, None, self.final_episodes)
 
     def play(
@@ -151,7 +168,7 @@ class Evaluator:
             "Env FPS (per_process)": frames / (time.perf_counter() - start),
         }
 
-    def play_levels(self, makers: Any, levels: range) -> dict[str, float]:
+    def play_levels(self, makers: EnvMaker | Sequence[EnvMaker], levels: range) -> dict[str, float]:
         """Each maker's env plays the episodes that these seeds give. Nothing, if cut short."""
         run, by_env, scores = self.experiment, [], dict[str, list[float]]()
         for maker in listed(makers, "make_val_env"):

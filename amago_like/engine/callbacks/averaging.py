@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amago_like.engine.run.schedule import Callback
+from amago_like.engine.callbacks.base import Callback, CallbackHost
 from amago_like.settings import Fraction, configurable
 
 __all__ = ["EMA", "ParameterDrift"]
@@ -16,10 +16,10 @@ __all__ = ["EMA", "ParameterDrift"]
 class _WeightCopy(Callback):
     """Keeps a copy of the trainable weights, which starts anew with weights from elsewhere."""
 
-    def prepare(self, experiment: Any) -> None:
+    def prepare(self, experiment: CallbackHost) -> None:
         self.on_new_weights(experiment)
 
-    def on_new_weights(self, experiment: Any) -> None:
+    def on_new_weights(self, experiment: CallbackHost) -> None:
         self._weights: list[Tensor] = list(experiment.policy.trainable_params)
         self._copy = [weight.detach().clone() for weight in self._weights]
 
@@ -37,6 +37,9 @@ class EMA(_WeightCopy):
 
     The agent holds the average at all times except while it is being updated. At update n the
     decay is at most (1 + n) / (10 + n), so that a short run soon forgets its random start.
+
+    Args:
+        decay: Weight of the old average at each update.
     """
 
     def __init__(self, decay: Fraction = 0.999) -> None:
@@ -44,7 +47,7 @@ class EMA(_WeightCopy):
         self.decay = decay
 
     @contextmanager
-    def while_training(self, experiment: Any) -> Iterator[None]:
+    def while_training(self, experiment: CallbackHost) -> Iterator[None]:
         self._swap()
         try:
             yield
@@ -58,7 +61,7 @@ class EMA(_WeightCopy):
         self._copy = held
 
     @torch.no_grad()
-    def after_update(self, experiment: Any) -> None:
+    def after_update(self, experiment: CallbackHost) -> None:
         done = experiment.progress.updates
         decay = min(self.decay, (1 + done) / (10 + done))
         torch._foreach_lerp_(self._copy, self._weights, 1 - decay)
@@ -72,7 +75,7 @@ class ParameterDrift(_WeightCopy):
         super().__init__(every)
 
     @torch.no_grad()
-    def __call__(self, experiment: Any) -> None:
+    def __call__(self, experiment: CallbackHost) -> None:
         moves = torch._foreach_sub(self._weights, self._copy)
         norm, drift = map(nn.utils.get_total_norm, (self._weights, moves))
         experiment.log({"Norm": norm, "Drift": drift}, key="parameters")

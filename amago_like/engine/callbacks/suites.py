@@ -4,12 +4,13 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from amago_like.engine.acting.collection import build_pool
+from amago_like.engine.acting.pools import build_pool
+from amago_like.engine.callbacks.base import Callback, CallbackHost
 from amago_like.engine.checkpoints.saved_settings import settings_as_gin
 from amago_like.engine.logging.reporting import SCORE, with_score
-from amago_like.engine.run.schedule import Callback
+from amago_like.engine.run.options import Options
 from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
@@ -29,9 +30,11 @@ class EvaluationSuite(Callback):
     Level n is what `reset(seed=n)` gives. The score is the mean over the envs.
 
     Args:
-        envs: Ids or makers. The default is the validation envs.
-        episodes: For each env.
-        final_episodes: For each env, once the run has finished. The default is `episodes`.
+        name: Names the suite in the logs.
+        first_level: The seed of the first episode; the others count up from it.
+        envs: Env ids or makers. The default is the validation envs.
+        episodes: Episodes in each env.
+        final_episodes: Episodes in each env once the run has finished. The default is `episodes`.
     """
 
     at_end = True
@@ -53,48 +56,51 @@ class EvaluationSuite(Callback):
         self._last: tuple[Any, dict[str, float]] = (None, {})
         self._logged: dict[str, float] = {}
 
-    def _makers(self, run: Any) -> Sequence[EnvMaker]:
+    def _makers(self, run: CallbackHost) -> Sequence[EnvMaker]:
         return listed(run.val_makers if self.envs is None else self.envs, self._setting)
 
     @property
     def _setting(self) -> str:
         return f"The suite '{self.name}'"
 
-    def prepare(self, experiment: Any) -> None:
+    def prepare(self, experiment: CallbackHost) -> None:
         if [suite.name for suite in _suites(experiment)].count(self.name) > 1:
             raise ConfigError(f"Two evaluation suites are called '{self.name}'.")
         if self.envs is None and not experiment.has_env:
             raise ConfigError(f"{self._setting} needs envs, and this run has none.")
-        for maker in () if experiment.is_actor else self._makers(experiment):
+        for maker in () if experiment.role.follows else self._makers(experiment):
             pool = build_pool(experiment, maker, self._setting, 0, first_only=True, levels=range(1))
             with closing(pool):
                 require_same_spaces(experiment.train_envs.shape, pool.shape)
 
-    def on_new_weights(self, experiment: Any) -> None:
+    def on_new_weights(self, experiment: CallbackHost) -> None:
         self._last = (None, {})
 
-    def __call__(self, experiment: Any) -> None:
-        if not experiment.is_actor and (metrics := self.evaluate(experiment)) is not self._logged:
+    def __call__(self, experiment: CallbackHost) -> None:
+        if (
+            not experiment.role.follows
+            and (metrics := self.evaluate(experiment)) is not self._logged
+        ):
             experiment.log(metrics, key=f"suite/{self.name}")
             self._logged = metrics
 
-    def evaluate(self, run: Any) -> dict[str, float]:
+    def evaluate(self, run: CallbackHost) -> dict[str, float]:
         """Nothing, if it was cut short. The same weights are not evaluated twice in a row."""
         finished = run.ranks.from_main(run.stopper.finished)
         episodes = self.final_episodes if finished else self.episodes
         if self._last[0] != (key := (run.progress.position, episodes)):
-            patience = run.stopper.taking_time() if finished else nullcontext()
+            patience = run.stopper.ignoring_deadline() if finished else nullcontext()
             with run.progress.clock.evaluating(), patience:
                 self._last = key, self._play(run, episodes)
         return self._last[1]
 
-    def _play(self, run: Any, episodes: int) -> dict[str, float]:
+    def _play(self, run: CallbackHost, episodes: int) -> dict[str, float]:
         levels = range(self.first_level, self.first_level + episodes)
         metrics = run.evaluator.play_levels(self._makers(run), levels)
         return with_score(metrics, run.evaluator.score_of_episodes(metrics))
 
 
-def _suites(run: Any) -> list[EvaluationSuite]:
+def _suites(run: CallbackHost) -> list[EvaluationSuite]:
     return [callback for callback in run.callbacks if isinstance(callback, EvaluationSuite)]
 
 
@@ -109,11 +115,11 @@ class CheckpointEvaluation(Callback):
     def __init__(self) -> None:
         super().__init__(every=0)
 
-    def after_checkpoint(self, experiment: Any, folder: Path) -> None:
+    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
         run, progress = experiment, experiment.progress
         results = {suite.name: suite.evaluate(run) for suite in _suites(run)}
         if not results:
-            with progress.clock.evaluating(), run.stopper.taking_time():
+            with progress.clock.evaluating(), run.stopper.ignoring_deadline():
                 metrics = {} if run.stopper.interrupted else run.evaluator.validate()
             results["val"] = with_score(metrics, run.evaluator.score(metrics))
         if not run.owns_folder:
@@ -127,7 +133,7 @@ class CheckpointEvaluation(Callback):
             "scores": scores,
             "results": results,
         }
-        write_text(folder / "settings.gin", settings_as_gin(run))
+        write_text(folder / "settings.gin", settings_as_gin(cast(Options, run)))
         write_json(folder / "evaluation.json", evaluation)
         if (wandb_run := run.tracker.wandb_run) is not None:
             known = {name: score for name, score in scores.items() if score is not None}

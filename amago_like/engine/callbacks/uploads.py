@@ -4,10 +4,9 @@ import shutil
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any
 
+from amago_like.engine.callbacks.base import Callback, CallbackHost
 from amago_like.engine.checkpoints.weights import write_export
-from amago_like.engine.run.schedule import Callback
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.settings import NonNegative, configurable
 
@@ -36,7 +35,7 @@ class _Upload(Callback):
         cause = str(error).strip().partition("\n")[0]
         warn(f"The checkpoint of epoch {epoch} was not sent to {self.destination}: {cause}")
 
-    def after_checkpoint(self, experiment: Any, folder: Path) -> None:
+    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
         if not experiment.owns_folder:
             return
         staged = None
@@ -45,14 +44,14 @@ class _Upload(Callback):
             shutil.copytree(folder, staged, dirs_exist_ok=True)
             write_export(staged, experiment.policy, experiment.blueprint)
         except (OSError, RuntimeError, ConfigError) as error:
-            self._report(experiment.epoch, error)
+            self._report(experiment.progress.epoch, error)
             if staged is not None:
                 shutil.rmtree(staged)
             return
         with self._lock:
             if self._waiting is not None:
                 shutil.rmtree(self._waiting[0])
-            self._waiting = staged, experiment.epoch
+            self._waiting = staged, experiment.progress.epoch
             if self._sender is None:
                 self._sender = threading.Thread(target=self._send_all, daemon=True)
                 self._sender.start()
@@ -83,7 +82,7 @@ class WandbUpload(_Upload):
     """Each checkpoint becomes a version of the run's model artifact, with the alias `epoch-N`.
 
     Args:
-        patience_seconds: How long closing the experiment waits for the last one.
+        patience_seconds: How long closing the experiment waits for the last upload.
     """
 
     destination = "wandb"
@@ -91,7 +90,7 @@ class WandbUpload(_Upload):
     def __init__(self, patience_seconds: NonNegative = 300) -> None:
         super().__init__(patience_seconds)
 
-    def prepare(self, experiment: Any) -> None:
+    def prepare(self, experiment: CallbackHost) -> None:
         if experiment.owns_folder and not experiment.log_to_wandb:
             raise ConfigError("WandbUpload needs Experiment.log_to_wandb = True.")
         self._tracker = experiment.tracker
@@ -113,9 +112,10 @@ class HubUpload(_Upload):
     The token is that of `hf auth login` or `HF_TOKEN`. It is no setting, since those are saved.
 
     Args:
-        repo_id: "user/name". It is created if need be.
+        repo_id: The repository, as "user/name". It is created if need be.
+        private: Whether a newly created repository is private.
         endpoint: The address of another hub.
-        patience_seconds: How long closing the experiment waits for the last one.
+        patience_seconds: How long closing the experiment waits for the last upload.
     """
 
     def __init__(
@@ -129,7 +129,7 @@ class HubUpload(_Upload):
         self.repo_id, self.private, self.endpoint = repo_id, private, endpoint
         self.destination = f"the Hub repository {repo_id}"
 
-    def prepare(self, experiment: Any) -> None:
+    def prepare(self, experiment: CallbackHost) -> None:
         self._hub = import_extra("huggingface_hub", "hub")
         try:
             import_extra("huggingface_hub.utils", "hub").validate_repo_id(self.repo_id)

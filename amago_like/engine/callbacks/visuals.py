@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.error import DependencyNotInstalled
 
-from amago_like.engine.acting.collection import build_pool
+from amago_like.engine.acting.pools import build_pool
+from amago_like.engine.callbacks.base import Callback, CallbackHost
 from amago_like.engine.logging.media import Histogram, Picture, Video
-from amago_like.engine.run.schedule import Callback
 from amago_like.envs import EnvPool
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.loading.datasets.base import BatchSize
@@ -35,7 +34,7 @@ class EpisodeVideos(Callback):
     They are played for the purpose in envs of their own, so the run is the same without them.
 
     Args:
-        max_steps: A longer episode's video ends here.
+        max_steps: Steps after which a longer episode's video ends.
         render: Film the env's `render()`, even if an observation is an image.
     """
 
@@ -47,7 +46,7 @@ class EpisodeVideos(Callback):
         super().__init__(every)
         self.max_steps, self.render = max_steps, render
 
-    def prepare(self, experiment: Any) -> None:
+    def prepare(self, experiment: CallbackHost) -> None:
         import_extra("PIL", "report")
         if not experiment.has_env:
             raise ConfigError("EpisodeVideos needs an env, and this run has none.")
@@ -55,7 +54,7 @@ class EpisodeVideos(Callback):
             with self._one_env(experiment, training) as envs:
                 self._camera(envs)()
 
-    def __call__(self, experiment: Any) -> None:
+    def __call__(self, experiment: CallbackHost) -> None:
         if experiment.owns_folder:
             with experiment.progress.clock.evaluating():
                 names = {"training": True, "evaluation": False}
@@ -63,7 +62,7 @@ class EpisodeVideos(Callback):
                 experiment.log(videos, key="video")
 
     @contextmanager
-    def _one_env(self, run: Any, training: bool) -> Iterator[EnvPool]:
+    def _one_env(self, run: CallbackHost, training: bool) -> Iterator[EnvPool]:
         seed = run.seed_for("video", run.progress.updates, training)
         makers = run.train_makers if training else run.val_makers
         exploration = run.exploration_wrapper_type if training else None
@@ -105,7 +104,7 @@ class EpisodeVideos(Callback):
         read = pictures[key := "image" if "image" in pictures else next(iter(pictures))]
         return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
 
-    def film(self, run: Any, training: bool) -> Video:
+    def film(self, run: CallbackHost, training: bool) -> Video:
         with self._one_env(run, training) as envs:
             camera = self._camera(envs)
             frames = [camera()]
@@ -117,8 +116,7 @@ class EpisodeVideos(Callback):
                 return bool(run.stopper.request)
 
             sample = run.sample_actions_train if training else run.sample_actions_val
-            with run.caster():
-                run.rollouts.run(envs, self.max_steps, None, sample, after_step)
+            run.runner.run(envs, self.max_steps, None, sample, after_step)
         return Video(np.stack(frames))
 
 
@@ -128,6 +126,9 @@ class PredictionVideos(Callback):
 
     The first window is also laid out as a picture, with time running to the right.
     For an agent that cannot predict images, it says so at start-up and does nothing.
+
+    Args:
+        windows: How many are shown.
     """
 
     at_end = True
@@ -136,13 +137,13 @@ class PredictionVideos(Callback):
         super().__init__(every)
         self.windows = windows
 
-    def prepare(self, experiment: Any) -> None:
+    def prepare(self, experiment: CallbackHost) -> None:
         if not (reason := experiment.policy.why_no_predictions()):
             import_extra("PIL", "report")
         elif experiment.owns_folder:
             warn(f"There will be no videos of predictions: {reason}.")
 
-    def __call__(self, experiment: Any) -> None:
+    def __call__(self, experiment: CallbackHost) -> None:
         agent, held_out = experiment.policy, experiment.held_out_data
         data = experiment.data if held_out is None else held_out
         if not experiment.owns_folder or agent.why_no_predictions() or not data.ready_for_training:
@@ -162,13 +163,17 @@ class PredictionVideos(Callback):
 
 @configurable("engine")
 class ParameterHistograms(Callback):
-    """One histogram for each trainable tensor."""
+    """One histogram for each trainable tensor.
+
+    Args:
+        bins: Equal-width bins in each.
+    """
 
     def __init__(self, every: int | str = "10 minutes", bins: Size = 32) -> None:
         super().__init__(every)
         self.bins = bins
 
-    def __call__(self, experiment: Any) -> None:
+    def __call__(self, experiment: CallbackHost) -> None:
         if not experiment.owns_folder:
             return
         histograms = {}

@@ -1,6 +1,5 @@
 """Saving and restoring everything that has state."""
 
-import math
 import secrets
 import shutil
 from collections import OrderedDict
@@ -11,25 +10,18 @@ from torch import Tensor
 
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
+from amago_like.engine.checkpoints.reading import FORMAT_VERSION, STATE_FILE, Checkpoint
 from amago_like.engine.checkpoints.weights import misfit, write_weights
-from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.run.folder import RunFolder
-from amago_like.errors import ConfigError, FormatError, warn
+from amago_like.errors import ConfigError
 from amago_like.files import (
     PARTIAL_SUFFIX,
-    NewerFormatError,
-    check_version,
-    read_tensors,
     sync_folder,
     write_json,
     write_tensors,
 )
 
 __all__: list[str] = []
-
-FORMAT_VERSION = 1
-# One file, so that a checkpoint is whole or absent, and replacing it is one rename.
-STATE_FILE = "state.pt"
 
 
 @runtime_checkable
@@ -41,18 +33,20 @@ class Stateful(Protocol):
 
 
 class Checkpointer:
-    """Only the main rank touches the disk, so ranks need not share one."""
+    """Saves the agent and each registered part, if this process `writes`, and restores them."""
 
     def __init__(
         self,
         folder: RunFolder,
-        ranks: Ranks,
+        writes: bool,
         agent: BaseAgent,
         blueprint: Blueprint,
         settings: dict[str, str],
         keep: int | None,
     ) -> None:
-        self._folder, self._ranks, self._agent, self._keep = folder, ranks, agent, keep
+        self._folder, self._writes, self._agent, self._keep = folder, writes, agent, keep
+        for path in (folder.states, folder.weights, folder.latest.parent) if writes else ():
+            path.mkdir(parents=True, exist_ok=True)
         self._blueprint, self._settings = blueprint, settings
         self._parts: dict[str, Stateful] = {}
         self._blueprint_written = False
@@ -69,7 +63,7 @@ class Checkpointer:
             self._blueprint_written = True
 
     def save(self, epoch: int, seed: int) -> None:
-        if not self._ranks.is_main:
+        if not self._writes:
             return
         self._write(self._folder.state_of(epoch), self._folder.weights_of(epoch), seed)
         saved = self._folder.states_by_epoch()
@@ -82,7 +76,7 @@ class Checkpointer:
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)
 
     def save_as_best(self, seed: int) -> None:
-        if self._ranks.is_main:
+        if self._writes:
             self._write(self._folder.best, self._folder.best / "policy.pt", seed)
 
     def _write(self, place: Path, weights_path: Path, seed: int) -> None:
@@ -111,59 +105,26 @@ class Checkpointer:
             if path.is_file() and path.parent != self._folder.starts:
                 path.unlink()
 
-    def best_score(self) -> float:
-        score = -math.inf
-        if self._ranks.is_main and self._folder.best.exists():
-            try:
-                score = _read_state(self._folder.best)["parts"]["progress"]["best_score"]
-            except FormatError as error:
-                warn(f"{error} The next best policy will replace it.")
-        return self._ranks.from_main(score)
-
-    def read(self, place: Path) -> dict[str, Any]:
-        return self._ranks.from_main(_read_state(place) if self._ranks.is_main else {})
-
-    def read_newest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The newest checkpoint that is whole, or None if the run has none."""
-        return self._ranks.from_main(self._find_newest() if self._ranks.is_main else None)
-
-    def _find_newest(self) -> tuple[Path, dict[str, Any]] | None:
-        places = list(reversed(self._folder.states_by_epoch().values()))
-        for place in [*places, self._folder.best] if places else ():
-            try:
-                return place, _read_state(place)
-            except NewerFormatError:
-                raise
-            except FormatError as error:
-                if place.exists():
-                    warn(f"{error} Falling back to an earlier checkpoint.")
-        if places:
-            raise ConfigError(
-                f"No checkpoint in {self._folder.states} is whole. Move that folder away to "
-                "start over, or use --init-from with a new run folder."
-            )
-        return None
-
-    def restore(self, state: dict[str, Any], source: Path) -> list[str]:
-        """Load a state. Returns a line for each setting that has changed since it was saved."""
-        before = state["settings"]
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns a line for each setting that has changed since it was saved."""
+        before = checkpoint.settings
         changes = [
             f"{name}: {before.get(name, 'unset')} -> {self._settings.get(name, 'unset')}"
             for name in sorted(before.keys() | self._settings.keys())
             if before.get(name) != self._settings.get(name) and name != "Experiment.seed"
         ]
         try:
-            if reason := misfit(self._agent, state["agent"]):
+            if reason := misfit(self._agent, checkpoint.agent):
                 raise ConfigError(reason)
             for name, part in self._parts.items():
-                if name in state["parts"]:
-                    part.load_state_dict(state["parts"][name])
+                if name in checkpoint.parts:
+                    part.load_state_dict(checkpoint.parts[name])
         except ConfigError as error:
             raise ConfigError(
-                f"The checkpoint {source} does not fit these settings: {error}.\n"
+                f"The checkpoint {checkpoint.place} does not fit these settings: {error}.\n"
                 f"Changed since it was saved: {'; '.join(changes) or 'only the code'}."
             ) from error
-        self._agent.load_state_dict(state["agent"])
+        self._agent.load_state_dict(checkpoint.agent)
         return changes
 
 
@@ -181,13 +142,3 @@ def _require_plain(name: str, value: Any) -> None:
             f"The state_dict of the {name} holds a {type(value).__name__}. Checkpoints take only "
             "tensors, Python numbers, text, lists and dicts."
         )
-
-
-def _read_state(place: Path) -> dict[str, Any]:
-    path = place if place.is_file() else place / STATE_FILE
-    if not path.exists():
-        raise FormatError(f"The checkpoint file {path} is missing.")
-    state = read_tensors(path)
-    found = state.get("format_version") if isinstance(state, dict) else None
-    check_version(path, found, FORMAT_VERSION)
-    return state

@@ -1,22 +1,23 @@
-"""Trajectories one way and weights the other, between processes that share a run folder."""
+"""How weights get from a learner to rollout workers: through a file, or in memory."""
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import nn
 
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_weights
 from amago_like.errors import FormatError, warn
 from amago_like.files import NewerFormatError
-from amago_like.loading import RLDataset, TrajectoryWriter
 
 __all__: list[str] = []
 
 
 @dataclass(frozen=True)
 class LearnerStatus:
-    """Travels in the same file as the weights, so the two always match.
+    """Travels with the weights, so the two always match.
 
     Attributes:
         updates: The version of the weights.
@@ -33,26 +34,57 @@ class LearnerStatus:
     finished: bool = False
 
 
-class Exchange(Protocol):
-    def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
-        """Where this process's trajectories go."""
-
+class WeightChannel(Protocol):
     def publish(self, agent: nn.Module, status: LearnerStatus) -> None: ...
 
-    def has_news(self) -> bool:
+    def has_new_weights(self) -> bool:
         """Whether `fetch` would give something that it has not given before."""
 
     def fetch(self, agent: nn.Module) -> LearnerStatus | None:
-        """Load the newest weights into `agent`. None, with a warning, if there are none."""
+        """Load the newest weights into `agent`. None if there are none."""
 
 
-class DiskExchange:
-    def __init__(self, weights_path: Path, dataset: RLDataset) -> None:
-        self._path, self._dataset = weights_path, dataset
+class Snapshot(NamedTuple):
+    """As arrays, which Ray's object store shares between a node's workers without copying."""
+
+    arrays: dict[str, np.ndarray]
+    status: LearnerStatus
+
+    @classmethod
+    def of(cls, agent: nn.Module, status: LearnerStatus) -> "Snapshot":
+        state = agent.state_dict().items()
+        return cls({name: value.to("cpu", copy=True).numpy() for name, value in state}, status)
+
+
+class MemoryWeights:
+    """Holds one snapshot until it is fetched."""
+
+    def __init__(self) -> None:
+        self._waiting: Snapshot | None = None
+
+    def put(self, snapshot: Snapshot) -> None:
+        self._waiting = snapshot
+
+    def publish(self, agent: nn.Module, status: LearnerStatus) -> None:
+        self.put(Snapshot.of(agent, status))
+
+    def has_new_weights(self) -> bool:
+        return self._waiting is not None
+
+    def fetch(self, agent: nn.Module) -> LearnerStatus | None:
+        if self._waiting is None:
+            return None
+        (arrays, status), self._waiting = self._waiting, None
+        agent.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+        return status
+
+
+class DiskWeights:
+    """One file, which is replaced whole. A missing or unreadable one gives a warning."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._fetched: tuple[int, ...] | None = None
-
-    def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
-        return self._dataset.open_writer(save_trajs_as, sole_reader)
 
     def publish(self, agent: nn.Module, status: LearnerStatus) -> None:
         write_weights(self._path, agent, **asdict(status))
@@ -64,7 +96,7 @@ class DiskExchange:
             return ()
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def has_news(self) -> bool:
+    def has_new_weights(self) -> bool:
         return self._signature() != self._fetched
 
     def fetch(self, agent: nn.Module) -> LearnerStatus | None:

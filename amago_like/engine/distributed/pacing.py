@@ -3,11 +3,12 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from amago_like.engine.acting.collection import CollectorHost
 from amago_like.engine.distributed.exchange import LearnerStatus
 from amago_like.errors import ConfigError, warn
+from amago_like.loading.replay.store import Arrivals
 from amago_like.settings import NonNegative, Positive, configurable
 
 __all__ = ["Pacing"]
@@ -23,6 +24,26 @@ class _Files(NamedTuple):
     trajectories: int
 
 
+class PacingHost(CollectorHost, Protocol):
+    """The `Experiment`, as far as `Pacing` uses it."""
+
+    train_ratio: float | None
+    train_batches_per_epoch: int
+    batches_per_update: int
+    pretrain_updates: int
+    max_seq_len: int
+    epochs: float
+    always_save_latest: bool
+
+    @property
+    def learns(self) -> bool: ...
+    @property
+    def paces_training(self) -> bool: ...
+
+    def read_latest_policy(self) -> None: ...
+    def write_latest_policy(self) -> None: ...
+
+
 @configurable("engine")
 class Pacing:
     """The replay ratio is timesteps trained on, divided by steps in the actors' files.
@@ -31,17 +52,17 @@ class Pacing:
     bound is given, both are `Experiment.train_ratio`.
 
     Args:
-        min_replay_ratio: Below it, actors wait.
-        max_replay_ratio: Above it, the learner waits.
+        min_replay_ratio: Actors wait while the replay ratio is below this.
+        max_replay_ratio: The learner waits while the replay ratio is above this.
         stale_seconds: Either side warns when the other has been silent this long.
-        max_lag_epochs: The learner warns of data from weights this many of its epochs old.
+        max_lag_epochs: Policy lag, in the learner's epochs, above which it warns.
         restart_seconds: An actor that starts in a finished run waits this long for a learner
             to take it up again.
     """
 
     def __init__(
         self,
-        experiment: Any,
+        experiment: PacingHost,
         min_replay_ratio: Positive | None = None,
         max_replay_ratio: Positive | None = None,
         stale_seconds: Positive = 60.0,
@@ -56,7 +77,6 @@ class Pacing:
         self._run, self._stale_seconds = experiment, stale_seconds
         self._max_lag_epochs, self._restart_seconds = max_lag_epochs, restart_seconds
         self._waiting = False
-        self.check_on_actors: Callable[[], None] = lambda: None
         self.status: LearnerStatus | None = None
         self._heard_at = time.monotonic()
         self._saw_learner_at_work = False
@@ -64,7 +84,8 @@ class Pacing:
         self._written, self._uncounted = _Files(0, 0, 0), list[_Files]()
         self._frames_counted: Counter[str] = Counter()
         self._idle_epochs = 0
-        self._written_off = 0.0  # timesteps that an earlier `train_ratio` leaves out of the account
+        # In timesteps, so that a replay ratio changed on resume applies only to new data.
+        self._replay_offset = 0.0
 
     # The learner's side
 
@@ -85,7 +106,7 @@ class Pacing:
         """Below 0 until pretraining is over, since that is on top of the ratio."""
         run = self._run
         pretraining = run.pretrain_updates * run.batches_per_update * self._batch_timesteps
-        return run.progress.trained_timesteps - round(pretraining + self._written_off)
+        return run.progress.trained_timesteps - round(pretraining + self._replay_offset)
 
     @property
     def _timesteps_owed(self) -> float:
@@ -97,9 +118,9 @@ class Pacing:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Follows the counters. A changed ratio holds from here on, and not for the past."""
-        self._written_off = 0.0
+        self._replay_offset = 0.0
         if self._run.train_ratio and self._run.progress.batches:
-            self._written_off = state["timesteps_owed"] - self._timesteps_owed
+            self._replay_offset = state["timesteps_owed"] - self._timesteps_owed
 
     def batches_due(self) -> int:
         """In what is left of this epoch. It follows from the counters, so a resume agrees."""
@@ -114,16 +135,16 @@ class Pacing:
     def refresh_dataset(self) -> bool:
         """Catch up with new data, waiting for it if need be. Returns whether to train."""
         run = self._run
-        fed_by_actors = not run.collects and run.dataset.save_new_trajs_to is not None
+        fed_by_actors = not run.role.collects and run.data.save_new_trajs_to is not None
         published_at, published_frames = -math.inf, 0
         while True:
-            self.check_on_actors()
-            metrics = dict(run.dataset.on_end_of_collection(experiment=run) or {})
-            if fed_by_actors and run.dataset.arrivals is not None:
-                metrics |= self._count_arrivals()
+            run.backends.supervise()
+            metrics = dict(run.data.on_end_of_collection(experiment=run) or {})
+            if fed_by_actors and run.data.arrivals is not None:
+                metrics |= self._count_arrivals(run.ranks.from_main(run.data.arrivals))
             frames = self._steps_collected
             ahead = fed_by_actors and self._steps_replayed > self._max_ratio * frames
-            blocked = run.ranks.any(ahead or not run.dataset.ready_for_training)
+            blocked = run.ranks.any(ahead or not run.data.ready_for_training)
             if blocked and run.learns and not run.progress.batches:
                 self._explain_idleness(fed_by_actors)
             if not (blocked and fed_by_actors and run.learns) or run.stopper.should_stop():
@@ -132,7 +153,7 @@ class Pacing:
             if frames != published_frames or time.monotonic() - published_at > _HEARTBEAT_SECONDS:
                 published_at, published_frames = time.monotonic(), frames
                 self._publish()
-            self._wait(f"No new data has come to {run.dataset.save_new_trajs_to}", "an actor")
+            self._wait(f"No new data has come to {run.data.save_new_trajs_to}", "an actor")
         if self._waiting:
             self._waiting = False
             self._publish()
@@ -141,7 +162,7 @@ class Pacing:
 
     def own_status(self) -> LearnerStatus:
         run, progress = self._run, self._run.progress
-        counts_files = run.dataset.arrivals is not None and not run.collects
+        counts_files = run.data.arrivals is not None and not run.role.collects
         return LearnerStatus(
             updates=progress.updates,
             frames=self._steps_collected,
@@ -157,13 +178,12 @@ class Pacing:
 
     def count_only_later_files(self) -> None:
         """The restored counters already hold the frames of the files up to their checkpoint."""
-        if (arrivals := self._run.dataset.arrivals) is not None:
+        if (arrivals := self._run.data.arrivals) is not None:
             arrivals.counted_until = self._run.progress.files_counted_until
             self._frames_counted = arrivals.frames.copy()
 
-    def _count_arrivals(self) -> dict[str, float]:
+    def _count_arrivals(self, arrivals: Arrivals) -> dict[str, float]:
         run, progress = self._run, self._run.progress
-        arrivals = run.ranks.from_main(run.dataset.arrivals)
         if new_frames := arrivals.frames - self._frames_counted:
             self._frames_counted = arrivals.frames.copy()
             progress.frames.update({name: n * run.action_repeat for name, n in new_frames.items()})
@@ -185,10 +205,10 @@ class Pacing:
         run = self._run
         self._idle_epochs += 1
         if fed_by_actors and self._idle_epochs == 1:
-            run.console.say(
-                f"Waiting for trajectories to train on in {run.dataset.save_new_trajs_to}"
-            )
-        elif run.collects and self._idle_epochs >= min(_IDLE_EPOCHS_BEFORE_WARNING, run.epochs):
+            run.console.say(f"Waiting for trajectories to train on in {run.data.save_new_trajs_to}")
+        elif run.role.collects and self._idle_epochs >= min(
+            _IDLE_EPOCHS_BEFORE_WARNING, run.epochs
+        ):
             self._warn_once(
                 "idle",
                 f"After {self._idle_epochs} epochs there is still too little to train on. If "
@@ -197,18 +217,20 @@ class Pacing:
 
     # An actor's side
 
-    def hear(self, status: LearnerStatus | None) -> None:
+    def on_learner_status(self, status: LearnerStatus | None) -> None:
         """Take note of what came with freshly loaded weights."""
         if status is None:
             return
         run = self._run
-        if self.status is None and run.is_actor:
+        if self.status is None and run.role.follows:
             # A late joiner anneals as if it had collected all the frames so far itself.
             steps = status.frames // run.train_envs.num_envs
             run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
         self.status = status
         self._saw_learner_at_work |= not status.finished
         self._note_contact()
+
+    hear = on_learner_status  # its released name
 
     def _note_own_files(self) -> None:
         writer, (_, frames, trajectories) = self._run.train_envs.writer, self._written
@@ -220,17 +242,17 @@ class Pacing:
     def follow_learner(self) -> None:
         """Load new weights. An actor also waits here while it is ahead, and stops when told."""
         run = self._run
-        if run.is_actor:
+        if run.role.follows:
             self._note_own_files()
         while True:
-            if run.ranks.any(run.exchange.has_news()):
+            if run.ranks.any(run.worker.weights.has_new_weights()):
                 run.read_latest_policy()
-            if not run.is_actor:
+            if not run.role.follows:
                 return
             finished = self.status is not None and self.status.finished
             gave_up = self._saw_learner_at_work or self._silence > self._restart_seconds
             if run.ranks.any(finished and gave_up):
-                run.stopper.reason = "learner_finished"
+                run.stopper.stop("learner_finished")
             if run.stopper.should_stop() or not run.ranks.any(finished or self._is_ahead()):
                 break
             self._wait("No new weights have been published", "the learner")
@@ -241,7 +263,7 @@ class Pacing:
         status = self.status or LearnerStatus()
         self._uncounted = [file for file in self._uncounted if file.time > status.counted_until]
         # Nobody is evicting, and a whole buffer's worth is already waiting.
-        buffer_size = getattr(self._run.dataset, "dset_max_size", math.inf)
+        buffer_size = getattr(self._run.data, "dset_max_size", math.inf)
         if sum(file.trajectories for file in self._uncounted) >= buffer_size:
             return True
         frames = status.frames + sum(file.frames for file in self._uncounted)

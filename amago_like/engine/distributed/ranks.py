@@ -4,9 +4,9 @@ import atexit
 import functools
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -87,6 +87,10 @@ class Ranks:
         if self.count > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """The result of calling `work` on the main rank alone."""
+        return self.from_main(work() if self.is_main else cast(T, None))
 
     def average(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """Each number's mean over the ranks that have it. Other values stay as they are."""

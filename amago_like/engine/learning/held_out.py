@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from amago_like.compat.adapters import loss_through
 from amago_like.engine.logging.tracking import plain_metrics
+from amago_like.engine.run.view import RunView
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.seeding import derive_seed, seed_torch
@@ -20,7 +22,7 @@ LOSS = "Loss"
 
 
 @contextmanager
-def _left_as_it_is(agent: nn.Module) -> Iterator[None]:
+def _restoring_buffers(agent: nn.Module) -> Iterator[None]:
     """A loss may move running statistics as it is worked out."""
     buffers = [(buffer, buffer.clone()) for buffer in agent.buffers()]
     try:
@@ -32,7 +34,7 @@ def _left_as_it_is(agent: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def held_out_means(
-    run: Any, batches: Iterable[Batch], measure: Callable[[Batch], dict[str, Any]] | None = None
+    run: RunView, batches: Iterable[Batch], measure: Callable[[Batch], dict[str, Any]] | None = None
 ) -> dict[str, float]:
     """Means over all real transitions, whatever the batches' sizes.
 
@@ -42,15 +44,15 @@ def held_out_means(
     agent = run.policy.eval()
 
     def losses(batch: Batch) -> dict[str, Any]:
-        loss = agent(batch, log_step=False)
-        return {k: v for k, v in agent.update_info.items() if k.endswith(LOSS)} | {LOSS: loss}
+        loss, metrics, _ = loss_through(agent, agent, batch, log_step=False)
+        return {name: v for name, v in metrics.items() if name.endswith(LOSS)} | {LOSS: loss}
 
     sums: dict[str, float] = {}
     counts, windows = Counter[str](), 0
     for batch, number in zip(batches, itertools.count()):
         seed_torch(derive_seed("held out", number))
         steps, windows = int(batch.lengths.sum()), windows + len(batch.lengths)
-        with _left_as_it_is(agent), run.caster():
+        with _restoring_buffers(agent), run.caster():
             metrics = plain_metrics((measure or losses)(batch.to(run.DEVICE)))
         for name, value in metrics.items():
             sums[name], counts[name] = sums.get(name, 0) + steps * value, counts[name] + steps

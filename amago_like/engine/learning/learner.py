@@ -30,7 +30,7 @@ def autocast(device: torch.device, mixed_precision: str) -> AbstractContextManag
 
 @dataclass(frozen=True)
 class RateSchedule:
-    """A linear rise and then a fall: as a cosine, or as 1 / sqrt(updates), which needs no end."""
+    """The learning rate's factor: linear warm-up, then cosine or inverse square-root decay."""
 
     warmup_updates: int = 0
     decay_after: int | None = None
@@ -53,7 +53,7 @@ class Learner:
     Each loss is a mean over its own batch's real transitions, so it is weighted by their count.
 
     Args:
-        prepared: The agent as Accelerate wrapped it.
+        prepared: The agent as Accelerate wrapped it, for DDP.
         skip_on_device: Let the optimizers skip a non-finite step themselves. The host learns of
             it one update later, in time to correct the counter before it is next used.
     """
@@ -86,7 +86,7 @@ class Learner:
                 f"There is a schedule for {unknown.pop()!r}, but the optimizers are "
                 f"{list(optimizers)}."
             )
-        self.schedules: dict[str, Any] = {
+        self.schedules = {
             name: torch.optim.lr_scheduler.LambdaLR(optimizer, own.get(name, rate_factor))
             for name, optimizer in optimizers.items()
         }
@@ -179,7 +179,7 @@ class Learner:
             parameter.grad = None
 
     def settle(self) -> None:
-        """Take back the count of the last update, if the device turns out to have skipped it."""
+        """Roll back the step counter and LR schedule if the last step was skipped as non-finite."""
         if self._unread is None:
             return
         (finite, copied), self._unread = self._unread, None
@@ -242,44 +242,3 @@ def _start_reading(flag: Tensor) -> tuple[Tensor, Any]:
     if not flag.is_cuda:
         return flag, None
     return flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
-
-
-class LossParts:
-    """Lets an override of `compute_loss` change the total, or the actor and critic losses in it."""
-
-    def __init__(self, total: Any, agent: BaseAgent) -> None:
-        if not (isinstance(total, Tensor) and total.numel() == 1):
-            raise ConfigError(f"{type(agent).__name__}.forward must return one scalar loss.")
-        self._weights = {"Actor Loss": 1.0, "Critic Loss": getattr(agent, "critic_loss_weight", 1)}
-        self._originals = {"Loss": total, **agent.update_info}
-        names = ("Loss", *self._weights)
-        # Copies are handed out, so that an edit in place shows in their version counters.
-        self._handed_out = {
-            name: value.clone() if name in names and isinstance(value, Tensor) else value
-            for name, value in self._originals.items()
-        }
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(self._handed_out)
-
-    def _edited(self, losses: dict[str, Any], name: str) -> bool:
-        value = losses.get(name)
-        return value is not self._handed_out.get(name) or getattr(value, "_version", 0) > 0
-
-    def total(self, losses: dict[str, Any]) -> Tensor:
-        if "Loss" in losses and self._edited(losses, "Loss"):
-            return losses["Loss"]
-        total = self._originals["Loss"]
-        for name, weight in self._weights.items():
-            if self._edited(losses, name):
-                total = total + weight * (losses.get(name, 0) - self._originals.get(name, 0))
-        return total
-
-
-def total_loss(losses: dict[str, Any], parts: LossParts | None, agent: BaseAgent) -> Tensor:
-    """`parts` is None when an override never called the parent's `compute_loss`."""
-    if parts is not None:
-        return parts.total(losses)
-    if "Loss" in losses:
-        return losses["Loss"]
-    return losses["Actor Loss"] + getattr(agent, "critic_loss_weight", 1) * losses["Critic Loss"]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amago_like.agent import BaseAgent
 from amago_like.errors import ConfigError
 from amago_like.settings import Fraction, Positive, Size, configurable
 
@@ -18,11 +19,16 @@ _NARROWEST_MATRIX = 32
 
 @configurable("engine")
 class Muon(torch.optim.Optimizer):
-    """Momentum whose singular values are pushed towards 1 (Jordan et al., 2024).
+    """SGD with momentum whose updates are orthogonalised (Jordan et al., 2024).
 
     Steps are scaled to the size of AdamW's (Liu et al., 2025), so both share a learning rate.
     Unlike torch's own Muon, it works in float32, which CPUs are fast at, and treats all matrices
     of one shape in one batch. Leading axes of a parameter count as separate matrices.
+
+    Args:
+        lr, weight_decay: The learning rate and decoupled decay. `Experiment` passes its own.
+        momentum: Nesterov momentum coefficient.
+        iterations: Newton-Schulz steps that orthogonalise each update.
     """
 
     _step_supports_amp_scaling = True  # torch's mark for optimizers that honour `found_inf`
@@ -85,11 +91,13 @@ def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
 
 @configurable("engine")
 class LaProp(torch.optim.Optimizer):
-    """Adam with its two steps swapped: normalise, then average (Ziyin et al., 2020).
+    """Adam with momentum applied after RMS normalisation, not before (Ziyin et al., 2020).
 
     Args:
-        clip: Each gradient is first held to this share of its parameter's norm (Brock et al.,
-            2021). None does not clip.
+        lr, weight_decay: The learning rate and decoupled decay. `Experiment` passes its own.
+        momentum: Decay of the average of normalised gradients (beta 1).
+        variance_decay: Decay of the second-moment estimate (beta 2).
+        clip: Adaptive gradient clipping (AGC) threshold (Brock et al., 2021). None does not clip.
     """
 
     def __init__(
@@ -139,7 +147,16 @@ class LaProp(torch.optim.Optimizer):
 
 @configurable("utils")
 class AdamWRel(torch.optim.AdamW):
-    """AdamW that restarts its step count every `reset_interval` steps (Ellis et al., 2024)."""
+    """AdamW that restarts its step count every `reset_interval` steps (Ellis et al., 2024).
+
+    Args:
+        reset_interval: Steps between resets of the count that bias correction uses.
+        lr: Learning rate.
+        betas: Decays of the first and second moment estimates.
+        eps: Added to the denominator, for numerical stability.
+        weight_decay: Decoupled weight decay.
+        amsgrad: Use the AMSGrad variant (Reddi et al., 2018).
+    """
 
     def __init__(
         self,
@@ -162,14 +179,16 @@ class AdamWRel(torch.optim.AdamW):
 
 
 def make_optimizers(
-    agent: Any, kind: str, learning_rate: float, weight_decay: float, fused: bool | None
+    agent: BaseAgent, kind: str, learning_rate: float, weight_decay: float, fused: bool | None
 ) -> Optimizers:
     """The agent's own optimizers, after one of `kind` for the parameters that they leave."""
     own: Optimizers = agent.make_optimizers()
     taken = [p for one in own.values() for group in one.param_groups for p in group["params"]]
     if len(claimed := set(taken)) < len(taken):
         raise ConfigError(f"The optimizers {list(own)} share a parameter. Give each to one.")
-    left = [parameter for parameter in agent.trainable_params if parameter not in claimed]
+    left: list[Tensor] = [
+        parameter for parameter in agent.trainable_params if parameter not in claimed
+    ]
     usual = _of_kind(agent, left, kind, learning_rate, weight_decay, fused) if left else {}
     if clash := usual.keys() & own.keys():
         raise ConfigError(f"The optimizer name {clash.pop()!r} is Experiment's. Choose another.")
@@ -177,7 +196,7 @@ def make_optimizers(
 
 
 def _of_kind(
-    agent: Any,
+    agent: BaseAgent,
     parameters: list[Tensor],
     kind: str,
     learning_rate: float,

@@ -21,9 +21,8 @@ class Speedups:
     """All are off by default. The config `gpu` turns on the first three.
 
     Args:
-        asynchronous: On a GPU: pinned batches and observations, the fused optimizer, and
-            non-finite steps skipped on the device, so that the host never waits for an update.
-        tf32: On a GPU: float32 products in TensorFloat-32.
+        asynchronous: On a GPU: pinned memory, the fused optimizer, and no host sync in an update.
+        tf32: On a GPU: float32 matrix products in TensorFloat-32.
         cuda_graphs: On a GPU: replay each acting step as one CUDA graph.
         compile: `torch.compile` the per-token layers, once for all lengths. It needs a C++
             compiler on a CPU, and takes about a minute.
@@ -67,8 +66,3 @@ def _compiled_for_training(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def threads_for(parameters: int, timesteps: int) -> AbstractContextManager[None]:
     return torch_threads(1 + parameters * timesteps // _WORK_PER_THREAD)
-
-
-def has_only_our_modules(agent: nn.Module) -> bool:
-    """Then every parameter gets a gradient, no input is modified, and no tensor is kept."""
-    return bool(agent.is_pure)

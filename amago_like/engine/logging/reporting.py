@@ -1,9 +1,6 @@
-"""What a person is told: the start-up summary, the progress bar, and summary.json."""
+"""The console: lines, warnings, the progress bar and a chart of scores."""
 
-import functools
-import importlib.metadata
 import os
-import platform
 import re
 import sys
 import time
@@ -12,19 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO, TypeVar
 
-import torch
-from termcolor import colored
 from tqdm import tqdm
 
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
-from amago_like.hardware import peak_memory_mb
-from amago_like.version import __version__
 
 __all__: list[str] = []
 
 T = TypeVar("T")
-SUMMARY_VERSION = 1
 SCORE = "Score"
 _SECONDS_BETWEEN_LINES = 10.0
 _MAX_SCORE_LINES, _SHARE_WIDTH = 20, 40
@@ -131,23 +123,6 @@ class Console:
             )
 
 
-def describe_run(run: Any, env_summary: str) -> str:
-    agent, batch = run.policy, run.dataset.describe_batch(run.size_of_batches)
-    batches = f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}"
-    if run.paces_training:
-        batches = f"batches of {batch}, to replay {run.train_ratio:g} steps for each new one"
-    lines = {
-        "Run": f"{run.folder.path} (seed {run.seed})",
-        "Envs": env_summary,
-        "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
-        f"context {agent.context:,}",
-        "Replay": run.dataset.get_description(),
-        "Epoch": f"{run.train_timesteps_per_epoch * run.collects:,} steps per env, then {batches}",
-        "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {run.mixed_precision}",
-    }
-    return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
-
-
 def describe_scores(metrics: dict[str, float]) -> str:
     """An evaluation's averages other than the score, such as success by attempt, as a chart."""
     shown = {
@@ -172,42 +147,3 @@ def describe_scores(metrics: dict[str, float]) -> str:
 
 def with_score(metrics: dict[str, float], score: float | None) -> dict[str, float]:
     return metrics if score is None else metrics | {SCORE: score}
-
-
-def time_metrics(run: Any) -> dict[str, float]:
-    """Totals since the run began."""
-    clock = run.progress.clock
-    metrics = {f"{name} (seconds)": value for name, value in clock.by_activity.items()}
-    metrics["Frames per Second"] = run.progress.frames.total() / max(clock.seconds, 1e-9)
-    metrics["Peak Memory (MB)"] = peak_memory_mb()
-    if run.DEVICE.type == "cuda":
-        metrics["Peak GPU Memory (MB)"] = torch.cuda.max_memory_allocated(run.DEVICE) / 1e6
-    return metrics
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    packages = ("torch", "accelerate", "gymnasium", "numpy", "gin-config")
-    ours = {"python": platform.python_version(), "amago_like": __version__}
-    return ours | {name: importlib.metadata.version(name) for name in packages}
-
-
-def summarize_run(run: Any, final_metrics: dict[str, float]) -> dict[str, Any]:
-    progress = run.progress
-    return {
-        "format_version": SUMMARY_VERSION,
-        "score": run.evaluator.final_score(final_metrics),
-        "seconds": progress.clock.seconds,
-        "total_frames": progress.frames.total(),
-        "gradient_steps": progress.updates,
-        "epochs": progress.next_epoch,
-        "stopped_by": run.stopper.reason,
-        "target_score": run.target_score,
-        "metrics_bytes": run.tracker.state_dict()["bytes"],
-        "world_size": run.ranks.count,
-        "seed": run.seed,
-        "device": run.DEVICE.type,
-        "seconds_by_activity": dict(progress.clock.by_activity),
-        "final_evaluation": final_metrics,
-        "versions": _versions(),
-    }

@@ -7,7 +7,8 @@ import numbers
 import re
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,7 @@ class Tracker:
         self._wandb_run: Any = None
         self._board: Any = None
         self._bytes_at_checkpoint = 0
+        self._captured: dict[str, dict[str, Any]] | None = None
 
     @property
     def history(self) -> History:
@@ -108,9 +110,22 @@ class Tracker:
                 "Experiment.log_to_wandb = False."
             ) from error
 
-    def write(self, row: dict[str, Any]) -> None:
+    @contextmanager
+    def capturing(self) -> Iterator[dict[str, dict[str, Any]]]:
+        """Yields the metrics that are written in the block, by panel."""
+        panels: dict[str, dict[str, Any]] = {}
+        self._captured = panels
+        try:
+            yield panels
+        finally:
+            self._captured = None
+
+    def write(self, panel: str, metrics: dict[str, Any], axes: dict[str, Any]) -> None:
+        if self._captured is not None:
+            self._captured.setdefault(panel, {}).update(metrics)
         if self._path is None:
             return
+        row = axes | {f"{panel}/{name}": value for name, value in metrics.items()}
         in_json: dict[str, Any] = {}
         for name, value in row.items():
             if isinstance(value, Video | Picture):

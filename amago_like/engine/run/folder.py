@@ -1,5 +1,6 @@
 """Where a run keeps its files."""
 
+import inspect
 import itertools
 import re
 import secrets
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from amago_like.agent import BaseAgent
 from amago_like.engine.checkpoints.weights import EXPORTED_DESCRIPTION, EXPORTED_WEIGHTS
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable
@@ -37,8 +39,14 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
 
-    def default_dataset(self, kind: Any) -> RLDataset:
-        """A buffer on disk lies in this folder, unless gin puts it elsewhere."""
+    def actor_metrics(self, start_number: int) -> Path:
+        return self.path / "actors" / f"metrics-{start_number}.jsonl"
+
+    def default_dataset(self, agent_type: type[BaseAgent]) -> RLDataset:
+        """The agent's usual kind. A buffer on disk lies here, unless gin puts it elsewhere."""
+        kind: Any = getattr(agent_type, "dataset_type", None) or DiskTrajDataset
+        if inspect.isabstract(kind):
+            raise ConfigError(f"{agent_type.__name__} needs data. Set Experiment.dataset.")
         if not issubclass(kind, DiskTrajDataset):
             return kind()
         place = {"dset_root": self.path.parent, "dset_name": self.path.name}
@@ -73,6 +81,11 @@ class RunFolder:
     def newest_weights(self) -> Path | None:
         saved = [self.weights_of(epoch) for epoch in self.states_by_epoch()]
         return next((path for path in [self.latest, *reversed(saved)] if path.exists()), None)
+
+    def weights_to_adopt(self) -> Path:
+        """For `init_from`, whose path may also be an export or a file of weights."""
+        exported = self.path / EXPORTED_WEIGHTS
+        return exported if exported.is_file() else self.newest_weights() or self.path
 
     def policy_files(self, checkpoint: int | str) -> tuple[Path, Path]:
         """The description and the weights, here or in a folder that `export` wrote."""

@@ -1,19 +1,17 @@
-"""How far a run has come, and what is due or over because of it."""
+"""How far a run has come, and what is due because of it."""
 
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from amago_like.engine.distributed.ranks import Ranks
 from amago_like.errors import ConfigError
-from amago_like.processes import StopRequest
 
-__all__ = ["Callback"]
+__all__: list[str] = []
 
 _SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 
@@ -163,129 +161,3 @@ class Interval:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["period"] == (self.length, self.unit):
             self._periods_seen = state["periods_seen"]
-
-
-class Callback:
-    """Is called on every rank after an epoch, once in each interval `every`; 0 is never.
-
-    Its other methods are hooks. It is checkpointed if it has `state_dict` and `load_state_dict`.
-
-    Attributes:
-        at_end: Also do it when the run has finished, unless it was interrupted.
-        reads_checkpoints: Its `after_checkpoint` comes after the others', which may add files.
-    """
-
-    at_end = reads_checkpoints = False
-
-    def __init__(self, every: int | str = 1) -> None:
-        self.interval = Interval(every, f"{type(self).__name__}.every")
-
-    def prepare(self, experiment: Any) -> None:
-        """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
-
-    def __call__(self, experiment: Any) -> None:
-        """The periodic work."""
-
-    def on_new_weights(self, experiment: Any) -> None:
-        """Runs as a run starts anew, and whenever weights come without their training state."""
-
-    def while_training(self, experiment: Any) -> AbstractContextManager[None]:
-        """Surrounds each epoch's updates."""
-        return nullcontext()
-
-    def after_update(self, experiment: Any) -> None:
-        """Runs after each of those updates."""
-
-    def after_checkpoint(self, experiment: Any, folder: Path) -> None:
-        """Runs once a checkpoint is in `folder`, unless a fault is ending the run."""
-
-    def close(self) -> None:
-        """Runs when the experiment is closed."""
-
-
-class Stopper:
-    """Decides, for all ranks at once, whether one call of `learn` is over, and says why."""
-
-    _REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", "SIGTERM")
-
-    def __init__(
-        self,
-        progress: Progress,
-        ranks: Ranks,
-        epochs: float = math.inf,
-        budget: str | None = None,
-        max_minutes: float | None = None,
-        steps_per_run: int | None = None,
-    ) -> None:
-        self._first_update, self._max_updates = progress.updates, steps_per_run or math.inf
-        self._progress, self._ranks, self._epochs = progress, ranks, epochs
-        self._budget, self._max_seconds = Interval(budget), 60 * (max_minutes or math.inf)
-        self._started_at = time.monotonic()
-        self._taking_time = False
-        self.request = StopRequest()
-        self.reason: str | None = None
-
-    def _shares_used(self) -> dict[str, float]:
-        return {
-            "epochs": self._progress.next_epoch / self._epochs if self._epochs else 1.0,
-            "budget": self._budget.share_used(self._progress),
-            "steps_per_run": (self._progress.updates - self._first_update) / self._max_updates,
-            "max_minutes": (time.monotonic() - self._started_at) / self._max_seconds,
-        }
-
-    @property
-    def share_done(self) -> float:
-        return min(1.0, max(self._shares_used().values()))
-
-    @property
-    def stop_requested(self) -> bool:
-        """This rank has been told to stop or is out of time, so a rollout should end early."""
-        late = time.monotonic() - self._started_at > self._max_seconds
-        return bool(self.request) or (late and not self._taking_time)
-
-    @contextmanager
-    def taking_time(self) -> Iterator[None]:
-        """For the final evaluation, which only a signal may cut short."""
-        self._taking_time = True
-        try:
-            yield
-        finally:
-            self._taking_time = False
-
-    def notice_late_signal(self) -> None:
-        """One that came after the run had ended for another reason."""
-        mine = self.request.signal.name if self.request.signal else None
-        self.reason = self._REASONS[self._ranks.max(self._REASONS.index(mine))] or self.reason
-
-    @property
-    def interrupted(self) -> bool:
-        return self.reason in ("SIGINT", "SIGTERM")
-
-    @property
-    def paused(self) -> bool:
-        """The run is meant to be resumed."""
-        return self.interrupted or self.reason == "steps_per_run"
-
-    @property
-    def finished(self) -> bool:
-        """The run has come to its end, though `should_stop` may not have been asked yet."""
-        used = self._shares_used()
-        if self.reason is None:
-            return max(used["epochs"], used["budget"]) >= 1
-        return not self.paused
-
-    def should_stop(self, mid_epoch: bool = False) -> bool:
-        """All ranks must ask at the same point. Frames that were collected are trained on."""
-        if self.reason is None:
-            used = self._shares_used()
-            if mid_epoch and self._budget.unit == "frame":
-                del used["budget"]
-            mine = next((name for name, share in used.items() if share >= 1), None)
-            mine = self.request.signal.name if self.request.signal else mine
-            self.reason = self._REASONS[self._ranks.max(self._REASONS.index(mine))]
-        return self.reason is not None
-
-    def raise_if_interrupted(self) -> None:
-        """So that a script does not carry on as if training had finished."""
-        if self.interrupted:
-            raise KeyboardInterrupt if self.reason == "SIGINT" else SystemExit(143)

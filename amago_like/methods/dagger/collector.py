@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from amago_like.engine.acting.collection import Collector, build_pool
+from amago_like.engine.acting.collection import Collector, CollectorHost
+from amago_like.engine.acting.pools import build_pool
 from amago_like.envs import EnvPool
-from amago_like.envs.makers import listed
+from amago_like.envs.makers import EnvMaker, listed
 from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
 from amago_like.loading.formats.shard import FRAMES_SPENT
@@ -20,14 +21,14 @@ from amago_like.trajectory import Trajectory
 __all__: list[str] = []
 
 
-def tasks_of(run: Any) -> Sequence[Any]:
+def tasks_of(run: CollectorHost) -> Sequence[EnvMaker]:
     return listed(run.train_makers, "make_train_env")
 
 
 class LessonCollector(Collector):
     """The learner takes its steps in all envs at once. The oracle's are added to the frames."""
 
-    def __init__(self, experiment: Any) -> None:
+    def __init__(self, experiment: CollectorHost) -> None:
         super().__init__(experiment)
         self.settings = DAgger()
         self.curriculum = Curriculum(len(tasks_of(experiment)))
@@ -36,10 +37,10 @@ class LessonCollector(Collector):
         self._frames_in_files = 0
 
     @classmethod
-    def make_envs(cls, run: Any, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
+    def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         if run.action_repeat > 1:
             raise ConfigError("DAgger cannot be used with Experiment.action_repeat.")
-        if not run.collects:  # then it only tells the spaces
+        if not run.role.collects:  # then it only tells the spaces
             return build_pool(run, tasks_of(run)[0], "make_train_env", seed, first_only=True)
         maker = functools.partial(OracleLabelWrapper, tasks_of(run), DAgger())
         envs = build_pool(run, maker, "make_train_env", seed, run.exploration_wrapper_type)
@@ -68,12 +69,12 @@ class LessonCollector(Collector):
         run, envs = self.experiment, self.experiment.train_envs
         lessons: list[Trajectory] = [r.lesson for r in reports if r.lesson and r.wanted]
         # A learner hears of an actor's frames only through its files.
-        if run.is_actor and run.other_exchange is None and not lessons:
+        if run.role.follows and run.backends.sink is None and not lessons:
             lessons = [report.lesson for report in reports if report.lesson][:1]
         self._frames_in_files -= oracle_frames
         for lesson in lessons:
             lesson.weights_version = run.weights_version
-            if run.save_trajs_as == "traj":
+            if envs.writer is not None and envs.writer.format == "traj":
                 spent = envs.steps * envs.num_envs - self._frames_in_files
                 lesson.notes[FRAMES_SPENT] = np.array([spent])
                 self._frames_in_files += spent

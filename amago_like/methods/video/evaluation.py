@@ -1,11 +1,16 @@
 """Judging the world model: on held-out windows, and by the goals that its plans reach."""
 
 import itertools
+from typing import TYPE_CHECKING, cast
 
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.learning.held_out import held_out_means
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, warn
+from amago_like.methods.video.clip_data import ClipData
+
+if TYPE_CHECKING:
+    from amago_like.methods.video.agent import VideoWorldModel
 
 __all__: list[str] = []
 
@@ -20,6 +25,10 @@ class PlanningEvaluator(Evaluator):
     with other windows' actions that the true ones remove.
     """
 
+    @property
+    def _agent(self) -> "VideoWorldModel":
+        return cast("VideoWorldModel", self.experiment.policy)
+
     def score(self, metrics: dict[str, float]) -> float | None:
         return metrics.get(SKILL)
 
@@ -33,7 +42,7 @@ class PlanningEvaluator(Evaluator):
             return metrics[OVERALL_RETURN]
 
     def validate(self) -> dict[str, float]:
-        run, agent = self.experiment, self.experiment.policy
+        run, agent = self.experiment, self._agent
         if not (metrics := self.held_out()):
             return {}
         for name, baseline in (SKILL, "Copy Loss"), ("Action Reliance", "Shuffled Action Loss"):
@@ -42,7 +51,7 @@ class PlanningEvaluator(Evaluator):
             else:
                 metrics[name] = 1 - metrics["Prediction Loss"] / metrics[baseline]
         for steps in range(agent.rollout_steps, 0, -1):  # as far as the clips allow
-            batches = run.held_out_data.held_out_windows(run.size_of_batches, steps)
+            batches = cast(ClipData, run.held_out_data).held_out_windows(run.size_of_batches, steps)
             if (first := next(batches, None)) is not None:
                 batches = itertools.chain([first], batches)
                 return held_out_means(run, batches, agent.rollout_errors) | metrics
@@ -50,6 +59,6 @@ class PlanningEvaluator(Evaluator):
 
     def final(self) -> dict[str, float]:
         run, metrics = self.experiment, self.validate()
-        if not run.has_env or run.policy.why_no_planning():
+        if not run.has_env or self._agent.why_no_planning():
             return metrics
         return metrics | self.play_levels(run.val_makers, range(self.final_episodes))

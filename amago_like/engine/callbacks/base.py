@@ -1,0 +1,79 @@
+"""The contract of a callback."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Protocol
+
+from amago_like.agent.blueprint import Blueprint
+from amago_like.engine.acting.collection import CollectorHost
+from amago_like.engine.acting.evaluation import EvaluationHost, Evaluator
+from amago_like.engine.acting.rollout import PolicyRunner
+from amago_like.engine.logging.tracking import Tracker
+from amago_like.engine.run.schedule import Interval
+
+__all__ = ["Callback"]
+
+
+class CallbackHost(CollectorHost, EvaluationHost, Protocol):
+    """The `Experiment`, as far as the built-in callbacks use it."""
+
+    callbacks: Sequence["Callback"]
+    log_to_wandb: bool
+    blueprint: Blueprint
+    runner: PolicyRunner
+    evaluator: Evaluator
+    tracker: Tracker
+
+    @property
+    def owns_folder(self) -> bool: ...
+
+    def x_axis_metrics(self) -> dict[str, int]: ...
+
+
+class Callback:
+    """Is called on every rank after an epoch, once in each interval.
+
+    Its other methods are hooks. It is checkpointed if it has `state_dict` and `load_state_dict`.
+
+    Args:
+        every: The interval: epochs, or text such as "500 updates" or "10 minutes". 0 is never.
+
+    Attributes:
+        at_end: Also call it when the run has finished, unless it was interrupted.
+        reads_checkpoints: Its `after_checkpoint` comes after the others', which may add files.
+    """
+
+    at_end = reads_checkpoints = False
+
+    def __init__(self, every: int | str = 1) -> None:
+        self.interval = Interval(every, f"{type(self).__name__}.every")
+
+    def prepare(self, experiment: CallbackHost) -> None:
+        """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
+
+    def __call__(self, experiment: CallbackHost) -> None:
+        """The periodic work."""
+
+    def on_new_weights(self, experiment: CallbackHost) -> None:
+        """Runs as a run starts anew, and whenever weights come without their training state."""
+
+    def while_training(self, experiment: CallbackHost) -> AbstractContextManager[None]:
+        """Surrounds each epoch's updates."""
+        return nullcontext()
+
+    def after_update(self, experiment: CallbackHost) -> None:
+        """Runs after each of those updates."""
+
+    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
+        """Runs once a checkpoint is in `folder`, unless a fault is ending the run."""
+
+    def close(self) -> None:
+        """Runs when the experiment is closed."""
+
+
+def by_checkpoint_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Adding a callback of another class leaves these names alone."""
+    kinds = [type(callback).__name__ for callback in callbacks]
+    numbered = (f"callback {kinds[:index].count(kind)} {kind}" for index, kind in enumerate(kinds))
+    return dict(zip(numbered, callbacks, strict=True))

@@ -1,0 +1,92 @@
+"""Finding and reading checkpoints. It needs no agent, so it can come before anything is built."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from amago_like.engine.checkpoints.weights import read_weights
+from amago_like.engine.distributed.ranks import Ranks
+from amago_like.engine.run.folder import RunFolder
+from amago_like.errors import ConfigError, FormatError, warn
+from amago_like.files import NewerFormatError, check_version, read_tensors
+
+__all__: list[str] = []
+
+FORMAT_VERSION = 1
+# One file, so that a checkpoint is whole or absent, and replacing it is one rename.
+STATE_FILE = "state.pt"
+
+
+class Checkpoint(NamedTuple):
+    """`parts` has the state of each part that `Checkpointer` knew, by name."""
+
+    place: Path
+    seed: int
+    settings: dict[str, str]
+    agent: dict[str, Any]
+    parts: dict[str, Any]
+
+
+class CheckpointReader(NamedTuple):
+    """The main rank reads and tells the others, so ranks need not share a disk."""
+
+    folder: RunFolder
+    ranks: Ranks
+
+    def at(self, place: Path) -> Checkpoint:
+        return self.ranks.on_main(lambda: _read(place))
+
+    def of_epoch(self, epoch: int) -> Checkpoint:
+        saved = self.ranks.on_main(self.folder.states_by_epoch)
+        if epoch not in saved:
+            raise ConfigError(f"{self.folder.states} has epochs {list(saved)}, but not {epoch}.")
+        return self.at(saved[epoch])
+
+    def weights_at(self, path: Path) -> dict[str, Any]:
+        if not self.ranks.on_main(path.is_file):
+            raise ConfigError(f"There are no saved weights at {path}.")
+        return self.ranks.on_main(lambda: read_weights(path)[0])
+
+    def newest(self) -> Checkpoint | None:
+        """The newest that is whole, or None if the run has none."""
+        return self.ranks.on_main(self._find_newest)
+
+    def _find_newest(self) -> Checkpoint | None:
+        places = list(reversed(self.folder.states_by_epoch().values()))
+        for place in [*places, self.folder.best] if places else ():
+            try:
+                return _read(place)
+            except NewerFormatError:
+                raise
+            except FormatError as error:
+                if place.exists():
+                    warn(f"{error} Falling back to an earlier checkpoint.")
+        if places:
+            raise ConfigError(
+                f"No checkpoint in {self.folder.states} is whole. Move that folder away to "
+                "start over, or use --init-from with a new run folder."
+            )
+        return None
+
+    def best_score(self) -> float:
+        return self.ranks.on_main(self._read_best_score)
+
+    def _read_best_score(self) -> float:
+        try:
+            if self.folder.best.exists():
+                return _read(self.folder.best).parts["progress"]["best_score"]
+        except FormatError as error:
+            warn(f"{error} The next best policy will replace it.")
+        return -math.inf
+
+
+def _read(place: Path) -> Checkpoint:
+    path = place if place.is_file() else place / STATE_FILE
+    if not path.exists():
+        raise FormatError(f"The checkpoint file {path} is missing.")
+    state = read_tensors(path)
+    found = state.get("format_version") if isinstance(state, dict) else None
+    check_version(path, found, FORMAT_VERSION)
+    if missing := [name for name in Checkpoint._fields[1:] if name not in state]:
+        raise FormatError(f"{path} is not a whole checkpoint: it has no '{missing[0]}'.")
+    return Checkpoint(place, *(state[name] for name in Checkpoint._fields[1:]))

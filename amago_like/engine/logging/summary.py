@@ -1,0 +1,116 @@
+"""A run in brief: at start-up, after each epoch, and in summary.json."""
+
+import functools
+import importlib.metadata
+import platform
+from typing import Any
+
+import torch
+from termcolor import colored
+
+from amago_like.engine.run.folder import RunFolder
+from amago_like.engine.run.options import Options
+from amago_like.engine.run.schedule import Progress
+from amago_like.engine.run.stopping import Stopper
+from amago_like.engine.run.view import RunView
+from amago_like.envs import EnvPool
+from amago_like.errors import FormatError, warn
+from amago_like.files import check_version, read_json
+from amago_like.hardware import peak_memory_mb
+from amago_like.version import __version__
+
+__all__: list[str] = []
+
+SUMMARY_VERSION = 1
+Outcome = dict[str, Any]
+
+
+def describe_run(run: RunView, options: Options, env_summary: str) -> str:
+    agent, batch = run.policy, run.data.describe_batch(run.size_of_batches)
+    batches = f"{options.train_batches_per_epoch * options.learns:,} batches of {batch}"
+    if options.paces_training:
+        batches = f"batches of {batch}, to replay {options.train_ratio:g} steps for each new one"
+    steps, precision = options.train_timesteps_per_epoch * options.collects, options.mixed_precision
+    lines = {
+        "Run": f"{run.folder.path} (seed {options.seed})",
+        "Envs": env_summary,
+        "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
+        f"context {agent.context:,}",
+        "Replay": run.data.get_description(),
+        "Epoch": f"{steps:,} steps per env, then {batches}",
+        "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {precision}",
+    }
+    return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
+
+
+def describe_envs(envs: EnvPool, mode: str) -> str:
+    names = sorted(set(envs.env_names))
+    shown = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return f"{envs.num_envs} x {shown} ({mode}); actions: {envs.shape.action_space}"
+
+
+def time_metrics(progress: Progress, device: torch.device) -> dict[str, float]:
+    """Totals since the run began."""
+    clock = progress.clock
+    metrics = {f"{name} (seconds)": value for name, value in clock.by_activity.items()}
+    metrics["Frames per Second"] = progress.frames.total() / max(clock.seconds, 1e-9)
+    metrics["Peak Memory (MB)"] = peak_memory_mb()
+    if device.type == "cuda":
+        metrics["Peak GPU Memory (MB)"] = torch.cuda.max_memory_allocated(device) / 1e6
+    return metrics
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    packages = ("torch", "accelerate", "gymnasium", "numpy", "gin-config")
+    ours = {"python": platform.python_version(), "amago_like": __version__}
+    return ours | {name: importlib.metadata.version(name) for name in packages}
+
+
+def _position(progress: Progress) -> dict[str, int]:
+    frames, updates = progress.frames.total(), progress.updates
+    return {"total_frames": frames, "gradient_steps": updates, "epochs": progress.next_epoch}
+
+
+def summarize_run(
+    run: RunView,
+    options: Options,
+    score: float | None,
+    final_metrics: dict[str, float],
+    metrics_bytes: int,
+) -> Outcome:
+    return {
+        "format_version": SUMMARY_VERSION,
+        "score": score,
+        "seconds": run.progress.clock.seconds,
+        **_position(run.progress),
+        "stopped_by": run.stopper.reason,
+        "target_score": options.target_score,
+        "metrics_bytes": metrics_bytes,
+        "world_size": run.ranks.count,
+        "seed": options.seed,
+        "device": run.DEVICE.type,
+        "seconds_by_activity": dict(run.progress.clock.by_activity),
+        "final_evaluation": final_metrics,
+        "versions": _versions(),
+    }
+
+
+def summary_at(progress: Progress, folder: RunFolder) -> Outcome | None:
+    """The saved summary, if it was written at exactly this point of the run."""
+    if not folder.summary.exists():
+        return None
+    try:
+        outcome = read_json(folder.summary)
+    except FormatError as error:
+        warn(f"{error} It will be replaced.")
+        return None
+    check_version(folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
+    return outcome if _position(progress).items() <= outcome.items() else None
+
+
+def still_finished(outcome: Outcome, stopper: Stopper, target_score: float | None) -> bool:
+    """Whether the run ended at a limit, and no more is asked of it now than then."""
+    if outcome["stopped_by"] == "target_score":
+        return target_score is not None and target_score <= outcome["target_score"]
+    return outcome["stopped_by"] in ("epochs", "budget") and stopper.finished

@@ -1,0 +1,231 @@
+"""The epoch loop, which every method shares."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Protocol
+
+from torch import nn
+
+from amago_like.engine.callbacks.base import CallbackHost
+from amago_like.engine.checkpoints.checkpointer import Checkpointer
+from amago_like.engine.distributed.pacing import Pacing, PacingHost
+from amago_like.engine.learning.learner import Learner
+from amago_like.engine.learning.speedups import threads_for
+from amago_like.engine.logging.reporting import SCORE
+from amago_like.engine.logging.summary import time_metrics
+from amago_like.engine.logging.tracking import plain_metrics
+from amago_like.engine.run.options import Options
+from amago_like.engine.run.schedule import Interval
+from amago_like.errors import warn
+from amago_like.loading import Batch
+from amago_like.seeding import seed_torch
+
+__all__: list[str] = []
+
+Metrics = dict[str, float]
+
+
+class Phases(CallbackHost, PacingHost, Protocol):
+    """The parts that the loop drives, and the methods of `Experiment` that a subclass overrides."""
+
+    pacing: Pacing
+    learner: Learner
+    checkpointer: Checkpointer
+    policy_aclr: nn.Module
+
+    @property
+    def run_seed(self) -> int: ...
+    @property
+    def is_sole_reader(self) -> bool: ...
+
+    def evaluate_val(self) -> Metrics | None: ...
+    def evaluate_final(self) -> Metrics: ...
+    def collect_new_training_data(self) -> None: ...
+    def init_dloaders(self) -> Iterable[Batch]: ...
+    def train_step(self, batch: Batch, log_step: bool) -> dict[str, Any]: ...
+    def save_checkpoint(self) -> None: ...
+    def flush_trajectories(self) -> None: ...
+
+
+class EpochLoop:
+    """One call of `learn`. Options are read as they are needed, so a callback may change them."""
+
+    def __init__(self, run: Phases, options: Options) -> None:
+        self._run, self._options = run, options
+        self._progress, self._stopper, self._ranks = run.progress, run.stopper, run.ranks
+        self._validations = Interval(options.val_interval if options.validates else None)
+        self._checkpoints = Interval(options.ckpt_interval)
+        self._saved_at: tuple[int, ...] | None = None
+        self._warned_of_override = False
+
+    def run(self, always_score: bool) -> Metrics:
+        """Returns the final evaluation, which is empty if there was none."""
+        run, stopper, confirmed = self._run, self._stopper, Metrics()
+        progress_bar = run.console.showing_progress(lambda: stopper.share_done)
+        with progress_bar, self._progress.clock.running():
+            if self._options.learns and not run.role.collects:
+                self._publish()  # for actors to start from
+            while not stopper.should_stop():
+                self._progress.begin_epoch()
+                confirmed = self._epoch()
+        run.flush_trajectories()
+        return {} if run.role.follows else self._finish(confirmed, always_score)
+
+    def _epoch(self) -> Metrics:
+        """Returns the evaluation that confirmed the target score, if one did."""
+        run, options, progress, stopper = self._run, self._options, self._progress, self._stopper
+        with self._saving_on_fault():
+            if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
+                if options.always_load_latest:
+                    run.pacing.follow_learner()
+                due = not stopper.reason and self._validations.due(progress, self._ranks)
+                if due and (confirmed := self._validate()):
+                    return confirmed
+                if not stopper.reason and progress.epoch >= options.start_collecting_at_epoch:
+                    self._collect()
+            if stopper.should_stop(mid_epoch=True):
+                return {}
+            ready = not run.role.follows and run.pacing.refresh_dataset()
+        if ready and options.learns and progress.epoch >= options.start_learning_at_epoch:
+            with ExitStack() as surroundings:
+                for callback in run.callbacks:
+                    surroundings.enter_context(callback.while_training(run))
+                self._train()
+        if not stopper.reason:
+            self._end_epoch()
+        return {}
+
+    @contextmanager
+    def _saving_on_fault(self) -> Iterator[None]:
+        """For phases that leave the agent alone, so that it is whole whatever goes wrong."""
+        try:
+            yield
+        except Exception:
+            if self._options.ckpt_interval:
+                self._run.save_checkpoint()
+            raise
+
+    def _collect(self) -> None:
+        run = self._run
+        if self._options.collects:
+            with run.worker.batching_writes(run.is_sole_reader):
+                run.collect_new_training_data()
+
+    def _train(self) -> None:
+        run, options, progress, learner = (
+            self._run,
+            self._options,
+            self._progress,
+            self._run.learner,
+        )
+        clock, count = progress.clock, progress.batches_in_epoch + run.pacing.batches_due()
+        with clock.timing("loading"):
+            run.log(run.data.on_start_of_training(run), key="dataset")
+        # Closing it stops the loader's workers, which a traceback would otherwise keep alive.
+        batches = (batch for batch in run.init_dloaders())
+        run.policy_aclr.train()
+        timesteps = run.size_of_batches.timesteps_at_most(options.max_seq_len)
+        with closing(batches), threads_for(run.policy.parameter_count, timesteps // 8):
+            for index in range(progress.batches_in_epoch, count):
+                with clock.timing("loading"):
+                    batch = next(batches)
+                log_step = progress.batches % options.log_interval == 0
+                seed_torch(run.seed_for("update", progress.batches))
+                # No gradient is left pending at an epoch's end, where checkpoints are made.
+                learner.close_update = last = index + 1 == count
+                with clock.timing("update"):
+                    metrics = run.train_step(batch, log_step=log_step)
+                progress.batches, progress.batches_in_epoch = progress.batches + 1, index + 1
+                if log_step:
+                    run.log(self._ranks.average(plain_metrics(metrics)), key="train-update")
+                for callback in () if learner.mid_update else run.callbacks:
+                    callback.after_update(run)
+                run.console.tick()
+                if not (last or learner.mid_update) and self._stopper.should_stop(True):
+                    break
+        learner.settle()
+        run.data.on_end_of_training(run)
+
+    def _end_epoch(self) -> None:
+        run, progress = self._run, self._progress
+        progress.epoch_finished = True
+        for callback in run.callbacks:
+            if callback.interval.due(progress, self._ranks):
+                callback(run)
+        run.log(time_metrics(progress, run.DEVICE), key="time")
+        if self._checkpoints.due(progress, self._ranks):
+            self._checkpoint()
+        self._publish()
+
+    def _finish(self, final: Metrics, always_score: bool) -> Metrics:
+        run, options, stopper = self._run, self._options, self._stopper
+        if stopper.paused or (options.ckpt_interval and self._saved_at != self._progress.position):
+            self._checkpoint()
+        self._publish()
+        scored = options.validates or (always_score and options.val_timesteps_per_epoch != 0)
+        if scored and stopper.reason == "steps_per_run":  # the long evaluation waits for the end
+            final = self._validate()
+        if scored and not final and not stopper.paused:
+            final = run.evaluate_final()
+            self._keep_if_best(run.evaluator.score(final))
+        for callback in run.callbacks:
+            if callback.at_end and not stopper.paused:
+                callback(run)
+        stopper.notice_late_signal()
+        return final
+
+    def _validate(self) -> Metrics:
+        """Stops the run at its target score, and then returns the evaluation that confirmed it."""
+        run, target = self._run, self._options.target_score
+        with self._progress.clock.evaluating():
+            score = self._validation_score()
+            self._keep_if_best(score)
+            if score is None or target is None or score < target:
+                return {}
+            final = run.evaluate_final()  # a lucky validation must not end the run
+        confirmed = run.evaluator.score(final) if run.evaluator.final_episodes else score
+        if confirmed is None or confirmed < target:
+            return {}
+        self._stopper.stop("target_score")
+        return final
+
+    def _validation_score(self) -> float | None:
+        """From what `evaluate_val` returns or logs. If an override gives none, the evaluator's."""
+        run, options = self._run, self._options
+        with run.tracker.capturing() as panels:
+            returned = run.evaluate_val()
+        logged = panels.get("val", {})
+        metrics = logged | plain_metrics(dict(returned) if isinstance(returned, Mapping) else {})
+        score = metrics[SCORE] if SCORE in metrics else run.evaluator.score(metrics)
+        score, overridden = self._ranks.from_main((score, returned != logged))
+        if (
+            score is None
+            and overridden
+            and (options.ckpt_interval or options.target_score is not None)
+        ):
+            score = run.evaluator.score(run.evaluator.validate())
+            if score is not None and not self._warned_of_override:
+                self._warned_of_override = True
+                warn(
+                    "evaluate_val gave no score, so the usual validation runs too, for "
+                    f"target_score and the best checkpoint. Return {{'{SCORE}': x}} to skip it."
+                )
+        return score
+
+    def _keep_if_best(self, score: float | None) -> None:
+        if score is not None and score >= self._progress.best_score and self._options.ckpt_interval:
+            self._progress.best_score = float(score)
+            self._run.checkpointer.save_as_best(self._run.run_seed)
+
+    def _checkpoint(self) -> None:
+        run = self._run
+        if run.role.follows:
+            return
+        run.save_checkpoint()
+        self._saved_at = self._progress.position
+        for callback in sorted(run.callbacks, key=lambda one: one.reads_checkpoints):
+            callback.after_checkpoint(run, run.folder.state_of(self._progress.epoch))
+
+    def _publish(self) -> None:
+        if self._options.always_save_latest:
+            self._run.write_latest_policy()

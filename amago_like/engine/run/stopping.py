@@ -1,0 +1,126 @@
+"""When one call of `learn` is over."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from amago_like.engine.distributed.ranks import Ranks
+from amago_like.engine.run.schedule import Interval, Progress
+from amago_like.processes import StopRequest
+
+__all__: list[str] = []
+
+# In rising order of precedence, for when ranks differ.
+_REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", "SIGTERM")
+
+
+class Limits(NamedTuple):
+    """`Experiment`'s arguments of these names."""
+
+    epochs: float = math.inf
+    budget: str | None = None
+    max_minutes: float | None = None
+    steps_per_run: int | None = None
+
+
+class Stopper:
+    """Decides for all ranks at once. Outside `enforcing` there are no limits.
+
+    Attributes:
+        request: A signal that this process has received.
+        reason: `stopped_by` in summary.json, once the ranks have agreed to stop.
+    """
+
+    def __init__(self, progress: Progress, ranks: Ranks) -> None:
+        self._progress, self._ranks = progress, ranks
+        self.request = StopRequest()
+        self._begin(Limits())
+
+    def _begin(self, limits: Limits) -> None:
+        self._epochs, self._budget = limits.epochs, Interval(limits.budget)
+        self._first_update = self._progress.updates
+        self._max_updates = limits.steps_per_run or math.inf
+        self._started_at = time.monotonic()
+        self._max_seconds = 60 * (limits.max_minutes or math.inf)
+        self._deadline_holds = True
+        self.reason: str | None = None
+
+    @contextmanager
+    def enforcing(self, limits: Limits) -> Iterator[None]:
+        """A signal that ended the block is raised after it, so that a script does not carry on."""
+        self._begin(limits)
+        try:
+            with self.request.listening():
+                yield
+            if self.interrupted:
+                raise KeyboardInterrupt if self.reason == "SIGINT" else SystemExit(143)
+        finally:
+            self.request.signal = None
+            self._begin(Limits())
+
+    def _shares_used(self) -> dict[str, float]:
+        return {
+            "epochs": self._progress.next_epoch / self._epochs if self._epochs else 1.0,
+            "budget": self._budget.share_used(self._progress),
+            "steps_per_run": (self._progress.updates - self._first_update) / self._max_updates,
+            "max_minutes": (time.monotonic() - self._started_at) / self._max_seconds,
+        }
+
+    @property
+    def share_done(self) -> float:
+        return min(1.0, max(self._shares_used().values()))
+
+    @property
+    def stop_requested(self) -> bool:
+        """This rank has had a signal or is out of time, so a rollout should end early."""
+        late = time.monotonic() - self._started_at > self._max_seconds
+        return bool(self.request) or (late and self._deadline_holds)
+
+    @contextmanager
+    def ignoring_deadline(self) -> Iterator[None]:
+        """For the final evaluation, which only a signal may cut short."""
+        self._deadline_holds = False
+        try:
+            yield
+        finally:
+            self._deadline_holds = True
+
+    @property
+    def interrupted(self) -> bool:
+        return self.reason in ("SIGINT", "SIGTERM")
+
+    @property
+    def paused(self) -> bool:
+        """The run is meant to be resumed."""
+        return self.interrupted or self.reason == "steps_per_run"
+
+    @property
+    def finished(self) -> bool:
+        """The run has come to its end, though `should_stop` may not have been asked yet."""
+        used = self._shares_used()
+        if self.reason is None:
+            return max(used["epochs"], used["budget"]) >= 1
+        return not self.paused
+
+    def stop(self, reason: str) -> None:
+        """For a reason that all ranks have already agreed on."""
+        self.reason = reason
+
+    def _agree(self, mine: str | None) -> str | None:
+        mine = self.request.signal.name if self.request.signal else mine
+        return _REASONS[self._ranks.max(_REASONS.index(mine))]
+
+    def should_stop(self, mid_epoch: bool = False) -> bool:
+        """All ranks must ask at the same point. Frames that were collected are trained on."""
+        if self.reason is None:
+            used = self._shares_used()
+            if mid_epoch and self._budget.unit == "frame":
+                del used["budget"]
+            self.reason = self._agree(next((k for k, share in used.items() if share >= 1), None))
+        return self.reason is not None
+
+    def notice_late_signal(self) -> None:
+        """One that came after the run had ended for another reason."""
+        self.reason = self._agree(None) or self.reason
