@@ -224,7 +224,7 @@ class EnvGroup:
     def set_exploration_steps(self, steps: int) -> None:
         for env in self.envs:
             if "global_step" in vars(env):
-                env.global_step = steps
+                vars(env)["global_step"] = steps
 
     def close(self) -> None:
         while self.envs:

@@ -1,17 +1,23 @@
 """What the datasets of clips share. Lengths count the model's steps, of `frame_skip` frames."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from amago_like.errors import ConfigError, warn
+from amago_like.experiment import Experiment
 from amago_like.loading import Batch, RLData, RLDataset
 from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.protocols import RunSettings
 from amago_like.spaces import action_codec
+
+if TYPE_CHECKING:
+    from amago_like.methods.video.agent import VideoWorldModel
 
 __all__: list[str] = []
 
@@ -30,7 +36,7 @@ def join_actions(actions: np.ndarray, frame_skip: int) -> np.ndarray:
 
 
 def as_batch(obs: Mapping[str, Any], actions: np.ndarray) -> Batch:
-    """Of equally long windows. There are no rewards."""
+    """A batch of equally long windows, with zero rewards."""
     rows, steps, _ = actions.shape
     chosen, nothing = torch.tensor(actions, dtype=torch.float32), torch.zeros(rows, steps, 1)
     return Batch(
@@ -44,7 +50,7 @@ def as_batch(obs: Mapping[str, Any], actions: np.ndarray) -> Batch:
     )
 
 
-def spaces_for(frame_shape: Sequence[int], actions: spaces.Space) -> tuple[Any, Any]:
+def spaces_for(frame_shape: Sequence[int], actions: Space) -> tuple[Space, Space]:
     picture = spaces.Box(0, 255, tuple(frame_shape), np.uint8)
     return spaces.Dict({IMAGE: picture, GOAL: picture}), actions
 
@@ -64,6 +70,10 @@ def box_between(bounds: Sequence[Any], width: int) -> spaces.Box:
         ) from error
 
 
+def _env_actions(run: Experiment) -> Space:
+    return run.blueprint.action_space
+
+
 class ClipData(RLDataset):
     """What a `VideoWorldModel` learns from."""
 
@@ -71,7 +81,7 @@ class ClipData(RLDataset):
 
     @abstractmethod
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
-        """All windows of `length` steps at a stride. There may be none."""
+        """All non-overlapping windows of `length` steps. There may be none."""
 
     def held_out_batches(self, size: BatchSize, count: int) -> Iterator[Batch]:
         return self.held_out_windows(size, self._agent.num_hist)
@@ -83,7 +93,7 @@ class ClipData(RLDataset):
     def sample_random_trajectory(self) -> RLData:
         raise ConfigError(f"A {type(self).__name__} holds features, so it cannot be mixed.")
 
-    def configure_from_experiment(self, experiment: Any) -> None:
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
         if experiment.collects:
             raise ConfigError(
                 "A video world model learns offline. Set Experiment.train_timesteps_per_epoch = 0."
@@ -92,21 +102,26 @@ class ClipData(RLDataset):
             raise ConfigError(
                 "Set VideoWorldModel.frame_skip in place of Experiment.action_repeat."
             )
-        self._run = experiment
+        run = cast(Experiment, experiment)
+        self._device, self._is_val_dataset = run.DEVICE, self is not run.data
+        self._is_main, self._has_env = run.ranks.is_main, run.has_env
+        self._validates = run.held_out_data is not None
+        self._env_actions = functools.partial(_env_actions, run)  # known once the envs exist
         super().configure_from_experiment(experiment)
 
-    def expect_agent(self, agent: Any) -> None:
+    def expect_agent(self, agent: torch.nn.Module) -> None:
         if not hasattr(agent, "fit_scales"):
             raise ConfigError(f"A {type(self).__name__} is only for a VideoWorldModel.")
-        self._agent, run = agent, self._run
-        if self is run.data and run.ranks.is_main:
-            if run.has_env and (reason := agent.why_no_planning()):
+        self._agent = cast("VideoWorldModel", agent)
+        self._codec = action_codec(self._env_actions())
+        if self._is_main and not self._is_val_dataset:
+            if self._has_env and (reason := self._agent.why_no_planning()):
                 warn(f"There will be no planning in the env: {reason}.")
-            if run.held_out_data is None:
+            if not self._validates:
                 warn("No data is held out, so there is no validation. Set Experiment.val_dataset.")
 
     def _stored_form(self, name: str, actions: np.ndarray, in_env_units: bool) -> np.ndarray:
-        codec = action_codec(self._run.blueprint.action_space)
+        codec = self._codec
         if actions.shape[1] != (width := codec.width if in_env_units else codec.size):
             raise ConfigError(
                 f"{name} has {actions.shape[1]} numbers an action; {codec.env_space} has {width}."

@@ -7,15 +7,17 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
+from torch import nn
 
 from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
 from amago_like.loading import Batch
 from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.protocols import RunSettings
 from amago_like.methods.video.cache import FEATURES, PICTURES, FeatureCache, read_rows
 from amago_like.methods.video.clip_data import (
     IMAGE,
@@ -27,7 +29,7 @@ from amago_like.methods.video.clip_data import (
     spaces_for,
     strided_starts,
 )
-from amago_like.methods.video.sources import Clip, ClipSource
+from amago_like.methods.video.sources import Clip, ClipSource, SourceRun
 from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Fraction, configurable
 from amago_like.spaces import Arrays
@@ -78,9 +80,15 @@ class ClipDataset(ClipData):
         self.training: list[_Cached] = []
         self.held_out: list[_Cached] = []
 
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
+        super().configure_from_experiment(experiment)
+        run = cast(SourceRun, experiment)
+        self._ranks, self._console = run.ranks, run.console
+        self._prepare = functools.partial(self.source.prepare, run, held_out=self._is_val_dataset)
+
     def _clips(self) -> Iterator[Clip]:
-        if not self._prepared:  # it may take long, so mistakes in other settings are told first
-            self.source.prepare(self._run, held_out=self is not self._run.data)
+        if not self._prepared:  # it may take long, so errors in other settings are raised first
+            self._prepare()
             self._prepared = True
         clip = None
         for clip in self.source.clips():
@@ -104,18 +112,18 @@ class ClipDataset(ClipData):
             actions = bounds_of(np.concatenate(alike)) if len(first.actions) else actions
         return spaces_for(first.read_frames().shape[1:], actions)
 
-    def expect_agent(self, agent: Any) -> None:
+    def expect_agent(self, agent: nn.Module) -> None:
         super().expect_agent(agent)
         self._match_image_key()
-        cache = FeatureCache(self.cache_dir, agent.encoder, agent.frame_skip)
-        ranks = self._run.ranks
+        model, ranks = self._agent, self._ranks
+        cache = FeatureCache(self.cache_dir, model.encoder, model.frame_skip)
         self._cache_folder = cache.folder
         if ranks.count > 1:  # share the work first; on one disk nothing is then left to do
             for mine in itertools.islice(self._clips(), ranks.rank, None, ranks.count):
-                cache.fill(mine, self._run.DEVICE)
-            ranks.sum(0)
+                cache.fill(mine, self._device)
+            ranks.sum(0)  # a barrier
         self._split(self._fill(cache))
-        self._names = [FEATURES] + [PICTURES] * (agent.decoder is not None)
+        self._names = [FEATURES] + [PICTURES] * (model.decoder is not None)
         room = self.memory_bytes
         for name, clip in itertools.product(self._names, self.training + self.held_out):
             if room > 0:
@@ -123,7 +131,7 @@ class ClipDataset(ClipData):
                 room -= clip.in_memory[name].nbytes
         some = self.training[:: math.ceil(len(self.training) / _CLIPS_FOR_STATISTICS)]
         everything = (as_batch(*self._cut([(c, 0)], len(c.actions))) for c in some)
-        agent.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
+        model.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
 
     def _match_image_key(self) -> None:
         source, planned_from = self.source, self._agent.image_key
@@ -137,16 +145,16 @@ class ClipDataset(ClipData):
 
     def _fill(self, cache: FeatureCache) -> list[_Cached]:
         kept, short, agent = [], [], self._agent
-        for clip in self._run.console.counting(self._clips(), "Encoding", "clips"):
+        for clip in self._console.counting(self._clips(), "Encoding", "clips"):
             actions = self._stored_form(clip.name, clip.actions, self.source.in_env_units)
-            path = cache.fill(clip, self._run.DEVICE)
+            path = cache.fill(clip, self._device)
             if len(actions) < agent.num_hist * agent.frame_skip:
                 short.append(self._too_short(clip.name, len(actions) + 1, agent.num_hist))
             else:
                 kept.append(_Cached(path, clip.episode, join_actions(actions, agent.frame_skip)))
         if not kept:
             raise ConfigError(f"{short[0]} No clip is long enough: lower num_hist or frame_skip.")
-        if short and self._run.ranks.is_main:
+        if short and self._is_main:
             named = "\n  ".join(short[:_NAMED_SHORT_CLIPS])
             warn(f"{len(short)} of the clips are too short, and are left out:\n  {named}")
         return kept
@@ -194,7 +202,7 @@ class ClipDataset(ClipData):
         return self.numbered_batch(size, seed, 0)
 
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
-        clips = self.held_out if self is self._run.data else self.training + self.held_out
+        clips = self.training + self.held_out if self._is_val_dataset else self.held_out
         places = [
             (clip, start) for clip in clips for start in strided_starts(len(clip.actions), length)
         ]

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
+from amago_like.engine.distributed.ranks import Ranks
+from amago_like.engine.logging.reporting import Console
+from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.oracle import Oracle, as_trajectory, ask
 from amago_like.envs.wrappers.base import ForwardingWrapper
@@ -53,6 +56,17 @@ class Clip:
     read_frames: Callable[[], np.ndarray]
 
 
+class SourceRun(Protocol):
+    """What a source reads of the `Experiment`."""
+
+    @property
+    def folder(self) -> RunFolder: ...
+    @property
+    def ranks(self) -> Ranks: ...
+    @property
+    def console(self) -> Console: ...
+
+
 class ClipSource(ABC):
     """Gives the same clips each time.
 
@@ -63,7 +77,7 @@ class ClipSource(ABC):
     in_env_units = False
     image_key: str | None = None
 
-    def prepare(self, experiment: Any, held_out: bool) -> None:  # noqa: B027
+    def prepare(self, experiment: SourceRun, held_out: bool) -> None:  # noqa: B027
         """Runs on every rank before anything is read. `held_out`: it is for validation."""
 
     @abstractmethod
@@ -145,23 +159,23 @@ class RecordedClips(TrajectoryClips):
         self.make_env, self.episodes, self.oracle_type = make_env, episodes, oracle_type
         self.persistence, self.max_steps = persistence, max_steps
 
-    def prepare(self, experiment: Any, held_out: bool) -> None:
+    def prepare(self, experiment: SourceRun, held_out: bool) -> None:
         self.folder = experiment.folder.path / "buffer" / ("val_clips" if held_out else "clips")
-        self._first_level = RESERVED_LEVELS * (2 if held_out else 1)
+        first_level = RESERVED_LEVELS * (2 if held_out else 1)
         if experiment.ranks.is_main and not self.folder.exists():
-            self._record(experiment)
-        experiment.ranks.sum(0)
+            self._record(first_level, experiment.console)
+        experiment.ranks.sum(0)  # a barrier
         if not self.folder.exists():  # this rank has a disk of its own
-            self._record(experiment)
+            self._record(first_level, experiment.console)
 
-    def _record(self, run: Any) -> None:
+    def _record(self, first_level: int, console: Console) -> None:
         partial = self.folder.with_name(self.folder.name + PARTIAL_SUFFIX)
         if partial.exists():
             shutil.rmtree(partial)
         with closing(build_env(self.make_env)) as env, TrajectoryWriter(partial) as writer:
             oracle = self.oracle_type(env.unwrapped) if self.oracle_type else None
-            for number in run.console.counting(range(self.episodes), "Recording", "episodes"):
-                writer.write([self._play(env, oracle, self._first_level + number)])
+            for number in console.counting(range(self.episodes), "Recording", "episodes"):
+                writer.write([self._play(env, oracle, first_level + number)])
         partial.rename(self.folder)
 
     def _play(self, env: ForwardingWrapper, oracle: Oracle | None, level: int) -> Trajectory:

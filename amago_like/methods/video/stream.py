@@ -59,11 +59,11 @@ class ClipStream(ClipData, StreamDataset):
         given = self.action_bounds and box_between(self.action_bounds, seen.shape[1])
         return spaces_for(frames[0].shape[2:], given or bounds_of(seen))
 
-    def expect_agent(self, agent: Any) -> None:
+    def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)
-        whole = (self._cut(*item, [0] * len(item[0]), None) for item in self._first_items())
-        batches = list(whole)
-        agent.fit_scales(batches, torch.cat([b.actions.flatten(0, 1) for b in batches]).numpy())
+        batches = [self._cut(*item, [0] * len(item[0]), None) for item in self._first_items()]
+        actions = torch.cat([batch.actions.flatten(0, 1) for batch in batches])
+        self._agent.fit_scales(batches, actions.numpy())
 
     def _unpack(self, item: Any) -> tuple[torch.Tensor, np.ndarray]:
         if not (isinstance(item, Mapping) and {"frames", "actions"} <= item.keys()):
@@ -95,7 +95,7 @@ class ClipStream(ClipData, StreamDataset):
         length = length or self._steps_in(frames)
         spans = [(row, start * skip, (start + length) * skip) for row, start in enumerate(starts)]
         kept = torch.cat([frames[row, first : last + 1 : skip] for row, first, last in spans])
-        pictures = agent.encoder.resize(kept.to(self._run.DEVICE))
+        pictures = agent.encoder.resize(kept.to(self._device))
         obs = {FEATURES: agent.encoder(pictures), PICTURES: pictures}
         stored = (self._stored_form("The loader", actions[r, a:b], True) for r, a, b in spans)
         return as_batch(
