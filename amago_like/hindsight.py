@@ -91,9 +91,10 @@ class NoOpRelabeler(Relabeler):
 
 @configurable("hindsight")
 class InstructionRelabeler(Relabeler):
-    """Swaps goals that were missed for states that were visited (Grigsby et al., 2024).
+    """Hindsight instruction relabeling (Grigsby et al., 2024).
 
-    It is for tasks with k goals to reach in order, where only reaching the next one pays.
+    It swaps missed goals for visited states, in tasks with k goals to reach in order, where only
+    reaching the next one pays.
 
     Args:
         strategy: How many of the missed goals are swapped: "all", "none", or "some" for a number
@@ -101,7 +102,8 @@ class InstructionRelabeler(Relabeler):
         goals_key: The observation with the (k, ...) goals; reached ones are filled with `finished`.
         achieved_key: The observation with the goal that the present state would meet. It is
             removed from every sample, so the timestep encoder must not read it.
-        goal_reward: What reaching a goal pays.
+        finished: The value that fills a goal once it has been reached.
+        goal_reward: The reward for reaching a goal.
     """
 
     def __init__(

@@ -37,6 +37,7 @@ class Trajectory:
         extras: (n, ...) for each key: what the agent attached to each action.
         notes: Arrays about the whole trajectory, such as the memory that it began with. Their
             first axis has any length above 0.
+        env_index: The row of the env pool that recorded it, or -1. It is not saved.
     """
 
     obs: Arrays
@@ -48,6 +49,7 @@ class Trajectory:
     weights_version: int = -1
     extras: Arrays = field(default_factory=dict)
     notes: Arrays = field(default_factory=dict)
+    env_index: int = -1
 
     def __post_init__(self) -> None:
         timesteps = len(self.rl2s)

@@ -4,6 +4,7 @@ Shapes: T real timesteps, C critics, G discounts, K sampled actions, A the actio
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.filters import binary_filter
-from amago_like.agent.steps import Steps
+from amago_like.agent.steps import Steps, unroll
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
+from amago_like.loading.replay.states import MEMORY, state_updates
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
 from amago_like.nets.actor_critic.critics import (
     BaseCriticHead,
@@ -25,23 +27,31 @@ from amago_like.nets.actor_critic.critics import (
     NCriticsTwoHot,
     typical_returns,
 )
+from amago_like.nets.capabilities import declares
 from amago_like.nets.layers.activations import LogDict
 from amago_like.nets.layers.statistics import PopArtLayer, RewardScale
 from amago_like.nets.policy_dists.joint import forced_dist_type
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
 from amago_like.registry import register_agent
-from amago_like.settings import Fraction, NonNegative, Positive, Size, configurable
+from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
 
 __all__ = ["Agent", "Multigammas"]
 
 _EXTRA_GAMMAS = (0.1, 0.9, 0.95, 0.97, 0.99, 0.995)
+# Of each window. A fused RNN gives only its last state, so each one costs another call.
+_STATES_WRITTEN_BACK = 8
 
 
 @configurable("agent")
 class Multigammas:
-    """Discounts that are learned beside the acting one, as extra tasks for the encoders."""
+    """Auxiliary discount factors, learned beside the acting one as extra tasks for the encoders.
+
+    Args:
+        discrete: The auxiliary discounts for a Discrete action space.
+        continuous: Those for every other action space.
+    """
 
     def __init__(
         self,
@@ -57,22 +67,38 @@ class Agent(BaseAgent):
     """One sequence model, trained through an actor and a critic ensemble for several discounts.
 
     Args:
-        num_critics, num_critics_td: The ensemble, and how many of it each target is drawn from.
-        online_coeff: Weight of maximising the critics.
-        offline_coeff: Weight of cloning the stored actions that `fbc_filter_func` lets through.
-        gamma: The discount of the policy that acts.
-        reward_multiplier: Aim for scaled returns between 1 and 100,000. None works the scales
-            out: rewards are divided by their running root mean square, and each critic output
-            is sized by its discount's horizon.
-        tau: How far target networks move at each update.
-        fake_filter: Clone every action. With no online term, the critics are then skipped.
-        popart: Divide each discount's losses by the spread of its targets.
-        n_step: Rewards summed before bootstrapping.
-        pass_obs_keys_to_actor: These reach the actor head directly.
-        entropy_coeff: Weight of a bonus for the policy's entropy.
+        num_critics: Size of the critic ensemble.
+        num_critics_td: Target critics behind each TD target, as in REDQ. They are drawn with
+            replacement, so it may exceed `num_critics`.
+        online_coeff: Weight of the actor loss that maximises Q.
+        offline_coeff: Weight of filtered behaviour cloning of the stored actions.
+        critic_loss_weight: Weight of the critics' TD loss, against 1 for the actor loss.
+        gamma: Discount factor of the policy that acts.
+        reward_multiplier: Reward scale; aim for scaled returns between 1 and 100,000. None divides
+            rewards by their running root mean square, and sizes each critic output by its
+            discount's horizon.
+        tau: Polyak averaging coefficient for the target networks.
+        fake_filter: Plain behaviour cloning: every action has weight 1. With no online term, the
+            critics are then skipped.
+        num_actions_for_value_in_critic_loss: Actions sampled to estimate V(s') in the TD target.
+            `Agent` takes the exact expectation over Discrete actions instead.
+        num_actions_for_value_in_actor_loss: Likewise for V(s), in the actor loss and advantages.
+        fbc_filter_func: Maps an action's advantage to its weight in filtered behaviour cloning.
+        popart: PopArt normalisation of each discount's value targets.
+        use_target_actor: A Polyak-averaged actor, not the live one, acts in the TD target.
+        use_multigamma: Also learn the auxiliary discounts of `Multigammas`.
+        n_step: Length of the n-step return in the TD target.
+        actor_type, critic_type: The classes of the policy head and of the critic ensemble.
+        pass_obs_keys_to_actor: Observation keys that also reach the actor head directly.
+        entropy_coeff: Coefficient of the entropy bonus in the actor loss.
+        burn_in: Timesteps before each window that are encoded to warm up the memory, and that
+            carry no loss (Kapturowski et al., 2019).
+        store_states: Start each window from a stored recurrent state, which acting records and
+            updates refresh. For encoders whose state is one tensor, such as the GRU and Mamba.
     """
 
     gammas: Tensor
+    pure = fixed_shapes = True
 
     def __init__(
         self,
@@ -102,6 +128,8 @@ class Agent(BaseAgent):
         critic_type: type[BaseCriticHead] = NCritics,
         pass_obs_keys_to_actor: Sequence[str] | None = None,
         entropy_coeff: NonNegative = 0.0,
+        burn_in: Count = 0,
+        store_states: bool = False,
     ) -> None:
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
@@ -114,6 +142,7 @@ class Agent(BaseAgent):
         self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
         self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
         self.use_target_actor = use_target_actor
+        self.burn_in, self.store_states = burn_in, store_states
         self.actor_type, self.critic_type = actor_type, critic_type
         self.pass_obs_keys_to_actor = list(pass_obs_keys_to_actor or ())
         for key in self.pass_obs_keys_to_actor:
@@ -161,6 +190,11 @@ class Agent(BaseAgent):
                 f"A {type(self.actor.policy_dist).__name__} policy cannot follow a critic's "
                 f"gradient. Set {name}.online_coeff = 0."
             )
+        if self.store_states and not declares(self.traj_encoder, "carries_state"):
+            raise ConfigError(
+                f"{name}.store_states needs an encoder that declares `carries_state`, and "
+                f"{type(self.traj_encoder).__name__} does not. Use {name}.burn_in instead."
+            )
         if isinstance(self.critics, NCriticsTwoHot) != self._expects_bins:
             raise ConfigError(
                 f"{name} cannot use {type(self.critics).__name__}: Agent takes NCritics, and "
@@ -171,20 +205,33 @@ class Agent(BaseAgent):
     def uses_critics(self) -> bool:
         return bool(self.online_coeff) or not self.fake_filter
 
+    @property
+    def window_memory(self) -> tuple[int, int]:
+        """What the dataset is asked for: timesteps of burn-in, and the width of a stored state."""
+        if not self.store_states:
+            return self.burn_in, 0
+        return self.burn_in, self.init_hidden_state(1, self.gammas.device).numel()
+
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
         state = self.reset_state(state, is_first)
+        recorded = {}
+        if self.store_states:
+            if state is None:
+                state = self.init_hidden_state(len(is_first), is_first.device)
+            recorded[MEMORY] = state.transpose(0, 1).flatten(1).half()
         features, state = self.get_state_embedding(*observation, state)
         for_actor = {name: observation.obs[key] for name, key in self._actor_inputs.items()}
-        return ActOutput(self.actor.act(features, for_actor, sample), state, self.step_extras)
+        action = self.actor.act(features, for_actor, sample)
+        return ActOutput(action, state, self.step_extras | recorded)
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
         log = metrics if log_step else None
         steps = Steps(batch)
         # One pass gives each state and its successor; there is no target encoder.
-        states, for_actor = self._encode(steps, log)
+        states, for_actor, updates = self._encode(steps, log)
         policy = self.actor(states, log_dict=log, straight_from_obs=for_actor)
         taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
         log_probs = self.actor.policy_dist.log_prob(policy, taken)
@@ -218,20 +265,48 @@ class Agent(BaseAgent):
                 entropy = self.actor.policy_dist.entropy(policy)
             metrics["Policy Entropy"] = steps.mean(entropy[..., -1, :])
         total, parts = self._total(steps, actor_loss, critic_loss)
-        return LossOutput(total, metrics | parts, {})
+        return LossOutput(total, metrics | parts, updates)
 
-    def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations]:
-        """(1, T, D) states, and the observations that go straight to the actor."""
-        batch, packing = steps.batch, steps.packing
-        if type(self).get_state_embedding is BaseAgent.get_state_embedding:
+    def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations, dict[str, Tensor]]:
+        """(1, T, D) states, the observations that go straight to the actor, and replay updates."""
+        batch, packing, updates = steps.batch, steps.packing, {}
+        # An override must shape training as it does acting.
+        overridden = type(self).get_state_embedding is not BaseAgent.get_state_embedding
+        tokens = None
+        if not overridden:
             tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
-            states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
-        else:  # an override must shape training as it does acting
-            states = packing.pack(
-                self.get_state_embedding(batch.obs, batch.rl2s, batch.time_idxs)[0]
+        if self.store_states and batch.states is not None:
+            padded, updates = self._unroll(
+                batch, None if tokens is None else packing.unpack(tokens)
             )
+            states = packing.pack(padded)
+        elif tokens is None:
+            inputs = batch.obs, batch.rl2s, batch.time_idxs
+            states = packing.pack(self.get_state_embedding(*inputs)[0])
+        elif self.burn_in:
+            states = self.traj_encoder.replay(tokens, steps.times, packing)
+        else:
+            states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
         for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
-        return states[None], for_actor
+        return states[None], for_actor, updates
+
+    def _unroll(self, batch: Batch, tokens: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """(B, L, D) features from the stored states, and fresh states to store."""
+        assert batch.states is not None
+        times, (rows, width, _) = batch.time_idxs, batch.rl2s.shape
+
+        def advance(span: slice, state: Tensor) -> tuple[Tensor, Tensor]:
+            if tokens is not None:
+                return self.traj_encoder(tokens[:, span], times[:, span], state)
+            obs = {key: values[:, span] for key, values in batch.obs.items()}
+            return self.get_state_embedding(obs, batch.rl2s[:, span], times[:, span], state)
+
+        initial = self.init_hidden_state(rows, times.device).transpose(0, 1)
+        stored = torch.where(times[:, 0] == 0, initial.flatten(1), batch.states.float())
+        stride = math.ceil((width - 1) / _STATES_WRITTEN_BACK)
+        cuts = range(stride, width, stride)
+        features, fresh = unroll(advance, stored.view(initial.shape), cuts)
+        return features, state_updates(fresh.flatten(2), cuts)
 
     def _evaluate_critics(
         self, states: Tensor, taken: Tensor, policy: D.Distribution, log: LogDict
@@ -334,7 +409,7 @@ class Agent(BaseAgent):
         was_training = self.training
         try:
             steps = Steps(batch)
-            states, for_actor = self.eval()._encode(steps, None)
+            states, for_actor, _ = self.eval()._encode(steps, None)
             policy = self.actor(states, straight_from_obs=for_actor)
             taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
             output, v_s = self._evaluate_critics(states, taken, policy, None)

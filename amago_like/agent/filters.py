@@ -15,7 +15,11 @@ def _clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
 
 @configurable("agent")
 def binary_filter(adv: Tensor, threshold: float = 0.0) -> Tensor:
-    """Clone only actions that beat the policy (Wang et al., 2020)."""
+    """Clone only actions that beat the policy, as in CRR (Wang et al., 2020).
+
+    Args:
+        threshold: The advantage that an action must exceed.
+    """
     return adv > threshold
 
 
@@ -28,7 +32,13 @@ def exp_filter(
     clip_weights_low: float | None = 1e-7,
     clip_weights_high: float | None = None,
 ) -> Tensor:
-    """exp(beta * adv). The advantage is in scaled returns, divided by 10 for `Agent`."""
+    """exp(beta * adv). The advantage is in scaled returns, divided by 10 for `Agent`.
+
+    Args:
+        beta: Inverse temperature, as in advantage-weighted regression.
+        clip_adv_low, clip_adv_high: Bounds on the advantage, before the exponential; or None.
+        clip_weights_low, clip_weights_high: Bounds on the resulting weight; or None.
+    """
     weights = torch.exp(beta * _clamp(adv, clip_adv_low, clip_adv_high))
     return _clamp(weights, clip_weights_low, clip_weights_high)
 
@@ -44,7 +54,16 @@ def leaky_relu_filter(
     clip_weights_high: float | None = 10.0,
     add_binary: bool = True,
 ) -> Tensor:
-    """Linear above an advantage of `tau`, nearly flat below it, and `target_f0` at 0."""
+    """Linear above an advantage of `tau`, nearly flat below it, and `target_f0` at 0.
+
+    Args:
+        beta: Temperature: above `tau`, the weight rises by 1 / `beta` for each unit of advantage.
+        tau: The advantage at which the slope changes.
+        neg_slope: The slope below `tau`, as a fraction of the slope above it.
+        target_f0: The weight at an advantage of 0.
+        clip_weights_low, clip_weights_high: Bounds on that weight; or None.
+        add_binary: After clipping, add `binary_filter` of the advantage.
+    """
     weights = target_f0 + neg_slope * tau / beta + F.leaky_relu((adv - tau) / beta, neg_slope)
     weights = _clamp(weights, clip_weights_low, clip_weights_high)
     return weights + binary_filter(adv) if add_binary else weights

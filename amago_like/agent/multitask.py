@@ -24,13 +24,14 @@ _DEFAULTS: dict[str, Any] = {
 @register_agent("multitask")
 @configurable("agent")
 class MultiTaskAgent(Agent):
-    """Critics classify the return into bins, and the actor learns by filtered cloning.
+    """Two-hot distributional critics, and an actor that learns by filtered behaviour cloning.
 
     It takes `Agent`'s settings. One that is bound on `Agent` holds here too, except for the four
     above, which are what sets this agent apart and so must be bound on this class.
     """
 
     critics: NCriticsTwoHot
+    pure = fixed_shapes = True
     _expects_bins = True
 
     @takes_settings_of(Agent)

@@ -1,6 +1,7 @@
-"""A batch without its padding, and the two things done along time: targets and masked means."""
+"""What is done along a batch's time axis: unrolling a state, n-step targets and masked means."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.loading import Batch
-from amago_like.nets.layers.packing import Packing, upload
+from amago_like.nets.layers.packing import upload
 from amago_like.nets.layers.statistics import mean_over_ranks
 
 __all__: list[str] = []
@@ -16,24 +17,40 @@ __all__: list[str] = []
 MaskEditor = Callable[[Batch, Tensor, Tensor], Tensor]
 
 
+def unroll(
+    advance: Callable[[slice, Tensor], tuple[Tensor, Tensor]], states: Tensor, cuts: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Run a recurrent encoder over a batch's rows, from their stored (B, layers, ...) states.
+
+    `advance` maps a span of timesteps and a (layers, B, ...) state to features and the next state.
+    Returns (B, L, D) features, and the (B, K, layers, ...) states before the K timesteps `cuts`.
+    """
+    state, features, before = states.transpose(0, 1).contiguous(), [], []
+    for start, stop in itertools.pairwise([0, *cuts, None]):
+        if start:
+            before.append(state.detach().transpose(0, 1))
+        part, state = advance(slice(start, stop), state.clone())
+        features.append(part)
+    return torch.cat(features, dim=1), torch.stack(before, dim=1)
+
+
 class Steps:
     """The T real timesteps of a batch, row after row, with a leading axis of 1.
 
-    Each row's last timestep only serves to bootstrap from. It is given a zero action and
-    reward, and no weight in any mean.
+    Each row's last timestep only serves to bootstrap from, and its burn-in only to warm up the
+    state. They are given a zero action and reward, and no weight in any mean.
 
     Attributes:
         actions: (1, T, A).
         rewards, dones: (1, T, 1, 1), which broadcasts over (1, T, G, 1).
-        acted: (1, T, 1, 1), false at each row's last timestep.
+        acted: (1, T, 1, 1), false at those timesteps.
     """
 
     def __init__(self, batch: Batch) -> None:
         self.batch, device = batch, batch.rl2s.device
-        self.packing = Packing(batch.lengths + 1, batch.rl2s.shape[1], device)
-        self.transitions = int(batch.lengths.sum())
-        acted = np.ones(self.transitions + len(batch.lengths), bool)
-        acted[np.cumsum(batch.lengths + 1) - 1] = False
+        self.packing, self.transitions = batch.packing(), int(batch.lengths.sum())
+        width = self.packing.width
+        acted = batch.learned_steps(width)[np.arange(width) <= batch.ends[:, None]]
         self.acted = upload(acted, device).view(1, -1, 1, 1)
         self._weights = self.acted.flatten() / self.transitions
         self.times = self.packing.pack(batch.time_idxs).flatten()

@@ -30,7 +30,7 @@ _MOVED = {
     "envs.sequence_wrapper": ["envs.vector.sequence_wrapper"],
     "envs.workers": ["envs.vector.workers"],
     "envs.wrapper": ["envs.wrappers.base"],
-    "loading.dataset": ["loading.datasets.base"],
+    "loading.dataset": ["loading.datasets.base", "loading.batch"],
     "loading.demonstrations": ["loading.importers.demonstrations"],
     "loading.disk": ["loading.datasets.disk"],
     "loading.minari": ["loading.importers.minari"],

@@ -2,41 +2,46 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
 
 from amago_like.hindsight import FrozenTraj
-from amago_like.loading.formats.shard import OBS, RL2S, Layout, Shard, with_prefix
-from amago_like.nets.layers.packing import MAGIC_PAD_VAL
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
 from amago_like.settings.checks import checked
-from amago_like.spaces import Arrays
 
-__all__ = ["Batch", "RLData", "RLData_pad_collate"]
+__all__ = ["Batch", "BatchSize", "RLData", "RLData_pad_collate"]
 
+T = TypeVar("T")
 PaddedSampling = Literal["none", "left", "right", "both", "clamped"]
 
 
-def window_bounds(length: int, window: int, mode: str, draw: float) -> tuple[int, int]:
-    """The first transition of a window, and one past its last. `draw` is uniform on [0, 1).
+def window_bounds(
+    length: np.ndarray | int, window: int, mode: str, draw: np.ndarray | float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first transition of each window, and one past its last. `draw` is uniform on [0, 1).
 
     "left" and "right" let the window hang over that end of the trajectory before it is clipped,
     so that the steps there are sampled about as often as the rest. "clamped" slides such a
-    window back inside instead, so that it keeps its full length.
+    window back inside instead, so that it keeps its full length. "any step" starts at a uniform
+    step even of a trajectory that would fit whole.
     """
-    if length <= window:
-        return 0, length
-    if mode == "clamped":
-        start = min(max(int(draw * length) - window // 2, 0), length - window)
-        return start, start + window
-    lowest = 1 - window if mode in ("left", "both") else 0
-    highest = length - min(2, window) if mode in ("right", "both") else length - window
-    start = lowest + int(draw * (highest - lowest + 1))
-    return max(start, 0), min(start + window, length)
+    if mode == "any step":
+        start = np.multiply(draw, length).astype(np.int64)
+    elif mode == "clamped":
+        start = np.multiply(draw, length).astype(np.int64) - window // 2
+        start = np.maximum(np.minimum(start, length - window), 0)
+    else:
+        lowest = 1 - window if mode in ("left", "both") else 0
+        highest = length - (min(2, window) if mode in ("right", "both") else window)
+        start = lowest + np.multiply(draw, highest - lowest + 1).astype(np.int64)
+        start *= length > window
+    return np.maximum(start, 0), np.minimum(start + window, length)
 
 
 @dataclass
@@ -98,7 +103,9 @@ class RLData:
     def random_slice(self, length: int, padded_sampling: str = "none") -> "RLData":
         """Cut this object down to a window of at most `length` transitions, and return it."""
         checked("padded_sampling", padded_sampling, PaddedSampling)
-        self._keep(*window_bounds(len(self), length, padded_sampling, random.random()))
+        draw = random.random()
+        if len(self) > length:
+            self._keep(*map(int, window_bounds(len(self), length, padded_sampling, draw)))
         return self
 
     def _keep(self, start: int, stop: int) -> None:
@@ -117,6 +124,31 @@ def _require_rows(expected: int, /, **tensors: Tensor) -> None:
             )
 
 
+@dataclass(frozen=True)
+class BatchSize:
+    """A fixed number of rows or, if that is None, as many as it takes to reach `timesteps`."""
+
+    rows: int | None
+    timesteps: int = 0
+    MIN_ROWS: ClassVar[int] = 4  # however long they are, fewer windows are too correlated
+
+    def wants_more(self, rows: int, timesteps: int) -> bool:
+        too_short = self.rows is None and timesteps < self.timesteps
+        return too_short or rows < (self.rows or self.MIN_ROWS)
+
+    def timesteps_at_most(self, window: int) -> int:
+        """Roughly, for a number of rows that is not fixed."""
+        return self.rows * window if self.rows else self.timesteps
+
+    def fill(self, draw: Callable[[], T], length_of: Callable[[T], int]) -> list[T]:
+        windows: list[T] = []
+        total = 0
+        while self.wants_more(len(windows), total):
+            windows.append(draw())
+            total += length_of(windows[-1])
+        return windows
+
+
 @dataclass
 class Batch:
     """B windows, padded on the right with `MAGIC_PAD_VAL` to the longest one's L timesteps.
@@ -127,8 +159,12 @@ class Batch:
         rews, dones: (B, L-1, 1).
         actions: (B, L-1, A).
         time_idxs: (B, L, 1).
-        lengths: (B,) real transitions in each row. It stays on the host, so that shapes never
-            wait for a device. If omitted, it is read from the padding of `rl2s`.
+        lengths: (B,) transitions to learn from in each row. It stays on the host, so that shapes
+            never wait for a device. If omitted, it is read from the padding of `rl2s`.
+        burn_in: (B,) on the host: timesteps before those, which only warm up the recurrent state.
+        states: (B, ...) stored recurrent states that the rows start from.
+        state_rows: (B,) on the host: where those are stored, for an update to write back.
+        targets: What a method's preparation step has added, such as advantages.
     """
 
     obs: dict[str, Tensor]
@@ -138,16 +174,38 @@ class Batch:
     actions: Tensor
     time_idxs: Tensor
     lengths: np.ndarray = None  # type: ignore[assignment]
+    burn_in: np.ndarray | None = field(default=None, kw_only=True)
+    states: Tensor | None = field(default=None, kw_only=True)
+    state_rows: np.ndarray | None = field(default=None, kw_only=True)
+    targets: dict[str, Tensor] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.lengths is None:
             real = (self.rl2s != MAGIC_PAD_VAL).any(-1)
             self.lengths = real[:, 1:].sum(1).cpu().numpy()
 
+    @property
+    def ends(self) -> np.ndarray:
+        """(B,) the index of each row's last real timestep."""
+        return self.lengths if self.burn_in is None else self.burn_in + self.lengths
+
+    def packing(self) -> Packing:
+        """Where the real timesteps lie, burn-in included."""
+        return Packing(self.ends + 1, self.rl2s.shape[1], self.rl2s.device)
+
+    def learned_steps(self, width: int) -> np.ndarray:
+        """(B, `width`) bool: whether the transition from each timestep is learned from."""
+        steps = np.arange(width)
+        real = steps < self.ends[:, None]
+        return real if self.burn_in is None else real & (steps >= self.burn_in[:, None])
+
     def _apply(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         self.obs = {key: function(tensor) for key, tensor in self.obs.items()}
         for name in ("rl2s", "rews", "dones", "actions", "time_idxs"):
             setattr(self, name, function(getattr(self, name)))
+        for name in ("states", "targets"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, tree_map_only(Tensor, function, value))
         return self
 
     def to(self, device: torch.device | str) -> "Batch":
@@ -156,7 +214,7 @@ class Batch:
         return self._apply(lambda tensor: tensor.to(device, non_blocking=upload))
 
     def pin_memory(self) -> "Batch":
-        return self._apply(Tensor.pin_memory)
+        return self._apply(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
 
 def RLData_pad_collate(samples: Sequence[RLData]) -> Batch:
@@ -172,46 +230,4 @@ def RLData_pad_collate(samples: Sequence[RLData]) -> Batch:
         actions=pad([sample.actions for sample in samples]),
         time_idxs=pad([sample.time_idxs for sample in samples]),
         lengths=np.array([len(sample) for sample in samples]),
-    )
-
-
-class Window(NamedTuple):
-    """Rows of a shard, not yet copied."""
-
-    rows: Arrays
-    length: int
-    start_time: int
-    terminated: bool
-
-
-def cut_window(shard: Shard, index: int, window: int, mode: str, draw: float) -> Window:
-    first_row, length, start_time, terminated, *_ = shard.entries[index]
-    start, stop = window_bounds(length, window, mode, draw)
-    rows = shard.rows(first_row + start, first_row + stop + 1)
-    return Window(rows, stop - start, start_time + start, terminated and stop == length)
-
-
-def gather_windows(windows: Sequence[Window], layout: Layout) -> Batch:
-    """The batch that `RLData_pad_collate` would give, with one copy and no object per window."""
-    _, *facts = zip(*windows, strict=True)
-    lengths, start_times, terminated = (np.array(values)[:, None] for values in facts)
-    steps = np.arange(lengths.max() + 1)
-    padding = steps > lengths
-    columns = {}
-    for name, (shape, dtype) in layout.items():
-        columns[name] = column = np.empty((*padding.shape, *shape), dtype)
-        for row, window in zip(column, windows, strict=True):
-            row[: window.length + 1] = window.rows[name]
-        column[padding] = MAGIC_PAD_VAL
-    rl2s = columns[RL2S]
-    dones = steps[1:] + terminated > lengths
-    time_idxs = np.where(padding, int(MAGIC_PAD_VAL), start_times + steps)
-    return Batch(
-        obs={key: torch.from_numpy(array) for key, array in with_prefix(columns, OBS).items()},
-        rl2s=torch.from_numpy(rl2s),
-        rews=torch.from_numpy(rl2s[:, 1:, :1].copy()),
-        dones=torch.from_numpy(dones[..., None]),
-        actions=torch.from_numpy(rl2s[:, 1:, 1:].copy()),
-        time_idxs=torch.from_numpy(time_idxs[..., None]),
-        lengths=lengths[:, 0],
     )

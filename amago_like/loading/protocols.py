@@ -61,3 +61,8 @@ class RunState(Protocol):
     @property
     def DEVICE(self) -> torch.device: ...
     def caster(self) -> AbstractContextManager[object]: ...
+
+
+def window_memory(agent: torch.nn.Module) -> tuple[int, int]:
+    """What an agent asks of windows: timesteps of burn-in, and the width of a stored state."""
+    return getattr(agent, "window_memory", (0, 0))

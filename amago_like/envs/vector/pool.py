@@ -216,7 +216,12 @@ class EnvPool:
             self._cut(self._recorder.open_rows(), mid_episode=True)
 
     def save_finished_trajs(self) -> None:
-        if self.writer is not None and self.finished:
+        """A writer that wants them is also given the new steps of unfinished ones."""
+        if self.writer is None:
+            return
+        if self._recorder and self.writer.open_store is not None:
+            self.writer.open_store.update_open(*self._recorder.take_new_steps(self.env_names))
+        if self.finished:
             self.writer.write(self.finished)
             self.finished = []
 

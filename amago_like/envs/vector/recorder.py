@@ -29,6 +29,7 @@ class Recorder:
         self._lengths = np.zeros(len(rl2s), np.int64)
         self._start_times = np.zeros(len(rl2s), np.int64)
         self._versions = np.zeros(len(rl2s), np.int64)
+        self._taken = np.zeros(len(rl2s), np.int64)  # transitions that `take_new_steps` has given
         self._length_range = length_range
         self._rng = np.random.default_rng(seed)
         self._limits = self._rng.integers(*length_range, len(rl2s), endpoint=True)
@@ -38,7 +39,7 @@ class Recorder:
         for key, array in self._obs.items():
             array[rows, 0] = obs[key][rows]
         self._rl2s[rows, 0] = rl2s[rows]
-        self._lengths[rows] = 0
+        self._lengths[rows] = self._taken[rows] = 0
         self._start_times[rows] = times[rows]
         self._limits[rows] = self._rng.integers(*self._length_range, len(rows), endpoint=True)
 
@@ -65,18 +66,31 @@ class Recorder:
         """Indices of the rows that hold at least one transition."""
         return np.flatnonzero(self._lengths)
 
-    def cut(self, row: int, terminated: bool, truncated: bool, env_name: str) -> Trajectory:
-        length = self._lengths[row]
+    def cut(
+        self, row: int, terminated: bool, truncated: bool, env_name: str, start: int = 0
+    ) -> Trajectory:
+        stop = self._lengths[row]
         return Trajectory(
-            obs={key: array[row, : length + 1].copy() for key, array in self._obs.items()},
-            rl2s=self._rl2s[row, : length + 1].copy(),
+            obs={key: array[row, start : stop + 1].copy() for key, array in self._obs.items()},
+            rl2s=self._rl2s[row, start : stop + 1].copy(),
             terminated=terminated,
             truncated=truncated,
-            start_time=int(self._start_times[row]),
+            start_time=int(self._start_times[row]) + start,
             env_name=env_name,
             weights_version=int(self._versions[row]),
-            extras={key: array[row, :length].copy() for key, array in self._extras.items()},
+            extras={key: array[row, start:stop].copy() for key, array in self._extras.items()},
+            env_index=row,
         )
+
+    def take_new_steps(self, env_names: list[str]) -> tuple[list[int], dict[int, Trajectory]]:
+        """Since the last call: the rows that began again, and each open trajectory's new steps."""
+        restarted = np.flatnonzero(self._taken == 0).tolist()
+        new_steps = {
+            row: self.cut(row, False, False, env_names[row], int(self._taken[row]))
+            for row in np.flatnonzero(self._lengths > self._taken).tolist()
+        }
+        self._taken[:] = self._lengths
+        return restarted, new_steps
 
 
 def _widened(array: np.ndarray, capacity: int) -> np.ndarray:

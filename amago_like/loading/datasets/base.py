@@ -1,18 +1,17 @@
 """The dataset contract."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.utils.data
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
-from amago_like.loading.batch import Batch, PaddedSampling, RLData, RLData_pad_collate
-from amago_like.loading.protocols import RunSettings, RunState
+from amago_like.loading.batch import Batch, BatchSize, PaddedSampling, RLData, RLData_pad_collate
+from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.store import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.seeding import borrowed_globals, derive_seed
@@ -20,32 +19,6 @@ from amago_like.settings import configurable
 from amago_like.settings.checks import checked
 
 __all__ = ["BatchSize", "DoNothingDataset", "RLDataset"]
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class BatchSize:
-    """A fixed number of rows or, if that is None, as many as it takes to reach `timesteps`."""
-
-    rows: int | None
-    timesteps: int = 0
-
-    def wants_more(self, rows: int, timesteps: int) -> bool:
-        """However long they are, a few windows are too alike within to make a batch."""
-        return rows < (self.rows or 4) or (self.rows is None and timesteps < self.timesteps)
-
-    def timesteps_at_most(self, window: int) -> int:
-        """Roughly, for a number of rows that is not fixed."""
-        return self.rows * window if self.rows else self.timesteps
-
-    def fill(self, draw: Callable[[], T], length_of: Callable[[T], int]) -> list[T]:
-        windows: list[T] = []
-        total = 0
-        while self.wants_more(len(windows), total):
-            windows.append(draw())
-            total += length_of(windows[-1])
-        return windows
 
 
 class RLDataset(torch.utils.data.Dataset, Sized, ABC):
@@ -150,6 +123,11 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         """Told once the agent exists and has its weights, before any batch is drawn."""
+        if any(window_memory(agent)):
+            warn(
+                f"A {type(self).__name__} gives no burn-in or stored states, so its windows start "
+                "from empty memory. A plain DiskTrajDataset without a relabeler gives them."
+            )
 
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
         """The writer for new trajectories. `sole_reader`: no other process needs them soon."""
@@ -196,6 +174,9 @@ class DoNothingDataset(RLDataset):
 
     def get_description(self) -> str:
         return "none"
+
+    def expect_agent(self, agent: torch.nn.Module) -> None:
+        """It draws no windows, whatever the agent asks of them."""
 
     def sample_random_trajectory(self) -> RLData:
         raise ConfigError("DoNothingDataset holds no trajectories.")

@@ -1,29 +1,30 @@
-"""The default dataset: a replay buffer on disk."""
+"""The default dataset: a replay buffer, with the disk as its log."""
 
 import random
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from torch import Tensor, nn
 
-from amago_like.errors import ConfigError, FormatError, RunError
+from amago_like.errors import ConfigError, RunError, warn
 from amago_like.files import PathLike, require_writable
 from amago_like.hindsight import FrozenTraj, NoOpRelabeler
-from amago_like.loading.batch import Batch, RLData, Window, cut_window, gather_windows
-from amago_like.loading.datasets.base import BatchSize, RLDataset
-from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, reading
+from amago_like.loading.batch import Batch, BatchSize, RLData
+from amago_like.loading.datasets.base import RLDataset
+from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
-from amago_like.loading.protocols import RunState
+from amago_like.loading.protocols import RunSettings, RunState, window_memory
+from amago_like.loading.replay.sampler import Windows, WindowSampler
+from amago_like.loading.replay.states import StateTable
 from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, TrajectoryWriter
 from amago_like.settings import Count, Size, configurable
 
 __all__ = ["DiskTrajDataset"]
-
-T = TypeVar("T")
 
 
 @configurable("loading")
@@ -31,6 +32,7 @@ class DiskTrajDataset(RLDataset):
     """Samples uniformly from `<dset_root>/<dset_name>/buffer/fifo` and `.../protected`.
 
     Args:
+        dset_root, dset_name: The buffer's parent folder and name. By default, the run folder's.
         dset_max_size: Trajectories kept in `fifo`; the oldest go first. `protected` is never
             evicted from.
         dset_min_size: Training starts once there are more trajectories than this.
@@ -40,6 +42,8 @@ class DiskTrajDataset(RLDataset):
         max_file_bytes: A file that is, or unpacks to, more than this is skipped unread.
         weight_by_length: Pick a trajectory in proportion to how many windows long it is (at
             least one), so that the steps of long episodes are not sampled less than others.
+        sample_open_episodes: Also sample the steps of this process's episodes that have not
+            ended. For `dset_min_size`, a trajectory then counts once for each window of its length.
     """
 
     def __init__(
@@ -53,11 +57,13 @@ class DiskTrajDataset(RLDataset):
         cache_bytes: Count = 2 << 30,
         max_file_bytes: Size = MAX_FILE_BYTES,
         weight_by_length: bool = False,
+        sample_open_episodes: bool = False,
     ) -> None:
         super().__init__(dset_name)
         self.dset_root = dset_root
         self.dset_max_size, self.dset_min_size = dset_max_size, dset_min_size
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
+        self.sample_open_episodes = sample_open_episodes
         if isinstance(relabeler, type):
             raise ConfigError(
                 f"DiskTrajDataset.relabeler takes an instance: @{relabeler.__name__}()."
@@ -70,6 +76,7 @@ class DiskTrajDataset(RLDataset):
         self._store = TrajectoryStore(*self._folders, *self._store_limits)
         self.arrivals = self._store.arrivals
         self._writer: TrajectoryWriter | None = None
+        self._burn_in, self._learns, self._has_loader_workers = 0, True, False
 
     @property
     def store(self) -> TrajectoryStore:
@@ -82,16 +89,41 @@ class DiskTrajDataset(RLDataset):
 
     @property
     def ready_for_training(self) -> bool:
+        if self.configured and self.sample_open_episodes:
+            windows = self.store.sampler.total_weight(self.max_seq_len) / self.max_seq_len
+            return windows >= max(1, self.dset_min_size)
         return self.configured and len(self.store) > self.dset_min_size
 
     def get_description(self) -> str:
         return f"the newest {self.dset_max_size:,} trajectories, in {self.fifo_path}"
 
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
+        super().configure_from_experiment(experiment)
+        self._learns, self._has_loader_workers = experiment.learns, experiment.dloader_workers > 0
+
+    def expect_agent(self, agent: nn.Module) -> None:
+        states = self._store.memory.states
+        if self._samples_whole_batches:
+            self._burn_in, width = window_memory(agent)
+            if width and (states is None or states.width != width):
+                states = self._keep_states(width)
+        else:
+            super().expect_agent(agent)
+        if states is not None and self._has_loader_workers:
+            raise ConfigError(
+                f"{type(agent).__name__} writes states to its replay after each update, which "
+                "loader workers would not see. Set Experiment.dloader_workers = 0."
+            )
+
+    def _keep_states(self, width: int) -> StateTable:
+        self._store.keep_states(states := StateTable(width, self._folders[0].with_name("latents")))
+        return states
+
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         if type(self.relabeler) is NoOpRelabeler:  # a relabeler may reshape what is stored
             obs_space: Any = rl2_space["obs"]
             leaves = {RL2S: rl2_space["rl2"]} | {OBS + key: v for key, v in obs_space.items()}
-            self._store.layout = {
+            self._store.memory.layout = {
                 name: (leaf.shape or (), np.dtype(leaf.dtype)) for name, leaf in leaves.items()
             }
 
@@ -104,18 +136,40 @@ class DiskTrajDataset(RLDataset):
         writer = TrajectoryWriter(self.fifo_path, save_trajs_as, store)
         file_bytes = self.dset_max_bytes and self.dset_max_bytes // FILES_PER_BUFFER
         writer.limit_file_size(self.dset_max_size // FILES_PER_BUFFER, file_bytes)
+        if self.sample_open_episodes and self._learns:
+            writer.open_store = self._store
         self._writer = writer
         return writer
 
     def on_end_of_collection(self, experiment: RunState | None = None) -> dict[str, Any]:
         store = self._store
         store.refresh(self.dset_max_size if self.has_edit_rights else None, self.dset_max_bytes)
-        return {
+        metrics = {"Open Episodes": len(store.open)} if self.sample_open_episodes else {}
+        return metrics | {
             "Trajectories in FIFO": len(store.fifo),
             "Trajectories in Protected": len(store.protected),
             "Size (MB)": (store.fifo.nbytes + store.protected.nbytes) / 1e6,
             "Cached (MB)": store.cached_bytes / 1e6,
         }
+
+    def apply_updates(self, batch: Batch, updates: dict[str, Tensor]) -> None:
+        if (states := self._store.memory.states) is not None:
+            states.write_back(batch, updates)
+
+    def on_end_of_training(self, experiment: RunState | None = None) -> None:
+        if (states := self._store.memory.states) is not None:
+            states.settle()
+
+    def on_checkpoint(self) -> None:
+        if (states := self._store.memory.states) is not None:
+            states.save([*self.store.fifo.shards, *self.store.protected.shards])
+
+    def on_resume(self) -> None:
+        if self.save_new_trajs_to == self.fifo_path and not any(self._folders[0].glob("[!.]*")):
+            warn(
+                f"The replay buffer {self.fifo_path} is missing or empty, so the resumed run has "
+                "lost its earlier data. To keep it, copy buffer/ along with the checkpoints."
+            )
 
     def delete(self, delete_protected: bool = False) -> None:
         if self._writer is not None:
@@ -123,51 +177,59 @@ class DiskTrajDataset(RLDataset):
         for folder in self._folders[: 1 + delete_protected]:
             if folder.exists():
                 shutil.rmtree(folder)
-        layout = self._store.layout
-        self._store = TrajectoryStore(*self._folders, *self._store_limits)
-        self._store.layout, self.arrivals = layout, self._store.arrivals
+        old, self._store = self._store.memory, TrajectoryStore(*self._folders, *self._store_limits)
+        self._store.memory.layout, self._store.memory.derived = old.layout, old.derived
+        self.arrivals = self._store.arrivals
+        if old.states is not None:
+            self._keep_states(old.states.width).save([])
         if self._writer is not None and self._writer.store is not None:
             self._writer.store = self.store
+        if self._writer is not None and self._writer.open_store is not None:
+            self._writer.open_store = self._store
+
+    # Sampling
+
+    def _nonempty_store(self) -> TrajectoryStore:
+        if not len(self.store):
+            raise RunError(f"There are no trajectories to sample in {self._folders[0].parent}.")
+        return self._store
+
+    @property
+    def _weight_floor(self) -> int | None:
+        return self.max_seq_len if self.weight_by_length and self.configured else None
 
     def sample_random_trajectory(self) -> RLData:
-        trajectory = self._read_any(random.random, Shard.trajectory)
+        trajectory = None
+        while trajectory is None:
+            store = self._nonempty_store()
+            number = store.sampler.pick_one(random.random, self._weight_floor)
+            trajectory = store.read(number, Shard.trajectory)
         return RLData.from_frozen(self.relabeler(FrozenTraj.copy_of(trajectory)))
 
+    @property
+    def _samples_whole_batches(self) -> bool:
+        return type(self.relabeler) is NoOpRelabeler and self._samples_as(DiskTrajDataset)
+
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
-        if type(self.relabeler) is not NoOpRelabeler or not self._samples_as(DiskTrajDataset):
+        if not self._samples_whole_batches:
             return super().sample_batch(size, seed)
-        uniform = random.Random(seed).random
+        return self._gather_batch(size, seed)
 
-        def cut(shard: Shard, index: int) -> Window:
-            return cut_window(shard, index, self.max_seq_len, self.padded_sampling, uniform())
+    def _gather_batch(self, size: BatchSize, seed: int) -> Batch:
+        batch = None
+        while batch is None:
+            windows = self._draw_windows(self._nonempty_store().sampler, size, seed)
+            batch = self._batch_of(windows)
+        if (states := self._store.memory.states) is not None:
+            states.fill_in(batch, windows.state_rows)
+        return batch
 
-        return self._gather(size.fill(lambda: self._read_any(uniform, cut), lambda one: one.length))
+    def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
+        floor = self._weight_floor
+        draw = sampler.draws(seed) if floor is None else sampler.draws_by_length(seed, floor)
+        return sampler.sample(size, draw, self.max_seq_len, self.padded_sampling, self._burn_in)
 
-    def _gather(self, windows: Sequence[Window]) -> Batch:
-        assert self.store.layout is not None
-        return gather_windows(windows, self.store.layout)
-
-    def _pick(self, uniform: Callable[[], float]) -> tuple[Shard, int]:
-        store = self._store
-        longest = max(store.fifo.longest, store.protected.longest)
-        weighted = self.weight_by_length and self.configured and longest > self.max_seq_len
-        while True:
-            shard, index = store.locate(int(uniform() * len(store)))
-            if not weighted:
-                return shard, index
-            if uniform() * longest <= max(shard.entries[index].length, self.max_seq_len):
-                return shard, index
-
-    def _read_any(self, uniform: Callable[[], float], read: Callable[[Shard, int], T]) -> T:
-        """Read from a random trajectory, passing over files that have gone bad."""
-        store = self.store
-        while len(store):
-            shard, index = self._pick(uniform)
-            if shard.columns is not None:
-                return read(shard, index)
-            try:
-                with reading(shard.path):
-                    return read(shard, index)
-            except (FormatError, FileNotFoundError) as error:
-                store.drop_unreadable(shard, error)
-        raise RunError(f"There are no trajectories to sample in {self._folders[0].parent}.")
+    def _batch_of(self, windows: Windows) -> Batch | None:
+        """None if a file had gone bad, and the windows must be drawn again."""
+        columns = self._store.gather(windows)
+        return None if columns is None else windows.as_batch(columns)

@@ -32,11 +32,13 @@ class MixtureOfDatasets(RLDataset):
     """Draws each row of a batch from one of `datasets`, of which at most one takes new files.
 
     Args:
-        sampling_weights: They sum to 1. Members that are not ready weigh 0, and the rest are
-            scaled up.
+        datasets: The members.
+        sampling_weights: Each member's share of a batch's rows; they sum to 1. Members that are
+            not ready weigh 0, and the rest are renormalised.
         initial_sampling_weights: Where each member's ramp starts. Without them it starts at 0,
             and a member that is ready from the start has no ramp.
         smooth_sudden_starts: The epochs that a ramp takes, from when its member is first ready.
+        dset_name: Its name in messages.
     """
 
     def __init__(
@@ -155,6 +157,10 @@ class MixtureOfDatasets(RLDataset):
             report = reports[index] | {"Sampling Weight": weight}
             metrics |= {f"{name} {key}": value for key, value in report.items()}
         return metrics
+
+    def on_resume(self) -> None:
+        for member in self.datasets:
+            member.on_resume()
 
     def delete(self) -> None:
         for member in self.datasets:

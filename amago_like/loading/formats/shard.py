@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
 
+T = TypeVar("T")
 OBS, EXTRAS, RL2S = "obs/", "extras/", "rl2s"
 # A note: the env steps that it took to get a trajectory, where they are more than its length.
 FRAMES_SPENT = "frames_spent"
@@ -37,24 +38,26 @@ class Shard:
     """Columns with a row per timestep: `rl2s`, `obs/<key>` and `extras/<key>`.
 
     Attributes:
-        columns: None while the rows are only on disk.
+        columns: Arrays, or what slices like one. None while the rows are only on disk.
         path: None until the rows have been written. Several shards may share a file.
         read: Fetches a range of rows from that file.
         checksums: The CRC-32 of each whole column, where the file's own format checks none.
         notes: Those of each trajectory that has any, by its position. They stay in memory.
         file_row: Where its rows begin in that file.
-        derived: Columns that a dataset works out and may rewrite. They go when the shard does.
+        row, state_row: Where its rows begin in the replay buffer and in the table of recurrent
+            states; 0 if they are not there.
     """
 
     entries: list[Entry]
     layout: Layout
-    columns: Arrays | None = None
+    columns: dict[str, Any] | None = None
     path: Path | None = None
     read: Callable[[int, int], Arrays] | None = field(default=None, repr=False)
     checksums: dict[str, int] = field(default_factory=dict, repr=False)
     notes: dict[int, Arrays] = field(default_factory=dict, repr=False)
     file_row: int = 0
-    derived: Arrays = field(default_factory=dict, repr=False)
+    row: int = 0
+    state_row: int = 0
 
     @classmethod
     def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":
@@ -89,7 +92,7 @@ class Shard:
         return int(self.notes.get(index, {}).get(FRAMES_SPENT, [self.entries[index].length])[0])
 
     def rows(self, start: int, stop: int) -> Arrays:
-        """Views into shared memory when the shard is loaded, so do not write to them."""
+        """They may be views of the loaded columns, so do not write to them."""
         if self.columns is not None:
             return {name: column[start:stop] for name, column in self.columns.items()}
         assert self.read is not None
@@ -118,5 +121,5 @@ def layout_of(columns: Arrays) -> Layout:
     return {name: (column.shape[1:], column.dtype) for name, column in columns.items()}
 
 
-def with_prefix(columns: Arrays, prefix: str) -> Arrays:
+def with_prefix(columns: dict[str, T], prefix: str) -> dict[str, T]:
     return {name[len(prefix) :]: v for name, v in columns.items() if name.startswith(prefix)}

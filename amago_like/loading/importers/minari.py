@@ -11,16 +11,19 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, FormatError, import_extra
 from amago_like.files import PathLike
 from amago_like.hindsight import FrozenTraj
-from amago_like.loading.batch import Batch, RLData, Window, cut_window, gather_windows
+from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.formats import read_trajectories
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
 from amago_like.loading.importers.demonstrations import EpisodeCodec
+from amago_like.loading.replay.memory import ReplayMemory
+from amago_like.loading.replay.sampler import TrajectoryIndex, WindowSampler
 from amago_like.settings import Size, configurable
 from amago_like.spaces import ObservationCodec, Tokens, action_codec
 from amago_like.spaces.observations import category_bounds
@@ -38,7 +41,8 @@ class MinariDataset(RLDataset):
 
     Args:
         dataset_id: A local dataset's id or folder, or a dataset that Minari has opened.
-        max_episodes: Use only the first this many.
+        dset_name: Its name in metrics. By default, its id.
+        max_episodes: Use only the first this many episodes.
         relabeler: Rewrites each sampled episode before a window is cut from it.
     """
 
@@ -57,7 +61,11 @@ class MinariDataset(RLDataset):
         self._episodes = list(itertools.islice(self._read(source), max_episodes))
         if not self._episodes:
             raise ConfigError(f"The Minari dataset '{source.id}' has no steps.")
-        self._layout = self._episodes[0].layout
+        self._memory, index = ReplayMemory(sum(s.nbytes for s in self._episodes)), TrajectoryIndex()
+        for episode in self._episodes:
+            self._memory.admit(episode)
+        index.extend(self._episodes)
+        self._sampler, self._layout = WindowSampler(index), self._episodes[0].layout
 
     def _read(self, source: Any) -> Iterator[Shard]:
         try:
@@ -117,13 +125,17 @@ class MinariDataset(RLDataset):
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         if self.relabeler is not None or not self._samples_as(MinariDataset):
             return super().sample_batch(size, seed)
-        rng = random.Random(seed)
 
-        def cut() -> Window:
-            episode = rng.choice(self._episodes)
-            return cut_window(episode, 0, self.max_seq_len, self.padded_sampling, rng.random())
+        def draw(count: int) -> tuple[np.ndarray, np.ndarray]:
+            rng, episodes = random.Random(seed), len(self._episodes)
+            pairs = np.array([(rng.randrange(episodes), rng.random()) for _ in range(count)])
+            return pairs[:, 0].astype(np.int64), pairs[:, 1]
 
-        return gather_windows(size.fill(cut, lambda window: window.length), self._layout)
+        windows = self._sampler.sample(size, draw, self.max_seq_len, self.padded_sampling)
+        columns = self._memory.buffer.gather(windows.buffer_rows(), self._layout)
+        for name, (_, dtype) in self._layout.items():
+            columns[name] = torch.from_numpy(columns[name].numpy().astype(dtype, copy=False))
+        return windows.as_batch(columns)
 
 
 def _import_minari() -> ModuleType:

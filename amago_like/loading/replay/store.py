@@ -1,18 +1,29 @@
-"""The index of a replay buffer: which trajectories exist, and which are held in memory."""
+"""A replay buffer with the disk as its log: which trajectories exist, and where their rows are."""
 
 import bisect
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
 
 from amago_like.errors import FormatError, warn
-from amago_like.loading.formats import inspect_file, load_columns, time_in_name
-from amago_like.loading.formats.shard import EXTRAS, Layout, Shard
+from amago_like.loading.formats import inspect_file, load_columns, reading, time_in_name
+from amago_like.loading.formats.shard import Shard
 from amago_like.loading.replay.folder import FolderWatch
+from amago_like.loading.replay.memory import ReplayMemory
+from amago_like.loading.replay.sampler import TrajectoryIndex, Windows, WindowSampler
+from amago_like.loading.replay.states import StateTable
+from amago_like.spaces import Arrays
+from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -40,16 +51,28 @@ class _Queue:
         self.ends: list[int] = []
         self.start = 0  # the number of the oldest trajectory that may be sampled
         self.nbytes = 0
-        self.longest = 0  # of the trajectories that it has ever held
+        self.index = TrajectoryIndex()
 
     def __len__(self) -> int:
-        return self.ends[-1] - self.start if self.ends else 0
+        return len(self.index)
 
-    def append(self, shard: Shard) -> None:
-        self.ends.append(self.start + len(self) + len(shard))
-        self.shards.append(shard)
-        self.nbytes += shard.nbytes
-        self.longest = max(self.longest, *(entry.length for entry in shard.entries))
+    def extend(self, shards: Sequence[Shard]) -> None:
+        end = self.start + len(self)
+        self.ends += [end := end + len(shard) for shard in shards]
+        self.shards += shards
+        self.nbytes += sum(shard.nbytes for shard in shards)
+        self.index.extend(shards)
+
+    def replace(self, shards: Sequence[Shard]) -> None:
+        self.index.drop_oldest(len(self))
+        self.shards, self.ends, self.nbytes = [], [], 0
+        self.extend(shards)
+
+    def note_unloaded(self, shard: Shard) -> None:
+        """For one of the newest shards, whose rows have left the buffer."""
+        pairs = zip(reversed(self.shards), reversed(self.ends), strict=True)
+        stop = max(0, next(end for own, end in pairs if own is shard) - self.start)
+        self.index.table[max(0, stop - len(shard)) : stop, Windows._fields.index("rows")] = 0
 
     def locate(self, index: int) -> tuple[Shard, int]:
         number = self.start + index
@@ -57,42 +80,38 @@ class _Queue:
         shard = self.shards[position]
         return shard, number - self.ends[position] + len(shard.entries)
 
+    def skip(self, count: int) -> None:
+        """Stop sampling the oldest trajectories."""
+        self.start += max(0, count)
+        self.index.drop_oldest(max(0, count))
+
     def trim(self, max_size: int, max_bytes: int | None) -> list[Shard]:
         """Keep the newest trajectories; return the shards that no longer hold any of them."""
-        self.start += max(0, len(self) - max_size)
+        self.skip(len(self) - max_size)
         count = 0
         while count < len(self.shards) - 1 and self.shards[count].path is not None:
             if self.ends[count] > self.start and self.nbytes <= (max_bytes or self.nbytes):
                 break
-            self.start = max(self.start, self.ends[count])
+            self.skip(self.ends[count] - self.start)
             self.nbytes -= self.shards[count].nbytes
             count += 1
         dropped = self.shards[:count]
         del self.shards[:count], self.ends[:count]
         return dropped
 
-    def remove(self, unwanted: set[Shard]) -> None:
-        kept = [shard for shard in self.shards if shard not in unwanted]
-        self.shards, self.ends, self.nbytes = [], [], 0
-        for shard in kept:
-            self.append(shard)
-
 
 class TrajectoryStore:
-    """The trajectories of a `fifo` and a `protected` folder, numbered from 0 to `len` - 1.
+    """The trajectories of a `fifo` and a `protected` folder, then open ones, numbered from 0.
 
-    Sampling is uniform, so no file is worth more than another in memory: the cache admits
-    files while it has room, and frees them as they are evicted.
-
-    Attributes:
-        layout: The columns that every file must have. The first file sets it, if nobody has.
+    No file is worth more than another in memory, so the cache admits files while it has room,
+    and frees them as they are evicted.
     """
 
     def __init__(self, fifo: Path, protected: Path, cache_bytes: int, max_file_bytes: int) -> None:
-        self.fifo, self.protected = _Queue(), _Queue()
-        self.layout: Layout | None = None
+        self.fifo, self.protected, self.open = self._queues = _Queue(), _Queue(), _Queue()
+        self.sampler = WindowSampler(*(queue.index for queue in self._queues))
+        self.memory = ReplayMemory(cache_bytes)
         self.arrivals = Arrivals()
-        self.cached_bytes = 0
         self._fifo_folder, self._protected_folder = FolderWatch(fifo), FolderWatch(protected)
         self._cache_limit, self._max_file_bytes = cache_bytes, max_file_bytes
         self._files: dict[Path, dict[str, list[Shard]]] = {fifo: {}, protected: {}}
@@ -100,28 +119,84 @@ class TrajectoryStore:
         self._scanned = self._warned_of_vanishing = False
 
     def __len__(self) -> int:
-        return len(self.fifo) + len(self.protected)
+        return len(self.sampler)
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.memory.cached_bytes
 
     def locate(self, index: int) -> tuple[Shard, int]:
         """The shard that holds a trajectory, and its position there."""
-        fifo_size = len(self.fifo)
-        if index < fifo_size:
-            return self.fifo.locate(index)
-        return self.protected.locate(index - fifo_size)
+        for queue in self._queues:
+            if index < len(queue):
+                break
+            index -= len(queue)
+        return queue.locate(index)
+
+    def read(self, number: int, read: Callable[[Shard, int], T]) -> T | None:
+        """Apply `read` to a trajectory's place. A file that has gone bad is dropped, for None."""
+        shard, index = self.locate(number)
+        if shard.columns is not None:
+            return read(shard, index)
+        assert shard.path is not None
+        try:
+            with reading(shard.path):
+                return read(shard, index)
+        except FormatError as error:
+            self._skip(shard.path, error)
+            self._forget([shard.path])
+        except FileNotFoundError:
+            self._drop_vanished([shard.path])
+        return None
+
+    def gather(
+        self, windows: Windows, names: Iterable[str] | None = None
+    ) -> dict[str, Tensor] | None:
+        """(B, L, ...) padded columns. None if a file had to be dropped, so draw again."""
+        columns = self.memory.gather(windows.buffer_rows(), names)
+        for row in (windows.rows == 0).nonzero()[0].tolist():
+            offset, count = int(windows.offsets[row]), int(windows.lengths[row]) + 1
+
+            def span(shard: Shard, index: int, offset: int = offset, count: int = count) -> Arrays:
+                first = shard.entries[index].first_row + offset
+                return shard.rows(first, first + count)
+
+            if (rows := self.read(windows.numbers[row], span)) is None:
+                return None
+            rows = self.memory.batch_columns(rows)
+            for name, column in columns.items():
+                column[row, :count] = torch.from_numpy(rows[name])
+        return columns
+
+    def keep_states(self, states: StateTable) -> None:
+        """From now on, every timestep has a recurrent state."""
+        self.update_open(list(self.memory.open), {})
+        self.memory.states = states
+        for queue in self._queues:
+            for shard in queue.shards:
+                self.memory.admit_states(shard)
+            size = len(queue)
+            queue.replace(queue.shards)
+            queue.skip(len(queue) - size)
+
+    def update_open(self, closed: Iterable[int], new_steps: dict[int, Trajectory]) -> None:
+        """Drop the open episodes of the envs `closed`, then append each env's new steps."""
+        self.memory.update_open(closed, new_steps)
+        self.open.replace(list(self.memory.open.values()))
 
     def add(self, shard: Shard) -> None:
         """Index fresh trajectories that this process will write later."""
         self.scan_once()  # older files come first
-        self.layout = self.layout or _required_columns(shard)
-        self.fifo.append(shard)
-        self.cached_bytes += shard.nbytes
+        self.memory.admit(shard)
+        self.fifo.extend([shard])
 
     def mark_written(self, shards: Sequence[Shard]) -> None:
         """These added shards now make up one file."""
         assert shards[0].path is not None
         self._files[self._fifo_folder.path][shards[0].path.name] = list(shards)
-        if self.cached_bytes > self._cache_limit:
-            self._release(shards)
+        for shard in shards if self.cached_bytes > self._cache_limit else ():
+            self.memory.unload(shard)
+            self.fifo.note_unloaded(shard)
 
     def scan_once(self) -> None:
         """Not done at construction, because an actor never reads the buffer."""
@@ -149,7 +224,7 @@ class TrajectoryStore:
             self._files[folder][name] = [shard]
             # A file that someone else named has no known age, so it is never evicted.
             evictable = written_at and folder == self._fifo_folder.path
-            (self.fifo if evictable else self.protected).append(shard)
+            (self.fifo if evictable else self.protected).extend([shard])
             if evictable and (written_at > counted_until or self.arrivals.frames):
                 self.arrivals.note_file(written_at, shard.entries[-1].weights_version)
                 for index, entry in enumerate(shard.entries):
@@ -163,17 +238,16 @@ class TrajectoryStore:
             self._check_layout(shard)
             if self.cached_bytes + shard.nbytes <= self._cache_limit:
                 load_columns(shard)
-                self.cached_bytes += shard.nbytes
         except FileNotFoundError:  # evicted by another process since the listing
             return None
         except FormatError as error:
             self._skip(path, error)
             return None
-        self.layout = self.layout or _required_columns(shard)
+        self.memory.admit(shard)
         return shard
 
     def _check_layout(self, shard: Shard) -> None:
-        for name, (shape, _) in (self.layout or {}).items():
+        for name, (shape, _) in (self.memory.layout or {}).items():
             found = shard.layout[name][0] if name in shard.layout else "missing"
             if found != shape:
                 raise FormatError(
@@ -185,14 +259,6 @@ class TrajectoryStore:
             warn(f"{error} It is skipped, and left where it is.")
         self._skipped[path] = _signature(path)  # tried again if it changes, as during a copy
 
-    def drop_unreadable(self, shard: Shard, error: FormatError | FileNotFoundError) -> None:
-        assert shard.path is not None
-        if isinstance(error, FormatError):
-            self._skip(shard.path, error)
-            self._forget([shard.path])
-        else:
-            self._drop_vanished([shard.path])
-
     def _drop_vanished(self, paths: list[Path]) -> None:
         if not paths:
             return
@@ -203,29 +269,20 @@ class TrajectoryStore:
 
     def _forget(self, paths: Iterable[Path]) -> None:
         shards = {shard for path in paths for shard in self._files[path.parent].pop(path.name)}
-        self._release(shards)
-        self.fifo.remove(shards)
-        self.protected.remove(shards)
+        for shard in shards:
+            self.memory.forget(shard)
+        for queue in (self.fifo, self.protected):
+            queue.replace([shard for shard in queue.shards if shard not in shards])
 
     def _evict(self, max_size: int, max_bytes: int | None) -> None:
         files = self._files[self._fifo_folder.path]
         for shard in self.fifo.trim(max_size, max_bytes):
             assert shard.path is not None
-            self._release([shard])
+            self.memory.forget(shard)
             files[shard.path.name].remove(shard)
             if not files[shard.path.name]:
                 del files[shard.path.name]
                 shard.path.unlink(missing_ok=True)
-
-    def _release(self, shards: Iterable[Shard]) -> None:
-        for shard in shards:
-            if shard.columns is not None:
-                self.cached_bytes -= shard.nbytes
-                shard.columns = None
-
-
-def _required_columns(shard: Shard) -> Layout:
-    return {name: row for name, row in shard.layout.items() if not name.startswith(EXTRAS)}
 
 
 def _signature(path: Path) -> tuple[int, int] | None:

@@ -26,10 +26,18 @@ class TrajectoryWriter:
     """Gathers trajectories into files. Call `flush` at the end, or use it in a `with` block.
 
     Args:
+        folder: Where the files go.
+        save_trajs_as: The file format: "traj" (safetensors, many trajectories to a file), or
+            AMAGO's "npz" or "npz-compressed" (one to a file).
         store: Is handed each trajectory at once, so that it can be sampled before it is on disk.
         shard_bytes, flush_seconds: A "traj" file is written once this much is waiting, or the
             oldest has waited this long. The npz formats never wait.
+
+    Attributes:
+        open_store: If set, an env pool also hands it the steps of episodes that have not ended.
     """
+
+    open_store: TrajectoryStore | None = None
 
     def __init__(
         self,
@@ -120,11 +128,11 @@ class MemoryWriter(TrajectoryWriter):
 
     def __init__(self) -> None:
         super().__init__("")
-        self._kept: list[Trajectory] = []
+        self.kept: list[Trajectory] = []
 
     def write(self, trajectories: Sequence[Trajectory]) -> None:
-        self._kept += trajectories
+        self.kept += trajectories
 
     def take(self) -> list[Trajectory]:
-        taken, self._kept = self._kept, []
+        taken, self.kept = self.kept, []
         return taken

@@ -15,8 +15,9 @@ __all__ = ["CloningAgent"]
 @register_agent("cloning")
 @configurable("methods.dagger")
 class CloningAgent(Agent):
-    """An `Agent`, with its settings and weights, whose only loss is to copy the oracle's labels."""
+    """An `Agent`, with its settings and weights, trained only by cloning the oracle."""
 
+    pure = fixed_shapes = True
     dataset_type = LessonReplay
     collector_type = LessonCollector
 

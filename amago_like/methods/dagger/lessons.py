@@ -1,26 +1,30 @@
 """Replay of lessons: as windows for cloning, or as single steps with the plan that follows."""
 
-import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from amago_like.errors import ConfigError, RunError
 from amago_like.files import PathLike
 from amago_like.hindsight import NoOpRelabeler
-from amago_like.loading import Batch, DiskTrajDataset, TrajectoryWriter
-from amago_like.loading.batch import Window
-from amago_like.loading.datasets.base import BatchSize
-from amago_like.loading.formats.shard import EXTRAS, RL2S, Shard
+from amago_like.loading import MAGIC_PAD_VAL, Batch, BatchSize, DiskTrajDataset, TrajectoryWriter
+from amago_like.loading.formats.shard import EXTRAS, RL2S
+from amago_like.loading.protocols import RunState
+from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.methods.dagger.collector import tasks_of
 from amago_like.methods.dagger.teaching import LABEL, DAgger, OracleLabelWrapper
 from amago_like.seeding import derive_seed
+from amago_like.spaces import Arrays
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
+    from amago_like.methods.dagger.planner import DiffusionPlanner
 
 __all__: list[str] = []
 
@@ -28,9 +32,11 @@ UNKNOWN = -1  # in a plan: the oracle was not followed up to here
 _LOSSES_IN_A_ROW = 100
 
 
-def _labels(rows: dict[str, np.ndarray]) -> np.ndarray:
-    """(n, A) for n+1 rows. In demonstrations without labels, the actions are the labels."""
-    return rows[EXTRAS + LABEL][:-1] if EXTRAS + LABEL in rows else rows[RL2S][1:, 1:]
+def _labels(rows: Arrays) -> np.ndarray:
+    """(n+1, A), the last of them unused. In unlabelled demonstrations, they are the actions."""
+    if EXTRAS + LABEL in rows:
+        return rows[EXTRAS + LABEL].astype(np.float32, copy=False)
+    return np.roll(rows[RL2S][:, 1:], -1, axis=0)
 
 
 class LessonReplay(DiskTrajDataset):
@@ -44,17 +50,17 @@ class LessonReplay(DiskTrajDataset):
         if type(self.relabeler) is not NoOpRelabeler:
             raise ConfigError("DAgger takes no relabeler: the oracle's labels would not match.")
         self._has_demonstrations = False
+        self._store.memory.derived[LABEL] = _labels
 
-    def on_end_of_collection(self, experiment: Any = None) -> dict[str, Any]:
+    def on_end_of_collection(self, experiment: RunState | None = None) -> dict[str, Any]:
         if experiment is not None and not self._has_demonstrations:
-            frames = (
-                self._record_demonstrations(experiment) if experiment.ranks.is_main else Counter()
-            )
-            experiment.collector.add_frames(frames, 0)
+            run = cast("Experiment", experiment)
+            frames = self._record_demonstrations(run) if run.ranks.is_main else Counter()
+            run.collector.add_frames(frames, 0)
             self._has_demonstrations = True
         return super().on_end_of_collection(experiment)
 
-    def _record_demonstrations(self, run: Any) -> Counter[str]:
+    def _record_demonstrations(self, run: "Experiment") -> Counter[str]:
         """Those that are still missing, taking the tasks in turn. Returns the frames it took."""
         settings, tasks, frames = DAgger(), tasks_of(run), Counter[str]()
         have = sum(len(s) for s in self.store.protected.shards if EXTRAS + LABEL in s.layout)
@@ -62,11 +68,11 @@ class LessonReplay(DiskTrajDataset):
         if not missing or (settings.oracle_type is None and len(self.store)):
             return frames
         writer = TrajectoryWriter(self.protected_path, run.save_trajs_as)
-        with closing(OracleLabelWrapper(tasks, settings)) as room, writer:
+        with closing(OracleLabelWrapper(tasks, settings)) as teacher, writer:
             for number in missing:
                 for attempt in range(_LOSSES_IN_A_ROW):
                     seed = derive_seed(run.run_seed, "demonstration", number, attempt)
-                    report = room.demonstrate(number % len(tasks), seed)
+                    report = teacher.demonstrate(number % len(tasks), seed)
                     frames[report.env_name] += report.oracle_steps
                     if report.lesson is not None:
                         writer.write([report.lesson])
@@ -80,10 +86,12 @@ class LessonReplay(DiskTrajDataset):
                     break
         return frames
 
-    def _gather(self, windows: Sequence[Window]) -> Batch:
-        batch = super()._gather(windows)
-        for row, window in zip(batch.actions.numpy(), windows, strict=True):
-            row[: window.length] = _labels(window.rows)
+    def _batch_of(self, windows: Windows) -> Batch | None:
+        if (columns := self._store.gather(windows)) is None:
+            return None
+        batch = windows.as_batch(columns)
+        batch.actions = columns[LABEL][:, :-1].clone()
+        batch.actions[np.arange(batch.actions.shape[1]) >= batch.ends[:, None]] = MAGIC_PAD_VAL
         return batch
 
 
@@ -103,51 +111,47 @@ class PlanBatch(Batch):
         return super()._apply(function)
 
 
-def plan_from(rows: dict[str, np.ndarray], length: int, ends_there: bool) -> np.ndarray:
-    """The plan at the first of `rows`. It is known for as long as the oracle was followed."""
-    labels, taken = _labels(rows).argmax(1), rows[RL2S][1:, 1:].argmax(1)
-    strayed = np.flatnonzero(labels != taken)
-    known = strayed[0] + 1 if len(strayed) else len(labels)
-    end = rows[RL2S].shape[1] - 1
-    plan = np.full(length, end if ends_there and not len(strayed) else UNKNOWN)
-    plan[:known] = labels[:known]
-    return plan
+def plans_from(
+    labels: np.ndarray, taken: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, length: int
+) -> np.ndarray:
+    """(B, `length`) plans, from (B, L-1, A) one-hots. They last while the oracle was followed."""
+    choices, steps = labels.argmax(-1), np.arange(labels.shape[1])
+    strayed = (choices != taken.argmax(-1)) & (steps < lengths[:, None])
+    known = np.where(strayed.any(1), strayed.argmax(1) + 1, lengths)
+    ends_there = (terminated > 0) & ~strayed.any(1)
+    plans = np.where(ends_there, labels.shape[-1], UNKNOWN)[:, None].repeat(length, 1)
+    np.copyto(plans[:, : len(steps)], choices, where=steps < known[:, None])
+    return plans
 
 
 class PlanReplay(LessonReplay):
-    """Every stored step is as likely as any other."""
+    """Samples uniformly over stored steps."""
 
     plan_length = 1
-    _index_of: tuple[Any, ...] = ()
 
     def describe_batch(self, size: BatchSize) -> str:
         return f"{size.rows or size.timesteps} plans"
 
-    def expect_agent(self, agent: Any) -> None:
-        self.plan_length = agent.plan_length
+    def expect_agent(self, agent: nn.Module) -> None:
+        self.plan_length = cast("DiffusionPlanner", agent).plan_length
 
-    def _pick(self, uniform: Callable[[], float]) -> tuple[Shard, int]:
-        store = self._store
-        if self._index_of != (content := (len(store.fifo), store.fifo.start, len(store))):
-            places = map(store.locate, range(len(store)))
-            self._ends = np.cumsum([shard.entries[index].length for shard, index in places])
-            self._index_of = content
-        return store.locate(int(self._ends.searchsorted(uniform() * self._ends[-1], "right")))
+    @property
+    def _weight_floor(self) -> int:
+        return 1
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
-        uniform = random.Random(seed).random
+        return self._gather_batch(size, seed)
 
-        def cut(shard: Shard, index: int) -> tuple[Window, np.ndarray]:
-            entry = shard.entries[index]
-            step = int(uniform() * entry.length)
-            stop = min(step + self.plan_length, entry.length)
-            rows = shard.rows(entry.first_row + step, entry.first_row + stop + 1)
-            plan = plan_from(rows, self.plan_length, entry.terminated and stop == entry.length)
-            first = {name: column[:2] for name, column in rows.items()}
-            last = entry.terminated and step + 1 == entry.length
-            return Window(first, 1, entry.start_time + step, last), plan
+    def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
+        rows = BatchSize(size.rows or max(size.MIN_ROWS, size.timesteps))
+        return sampler.sample(rows, sampler.draws(seed, floor=1), self.plan_length, "any step")
 
-        drawn = size.fill(lambda: self._read_any(uniform, cut), lambda _: 1)
-        windows, plans = zip(*drawn, strict=True)
-        batch = DiskTrajDataset._gather(self, windows)
-        return PlanBatch(**vars(batch), plans=torch.from_numpy(np.stack(plans)))
+    def _batch_of(self, windows: Windows) -> Batch | None:
+        is_last = windows.terminated * (windows.lengths == 1)
+        first_steps = windows._replace(lengths=np.ones_like(is_last), terminated=is_last)
+        ahead = self._store.gather(windows, [LABEL, RL2S])
+        if ahead is None or (columns := self._store.gather(first_steps)) is None:
+            return None
+        labels, taken = ahead[LABEL][:, :-1].cpu().numpy(), ahead[RL2S][:, 1:, 1:].cpu().numpy()
+        plans = plans_from(labels, taken, windows.lengths, windows.terminated, self.plan_length)
+        return PlanBatch(**vars(first_steps.as_batch(columns)), plans=torch.from_numpy(plans))

@@ -12,9 +12,10 @@ from amago_like.agent.base import BaseAgent, grad_norm
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
+from amago_like.loading.replay.states import MEMORY, state_updates
 from amago_like.methods.dreamer.actors import action_distribution
 from amago_like.methods.dreamer.layers import TwoHot, draw_one_hot, head
-from amago_like.methods.dreamer.replay import MEMORY, LatentReplay
+from amago_like.methods.dreamer.replay import LatentReplay
 from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
 from amago_like.methods.dreamer.rssm import join_features
 from amago_like.methods.dreamer.size import DreamerSize
@@ -37,13 +38,19 @@ class DreamerAgent(BaseAgent):
     It has networks of its own, which `DreamerSize` sets, so the two encoder types are not used.
 
     Args:
-        horizon: Steps imagined from each replayed timestep.
-        replay_value_weight: Of the critic's loss on real rewards, which also shapes the model.
-        tau: How far the slow critic, which only regularises, moves after each update.
-        bins: Of the reward head and the critic. It must be odd.
+        gamma: Discount factor.
+        return_lambda: The lambda of the TD(lambda) returns.
+        horizon: Imagination horizon: steps rolled out in the model from each replayed timestep.
+        entropy_coeff: Coefficient of the actor's entropy bonus.
+        critic_loss_weight: Weight of the critic's loss on imagined rollouts.
+        replay_value_weight: Weight of the critic's loss on replayed rewards, which also trains the
+            world model.
+        tau: Polyak averaging coefficient for the slow critic, which only regularises.
+        bins: Two-hot bins of the reward head and the critic. It must be odd.
     """
 
     dataset_type = LatentReplay
+    pure = fixed_shapes = True
 
     def __init__(
         self,
@@ -134,7 +141,10 @@ class DreamerAgent(BaseAgent):
             "Replay Value Loss": self.replay_value_weight,
         }
         total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
-        return LossOutput(total, metrics | losses, {MEMORY: seen.memories.detach()})
+        # A window's first state was only read, and another window may have refreshed it.
+        memories = seen.packing.unpack(seen.memories.detach())[:, 1:]
+        updates = state_updates(memories, range(1, seen.packing.width))
+        return LossOutput(total, metrics | losses, updates)
 
     @torch.no_grad()
     def _imagine(self, start: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amago_like.loading.protocols import RankGroup
 from amago_like.methods.ppo.fragments import PLACE
 from amago_like.trajectory import Trajectory
 
@@ -59,3 +60,9 @@ def joined_advantages(
         own + corrections[link[:2]] * decay ** np.arange(link.length)[::-1]
         for own, link in zip(alone, links, strict=True)
     ]
+
+
+def pooled_moments(values: np.ndarray, ranks: RankGroup) -> tuple[float, float]:
+    """The mean and the standard deviation over all ranks."""
+    count, total, squares = np.sum(ranks.gather((len(values), values.sum(), values @ values)), 0)
+    return total / count, max(0.0, squares / count - (total / count) ** 2) ** 0.5

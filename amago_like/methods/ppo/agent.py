@@ -1,6 +1,7 @@
-"""PPO's networks and its loss. Shapes: B slices, T steps that are learned from."""
+"""PPO's networks, advantages and loss. Shapes: B slices, T steps that are learned from."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,25 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
+from amago_like.agent.steps import unroll
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch
+from amago_like.loading.protocols import RankGroup
+from amago_like.methods.ppo.advantages import joined_advantages, pooled_moments
 from amago_like.methods.ppo.dataset import FragmentDataset
-from amago_like.methods.ppo.fragments import LOG_PROB, SliceBatch
+from amago_like.methods.ppo.fragments import LOG_PROB, Slices
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
+from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import MLP, SigmaReparam
-from amago_like.nets.layers.packing import Packing, upload
+from amago_like.nets.layers.packing import upload
 from amago_like.nets.layers.statistics import ValueScale
 from amago_like.nets.policy_dists.joint import forced_dist_type
 from amago_like.nets.traj_encoders import TrajEncoder
-from amago_like.nets.tstep_encoders import TstepEncoder, is_ours
+from amago_like.nets.tstep_encoders import TstepEncoder
 from amago_like.registry import register_agent
 from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
+from amago_like.trajectory import Trajectory
 
 __all__ = ["PPOAgent"]
 
@@ -36,17 +42,25 @@ class PPOAgent(BaseAgent):
     """A policy head and a value head on the same encoders.
 
     Args:
-        bootstrap_truncation: False treats a time limit as the task's real end.
-        clip_range: Of the probability ratio.
-        value_clip_range: Of the change in a normalised value. None does not clip.
-        value_warmup_iterations: At first, train the value head and nothing else.
-        kl_coeff, kl_decay: The weight of the divergence from the policy that the run started
-            with, and what that weight is multiplied by at each iteration.
-        max_stale_weight: Caps the importance weight of data from older weights (Hilton et al.,
+        gamma: Discount factor.
+        gae_lambda: The lambda of generalised advantage estimation (GAE).
+        bootstrap_truncation: Bootstrap from the value at a time limit. False treats it as terminal.
+        clip_range: PPO's epsilon: the probability ratio is clipped to 1 +/- this.
+        value_clip_range: Clip on the change in a normalised value prediction. None does not clip.
+        critic_loss_weight: Coefficient of the value loss.
+        entropy_coeff: Coefficient of the entropy bonus.
+        normalize_advantages: Standardise advantages over the whole iteration, on all ranks.
+        value_warmup_iterations: Iterations at the start in which only the value head is trained.
+        kl_coeff: Coefficient of the KL penalty to the policy that the run started with.
+        kl_decay: Factor by which `kl_coeff` is multiplied at each iteration.
+        max_stale_weight: Cap on the importance weight of data from older weights (Hilton et al.,
             2022).
+        actor_type: The class of the policy head.
+        value_layers, value_width: Hidden layers of the value head, and units in each.
     """
 
     dataset_type = FragmentDataset
+    pure = fixed_shapes = True
     has_held_out_loss = False  # its loss is relative to the policy that collected
 
     def __init__(
@@ -83,7 +97,7 @@ class PPOAgent(BaseAgent):
         self.normalize_advantages = normalize_advantages
         self.value_warmup_iterations = value_warmup_iterations
         self.kl_coeff, self.kl_decay, self.max_stale_weight = kl_coeff, kl_decay, max_stale_weight
-        self._warming_up = False
+        self.iteration = 0  # of the data that was last prepared
         self._masked = action_codec(action_space).is_masked_in(obs_space)
 
         self.actor = actor_type(
@@ -104,9 +118,11 @@ class PPOAgent(BaseAgent):
             copies = {name: copy.deepcopy(getattr(self, name)) for name in _POLICY_PARTS}
             self.reference = nn.ModuleDict(copies).requires_grad_(False)
 
-        # A recurrent state is stored with each fragment. Other memory is rebuilt from a prefix.
+        # A recurrent state is stored with each fragment. Other encoders get a burn-in.
         state = self.traj_encoder.init_hidden_state(1, torch.device("cpu"))
-        self.stores_state = isinstance(state, Tensor) and is_ours(self.traj_encoder)
+        self.stores_state = isinstance(state, Tensor) and declares(
+            self.traj_encoder, "carries_state"
+        )
         self.prefix_length = 0 if state is None or self.stores_state else self.traj_encoder.reach
         self.train()
 
@@ -121,10 +137,10 @@ class PPOAgent(BaseAgent):
         return self
 
     @torch.no_grad()
-    def observe_inputs(self, batch: SliceBatch) -> None:
+    def observe_inputs(self, batch: Batch) -> None:
         """Let the timestep encoder's statistics move, once, on all ranks together."""
         try:
-            self.tstep_encoder.train().forward_packed(batch.obs, batch.rl2s, _packing(batch))
+            self.tstep_encoder.train().forward_packed(batch.obs, batch.rl2s, batch.packing())
         finally:
             self.tstep_encoder.eval()
 
@@ -160,35 +176,38 @@ class PPOAgent(BaseAgent):
 
     # Learning
 
-    def _unroll(self, nets: Any, batch: SliceBatch, state: Any) -> tuple[Tensor, Tensor, Any]:
+    def _unroll(self, nets: Any, batch: Batch, state: Any) -> tuple[Tensor, Tensor, Any]:
         """One pass of this policy or of the reference.
 
         Returns (B, L, D) features, (T, outputs) of the actor, and the state before timestep L-1.
         """
-        packing, times = _packing(batch), batch.time_idxs
+        packing, times = batch.packing(), batch.time_idxs
         tokens = nets.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing)
         if state is None:
             features = nets.traj_encoder.replay(tokens, packing.pack(times).flatten(), packing)
             features = packing.unpack(features)
         else:
             tokens = packing.unpack(tokens)
-            most, state = nets.traj_encoder(tokens[:, :-1], times[:, :-1], state.contiguous())
-            last, _ = nets.traj_encoder(tokens[:, -1:], times[:, -1:], state)
-            features = torch.cat([most, last], dim=1)
+            features, state = unroll(
+                lambda span, state: nets.traj_encoder(tokens[:, span], times[:, span], state),
+                state,
+                cuts=[packing.width - 1],
+            )
+            state = state[:, 0].transpose(0, 1)
         legal = {LEGAL_ACTIONS: _steps(batch, batch.obs[ACTION_MASK])[None]} if self._masked else {}
         return features, nets.actor.outputs(_steps(batch, features)[None], legal)[0, :, 0], state
 
-    def _states(self, batch: SliceBatch) -> tuple[Any, ...]:
+    def _states(self, batch: Batch) -> tuple[Any, ...]:
         """This policy's, and the reference's."""
         if self._carries_reference and batch.states is not None:
-            return batch.states.chunk(2)
+            return batch.states.chunk(2, dim=1)
         return batch.states, None
 
-    def _log_probs(self, policy: Any, batch: SliceBatch) -> Tensor:
+    def _log_probs(self, policy: Any, batch: Batch) -> Tensor:
         return self.actor.policy_dist.log_prob(policy, _steps(batch, batch.actions))[:, 0]
 
     @torch.no_grad()
-    def recompute(self, batch: SliceBatch) -> tuple[dict[str, Tensor], Tensor, Tensor | None]:
+    def recompute(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor | None]:
         """What the present weights make of a batch.
 
         Returns:
@@ -204,11 +223,67 @@ class PPOAgent(BaseAgent):
             state = None if state is None else torch.cat([state, theirs])
         return old, self.value_scale.restore(self.value_head(features)[..., 0].float()), state
 
+    def prepare(
+        self,
+        fragments: Sequence[Trajectory],
+        iteration: int,
+        context_length: int,
+        batch_size: int,
+        ranks: RankGroup,
+    ) -> tuple[Slices, dict[str, float]]:
+        """Slices with the targets that `loss` needs, and metrics. Every rank must call it."""
+        self.iteration, initial_state = iteration, None
+        if self.stores_state:
+            initial_state = self.init_hidden_state(1, torch.device("cpu"))[:, 0].numpy()
+        slices = Slices(fragments, context_length, self.prefix_length, initial_state)
+        old_values, last_values = self._recompute_slices(slices, batch_size)
+        by_fragment = np.split(old_values, slices.first_steps[slices.depths == 0][1:])
+        values = [np.append(*pair) for pair in zip(by_fragment, last_values, strict=True)]
+        settings = self.gamma, self.gae_lambda, self.bootstrap_truncation
+        advantages = np.concatenate(joined_advantages(fragments, values, *settings, ranks.gather))
+        returns = advantages + old_values
+
+        mean, deviation = pooled_moments(advantages, ranks)
+        explained = 1 - deviation**2 / (pooled_moments(returns, ranks)[1] ** 2 + 1e-12)
+        if self.normalize_advantages:
+            advantages = (advantages - mean) / (deviation + 1e-8)
+        targets = {"advantages": advantages, "returns": returns, "old_values": old_values}
+        targets[LOG_PROB] = np.concatenate([fragment.extras[LOG_PROB] for fragment in fragments])
+        slices.targets |= {key: array.astype(np.float32) for key, array in targets.items()}
+        # It moves only here, so that all of an iteration's updates see the same scale.
+        self.value_scale.observe(torch.from_numpy(returns).to(self.value_scale.mu.device))
+        return slices, {"Explained Variance": explained}
+
+    def _recompute_slices(self, slices: Slices, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Fill in their states and old quantities.
+
+        Returns the (T,) values of the steps, and of each fragment's last timestep.
+        """
+        values, after = np.zeros(slices.lengths.sum()), np.zeros(len(slices))
+        targets: dict[str, np.ndarray] = {}
+        for depth in range(slices.depths.max() + 1):  # each starts from the state of the one before
+            level = np.flatnonzero(slices.depths == depth)
+            level = level[slices.windows.lengths[level].argsort(kind="stable")]  # less padding
+            for group in np.split(level, range(batch_size, len(level), batch_size)):
+                batch, steps = slices.batch(group), slices.steps_of(group)
+                old, padded, states = self.recompute(batch.to(self.value_scale.mu.device))
+                for key, rows in old.items():
+                    if key not in targets:
+                        targets[key] = np.zeros((len(values), *rows.shape[1:]), np.float32)
+                    targets[key][steps] = rows.float().cpu().numpy()
+                found = padded.cpu().numpy()
+                values[steps] = found[batch.learned_steps(found.shape[1])]
+                after[group] = found[np.arange(len(group)), batch.ends]
+                if states is not None and slices.states is not None:
+                    continues = ~slices.is_last[group]
+                    slices.states[group[continues] + 1] = states.transpose(0, 1).cpu()[continues]
+        slices.targets |= targets
+        return values, after[slices.is_last]
+
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
-        assert isinstance(batch, SliceBatch)
+        assert batch.targets is not None
         family, targets = self.actor.policy_dist, batch.targets
         features, outputs, _ = self._unroll(self, batch, self._states(batch)[0])
-        self._warming_up = batch.iteration < self.value_warmup_iterations
         values = self.value_head(_steps(batch, features))[:, 0].float()
         value_loss = self._value_loss(values, targets)
 
@@ -226,7 +301,7 @@ class PPOAgent(BaseAgent):
         metrics: dict[str, Any] = {"Policy Loss": policy_loss, "Policy Entropy": entropy}
         if self.reference is not None:
             kl = family.kl(policy, family(targets["reference_outputs"])).mean()
-            kl_weight = self.kl_coeff * self.kl_decay**batch.iteration
+            kl_weight = self.kl_coeff * self.kl_decay**self.iteration
             actor_loss = actor_loss + kl_weight * kl
             metrics |= {"KL to Reference": kl, "KL Weight": kl_weight}
         metrics |= {"Actor Loss": actor_loss, "Critic Loss": value_loss}
@@ -245,7 +320,7 @@ class PPOAgent(BaseAgent):
 
     def before_optimizer_step(self) -> None:
         """The policy's gradients are dropped only here, since data-parallel ranks expect them."""
-        for name in _POLICY_PARTS if self._warming_up else ():
+        for name in _POLICY_PARTS if self.iteration < self.value_warmup_iterations else ():
             getattr(self, name).zero_grad()
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -271,12 +346,7 @@ class PPOAgent(BaseAgent):
         return super().get_grad_norms() | {name: grad_norm(head) for name, head in heads.items()}
 
 
-def _packing(batch: SliceBatch) -> Packing:
-    return Packing(batch.prefixes + batch.lengths + 1, batch.rl2s.shape[1], batch.rl2s.device)
-
-
-def _steps(batch: SliceBatch, padded: Tensor) -> Tensor:
+def _steps(batch: Batch, padded: Tensor) -> Tensor:
     """(B, L or L-1, ...) to (T, ...)."""
-    columns = np.arange(padded.shape[1]) - batch.prefixes[:, None]
-    index = np.flatnonzero((columns >= 0) & (columns < batch.lengths[:, None]))
+    index = np.flatnonzero(batch.learned_steps(padded.shape[1]))
     return padded.flatten(0, 1).index_select(0, upload(index, padded.device))

@@ -1,24 +1,23 @@
-"""Fragments, the memory that each began with, and their slices as batches.
+"""Fragments, the recurrent state that each began with, and their slices as batches.
 
 A fragment is one env's steps within one epoch and one episode. Its notes hold:
 
     place       [[stream, index]]: a stream is one env of one process, and indices count up by 1.
     state       (1, layers, ...): a recurrent encoder's state before the first step.
-    prefix/...  The timesteps before the first, for encoders whose memory is read from them.
+    prefix/...  The timesteps before the first, as burn-in for encoders without such a state.
 
 One that begins its episode has neither of the last two.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from amago_like.loading import Batch
-from amago_like.loading.batch import Window, gather_windows
-from amago_like.loading.formats.shard import OBS, RL2S, layout_of, with_prefix
+from amago_like.loading.formats.shard import OBS, RL2S, with_prefix
+from amago_like.loading.replay.buffer import RowBuffer
+from amago_like.loading.replay.sampler import Windows
 from amago_like.seeding import derive_seed
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
@@ -29,105 +28,106 @@ PLACE, STATE, PREFIX = "place", "state", "prefix/"
 LOG_PROB = "log_prob"  # the extra that acting records
 
 
-def _timesteps(fragment: Trajectory, prefix: Arrays) -> Arrays:
-    """Its columns, after those of `prefix`."""
+def _timesteps(fragment: Trajectory) -> Arrays:
+    """Its columns, after those of its prefix."""
     columns = {RL2S: fragment.rl2s} | {OBS + key: array for key, array in fragment.obs.items()}
-    if not prefix:
+    if not (prefix := with_prefix(fragment.notes, PREFIX)):
         return columns
     return {name: np.concatenate([prefix[name], array]) for name, array in columns.items()}
 
 
 class Annotator:
-    """Writes the notes of one pool's fragments.
-
-    Attributes:
-        states: (N, layers, ...) as they were when this epoch's acting began, or None.
-    """
+    """Writes the notes of one pool's fragments, which it must be shown in order."""
 
     def __init__(self, seed: int, envs: int, prefix_length: int) -> None:
-        self.states: np.ndarray | None = None
         self._places = np.array([(derive_seed(seed, row), 0) for row in range(envs)], np.int64)
         self._prefix_length = prefix_length
         self._prefixes: list[Arrays] = [{} for _ in range(envs)]
 
-    def __call__(self, row: int, fragment: Trajectory) -> None:
+    def annotate(self, fragment: Trajectory, states: np.ndarray | None) -> None:
+        """`states` (N, layers, ...) are those with which this epoch's acting began."""
+        row = fragment.env_index
         prefix = self._prefixes[row] if fragment.start_time else {}
-        fragment.notes = {PREFIX + name: array for name, array in prefix.items()}
+        fragment.notes |= {PREFIX + name: array for name, array in prefix.items()}
         fragment.notes[PLACE] = self._places[row : row + 1].copy()
         self._places[row, 1] += 1
-        if fragment.start_time and self.states is not None:
-            fragment.notes[STATE] = self.states[row : row + 1]
+        if fragment.start_time and states is not None:
+            fragment.notes[STATE] = states[row : row + 1]
         if self._prefix_length and not (fragment.terminated or fragment.truncated):
-            columns = _timesteps(fragment, prefix).items()
+            columns = _timesteps(fragment).items()
             self._prefixes[row] = {name: a[-self._prefix_length - 1 : -1] for name, a in columns}
 
 
-@dataclass(slots=True)
-class Slice:
-    """Up to `context_length` steps of a fragment, after `prefix` steps that only fill the memory.
+class Slices:
+    """One iteration's fragments, cut into S windows of up to `length` steps after their burn-in.
+
+    Args:
+        initial_state: (layers, ...) at an episode's start, or None if states are not stored.
 
     Attributes:
-        state: (layers, ...) before the first step. None is the state at an episode's start.
-        targets: For each key, a row for each step that is learned from.
+        depths: (S,) how many slices of the same fragment come before each.
+        states: (S, layers, ...) to start from. Only a fragment's first is known at the outset.
+        targets: For each key, a row for each of the T steps, fragment after fragment.
     """
 
-    window: Window
-    prefix: int
-    state: np.ndarray | None = None
-    targets: Arrays = field(default_factory=dict)
+    def __init__(
+        self,
+        fragments: Sequence[Trajectory],
+        length: int,
+        burn_in: int,
+        initial_state: np.ndarray | None,
+    ) -> None:
+        parts, self._buffer = [_timesteps(fragment) for fragment in fragments], RowBuffer()
+        first_row = self._buffer.insert(
+            {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        )
+        facts = [
+            (len(p[RL2S]), len(f), f.start_time) for p, f in zip(parts, fragments, strict=True)
+        ]
+        rows, steps, times = np.array(facts).T
+        counts = -(-steps // length)
+        numbers = np.repeat(np.arange(len(fragments)), counts)
+        self.depths = np.arange(len(numbers)) - _starts(counts)[numbers]
+        starts, prefixes = self.depths * length, (rows - 1 - steps)[numbers]
+        self.lengths = np.minimum(length, steps[numbers] - starts)
+        self.is_last = self.depths + 1 == counts[numbers]
+        self.first_steps = _starts(self.lengths)
+        before, zeros = np.minimum(burn_in, prefixes + starts), np.zeros_like(numbers)
+        self.windows = Windows(
+            lengths=before + self.lengths,
+            start_times=times[numbers] + starts - before,
+            terminated=zeros,
+            rows=first_row + _starts(rows)[numbers] + prefixes + starts - before,
+            state_rows=zeros,
+            burn_in=before,
+            numbers=numbers,
+            offsets=starts - before,
+        )
+        self.targets: Arrays = {}
+        self.states = None
+        if initial_state is not None:
+            recorded = [fragment.notes.get(STATE, [initial_state])[0] for fragment in fragments]
+            self.states = np.stack(recorded)[numbers]
 
-    @property
-    def length(self) -> int:
-        return self.window.length - self.prefix
+    def __len__(self) -> int:
+        return len(self.lengths)
 
+    def steps_of(self, which: np.ndarray) -> np.ndarray:
+        """The rows of `targets` that these slices cover, slice after slice."""
+        lengths = self.lengths[which]
+        return np.arange(lengths.sum()) + (self.first_steps[which] - _starts(lengths)).repeat(
+            lengths
+        )
 
-def cut_slices(fragment: Trajectory, context_length: int, prefix_length: int) -> list[Slice]:
-    """Only the first is given its state. The others' come from passing through the one before."""
-    columns = _timesteps(fragment, with_prefix(fragment.notes, PREFIX))
-    steps = len(columns[RL2S]) - 1
-    before, slices = steps - len(fragment), []
-    for start in range(before, steps, context_length):
-        first, stop = max(0, start - prefix_length), min(steps, start + context_length)
-        rows = {name: column[first : stop + 1] for name, column in columns.items()}
-        window = Window(rows, stop - first, fragment.start_time - before + first, False)
-        slices.append(Slice(window, start - first))
-    if STATE in fragment.notes:
-        slices[0].state = fragment.notes[STATE][0]
-    return slices
-
-
-@dataclass
-class SliceBatch(Batch):
-    """Row b holds `prefixes[b]` timesteps, then `lengths[b]` transitions to learn from.
-
-    Attributes:
-        states: (layers, B, ...), if the encoder is recurrent.
-        targets: (T, ...) for each key, over those transitions, row after row.
-        iteration: How many came before this one.
-    """
-
-    prefixes: np.ndarray = None  # type: ignore[assignment]
-    states: Tensor | None = None
-    targets: dict[str, Tensor] = field(default_factory=dict)
-    iteration: int = 0
-
-    @classmethod
-    def of(
-        cls, slices: Sequence[Slice], first_state: np.ndarray | None, iteration: int = 0
-    ) -> "SliceBatch":
-        """`first_state` is that at an episode's start, or None if the encoder has none."""
-        plain = gather_windows([s.window for s in slices], layout_of(slices[0].window.rows))
-        batch = cls(*(getattr(plain, f.name) for f in fields(plain)))
-        batch.prefixes, batch.iteration = np.array([s.prefix for s in slices]), iteration
-        batch.lengths = plain.lengths - batch.prefixes
-        if first_state is not None:
-            states = [first_state if s.state is None else s.state for s in slices]
-            batch.states = torch.from_numpy(np.stack(states, axis=1))
-        for key in slices[0].targets:
-            batch.targets[key] = torch.from_numpy(np.concatenate([s.targets[key] for s in slices]))
+    def batch(self, which: np.ndarray) -> Batch:
+        """Its `targets` are (T, ...) over the steps that are learned from, row after row."""
+        windows, steps = self.windows.select(which), self.steps_of(which)
+        batch = windows.as_batch(self._buffer.gather(windows.buffer_rows(), self._buffer.columns))
+        batch.targets = {key: torch.from_numpy(rows[steps]) for key, rows in self.targets.items()}
+        if self.states is not None:
+            batch.states = torch.from_numpy(self.states[which])
         return batch
 
-    def _apply(self, function: Callable[[Tensor], Tensor]) -> Batch:
-        self.targets = {key: function(tensor) for key, tensor in self.targets.items()}
-        self.states = None if self.states is None else function(self.states)
-        return super()._apply(function)
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return lengths.cumsum() - lengths

@@ -7,9 +7,8 @@ from amago_like.errors import ConfigError, EnvError, RunError
 from amago_like.loading import DemonstrationWriter, read_trajectories
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.dagger import CloningAgent, Curriculum, DAgger
-from amago_like.methods.dagger.lessons import UNKNOWN, plan_from
+from amago_like.methods.dagger.lessons import UNKNOWN, plans_from
 from amago_like.methods.dagger.teaching import OracleLabelWrapper
-from amago_like.trajectory import build_rl2s
 from tests.probes import Corridor, Counter, GoRight
 from tests.support import metric_rows, same_weights, stored
 
@@ -84,11 +83,8 @@ def test_faults_of_the_env_or_the_oracle_are_named(dagger):
     ],
 )
 def test_a_plan_is_known_as_far_as_the_oracle_was_followed(taken, ends, plan):
-    rows = {
-        "rl2s": build_rl2s(np.zeros(3), np.eye(2)[taken]),
-        "extras/label": np.eye(2)[[0, 1, 0, 0]],
-    }
-    assert plan_from(rows, 5, ends).tolist() == plan
+    labels, taken = np.eye(2)[[[0, 1, 0]]], np.eye(2)[[taken]]
+    assert plans_from(labels, taken, np.array([3]), np.array([ends]), 5).tolist() == [plan]
 
 
 def test_the_curriculum_favours_the_middle():

@@ -6,6 +6,7 @@ import torch
 from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.errors import AmagoWarning
 from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.replay.states import state_updates
 from tests.methods.presets import DREAMER, as_flags
 from tests.probes import Counter
 from tests.support import metric_rows, same_weights, stored, summary, two_ranks
@@ -30,11 +31,11 @@ def test_a_window_starts_from_the_memory_that_acting_had_there(dreamer, cache_by
     }
     batch = run.dataset.sample_batch(BatchSize(60), 0)
     assert batch.time_idxs[:, 0].max() > 2
-    for observation, memory in zip(batch.obs["observation"], batch.start_memories, strict=True):
+    for observation, memory in zip(batch.obs["observation"], batch.states, strict=True):
         assert np.array_equal(recorded[observation[0].numpy().tobytes()], memory)
     seen = run.policy.world.filter(batch)
     firsts = seen.packing.unpack(seen.memories)[:, 0]
-    torch.testing.assert_close(firsts, batch.start_memories.float(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(firsts, batch.states.float(), atol=1e-3, rtol=0)
     assert firsts.std(0).min() > 0
 
 
@@ -42,13 +43,12 @@ def test_new_memories_are_written_to_their_own_rows_unless_they_are_not_finite(d
     data = filled(dreamer, make_train_env=lambda: Counter((9, 3, 6))).dataset
     for seed, shift in [*((seed, 100) for seed in range(10)), (0, torch.nan)]:
         batch = data.sample_batch(BatchSize(30), seed)
-        rows = zip(batch.obs["observation"], batch.lengths, strict=True)
-        steps = torch.cat([observations[: length + 1, 2] for observations, length in rows])
-        batch.new_memories = (shift + steps)[:, None].expand(-1, 32)
+        fresh = shift + batch.obs["observation"][:, 1:, 2:].expand(-1, -1, 32)
+        data.apply_updates(batch, state_updates(fresh, range(1, batch.rl2s.shape[1])))
     batch = data.sample_batch(BatchSize(30), 99)
     times = batch.time_idxs[:, 0, 0]
     assert times.max() > 2
-    assert torch.equal(batch.start_memories[times > 0, 0].long(), 100 + times[times > 0])
+    assert torch.equal(batch.states[times > 0, 0].long(), 100 + times[times > 0])
 
 
 def test_an_update_renews_the_table_and_never_the_trajectories(dreamer):

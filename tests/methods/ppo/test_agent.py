@@ -26,8 +26,7 @@ def prepare(run, collections=3):
         run.collect_new_training_data()
     run.dataset.on_end_of_collection(run)
     run.dataset.on_start_of_training(run)
-    slices = run.dataset.slices
-    return {key: np.concatenate([s.targets[key] for s in slices]) for key in slices[0].targets}
+    return run.dataset.slices.targets
 
 
 def one_batch(run):
@@ -120,7 +119,7 @@ def test_the_loss_by_hand(ppo):
     agent.value_scale.nu.fill_(5)  # a deviation of 2
     ratios, stale_weights = torch.tensor([1.5, 1.5, 0.9]), torch.tensor([1, 5, 0.5])
     old = (1 / 3 / ratios).log()
-    batch.iteration, batch.targets = (
+    agent.iteration, batch.targets = (
         3,
         {
             "old_log_probs": old,

@@ -50,7 +50,7 @@ def test_limits_on_staleness_and_reuse(ppo, staleness, reuse, collections):
     run, found = ppo(*limits), []
     for run.epochs in range(1, 5):
         run.learn()
-        found.append(sum(piece.length for piece in run.dataset.slices) / 28)
+        found.append(run.dataset.slices.lengths.sum() / 28)
     assert found == collections and run.outcome["total_frames"] == 4 * 28
 
 
@@ -73,7 +73,7 @@ def test_a_run_that_collects_also_takes_an_actors_fragments_and_warns_of_its_own
     actor.collect_new_training_data()
     run = ppo(run_name="shared", epochs=1)
     run.learn()
-    assert sum(piece.length for piece in run.dataset.slices) == 2 * 28
+    assert run.dataset.slices.lengths.sum() == 2 * 28
 
     run = ppo("FragmentDataset.max_staleness = 0")
     run.collect_new_training_data()

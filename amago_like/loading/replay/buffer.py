@@ -1,0 +1,133 @@
+"""Columns of timesteps in one block of memory each, so that a batch is a single gather."""
+
+import bisect
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amago_like.loading.formats.shard import Shard
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL, upload
+from amago_like.spaces import Arrays
+
+__all__: list[str] = []
+
+
+class RowBuffer:
+    """Lends out ranges of rows, which keep their place until they are freed. Row 0 is padding.
+
+    Args:
+        expected_bytes: Capacity doubles up to a little over this, so that no copy made while
+            growing takes it much further.
+
+    Attributes:
+        columns: (capacity, ...) arrays, or tensors once the buffer has been moved to a device.
+    """
+
+    def __init__(self, expected_bytes: int = 0) -> None:
+        self.columns: dict[str, Any] = {}
+        self.device: torch.device | None = None
+        self.capacity = self._end = self._next = 1
+        self._ceiling_bytes = expected_bytes * 1.125
+        self._holes: list[tuple[int, int]] = []  # (start, stop) below `_end`, in order
+
+    def to(self, device: torch.device) -> None:
+        self.device = device
+        self.columns = {name: self._placed(column) for name, column in self.columns.items()}
+
+    def _placed(self, values: np.ndarray | Tensor) -> Any:
+        return values if self.device is None else torch.as_tensor(values, device=self.device)
+
+    def allocate(self, count: int) -> int:
+        """The first of `count` free rows. With FIFO eviction, next fit acts as a ring buffer."""
+        holes = self._holes
+        first = bisect.bisect_left(holes, self._next, key=lambda hole: hole[1])
+        for position in range(first - len(holes), first):
+            start, stop = holes[position]
+            if stop - start >= count:
+                holes[position] = (start + count, stop)
+                if stop - start == count:
+                    del holes[position]
+                break
+        else:
+            start = holes.pop()[0] if holes and holes[-1][1] == self._end else self._end
+            self._end = start + count
+        self._next = start + count
+        return start
+
+    def free(self, start: int, count: int) -> None:
+        holes, stop = self._holes, start + count
+        position = bisect.bisect_left(holes, (start, stop))
+        if position < len(holes) and holes[position][0] == stop:
+            stop = holes.pop(position)[1]
+        if position and holes[position - 1][1] == start:
+            position -= 1
+            start = holes.pop(position)[0]
+        holes.insert(position, (start, stop))
+
+    def insert(self, columns: Arrays) -> int:
+        """Copy rows in, and return where they start."""
+        start = self.allocate(len(next(iter(columns.values()))))
+        self.write(start, columns)
+        return start
+
+    def adopt(self, shard: Shard, columns: Arrays) -> None:
+        """Hold `columns` for a loaded shard, in place of those of its own that equal them."""
+        assert shard.columns is not None
+        shard.row = self.insert(columns)
+        for name in columns.keys() & shard.columns.keys():
+            if self.read(name, 0, 0).dtype == shard.layout[name][1]:
+                shard.columns[name] = BufferColumn(self, name, shard.row)
+
+    def write(self, start: int, columns: Arrays) -> None:
+        for name in columns.keys() - self.columns.keys():
+            example = columns[name]
+            column = np.empty((self.capacity, *example.shape[1:]), example.dtype)
+            column[0] = MAGIC_PAD_VAL
+            self.columns[name] = self._placed(column)
+        if self._end > self.capacity:
+            self._grow()
+        for name, values in columns.items():
+            self.columns[name][start : start + len(values)] = self._placed(values)
+
+    def _grow(self) -> None:
+        row_bytes = sum(column[:1].nbytes for column in self.columns.values())
+        ceiling = self._ceiling_bytes / row_bytes or 1
+        self.capacity = math.ceil(ceiling * 2 ** math.ceil(math.log2(self._end / ceiling)))
+        for name, old in self.columns.items():
+            shape = (self.capacity, *old.shape[1:])
+            new = np.empty(shape, old.dtype) if self.device is None else old.new_empty(shape)
+            new[: len(old)] = old
+            self.columns[name] = new
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        """A copy on the host."""
+        rows = self.columns[name][start:stop]
+        return rows.copy() if self.device is None else rows.to("cpu", copy=True).numpy()
+
+    def gather(self, rows: np.ndarray, names: Iterable[str]) -> dict[str, Tensor]:
+        """(*rows.shape, ...) for each name, on the buffer's device."""
+        if self.device is None:
+            return {name: torch.from_numpy(self.columns[name].take(rows, 0)) for name in names}
+        index = upload(rows, self.device)
+        return {name: self.columns[name][index] for name in names}
+
+    def scatter(self, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
+        for name, values in columns.items():
+            self.columns[name][self._placed(rows)] = self._placed(values)
+
+
+@dataclass(slots=True)
+class BufferColumn:
+    """Stands in for one of a shard's columns, whose rows have moved to a buffer."""
+
+    buffer: RowBuffer
+    name: str
+    start: int
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.buffer.read(self.name, self.start + rows.start, self.start + rows.stop)
