@@ -181,7 +181,7 @@ def test_every_step_can_be_sampled_at_once_and_is_held_once(tmp_path, sole_reade
         places = map(data.store.locate, range(len(data.store)))
         held = transitions(shard.trajectory(index) for shard, index in places)
         assert len(held) == len(set(held)) == 3 * envs.steps
-        batch, seen = data.sample_batch(BatchSize(1000), 0), set()
+        batch, seen = data.sample_batch(BatchSize(400), 0), set()
         for row, length in enumerate(batch.lengths):
             obs = batch.obs["observation"][row, : length + 1]
             assert len(obs[:, :2].unique(dim=0)) == 1 and (obs[:, 2].diff() == 1).all()

@@ -189,13 +189,15 @@ class WindowSampler:
             uniforms = _uniforms(seed, spare * count)
             numbers = self.pick(uniforms[:-2], None)
             accepted = uniforms[1:-1] * longest <= np.maximum(self._look_up(numbers)[0], window)
-            marks, successes, at = accepted.tolist(), [], 0
+            marks, at = accepted.tolist(), 0
+            successes: list[int] = []
             while at < len(marks) and len(successes) < count:
                 successes += [at] * marks[at]
                 at += 2 + marks[at]
             if len(successes) < count:
                 return draw(count, 2 * spare)
-            return numbers[successes], uniforms[2:][successes]
+            chosen = np.array(successes)
+            return numbers[chosen], uniforms[chosen + 2]
 
         return draw
 
@@ -216,10 +218,11 @@ class WindowSampler:
                 self._likely_rows = count + count // 4 + 2
                 break
             count = math.ceil(1.25 * count * size.timesteps / totals[-1])
-        first = np.maximum(start - burn_in, 0)
+        first = np.maximum(start - burn_in, 0) if burn_in else start
         places = (rows + first * (rows > 0), state_rows + first * (state_rows > 0))
         spans = (stop - first, start_times + first, terminated * (stop == lengths))
-        return Windows(*spans, *places, start - first, numbers, first).select(slice(count))
+        windows = Windows(*spans, *places, start - first, numbers, first)
+        return windows if size.rows else windows.select(slice(count))
 
 
 def _uniforms(seed: int, count: int) -> np.ndarray:

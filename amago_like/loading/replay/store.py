@@ -1,6 +1,7 @@
 """A replay buffer with the disk as its log: which trajectories exist, and where their rows are."""
 
 import bisect
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from amago_like.errors import FormatError, warn
@@ -18,6 +19,7 @@ from amago_like.loading.replay.folder import FolderWatch
 from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
+from amago_like.nets.layers.packing import upload
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
@@ -154,19 +156,18 @@ class TrajectoryStore:
     ) -> dict[str, Tensor] | None:
         """(B, L, ...) padded columns. None if a file had to be dropped, so draw again."""
         columns = self.memory.gather(windows.buffer_rows(), names)
-        for row in (windows.rows == 0).nonzero()[0].tolist():
-            offset, count = int(windows.offsets[row]), int(windows.lengths[row]) + 1
-
-            def span(shard: Shard, index: int, offset: int = offset, count: int = count) -> Arrays:
-                first = shard.entries[index].first_row + offset
-                return shard.rows(first, first + count)
-
-            if (rows := self.read(windows.numbers[row], span)) is None:
+        if windows.rows.all():
+            return columns
+        on_host = {name: column.cpu().numpy() for name, column in columns.items()}
+        spans = np.stack([windows.numbers, windows.offsets, windows.lengths + 1], 1).tolist()
+        for row in np.flatnonzero(windows.rows == 0).tolist():
+            number, offset, count = spans[row]
+            if (rows := self.read(number, functools.partial(_span, offset, count))) is None:
                 return None
             rows = self.memory.batch_columns(rows)
-            for name, column in columns.items():
-                column[row, :count] = torch.from_numpy(rows[name])
-        return columns
+            for name, column in on_host.items():
+                column[row, :count] = rows[name]
+        return {name: upload(on_host[name], column.device) for name, column in columns.items()}
 
     def keep_states(self, states: StateTable) -> None:
         """From now on, every timestep has a recurrent state."""
@@ -283,6 +284,11 @@ class TrajectoryStore:
             if not files[shard.path.name]:
                 del files[shard.path.name]
                 shard.path.unlink(missing_ok=True)
+
+
+def _span(offset: int, count: int, shard: Shard, index: int) -> Arrays:
+    first = shard.entries[index].first_row + offset
+    return shard.rows(first, first + count)
 
 
 def _signature(path: Path) -> tuple[int, int] | None:
