@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import ACT
@@ -22,7 +23,7 @@ _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Policy:
-    """Acts in one env or a batch of them, and keeps the memory of the episodes in progress.
+    """Acts in one env or a batch of them, and keeps the recurrent state of each episode.
 
     Call `act` at every frame. A policy trained with `action_repeat` holds its actions itself.
     `load_policy` makes one.
@@ -50,8 +51,8 @@ class Policy:
         self._actions = action_codec(self.action_space)
         self.reset()
 
-    def reset(self, dones: Any = None) -> None:
-        """Forget the episodes, or those that `dones` marks in a batch.
+    def reset(self, dones: ArrayLike | None = None) -> None:
+        """Reset the state of all envs, or of those that `dones` marks in a batch.
 
         Call it before acting on the first observation of an episode.
         """
@@ -63,14 +64,14 @@ class Policy:
         ended = self._one_each("dones", dones).astype(bool)
         self._rl2[ended] = self._frames[ended] = 0
 
-    def _one_each(self, name: str, values: Any) -> np.ndarray:
+    def _one_each(self, name: str, values: ArrayLike) -> np.ndarray:
         array = np.asarray(values, np.float64)
         if array.ndim and array.size != self._rows:
             raise ValueError(f"{name} has {array.size} entries, for {self._rows} envs.")
         return np.broadcast_to(array.reshape(-1), self._rows)
 
     @torch.no_grad()
-    def act(self, observation: Any, reward: Any = 0.0, action_mask: Any = None) -> Any:
+    def act(self, observation: Any, reward: ArrayLike = 0.0, action_mask: Any = None) -> Any:
         """The action for `env.step`. In a batch, all three are as a vector env has them.
 
         Args:
@@ -85,7 +86,7 @@ class Policy:
             raise ValueError(f"Cannot act on {found[1]}.")
         rewards = self._rl2[:, 0] + self._one_each("reward", reward)
         if not (abs(rewards) <= _LARGEST_REWARD).all():  # NaN fails this too
-            raise ValueError(f"Cannot act on a reward of {reward}.")
+            raise ValueError(f"Cannot act on a reward of {reward!s}.")
         self._rl2[:, 0] = np.where(self._frames > 0, rewards, 0)
         if self._frames[0] % self._blueprint.action_repeat == 0:
             self._choose(obs)

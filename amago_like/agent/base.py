@@ -23,7 +23,8 @@ __all__ = ["BaseAgent"]
 class BaseAgent(Capable, ABC):
     """Acts with explicit recurrent state, and turns a batch into one scalar loss.
 
-    A subclass defines `act` and `loss`, or AMAGO's `get_actions` and `forward`.
+    A subclass defines `act` and `loss`, or AMAGO's `get_actions` and `forward`. It may declare
+    itself `pure`, with `fixed_shapes`: see `nets.capabilities`.
 
     Attributes:
         update_info: Metrics of the last `forward`.
@@ -87,7 +88,7 @@ class BaseAgent(Capable, ABC):
 
     @property
     def context(self) -> int:
-        """The most timesteps that one decision is learned from."""
+        """The context length in training, in timesteps."""
         return self.max_seq_len
 
     @property
@@ -95,17 +96,17 @@ class BaseAgent(Capable, ABC):
         return self.traj_encoder.emb_dim
 
     def get_state_embedding(
-        self, obs: Observations, rl2s: Tensor, time_idxs: Tensor, hidden_state: Any = None
-    ) -> tuple[Tensor, Any]:
+        self, obs: Observations, rl2s: Tensor, time_idxs: Tensor, hidden_state: State = None
+    ) -> tuple[Tensor, State]:
         """(B, L, ...) inputs to (B, L, `state_dim`) and the new recurrent state."""
         tokens = self.tstep_encoder(obs, rl2s)
         return self.traj_encoder(tokens, time_idxs=time_idxs, hidden_state=hidden_state)
 
-    def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> State:
         return self.traj_encoder.init_hidden_state(batch_size, device)
 
     def reset_state(self, state: State, is_first: Tensor) -> State:
-        """Clear the memory of the envs that the (N,) bool mask marks."""
+        """Reset the recurrent state of the envs that the (N,) bool mask marks."""
         return RESET.method_of(self.traj_encoder)(state, is_first)
 
     @abstractmethod
@@ -152,18 +153,18 @@ class BaseAgent(Capable, ABC):
         return {}
 
     def make_schedules(self) -> dict[str, Callable[[int], float]]:
-        """By an optimizer's name: from the updates done to a factor of its rate.
+        """LR schedules by optimizer name: from gradient steps to a multiplier.
 
         The optimizers that are not named follow `Experiment`'s warm-up and decay.
         """
         return {}
 
     def outer_layers(self) -> list[Tensor]:
-        """The weights that read raw inputs or give final outputs. Muon leaves them to AdamW."""
+        """The weights of the input and output layers. Muon leaves them to AdamW."""
         return weight_matrices(self.tstep_encoder)[:1]
 
     def before_optimizer_step(self) -> None:
-        """Comes before clipping. A parameter whose `grad` is set to None is left as it is."""
+        """Runs before gradient clipping. A parameter whose `grad` is set to None is not updated."""
 
     def after_optimizer_step(self, applied: Tensor | float) -> None:
         """`applied` is 1, or a tensor on the device that is 0 if the step was skipped there."""
@@ -172,10 +173,10 @@ class BaseAgent(Capable, ABC):
         self.step_applied = 1.0
 
     def soft_sync_targets(self) -> None:
-        """Move target networks towards the live ones, at a rate times `step_applied`."""
+        """Polyak-average the target networks, with the coefficient times `step_applied`."""
 
     def hard_sync_targets(self) -> None:
-        """Make target networks equal to the live ones."""
+        """Copy the online networks' weights to the target networks."""
 
     def get_grad_norms(self) -> dict[str, Tensor]:
         return {
@@ -198,7 +199,7 @@ class BaseAgent(Capable, ABC):
         return f"{type(self).__name__} has no world model"
 
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """What happened, and what a model expected: (B, L, height, width, channels), 0 to 1."""
+        """True frames and open-loop predictions: (B, L, height, width, channels), 0 to 1."""
         raise NotImplementedError(self.why_no_predictions())
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:

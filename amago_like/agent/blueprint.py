@@ -15,6 +15,7 @@ from amago_like.agent.base import BaseAgent
 from amago_like.compat.names import spellings
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json
+from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
 from amago_like.settings import gin_state
 from amago_like.spaces import ObservationCodec, action_codec
@@ -31,9 +32,9 @@ class Blueprint:
 
     observation_space: spaces.Space
     action_space: spaces.Space
-    agent_type: Any
-    tstep_encoder_type: Any
-    traj_encoder_type: Any
+    agent_type: type[BaseAgent]
+    tstep_encoder_type: type[TstepEncoder]
+    traj_encoder_type: type[TrajEncoder]
     max_seq_len: int
     action_repeat: int = 1
     bindings: gin_state.Bindings | None = None

@@ -127,7 +127,7 @@ class MethodPair(NamedTuple):
 
     def method_of(self, module: nn.Module) -> Method:
         """Ours, bound; also where a released class has taken its name for something else."""
-        cls = type(module)
+        cls: type = type(module)
         if self.released not in vars(module) and not _helper_owner(self, cls):
             return functools.partial(getattr(cls, self.ours), module)
 

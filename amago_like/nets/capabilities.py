@@ -105,7 +105,7 @@ def why_not(root: nn.Module, name: Capability) -> str | None:
 
 def _lack(module: nn.Module, name: Capability, thorough: bool) -> str | None:
     """Unless `thorough`, the layers are compared only if a subclass has its own constructor."""
-    cls = type(module)
+    cls: type = type(module)
     if cls in _TORCH_LAYERS and name in ("pure", "fixed_shapes"):
         return None
     if getattr(module, name, False) is not True:

@@ -18,10 +18,11 @@ _NORM_GROUPS = 4
 
 
 class CNN(Capable, ABC):
-    """Subclasses supply `conv_forward`.
+    """Subclasses supply `conv_forward`. The timestep encoder passes these arguments.
 
     Args:
-        img_shape: (C, H, W) if `channels_first`, else (H, W, C).
+        img_shape, channels_first: The image is (C, H, W) if `channels_first`, else (H, W, C).
+        activation: Activation function between the convolutions.
     """
 
     def __init__(self, img_shape: Sequence[int], channels_first: bool, activation: str) -> None:
@@ -88,7 +89,7 @@ class _UnpaddedCNN(CNN):
         self.convs = nn.ModuleList(nn.Conv2d(*size) for size in sizes)
 
     def _init_delta_orthogonal(self) -> None:
-        """Only the centre tap starts non-zero, which preserves norms (Xiao et al., 2018)."""
+        """Delta-orthogonal initialisation, which preserves norms (Xiao et al., 2018)."""
         for conv in self.convs:
             assert isinstance(conv, nn.Conv2d) and conv.bias is not None
             tap = torch.empty(conv.out_channels, conv.in_channels)
@@ -107,7 +108,11 @@ class _UnpaddedCNN(CNN):
 
 @configurable("nets.cnn")
 class NatureishCNN(_UnpaddedCNN):
-    """The layers of DQN (Mnih et al., 2015)."""
+    """The Nature DQN encoder (Mnih et al., 2015).
+
+    Args:
+        channels, kernels, strides: Output channels, kernel size and stride of each convolution.
+    """
 
     pure = fixed_shapes = True
 
@@ -127,7 +132,7 @@ class NatureishCNN(_UnpaddedCNN):
 
 @configurable("nets.cnn")
 class DrQCNN(_UnpaddedCNN):
-    """The layers of DrQ-v2 (Yarats et al., 2022)."""
+    """The DrQ-v2 encoder (Yarats et al., 2022)."""
 
     pure = fixed_shapes = True
 
@@ -141,7 +146,11 @@ class DrQCNN(_UnpaddedCNN):
 
 @configurable("nets.cnn")
 class GridworldCNN(_UnpaddedCNN):
-    """Small kernels, for images with a pixel for each cell."""
+    """Small kernels, for images with a pixel for each cell.
+
+    Args:
+        channels, kernels, strides: Output channels, kernel size and stride of each convolution.
+    """
 
     pure = fixed_shapes = True
 
@@ -172,7 +181,12 @@ class _Residual(nn.Module):
 
 @configurable("nets.cnn")
 class IMPALAishCNN(CNN):
-    """The residual network of IMPALA (Espeholt et al., 2018). Each block halves the image."""
+    """The IMPALA ResNet (Espeholt et al., 2018).
+
+    Args:
+        cnn_block_depths: Channels of each stage. A stage halves the image's height and width.
+        post_group_norm: Apply GroupNorm, with four groups, after each residual block.
+    """
 
     pure = fixed_shapes = True
 
@@ -209,14 +223,19 @@ class IMPALAishCNN(CNN):
 
 @configurable("nets.cnn")
 class DrQv2Aug(nn.Module):
-    """Shifts each frame by up to `pad` pixels, repeating its edge (Yarats et al., 2022)."""
+    """Random-shift augmentation with replicate padding (Yarats et al., 2022).
+
+    Args:
+        pad: The largest shift of a frame along each axis, in pixels.
+        channels_first: Images are (C, H, W), not (H, W, C). The timestep encoder passes it.
+    """
 
     def __init__(self, pad: Count = 4, channels_first: bool = False) -> None:
         super().__init__()
         self.pad, self.channels_first = pad, channels_first
 
     def forward(self, imgs: Tensor, clean_frames: int = 0) -> Tensor:
-        """(B, L, *image) of any dtype. The first `clean_frames` of the B * L stay put."""
+        """(B, L, *image) of any dtype. The first `clean_frames` of the B * L are not shifted."""
         frames = (imgs.movedim(2, -1) if self.channels_first else imgs).flatten(0, 1)
         count, height, width, _ = frames.shape
         shifts = torch.randint(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from amago_like.compat.adapters import RESET
+from amago_like.contract import State
 from amago_like.errors import ConfigError
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
 from amago_like.nets.traj_encoders.base import TrajEncoder
@@ -128,21 +129,21 @@ class _Trial:
         self._same(stepped, self._whole(seq), "one token at a time differs from the whole pass")
 
     def resets(self) -> None:
-        # One actor goes on, one ends early and then twice in a row, one ends with a full memory.
+        # One env goes on, one ends early and then twice in a row, one ends with a full memory.
         middle, steps = self.context // 2, 2 * self.context
         dones = np.zeros((_ROWS, steps), bool)
         dones[1, [0, middle, min(middle + 1, steps - 1)]] = True
         dones[2, self.context - 1] = True
         seq = self._noise(steps)
         stepped = self._step(seq, dones)
-        for actor in range(_ROWS):
-            starts = [0, *(np.flatnonzero(dones[actor, :-1]) + 1)]
+        for env in range(_ROWS):
+            starts = [0, *(np.flatnonzero(dones[env, :-1]) + 1)]
             for start, stop in zip(starts, [*starts[1:], steps], strict=True):
-                episode = (actor, None, slice(start, min(stop, start + self.context)))
+                episode = (env, None, slice(start, min(stop, start + self.context)))
                 problem = (
-                    "an actor's outputs after its reset differ from those of an empty memory"
+                    "an env's outputs after its reset differ from those of an empty memory"
                     if start
-                    else "resetting one actor changes the outputs of another"
+                    else "resetting one env changes the outputs of another"
                 )
                 self._same(stepped[episode], self._whole(seq[episode]), problem)
 
@@ -183,8 +184,8 @@ class _Trial:
         return torch.cat(outputs, dim=1)
 
     def _call(
-        self, encoder: TrajEncoder, seq: Tensor, times: Tensor, state: Any = None
-    ) -> tuple[Tensor, Any]:
+        self, encoder: TrajEncoder, seq: Tensor, times: Tensor, state: State = None
+    ) -> tuple[Tensor, State]:
         result = encoder(seq, time_idxs=times, hidden_state=state, log_dict=None)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise _BrokenError("forward must return the pair (output, hidden state).")

@@ -25,7 +25,11 @@ LayerType = Callable[..., nn.Module]
 
 @configurable("nets.ff")
 class SimNorm(nn.Module):
-    """A softmax within each group of `dim` features (Hansen et al., 2024)."""
+    """Simplicial normalisation: a softmax within each group of features (Hansen et al., 2024).
+
+    Args:
+        dim: Features in each group (simplex).
+    """
 
     def __init__(self, dim: Size = 8) -> None:
         super().__init__()
@@ -35,7 +39,7 @@ class SimNorm(nn.Module):
         return x.unflatten(-1, (-1, self.dim)).softmax(-1).flatten(-2)
 
 
-class _FixedLength(nn.Module):
+class _L2Norm(nn.Module):
     def __init__(self, length: float, detach: bool = False) -> None:
         super().__init__()
         self.length, self.detach = length, detach
@@ -52,9 +56,9 @@ def make_norm(method: str | None, width: int) -> nn.Module:
         case "rmsnorm":
             return nn.RMSNorm(width, eps=1e-5)
         case "unitball" | "unitball-detach":
-            return _FixedLength(1.0, detach=method == "unitball-detach")
+            return _L2Norm(1.0, detach=method == "unitball-detach")
         case "hypersphere":
-            return _FixedLength(width**0.5)
+            return _L2Norm(width**0.5)
         case "simnorm":
             if width % (norm := SimNorm()).dim:
                 raise ConfigError(f"simnorm needs a width divisible by {norm.dim}, not {width}.")
@@ -137,10 +141,11 @@ class FFBlock(nn.Module):
 
 @configurable("nets.transformer")
 class SigmaReparam(nn.Linear):
-    """A linear layer whose largest singular value is one learned number (Zhai et al., 2023).
+    """A spectrally normalised linear layer with a learned scale (Zhai et al., 2023).
 
     Args:
-        fast_init: Estimate the first singular vectors by power iteration, not an SVD.
+        d_in, d_out, bias: As for `nn.Linear`; the layer's owner passes them.
+        fast_init: Initialise the top singular vectors by power iteration, not by an SVD.
     """
 
     pure = fixed_shapes = True

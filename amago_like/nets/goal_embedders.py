@@ -12,7 +12,13 @@ __all__ = ["FFGoalEmb", "GoalEmbedding", "TokenGoalEmb"]
 
 
 class GoalEmbedding(nn.Module, ABC):
-    """`zero_embedding` hides the goal: the output is zeros, and there are no weights."""
+    """Subclasses supply `inner_forward`.
+
+    Args:
+        goal_length, goal_dim: Goals in each timestep's sequence, and numbers in each goal.
+        goal_emb_dim: Width of the output embedding.
+        zero_embedding: Ablate goal conditioning: the output is zeros, and there are no weights.
+    """
 
     def __init__(
         self, goal_length: int, goal_dim: int, goal_emb_dim: int, zero_embedding: bool = False
@@ -39,7 +45,7 @@ class GoalEmbedding(nn.Module, ABC):
 
 @configurable("nets.goal_embedders")
 class FFGoalEmb(GoalEmbedding):
-    """For goals that are numbers, such as coordinates."""
+    """An MLP, for goals that are numbers, such as coordinates."""
 
     def __init__(
         self,
@@ -63,7 +69,13 @@ class FFGoalEmb(GoalEmbedding):
 
 @configurable("nets.goal_embedders")
 class TokenGoalEmb(GoalEmbedding):
-    """An RNN reads the tokens in order. They are clamped to `min_token` ... `max_token`."""
+    """An RNN over token embeddings, for goals that are instructions.
+
+    Args:
+        min_token, max_token: The vocabulary's range of ids, inclusive. Others are clamped to it.
+        embedding_dim: Width of each token's embedding.
+        hidden_size: Width of the RNN's hidden state.
+    """
 
     def __init__(
         self,

@@ -161,12 +161,12 @@ def test_each_capability_is_declared_and_lost_by_itself():
         def reset_hidden_state(self, hidden_state, dones):
             return super().reset_hidden_state(hidden_state, dones)
 
-    class OptedOut(GRUTrajEncoder):
+    class OptedOut(FFTrajEncoder):
         pure = False
 
     assert declared(DoubledAndDeclared(OBS, RL2)) == {"packs", "pure"}
     assert declared(OwnReset(4, 3)) == {"packs"}
-    assert declared(OptedOut(4, 3)) == {"carries_state", "fixed_shapes"}
+    assert declared(OptedOut(4, 3)) == {"packs", "fixed_shapes"}
     with pytest.raises(ValueError, match="not a capability"):
         declares(OptedOut(4, 3), "pakcs")
 

@@ -1,4 +1,4 @@
-"""What the actor's outputs mean. Actions are (..., A) in stored form."""
+"""Dreamer's action distributions. Actions are (..., A) in stored form."""
 
 import math
 
@@ -8,19 +8,19 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.errors import ConfigError
-from amago_like.methods.dreamer.layers import draw_one_hot, mixed_probabilities
+from amago_like.methods.dreamer.layers import draw_one_hot, unimix
 
 __all__: list[str] = []
 
 
-class Choices:
+class Categoricals:
     """One categorical for each part of a Discrete or MultiDiscrete."""
 
     def __init__(self, counts: list[int]) -> None:
         self._counts, self.width = counts, sum(counts)
 
     def _parts(self, outputs: Tensor) -> list[Tensor]:
-        return [mixed_probabilities(part) for part in outputs.split(self._counts, -1)]
+        return [unimix(part) for part in outputs.split(self._counts, -1)]
 
     def draw(self, outputs: Tensor) -> Tensor:
         return torch.cat([draw_one_hot(part) for part in self._parts(outputs)], -1)
@@ -39,37 +39,37 @@ class Choices:
 
 
 class BoundedNormal:
-    """Its mean is squashed and its samples are not, so only what reaches the env is clipped."""
+    """A Gaussian with a tanh-squashed mean. Samples are clipped only on their way to the env."""
 
     def __init__(self, dimensions: int) -> None:
         self.width = 2 * dimensions
 
     def _moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        centre, spread = outputs.float().chunk(2, -1)
-        return centre.tanh(), 0.1 + 0.9 * (spread + 2).sigmoid()
+        raw_mean, raw_std = outputs.float().chunk(2, -1)
+        return raw_mean.tanh(), 0.1 + 0.9 * (raw_std + 2).sigmoid()
 
     def draw(self, outputs: Tensor) -> Tensor:
-        mean, deviation = self._moments(outputs)
-        return mean + deviation * torch.randn_like(mean)
+        mean, std = self._moments(outputs)
+        return mean + std * torch.randn_like(mean)
 
     def mode(self, outputs: Tensor) -> Tensor:
         return self._moments(outputs)[0]
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        mean, deviation = self._moments(outputs)
-        log_scale = deviation.log() + 0.5 * math.log(2 * math.pi)
-        distance = ((actions - mean) / deviation).square() / 2
+        mean, std = self._moments(outputs)
+        log_scale = std.log() + 0.5 * math.log(2 * math.pi)
+        distance = ((actions - mean) / std).square() / 2
         return -(distance + log_scale).sum(-1), (log_scale + 0.5).sum(-1)
 
     def to_policy_form(self, actions: Tensor) -> Tensor:
         return actions.clamp(-1, 1)
 
 
-def action_distribution(space: spaces.Space) -> Choices | BoundedNormal:
+def action_distribution(space: spaces.Space) -> Categoricals | BoundedNormal:
     if isinstance(space, spaces.Discrete):
-        return Choices([int(space.n)])
+        return Categoricals([int(space.n)])
     if isinstance(space, spaces.MultiDiscrete):
-        return Choices(space.nvec.reshape(-1).tolist())
+        return Categoricals(space.nvec.reshape(-1).tolist())
     if isinstance(space, spaces.Box):
         return BoundedNormal(space.shape[0])
     raise ConfigError(f"Dreamer acts in a Discrete, a MultiDiscrete or a Box, not in {space}.")

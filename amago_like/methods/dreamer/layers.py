@@ -91,7 +91,7 @@ def head(inputs: int, units: int, layers: int, outputs: int, scale: float = 1.0)
 
 
 class BlockLinear(nn.Module):
-    """Maps (n, inputs) to (n, groups, outputs / groups), each group from its own slice."""
+    """A block-diagonal linear layer: (n, inputs) to (n, groups, outputs / groups)."""
 
     def __init__(self, inputs: int, outputs: int, groups: int, fan_in: int | None = None) -> None:
         super().__init__()
@@ -104,22 +104,22 @@ class BlockLinear(nn.Module):
         return torch.baddbmm(self.bias, slices, self.weight).transpose(0, 1)
 
 
-def mixed_probabilities(logits: Tensor) -> Tensor:
-    """A softmax with a little of the uniform mixed in, which bounds every divergence."""
+def unimix(logits: Tensor) -> Tensor:
+    """A softmax mixed with 1% of the uniform distribution, which bounds the KL losses."""
     return logits.float().softmax(-1) * (1 - UNIMIX) + UNIMIX / logits.shape[-1]
 
 
 def draw_one_hot(probabilities: Tensor) -> Tensor:
-    """Samples along the last axis. The gradient is that of the probabilities."""
+    """One-hot samples along the last axis, with a straight-through gradient."""
     plain = probabilities.detach()
-    # Inverting the cumulative sum takes one random number for each variable, not for each class.
+    # Inverse-CDF sampling takes one random number for each variable, not for each class.
     passed = plain[..., :-1].cumsum(-1) < torch.rand_like(plain[..., :1])
     drawn = torch.zeros_like(plain).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
     return drawn + (probabilities - plain) if probabilities.requires_grad else drawn
 
 
 class TwoHot(nn.Module):
-    """Reads (..., `count`) logits as a distribution over exponentially spaced numbers."""
+    """The symexp two-hot head: (..., `count`) logits over exponentially spaced bins."""
 
     bins: Tensor
 

@@ -137,7 +137,7 @@ class Decoder(nn.Module):
         return x.float().sigmoid()
 
     def losses(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:
-        """Summed over pixels, so that a large image does not leave the latent idle."""
+        """Summed over pixels, as in DreamerV3: a mean would let the KL collapse the posterior."""
         errors = {}
         if self.senses.image_keys:
             errors["Image Loss"] = self.image(features) - self.senses.image(obs)

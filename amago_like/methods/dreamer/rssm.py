@@ -1,4 +1,4 @@
-"""The recurrent state-space model. Its state is a deterministic `memory` and a sampled `latent`."""
+"""The recurrent state-space model (Hafner et al., 2019), as DreamerV3 builds it."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from amago_like.methods.dreamer.layers import (
     head,
     initialised,
     linear,
-    mixed_probabilities,
+    unimix,
 )
 from amago_like.methods.dreamer.size import DreamerSize
 
@@ -20,7 +20,7 @@ __all__: list[str] = []
 
 
 class RSSM(nn.Module):
-    """The memory at a timestep sums up what came before it; the latent adds its observation."""
+    """An RSSM with deterministic state h_t (`memory`) and stochastic state z_t (`latent`)."""
 
     def __init__(self, size: DreamerSize, embedding_width: int, action_width: int) -> None:
         super().__init__()
@@ -29,8 +29,8 @@ class RSSM(nn.Module):
         self.from_memory = Layer(memory, units)
         self.from_latent = Layer(size.latent, units)
         self.from_action = Layer(action_width, units)
-        # Each block reads its own slice of the memory and all three of those. That is one block
-        # map plus one dense map, with nothing repeated for each block.
+        # Each GRU block reads its own slice of h_t and all three of those. That is a block-diagonal
+        # layer plus a dense one, with nothing repeated for each block.
         fan_in = memory + groups * 3 * units
         self.own = BlockLinear(memory, memory, groups, fan_in)
         self.shared = initialised(nn.Linear(3 * units, memory, bias=False), fan_in)
@@ -47,7 +47,7 @@ class RSSM(nn.Module):
         return self.from_action(actions.clamp(-1, 1))
 
     def advance(self, memory: Tensor, latent: Tensor, encoded_action: Tensor) -> Tensor:
-        """The next (n, memory) of a block GRU."""
+        """The sequence model, a block-diagonal GRU: h_t from h_t-1, z_t-1 and a_t-1."""
         inputs = torch.cat([self.from_memory(memory), self.from_latent(latent), encoded_action], -1)
         hidden = self.activate(self.shared(inputs) + self.own(memory).flatten(1))
         reset, candidate, update = self.gates(hidden).float().chunk(3, -1)
@@ -55,20 +55,20 @@ class RSSM(nn.Module):
         return torch.lerp(memory.view(target.shape), target, (update - 1).sigmoid()).flatten(1)
 
     def first_memory(self, like: Tensor) -> Tensor:
-        """(1, memory) at an episode's first timestep: one step on from nothing."""
+        """(1, memory) h_0: one step on from a zero state and action."""
         widths = (self.size.memory, self.size.latent, self._action_width)
         memory, latent, action = (like.new_zeros(1, width) for width in widths)
         return self.advance(memory, latent, self.encode_actions(action))
 
     def _probabilities(self, logits: Tensor) -> Tensor:
-        return mixed_probabilities(logits.view(len(logits), self.size.variables, -1))
+        return unimix(logits.view(len(logits), self.size.variables, -1))
 
     def prior(self, memory: Tensor) -> Tensor:
-        """(n, variables, classes)"""
+        """(n, variables, classes) p(z_t | h_t)"""
         return self._probabilities(self.prior_net(memory))
 
     def posterior(self, memory: Tensor, evidence: Tensor) -> Tensor:
-        """(n, variables, classes). `evidence` comes from the module of that name."""
+        """(n, variables, classes) q(z_t | h_t, x_t). `evidence` is x_t's projected embedding."""
         return self._probabilities(self.posterior_net(self.recall(memory) + evidence))
 
     def observe(
@@ -88,7 +88,7 @@ class RSSM(nn.Module):
         return memories, latents, posteriors
 
     def imagine(self, features: Tensor, actions: Tensor) -> Tensor:
-        """The next (n, features), with no observation."""
+        """One step of latent imagination: the next (n, features), sampled from the prior."""
         latent, memory = features.split([self.size.latent, self.size.memory], -1)
         memory = self.advance(memory, latent, self.encode_actions(actions))
         return join_features(draw_one_hot(self.prior(memory)).flatten(1), memory)
@@ -98,6 +98,6 @@ def join_features(latent: Tensor, memory: Tensor) -> Tensor:
     return torch.cat([latent, memory], -1)
 
 
-def divergence(first: Tensor, second: Tensor) -> Tensor:
-    """KL(first, second) of (n, variables, classes) probabilities, summed over the variables."""
+def kl_divergence(first: Tensor, second: Tensor) -> Tensor:
+    """KL(first || second) of (n, variables, classes) probabilities, summed over the variables."""
     return F.kl_div(second.log(), first.log(), reduction="none", log_target=True).sum((-2, -1))

@@ -23,14 +23,17 @@ _PRESETS = {
 
 @configurable("methods.dreamer")
 class DreamerSize:
-    """A preset, named by its parameter count. Any other argument replaces the preset's value.
+    """The sizes of Dreamer's networks. Each argument but the first overrides the preset's value.
 
     Args:
-        memory: The width of the deterministic state, which is cut into `groups` blocks.
-        units: The width of every hidden layer.
-        variables, classes: The stochastic state is this many one-hots of this many classes.
-        conv_depth, kernel: The image networks have 2 to 4 times `conv_depth` channels.
-        layers: Of the actor, the critic, and the vector encoder and decoder.
+        preset: A DreamerV3 model size, named by its parameter count, or the small "cpu".
+        memory: Width of the RSSM's deterministic state h_t.
+        units: Width of every hidden layer.
+        variables, classes: The stochastic state z_t is this many categoricals of this many classes.
+        conv_depth: Base channel count of the CNNs, whose stages have 2 to 4 times as many.
+        groups: Number of blocks in the block-diagonal GRU. It must divide `memory`.
+        layers: Hidden layers of the actor, the critic, and the vector encoder and decoder.
+        kernel: Kernel size of the convolutions. It must be odd.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from amago_like.loading import Batch
 from amago_like.methods.dreamer.layers import TwoHot, head, linear
 from amago_like.methods.dreamer.observations import Decoder, Encoder, ObservationSpec
 from amago_like.methods.dreamer.replay import LatentBatch
-from amago_like.methods.dreamer.rssm import RSSM, divergence, join_features
+from amago_like.methods.dreamer.rssm import RSSM, join_features, kl_divergence
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.nets.layers.packing import Packing
 from amago_like.nets.layers.precision import full_precision
@@ -24,7 +24,7 @@ _CONTEXT_STEPS = 5
 
 
 class Filtered(NamedTuple):
-    """A batch's real timesteps, each (n, ...), as the model saw them."""
+    """A batch's real timesteps, each (n, ...), with their posterior states."""
 
     packing: Packing
     obs: Observations
@@ -36,14 +36,20 @@ class Filtered(NamedTuple):
 
 @configurable("methods.dreamer")
 class WorldModel(nn.Module):
-    """Learns to predict its own next state, the reward, and whether the episode goes on.
+    """DreamerV3's world model: an encoder, an RSSM, and reward, continue and decoder heads.
 
     Args:
+        action_width, size, two_hot: The action's width, the `DreamerSize` and the reward's two-hot
+            coding, which the agent passes.
         decoder: True reconstructs observations, as DreamerV3 does. False has the state predict
             the encoder's output instead, as R2-Dreamer does, which is cheaper on images.
-        input_keys: A regular expression for the observations that are read.
-        free_nats: A timestep's divergence is not pushed below this.
-        redundancy_weight, off_diagonal_weight: Of the loss that stands in for the decoder's.
+        input_keys: A regular expression for the observation keys that are read.
+        free_nats: Free bits: a timestep's KL losses are clipped below at this many nats.
+        dynamics_weight: Scale of the dynamics loss, KL(sg(posterior) || prior).
+        representation_weight: Scale of the representation loss, KL(posterior || sg(prior)).
+        reconstruction_weight: Scale of the decoder's squared error.
+        redundancy_weight: Scale of the Barlow Twins loss that replaces it when there is no decoder.
+        off_diagonal_weight: Barlow Twins' weight on the off-diagonal cross-correlations.
     """
 
     def __init__(
@@ -80,7 +86,7 @@ class WorldModel(nn.Module):
             self.projection = linear(size.features, self.encoder.width, bias=False)
 
     def filter(self, batch: Batch) -> Filtered:
-        """A window starts from its stored memory, or afresh if it opens an episode or has none."""
+        """Posterior states. A window starts from its stored h_t, unless it opens an episode."""
         packing = Packing(batch.lengths + 1, batch.rl2s.shape[1], batch.rl2s.device)
         obs = {key: packing.pack(values) for key, values in batch.obs.items()}
         embeddings = self.encoder(obs)
@@ -96,19 +102,15 @@ class WorldModel(nn.Module):
         self, seen: Filtered, rewards: Tensor, terminal: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Unweighted means, from the (n,) rewards that led to each timestep; and the priors."""
-        features, posteriors, priors = (
-            seen.features,
-            seen.posteriors,
-            self.rssm.prior(seen.memories),
-        )
+        features, posteriors = seen.features, seen.posteriors
+        priors = self.rssm.prior(seen.memories)
         divergences = {
-            "Dynamics Loss": divergence(posteriors.detach(), priors),
-            "Representation Loss": divergence(posteriors, priors.detach()),
+            "Dynamics Loss": kl_divergence(posteriors.detach(), priors),
+            "Representation Loss": kl_divergence(posteriors, priors.detach()),
         }
         losses = {name: nats.clamp(min=self.free_nats).mean() for name, nats in divergences.items()}
-        losses["Reward Loss"] = self.two_hot.loss(
-            self.reward_head(features), rewards[:, None]
-        ).mean()
+        reward_logits = self.reward_head(features)
+        losses["Reward Loss"] = self.two_hot.loss(reward_logits, rewards[:, None]).mean()
         continues = self.continue_head(features)[:, 0].float()
         losses["Continue Loss"] = F.binary_cross_entropy_with_logits(continues, 1 - terminal)
         if self.decoder is not None:
@@ -124,7 +126,7 @@ class WorldModel(nn.Module):
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The true and the predicted (B, L, height, width, channels), from 0 to 1.
 
-        After the first few timesteps, the model is given only the actions.
+        After the first few timesteps, the prediction is open-loop: it is given only the actions.
         """
         assert self.decoder is not None
         seen = self.filter(batch)
@@ -138,11 +140,11 @@ class WorldModel(nn.Module):
 
 
 def redundancy(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
-    """How far two (n, width) matrices' cross-correlation is from 1 (Zbontar et al., 2021)."""
+    """The Barlow Twins loss of two (n, width) matrices (Zbontar et al., 2021)."""
     with full_precision(first.device):
         first, second = first.float(), second.float()
         first, second = ((x - x.mean(0)) / (x.std(0) + 1e-8) for x in (first, second))
         correlation = first.T @ second / len(first)
     diagonal = correlation.diagonal()
-    elsewhere = correlation.square().sum() - diagonal.square().sum()
-    return (diagonal - 1).square().sum() + off_diagonal_weight * elsewhere
+    off_diagonal = correlation.square().sum() - diagonal.square().sum()
+    return (diagonal - 1).square().sum() + off_diagonal_weight * off_diagonal

@@ -20,7 +20,12 @@ LEGAL_ACTIONS = "legal actions"  # the entry of `straight_from_obs` that masks t
 
 
 class BaseActorHead(Capable, ABC):
-    """Subclasses supply `actor_network_forward`, and treat each timestep alone."""
+    """Subclasses supply `actor_network_forward`, and treat each timestep alone.
+
+    Args:
+        continuous_dist_type, discrete_dist_type: The policy's family of distributions for Box
+            actions, and for Discrete ones.
+    """
 
     def __init__(
         self,
@@ -74,7 +79,15 @@ class BaseActorHead(Capable, ABC):
 
 @configurable("nets.actor_critic")
 class Actor(BaseActorHead):
-    """One MLP, whose output is split among the discounts. `zero_output` starts it at 0."""
+    """One MLP, with an output head for each discount factor.
+
+    Args:
+        n_layers, d_hidden: Number and width of the hidden layers.
+        activation: Activation function of the hidden layers.
+        dropout_p: Dropout probability after each hidden layer.
+        normalization: Normalisation of each hidden layer, before its activation.
+        zero_output: Initialise the output layer to zero, unless the policy is a `GMM`.
+    """
 
     pure = fixed_shapes = True
 
@@ -98,7 +111,9 @@ class Actor(BaseActorHead):
         )
         outputs = self.num_gammas * self.policy_dist.input_dimension
         self.mlp = MLP(state_dim, d_hidden, n_layers, outputs, activation, normalization, dropout_p)
-        zero_output &= not isinstance(self.policy_dist, GMM)  # equal modes would never part
+        zero_output &= not isinstance(
+            self.policy_dist, GMM
+        )  # identical components would never separate
         for parameter in self.mlp.output.parameters() if zero_output else ():
             nn.init.zeros_(parameter)
 
@@ -110,7 +125,15 @@ class Actor(BaseActorHead):
 
 @configurable("nets.actor_critic")
 class ResidualActor(BaseActorHead):
-    """A deeper actor, of blocks x + norm(W2 act(norm(W1 x)))."""
+    """A deeper actor, of residual blocks x + norm(W2 act(norm(W1 x))).
+
+    Args:
+        feature_dim: Width of the residual stream.
+        residual_blocks, residual_ff_dim: Number of residual blocks, and the hidden width of each.
+        activation: Activation function of the hidden layers.
+        normalization: Normalisation after each of a block's two linear layers.
+        dropout_p: Dropout probability in the input MLP and on each block's output.
+    """
 
     pure = fixed_shapes = True
 

@@ -53,17 +53,21 @@ class BaseCriticHead(Capable, ABC):
     def judge(
         self, state: Tensor, taken: Tensor, proposed: Tensor, log_dict: LogDict = None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs for two sets of actions. That for `proposed` trains those actions only.
+        """Outputs for the replayed and the policy's actions. Of the second, only `proposed` trains.
 
-        If the actor's loss could move the critic or its input state, values would inflate.
+        If the actor's loss reached the critic's weights or the state, it would inflate Q-values.
         """
-        held = {name: parameter.detach() for name, parameter in self.named_parameters()}
-        of_proposed = torch.func.functional_call(self, held, (state.detach(), proposed))
+        detached = {name: parameter.detach() for name, parameter in self.named_parameters()}
+        of_proposed = torch.func.functional_call(self, detached, (state.detach(), proposed))
         return self(state, taken, log_dict=log_dict), of_proposed
 
 
 class _EnsembleCritics(BaseCriticHead):
-    """Critics whose input is (state, discount, action), unless a subclass says otherwise."""
+    """An ensemble of MLPs over (state, discount, action), unless a subclass says otherwise.
+
+    Args:
+        num_critics: Size of the ensemble. `Agent.num_critics` sets it.
+    """
 
     net: EnsembleMLP
     discount_features: Tensor
@@ -84,7 +88,7 @@ class _EnsembleCritics(BaseCriticHead):
     def _outputs(self, projected: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
         samples, rows, steps, discounts, _ = action.shape
         if not self.discrete:
-            # Straight through: a clamped sample must still tell the actor which way to move.
+            # A straight-through clamp, so that saturated actions still get a gradient.
             action = action + (action.clamp(-0.999, 0.999) - action).detach()
         extras = torch.cat([self.discount_features.expand(*action.shape[:-1], 1), action], -1)
         extras = extras.permute(0, 3, 1, 2, 4).reshape(samples * discounts, rows * steps, -1)
@@ -108,12 +112,16 @@ class _EnsembleCritics(BaseCriticHead):
 
 @configurable("nets.actor_critic")
 class NCritics(_EnsembleCritics):
-    """Scalar values. For discrete actions, one pass gives those of all actions and discounts.
+    """Scalar Q-values. For discrete actions, one pass gives those of all actions and discounts.
 
     Args:
-        zero_output: Start with all values at 0.
-        dueling: Give discrete values as a shared part plus advantages (Wang et al., 2016). The
-            advantages are scaled down for long horizons, where they are a small part of a value.
+        n_layers, d_hidden: Number and width of each critic's hidden layers.
+        dropout_p: Dropout probability after each hidden layer.
+        activation: Activation function of the hidden layers.
+        layer_norm: Apply LayerNorm, with no learned scale, before each activation.
+        zero_output: Initialise the output layer to zero, so that all Q-values start at 0.
+        dueling: Dueling architecture for discrete actions: a state value plus advantages (Wang et
+            al., 2016). Advantages are scaled down for long horizons.
     """
 
     pure = fixed_shapes = True
@@ -167,15 +175,20 @@ class NCritics(_EnsembleCritics):
 
 @configurable("nets.actor_critic")
 class NCriticsTwoHot(_EnsembleCritics):
-    """Logits over bins of return, so that the loss does not grow with a task's rewards.
+    """Q-values as classification over return bins, so that the loss ignores the reward's scale.
 
     Args:
-        min_return, max_return: The end bins, after the reward multiplier. None is -1e5 or 1e5;
-            tighter bounds give finer bins.
-        use_symlog: Space the bins evenly in symlog space.
-        label_type: Two-hot labels (Hafner et al., 2023), or a Gaussian of `sigma` bin widths
-            (Farebrother et al., 2024).
-        init_value: The prediction before training.
+        n_layers, d_hidden: Number and width of each critic's hidden layers.
+        dropout_p: Dropout probability after each hidden layer.
+        activation: Activation function of the hidden layers.
+        layer_norm: Apply LayerNorm, with no learned scale, before each activation.
+        min_return, max_return: Ends of the support, after the reward multiplier. None is -1e5 or
+            1e5; tighter bounds give finer bins.
+        output_bins: Number of bins in the support.
+        use_symlog: Space the bins evenly in symlog space, not in returns.
+        label_type: Two-hot (Hafner et al., 2023) or HL-Gauss (Farebrother et al., 2024) targets.
+        sigma: Standard deviation of the HL-Gauss targets, in bin widths.
+        init_value: The Q-value predicted before training. None initialises the output at random.
         head_per_action: Give each discrete action its own logits, in place of reading the action
             as an input. With few actions this learns much sooner.
     """

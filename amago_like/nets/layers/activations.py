@@ -24,7 +24,7 @@ _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {"leaky_relu": F.leaky_relu_,
 
 
 class _Rational(nn.Module):
-    """A rational function with learned coefficients and no poles (Molina et al., 2020).
+    """A Padé activation unit: a learned rational function with no poles (Molina et al., 2020).
 
     It starts as a smooth rectifier, x/2 + 2x² / (1 + 4|x|).
     """

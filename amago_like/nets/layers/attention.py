@@ -1,4 +1,4 @@
-"""Causal attention over whole sequences, and one step at a time from a ring buffer."""
+"""Causal attention over whole sequences, and the KV cache for one step at a time."""
 
 import math
 from collections.abc import Sequence
@@ -25,10 +25,13 @@ __all__ = [
 class SelfAttention(Capable):
     """Scaled dot-product attention, which picks the fastest kernel that the device has.
 
+    Args:
+        causal: Mask future tokens. It must be True.
+        dropout: Dropout probability on the attention weights; the encoder's `dropout_attn`.
+
     Attributes:
-        window: How many earlier tokens a token sees; None for all.
-        sink_size: The first tokens of a sequence, which stay visible beyond the window.
-        sink_bias: Added to their logits.
+        window: How many earlier tokens a token attends to; None for all.
+        sink_size, sink_bias: The number of attention sinks, and the bias on their logits.
     """
 
     pure = fixed_shapes = True
@@ -43,7 +46,7 @@ class SelfAttention(Capable):
         self.dropout = dropout
 
     def logit_bias(self, query_steps: Tensor, key_steps: Tensor) -> Tensor:
-        """Minus infinity where a key is out of sight. A negative step marks an empty slot."""
+        """Minus infinity where a key is masked. A negative step marks an empty slot."""
         visible = (key_steps >= 0) & (key_steps <= query_steps)
         if self.window is None and not self.sink_bias:
             return torch.where(visible, 0.0, -math.inf)
@@ -73,7 +76,7 @@ class SelfAttention(Capable):
 
 @configurable("nets.transformer")
 class VanillaAttention(SelfAttention):
-    """Sees the whole context."""
+    """Causal attention over the whole context."""
 
     def __init__(self, causal: bool = True, dropout: Fraction = 0.0) -> None:
         super().__init__(causal, dropout)
@@ -81,7 +84,11 @@ class VanillaAttention(SelfAttention):
 
 @configurable("nets.transformer")
 class FlashAttention(SelfAttention):
-    """`window_size` is (earlier tokens, unused), with -1 for no limit."""
+    """Causal attention, with FlashAttention's argument for a sliding window.
+
+    Args:
+        window_size: (earlier tokens attended to, unused), with -1 for no limit.
+    """
 
     def __init__(
         self, causal: bool = True, dropout: Fraction = 0.0, window_size: Sequence[int] = (-1, -1)
@@ -94,7 +101,11 @@ class FlashAttention(SelfAttention):
 
 @configurable("nets.transformer")
 class SlidingWindowFlexAttention(SelfAttention):
-    """Sees the current token and `window_size` earlier ones."""
+    """Causal sliding-window attention.
+
+    Args:
+        window_size: Earlier tokens attended to, besides the current one.
+    """
 
     def __init__(self, causal: bool, dropout: Fraction, window_size: Count) -> None:
         super().__init__(causal, dropout)
@@ -103,7 +114,14 @@ class SlidingWindowFlexAttention(SelfAttention):
 
 @configurable("nets.transformer")
 class ClippedSlidingSinkAttention(SelfAttention):
-    """A sliding window with attention sinks (Xiao et al., 2024), and logits clamped if asked."""
+    """Sliding-window attention with attention sinks (Xiao et al., 2024) and clipped logits.
+
+    Args:
+        window_size: Earlier tokens attended to, besides the current one and the sinks.
+        logit_clip: Clamp attention logits to plus or minus this; 0 turns clipping off.
+        sink_size: Number of attention sinks: first tokens that stay visible beyond the window.
+        sink_bias: Added to the sinks' attention logits.
+    """
 
     pure = fixed_shapes = True
 

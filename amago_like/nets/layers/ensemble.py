@@ -55,23 +55,25 @@ class EnsembleMLP(nn.Module):
     ) -> Tensor:
         """With (R, T, E) extras, gives (C, R * T, outputs); without, (C, T, outputs).
 
-        `frozen` lets a gradient reach the extras, and nothing else.
+        `frozen` stops the gradient to everything but the extras.
         """
 
-        def held(tensor: Tensor) -> Tensor:
+        def maybe_detach(tensor: Tensor) -> Tensor:
             return tensor.detach() if frozen else tensor
 
-        hidden = held(projected).unflatten(-1, (self.members, -1)).transpose(0, 1).contiguous()
+        hidden = (
+            maybe_detach(projected).unflatten(-1, (self.members, -1)).transpose(0, 1).contiguous()
+        )
         if extras is not None:
             assert self.extra_weight is not None
             rows = extras.flatten(0, 1).expand(self.members, -1, -1)
             repeated = hidden.repeat(1, len(extras), 1)
-            hidden = torch.baddbmm(repeated, rows, held(self.extra_weight))
+            hidden = torch.baddbmm(repeated, rows, maybe_detach(self.extra_weight))
         for weight, bias in zip(self.weights, self.biases, strict=True):
             if self.layer_norm:
                 hidden = F.layer_norm(hidden, hidden.shape[-1:])
             elif hidden._base is not None:  # not a copy of `projected`, which may be used again
                 hidden = hidden.clone()
             hidden = drop(self.activation(hidden), self.dropout_p, self.training)
-            hidden = torch.baddbmm(held(bias), hidden, held(weight))
+            hidden = torch.baddbmm(maybe_detach(bias), hidden, maybe_detach(weight))
         return hidden

@@ -1,4 +1,4 @@
-"""Position encodings. Positions are episode times, not places in a window."""
+"""Position encodings. A position is the timestep in the episode, not in the window."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,12 @@ __all__ = ["FixedPosEmb", "LearnablePosEmb", "RotaryPosEmb"]
 
 @configurable("nets.transformer")
 class FixedPosEmb(nn.Module):
-    """(T,) times to (T, d_model): sines on even channels, cosines on odd ones."""
+    """Sinusoidal position encoding (Vaswani et al., 2017): (T,) times to (T, `d_model`).
+
+    Args:
+        d_model: Width of the encoding, which the Transformer passes.
+        amplitude: Scale of the sinusoids that are added to the token embeddings.
+    """
 
     rates: Tensor
     phases: Tensor
@@ -34,7 +39,12 @@ class FixedPosEmb(nn.Module):
 
 @configurable("nets.transformer")
 class LearnablePosEmb(nn.Module):
-    """A table with a row for each time up to `max_time_idx`."""
+    """Learned absolute position embeddings.
+
+    Args:
+        d_model: Width of an embedding, which the Transformer passes.
+        max_time_idx: The last timestep of an episode that has an embedding. It must be set.
+    """
 
     def __init__(self, d_model: Size, max_time_idx: Size | None = None) -> None:
         super().__init__()
@@ -53,7 +63,12 @@ class LearnablePosEmb(nn.Module):
 
 @configurable("nets.transformer")
 class RotaryPosEmb(nn.Module):
-    """Turns channel i of each head together with channel i + width/2 (Su et al., 2021)."""
+    """Rotary position embedding (RoPE; Su et al., 2021), pairing channels i and i + width/2.
+
+    Args:
+        heads, head_width: Number and width of the attention heads, which the Transformer passes.
+        base: RoPE's base frequency (theta); a larger one gives longer wavelengths.
+    """
 
     rates: Tensor
 

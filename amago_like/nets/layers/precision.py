@@ -1,4 +1,4 @@
-"""Stepping out of mixed precision."""
+"""Turning autocast off."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

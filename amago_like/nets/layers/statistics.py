@@ -22,7 +22,7 @@ def mean_over_ranks(values: Tensor) -> Tensor:
 
 
 class RunningMoments(nn.Module):
-    """Exponential averages `mu` of x and `nu` of x², which move fast at first."""
+    """Bias-corrected exponential moving averages: `mu` of x, and `nu` of x²."""
 
     mu: Tensor
     nu: Tensor
@@ -56,9 +56,15 @@ class RunningMoments(nn.Module):
 
 @configurable("nets.utils")
 class InputNorm(RunningMoments):
-    """Standardises each feature, and clamps it to `clip` deviations.
+    """Standardises each feature by its running mean and standard deviation.
 
-    A feature whose deviation is at most `centre_only_below` is centred but not scaled.
+    Args:
+        dim: Number of features, which the encoder passes.
+        beta: Step size of the moving averages for each training batch; early steps are larger.
+        init_nu: Initial estimate of each feature's second moment.
+        skip: Pass inputs through unchanged. `FFTstepEncoder.normalize_inputs` sets it.
+        centre_only_below: A feature with at most this standard deviation is centred but not scaled.
+        clip: Clamp the outputs to this many standard deviations.
     """
 
     def __init__(
@@ -103,7 +109,7 @@ class RewardScale(RunningMoments):
 
 
 class ValueScale(RunningMoments):
-    """The mean and deviation of all returns so far. Predictions are not corrected as they move."""
+    """Value normalisation by running return statistics, without PopArt's output correction."""
 
     def __init__(self) -> None:
         super().__init__(torch.zeros(()), beta=1e-5)
@@ -122,11 +128,18 @@ class ValueScale(RunningMoments):
 
 @configurable("nets.actor_critic")
 class PopArtLayer(RunningMoments):
-    """The scale of each discount's value targets (Hessel et al., 2019). Shapes end in (G, 1).
+    """PopArt normalisation of each discount's value targets (Hessel et al., 2019).
 
-    PopArt corrects the output layer so that predictions stay put when the statistics move. The
-    corrections cancel exactly: a raw output x always means sqrt(`init_nu`) * x in return units.
-    That closed form is used here, which is also why target critics can share this layer.
+    PopArt corrects the output layer so that predictions are preserved when the statistics move.
+    The corrections cancel exactly: a raw output x always means sqrt(`init_nu`) * x in return units.
+    That closed form is used here, so target critics can share this layer. Shapes end in (G, 1).
+
+    Args:
+        gammas: G, the number of discount factors.
+        beta: Step size of the targets' moving averages for each batch; early steps are larger.
+        init_nu: Initial second moment of the targets: one for all discounts, or one for each.
+        enabled: False leaves values unscaled. `Agent.popart` sets it.
+        min_sigma: Lower bound on the targets' standard deviation, in return units.
     """
 
     output_scale: Tensor

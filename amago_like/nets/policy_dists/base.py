@@ -56,7 +56,7 @@ class PolicyOutput(ABC):
         return dist.sample() if sample else dist.mean
 
     def wide_start(self) -> Tensor:
-        """An offset to the actor's outputs, for a first policy that tries all kinds of action."""
+        """An offset to the actor's outputs, for a high-entropy initial policy."""
         return torch.zeros(self.input_dimension)
 
     @property
@@ -74,7 +74,7 @@ class PolicyOutput(ABC):
         return _per_action(dist, dist.log_prob(actions))
 
     def entropy(self, dist: D.Distribution) -> Tensor:
-        """(..., 1); an estimate from one sample where there is no formula."""
+        """(..., 1); a one-sample Monte Carlo estimate where there is no closed form."""
         if self.is_discrete:
             return -(dist.probs * dist.logits).sum(-1, keepdim=True)  # type: ignore[attr-defined]
         log_prob = self.log_prob(dist, self.sample(dist, 1).squeeze(0))
@@ -84,10 +84,10 @@ class PolicyOutput(ABC):
         return -log_prob.detach() * (1 + log_prob - log_prob.detach())
 
     def kl(self, dist: D.Distribution, other: D.Distribution) -> Tensor:
-        """(..., 1): the exact divergence of `dist` from `other`."""
+        """(..., 1): the closed-form KL(`dist` || `other`)."""
         if hasattr(dist, "logits") and not isinstance(dist, D.Bernoulli):
             return (dist.probs * (dist.logits - other.logits)).sum(-1, keepdim=True)  # type: ignore[attr-defined]
-        # Squashing or stretching both alike changes nothing.
+        # The KL divergence is invariant under a bijection applied to both.
         plain = [getattr(d, "base", getattr(d, "base_dist", d)) for d in (dist, other)]
         try:
             return _per_action(dist, D.kl_divergence(*plain))
@@ -105,14 +105,18 @@ def one_hots_of(indices: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 def pick(probs: Tensor, sample: bool) -> Tensor:
-    # The exponential race draws what multinomial would, without its host-side checks.
+    # The Gumbel-max trick, in exponential form: `multinomial` without its host-side checks.
     scores = probs / torch.empty_like(probs).exponential_().clamp_(min=1e-20) if sample else probs
     return scores.argmax(-1, keepdim=True)
 
 
 @configurable("nets.policy_dists")
 class DiscreteLikeContinuous:
-    """One-hot samples with a straight-through Gumbel-softmax gradient (Jang et al., 2017)."""
+    """One-hot samples with a straight-through Gumbel-softmax gradient (Jang et al., 2017).
+
+    Args:
+        gumbel_softmax_temperature: Temperature of the relaxation; it affects only the gradient.
+    """
 
     def __init__(self, gumbel_softmax_temperature: Positive = 0.5) -> None:
         self.temperature = gumbel_softmax_temperature

@@ -20,7 +20,7 @@ StdActivation = Callable[..., Tensor]
 
 
 def tanh_bounded_log(raw: Tensor, low: float, high: float) -> Tensor:
-    """A value whose logarithm moves smoothly between those of the bounds."""
+    """SAC's log-std squashing: a tanh maps `raw` to between log(`low`) and log(`high`)."""
     return (math.log(low) + math.log(high / low) / 2 * (raw.tanh() + 1)).exp()
 
 
@@ -29,7 +29,7 @@ def softplus_above(raw: Tensor, low: float, high: float | None) -> Tensor:
     return value if high is None else value.clamp(max=high)
 
 
-def _log_tanh_slope(u: Tensor) -> Tensor:
+def _tanh_log_jacobian(u: Tensor) -> Tensor:
     """ln(1 - tanh(u)²), in a form that stays finite for large u."""
     return 2 * (math.log(2) - u - F.softplus(-2 * u))
 
@@ -54,12 +54,16 @@ class _Squashed(D.Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         u = value.clamp(*self.clip).atanh()
-        slope = _log_tanh_slope(u)
-        return self.base.log_prob(u) - (slope.sum(-1) if self.event_shape else slope)
+        log_det = _tanh_log_jacobian(u)
+        return self.base.log_prob(u) - (log_det.sum(-1) if self.event_shape else log_det)
 
 
 class _Continuous(PolicyOutput):
-    """Log-probabilities are taken just inside [-1, 1], where they are finite."""
+    """Distributions on [-1, 1].
+
+    Args:
+        clip_actions_on_log_prob: Actions are clamped to this range for a finite log-probability.
+    """
 
     is_discrete = False
 
@@ -72,6 +76,13 @@ class _Continuous(PolicyOutput):
 
 @configurable("nets.policy_dists")
 class TanhGaussian(_Continuous):
+    """A tanh-squashed diagonal Gaussian, as in SAC (Haarnoja et al., 2018).
+
+    Args:
+        std_low, std_high: Bounds on the standard deviation before the tanh.
+        std_activation: Maps (raw output, lower bound, upper bound) to the standard deviation.
+    """
+
     actions_differentiable = True
 
     def __init__(
@@ -95,16 +106,22 @@ class TanhGaussian(_Continuous):
         return _Squashed(D.Normal(mean, std, validate_args=False), self.clip)
 
     def wide_start(self) -> Tensor:
-        """With the default bounds, a deviation of 0.6."""
+        """With the default bounds, a standard deviation of 0.6."""
         return torch.tensor([0.0, 0.3]).repeat_interleave(self.d_action)
 
     def entropy(self, dist: _Squashed) -> Tensor:  # type: ignore[override]
-        return (dist.base.entropy() + _log_tanh_slope(dist.base.rsample())).sum(-1, keepdim=True)
+        return (dist.base.entropy() + _tanh_log_jacobian(dist.base.rsample())).sum(-1, keepdim=True)
 
 
 @configurable("nets.policy_dists")
 class GMM(_Continuous):
-    """A tanh-squashed mixture of Gaussians, for cloning behaviour that has several modes."""
+    """A tanh-squashed Gaussian mixture, for cloning multimodal behaviour.
+
+    Args:
+        std_low, std_high: Bounds on the standard deviation before the tanh.
+        std_activation: Maps (raw output, lower bound, upper bound) to the standard deviation.
+        gmm_modes: Number of mixture components.
+    """
 
     actions_differentiable = False
 
@@ -134,7 +151,7 @@ class GMM(_Continuous):
         return _Squashed(D.MixtureSameFamily(weights, modes, validate_args=False), self.clip)
 
 
-class _StretchedBeta(D.TransformedDistribution):
+class _RescaledBeta(D.TransformedDistribution):
     """A Beta distribution on [-1, 1]."""
 
     def __init__(self, base: D.Beta, clip: tuple[float, float]) -> None:
@@ -151,7 +168,13 @@ class _StretchedBeta(D.TransformedDistribution):
 
 @configurable("nets.policy_dists")
 class Beta(_Continuous):
-    """Both concentrations stay above 1, so the density has a single mode (Chou et al., 2017)."""
+    """A Beta distribution rescaled to [-1, 1] (Chou et al., 2017).
+
+    Args:
+        alpha_low, alpha_high, beta_low, beta_high: Bounds on the two concentration parameters, with
+            None for no upper bound. Above 1, the density is unimodal.
+        std_activation: Maps (raw output, lower bound, upper bound) to a concentration.
+    """
 
     actions_differentiable = True
 
@@ -177,7 +200,7 @@ class Beta(_Continuous):
         raw_alpha, raw_beta = vec.chunk(2, dim=-1)
         alpha = self.std_activation(raw_alpha, *self.alpha_bounds)
         beta = self.std_activation(raw_beta, *self.beta_bounds)
-        return _StretchedBeta(D.Beta(alpha, beta, validate_args=False), self.clip)
+        return _RescaledBeta(D.Beta(alpha, beta, validate_args=False), self.clip)
 
-    def entropy(self, dist: _StretchedBeta) -> Tensor:  # type: ignore[override]
+    def entropy(self, dist: _RescaledBeta) -> Tensor:  # type: ignore[override]
         return (dist.base_dist.entropy() + math.log(2)).sum(-1, keepdim=True)

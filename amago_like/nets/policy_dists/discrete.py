@@ -31,9 +31,13 @@ class _Categorical(D.Categorical):
 
 @configurable("nets.policy_dists")
 class Discrete(PolicyOutput):
-    """A softmax whose probabilities are clamped and renormalised.
+    """A categorical whose probabilities are clamped and renormalised.
 
     The clamp keeps log-probabilities bounded, but a clamped entry gets no gradient.
+
+    Args:
+        clip_prob_low, clip_prob_high: Bounds on each action's probability, before renormalising. A
+            lower bound at or above the uniform probability is replaced by a tenth of that.
     """
 
     is_discrete = actions_differentiable = True
@@ -74,7 +78,7 @@ class _Categoricals(D.Distribution):
 
 
 class MultiDiscrete(PolicyOutput):
-    """A categorical for each part. Samples pass their gradient straight to the probabilities."""
+    """Independent categoricals, with a straight-through gradient."""
 
     is_discrete, actions_differentiable = False, True
 
@@ -111,9 +115,10 @@ class MultiDiscrete(PolicyOutput):
 
 @configurable("nets.policy_dists")
 class Multibinary(PolicyOutput):
-    """Independent bits, with a straight-through gradient.
+    """Independent Bernoulli distributions, with a straight-through gradient.
 
-    Log-probabilities and entropies are means over the bits, unless `sum_bits`.
+    Args:
+        sum_bits: Sum log-probabilities and entropies over the bits, in place of averaging them.
     """
 
     is_discrete, actions_differentiable = False, True

@@ -1,7 +1,7 @@
 """Which distribution an action space needs, and the one for Dict and Tuple actions."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.nets.layers.activations import LogDict
-from amago_like.nets.policy_dists import Multibinary, MultiDiscrete, PolicyOutput, TanhGaussian
+from amago_like.nets.policy_dists.base import PolicyOutput
+from amago_like.nets.policy_dists.continuous import TanhGaussian
+from amago_like.nets.policy_dists.discrete import Multibinary, MultiDiscrete
 from amago_like.spaces import action_codec
 
 __all__: list[str] = []
@@ -53,7 +55,8 @@ class Joint(PolicyOutput):
     def input_dimension(self) -> int:
         return sum(family.input_dimension for family in self._families)
 
-    def _pairs(self, dist: Any, *more: Any) -> Iterator[tuple[Any, ...]]:
+    def _pairs(self, dist: D.Distribution, *more: Iterable[object]) -> Iterator[tuple[Any, ...]]:
+        assert isinstance(dist, _Parts)
         return zip(self._families, dist.parts, *more, strict=True)
 
     def forward(self, vec: Tensor, log_dict: LogDict = None) -> D.Distribution:
@@ -86,7 +89,8 @@ class Joint(PolicyOutput):
     def entropy(self, dist: D.Distribution) -> Tensor:
         return _total([family.entropy(part) for family, part in self._pairs(dist)])
 
-    def kl(self, dist: D.Distribution, other: Any) -> Tensor:
+    def kl(self, dist: D.Distribution, other: D.Distribution) -> Tensor:
+        assert isinstance(other, _Parts)
         return _total([f.kl(ours, theirs) for f, ours, theirs in self._pairs(dist, other.parts)])
 
 

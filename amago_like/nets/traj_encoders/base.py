@@ -17,9 +17,12 @@ __all__ = ["TrajEncoder"]
 
 
 class TrajEncoder(Capable, ABC):
-    """Subclasses supply `emb_dim` and `forward`, and the two state methods if they have memory.
+    """A causal sequence model. Subclasses supply `emb_dim` and `forward`.
 
-    Stepping through a sequence must give the outputs of one pass over it.
+    One with memory also supplies `init_hidden_state`, and `reset_state` or AMAGO's
+    `reset_hidden_state`. Stepping through a sequence must give the outputs of one pass over it.
+    A subclass of a built-in one that declares `packs` promises that `forward_packed` still agrees
+    with `forward`. `check_traj_encoder` tests both.
     """
 
     def __init__(self, tstep_dim: int, max_seq_len: int) -> None:
@@ -36,18 +39,18 @@ class TrajEncoder(Capable, ABC):
 
     @abstractmethod
     def forward(
-        self, seq: Tensor, time_idxs: Tensor, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
+        self, seq: Tensor, time_idxs: Tensor, hidden_state: State = None, log_dict: LogDict = None
+    ) -> tuple[Tensor, State]:
         """(B, L, `tstep_dim`) and (B, L, 1) to (B, L, `emb_dim`) and the new state.
 
         Training passes up to `max_seq_len` + 1 timesteps and no state; acting passes one.
         """
 
-    def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
+    def init_hidden_state(self, batch_size: int, device: torch.device) -> State:
         return None
 
     def reset_state(self, state: State, is_first: Tensor) -> State:
-        """Clear the memory of the envs that the (N,) bool mask marks."""
+        """Reset the state of the envs that the (N,) bool mask marks. It runs before every step."""
         return state
 
     reset_hidden_state = partialmethod(RESET.as_released, reset_state)
@@ -55,15 +58,15 @@ class TrajEncoder(Capable, ABC):
     def forward_packed(
         self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None
     ) -> Tensor:
-        """(T, `tstep_dim`) and (T,) to (T, `emb_dim`), from empty memory."""
+        """(T, `tstep_dim`) and (T,) to (T, `emb_dim`), from the initial state."""
         seq, time_idxs = packing.unpack(tokens), packing.unpack(times[:, None])
         return packing.pack(self(seq, time_idxs=time_idxs, hidden_state=None, log_dict=log_dict)[0])
 
     @property
     def reach(self) -> int:
-        """How many earlier steps can affect an output while acting."""
+        """The receptive field while acting, in earlier timesteps."""
         return self.max_seq_len
 
     def replay(self, tokens: Tensor, times: Tensor, packing: Packing) -> Tensor:
-        """`forward_packed` for rows of any length, which forgets what stepping would forget."""
+        """`forward_packed` for rows of any length, with the context window that acting has."""
         return self.forward_packed(tokens, times, packing)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from amago_like.contract import State
 from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import FFBlock, LayerType, Norm, make_norm
 from amago_like.nets.layers.activations import (
@@ -31,7 +32,7 @@ class _Memoryless(TrajEncoder):
 @register_traj_encoder("identity")
 @configurable("nets.traj_encoders")
 class IdentityTrajEncoder(_Memoryless):
-    """No memory and no weights."""
+    """Passes the timestep embeddings through: no memory and no weights."""
 
     packs = pure = fixed_shapes = True
 
@@ -43,15 +44,29 @@ class IdentityTrajEncoder(_Memoryless):
         return self.tstep_dim
 
     def forward(
-        self, seq: Tensor, time_idxs: Any = None, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        seq: Tensor,
+        time_idxs: Any = None,
+        hidden_state: State = None,
+        log_dict: LogDict = None,
+    ) -> tuple[Tensor, State]:
         return seq, hidden_state
 
 
 @register_traj_encoder("ff")
 @configurable("nets.traj_encoders")
 class FFTrajEncoder(_Memoryless):
-    """Residual blocks with no memory: the control for whether a task needs any."""
+    """Residual feed-forward blocks: the memoryless baseline.
+
+    Args:
+        d_model: Width of the residual stream and of the output.
+        d_ff: Hidden width of each block. None is 4 * `d_model`.
+        n_layers: Number of residual blocks.
+        dropout: Dropout probability after each activation in a block.
+        activation: Activation function of the hidden layers.
+        norm, out_norm: Normalisation before each activation in a block, and of the output.
+        layer_type: Class of the linear layers, such as `SigmaReparam`.
+    """
 
     packs = pure = fixed_shapes = True
 
@@ -71,8 +86,8 @@ class FFTrajEncoder(_Memoryless):
         super().__init__(tstep_dim, max_seq_len)
         self.d_model = d_model
         self.input = layer_type(tstep_dim, d_model)
-        self.pure = declares(self.input, "pure")  # `layer_type` may be anyone's
-        self.fixed_shapes = declares(self.input, "fixed_shapes")
+        self.pure &= declares(self.input, "pure")  # `layer_type` may be anyone's
+        self.fixed_shapes &= declares(self.input, "fixed_shapes")
         self.activation = activation_switch(activation)
         sizes = (d_model, d_ff or 4 * d_model)
         self.layers = nn.Sequential(
@@ -86,7 +101,11 @@ class FFTrajEncoder(_Memoryless):
         return self.d_model
 
     def forward(
-        self, seq: Tensor, time_idxs: Any = None, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        seq: Tensor,
+        time_idxs: Any = None,
+        hidden_state: State = None,
+        log_dict: LogDict = None,
+    ) -> tuple[Tensor, State]:
         hidden = self.layers(self.activation(self.input(seq)))
         return self.out_norm(self.output(hidden)), hidden_state

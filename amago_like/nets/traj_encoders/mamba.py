@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amago_like.contract import State
 from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import Norm, make_norm
 from amago_like.nets.layers.activations import LogDict, add_activation_log
@@ -43,20 +44,20 @@ class _MambaBlock(nn.Module):
         self.skip = nn.Parameter(torch.ones(d_inner))
         self.output = nn.Linear(d_inner, d_model, bias=False)
 
-    def forward(self, tokens: Tensor, packing: Packing, places: Tensor) -> Tensor:
-        """`places` (T, 1) counts each token's predecessors in its own row."""
+    def forward(self, tokens: Tensor, packing: Packing, offsets: Tensor) -> Tensor:
+        """`offsets` (T, 1) is each token's position in its own row."""
         x, gate = self.input(self.norm(tokens)).chunk(2, dim=-1)
         reach = len(self.conv_taps) - 1
         earlier = F.pad(x, (0, 0, reach, 0))
         mixed = torch.addcmul(self.conv_bias, x, self.conv_taps[-1])
         for tap in range(reach):
-            same_row = torch.where(places >= reach - tap, earlier[tap : tap + len(x)], 0)
+            same_row = torch.where(offsets >= reach - tap, earlier[tap : tap + len(x)], 0)
             mixed = torch.addcmul(mixed, same_row, self.conv_taps[tap])
         x, dt, a, b, c = self._select(mixed)
         return self._finish(tokens, selective_scan(x, dt, a, b, c, packing), x, gate)
 
     def step(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """`state` is (actors, `d_conv` - 1 + N, D): the latest inputs, then the scan's state."""
+        """`state` is (envs, `d_conv` - 1 + N, D): the convolution state, then the SSM state."""
         x, gate = self.input(self.norm(tokens)).chunk(2, dim=-1)
         reach = len(self.conv_taps) - 1
         window = torch.cat([state[:, :reach], x[:, None].to(state.dtype)], dim=1)
@@ -80,10 +81,18 @@ class _MambaBlock(nn.Module):
 @register_traj_encoder("mamba")
 @configurable("nets.traj_encoders")
 class MambaTrajEncoder(TrajEncoder):
-    """Plain PyTorch on any device. The state is (`n_layers`, N, `d_conv` - 1 + `d_state`, D).
+    """A selective state-space model. Its state is (`n_layers`, N, `d_conv` - 1 + `d_state`, D).
 
-    On CUDA, whole sequences go through the scan kernel of `mamba_ssm` if that can be imported.
-    The weights are the same either way. That path has not been run; `make test-gpu` checks it.
+    It is plain PyTorch. On CUDA, whole sequences use the scan kernel of `mamba_ssm` if that can be
+    imported, with the same weights. That path has not been run; `make test-gpu` checks it.
+
+    Args:
+        d_model: Width of the residual stream and of the output.
+        d_state: SSM state size for each channel.
+        d_conv: Kernel size of the causal depthwise convolution, in timesteps.
+        expand: Expansion factor: a block's inner width D is `expand` * `d_model`.
+        n_layers: Number of Mamba blocks.
+        norm: Normalisation before each block, and of the output.
     """
 
     packs = carries_state = pure = fixed_shapes = True
@@ -120,8 +129,12 @@ class MambaTrajEncoder(TrajEncoder):
         return state.masked_fill(is_first[:, None, None], 0)
 
     def forward(
-        self, seq: Tensor, time_idxs: Any = None, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        seq: Tensor,
+        time_idxs: Any = None,
+        hidden_state: State = None,
+        log_dict: LogDict = None,
+    ) -> tuple[Tensor, State]:
         if hidden_state is None:
             packing = Packing.unpadded(seq)
             return packing.unpack(self._whole(packing.pack(seq), packing, log_dict)), None
@@ -142,10 +155,10 @@ class MambaTrajEncoder(TrajEncoder):
 
     def _whole(self, tokens: Tensor, packing: Packing, log_dict: LogDict) -> Tensor:
         columns = torch.arange(packing.width, device=tokens.device)
-        places = packing.pack(columns.expand(packing.rows, -1))[:, None]
+        offsets = packing.pack(columns.expand(packing.rows, -1))[:, None]
         x = self.input(tokens)
         for layer in self.layers:
-            x = layer(x, packing, places)
+            x = layer(x, packing, offsets)
         output = self.out_norm(x)
         add_activation_log("traj_encoder", output, log_dict)
         return output

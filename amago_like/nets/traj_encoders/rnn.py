@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amago_like.contract import State
 from amago_like.nets.ff import Norm, make_norm
 from amago_like.nets.layers.activations import (
     LogDict,
@@ -20,7 +21,13 @@ __all__ = ["GRUTrajEncoder"]
 @register_traj_encoder("rnn")
 @configurable("nets.traj_encoders")
 class GRUTrajEncoder(TrajEncoder):
-    """The state is (`n_layers`, N, `d_hidden`)."""
+    """A stacked GRU (Cho et al., 2014). Its hidden state is (`n_layers`, N, `d_hidden`).
+
+    Args:
+        d_hidden: Width of each layer's hidden state.
+        n_layers: Number of GRU layers.
+        d_output, norm: Width of the linear output projection, and the normalisation after it.
+    """
 
     carries_state = pure = fixed_shapes = True
 
@@ -51,7 +58,11 @@ class GRUTrajEncoder(TrajEncoder):
         return state.masked_fill(is_first[:, None], 0)
 
     def forward(
-        self, seq: Tensor, time_idxs: Any = None, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        seq: Tensor,
+        time_idxs: Any = None,
+        hidden_state: State = None,
+        log_dict: LogDict = None,
+    ) -> tuple[Tensor, State]:
         memory, hidden_state = self.rnn(seq.float(), hidden_state)
         return self.out_norm(self.output(memory)), hidden_state.float()

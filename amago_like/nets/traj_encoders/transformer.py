@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from amago_like.contract import State
 from amago_like.errors import ConfigError
 from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import Norm, drop, make_norm
@@ -30,13 +31,27 @@ __all__ = ["TformerTrajEncoder"]
 @register_traj_encoder("transformer")
 @configurable("nets.traj_encoders")
 class TformerTrajEncoder(TrajEncoder):
-    """A causal Transformer. While acting, each token sees at most `max_seq_len` tokens.
+    """A causal pre-norm Transformer. While acting, its KV cache holds `max_seq_len` tokens.
 
     Args:
-        dropout_attn, dropout_qkv: Off by default, since recall can hinge on a single token.
-        sigma_reparam: Bounds the attention logits, which keeps long runs stable.
-        qkv_bias: With rotary positions, lets a head attend at a fixed distance whatever the tokens.
-        always_project: Start with a linear layer even if the input is `d_model` wide already.
+        d_model: Width of the residual stream and of the output.
+        n_heads: Attention heads in each layer. It must divide `d_model`.
+        d_ff: Hidden width of the feed-forward sublayers.
+        n_layers: Number of Transformer layers.
+        dropout_ff, dropout_emb: Dropout probability on each feed-forward output, and on the input
+            embeddings.
+        dropout_attn, dropout_qkv: Dropout probability on the attention weights, and on queries,
+            keys and values. Off by default, since recall can hinge on a single token.
+        activation: Activation function of the feed-forward sublayers.
+        norm: Normalisation before each sublayer, and of the output.
+        pos_emb: Position encoding of the episode's timestep: sinusoidal ("fixed"), learned, rotary
+            ("rope"), sinusoidal and rotary together, or none.
+        sigma_reparam: Spectrally normalise the layers' weights, against attention entropy collapse.
+        normformer_norms: NormFormer's extra norms, after attention and after the activation.
+        head_scaling: NormFormer's learned scale for each head's output.
+        attention_type: Class of the attention, which decides the window and any attention sinks.
+        qkv_bias: Give the QKV projection a bias. With RoPE, a head can then attend by offset alone.
+        always_project: Keep the linear input projection even if the input is `d_model` wide.
     """
 
     packs = pure = fixed_shapes = True
@@ -102,7 +117,7 @@ class TformerTrajEncoder(TrajEncoder):
 
     @property
     def reach(self) -> int:
-        """Each layer reads cached tokens that had read earlier ones."""
+        """The receptive field grows by one window with each layer."""
         if self.attention.sink_size:
             raise ConfigError("Memory with attention sinks cannot be replayed. Set sink_size = 0.")
         return len(self.layers) * (self._capacity - 1)
@@ -124,8 +139,8 @@ class TformerTrajEncoder(TrajEncoder):
         return state
 
     def forward(
-        self, seq: Tensor, time_idxs: Tensor, hidden_state: Any = None, log_dict: LogDict = None
-    ) -> tuple[Tensor, Any]:
+        self, seq: Tensor, time_idxs: Tensor, hidden_state: State = None, log_dict: LogDict = None
+    ) -> tuple[Tensor, State]:
         times = time_idxs.reshape(seq.shape[:2])
         if hidden_state is None:
             packing = Packing.unpadded(seq)

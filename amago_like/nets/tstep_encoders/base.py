@@ -23,7 +23,7 @@ class TstepEncoder(Capable, ABC):
     """Subclasses supply `emb_dim` and `inner_forward`, and treat each timestep alone.
 
     Args:
-        hide_rl2s: Zero the previous reward and action.
+        hide_rl2s: Zero the RL² inputs: the previous reward and action.
         hide_rewards: Zero the previous reward only; it wins if both are set.
     """
 

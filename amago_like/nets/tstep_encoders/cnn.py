@@ -28,13 +28,20 @@ __all__ = ["CNNTstepEncoder"]
 @register_tstep_encoder("cnn")
 @configurable("nets.tstep_encoders")
 class CNNTstepEncoder(TstepEncoder):
-    """A CNN over the image at `obs_key`, joined with the previous reward and action.
+    """A CNN over one image, whose features are concatenated with the previous reward and action.
 
     Pixels run from 0 to 255, or from 0 to 1 if the space is a float Box that says so.
 
     Args:
-        drqv2_aug: In training, shift each frame at random.
-        aug_pct_of_batch: The share of a batch's rows that are shifted; at least one is.
+        cnn_type: Class of the convolutional network.
+        channels_first: Images are (C, H, W), not (H, W, C).
+        img_features: Width of the linear projection of the CNN's output.
+        rl2_features: Width of the linear projection of the previous reward and action.
+        d_output, out_norm: Width of the timestep embedding, and its normalisation.
+        activation: Activation function in the CNN and after the two projections.
+        drqv2_aug: In training, apply DrQ-v2's random-shift augmentation to each frame.
+        aug_pct_of_batch: Fraction of a batch's sequences that are augmented; at least one is.
+        obs_key: The observation key that holds the image.
     """
 
     packs = pure = fixed_shapes = True

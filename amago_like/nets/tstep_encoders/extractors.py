@@ -51,7 +51,7 @@ def _declared_ids(space: spaces.Box) -> int | None:
     return count if count <= _MAX_DECLARED_IDS else None
 
 
-class _ShrinkingCNN(CNN):
+class _StridedCNN(CNN):
     """As many strided layers as it takes to reach 8x8. Padding keeps every edge in view."""
 
     pure = fixed_shapes = True
@@ -75,7 +75,12 @@ class _ShrinkingCNN(CNN):
 
 @configurable("nets.extractors")
 class PixelFeatures(Extractor):
-    """A CNN that is as deep as the image is large, unless `cnn_type` names another."""
+    """A CNN over images, each centred on its mean colour.
+
+    Args:
+        width: Width of the output features.
+        cnn_type: Class of the CNN. None adds strided convolutions until the maps are 8x8 or less.
+    """
 
     def __init__(
         self,
@@ -88,7 +93,7 @@ class PixelFeatures(Extractor):
         self.width, self.frames = width, Frames(space.shape)
         low, high = float(space.low.min()), float(space.high.max())
         self._middle, self._scale = (low + high) / 2, 2 / (high - low or 1)
-        self.cnn = (cnn_type or _ShrinkingCNN)(
+        self.cnn = (cnn_type or _StridedCNN)(
             img_shape=self.frames.shape, channels_first=False, activation=activation
         )
         self.output = nn.Linear(self.cnn.count_features(), width)
@@ -112,8 +117,9 @@ class GridFeatures(Extractor):
     MiniGrid declares 0 to 255 but holds ids up to 10. As pixels, those are all nearly black.
 
     Args:
-        cell_width: Each cell is embedded in this many numbers.
-        categories: Values below this get a one-hot, if the space does not declare a small range.
+        width: Width of the output features.
+        cell_width: Width of each cell's embedding.
+        categories: Number of ids that are one-hot encoded, unless the space declares 32 or fewer.
     """
 
     ids: Tensor
@@ -138,7 +144,7 @@ class GridFeatures(Extractor):
             nn.init.normal_(layer.weight, std=channels**-0.5)  # one id a channel is active
         self._low, self._scale = low, 1 / (high - low or 1)
         self.activation = activation_switch(activation)
-        self.cnn = _ShrinkingCNN((*size, cell_width), False, activation)
+        self.cnn = _StridedCNN((*size, cell_width), False, activation)
         self.output = nn.Linear(self.cnn.count_features(), width)
         self.norm = nn.LayerNorm(width)
 
@@ -154,7 +160,11 @@ class GridFeatures(Extractor):
 
 @configurable("nets.extractors")
 class TextFeatures(Extractor):
-    """A sum of word embeddings, each gated by its position (Sukhbaatar et al., 2015)."""
+    """A sum of word embeddings, each gated by its position (Sukhbaatar et al., 2015).
+
+    Args:
+        width: Width of the word embeddings, and of their sum.
+    """
 
     def __init__(self, space: Tokens, width: Size = 32) -> None:
         super().__init__()

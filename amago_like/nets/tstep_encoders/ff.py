@@ -72,16 +72,19 @@ class FlatObservations(nn.Module):
 @register_tstep_encoder("ff")
 @configurable("nets.tstep_encoders")
 class FFTstepEncoder(TstepEncoder):
-    """An MLP over the flattened observation, reward and action.
+    """An MLP over the flattened observation and the previous reward and action.
 
     Args:
-        norm, out_norm: After each hidden layer, and after the output.
-        normalize_inputs: Standardise each input. This magnifies rare ones, such as a sparse
-            reward or a one-off cue, up to a hundredfold.
-        specify_obs_keys: Use only these keys.
-        auto_scale: Widen the layers to at least the width of the input.
+        n_layers, d_hidden: Number and width of the hidden layers.
+        d_output: Width of the timestep embedding.
+        norm, out_norm: Normalisation of each hidden layer, and of the output.
+        activation: Activation function of the hidden layers.
+        normalize_inputs: Standardise each input by running statistics (`InputNorm`). This magnifies
+            rare ones, such as a sparse reward or a one-off cue, up to a hundredfold.
+        specify_obs_keys: The observation keys to read; None reads all.
+        auto_scale: Widen the hidden and output layers to at least the width of the input.
         normalize_actions: Standardise the previous action too. A one-hot of many actions then
-            drowns out a small observation.
+            dominates a small observation.
     """
 
     packs = pure = fixed_shapes = True

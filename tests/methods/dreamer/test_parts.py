@@ -13,10 +13,10 @@ from amago_like.methods.dreamer.layers import (
     NormAct,
     TwoHot,
     draw_one_hot,
-    mixed_probabilities,
+    unimix,
 )
 from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
-from amago_like.methods.dreamer.rssm import RSSM, divergence
+from amago_like.methods.dreamer.rssm import RSSM, kl_divergence
 from amago_like.methods.dreamer.world_model import redundancy
 
 
@@ -56,7 +56,7 @@ def test_two_hot_bins_means_and_losses():
 
 
 def test_latents_follow_the_mixed_probabilities_and_pass_their_gradient():
-    mixed = mixed_probabilities(torch.tensor([0.0, -99, math.log(3)]))
+    mixed = unimix(torch.tensor([0.0, -99, math.log(3)]))
     assert mixed.tolist() == pytest.approx([0.2475 + 0.01 / 3, 0.01 / 3, 0.7425 + 0.01 / 3])
     drawn = draw_one_hot(mixed.requires_grad_().expand(20_000, 3))
     assert set(drawn.flatten().tolist()) == {0, 1}
@@ -66,7 +66,7 @@ def test_latents_follow_the_mixed_probabilities_and_pass_their_gradient():
 
 def test_the_divergence_is_summed_over_variables():
     first, second = torch.tensor([[[0.5, 0.5]] * 3]), torch.tensor([[[0.25, 0.75]] * 3])
-    assert divergence(first, second).item() == pytest.approx(3 * 0.5 * math.log(4 / 3))
+    assert kl_divergence(first, second).item() == pytest.approx(3 * 0.5 * math.log(4 / 3))
 
 
 def test_a_step_of_the_core_follows_its_equations():
