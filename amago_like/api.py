@@ -1,6 +1,5 @@
 """What `train` does: it resolves settings, takes a role, locks the run folder, and learns."""
 
-import fcntl
 import functools
 import math
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gin
+from filelock import FileLock, Timeout
 
 from amago_like import multiseed
 from amago_like.cluster import train_on_ray
@@ -112,15 +112,14 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     """Refuse to train over another run, or beside a live one."""
     folder.refuse_to_overwrite(resume)
     require_writable(folder.ckpts)
-    lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
-    try:  # a POSIX record lock holds over NFS, and forked env workers do not inherit it
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError) as error:
+    try:
+        cleanup.enter_context(FileLock(folder.ckpts / "lock", timeout=0))
+    except Timeout as error:
         raise ConfigError(
             f"Another process is training in {folder.path}. Stop it first."
         ) from error
-    except OSError as error:
-        warn(f"Cannot lock {folder.path} ({error.strerror}), so nothing keeps a second run out.")
+    except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+        warn(f"Cannot lock {folder.path} ({error}), so nothing keeps a second run out.")
 
 
 def _scored_experiment() -> Experiment:

@@ -7,19 +7,13 @@ from collections.abc import Sequence
 __all__: list[str] = []
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_T_QUANTILES = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469)  # 1 to 6 degrees of freedom
 
 
 def student_t(degrees: int) -> float:
-    """The 97.5% quantile. Past the table, a Cornish-Fisher expansion is within 0.04%."""
-    if degrees <= len(_T_QUANTILES):
-        return _T_QUANTILES[degrees - 1]
-    terms = (
-        (_Z**3 + _Z) / 4,
-        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
-        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
-    )
-    return _Z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+    """The 97.5% quantile."""
+    from scipy.special import stdtrit  # here, so that start-up does not wait for it
+
+    return float(stdtrit(degrees, 0.975))
 
 
 def half_width(values: Sequence[float]) -> float | None:
