@@ -7,7 +7,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from amago_like import get_traj_encoder_cls
 from amago_like.contract import StepInput
+from amago_like.methods.dreamer import DreamerAgent
+from amago_like.methods.ppo import PPOAgent
 from amago_like.nets.traj_encoders import TformerTrajEncoder
+from tests.methods.presets import DREAMER, PPO
 from tests.support import make_agent
 
 ENVS, CPU = 3, torch.device("cpu")
@@ -35,9 +38,17 @@ def steps(agent, count):
 @pytest.mark.parametrize(
     ("encoder", "bindings"), [*MODELS, ("transformer", SINKS), ("transformer", SIGMA_REPARAM)]
 )
-@torch.no_grad()
 def test_a_recorded_step_replays_across_resets_and_past_the_context(encoder, bindings, actions):
-    agent = make_agent(actions, get_traj_encoder_cls(encoder), bindings=bindings).eval()
+    assert_replays(make_agent(actions, get_traj_encoder_cls(encoder), bindings=bindings).eval())
+
+
+@pytest.mark.parametrize(("cls", "bindings"), [(PPOAgent, PPO), (DreamerAgent, DREAMER)])
+def test_so_does_that_of_the_other_agents_with_fixed_shapes(cls, bindings):
+    assert_replays(make_agent(agent=cls, bindings=bindings).eval())
+
+
+@torch.no_grad()
+def assert_replays(agent):
     inputs = list(steps(agent, 3 * agent.max_seq_len))
     eager, replayed, scratch = (agent.init_hidden_state(ENVS, CPU) for _ in range(3))
     shapes = tree_map(lambda leaf: getattr(leaf, "shape", None), eager)
@@ -49,10 +60,10 @@ def test_a_recorded_step_replays_across_resets_and_past_the_context(encoder, bin
             for parameter in agent.parameters():
                 parameter.add_(0.01 * torch.randn_like(parameter))
         torch.manual_seed(step)
-        expected, eager, _ = agent.act(observation, eager, is_first)
+        expected, eager, extras = agent.act(observation, eager, is_first)
         torch.manual_seed(step)
-        action, replayed, _ = recorded(observation, replayed, is_first)
-        torch.testing.assert_close((action, replayed), (expected, eager))
+        action, replayed, replayed_extras = recorded(observation, replayed, is_first)
+        torch.testing.assert_close((action, replayed, replayed_extras), (expected, eager, extras))
         assert tree_map(lambda leaf: getattr(leaf, "shape", None), eager) == shapes
 
 
