@@ -269,7 +269,8 @@ class Agent(BaseAgent):
 
     def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations, dict[str, Tensor]]:
         """(1, T, D) states, the observations that go straight to the actor, and replay updates."""
-        batch, packing, updates = steps.batch, steps.packing, {}
+        batch, packing = steps.batch, steps.packing
+        updates: dict[str, Tensor] = {}
         # An override must shape training as it does acting.
         overridden = type(self).get_state_embedding is not BaseAgent.get_state_embedding
         tokens = None

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from amago_like.envs import AMAGOEnv, EnvPool
 from amago_like.envs.vector.group import EnvGroup
@@ -136,6 +137,15 @@ def test_weights_follow_the_lengths_through_eviction_and_across_folders(tmp_path
     weights = np.maximum(lengths, 8)
     shares = data.sample_batch(BatchSize(20_000), 0).obs["x"][:, 0, 0].bincount() / 20_000
     assert shares.tolist() == pytest.approx(weights / weights.sum(), rel=0.15)
+
+
+def test_files_that_were_read_before_the_env_was_known_take_its_dtypes(tmp_path):
+    data = dataset(tmp_path)
+    fill(data, range(2))
+    box = spaces.Box(0, 9, (3,), np.float32)
+    data.expect_spaces(spaces.Dict(obs=spaces.Dict(x=box), rl2=spaces.Box(0, 9, (2,), np.float32)))
+    assert data.sample_batch(BatchSize(4), 0).obs["x"].dtype == torch.float32
+    assert data.sample_random_trajectory().obs["x"].dtype == torch.int64
 
 
 def test_a_resumed_run_is_warned_of_a_lost_buffer_unless_it_keeps_none(tmp_path, experiment):

@@ -123,9 +123,24 @@ class DiskTrajDataset(RLDataset):
         if type(self.relabeler) is NoOpRelabeler:  # a relabeler may reshape what is stored
             obs_space: Any = rl2_space["obs"]
             leaves = {RL2S: rl2_space["rl2"]} | {OBS + key: v for key, v in obs_space.items()}
-            self._store.memory.layout = {
-                name: (leaf.shape or (), np.dtype(leaf.dtype)) for name, leaf in leaves.items()
-            }
+            layout = {name: (one.shape or (), np.dtype(one.dtype)) for name, one in leaves.items()}
+            if self._store.memory.layout not in (None, layout):  # it was taken from the files
+                self._reopen_store()
+            self._store.memory.layout = layout
+
+    def _reopen_store(self) -> None:
+        writer = self._writer
+        if writer is not None:
+            writer.flush()
+        old, self._store = self._store.memory, TrajectoryStore(*self._folders, *self._store_limits)
+        self._store.memory.layout, self._store.memory.derived = old.layout, old.derived
+        self.arrivals = self._store.arrivals
+        if old.states is not None:
+            self._keep_states(old.states.width)
+        if writer is not None and writer.store is not None:
+            writer.store = self._store
+        if writer is not None and writer.open_store is not None:
+            writer.open_store = self._store
 
     def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None:
         if self.save_new_trajs_to != self.fifo_path:
@@ -177,15 +192,9 @@ class DiskTrajDataset(RLDataset):
         for folder in self._folders[: 1 + delete_protected]:
             if folder.exists():
                 shutil.rmtree(folder)
-        old, self._store = self._store.memory, TrajectoryStore(*self._folders, *self._store_limits)
-        self._store.memory.layout, self._store.memory.derived = old.layout, old.derived
-        self.arrivals = self._store.arrivals
-        if old.states is not None:
-            self._keep_states(old.states.width).save([])
-        if self._writer is not None and self._writer.store is not None:
-            self._writer.store = self.store
-        if self._writer is not None and self._writer.open_store is not None:
-            self._writer.open_store = self._store
+        self._reopen_store()
+        if (states := self._store.memory.states) is not None:
+            states.save([])
 
     # Sampling
 

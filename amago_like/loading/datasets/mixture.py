@@ -241,7 +241,7 @@ class MixtureOfDatasets(RLDataset):
             if all(key in batch.obs for batch in batches)
         }
         extra_rows = {"actions": 0, "rews": 0, "dones": 0, "rl2s": 1, "time_idxs": 1}
-        fields = {
+        fields: dict[str, Any] = {
             name: join(name, [getattr(batch, name) for batch in batches], longest + extra)
             for name, extra in extra_rows.items()
         }

@@ -61,7 +61,7 @@ class MinariDataset(RLDataset):
         self._episodes = list(itertools.islice(self._read(source), max_episodes))
         if not self._episodes:
             raise ConfigError(f"The Minari dataset '{source.id}' has no steps.")
-        self._memory, index = ReplayMemory(sum(s.nbytes for s in self._episodes)), TrajectoryIndex()
+        self._memory, index = ReplayMemory(), TrajectoryIndex()
         for episode in self._episodes:
             self._memory.admit(episode)
         index.extend(self._episodes)

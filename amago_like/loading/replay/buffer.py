@@ -1,8 +1,8 @@
 """Columns of timesteps in one block of memory each, so that a batch is a single gather."""
 
 import bisect
-import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +20,14 @@ __all__: list[str] = []
 class RowBuffer:
     """Lends out ranges of rows, which keep their place until they are freed. Row 0 is padding.
 
-    Args:
-        expected_bytes: Capacity doubles up to a little over this, so that no copy made while
-            growing takes it much further.
-
     Attributes:
         columns: (capacity, ...) arrays, or tensors once the buffer has been moved to a device.
     """
 
-    def __init__(self, expected_bytes: int = 0) -> None:
+    def __init__(self) -> None:
         self.columns: dict[str, Any] = {}
         self.device: torch.device | None = None
         self.capacity = self._end = self._next = 1
-        self._ceiling_bytes = expected_bytes * 1.125
         self._holes: list[tuple[int, int]] = []  # (start, stop) below `_end`, in order
 
     def to(self, device: torch.device) -> None:
@@ -95,14 +90,18 @@ class RowBuffer:
             self.columns[name][start : start + len(values)] = self._placed(values)
 
     def _grow(self) -> None:
-        row_bytes = sum(column[:1].nbytes for column in self.columns.values())
-        ceiling = self._ceiling_bytes / row_bytes or 1
-        self.capacity = math.ceil(ceiling * 2 ** math.ceil(math.log2(self._end / ceiling)))
-        for name, old in self.columns.items():
-            shape = (self.capacity, *old.shape[1:])
-            new = np.empty(shape, old.dtype) if self.device is None else old.new_empty(shape)
-            new[: len(old)] = old
-            self.columns[name] = new
+        self.capacity = self._end + self._end // 4
+        for name in list(self.columns):
+            column = self.columns.pop(name)
+            shape = (self.capacity, *column.shape[1:])
+            if self.device is None:
+                with suppress(ValueError):  # NumPy refuses while anything else refers to it
+                    column.resize(shape)  # a realloc, so a large column is never held twice
+            if len(column) < self.capacity:
+                old = column
+                column = np.empty(shape, old.dtype) if self.device is None else old.new_empty(shape)
+                column[: len(old)] = old
+            self.columns[name] = column
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """A copy on the host."""

@@ -23,8 +23,8 @@ class ReplayMemory:
         open: By env, the steps so far of each episode that has not ended.
     """
 
-    def __init__(self, cache_bytes: int) -> None:
-        self.buffer = RowBuffer(cache_bytes)
+    def __init__(self) -> None:
+        self.buffer = RowBuffer()
         self.layout: Layout | None = None
         self.derived: dict[str, Callable[[Arrays], np.ndarray]] = {}
         self.states: StateTable | None = None

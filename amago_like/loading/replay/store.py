@@ -112,7 +112,7 @@ class TrajectoryStore:
     def __init__(self, fifo: Path, protected: Path, cache_bytes: int, max_file_bytes: int) -> None:
         self.fifo, self.protected, self.open = self._queues = _Queue(), _Queue(), _Queue()
         self.sampler = WindowSampler(*(queue.index for queue in self._queues))
-        self.memory = ReplayMemory(cache_bytes)
+        self.memory = ReplayMemory()
         self.arrivals = Arrivals()
         self._fifo_folder, self._protected_folder = FolderWatch(fifo), FolderWatch(protected)
         self._cache_limit, self._max_file_bytes = cache_bytes, max_file_bytes

@@ -91,7 +91,8 @@ class LessonReplay(DiskTrajDataset):
             return None
         batch = windows.as_batch(columns)
         batch.actions = columns[LABEL][:, :-1].clone()
-        batch.actions[np.arange(batch.actions.shape[1]) >= batch.ends[:, None]] = MAGIC_PAD_VAL
+        padding = np.arange(batch.actions.shape[1]) >= batch.ends[:, None]
+        batch.actions[torch.from_numpy(padding)] = MAGIC_PAD_VAL
         return batch
 
 

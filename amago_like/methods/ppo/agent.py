@@ -276,7 +276,8 @@ class PPOAgent(BaseAgent):
                 after[group] = found[np.arange(len(group)), batch.ends]
                 if states is not None and slices.states is not None:
                     continues = ~slices.is_last[group]
-                    slices.states[group[continues] + 1] = states.transpose(0, 1).cpu()[continues]
+                    following = states.transpose(0, 1).cpu().numpy()
+                    slices.states[group[continues] + 1] = following[continues]
         slices.targets |= targets
         return values, after[slices.is_last]
 

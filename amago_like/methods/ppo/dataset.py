@@ -18,7 +18,7 @@ from amago_like.loading.datasets.base import BatchSize
 from amago_like.loading.protocols import RunSettings, RunState
 from amago_like.loading.replay.store import Arrivals
 from amago_like.loading.replay.writer import MemoryWriter
-from amago_like.methods.ppo.fragments import PLACE, Annotator
+from amago_like.methods.ppo.fragments import PLACE, Annotator, Slices
 from amago_like.methods.ppo.inbox import FolderInbox
 from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Size, configurable
@@ -54,6 +54,9 @@ class FragmentDataset(RLDataset):
         recompute_batch_size: Slices in each forward pass that recomputes values and log-probs.
         dset_max_size: An actor waits once this many of its fragments are unread.
     """
+
+    slices: Slices
+    """Those of the present iteration."""
 
     def __init__(
         self,
@@ -162,7 +165,7 @@ class FragmentDataset(RLDataset):
         versions = np.array([held.fragment.weights_version for held in self._held])
         metrics |= {
             "Mean Staleness": (versions[:, None] <= list(self._versions)).sum(1).mean(),
-            "Mean Earlier Uses": np.mean([held.uses for held in self._held]),
+            "Mean Earlier Uses": sum(held.uses for held in self._held) / len(self._held),
         }
         for held in self._held:
             held.uses += 1
