@@ -110,9 +110,10 @@ class DiskTrajDataset(RLDataset):
         else:
             super().expect_agent(agent)
         if states is not None and self._has_loader_workers:
+            method = type(agent).__name__.removesuffix("Agent") or "The agent"
             raise ConfigError(
-                f"{type(agent).__name__} writes states to its replay after each update, which "
-                "loader workers would not see. Set Experiment.dloader_workers = 0."
+                f"{method} writes to its replay after each update, which loader workers would not "
+                "see. Set Experiment.dloader_workers = 0."
             )
 
     def _keep_states(self, width: int) -> StateTable:
