@@ -297,9 +297,10 @@ class Experiment(AmagoAliases):
         return self.train_dloader
 
     def make_blueprint(self) -> Blueprint:
-        spaces = self.train_envs.shape.observation_space, self.train_envs.shape.action_space
+        shape = self.train_envs.shape
+        observed, actions = shape.observation_space, shape.action_space
         types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
-        return Blueprint(*spaces, *types, self.max_seq_len, self.action_repeat)
+        return Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
 
     def init_model(self) -> None:
         self.blueprint = self.make_blueprint()
