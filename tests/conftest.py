@@ -14,6 +14,29 @@ for name in ("WANDB_MODE", "WANDB_ERROR_REPORTING"):
     os.environ[name] = CHILD_ENVIRONMENT[name]
 
 
+def seed_range(text):
+    first, dash, last = text.partition("-")
+    seeds = range(int(first), int(last if dash else first) + 1)
+    if not seeds:
+        raise ValueError(text)
+    return seeds
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--probe-seeds",
+        type=seed_range,
+        metavar="FIRST[-LAST]",
+        help="run each test marked `probe` once for each of these seeds, such as 0-9 (default: 0)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    seeds = metafunc.config.getoption("--probe-seeds")
+    if seeds and metafunc.definition.get_closest_marker("probe"):
+        metafunc.parametrize("probe_seed", seeds, indirect=True, ids="seed{}".format)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -42,14 +65,20 @@ def own_caches(tmp_path_factory):
 
 
 @pytest.fixture
-def experiment(tmp_path):
+def probe_seed(request):
+    """Each of --probe-seeds in turn for a probe, and otherwise 0."""
+    return getattr(request, "param", 0)
+
+
+@pytest.fixture
+def experiment(tmp_path, probe_seed):
     """Makes started, tiny experiments, each in a new folder unless `run_name` is given."""
     numbers = itertools.count()
     with ExitStack() as stack:
 
         def make(*bindings, cls=Experiment, **options):
             load_config(TINY, bindings=bindings)
-            defaults = {"run_name": f"run{next(numbers)}", "seed": 0, "verbose": False}
+            defaults = {"run_name": f"run{next(numbers)}", "seed": probe_seed, "verbose": False}
             made = stack.enter_context(cls(ckpt_base_dir=tmp_path, **defaults | options))
             made.start()
             return made

@@ -39,6 +39,7 @@ def score(experiment, *bindings, env=Recall, encoder="transformer", agent="agent
     return run.outcome["score"]
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(
     ("encoder", "bindings"),
     [
@@ -57,6 +58,7 @@ def test_a_sequence_model_learns_to_recall(experiment, encoder, bindings):
     assert score(experiment, *bindings, encoder=encoder) >= 0.95
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(
     ("encoder", "bindings"),
     [("ff", []), ("identity", []), ("transformer", ["FlashAttention.window_size = (0, 0)"])],
@@ -67,10 +69,12 @@ def test_without_memory_recall_stays_at_chance(experiment, encoder, bindings):
     assert score(experiment, hidden, *bindings, encoder=encoder, epochs=12) < 0.65
 
 
+@pytest.mark.probe
 def test_the_feed_forward_encoder_learns_what_needs_no_memory(experiment):
     assert score(experiment, env=lambda: Recall(delay=0), encoder="ff") >= 0.95
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(
     ("agent", "actions", "bindings"),
     [
@@ -125,12 +129,14 @@ def test_the_feed_forward_encoder_learns_what_needs_no_memory(experiment):
 )
 def test_every_agent_and_policy_learns_to_recall(experiment, agent, actions, bindings):
     hidden = "FFTstepEncoder.hide_rl2s = True"
-    found = score(
-        experiment, hidden, *bindings, env=lambda: Recall(2, actions), encoder="rnn", agent=agent
-    )
-    assert found >= 0.95
+    # The reward is an exclusive or of cue and answer. A two-hot critic that reads the action as
+    # an input is nearly additive in the two, and leaves that plateau after 5 to 50 epochs.
+    epochs = 150 if agent == "multitask" else 25
+    options = {"env": lambda: Recall(2, actions), "encoder": "rnn", "agent": agent}
+    assert score(experiment, hidden, *bindings, epochs=epochs, **options) >= 0.95
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(
     ("terminated", "truncated", "value"),
     [
@@ -158,6 +164,7 @@ def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(
     assert q.mean().item() == pytest.approx(value, abs=0.3)
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(
     ("bindings", "learns"),
     [([], True), (["Agent.fake_filter = True", "Agent.online_coeff = 0"], False)],
@@ -179,6 +186,7 @@ def test_offline_training_beats_cloning_on_random_play(experiment, tmp_path, bin
     assert found >= 0.95 if learns else found < 0.65
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize("agent", ["agent", "multitask"])
 @pytest.mark.parametrize(
     "make", [lambda: MaskedRecall(True), lambda: AMAGOEnv(MaskedRecall(False), mask_key="legal")]
@@ -186,7 +194,10 @@ def test_offline_training_beats_cloning_on_random_play(experiment, tmp_path, bin
 @pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
 def test_recall_is_learned_without_ever_taking_a_masked_action(experiment, make, agent):
     options = {"env": make, "encoder": "rnn", "agent": agent, "epochs": 60}
-    assert score(experiment, "Agent.gamma = 0.5", **options) >= 0.95
+    # With the action as an input, the two-hot critic values right and wrong answers alike for
+    # so long that rounding decides the outcome. A head for each action has no such plateau.
+    heads = "NCriticsTwoHot.head_per_action = True"
+    assert score(experiment, "Agent.gamma = 0.5", heads, **options) >= 0.95
 
 
 def test_a_masked_action_never_enters_a_target(experiment):
@@ -199,3 +210,22 @@ def test_a_masked_action_never_enters_a_target(experiment):
     agent.target_critics.net.biases[-1].view(-1, 4)[:, 2] = 1e6
     agent(batch, log_step=True)
     assert agent.update_info["TD Target"] == before
+
+
+@pytest.mark.parametrize("legal", [False, True])
+def test_a_critic_that_reads_the_action_is_asked_only_about_legal_ones(experiment, legal):
+    run = experiment(
+        make_train_env=lambda: MaskedRecall(True), agent_type=get_agent_cls("multitask")
+    )
+    run.collect_new_training_data()
+    batch, agent = collate(stored(run.folder.path)), run.policy.eval()
+    batch.obs["action_mask"][:] = torch.tensor([1, 1, legal, 1])
+
+    def target():
+        torch.manual_seed(0)
+        agent(batch, log_step=True)
+        return agent.update_info["TD Target"]
+
+    before = target()
+    agent.target_critics.net.extra_weight[:, 1 + 2] = 100  # the discount comes before the actions
+    assert (target() != before) == legal

@@ -136,15 +136,23 @@ def red_or_blue_screen(labels):
     return torch.eye(3)[2 * labels, None, None].expand(-1, 32, 32, 3) * 255
 
 
-@pytest.mark.parametrize("draw", [key_or_ball, dot_left_or_right, red_or_blue_screen])
-def test_small_cues_are_learned_in_a_few_updates(draw):
+@pytest.mark.probe
+@pytest.mark.parametrize(
+    ("draw", "updates"),
+    # Only the grid's cue is among noise: telling it from 146 random ids takes about 100 updates.
+    [(key_or_ball, 250), (dot_left_or_right, 60), (red_or_blue_screen, 60)],
+)
+def test_small_cues_are_learned_in_a_few_updates(draw, updates, probe_seed):
+    torch.manual_seed(probe_seed)
     obs_space = spaces.Dict(image=pixels(*draw(torch.zeros(1).long()).shape[1:]))
     encoder, head = AutoTstepEncoder(obs_space, RL2, **SMALL), torch.nn.Linear(16, 2)
     optimizer = torch.optim.Adam([*encoder.parameters(), *head.parameters()], lr=1e-3)
-    for _ in range(60):
+    faultless = []
+    while len(faultless) < updates and sum(faultless[-5:]) < 5:
         labels = torch.randint(2, (32,))
         logits = head(encoder({"image": draw(labels).byte()[None]}, torch.zeros(1, 32, 3)))[0]
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(logits, labels).backward()
         optimizer.step()
-    assert (logits.argmax(-1) == labels).all()
+        faultless.append(torch.equal(logits.argmax(-1), labels))
+    assert all(faultless[-5:])

@@ -81,8 +81,10 @@ def test_a_plan_never_begins_with_its_end(dagger):
         assert (plans[:, 0] < agent.end).all() and (plans[:, 1:] == agent.end).all()
 
 
+@pytest.mark.probe
 def test_a_maze_is_cloned_offline_and_dagger_starts_from_there(dagger):
-    offline = {"train_timesteps_per_epoch": 0, "train_batches_per_epoch": 50, "epochs": 6}
+    # It stops at its target, which takes 1 to 8 epochs, depending on the seed.
+    offline = {"train_timesteps_per_epoch": 0, "train_batches_per_epoch": 50, "epochs": 20}
     run = dagger(*MAZE, **QUICK, **offline, target_score=0.9, val_interval=1)
     assert run.evaluate_final()["Average Success in FogMaze"] < 0.6
     run.learn()
@@ -92,6 +94,7 @@ def test_a_maze_is_cloned_offline_and_dagger_starts_from_there(dagger):
     assert load_policy(run.folder.path).act(FogMaze(5).reset(seed=0)[0]) in range(4)
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(("encoder", "learns"), [("transformer", True), ("ff", False)])
 def test_the_sequence_agent_learns_recall_from_labels_if_it_has_memory(dagger, encoder, learns):
     run = dagger(

@@ -1,8 +1,12 @@
 import pytest
 from gymnasium import spaces
 
+from amago_like.engine.optimizers import LaProp
+from amago_like.methods.dreamer import DreamerAgent
 from tests.probes import Endless, Recall
 from tests.support import metric_rows
+
+pytestmark = pytest.mark.probe
 
 QUICK = (
     "Experiment.parallel_actors = 16",
@@ -31,8 +35,20 @@ class UnevenRecall(Recall):
         return observation, reward - (ended and not reward) * self.cue, ended, *rest
 
 
-def score(dreamer, *bindings, actions=None, epochs=40):
-    options = {"make_train_env": lambda: UnevenRecall(1, actions), "target_score": 0.95}
+class SlowActor(DreamerAgent):
+    """Its actor learns at a fifth of the model's rate.
+
+    At the full rate, the actor's mean runs into the flat of its tanh before the model knows the
+    reward. The entropy bonus only widens the deviation, so the mean is slow to come back.
+    """
+
+    def make_optimizers(self):
+        return {"actor": LaProp(self.actor.parameters(), 1e-3)}
+
+
+def score(dreamer, *bindings, actions=None, epochs=150, **options):
+    """It stops at its target, usually after 20 epochs; the cap leaves room for a long plateau."""
+    options |= {"make_train_env": lambda: UnevenRecall(1, actions), "target_score": 0.95}
     run = dreamer(*QUICK, *bindings, epochs=epochs, **options)
     run.learn()
     return run.outcome["score"]
@@ -43,7 +59,8 @@ def test_recall_is_learned_in_imagination(dreamer):
 
 
 def test_recall_is_learned_with_continuous_actions_and_no_decoder(dreamer):
-    assert score(dreamer, "WorldModel.decoder = False", actions=spaces.Box(-1, 1, (1,))) >= 0.95
+    options = {"actions": spaces.Box(-1, 1, (1,)), "agent_type": SlowActor}
+    assert score(dreamer, "WorldModel.decoder = False", **options) >= 0.95
 
 
 def test_recall_stays_at_chance_if_the_latent_can_hold_nothing(dreamer):

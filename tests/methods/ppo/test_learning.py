@@ -5,6 +5,8 @@ from gymnasium import spaces
 from amago_like.envs import AMAGOEnv
 from tests.probes import Endless, MaskedRecall, Recall
 
+pytestmark = pytest.mark.probe
+
 QUICK = (
     "Experiment.parallel_actors = 32",
     "Experiment.train_timesteps_per_epoch = 8",

@@ -125,6 +125,7 @@ def test_mpc_keeps_real_history_warm_starts_and_undoes_the_scaling(video):
     torch.testing.assert_close(given[0], torch.cat([plan[2:4], plan]).view(4, 2))
 
 
+@pytest.mark.probe
 def test_it_learns_a_model_and_reaches_goals_with_either_search(video):
     settings = ("VideoWorldModel.decoder = True", "Experiment.callbacks = [@PredictionVideos()]")
     run = video(*LEARN, *settings, **QUICK, log_interval=100)
@@ -140,6 +141,7 @@ def test_it_learns_a_model_and_reaches_goals_with_either_search(video):
     assert run.evaluator.final_score(run.evaluate_final()) >= 0.9
 
 
+@pytest.mark.probe
 def test_actions_that_do_nothing_earn_no_skill_or_reliance(video):
     run = video(*LEARN, "Slider.steerable = False", **QUICK, log_interval=100)
     run.learn()
