@@ -16,6 +16,7 @@ from torch import Tensor
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.steps import Steps, unroll
+from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -215,7 +216,7 @@ class Agent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = self.reset_state(state, is_first)
+        state = RESET.method_of(self)(state, is_first)
         recorded = {}
         if self.store_states:
             if state is None:

@@ -40,19 +40,8 @@ class Capable(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _declare_for_methods(cls)
         if declared := [name for name in get_args(Capability) if vars(cls).get(name)]:
             cls.__init__ = _recording_layers(cls.__init__, declared)  # type: ignore[method-assign]
-
-
-def _declare_for_methods(cls: type[Capable]) -> None:
-    """Stands in for the declarations of the classes in `agent` and `methods`."""
-    agents = ("Agent", "MultiTaskAgent", "CloningAgent", "PPOAgent", "DreamerAgent")
-    if cls.__module__.startswith("amago_like.") and "pure" not in vars(cls):
-        if cls.__name__ in (*agents, "DiffusionPlanner", "VideoWorldModel"):
-            cls.pure, cls.fixed_shapes = True, cls.__name__ in agents
-        elif cls.__name__ == "GridTstepEncoder":
-            cls.packs = cls.pure = cls.fixed_shapes = True
 
 
 def _recording_layers(init: Callable[..., None], declared: list[str]) -> Callable[..., None]:

@@ -170,6 +170,16 @@ def test_a_released_method_replaced_on_an_instance_is_used():
     assert (action, state.tolist()) == ("patched", [5, 0])
 
 
+def test_a_built_in_act_passes_over_a_users_helper_called_reset_state():
+    class WithHelper(Agent):
+        def reset_state(self):
+            raise AssertionError("This is not the library's to call.")
+
+    agent = make_agent(encoder=GRUTrajEncoder, agent=WithHelper).eval()
+    state = agent.init_hidden_state(2, torch.device("cpu"))
+    assert torch.equal(*(agent.act(STEP, one, SECOND).state[:, 1] for one in (state, state + 1)))
+
+
 class ReleasedGRU(GRUTrajEncoder):
     def reset_hidden_state(self, hidden_state, dones):
         self.resets = [*getattr(self, "resets", []), dones.tolist()]

@@ -65,6 +65,8 @@ class GridTstepEncoder(TstepEncoder):
         outside_id: The map id that pads the crop beyond the map's edge.
     """
 
+    packs = pure = fixed_shapes = True
+
     def __init__(
         self,
         obs_space: spaces.Dict,

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -47,7 +48,7 @@ class DiffusionPlanner(BaseAgent):
 
     dataset_type = PlanReplay
     collector_type = LessonCollector
-    acts_in_fixed_shapes = False
+    pure = True
 
     def __init__(
         self,
@@ -141,7 +142,7 @@ class DiffusionPlanner(BaseAgent):
         """Plans only for the envs whose queue is empty."""
         if state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
-        queue = self.reset_state(state, is_first)
+        queue = RESET.method_of(self)(state, is_first)
         if len(rows := (queue[:, 0] == self.end).nonzero()[:, 0]):
             obs = {key: values[rows, -1] for key, values in observation.obs.items()}
             plans = self.plan(obs, observation.rl2s[rows, -1], sample)

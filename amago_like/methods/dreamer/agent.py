@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -105,7 +106,7 @@ class DreamerAgent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = self.reset_state(state, is_first)
+        state = RESET.method_of(self)(state, is_first)
         rssm, (obs, rl2s, _) = self.world.rssm, observation
         if state is None:
             state = self.init_hidden_state(len(rl2s), rl2s.device)
@@ -234,7 +235,7 @@ class DreamerAgent(BaseAgent):
     def why_no_predictions(self) -> str | None:
         if self.world.decoder is None:
             return "the world model has no decoder (WorldModel.decoder = False)"
-        return None if self.world.decoder.senses.image_keys else "no observation is an image"
+        return None if self.world.decoder.spec.image_keys else "no observation is an image"
 
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.world.predict_images(batch)

@@ -81,39 +81,39 @@ def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
 class Encoder(nn.Module):
     """Maps (n, ...) observations to (n, `width`)."""
 
-    def __init__(self, senses: ObservationSpec, size: DreamerSize) -> None:
+    def __init__(self, spec: ObservationSpec, size: DreamerSize) -> None:
         super().__init__()
-        self.senses, self.width = senses, 0
-        if senses.image_keys:
-            stages = senses.stages(size)
+        self.spec, self.width = spec, 0
+        if spec.image_keys:
+            stages = spec.stages(size)
             channels = [shape[2] for shape in stages]
             pairs = zip(channels, channels[1:], strict=False)
             self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
             self.activations = nn.ModuleList(map(NormAct, channels[1:]))
             self.width += int(np.prod(stages[-1]))
-        if senses.vector_width:
-            self.vector_net = stack(senses.vector_width, size.units, size.layers)
+        if spec.vector_width:
+            self.vector_net = stack(spec.vector_width, size.units, size.layers)
             self.width += size.units
 
     def forward(self, obs: Observations) -> Tensor:
         parts = []
-        if self.senses.image_keys:
-            x = self.senses.image(obs) - 0.5
+        if self.spec.image_keys:
+            x = self.spec.image(obs) - 0.5
             for convolve, activate in zip(self.convolutions, self.activations, strict=True):
                 pooled = F.max_pool2d(convolve(x.movedim(-1, 1)), 2, ceil_mode=True)
                 x = activate(pooled.movedim(1, -1))
             parts.append(x.flatten(1))
-        if self.senses.vector_width:
-            parts.append(self.vector_net(self.senses.vector(obs)))
+        if self.spec.vector_width:
+            parts.append(self.vector_net(self.spec.vector(obs)))
         return torch.cat(parts, -1)
 
 
 class Decoder(nn.Module):
-    def __init__(self, senses: ObservationSpec, size: DreamerSize) -> None:
+    def __init__(self, spec: ObservationSpec, size: DreamerSize) -> None:
         super().__init__()
-        self.senses, self._split = senses, [size.latent, size.memory]
-        if senses.image_keys:
-            self._stages = stages = senses.stages(size)[::-1]
+        self.spec, self._split = spec, [size.latent, size.memory]
+        if spec.image_keys:
+            self._stages = stages = spec.stages(size)[::-1]
             self._cells = int(np.prod(stages[0]))
             whole_blocks = -(-self._cells // size.groups) * size.groups
             self.from_memory = BlockLinear(size.memory, whole_blocks, size.groups)
@@ -122,8 +122,8 @@ class Decoder(nn.Module):
             pairs = zip(channels, channels[1:], strict=False)
             self.activations = nn.ModuleList(map(NormAct, channels[:-1]))
             self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
-        if senses.vector_width:
-            self.vector_net = head(size.features, size.units, size.layers, senses.vector_width)
+        if spec.vector_width:
+            self.vector_net = head(size.features, size.units, size.layers, spec.vector_width)
 
     def image(self, features: Tensor) -> Tensor:
         """(n, height, width, channels) from 0 to 1"""
@@ -139,8 +139,8 @@ class Decoder(nn.Module):
     def losses(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:
         """Summed over pixels, as in DreamerV3: a mean would let the KL collapse the posterior."""
         errors = {}
-        if self.senses.image_keys:
-            errors["Image Loss"] = self.image(features) - self.senses.image(obs)
-        if self.senses.vector_width:
-            errors["Vector Loss"] = self.vector_net(features) - self.senses.vector(obs)
+        if self.spec.image_keys:
+            errors["Image Loss"] = self.image(features) - self.spec.image(obs)
+        if self.spec.vector_width:
+            errors["Vector Loss"] = self.vector_net(features) - self.spec.vector(obs)
         return {name: error.square().sum() / len(error) for name, error in errors.items()}

@@ -76,12 +76,12 @@ class WorldModel(nn.Module):
             "Vector Loss": reconstruction_weight,
             "Redundancy Loss": redundancy_weight,
         }
-        self.two_hot, senses = two_hot, ObservationSpec(obs_space, input_keys)
-        self.encoder = Encoder(senses, size)
+        self.two_hot, spec = two_hot, ObservationSpec(obs_space, input_keys)
+        self.encoder = Encoder(spec, size)
         self.rssm = RSSM(size, self.encoder.width, action_width)
         self.reward_head = head(size.features, size.units, 1, len(two_hot.bins), scale=0)
         self.continue_head = head(size.features, size.units, 1, 1)
-        self.decoder = Decoder(senses, size) if decoder else None
+        self.decoder = Decoder(spec, size) if decoder else None
         if not decoder:
             self.projection = linear(size.features, self.encoder.width, bias=False)
 
@@ -134,8 +134,8 @@ class WorldModel(nn.Module):
         for actions in batch.actions[:, len(features) - 1 :].unbind(1):
             features.append(self.rssm.imagine(features[-1], actions))
         predicted = self.decoder.image(seen.packing.pack(torch.stack(features, 1)))
-        first_image = slice(self.decoder.senses.image_channels[0])
-        truth = self.decoder.senses.image(seen.obs)[..., first_image]
+        first_image = slice(self.decoder.spec.image_channels[0])
+        truth = self.decoder.spec.image(seen.obs)[..., first_image]
         return seen.packing.unpack(truth), seen.packing.unpack(predicted[..., first_image])
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.steps import unroll
+from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch
 from amago_like.loading.protocols import RankGroup
@@ -158,7 +159,7 @@ class PPOAgent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = self.reset_state(state, is_first)
+        state = RESET.method_of(self)(state, is_first)
         obs, rl2s, time_idxs = observation
         if self._carries_reference:
             state, theirs = state.chunk(2)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
+from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -61,7 +62,7 @@ class VideoWorldModel(BaseAgent):
 
     dataset_type = ClipData  # type: ignore[type-abstract]
     evaluator_type = PlanningEvaluator
-    acts_in_fixed_shapes = False
+    pure = True
     fitted: Tensor
     feature_mean: Tensor
     feature_std: Tensor
@@ -217,7 +218,7 @@ class VideoWorldModel(BaseAgent):
         if reason := self.why_no_planning():
             raise ConfigError(f"The world model cannot plan in this env: {reason}.")
         state = state or self.init_hidden_state(len(is_first), is_first.device)
-        frames, actions, plans, steps = self.reset_state(state, is_first)
+        frames, actions, plans, steps = RESET.method_of(self)(state, is_first)
         planner, skip, obs = self.planner, self.frame_skip, observation.obs
         period = planner.execute * skip
         plans = F.pad(plans, (0, 0, 0, planner.horizon * skip - plans.shape[1]))  # a new planner's

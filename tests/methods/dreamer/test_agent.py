@@ -113,8 +113,8 @@ def test_any_mix_of_observations_trains_and_acts_after_loading(dreamer, decoder,
     binding = f"WorldModel.decoder = {decoder}"
     run = dreamer(binding, make_train_env=lambda: Noise(EVERYTHING), **options)
     run.learn()
-    senses = run.policy.world.encoder.senses
-    assert (senses.vector_width, sorted(senses.image_channels)) == (6 + 3 + 5, [1, 3])
+    spec = run.policy.world.encoder.spec
+    assert (spec.vector_width, sorted(spec.image_channels)) == (6 + 3 + 5, [1, 3])
     assert run.outcome["gradient_steps"] == 2
     assert len(run.learner.optimizers["optimizer"].state) == len(run.policy.trainable_params)
     gin.clear_config()
