@@ -6,6 +6,7 @@ import sys
 
 import gin
 import pytest
+from gymnasium import spaces
 from PIL import Image
 
 from amago_like import load_policy
@@ -113,3 +114,18 @@ def test_a_reader_that_has_gone_away_is_no_error(experiment, monkeypatch, comman
     with open(writing, "w", buffering=1) as pipe:
         monkeypatch.setattr(sys, "stdout", pipe)
         assert main([command, str(run)]) == 0
+
+
+class UnusualSpaces(Noise):
+    """Once saved, none of them is equal to itself under Gymnasium's `==`."""
+
+    def __init__(self):
+        bits, narrow = spaces.MultiBinary([3]), spaces.MultiDiscrete([2, 3], "int32")
+        observed = spaces.Dict([("z", bits), ("text", spaces.Text(5)), ("a", narrow)])
+        super().__init__(observed, spaces.Dict([("z", bits), ("a", narrow)]))
+
+
+@pytest.mark.filterwarnings("error:Actions in")
+def test_a_run_fits_its_own_env_however_its_spaces_were_written(experiment, evaluate):
+    name = f"{__name__}:UnusualSpaces"
+    assert evaluate(trained(experiment(make_train_env=name, epochs=1)), "--json")["episodes"]

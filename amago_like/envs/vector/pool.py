@@ -16,6 +16,7 @@ from amago_like.errors import ConfigError, EnvError
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.seeding import derive_seed, short_seed
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
+from amago_like.spaces.description import agent_interface
 from amago_like.trajectory import Trajectory
 
 __all__ = ["EnvPool"]
@@ -324,15 +325,8 @@ def call_async_env(envs: Any, method_name: str, *args: Any) -> list[Any]:
 
 def require_same_spaces(first: EnvShape, other: EnvShape) -> None:
     """One agent must fit both envs. Only the bounds of a Box may differ."""
-
-    def outline(space: spaces.Space) -> Any:
-        return (space.shape, space.dtype) if isinstance(space, spaces.Box) else space
-
-    def outlines(shape: EnvShape) -> Any:
-        leaves = ObservationCodec(shape.observation_space).space.items()
-        return {key: outline(leaf) for key, leaf in leaves}, action_codec(shape.action_space).space
-
-    if outlines(first) != outlines(other):
+    one, another = (agent_interface(x.observation_space, x.action_space) for x in (first, other))
+    if one != another:
         raise ConfigError(
             "All envs of one agent need the same spaces. One observes "
             f"{first.observation_space} and acts in {first.action_space}; another observes "
