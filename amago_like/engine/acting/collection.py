@@ -74,7 +74,7 @@ class Collector:
     def add_frames(self, frames: Counter[str], steps_per_env: int) -> None:
         """Every rank must call it, with its own new frames."""
         run = self.experiment
-        news = run.ranks.gather((frames, steps_per_env))
-        for new_frames, _ in news:
+        by_rank = run.ranks.gather((frames, steps_per_env))
+        for new_frames, _ in by_rank:
             run.progress.frames.update(new_frames)
-        run.progress.steps_per_env += news[0][1]
+        run.progress.steps_per_env += by_rank[0][1]

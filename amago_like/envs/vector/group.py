@@ -57,7 +57,7 @@ class StepArrays:
 
 
 @dataclass
-class News:
+class StepEvents:
     """The variable-length results of a step: episode boundaries and logged metrics.
 
     Attributes:
@@ -75,8 +75,8 @@ class Stepper(Protocol):
     shapes: list[EnvShape]
 
     def attach(self) -> StepArrays: ...
-    def reset(self, seeds: Sequence[int | None]) -> News | None: ...
-    def step(self) -> News | None: ...
+    def reset(self, seeds: Sequence[int | None]) -> StepEvents | None: ...
+    def step(self) -> StepEvents | None: ...
     def call(self, name: str, *args: Any) -> list[Any]: ...
     def set_exploration_steps(self, steps: int) -> None: ...
     def close(self) -> None: ...
@@ -124,20 +124,20 @@ class EnvGroup:
         self._shared_codec = codec if alike and all(e is not None for e in self._direct) else None
         return self._arrays
 
-    def reset(self, seeds: Sequence[int | None]) -> News:
-        news = News()
+    def reset(self, seeds: Sequence[int | None]) -> StepEvents:
+        events = StepEvents()
         for index, seed in enumerate(seeds):
-            self._reset_one(index, seed, news)
-        return news
+            self._reset_one(index, seed, events)
+        return events
 
-    def step(self) -> News | None:
-        news, arrays = News(), self._arrays
+    def step(self) -> StepEvents | None:
+        events, arrays = StepEvents(), self._arrays
         first = self._rows[0].start
         if self._shared_codec:
             actions = self._shared_codec.to_env_list(arrays.actions[first : self._rows[-1].stop])
         for index, (env, direct) in enumerate(zip(self.envs, self._direct, strict=True)):
             if direct is None:
-                self._step_wrapped(index, news)
+                self._step_wrapped(index, events)
                 continue
             row = self._rows[index].start
             if self._shared_codec:
@@ -153,15 +153,15 @@ class EnvGroup:
             arrays.rewards[row : row + 1] = reward
             arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
             if info:
-                self._read_metrics(index, info, news)
+                self._read_metrics(index, info, events)
             if terminated or truncated:
                 env.observation_codec.write(observation, arrays.final_obs, row)
-                self._reset_one(index, None, news)
+                self._reset_one(index, None, events)
             else:
                 env.observation_codec.write(observation, arrays.obs, row)
-        return news if news.names or news.metrics else None
+        return events if events.names or events.metrics else None
 
-    def _step_wrapped(self, index: int, news: News) -> None:
+    def _step_wrapped(self, index: int, events: StepEvents) -> None:
         env, rows, arrays = self.envs[index], self._rows[index], self._arrays
         timestep, reward, terminated, truncated, info = env.step(arrays.actions[rows].copy())
         # An exploration wrapper may have changed the action.
@@ -172,22 +172,22 @@ class EnvGroup:
             arrays.obs[key][rows] = value
         if info:
             arrays.only_reset[rows] = info.get(ONLY_RESET, False)
-            self._read_metrics(index, info, news)
+            self._read_metrics(index, info, events)
         ended = np.flatnonzero(np.logical_or(terminated, truncated))
         if not len(ended):
             return
         for key, value in timestep.obs.items():
             arrays.final_obs[key][rows] = value
         if not env.resets_itself:
-            self._reset_one(index, None, news)
+            self._reset_one(index, None, events)
             return
         final_obs, name = info.get("final_obs"), str(env.env_name)
         for row in (rows.start + ended).tolist():
             if final_obs is not None:
                 env.observation_codec.write(final_obs[row - rows.start], arrays.final_obs, row)
-            news.names.append((row, name, name))
+            events.names.append((row, name, name))
 
-    def _reset_one(self, index: int, seed: int | None, news: News) -> None:
+    def _reset_one(self, index: int, seed: int | None, events: StepEvents) -> None:
         env, direct, rows = self.envs[index], self._direct[index], self._rows[index]
         old_name = str(env.env_name) if self._names[index] else ""
         if direct is None:
@@ -202,9 +202,9 @@ class EnvGroup:
                 warn(f"info['{ACTION_MASK}'] is ignored unless AMAGOEnv.mask_key names it.")
             env.observation_codec.write(result[0], self._arrays.obs, rows.start)
         self._names[index] = name = str(env.env_name)
-        news.names += [(row, old_name, name) for row in range(rows.start, rows.stop)]
+        events.names += [(row, old_name, name) for row in range(rows.start, rows.stop)]
 
-    def _read_metrics(self, index: int, info: dict, news: News) -> None:
+    def _read_metrics(self, index: int, info: dict, events: StepEvents) -> None:
         for member, key, value in _logged(info, self.shapes[index].rows):
             metric = key.removeprefix(AMAGO_ENV_LOG_PREFIX).strip()
             row, name = self._rows[index].start + member, str(self.envs[index].env_name)
@@ -215,7 +215,7 @@ class EnvGroup:
             if not all(map(math.isfinite, values)) and metric not in self._non_finite_metrics:
                 self._non_finite_metrics.add(metric)
                 warn(f"{name} logged a NaN or infinite '{metric}'. Such values are left out.")
-            news.metrics.append((row, name, metric, list(filter(math.isfinite, values))))
+            events.metrics.append((row, name, metric, list(filter(math.isfinite, values))))
 
     def call(self, name: str, *args: Any) -> list[Any]:
         found = [getattr(env, name) for env in self.envs]

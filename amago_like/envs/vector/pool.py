@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.exploration import ExplorationWrapper
-from amago_like.envs.vector.group import EnvShape, News, Stepper
+from amago_like.envs.vector.group import EnvShape, StepEvents, Stepper
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.errors import ConfigError, EnvError
@@ -126,7 +126,7 @@ class EnvPool:
         arrays = self._arrays
         actions = np.reshape(actions, arrays.actions.shape)
         arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
-        news = self._stepper.step()
+        events = self._stepper.step()
         self.steps += 1
         self.time_idxs += 1
         ended = arrays.terminated | arrays.truncated
@@ -143,14 +143,14 @@ class EnvPool:
         self.rl2s[:, 1:] = self.action_codec.to_stored(arrays.actions)
         self.running_returns += arrays.rewards
 
-        if news:
-            self._file(news)
+        if events:
+            self._file(events)
         if self._recorder:
             due = self._recorder.append(arrived, self.rl2s, extras or {}, self.weights_version)
             if any_ended or due.any():
                 self._cut(np.flatnonzero(ended | due))
         if any_ended:
-            self._rename(news)
+            self._rename(events)
             self._begin_episodes(ended)
         if arrays.only_reset.any():
             self._begin_episodes(arrays.only_reset)
@@ -175,18 +175,18 @@ class EnvPool:
                 f"{self.time_idxs[row, 0]} of an episode. That step was not saved."
             )
 
-    def _file(self, news: News) -> None:
-        for row, name, metric, values in news.metrics:
+    def _file(self, events: StepEvents) -> None:
+        for row, name, metric, values in events.metrics:
             if row < 0 or self.counted[row]:
                 self.special_histories[max(row, 0)].add_score(name, metric, values)
-        for row, name, _ in news.names:
+        for row, name, _ in events.names:
             self.env_names[row] = name
             if self.counted[row]:
                 self.return_histories[row].add_score(name, float(self.running_returns[row]))
                 self.episodes_scored += 1
 
-    def _rename(self, news: News | None) -> None:
-        for row, _, name in news.names if news else ():
+    def _rename(self, events: StepEvents | None) -> None:
+        for row, _, name in events.names if events else ():
             if frames := self.steps - self._named_at_step[row]:
                 self._frames_by_row[row][self.env_names[row]] += frames
             self.env_names[row], self._named_at_step[row] = name, self.steps

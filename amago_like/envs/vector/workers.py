@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from amago_like.envs.vector.group import EnvGroup, EnvShape, News, StepArrays
+from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
 from amago_like.errors import ConfigError, EnvError
 from amago_like.hardware import available_cores
 from amago_like.processes import follow_parent
@@ -92,11 +92,11 @@ class WorkerProcesses:
             self._request([("attach", *layout, int(first)) for first in rows[:-1]], "start")
         return arrays
 
-    def reset(self, seeds: Sequence[int | None]) -> News | None:
+    def reset(self, seeds: Sequence[int | None]) -> StepEvents | None:
         commands = [("reset", [seeds[i] for i in share]) for share in self._shares]
         return _merged(self._request(commands, "start"))
 
-    def step(self) -> News | None:
+    def step(self) -> StepEvents | None:
         return _merged(self._request([("step",)] * len(self._pipes), "step"))
 
     def call(self, name: str, *args: Any) -> list[Any]:
@@ -149,11 +149,13 @@ class WorkerProcesses:
         return value
 
 
-def _merged(replies: list[News | None]) -> News | None:
-    some = [news for news in replies if news]
+def _merged(replies: list[StepEvents | None]) -> StepEvents | None:
+    some = [events for events in replies if events]
     if not some:
         return None
-    return News([n for news in some for n in news.names], [m for n in some for m in n.metrics])
+    return StepEvents(
+        [n for events in some for n in events.names], [m for n in some for m in n.metrics]
+    )
 
 
 def _stop(pipes: list[Connection], processes: list[BaseProcess]) -> None:

@@ -15,7 +15,7 @@ from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
 from amago_like.loading.formats.shard import FRAMES_SPENT
 from amago_like.methods.dagger.curriculum import Curriculum
-from amago_like.methods.dagger.teaching import DAgger, OracleLabelWrapper, Report
+from amago_like.methods.dagger.teaching import DAgger, LevelResult, OracleLabelWrapper
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
@@ -53,19 +53,19 @@ class LessonCollector(Collector):
         run.train_envs.call("set_task_weights", self.curriculum.shares, beta)
         frames_before = run.progress.frames.total()
         metrics = super().collect()
-        reports: list[Report] = [r for own in run.train_envs.call("take_reports") for r in own]
+        reports: list[LevelResult] = [r for own in run.train_envs.call("take_reports") for r in own]
         oracle_frames = Counter[str]()
         for report in reports:
             oracle_frames[report.env_name] += report.oracle_steps
         self.add_frames(oracle_frames, 0)
         self._store(reports, oracle_frames.total())
         bare = [report._replace(lesson=None, wanted=_is_lesson(report)) for report in reports]
-        self._take_stock([report for own in run.ranks.gather(bare) for report in own])
+        self._update_statistics([report for own in run.ranks.gather(bare) for report in own])
         self.totals["Frames"] += run.progress.frames.total() - frames_before
         run.log(self._metrics() | ({"Beta": beta} if settings.labels == "states" else {}), "dagger")
         return metrics
 
-    def _store(self, reports: list[Report], oracle_frames: int) -> None:
+    def _store(self, reports: list[LevelResult], oracle_frames: int) -> None:
         run, envs = self.experiment, self.experiment.train_envs
         lessons: list[Trajectory] = [r.lesson for r in reports if r.lesson and r.wanted]
         # A learner hears of an actor's frames only through its files.
@@ -81,7 +81,7 @@ class LessonCollector(Collector):
         envs.finished += lessons
         envs.save_finished_trajs()
 
-    def _take_stock(self, reports: list[Report]) -> None:
+    def _update_statistics(self, reports: list[LevelResult]) -> None:
         for report in reports:
             self.curriculum.note(report.task, bool(report.won))
             self._task_names[report.task] = report.env_name
@@ -110,5 +110,5 @@ class LessonCollector(Collector):
         self.totals = Counter(state["totals"])
 
 
-def _is_lesson(report: Report) -> bool:
+def _is_lesson(report: LevelResult) -> bool:
     return report.wanted and report.lesson is not None

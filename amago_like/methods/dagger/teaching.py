@@ -49,7 +49,7 @@ class DAgger:
     max_steps: Size = 500
 
 
-class Report(NamedTuple):
+class LevelResult(NamedTuple):
     """The outcome of one level, with its labelled trajectory (`lesson`) if it gave one."""
 
     task: int
@@ -77,7 +77,7 @@ class _Episode:
 
 
 class OracleLabelWrapper(ForwardingWrapper):
-    """One row of a pool. Each reset picks a task and a level; each end gives a `Report`."""
+    """One row of a pool. Each reset picks a task and a level; each end gives a `LevelResult`."""
 
     def __init__(self, makers: Sequence[EnvMaker], settings: DAgger) -> None:
         if (oracle_type := settings.oracle_type) is None:
@@ -95,17 +95,17 @@ class OracleLabelWrapper(ForwardingWrapper):
         super().__init__(self._tasks[0])
         self._rng = np.random.default_rng()
         self._shares, self._beta = np.full(len(makers), 1 / len(makers)), 0.0
-        self._reports: list[Report] = []
+        self._reports: list[LevelResult] = []
 
     def set_task_weights(self, shares: np.ndarray, beta: float) -> None:
         """The probability of sampling each task, and of executing the oracle's action."""
         self._shares, self._beta = shares, beta
 
-    def take_reports(self) -> list[Report]:
+    def take_reports(self) -> list[LevelResult]:
         taken, self._reports = self._reports, []
         return taken
 
-    def demonstrate(self, task: int, seed: int) -> Report:
+    def demonstrate(self, task: int, seed: int) -> LevelResult:
         self._rng = np.random.default_rng(seed)
         self._begin(task)
         return self._oracle_rollout(learner=None)
@@ -163,7 +163,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         if over or self._label is None:  # without labels, there is no use in going on
             truncated = ~terminated
             lesson = None if label is None else episode.as_labelled_trajectory(name)
-            self._reports.append(Report(self._task, name, episode.won, None, lesson=lesson))
+            self._reports.append(LevelResult(self._task, name, episode.won, None, lesson=lesson))
         return timestep, reward, terminated, truncated, info
 
     def _require_same_level(self, first: Timestep) -> None:
@@ -175,7 +175,7 @@ class OracleLabelWrapper(ForwardingWrapper):
                 "set DAgger.labels = 'states'."
             )
 
-    def _oracle_rollout(self, learner: _Episode | None) -> Report:
+    def _oracle_rollout(self, learner: _Episode | None) -> LevelResult:
         episode, name = self._episode, str(self.env.env_name)
         while (action := self._query_oracle()) is not None:
             _, _, terminated, truncated, _ = self._advance(action, action)
@@ -184,7 +184,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         lesson = episode.as_labelled_trajectory(name) if episode.won else None
         won = None if learner is None else learner.won
         as_good = learner and won and len(learner) <= self._settings.efficiency * len(episode)
-        return Report(self._task, name, won, episode.won, len(episode), lesson, not as_good)
+        return LevelResult(self._task, name, won, episode.won, len(episode), lesson, not as_good)
 
     def close(self) -> None:
         self._cleanup.close()

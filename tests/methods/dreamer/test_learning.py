@@ -1,7 +1,7 @@
 import pytest
 from gymnasium import spaces
 
-from amago_like.engine.optimizers import LaProp
+from amago_like.engine import LaProp
 from amago_like.methods.dreamer import DreamerAgent
 from tests.probes import Endless, Recall
 from tests.support import metric_rows
