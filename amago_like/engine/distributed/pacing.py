@@ -212,7 +212,8 @@ class Pacing:
             self._warn_once(
                 "idle",
                 f"After {self._idle_epochs} epochs there is still too little to train on. If "
-                "episodes never end, set Experiment.traj_save_len; else lower dset_min_size.",
+                "episodes are long, set DiskTrajDataset.sample_open_episodes = True; else lower "
+                "dset_min_size.",
             )
 
     # An actor's side

@@ -1,7 +1,6 @@
 """Replay whose windows start from the RSSM's stored deterministic state."""
 
 import numpy as np
-from torch import Tensor
 
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
@@ -12,15 +11,6 @@ from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.settings import configurable
 
 __all__ = ["LatentReplay"]
-
-
-class LatentBatch(Batch):
-    """A batch that has `states`."""
-
-    @property
-    def start_memories(self) -> Tensor:
-        assert self.states is not None
-        return self.states
 
 
 @configurable("methods.dreamer")
@@ -37,7 +27,7 @@ class LatentReplay(DiskTrajDataset):
         self.table_folder = self._keep_states(DreamerSize().memory).folder
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
-        return LatentBatch(**vars(self._gather_batch(size, seed)))
+        return self._gather_batch(size, seed)
 
     def memories_of(self, shard: Shard) -> np.ndarray:
         """A (rows, memory) float16 copy. Zeros for data that no agent of this size recorded."""

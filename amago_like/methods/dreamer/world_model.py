@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from amago_like.loading import Batch
 from amago_like.methods.dreamer.layers import TwoHot, head, linear
 from amago_like.methods.dreamer.observations import Decoder, Encoder, ObservationSpec
-from amago_like.methods.dreamer.replay import LatentBatch
 from amago_like.methods.dreamer.rssm import RSSM, join_features, kl_divergence
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.nets.layers.packing import Packing
@@ -91,8 +90,8 @@ class WorldModel(nn.Module):
         obs = {key: packing.pack(values) for key, values in batch.obs.items()}
         embeddings = self.encoder(obs)
         start = self.rssm.first_memory(batch.rl2s).expand(packing.rows, -1)
-        if isinstance(batch, LatentBatch):
-            start = torch.where(batch.time_idxs[:, 0] == 0, start, batch.start_memories.float())
+        if batch.states is not None:
+            start = torch.where(batch.time_idxs[:, 0] == 0, start, batch.states.float())
         padded = self.rssm.observe(start.contiguous(), packing.unpack(embeddings), batch.actions)
         memories, latents, posteriors = map(packing.pack, padded)
         features = join_features(latents, memories)
