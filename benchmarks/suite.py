@@ -1,0 +1,175 @@
+"""Trains each task of a suite with `amago-like train --env ID` alone, then prints a table.
+
+    python benchmarks/suite.py general      16 tasks, each with a target and a time limit
+    python benchmarks/suite.py peers        Stable-Baselines3's defaults on those, for as long
+    python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
+
+Each result is added to a file in --folder as it comes, and is not run again.
+A run has one thread. Limits are scaled by how this machine compares with the reference.
+"""
+
+import argparse
+import csv
+import json
+import math
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+HERE = Path(__file__).resolve().parent
+ONE_THREAD = os.environ | {
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")]),
+}
+REFERENCE = {"float32 matmul GFLOP/s": 85, "bare CartPole frames/s": 200_000}
+KEPT = ("score", "wall_seconds", "total_frames", "gradient_steps", "stopped_by")
+Row = dict[str, Any]
+
+
+class Task(NamedTuple):
+    env: str
+    target: float
+    seconds: float  # of the whole command, on one core of the reference machine
+    peers: tuple[str, ...] = ()
+
+
+DISCRETE, BOX, MEMORY = ("ppo",), ("ppo", "sac"), ("lstm",)
+GENERAL = [
+    Task("CartPole-v1", 475, 30, DISCRETE),
+    Task("Acrobot-v1", -100, 60, DISCRETE),
+    Task("MountainCarContinuous-v0", 90, 60, BOX),
+    Task(max(name for name in gym.registry if name.startswith("Taxi-")), 5, 120, DISCRETE),
+    Task("LunarLander-v3", 200, 240, DISCRETE),
+    Task("Hopper-v5", 1000, 240, BOX),
+    Task("HalfCheetah-v5", 2500, 240, BOX),
+    Task("suite_envs:breakout", 8, 240, DISCRETE),
+    Task("MiniGrid-DoorKey-6x6-v0", 0.9, 240, DISCRETE),
+    Task("suite_envs:Inventory", 904, 240, BOX),
+    Task("MiniGrid-MemoryS7-v0", 0.9, 180, MEMORY),
+    Task("popgym-RepeatFirstHard-v0", 0.9, 120, MEMORY),
+    Task("popgym-AutoencodeMedium-v0", 0.9, 180, MEMORY),
+    Task("popgym-MineSweeperEasy-v0", 0.6, 240, MEMORY),
+    Task("popgym-BattleshipEasy-v0", 0, 240, MEMORY),
+    Task("popgym-ConcentrationEasy-v0", 0.25, 240, MEMORY),
+]
+
+
+def published() -> dict[str, dict[str, str]]:
+    """Most are the POPGym paper's peaks at 15 million steps (Morad et al., 2023)."""
+    with open(HERE / "popgym_published.csv", newline="") as file:
+        rows = {row["env"]: row for row in csv.DictReader(file)}
+    return {env: row for env, row in rows.items() if not ("Labyrinth" in env or "Velocity" in env)}
+
+
+def output_of(*arguments: object) -> str:
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env=ONE_THREAD, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def slowness(folder: Path) -> float:
+    """This machine's time for the same work, over the reference's. It is measured once."""
+    if not (path := folder / "yardsticks.json").exists():
+        path.write_text(output_of("-m", "amago_like", "bench", "load", "--json"))
+    here = json.loads(path.read_text())["yardsticks"]
+    return math.sqrt(math.prod(rate / here[name] for name, rate in REFERENCE.items()))
+
+
+def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Namespace) -> Row:
+    start = time.monotonic()
+    if method != "ours":
+        printed = output_of(HERE / "suite_peer.py", method, task.env, seconds, seed)
+        result = json.loads(printed.splitlines()[-1])
+    else:
+        place = flags.folder / f"{task.env.replace(':', '-')}-{seed}"
+        shutil.rmtree(place, ignore_errors=True)  # what an interruption left cannot be timed
+        output_of(
+            *("-m", "amago_like", "train", "--env", task.env, "--seed", seed, "--run-dir", place),
+            *(f"--target-score={task.target}", "--max-minutes", seconds / 60, *flags.train_flags),
+        )
+        result = json.loads((place / "summary.json").read_text())
+        shutil.rmtree(place / "buffer", ignore_errors=True)
+    result["wall_seconds"] = round(time.monotonic() - start, 1)
+    facts = {"env": task.env, "method": method, "seed": seed, "limit": round(seconds)}
+    return facts | {name: result[name] for name in KEPT if name in result}
+
+
+def read_rows(path: Path) -> dict[tuple[str, str, int], Row]:
+    rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+    return {(row["env"], row["method"], row["seed"]): row for row in rows}
+
+
+def print_table(tasks: list[Task], rows: list[Row], seeds: list[int], on_popgym: bool) -> None:
+    ours = {(row["env"], row["seed"]): row for row in rows if row["method"] == "ours"}
+    beside, known = "Random, and best published" if on_popgym else "Best peer", published()
+    print(f"| Task | Target | {' | '.join(f'Seed {seed}' for seed in seeds)} | {beside} |")
+    print("|---" * (3 + len(seeds)) + "|")
+    for task in tasks:
+        own = [ours.get((task.env, seed)) for seed in seeds]
+        cells = [f"{r['score']:.4g} in {r['wall_seconds']:.0f} s" if r else "" for r in own]
+        peers = [row for row in rows if row["env"] == task.env and row["method"] != "ours"]
+        best = max(peers, key=lambda row: row["score"], default=None)
+        other = f"{best['score']:.4g} ({best['method']})" if best else ""
+        if on_popgym:
+            other = "{random_play}, {best_published} {by}".format(**known[task.env])
+        print(f"| {task.env} | {task.target:g} | {' | '.join(cells)} | {other} |")
+    for seed in seeds:
+        done = [(task, ours[task.env, seed]["score"]) for task in tasks if (task.env, seed) in ours]
+        if done and on_popgym:
+            print(f"Seed {seed}: mean {statistics.fmean(s for _, s in done):.3f} over {len(done)}")
+        elif done:
+            print(f"Seed {seed}: {sum(s >= t.target for t, s in done)} of {len(done)} targets")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("suite", choices=["general", "peers", "popgym"])
+    add("--folder", type=Path, default=Path("runs/suite"))
+    add("--seeds", type=int, nargs="+", default=[0, 1])
+    add("--only", nargs="+", default=[""], metavar="TEXT", help="tasks whose ids hold this text")
+    add("--jobs", type=int, default=1, help="runs at a time; give each a core")
+    flags, train_flags = parser.parse_known_args()  # the others, such as --bind, go to `train`
+    flags.train_flags, on_popgym = train_flags, flags.suite == "popgym"
+    flags.folder.mkdir(parents=True, exist_ok=True)
+    results = flags.folder / ("popgym.jsonl" if on_popgym else "general.jsonl")
+    tasks = [Task(env, 0.995, 180) for env in published()] if on_popgym else GENERAL
+    tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
+    scale, done = 1.0 if on_popgym else slowness(flags.folder), read_rows(results)
+
+    def run(task: Task, method: str, seed: int) -> None:
+        row = json.dumps(train(task, method, seed, scale * task.seconds, flags))
+        with open(results, "a") as file:
+            file.write(row + "\n")
+        print(row, file=sys.stderr)
+
+    with ThreadPoolExecutor(flags.jobs) as pool:
+        started = [
+            pool.submit(run, task, method, seed)
+            for seed in flags.seeds
+            for task in tasks
+            for method in (task.peers if flags.suite == "peers" else ["ours"])
+            if (task.env, method, seed) not in done
+        ]
+        try:
+            errors = [error for job in started if (error := job.exception())]
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print_table(tasks, list(read_rows(results).values()), flags.seeds, on_popgym)
+    if errors:
+        sys.exit("\n".join(map(str, errors)))
+
+
+if __name__ == "__main__":
+    main()
