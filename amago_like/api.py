@@ -4,6 +4,8 @@ import functools
 import math
 import os
 import re
+import textwrap
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,12 +17,14 @@ from filelock import FileLock, Timeout
 
 from amago_like import multiseed
 from amago_like.cluster import train_on_ray
+from amago_like.engine.checkpoints.saved_settings import probed_settings
 from amago_like.engine.logging.reporting import Console, describe_scores, print_line
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Backends, Role
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
+from amago_like.probe import suggest
 from amago_like.processes import end_with_parent
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, checked
@@ -29,7 +33,7 @@ from amago_like.supervisor import ActorGroup
 
 __all__: list[str] = []
 
-RECIPE = "popgym"
+RECIPE, AUTO = "popgym", "auto"
 _ROLES = {"both": None, "collect": Role.ACTOR, "learn": Role.LEARNER}
 
 
@@ -80,10 +84,10 @@ class TrainRequest:
                 )
 
 
-def launch(request: TrainRequest) -> None:
-    """Train as asked. It replaces gin's bindings."""
+def launch(request: TrainRequest, started_at: float | None = None) -> None:
+    """Train as asked. It replaces gin's bindings. `started_at` is by `time.monotonic`."""
     if request.seeds is None:
-        _train(request)
+        _train(request, started_at)
     else:
         _train_seeds(request, request.seeds)
 
@@ -101,11 +105,40 @@ def configure(request: TrainRequest) -> None:
         options["resume"] = True
     flags = {f"Experiment.{name}": value for name, value in options.items()}
     gin.clear_config()
-    resolve_settings(recipe=RECIPE, configs=request.config, flags=flags, bindings=request.bind)
+    probes = AUTO in request.config
+    resolve_settings(
+        recipe=AUTO if probes else RECIPE,
+        probe=_probe if probes else None,
+        configs=[name for name in request.config if name != AUTO],
+        flags=flags,
+        bindings=request.bind,
+    )
     given = {name for name, value in gin_state.bound(Experiment).items() if value is not None}
     if (limits := given & {"budget", "max_minutes"}) and "epochs" not in given:
         with gin_state.attributed_to(f"implied by {min(limits)}"):
             bind("Experiment.epochs", math.inf)
+
+
+def _probe() -> dict[str, object]:
+    """A run is probed once. Its actors, and its later starts, read the choices back."""
+    with Experiment() as plan:
+        if not (plan.collects and plan.make_train_env is not None):
+            return {}
+        plan.check_options()
+        saved = plan.ranks.on_main(lambda: probed_settings(plan.folder))
+        if saved:
+            return saved
+        choices, console = (
+            plan.ranks.on_main(lambda: suggest(plan)),
+            Console(plan.verbose and plan.ranks.is_main),
+        )
+    for reason, settings in choices:
+        free = {
+            k: v for k, v in settings.items() if gin_state.source_of(k) in (None, f"recipe {AUTO}")
+        }
+        shown = ", ".join(f"{key} = {getattr(v, '__name__', v)}" for key, v in free.items())
+        console.say(f"Probe: {reason}.\n" + textwrap.indent(textwrap.fill(shown, 96), "    "))
+    return {key: value for choice in choices for key, value in choice.settings.items()}
 
 
 def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
@@ -122,9 +155,9 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
         warn(f"Cannot lock {folder.path} ({error}), so nothing keeps a second run out.")
 
 
-def _scored_experiment() -> Experiment:
+def _scored_experiment(started_at: float | None = None) -> Experiment:
     experiment = Experiment()
-    experiment.always_score = True
+    experiment.always_score, experiment.started_at = True, started_at
     return experiment
 
 
@@ -154,9 +187,11 @@ def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> None:
             console.say(multiseed.describe_outcome(list(folders.values())))
 
 
-def _train(request: TrainRequest) -> None:
+def _train(request: TrainRequest, started_at: float | None = None) -> None:
+    started_at = started_at or time.monotonic()
     with ExitStack() as cleanup:
         experiment = cleanup.enter_context(_build(request))
+        experiment.started_at = started_at
         if (request.actors or request.mode == "collect") and not experiment.collects:
             raise ConfigError(
                 f"This run of {experiment.agent_type.__name__} collects nothing, so it cannot have "
@@ -174,7 +209,8 @@ def _train(request: TrainRequest) -> None:
         if request.ray is not None:
             with gin_state.attributed_to(gin_state.source_of("Experiment.run_name") or "default"):
                 bind("Experiment.run_name", experiment.run_name or folder.path.name)
-            print_line(_describe_outcome(train_on_ray(request.ray, _scored_experiment), folder))
+            outcome = train_on_ray(request.ray, functools.partial(_scored_experiment, started_at))
+            print_line(_describe_outcome(outcome, folder))
             return
         actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request))
         experiment.backends = Backends(supervise=actors.replace_dead)
@@ -199,9 +235,10 @@ def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
     if outcome["stopped_by"] == "steps_per_run":
         return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
+    seconds = outcome.get("wall_seconds", outcome["seconds"])  # an earlier release's has none
     chart = describe_scores(outcome["final_evaluation"])
     return (f"Averages over the final evaluation:\n{chart}\n" if chart else "") + (
-        f"Done ({outcome['stopped_by']}): {score} after {outcome['seconds']:.1f} seconds, "
+        f"Done ({outcome['stopped_by']}): {score} after {seconds:.1f} seconds, "
         f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
         f"The run is in {folder.path}"
     )

@@ -94,6 +94,8 @@ class Experiment(AmagoAliases):
         self.backends = Backends()
         self.always_score = False
         """Have `learn` end with an evaluation even if it does no validation."""
+        self.started_at: float | None = None
+        """When the command began, by `time.monotonic`. The next `learn` counts from there."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
         self.progress, self.tracker = Progress(), Tracker(None)
@@ -398,9 +400,10 @@ class Experiment(AmagoAliases):
         Returns the rows that the run has logged, before any resume too.
         SIGTERM and Ctrl-C end the step in progress, save, and then raise as they normally would.
         """
+        started_at, self.started_at = self.started_at or time.monotonic(), None
         if not self.started:
             self.start()
-        limits = Limits(self.epochs, self.budget, self.max_minutes, self.steps_per_run)
+        limits = Limits(self.epochs, self.budget, self.max_minutes, self.steps_per_run, started_at)
         with self.ranks.translate_distributed_errors(), self.stopper.enforcing(limits):
             earlier = self.ranks.on_main(
                 lambda: summary.summary_at(self.progress, self.folder) if self.resumed else None

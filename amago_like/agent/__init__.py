@@ -1,6 +1,7 @@
 """The agent contract, and AMAGO's actor-critics."""
 
 from amago_like.agent.actor_critic import Agent, Multigammas
+from amago_like.agent.auto import AutoAgent
 from amago_like.agent.base import BaseAgent
 from amago_like.agent.filters import binary_filter, exp_filter, leaky_relu_filter
 from amago_like.agent.multitask import MultiTaskAgent
@@ -9,6 +10,7 @@ from amago_like.contract import ActOutput, LossOutput, StepInput
 __all__ = [
     "ActOutput",
     "Agent",
+    "AutoAgent",
     "BaseAgent",
     "LossOutput",
     "MultiTaskAgent",

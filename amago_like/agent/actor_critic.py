@@ -350,11 +350,12 @@ class Agent(BaseAgent):
 
     def _targets(self, steps: Steps, values: Tensor) -> Tensor:
         """(1, T, G, 1) in return units, shared by all critics."""
+        return steps.targets(self._scaled_rewards(steps), values, self.gammas, self.n_step)
+
+    def _scaled_rewards(self, steps: Steps) -> Tensor:
         if self.reward_multiplier is None:
-            rewards = self.reward_scale(steps.rewards, steps.acted)
-        else:
-            rewards = self.reward_multiplier * steps.rewards
-        return steps.targets(rewards, values, self.gammas, self.n_step)
+            return self.reward_scale(steps.rewards, steps.acted)
+        return self.reward_multiplier * steps.rewards
 
     # How a critic's output is read. `MultiTaskAgent` differs in these alone.
     _expects_bins = False

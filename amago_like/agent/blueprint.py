@@ -84,9 +84,9 @@ class Blueprint:
         try:
             check_version(path, saved.get("format_version"), FORMAT_VERSION)
             types = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
-            agent_type, tstep_type, traj_type = (_from_json_value(saved[key]) for key in types)
+            agent_type, tstep_type, traj_type = (from_json_value(saved[key]) for key in types)
             bindings = {
-                (scope, name): {key: _from_json_value(value) for key, value in values.items()}
+                (scope, name): {key: from_json_value(value) for key, value in values.items()}
                 for scope, name, values in saved["settings"]
             }
             observes, acts = (
@@ -122,16 +122,16 @@ def to_json_value(value: Any) -> Any:
     return {"unsaved": f"a {type(value).__name__}"}
 
 
-def _from_json_value(value: Any) -> Any:
+def from_json_value(value: Any) -> Any:
     match value:
         case list():
-            return [_from_json_value(item) for item in value]
+            return [from_json_value(item) for item in value]
         case {"float": text}:
             return float(text)
         case {"tuple": items}:
-            return tuple(_from_json_value(items))
+            return tuple(from_json_value(items))
         case {"dict": pairs}:
-            return dict(_from_json_value(pairs))
+            return dict(from_json_value(pairs))
         case {"module": module, "name": name}:
             return _find(module, name)
         case {"unsaved": what}:

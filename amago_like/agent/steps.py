@@ -40,13 +40,16 @@ class Steps:
     Each row's last timestep only serves to bootstrap from, and its burn-in only to warm up the
     state. They are given a zero action and reward, and no weight in any mean.
 
+    Args:
+        horizon: The transition into this timestep of an episode counts as terminal.
+
     Attributes:
         actions: (1, T, A).
         rewards, dones: (1, T, 1, 1), which broadcasts over (1, T, G, 1).
         acted: (1, T, 1, 1), false at those timesteps.
     """
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, horizon: int | None = None) -> None:
         self.batch, device = batch, batch.rl2s.device
         self.packing, self.transitions = batch.packing(), int(batch.lengths.sum())
         width = self.packing.width
@@ -60,6 +63,8 @@ class Steps:
         packed = torch.where(self.acted.view(-1, 1), packed, 0)[None]
         self.rewards, self.dones = packed[:, :, 0, None, None], packed[:, :, 1, None, None]
         self.actions = packed[:, :, 2:]
+        if horizon is not None:
+            self.dones = self.dones.masked_fill(self.times.view(1, -1, 1, 1) + 1 >= horizon, 1)
 
     def targets(self, rewards: Tensor, values: Tensor, gammas: Tensor, n_step: int) -> Tensor:
         """n-step returns (1, T, G, 1), bootstrapped early where a window ends.
@@ -71,6 +76,19 @@ class Steps:
         for _ in range(n_step - 1):
             onward = torch.where(self.acted, targets, values)
             targets = torch.addcmul(rewards, discounts, onward.roll(-1, dims=1))
+        return targets
+
+    def lambda_targets(
+        self, rewards: Tensor, values: Tensor, gammas: Tensor, decay: float
+    ) -> Tensor:
+        """λ-returns (1, T, G, 1), with λ = `decay`, bootstrapped in full where a window ends."""
+        discounts = gammas[:, None] * (1 - self.dones) * self.acted
+        carried = discounts * decay * self.acted.roll(-1, dims=1)
+        targets = torch.addcmul(rewards, discounts - carried, values.roll(-1, dims=1))
+        # Each pass doubles the span that has been summed.
+        for doubling in range((self.packing.width - 2).bit_length()):
+            targets = torch.addcmul(targets, carried, targets.roll(-(2**doubling), dims=1))
+            carried = carried * carried.roll(-(2**doubling), dims=1)
         return targets
 
     def pad(self, values: Tensor) -> Tensor:

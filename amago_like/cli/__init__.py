@@ -1,6 +1,7 @@
 """The `amago-like` command. Each command imports the library in its `run`, so help is quick."""
 
 import argparse
+import time
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -33,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed."""
 
     def run() -> None:
-        flags = build_parser().parse_args(arguments)
+        flags = build_parser().parse_args(
+            arguments, argparse.Namespace(started_at=time.monotonic())
+        )
         from amago_like.engine.logging.reporting import plain_warnings
 
         with plain_warnings():

@@ -34,4 +34,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     from amago_like.api import TrainRequest, launch
 
-    launch(TrainRequest(**{one.name: getattr(flags, one.name) for one in fields(TrainRequest)}))
+    given = {one.name: getattr(flags, one.name) for one in fields(TrainRequest)}
+    launch(TrainRequest(**given), flags.started_at)

@@ -38,7 +38,7 @@ class _Job:
 
     parcel: handover.Parcel
     overrides: dict[str, Any]
-    deadline: float | None
+    started_at: float
     node_id: str
     post: Path
 
@@ -61,6 +61,7 @@ def train_on_ray(
         make_experiment: Is called in every process, with this process's gin bindings.
     """
     layout, plan = RayCluster(), make_experiment()
+    started_at = plan.started_at or time.monotonic()
     plan.check_options()
     makers = plan.make_train_env
     if isinstance(makers, str):  # a misspelt id is told at once, and its module gets imported
@@ -77,8 +78,9 @@ def train_on_ray(
     }
     parcel = handover.pack(make_experiment)
     with tempfile.TemporaryDirectory() as post, connected(address, layout) as ray:
-        deadline = plan.max_minutes and time.time() + 60 * plan.max_minutes
-        job = _Job(parcel, overrides, deadline, ray.get_runtime_context().get_node_id(), Path(post))
+        job = _Job(
+            parcel, overrides, started_at, ray.get_runtime_context().get_node_id(), Path(post)
+        )
         with (request := StopRequest()).listening():
             verdict = _see_through(job, _trainer(job, layout, address == "local"), request)
     if "problem" in verdict:
@@ -165,8 +167,7 @@ def _run_learner(job: _Job, is_main: bool) -> None:
         vars(run).update(job.overrides)
         if ray.get_runtime_context().get_node_id() != job.node_id:
             run.ckpt_base_dir = scratch_folder()  # only this rank's replay goes there
-        if job.deadline is not None:
-            run.max_minutes = max(1e-6, (job.deadline - time.time()) / 60)
+        run.started_at = job.started_at if is_main else None  # only it shares the driver's clock
         run.backends = Backends(collector=lambda _: RayCollector(run, RayCluster(), job.parcel))
         run.start()
         if is_main:

@@ -11,7 +11,13 @@ from amago_like.errors import ConfigError
 from amago_like.registry import register_exploration
 from amago_like.settings import Count, CountOrInf, NonNegative, Size, SizeOrInf, configurable
 
-__all__ = ["BilevelEpsilonGreedy", "EpsilonGreedy", "ExplorationWrapper", "QuietEpsilonGreedy"]
+__all__ = [
+    "BilevelEpsilonGreedy",
+    "EpsilonGreedy",
+    "ExplorationWrapper",
+    "HeldEpsilonGreedy",
+    "QuietEpsilonGreedy",
+]
 
 _Explored = ForwardingWrapper | SimpleNamespace  # the latter stands for a whole `EnvPool`
 
@@ -179,6 +185,73 @@ class QuietEpsilonGreedy(EpsilonGreedy):
         return super().current_eps(local_step) * np.where(quiet, self._quiet_factor, 1)
 
 
+@configurable("envs.exploration")
+class HeldEpsilonGreedy(EpsilonGreedy):
+    """Plays at random until two episodes have had different returns, and only then anneals.
+
+    Half of the envs hold each random action for n steps, with P(n) proportional to 1 / n², which
+    finds goals that take momentum (Dabney et al., 2021).
+
+    Args:
+        eps_end: The share of random steps, once annealed.
+        steps_anneal: Steps of each env from the first difference in returns to `eps_end`.
+        longest_hold: The largest n.
+    """
+
+    def __init__(
+        self,
+        amago_env: _Explored,
+        eps_end: NonNegative = 0.02,
+        steps_anneal: Size = 640,
+        longest_hold: Size = 100,
+    ) -> None:
+        super().__init__(amago_env, 1.0, eps_end, steps_anneal, True)
+        weights = 1 / np.arange(1, longest_hold + 1) ** 2
+        self._cumulative = weights.cumsum() / weights.sum()
+        self._holds = np.arange(self.batched_envs) % 2 == 0
+        self._mean_hold = np.where(self._holds, 1 + (1 - self._cumulative).sum(), 1)
+        self._steps_left = np.zeros(self.batched_envs, np.int64)
+        self._held: np.ndarray | None = None
+        self._returns: set[float] = set()
+        self._anneals_from: int | None = None
+
+    def begin_episodes(self, rows: np.ndarray) -> None:
+        super().begin_episodes(rows)
+        self._steps_left[rows] = 0
+        if self._anneals_from is None:
+            self._returns.update(
+                self.env.running_returns[rows & (self.env.step_count > 0)].tolist()
+            )
+            self._anneals_from = self.global_step if len(self._returns) > 1 else None
+
+    def current_eps(self, local_step: np.ndarray) -> np.ndarray:
+        if self._anneals_from is None or self.global_step <= self._anneals_from:
+            return np.ones(self.batched_envs)
+        trained = min(1.0, (self.global_step - self._anneals_from) / self.steps_anneal)
+        return self.global_multiplier * self.scheduled_eps(trained, local_step)
+
+    def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
+        if self._held is None:
+            self._held = np.zeros_like(action)
+            self._anneals_from = 0 if self.global_step else None  # a resumed run carries on
+        eps, draws = self.current_eps(local_step), self.rng.random((2, self.batched_envs))
+        # A hold begins less often than eps, so that eps stays the share of random steps.
+        begins = (self._steps_left <= 0) & (draws[0] * (eps + self._mean_hold * (1 - eps)) < eps)
+        if begins.any():
+            lengths = 1 + self._holds * self._cumulative.searchsorted(draws[1])
+            fresh = self.env.action_codec.perturb(
+                np.zeros_like(action), np.ones(len(eps)), self.rng
+            )
+            self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
+        self._steps_left -= 1
+        return np.where((self._steps_left >= 0)[:, None], self._held, action)
+
+
 def works_on_whole_batches(wrapper_type: object) -> bool:
     """Subclasses may treat `local_step` as a scalar, so they get an instance per env."""
-    return wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy, QuietEpsilonGreedy)
+    return wrapper_type in (
+        EpsilonGreedy,
+        BilevelEpsilonGreedy,
+        QuietEpsilonGreedy,
+        HeldEpsilonGreedy,
+    )

@@ -8,6 +8,7 @@ from amago_like.settings.checks import (
     NonNegative,
     Positive,
     Rate,
+    Share,
     Size,
     SizeOrInf,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "NonNegative",
     "Positive",
     "Rate",
+    "Share",
     "Size",
     "SizeOrInf",
     "configurable",

@@ -32,6 +32,7 @@ SizeOrInf = Annotated[float, Range("a number, 1 or more", lambda x: x >= 1)]
 Positive = Annotated[float, Range("a number above 0", lambda x: 0 < x < math.inf)]
 NonNegative = Annotated[float, Range("a number, 0 or more", lambda x: 0 <= x < math.inf)]
 Rate = Annotated[float, Range("a number above 0, up to 1", lambda x: 0 < x <= 1)]
+Share = Annotated[float, Range("a number above 0 and below 1", lambda x: 0 < x < 1)]
 Fraction = Annotated[float, Range("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 
 _WORDS = {

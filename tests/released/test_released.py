@@ -9,7 +9,7 @@ import gin
 import pytest
 
 import amago_like
-from amago_like.agent.blueprint import _from_json_value
+from amago_like.agent.blueprint import from_json_value
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
 from tests.released import pin
@@ -110,7 +110,7 @@ def test_stored_policies_find_their_classes_by_the_names_of_the_release(release)
             or key in release["gin names"]
         ):
             target = getattr(importlib.import_module(module), name)
-            assert _from_json_value({"module": module, "name": name}) is target, key
+            assert from_json_value({"module": module, "name": name}) is target, key
 
 
 @every_release

@@ -1,22 +1,25 @@
 """Scoring a policy without favouring short episodes."""
 
 import itertools
+import math
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 
 from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
 from amago_like.engine.learning.held_out import LOSS, held_out_means
+from amago_like.engine.logging.reporting import MARGIN
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.histories import OVERALL_RETURN, Histories
 from amago_like.errors import ConfigError, warn
+from amago_like.intervals import half_width_of_means
 from amago_like.loading import RLDataset
 from amago_like.seeding import seed_torch
-from amago_like.settings import Count, Size, configurable
+from amago_like.settings import Count, Share, Size, configurable
 
 __all__ = ["Evaluator"]
 
@@ -51,8 +54,11 @@ class Evaluator:
             budget, is scored as it stands, with a warning.
         metric: A metric that the envs log, such as "Success", to score by in place of the return.
         held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
+        max_time_share: Of the wall time, the most that evaluation may take. Validations are then
+            skipped, and the final evaluation plays fewer episodes, but at least one in each env.
 
     Attributes:
+        expected_final_seconds: As far as the last validation tells. It is 0 before the first.
         episode_scores: By env name, those behind the last `play`, over all ranks.
     """
 
@@ -64,7 +70,10 @@ class Evaluator:
         max_episode_steps: Size = 10_000,
         metric: str | None = None,
         held_out_batches: Size = 16,
+        max_time_share: Share | None = None,
     ) -> None:
+        self.max_time_share = max_time_share
+        self.expected_final_seconds, self._last_start_at = 0.0, math.inf
         self.metric, self.held_out_batches = metric, held_out_batches
         self.episode_scores: dict[str, list[float]] = {}
         self.experiment = experiment
@@ -109,16 +118,37 @@ class Evaluator:
         if episodes is None and run.val_timesteps_per_epoch is None:
             episodes = run.val_envs.num_envs * run.ranks.count
         seed = run.seed_for("val", run.progress.epoch, run.progress.updates)
-        return self.held_out() | self.play(
-            run.val_envs, seed, run.val_timesteps_per_epoch, episodes
-        )
+        held_out, start = self.held_out(), time.monotonic()
+        if played := self.play(run.val_envs, seed, run.val_timesteps_per_epoch, episodes):
+            # Envs play side by side, so the time goes by the episodes of each.
+            envs = run.val_envs.num_envs * run.ranks.count
+            rounds, needed = (
+                math.ceil(n / envs) for n in (played["Episodes"], self.final_episodes)
+            )
+            self.expected_final_seconds = (time.monotonic() - start) * needed / max(1, rounds)
+        return held_out | self._with_margin(played)
 
     def final(self) -> dict[str, float]:
         run = self.experiment
         if not run.has_env:
             return self.held_out()
         seed = run.seed_for("final", run.progress.epoch, run.progress.updates)
-        return self.held_out() | self.play(run.val_envs, seed, None, self.final_episodes)
+        return self.held_out() | self._with_margin(
+            self.play(run.val_envs, seed, None, self.final_episodes)
+        )
+
+    def _with_margin(self, played: dict[str, float]) -> dict[str, float]:
+        margin = half_width_of_means(list(self.episode_scores.values())) if played else None
+        return played if margin is None else played | {MARGIN: margin}
+
+    @contextmanager
+    def starting_episodes_for(self, seconds: float) -> Iterator[None]:
+        """After this long, the episodes in progress are played out, and no other is scored."""
+        self._last_start_at = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._last_start_at = math.inf
 
     def play(
         self, envs: EnvPool, seed: int, timesteps: int | None, episodes: int | None, **options: Any
@@ -147,7 +177,8 @@ class Evaluator:
             for row in np.flatnonzero(envs.counted & (times >= longest)):
                 returns[row].add_score(envs.env_names[row], float(envs.running_returns[row]))
                 left[row], cut_short = 0, cut_short + 1
-            envs.counted &= (left > 0) & ((times > 0) | (envs.steps < deadline))
+            may_start = envs.steps < deadline and time.monotonic() < self._last_start_at
+            envs.counted &= (left > 0) & ((times > 0) | may_start)
             histories[0].extend(history for history in returns if history.data)
             histories[1].extend(history for history in specials if history.data)
         abandoned, envs.counted[:] = bool(envs.counted.any()), True

@@ -17,7 +17,7 @@ from amago_like.errors import AmagoWarning
 __all__: list[str] = []
 
 T = TypeVar("T")
-SCORE = "Score"
+SCORE, MARGIN = "Score", "Score Margin (95%)"
 _SECONDS_BETWEEN_LINES = 10.0
 _MAX_SCORE_LINES, _SHARE_WIDTH = 20, 40
 _BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
@@ -120,6 +120,7 @@ class Console:
             self.say(
                 f"{axes['seconds']:7.0f} s {axes['total_frames']:>12,} frames "
                 f"{axes['gradient_steps']:>9,} updates   validation score {score:.4g}"
+                + (f" ± {metrics[MARGIN]:.2g}" if MARGIN in metrics else "")
             )
 
 

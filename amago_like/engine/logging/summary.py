@@ -83,6 +83,7 @@ def summarize_run(
         "format_version": SUMMARY_VERSION,
         "score": score,
         "seconds": run.progress.clock.seconds,
+        "wall_seconds": run.stopper.elapsed,
         **_position(run.progress),
         "stopped_by": run.stopper.reason,
         "target_score": options.target_score,

@@ -14,6 +14,7 @@ from amago_like.engine.learning.speedups import threads_for
 from amago_like.engine.logging.reporting import SCORE
 from amago_like.engine.logging.summary import time_metrics
 from amago_like.engine.logging.tracking import plain_metrics
+from amago_like.engine.run.budget import EvaluationBudget
 from amago_like.engine.run.options import Options
 from amago_like.engine.run.schedule import Interval
 from amago_like.errors import warn
@@ -55,6 +56,7 @@ class EpochLoop:
         self._progress, self._stopper, self._ranks = run.progress, run.stopper, run.ranks
         self._validations = Interval(options.val_interval if options.validates else None)
         self._checkpoints = Interval(options.ckpt_interval)
+        self._budget = EvaluationBudget(run.evaluator, run.stopper)
         self._saved_at: tuple[int, ...] | None = None
         self._warned_of_override = False
 
@@ -78,8 +80,11 @@ class EpochLoop:
             if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
                 if options.always_load_latest:
                     run.pacing.follow_learner()
-                due = not stopper.reason and self._validations.due(progress, self._ranks)
-                if due and (confirmed := self._validate()):
+                if (
+                    not stopper.reason
+                    and self._validation_due()
+                    and (confirmed := self._validate())
+                ):
                     return confirmed
                 if not stopper.reason and progress.epoch >= options.start_collecting_at_epoch:
                     self._collect()
@@ -166,7 +171,8 @@ class EpochLoop:
         if scored and stopper.reason == "steps_per_run":  # the long evaluation waits for the end
             final = self._validate()
         if scored and not final and not stopper.paused:
-            final = run.evaluate_final()
+            with self._budget.final_evaluation():
+                final = run.evaluate_final()
             self._keep_if_best(run.evaluator.score(final))
         for callback in run.callbacks:
             if callback.at_end and not stopper.paused:
@@ -174,15 +180,23 @@ class EpochLoop:
         stopper.notice_late_signal()
         return final
 
+    def _validation_due(self) -> bool:
+        affordable = self._budget.allows_validation(self._progress.updates)
+        if self._run.evaluator.max_time_share is not None:  # clocks differ between ranks
+            affordable = self._ranks.from_main(affordable)
+        return affordable and self._validations.due(self._progress, self._ranks)
+
     def _validate(self) -> Metrics:
         """Stops the run at its target score, and then returns the evaluation that confirmed it."""
         run, target = self._run, self._options.target_score
         with self._progress.clock.evaluating():
-            score = self._validation_score()
+            with self._budget.validation():
+                score = self._validation_score()
             self._keep_if_best(score)
             if score is None or target is None or score < target:
                 return {}
-            final = run.evaluate_final()  # a lucky validation must not end the run
+            with self._budget.final_evaluation():  # a lucky validation must not end the run
+                final = run.evaluate_final()
         confirmed = run.evaluator.score(final) if run.evaluator.final_episodes else score
         if confirmed is None or confirmed < target:
             return {}

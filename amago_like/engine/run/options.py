@@ -173,7 +173,7 @@ class Options:
     steps_per_run: Size | None = None
     """Updates after which one start saves, validates and pauses, for a job queue's time limit."""
     max_minutes: Positive | None = None
-    """Wall-clock limit of one `learn`. The final evaluation comes on top."""
+    """Wall-clock limit of the command, or of one `learn`, with its final evaluation."""
     target_score: float | None = None
     """Stop once a validation reaches this score and the final evaluation confirms it."""
     keep_checkpoints: Size | None = 5

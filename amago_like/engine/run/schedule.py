@@ -50,8 +50,14 @@ class Stopwatch:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with self.running(False), self.timing("evaluation"):
-            yield
+        """One such block may lie in another, and is then counted once."""
+        before = self.by_activity["evaluation"]
+        start = time.perf_counter()
+        try:
+            with self.running(False):
+                yield
+        finally:
+            self.by_activity["evaluation"] = before + time.perf_counter() - start
 
 
 @dataclass

@@ -17,12 +17,13 @@ _REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", 
 
 
 class Limits(NamedTuple):
-    """`Experiment`'s arguments of these names."""
+    """`Experiment`'s attributes of these names."""
 
     epochs: float = math.inf
     budget: str | None = None
     max_minutes: float | None = None
     steps_per_run: int | None = None
+    started_at: float | None = None
 
 
 class Stopper:
@@ -42,9 +43,9 @@ class Stopper:
         self._epochs, self._budget = limits.epochs, Interval(limits.budget)
         self._first_update = self._progress.updates
         self._max_updates = limits.steps_per_run or math.inf
-        self._started_at = time.monotonic()
-        self._max_seconds = 60 * (limits.max_minutes or math.inf)
-        self._deadline_holds = True
+        self._started_at = limits.started_at or time.monotonic()
+        self.max_seconds = self._training_seconds = 60 * (limits.max_minutes or math.inf)
+        self._deadline_holds, self._block_ends_at = True, math.inf
         self.reason: str | None = None
 
     @contextmanager
@@ -60,12 +61,21 @@ class Stopper:
             self.request.signal = None
             self._begin(Limits())
 
+    @property
+    def elapsed(self) -> float:
+        """Wall seconds since the command, or else `learn`, began."""
+        return time.monotonic() - self._started_at
+
+    def reserve(self, seconds: float) -> None:
+        """Stop training this long before the time limit."""
+        self._training_seconds = self.max_seconds - seconds
+
     def _shares_used(self) -> dict[str, float]:
         return {
             "epochs": self._progress.next_epoch / self._epochs if self._epochs else 1.0,
             "budget": self._budget.share_used(self._progress),
             "steps_per_run": (self._progress.updates - self._first_update) / self._max_updates,
-            "max_minutes": (time.monotonic() - self._started_at) / self._max_seconds,
+            "max_minutes": self.elapsed / self._training_seconds,
         }
 
     @property
@@ -75,8 +85,17 @@ class Stopper:
     @property
     def stop_requested(self) -> bool:
         """This rank has had a signal or is out of time, so a rollout should end early."""
-        late = time.monotonic() - self._started_at > self._max_seconds
+        late = self.elapsed > min(self._training_seconds, self._block_ends_at)
         return bool(self.request) or (late and self._deadline_holds)
+
+    @contextmanager
+    def at_most(self, seconds: float) -> Iterator[None]:
+        """End the block's rollouts after this long. The run goes on."""
+        self._block_ends_at = self.elapsed + seconds
+        try:
+            yield
+        finally:
+            self._block_ends_at = math.inf
 
     @contextmanager
     def ignoring_deadline(self) -> Iterator[None]:

@@ -56,6 +56,7 @@ class EnvPool:
             self.obs = self._arrays.obs
             self.rl2s = np.zeros((count, 1 + self.action_codec.size), np.float32)
             self.time_idxs = np.zeros((count, 1), np.int64)
+            self.running_returns = np.zeros(count)
             self._exploration = exploration(self._as_batched_env()) if exploration else None
         except BaseException:
             stepper.close()
@@ -67,7 +68,6 @@ class EnvPool:
         self.on_cut: Callable[[int, Trajectory], None] | None = None
         self.counted = np.ones(count, bool)
         self.env_names = [""] * count
-        self.running_returns = np.zeros(count)
         self.weights_version = -1
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
@@ -101,6 +101,7 @@ class EnvPool:
             action_codec=self.action_codec,
             batched_envs=self.num_envs,
             step_count=self.time_idxs[:, 0],
+            running_returns=self.running_returns,
         )
 
     def reset(self, *, seed: int | None = None, options: None = None) -> tuple[Arrays, dict]:
@@ -192,11 +193,11 @@ class EnvPool:
             self.env_names[row], self._named_at_step[row] = name, self.steps
 
     def _begin_episodes(self, marks: np.ndarray) -> None:
+        if self._exploration:  # first, so that it can see how the last ones went
+            self._exploration.begin_episodes(marks)
         self.rl2s[marks] = 0
         self.time_idxs[marks] = 0
         self.running_returns[marks] = 0
-        if self._exploration:
-            self._exploration.begin_episodes(marks)
         if self._recorder:
             self._recorder.begin(np.flatnonzero(marks), self.obs, self.rl2s, self.time_idxs[:, 0])
 

@@ -1,0 +1,68 @@
+"""How much of a run's wall time goes to evaluation."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from amago_like.engine.acting.evaluation import Evaluator
+from amago_like.engine.run.stopping import Stopper
+
+__all__: list[str] = []
+
+# Of the budget, what validations are scheduled by. The rest is for the final evaluation, and for a
+# validation that takes longer than the last, as it does when a policy learns to stay alive.
+_FOR_VALIDATIONS = 0.5
+_MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
+
+
+class EvaluationBudget:
+    """Holds evaluation to `Evaluator.max_time_share`, and keeps time free for the final one.
+
+    Evaluation has no effect on training, so a seed still gives the same weights at each update.
+    """
+
+    def __init__(self, evaluator: Evaluator, stopper: Stopper) -> None:
+        self._evaluator, self._stopper, self._share = evaluator, stopper, evaluator.max_time_share
+        self._spent = self._validation_seconds = 0.0
+        self._reserve()
+
+    def _spare_seconds(self, part: float = 1.0) -> float:
+        if self._share is None:
+            return math.inf
+        share = part * self._share
+        return (share * self._stopper.elapsed - self._spent) / (1 - share)
+
+    def allows_validation(self, updates: int) -> bool:
+        """A budget is not spent on an untrained policy."""
+        affordable = self._spare_seconds(_FOR_VALIDATIONS) >= self._validation_seconds
+        return self._share is None or (updates > 0 and affordable)
+
+    @contextmanager
+    def validation(self) -> Iterator[None]:
+        """One that overruns is abandoned, and the next waits until twice as long is spare."""
+        start, allowed = time.monotonic(), self._spare_seconds()
+        with self._stopper.at_most(allowed):
+            yield
+        seconds = time.monotonic() - start
+        self._spent += seconds
+        self._validation_seconds = seconds * (2 if seconds > allowed else 1)
+        self._reserve()
+
+    @contextmanager
+    def final_evaluation(self) -> Iterator[None]:
+        """Each env plays one episode, and more only while they are expected to end in time."""
+        start = time.monotonic()
+        with self._evaluator.starting_episodes_for(
+            self._spare_seconds() - self._validation_seconds
+        ):
+            yield
+        self._spent += time.monotonic() - start
+        self._reserve()
+
+    def _reserve(self) -> None:
+        limit, expected = self._stopper.max_seconds, self._evaluator.expected_final_seconds
+        if self._share is not None:
+            spare = max(self._share * limit - self._spent, self._validation_seconds)
+            expected = min(expected or spare, spare)
+        self._stopper.reserve(min(expected, _MOST_RESERVED * limit) if limit < math.inf else 0.0)

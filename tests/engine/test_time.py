@@ -1,0 +1,73 @@
+"""A run's wall time. The envs sleep, so these hold on a busy machine too."""
+
+import functools
+import time
+
+import pytest
+
+from amago_like.cli import main
+from amago_like.engine.run.schedule import Stopwatch
+from tests.probes import Counter, Noise
+from tests.support import metric_rows, same_weights, summary, train_arguments
+
+SLOW = functools.partial(Noise, longest=9, step_seconds=0.002)
+
+
+def evaluation_share(run):
+    return run.outcome["seconds_by_activity"]["evaluation"] / run.outcome["wall_seconds"]
+
+
+def test_evaluation_keeps_to_its_share_and_leaves_training_as_it_was(experiment):
+    options = {"make_train_env": SLOW, "val_interval": 1, "epochs": 12, "ckpt_interval": None}
+    (free := experiment("Evaluator.final_episodes = 40", **options)).learn()
+    (held := experiment("Evaluator.max_time_share = 0.15", **options)).learn()
+    assert evaluation_share(held) < 0.18 and evaluation_share(free) > 0.25
+    assert 1 < len(metric_rows(held.folder.path, "val/Score")) < 12
+    assert 4 <= held.outcome["final_evaluation"]["Episodes"] < 40
+    assert same_weights(held.policy.state_dict(), free.policy.state_dict())
+
+
+def test_a_validation_that_would_overrun_is_abandoned_and_not_scored(experiment):
+    endless = functools.partial(Noise, longest=10**6, step_seconds=0.002)
+    bindings = ("Evaluator.max_time_share = 0.15", "Evaluator.final_episodes = 0")
+    run = experiment(*bindings, make_train_env=SLOW, make_val_env=endless, val_interval=1, epochs=8)
+    run.learn()
+    assert run.val_envs.steps and not metric_rows(run.folder.path, "val/Score")
+    assert evaluation_share(run) < 0.18
+
+
+def test_a_time_limit_leaves_room_for_the_final_evaluation(experiment):
+    options = {"make_train_env": SLOW, "val_interval": 1, "epochs": 10**6, "ckpt_interval": None}
+    run = experiment("Evaluator.final_episodes = 80", max_minutes=4 / 60, **options)
+    run.learn()
+    assert run.outcome["final_evaluation"]["Episodes"] == 80  # they take a second
+    assert run.outcome["stopped_by"] == "max_minutes" and 2 < run.outcome["wall_seconds"] < 4.6
+
+
+def test_the_commands_clock_starts_before_its_envs_are_built(tmp_path, capsys):
+    start = time.monotonic()
+    assert (
+        main(["train", *train_arguments(tmp_path / "r", "--env", f"{__name__}:slow_to_build")]) == 0
+    )
+    result = summary(tmp_path / "r")
+    assert result["seconds"] + 8 * 0.1 < result["wall_seconds"] < time.monotonic() - start
+    assert f"after {result['wall_seconds']:.1f} seconds" in capsys.readouterr().out
+
+
+def slow_to_build():
+    time.sleep(0.1)
+    return Noise()
+
+
+def test_a_validation_has_its_interval(experiment, capsys):
+    makers = [functools.partial(Counter, (length,)) for length in (1, 2, 3, 4)]
+    experiment(make_train_env=makers, epochs=1, verbose=True).learn()
+    # Returns of 1, 3, 6 and 10 have a deviation of 3.916, and t is 3.182 at three degrees.
+    assert "validation score 5 ± 6.2" in capsys.readouterr().out
+
+
+def test_an_evaluation_inside_another_is_counted_once():
+    clock, start = Stopwatch(), time.perf_counter()
+    with clock.evaluating(), clock.evaluating():
+        time.sleep(0.05)
+    assert clock.by_activity["evaluation"] == pytest.approx(time.perf_counter() - start, abs=0.03)
