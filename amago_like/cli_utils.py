@@ -28,6 +28,7 @@ __all__ = [
     "use_config",
 ]
 
+_RECURRENT = ("rnn", "lstm", "mingru")
 _COUNT_FLAGS = {
     "trials": (1, "runs to make, one after another"),
     "ckpt": (None, "an epoch to load before training"),
@@ -78,7 +79,7 @@ def switch_traj_encoder(
     sizes = {
         "ff": {"d_model": memory_size},
         "mamba": {"d_model": memory_size},
-        "rnn": {"d_hidden": memory_size, "d_output": memory_size},
+        **{name: {"d_hidden": memory_size, "d_output": memory_size} for name in _RECURRENT},
         "transformer": {"d_model": memory_size, "d_ff": 4 * memory_size},
     }.get(arch, {"memory_size": memory_size})
     settings = {} if arch == "identity" else sizes | {"n_layers": layers}
