@@ -230,7 +230,7 @@ class Agent(BaseAgent):
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
         log = metrics if log_step else None
-        steps = Steps(batch)
+        steps = Steps(self.reward_guard(batch))
         # One pass gives each state and its successor; there is no target encoder.
         states, for_actor, updates = self._encode(steps, log)
         policy = self.actor(states, log_dict=log, straight_from_obs=for_actor)

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from amago_like.agent.reward_guard import RewardGuard
 from amago_like.compat.adapters import ACT, LOSS, RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch, RLDataset
@@ -29,6 +30,7 @@ class BaseAgent(Capable, ABC):
     Attributes:
         update_info: Metrics of the last `forward`.
         step_extras: (N, ...) tensors that `get_actions` wants recorded with its actions.
+        reward_guard: A `loss` that learns from rewards passes its batch through this first.
         dataset_type: For an agent that can learn from one kind of dataset only. It is built with
             no arguments if the run is given none.
         collector_type, evaluator_type: Likewise, for an agent that needs its own.
@@ -59,6 +61,7 @@ class BaseAgent(Capable, ABC):
         self.update_info: dict[str, Any] = {}
         self.step_extras: dict[str, Tensor] = {}
         self.step_applied: Tensor | float = 1.0
+        self.reward_guard = RewardGuard()
         self.init_encoders()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

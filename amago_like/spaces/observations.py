@@ -1,6 +1,7 @@
 """An observation of any supported space as a flat dictionary of arrays."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,33 @@ class ObservationCodec:
             if outside.any():
                 problem = f"an observation '{key}' outside {self.space[key]}"
                 return int(np.argwhere(outside)[0, 0]), problem
+        return None
+
+
+class BoxBounds:
+    """The loosest bounds of each Box among some flat spaces, where they rule any value out."""
+
+    def __init__(self, flat_spaces: Sequence[spaces.Dict]) -> None:
+        self._bounds = {}
+        for key, leaf in flat_spaces[0].items():
+            if isinstance(leaf, spaces.Box) and leaf.dtype != bool:
+                boxes: list[Any] = [space[key] for space in flat_spaces]
+                low = functools.reduce(np.minimum, (box.low for box in boxes))
+                high = functools.reduce(np.maximum, (box.high for box in boxes))
+                limits: Any = (np.finfo if low.dtype.kind == "f" else np.iinfo)(low.dtype)
+                if (low > limits.min).any() or (high < limits.max).any():
+                    self._bounds[key] = low, high
+
+    def find_outside(self, arrays: Arrays) -> tuple[int, str] | None:
+        """The first row of (N, ...) arrays with a value out of bounds, and the problem."""
+        for key, (low, high) in self._bounds.items():
+            if np.count_nonzero(outside := (arrays[key] < low) | (arrays[key] > high)):
+                row, *entry = np.argwhere(outside)[0].tolist()
+                value, least, most = (
+                    array[tuple(entry)] for array in (arrays[key][row], low, high)
+                )
+                name = f"'{key}'{entry or ''}"
+                return row, f"{value!s} in {name}, outside its space's [{least!s}, {most!s}]"
         return None
 
 

@@ -90,6 +90,7 @@ def test_the_recipes_and_the_switch_size_it(name, rows):
     [(*test_learning.QUICK, "FFTstepEncoder.hide_rl2s = True"), (*PPO, *test_ppo_learning.QUICK)],
     ids=["actor-critic", "ppo"],
 )
+@pytest.mark.probe
 def test_it_learns_to_recall(experiment, cls, bindings):
     options = {"make_train_env": Recall, "target_score": 0.95, "epochs": 60}
     (run := experiment(*bindings, *SMALL, traj_encoder_type=cls, **options)).learn()

@@ -12,11 +12,12 @@ from amago_like.envs.exploration import ExplorationWrapper
 from amago_like.envs.vector.group import EnvShape, StepEvents, Stepper
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.vector.recorder import Recorder
-from amago_like.errors import ConfigError, EnvError
+from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.seeding import derive_seed, short_seed
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 from amago_like.spaces.description import agent_interface
+from amago_like.spaces.observations import BoxBounds
 from amago_like.trajectory import Trajectory
 
 __all__ = ["EnvPool"]
@@ -86,6 +87,8 @@ class EnvPool:
         self.rl2_space = spaces.Dict(obs=self.single_observation_space, rl2=rl2)
         for shape in shapes[1:]:
             require_same_spaces(shapes[0], shape)
+        flat = [ObservationCodec(shape.observation_space).space for shape in shapes]
+        self._bounds = None if self.writer is None else BoxBounds(flat)  # for training data only
 
     @property
     def shape(self) -> EnvShape:
@@ -175,6 +178,9 @@ class EnvPool:
                 f"Env {row} ({self.env_names[row]}) returned {problem} at step "
                 f"{self.time_idxs[row, 0]} of an episode. That step was not saved."
             )
+        if self._bounds and (found := self._bounds.find_outside(obs)):
+            (row, problem), self._bounds = found, None
+            warn(f"Env {row} ({self.env_names[row]}) observed {problem}. This is said only once.")
 
     def _file(self, events: StepEvents) -> None:
         for row, name, metric, values in events.metrics:

@@ -123,6 +123,7 @@ class DreamerAgent(BaseAgent):
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
+        batch = self.reward_guard(batch)
         seen = self.world.filter(batch)
         rewards = seen.packing.pack(batch.rl2s[..., 0])
         terminal = seen.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))

@@ -12,6 +12,7 @@ from amago_like.errors import ConfigError
 from amago_like.methods.dreamer.layers import BlockLinear, NormAct, head, initialised, stack
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.nets.layers.activations import symlog
+from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.frames import pictures_in
 from amago_like.nets.tstep_encoders import Observations
 from amago_like.spaces.observations import category_bounds
@@ -44,6 +45,14 @@ class ObservationSpec(nn.Module):
         self.image_size = next((shape[:2] for shape in shapes.values()), (0, 0))
         self._vectors = {key: leaf for key, leaf in chosen.items() if key not in shapes}
         self.vector_width = sum(spaces.flatdim(leaf) for leaf in self._vectors.values())
+        self._boxes = [key for key, leaf in self._vectors.items() if isinstance(leaf, spaces.Box)]
+        sizes = (spaces.flatdim(self._vectors[key]) for key in self._boxes)
+        self.rescalers = nn.ModuleList(map(InputRescale, sizes))
+
+    def observe(self, obs: Observations) -> None:
+        """Take in the (n, ...) timesteps of a training batch."""
+        for key, rescaler in zip(self._boxes, self.rescalers, strict=True):
+            rescaler.observe(obs[key].reshape(len(obs[key]), -1))  # type: ignore[operator]
 
     def image(self, obs: Observations) -> Tensor:
         """(n, height, width, channels) from 0 to 1"""
@@ -51,7 +60,7 @@ class ObservationSpec(nn.Module):
 
     def vector(self, obs: Observations) -> Tensor:
         """(n, `vector_width`), squashed by symlog"""
-        parts = []
+        parts, rescalers = [], iter(self.rescalers)
         for key, leaf in self._vectors.items():
             values = obs[key].reshape(len(obs[key]), -1)
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
@@ -60,6 +69,8 @@ class ObservationSpec(nn.Module):
                     parts.append(
                         (column == torch.arange(first, stop, device=column.device)).float()
                     )
+            elif key in self._boxes:
+                parts.append(symlog(next(rescalers)(values)))
             else:
                 parts.append(symlog(values.float()))
         return torch.cat(parts, -1)

@@ -88,6 +88,8 @@ class WorldModel(nn.Module):
         """Posterior states. A window starts from its stored h_t, unless it opens an episode."""
         packing = Packing(batch.lengths + 1, batch.rl2s.shape[1], batch.rl2s.device)
         obs = {key: packing.pack(values) for key, values in batch.obs.items()}
+        if self.training:
+            self.encoder.spec.observe(obs)
         embeddings = self.encoder(obs)
         start = self.rssm.first_memory(batch.rl2s).expand(packing.rows, -1)
         if batch.states is not None:

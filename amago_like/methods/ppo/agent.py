@@ -236,6 +236,7 @@ class PPOAgent(BaseAgent):
         self.iteration, initial_state = iteration, None
         if self.stores_state:
             initial_state = self.init_hidden_state(1, torch.device("cpu"))[:, 0].numpy()
+        fragments = self.reward_guard.of_fresh(fragments, iteration)
         slices = Slices(fragments, context_length, self.prefix_length, initial_state)
         old_values, last_values = self._recompute_slices(slices, batch_size)
         by_fragment = np.split(old_values, slices.first_steps[slices.depths == 0][1:])

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from amago_like.nets.layers.calibration import has_peers, inliers, may_have_outliers
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.settings import NonNegative, Positive, Rate, Size, configurable
 
@@ -14,7 +15,7 @@ __all__ = ["InputNorm", "PopArtLayer"]
 
 def mean_over_ranks(values: Tensor) -> Tensor:
     """Every rank of a training run must call this at the same point."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if not has_peers():
         return values
     values = values / dist.get_world_size()
     dist.all_reduce(values)
@@ -82,6 +83,12 @@ class InputNorm(RunningMoments):
     @property
     def sigma(self) -> Tensor:
         return torch.addcmul(self.nu + 1e-5, self.mu, self.mu, value=-1).clamp(1e-6, 1e12).sqrt()
+
+    def observe(self, values: Tensor, counts: Tensor | None = None) -> None:
+        """Outliers are left out, since one would inflate the variance for the rest of a run."""
+        if may_have_outliers(values):
+            counts = inliers(values.detach(), counts)
+        super().observe(values, counts)
 
     def update_stats(self, values: Tensor) -> None:
         """From (..., dim) values, leaving out timesteps that are all padding."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from amago_like.errors import ConfigError
 from amago_like.nets.ff import MLP, Norm, make_norm
 from amago_like.nets.layers.activations import Activation, LogDict, add_activation_log
+from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.nets.layers.statistics import InputNorm
 from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, require_key
@@ -40,9 +41,14 @@ class _OneHot(nn.Module):
 
 
 class FlatObservations(nn.Module):
-    """Joins some keys into (B, L, `width`) floats, in sorted order; categories as one-hots."""
+    """Joins some keys into (B, L, `width`) floats, in sorted order; categories as one-hots.
 
-    def __init__(self, obs_space: spaces.Dict, keys: Sequence[str] | None = None) -> None:
+    With `rescale`, each Box passes through an `InputRescale`.
+    """
+
+    def __init__(
+        self, obs_space: spaces.Dict, keys: Sequence[str] | None = None, rescale: bool = False
+    ) -> None:
         super().__init__()
         self.keys = sorted(obs_space.keys() if keys is None else keys)
         self.width = 0
@@ -53,8 +59,15 @@ class FlatObservations(nn.Module):
                 self.converters.append(one_hot := _OneHot(space))
                 self.width += len(one_hot.value)
             else:
-                self.converters.append(nn.Identity())
-                self.width += math.prod(space.shape)
+                size, scaled = math.prod(space.shape), rescale and isinstance(space, spaces.Box)
+                self.converters.append(InputRescale(size) if scaled else nn.Identity())
+                self.width += size
+
+    def observe(self, obs: Observations, real: Tensor) -> None:
+        """Take in a training batch. `real` (B * L, 1) is false for padding."""
+        for key, convert in zip(self.keys, self.converters, strict=True):
+            if isinstance(convert, InputRescale) and key in obs:
+                convert.observe(obs[key].reshape(len(real), -1), real)
 
     def forward(self, obs: Observations, *more: Tensor) -> Tensor:
         if missing := [key for key in self.keys if key not in obs]:
@@ -79,8 +92,8 @@ class FFTstepEncoder(TstepEncoder):
         d_output: Width of the timestep embedding.
         norm, out_norm: Normalisation of each hidden layer, and of the output.
         activation: Activation function of the hidden layers.
-        normalize_inputs: Standardise each input by running statistics (`InputNorm`). This magnifies
-            rare ones, such as a sparse reward or a one-off cue, up to a hundredfold.
+        normalize_inputs: Standardise each input by running statistics (`InputRescale`, then
+            `InputNorm`). This magnifies rare ones, such as a sparse reward, up to a hundredfold.
         specify_obs_keys: The observation keys to read; None reads all.
         auto_scale: Widen the hidden and output layers to at least the width of the input.
         normalize_actions: Standardise the previous action too. A one-hot of many actions then
@@ -111,7 +124,8 @@ class FFTstepEncoder(TstepEncoder):
         self.hide_rewards |= hide_rewards
         keys = sorted(obs_space if specify_obs_keys is None else specify_obs_keys)
         extracted = self._init_extractors(keys, activation)
-        self.flatten = FlatObservations(obs_space, [key for key in keys if key not in extracted])
+        flat_keys = [key for key in keys if key not in extracted]
+        self.flatten = FlatObservations(obs_space, flat_keys, rescale=normalize_inputs)
         flat_width = self.flatten.width + rl2_space.shape[-1]
         width = flat_width + sum(extracted.values())
         if auto_scale:
@@ -135,9 +149,11 @@ class FFTstepEncoder(TstepEncoder):
 
     def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
         scaled, raw = rl2s.split([rl2s.shape[-1] - self._raw_width, self._raw_width], dim=-1)
-        inputs = self.flatten(obs, scaled)
-        if self.training and not self.in_norm.skip:
+        if observes := self.training and not self.in_norm.skip:
             real = (rl2s != MAGIC_PAD_VAL).any(-1).reshape(-1, 1)
+            self.flatten.observe(obs, real)
+        inputs = self.flatten(obs, scaled)
+        if observes:
             self.in_norm.observe(inputs.flatten(0, 1), real)
         inputs = torch.cat([self.in_norm(inputs), raw], dim=-1)
         embedding = self.out_norm(self.mlp(self._add_features(inputs, obs)))
