@@ -8,6 +8,7 @@ from typing import Any
 import gin
 
 from amago_like import registry
+from amago_like.engine.run.role import Role
 from amago_like.envs.exploration import EpsilonGreedy
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
@@ -165,11 +166,9 @@ def make_experiment_learn_only(experiment: Experiment) -> Experiment:
 
 def make_experiment_collect_only(experiment: Experiment) -> Experiment:
     """Collect with the learner's latest weights until it finishes. Call before `start`."""
-    experiment.start_collecting_at_epoch, experiment.start_learning_at_epoch = 0, math.inf
-    experiment.train_batches_per_epoch, experiment.ckpt_interval = 0, None
-    experiment.always_save_latest, experiment.always_load_latest = False, True
+    experiment.take_role(Role.ACTOR, keep_limits=True)
+    experiment.start_learning_at_epoch = math.inf
     experiment.epochs = max(experiment.epochs, 1_000_000)
-    experiment.has_dset_edit_rights = False
     return experiment
 
 

@@ -27,7 +27,11 @@ from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.restoring import restore, resume
-from amago_like.engine.checkpoints.saved_settings import describe_settings, write_settings
+from amago_like.engine.checkpoints.saved_settings import (
+    default_settings,
+    describe_settings,
+    write_settings,
+)
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.exchange import DiskWeights
 from amago_like.engine.distributed.pacing import Pacing
@@ -83,15 +87,15 @@ class Experiment(AmagoAliases):
     pacing: Pacing
     train_dloader: DataLoader
     blueprint: Blueprint
-    runner: PolicyRunner
-    worker: RolloutWorker
+    rollouts: PolicyRunner
+    rollout_worker: RolloutWorker
     policy_aclr: nn.Module
     learner: Learner
     tracker: Tracker
     checkpointer: Checkpointer
 
     def __post_init__(self) -> None:
-        self.backends = Backends()
+        self.run_backends, self.other_exchange = Backends(), None
         self.always_score = False
         """Have `learn` end with an evaluation even if it does no validation."""
         self.started_at: float | None = None
@@ -101,7 +105,6 @@ class Experiment(AmagoAliases):
         self.progress, self.tracker = Progress(), Tracker(None)
         self.started = self.resumed = False
         self.start_number = 0
-        self._role: Role | None = None
         self._pools: list[EnvPool] = []
         self._loss_parts: LossParts | None = None
         self._test_numbers = itertools.count()
@@ -126,17 +129,17 @@ class Experiment(AmagoAliases):
         return self.accelerator.device
 
     @property
-    def role(self) -> Role:
-        return self._role or Role.of(self.collects, self.always_load_latest and not self.learns)
+    def process_role(self) -> Role:
+        return Role.of(self.collects, self.always_load_latest and not self.learns)
 
     @property
     def is_actor(self) -> bool:
-        return self.role.follows
+        return self.process_role.follows
 
     @property
     def owns_folder(self) -> bool:
         """Other ranks and actors may share the run folder, and must not write over its files."""
-        return self.ranks.is_main and not self.role.follows
+        return self.ranks.is_main and not self.process_role.follows
 
     @property
     def is_sole_reader(self) -> bool:
@@ -153,9 +156,11 @@ class Experiment(AmagoAliases):
 
     def seed_for(self, *labels: int | str) -> int:
         """The seed of this rank's random stream for some purpose."""
-        return derive_seed(self.run_seed, self.ranks.rank, *labels)
+        return self.stream(*labels)
 
-    stream = seed_for
+    def stream(self, *labels: int | str) -> int:
+        """The released name of `seed_for`, and the one to override."""
+        return derive_seed(self.run_seed, self.ranks.rank, *labels)
 
     @functools.cached_property
     def _new_name(self) -> str:
@@ -205,14 +210,14 @@ class Experiment(AmagoAliases):
     @property
     def weights_version(self) -> int:
         status = self.pacing.status
-        return status.updates if status and self.role.follows else self.progress.updates
+        return status.updates if status and self.process_role.follows else self.progress.updates
 
     # Building
 
     def start(self) -> None:
         """Build everything. A failure leaves no process behind."""
         self.check_options()
-        self._role, self.seed_was_given = self.role, self.seed is not None
+        self.seed_was_given = self.seed is not None
         self.speedups.prepare_process(self.DEVICE)
         folder, ranks = self.folder, self.ranks
         self.run_name = folder.path.name if self.run_name is None else self.run_name
@@ -221,7 +226,8 @@ class Experiment(AmagoAliases):
         require_writable(folder.path)
         with ranks.translate_distributed_errors(), ExitStack() as on_failure:
             on_failure.callback(self.close)
-            resuming = self.resume and not self.role.follows
+            on_failure.callback(setattr, self, "seed", self.seed)
+            resuming = self.resume and not self.process_role.follows
             # Read first, since the envs and the data need its seed.
             newest = CheckpointReader(folder, ranks).newest() if resuming else None
             self.seed = newest.seed if newest and not self.seed_was_given else self.run_seed
@@ -261,8 +267,9 @@ class Experiment(AmagoAliases):
 
     def init_envs(self) -> str:
         self._close_envs()
-        collector_type, sink = self.part_type("collector_type", Collector), self.backends.sink
-        if self.role.collects and sink is None:
+        self._adopt_exchange(self.is_sole_reader)
+        collector_type, sink = self.part_type("collector_type", Collector), self.run_backends.sink
+        if self.process_role.collects and sink is None:
             sink = self.data.open_writer(self.save_trajs_as, self.is_sole_reader)
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
@@ -272,7 +279,7 @@ class Experiment(AmagoAliases):
             dataset.expect_spaces(envs.rl2_space)
         if self.validates:
             require_same_spaces(envs.shape, self.val_envs.shape)
-        self.collector = (self.backends.collector or collector_type)(self)
+        self.collector = (self.run_backends.collector or collector_type)(self)
         self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
         self.pacing = Pacing(self)
         return summary.describe_envs(envs, self.env_mode)
@@ -309,11 +316,13 @@ class Experiment(AmagoAliases):
         seed_torch(derive_seed(self.run_seed, "weights"))  # the same on every rank
         self._adopt_agent(agent := self.blueprint.build().to(self.DEVICE))
         self.speedups.prepare_agent(agent)
-        self.runner = PolicyRunner(agent, self.DEVICE, self.speedups, self.caster, self._after_step)
-        self.worker = RolloutWorker(
+        self.rollouts = PolicyRunner(
+            agent, self.DEVICE, self.speedups, self.caster, self._after_step
+        )
+        self.rollout_worker = RolloutWorker(
             self.train_envs,
-            self.runner,
-            self.backends.weights or DiskWeights(self.folder.latest),
+            self.rollouts,
+            self.run_backends.weights or DiskWeights(self.folder.latest),
             functools.partial(self.seed_for, "collect", self.start_number),
         )
         made = self.init_optimizer(agent)
@@ -348,15 +357,18 @@ class Experiment(AmagoAliases):
     def init_checkpoints(self) -> None:
         folder = self.folder
         self.ckpt_dir = str(folder.ckpts)
-        metrics = folder.actor_metrics(self.start_number) if self.role.follows else folder.metrics
-        self.tracker = self.backends.tracker or Tracker(metrics if self.ranks.is_main else None)
+        metrics = (
+            folder.actor_metrics(self.start_number) if self.process_role.follows else folder.metrics
+        )
+        self.tracker = self.run_backends.tracker or Tracker(metrics if self.ranks.is_main else None)
         self.settings = describe_settings(self, self.blueprint)
         self.checkpointer = Checkpointer(
             folder,
-            self.owns_folder,
+            lambda: self.owns_folder,
             self.policy,
             self.blueprint,
             self.settings,
+            default_settings(self, self.blueprint),
             self.keep_checkpoints,
         )
         for name in [
@@ -413,7 +425,7 @@ class Experiment(AmagoAliases):
                 self.outcome = earlier
                 return self.tracker.history
             final = EpochLoop(self, self).run(self.always_score)
-            if not self.role.follows:
+            if not self.process_role.follows:
                 score, logged = (
                     self.evaluator.final_score(final),
                     self.tracker.state_dict()["bytes"],
@@ -425,7 +437,7 @@ class Experiment(AmagoAliases):
 
     def collect_new_training_data(self) -> None:
         metrics = self.collector.collect()
-        self.worker.deliver()
+        self.rollout_worker.deliver()
         if metrics:
             self.log(metrics, key="train-rollout")
 
@@ -444,7 +456,7 @@ class Experiment(AmagoAliases):
         The envs are not reset. Returns the recurrent state, and each env's returns and metrics.
         """
         options = render, save_on_done, episodes, sample
-        return self.runner.interact(envs, timesteps, hidden_state, *options)
+        return self.rollouts.interact(envs, timesteps, hidden_state, *options)
 
     def _after_step(self) -> bool:
         self.console.tick()
@@ -482,8 +494,12 @@ class Experiment(AmagoAliases):
         return self.policy.get_grad_norms()
 
     def evaluate_val(self) -> dict[str, float] | None:
-        """`target_score` and the best checkpoint go by the `Score` that this returns or logs."""
-        return self._log_evaluation(self.evaluator.validate())
+        """`target_score` and the best checkpoint go by this validation's `Score`.
+
+        An override that does not call it returns or logs a `Score` of its own.
+        """
+        self.evaluator.last_validation = metrics = self.evaluator.validate()
+        return self._log_evaluation(metrics)
 
     def evaluate_final(self) -> dict[str, float]:
         """The evaluation behind the score in summary.json."""
@@ -544,7 +560,9 @@ class Experiment(AmagoAliases):
     def save_checkpoint(self) -> None:
         self.flush_trajectories()
         self.learner.settle()
-        if self.role.collects:  # should this run be resumed as a learner, its own files are counted
+        if (
+            self.process_role.collects
+        ):  # should this run be resumed as a learner, its own files are counted
             self.progress.files_counted_until = time.time()
         if self.owns_folder:
             self.data.on_checkpoint()
@@ -553,10 +571,10 @@ class Experiment(AmagoAliases):
     def write_latest_policy(self) -> None:
         if self.owns_folder:
             self.checkpointer.write_blueprint()
-            self.worker.weights.publish(self.policy, self.pacing.own_status())
+            self.rollout_worker.weights.publish(self.policy, self.pacing.own_status())
 
     def read_latest_policy(self) -> None:
-        self.pacing.on_learner_status(self.worker.load_weights())
+        self.pacing.on_learner_status(self.rollout_worker.load_weights())
 
     def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
         """With the training state, `learn` goes on from the epoch after `epoch`."""
@@ -591,7 +609,7 @@ class Experiment(AmagoAliases):
     def delete_buffer_from_disk(self) -> None:
         self.flush_trajectories()
         self.ranks.sum(0)  # nobody is still writing
-        if self.ranks.is_main:
+        if self.owns_folder:
             self.data.delete()
 
     def _close_envs(self) -> None:

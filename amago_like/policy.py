@@ -60,8 +60,10 @@ class Policy:
             self._state = self.agent.init_hidden_state(self._rows, self._device)
             self._rl2 = np.zeros((self._rows, 1 + self._actions.size), np.float32)
             self._frames = np.zeros(self._rows, np.int64)
+            self._to_reset = np.zeros(self._rows, bool)
             return
         ended = self._one_each("dones", dones).astype(bool)
+        self._to_reset |= ended & (self._frames > 0)  # a state that is still fresh needs none
         self._rl2[ended] = self._frames[ended] = 0
 
     def _one_each(self, name: str, values: ArrayLike) -> np.ndarray:
@@ -104,7 +106,8 @@ class Policy:
             rl2s=as_step(self._rl2),
             time_idxs=as_step(self._frames[:, None] // self._blueprint.action_repeat),
         )
-        is_first = torch.tensor(self._frames == 0, device=self._device)  # the pending resets
+        is_first = torch.tensor(self._to_reset, device=self._device)
+        self._to_reset[:] = False
         act = ACT.method_of(self.agent)
         chosen, self._state, _ = act(observation, self._state, is_first, self.sample)
         self._action = chosen.cpu().numpy().reshape(self._rows, -1).astype(self._actions.dtype)

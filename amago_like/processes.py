@@ -65,6 +65,16 @@ class RestartLimit:
         warn(f"{self._name} {fate}, and is being replaced.")
 
 
+@contextmanager
+def holding_stop_signals() -> Iterator[None]:
+    """For starting helpers, which inherit the mask and so are safe until `follow_parent`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def follow_parent(_worker_index: int = 0) -> None:
     """Set up a helper process: it leaves stop signals to its parent, and never outlives it.
 
@@ -74,6 +84,7 @@ def follow_parent(_worker_index: int = 0) -> None:
     for number in STOP_SIGNALS:
         # A handler that does nothing, since an ignored signal would be inherited through exec.
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     end_with_parent()
 
 

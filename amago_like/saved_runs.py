@@ -118,7 +118,7 @@ def evaluate_run(
     config: Sequence[PathLike] = (),
     bind: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """What `amago-like evaluate --json` prints, given its  It replaces gin's bindings."""
+    """What `amago-like evaluate --json` prints, given its flags. It replaces gin's bindings."""
     checked("--episodes", episodes, Size | None)
     checked("--first-level", first_level, Count)
     if video is not None:

@@ -25,6 +25,12 @@ def run(launch, tmp_path):
     "program",
     [
         """
+        import amago_like
+        assert amago_like.settings.handover.pack and amago_like.agent.blueprint.Blueprint
+        assert amago_like.methods.dagger.collector and amago_like.cluster.connection
+        assert not hasattr(amago_like.agent, "blueprnt")
+        """,
+        """
         import gin, amago_like
         gin.bind_parameter("Agent.gamma", 0.5)
         assert gin.query_parameter("amago.agent.Agent.gamma") == 0.5
@@ -67,7 +73,16 @@ def run(launch, tmp_path):
         assert Agent is amago_like.agent.Agent and load_config and register_agent
         """,
     ],
-    ids=["bind", "submodule", "gin file", "finalize", "registry", "clash", "attributes"],
+    ids=[
+        "submodules",
+        "bind",
+        "submodule",
+        "gin file",
+        "finalize",
+        "registry",
+        "clash",
+        "attributes",
+    ],
 )
 def test_importing_the_package_is_enough(run, program):
     run(program)

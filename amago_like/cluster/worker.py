@@ -44,6 +44,7 @@ class RayWorker:
         self._parcel, self._seed, self._threads = parcel, seed, max(1, math.floor(cpus))
         self._weights, self._sink = MemoryWeights(), MemoryWriter()
         self._run: Experiment | None = None
+        self._logged: dict[str, dict[str, float]] = {}
 
     def start(self) -> None:
         self._started()
@@ -59,10 +60,15 @@ class RayWorker:
             run.take_role(Role.ACTOR)
             run.ckpt_base_dir, run.seed = tempfile.mkdtemp(dir=scratch_folder()), self._seed
             run.verbose, run.log_to_wandb, run.init_from = False, False, None
-            run.backends = Backends(self._weights, self._sink, Tracker(None))
+            run.run_backends = Backends(self._weights, self._sink, Tracker(None))
+            vars(run)["log"] = self._keep_for_learner
             run.start()
             self._run = run
         return self._run
+
+    def _keep_for_learner(self, metrics_dict: dict[str, float], key: str) -> None:
+        """The learner logs them, so an override of `log` sees each panel once, and there."""
+        self._logged.setdefault(key, {}).update(metrics_dict)
 
     def collect(self, weights: Snapshot, steps_per_env: int) -> Collection:
         run, start = self._started(), time.perf_counter()
@@ -71,8 +77,8 @@ class RayWorker:
         loading_seconds, frames_before = time.perf_counter() - start, run.progress.frames.copy()
         envs = run.train_envs
         envs.set_exploration_steps(steps_per_env)
-        with run.tracker.capturing() as logged:
-            run.collector.collect()
+        self._logged = {}
+        run.collector.collect()
         run.epoch += 1
         trajectories = self._sink.take()
         return Collection(
@@ -81,5 +87,5 @@ class RayWorker:
             run.progress.frames - frames_before,
             weights.status.updates,
             loading_seconds,
-            logged,
+            self._logged,
         )

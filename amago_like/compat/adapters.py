@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 
@@ -81,10 +80,7 @@ def loss_through(call: Method, agent: nn.Module, batch: object, log_step: bool) 
 
 def _reset_state(self: nn.Module, reset: Method, /, state: State, is_first: Tensor) -> State:
     dones = is_first.cpu().numpy().copy()
-    # The release never reset a state before its first step, which may be what allocates it.
-    if not dones.any() or all(leaf is None for leaf in tree_leaves(state)):
-        return state
-    return reset(self, state, dones)
+    return reset(self, state, dones) if dones.any() else state
 
 
 def _reset_hidden_state(

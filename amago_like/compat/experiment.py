@@ -1,25 +1,61 @@
 """The members of `Experiment` that exist for AMAGO's scripts, or under a released name."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, Generic, Protocol, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from amago_like.agent import BaseAgent
 from amago_like.contract import State
 from amago_like.engine.acting.worker import RolloutWorker
+from amago_like.engine.distributed.exchange import LearnerStatus
 from amago_like.engine.run.options import Options
+from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.schedule import Progress
-from amago_like.loading import Batch
+from amago_like.loading import Batch, TrajectoryWriter
 
 __all__: list[str] = []
+
+T = TypeVar("T")
+
+
+class Exchange(Protocol):
+    """The released way to replace the run folder: a weight channel and a sink in one."""
+
+    def open_writer(self, save_trajs_as: str, sole_reader: bool) -> TrajectoryWriter | None: ...
+    def publish(self, agent: nn.Module, status: LearnerStatus) -> None: ...
+    def has_news(self) -> bool: ...
+    def fetch(self, agent: nn.Module) -> LearnerStatus | None: ...
+
+
+class _ExchangedWeights:
+    def __init__(self, exchange: Exchange) -> None:
+        self.publish, self.fetch = exchange.publish, exchange.fetch
+        self.has_new_weights = exchange.has_news
+
+
+class _ShortName(Generic[T]):
+    """Reads another attribute, unless a subclass has taken this name for its own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: object, _: type) -> T:
+        return getattr(run, self._name)
 
 
 class AmagoAliases(Options):
     """Each passes what it is given on to the part that now holds it."""
 
     progress: Progress
-    worker: RolloutWorker
+    rollout_worker: RolloutWorker
+    run_backends: Backends
+    other_exchange: Exchange | None
     _agent: BaseAgent
+
+    role = _ShortName[Role]("process_role")
+    backends = _ShortName[Backends]("run_backends")
+    worker = _ShortName[RolloutWorker]("rollout_worker")
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -27,8 +63,10 @@ class AmagoAliases(Options):
             self.sample_actions_train = self.sample_actions_val = value
         elif name == "critic_loss_weight" and value is not None and "_agent" in vars(self):
             vars(self._agent)[name] = value
-        elif name == "train_envs" and "worker" in vars(self):
-            self.worker.envs = value
+        elif name == "backends" and isinstance(value, Backends):
+            self.run_backends = vars(self).pop(name)
+        elif name == "train_envs" and "rollout_worker" in vars(self):
+            self.rollout_worker.envs = value
 
     @property
     def epoch(self) -> int:
@@ -49,12 +87,12 @@ class AmagoAliases(Options):
     @property
     def hidden_state(self) -> State:
         """The recurrent state in the training envs. None is a fresh one."""
-        return self.worker.state if "worker" in vars(self) else None
+        return self.rollout_worker.state if "rollout_worker" in vars(self) else None
 
     @hidden_state.setter
     def hidden_state(self, state: State) -> None:
-        if "worker" in vars(self):
-            self.worker.state = state
+        if "rollout_worker" in vars(self):
+            self.rollout_worker.state = state
 
     def edit_actor_mask(self, batch: Batch, actor_loss: Tensor, pad_mask: Tensor) -> Tensor:
         """An override takes the place of the agent's hook of this name."""
@@ -65,6 +103,12 @@ class AmagoAliases(Options):
     ) -> Tensor:
         """An override takes the place of the agent's hook of this name."""
         return type(self._agent).edit_critic_mask(self._agent, batch, critic_loss, pad_mask)
+
+    def _adopt_exchange(self, sole_reader: bool) -> None:
+        if (exchange := self.other_exchange) is not None:
+            sink = exchange.open_writer(self.save_trajs_as, sole_reader) if self.collects else None
+            weights = _ExchangedWeights(exchange)
+            self.run_backends = replace(self.run_backends, weights=weights, sink=sink)
 
     def _adopt_agent(self, agent: BaseAgent) -> None:
         """AMAGO 3.1 has a loss weight and two hooks on the experiment, and 3.3 on the agent."""

@@ -4,7 +4,8 @@ Imports, gin names and the class names in `policy.json` are all resolved through
 Moving a public class to another module takes one entry.
 """
 
-import importlib
+import functools
+import importlib.util
 import sys
 from types import ModuleType
 
@@ -17,6 +18,7 @@ _MOVED = {
     "engine.callbacks": ["engine.callbacks.visuals"],
     "engine.collection": ["engine.acting.collection"],
     "engine.evaluation": ["engine.acting.evaluation"],
+    "engine.exchange": ["engine.distributed.exchange"],
     "engine.learner": ["engine.learning.learner"],
     "engine.media": ["engine.logging.media"],
     "engine.optimizers": ["engine.learning.optimizers"],
@@ -89,8 +91,16 @@ class _ReleasedModule(ModuleType):
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 
+def import_submodule(package: str, name: str) -> ModuleType:
+    """A package's `__getattr__`, since the release imported all its modules at once."""
+    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f".{name}", package):
+        return importlib.import_module(f".{name}", package)
+    raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+
 def keep_released_modules(package: str) -> None:
-    """Make the package's former modules importable. Its `__init__` calls this last."""
+    """Make its modules attributes, former ones too. The package's `__init__` calls it last."""
+    vars(sys.modules[package])["__getattr__"] = functools.partial(import_submodule, package)
     for old in MOVED:
         parent, _, name = old.rpartition(".")
         if parent == package and old not in sys.modules:

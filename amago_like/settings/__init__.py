@@ -1,5 +1,6 @@
 """Settings: gin registration, checks of types and ranges, and hand-over to other processes."""
 
+from amago_like.compat.names import keep_released_modules
 from amago_like.settings import config_files as config_files
 from amago_like.settings.checks import (
     Count,
@@ -26,3 +27,5 @@ __all__ = [
     "SizeOrInf",
     "configurable",
 ]
+
+keep_released_modules(__name__)

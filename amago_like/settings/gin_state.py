@@ -76,6 +76,12 @@ def parameters_of(name: str) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(target).parameters)
 
 
+def default_of(owner: str, name: str) -> object:
+    """`inspect.Parameter.empty` if there is none, or if gin does not know the configurable."""
+    known = gin_config._REGISTRY.get_match(owner) and parameters_of(owner).get(name)
+    return known.default if known else inspect.Parameter.empty
+
+
 def bound(cls: type) -> dict[str, Any]:
     """The bindings of a configurable class, with references left unevaluated."""
     return gin_config._get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)

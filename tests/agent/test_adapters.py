@@ -206,13 +206,13 @@ def test_an_encoder_resets_in_both_styles_and_the_released_one_only_when_an_epis
     assert agent.traj_encoder.resets == [[False, True], [True, False]]
 
 
-def test_a_released_state_is_not_reset_before_its_first_step_has_allocated_it():
+def test_a_released_reset_is_called_only_when_an_episode_has_ended():
     class Lazy(IdentityTrajEncoder):
         def reset_hidden_state(self, hidden_state, dones):
             return {"sum": hidden_state["sum"] * torch.from_numpy(~dones)}
 
     reset = RESET.method_of(Lazy(4, 8))
-    assert reset({}, SECOND) == {}
+    assert reset({}, torch.tensor([False, False])) == {}
     assert reset({"sum": torch.ones(2)}, SECOND)["sum"].tolist() == [1, 0]
 
 

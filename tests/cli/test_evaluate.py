@@ -37,7 +37,7 @@ def trained(run):
 
 def test_intervals_by_hand():
     assert [student_t(n) for n in (2, 7, 30)] == pytest.approx([4.303, 2.365, 2.042], abs=2e-3)
-    assert half_width([1, 2, 3]) == pytest.approx(4.3027 / 3**0.5) and half_width([1]) is None
+    assert half_width([1, 2, 3]) == pytest.approx(4.302653 / 3**0.5) and half_width([1]) is None
     assert interval_of_mean([[1] * 10]) == pytest.approx((0.7225, 1), abs=1e-4)
     width = student_t(4) * (2 / 3) ** 0.5 / 2
     assert interval_of_mean([[1, 2, 3], [5, 6, 7]]) == pytest.approx((4 - width, 4 + width))

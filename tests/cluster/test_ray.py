@@ -92,7 +92,7 @@ def test_a_local_run_outlives_its_worker_and_its_learner_and_stops_cleanly(
     run.wait_for(lambda: latest()["Epoch"] >= 2, seconds=240)
     assert not titled(run, "dashboard/dashboard.py")
     assert all(address.is_loopback for address in addresses_in_use(run.descendants()))
-    titled(run, "ray::RolloutWorker")[0].kill()
+    titled(run, "ray::RayWorker")[0].kill()
     run.wait_for(lambda: latest()["ray/Workers Replaced"] == 1)
     run.wait_for(lambda: "Rollout worker 0 died, and is being replaced" in run.output)
 

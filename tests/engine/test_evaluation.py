@@ -113,3 +113,38 @@ def test_an_override_that_calls_its_parent_validates_once(experiment):
     plain.learn()
     assert run.val_envs.steps == plain.val_envs.steps
     assert run.progress.best_score == plain.progress.best_score
+
+
+@pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
+def test_an_override_of_log_causes_no_second_validation(experiment):
+    class Elsewhere(Experiment):
+        def log(self, metrics_dict, key):
+            pass
+
+    run, plain = experiment(cls=Elsewhere), experiment()
+    run.learn()
+    plain.learn()
+    assert run.val_envs.steps == plain.val_envs.steps
+
+
+@pytest.mark.parametrize("episode_return", [1, 6])
+def test_an_own_score_is_never_compared_with_the_return(experiment, episode_return):
+    scores = iter([3, 0, 3, 3])  # the first is not confirmed
+    cls = type("Own", (Experiment,), {"evaluate_val": lambda run: {"Score": next(scores)}})
+    lengths = (1,) if episode_return == 1 else (3,)
+    run = experiment(
+        cls=cls, make_train_env=lambda: Counter(lengths), val_interval=1, target_score=2
+    )
+    run.learn()
+    assert (run.outcome["stopped_by"], run.epoch) == ("target_score", 1)
+    assert (run.progress.best_score, run.outcome["score"]) == (3, episode_return)
+
+
+def test_an_override_that_calls_its_parent_goes_by_the_parents_score(experiment):
+    class Adds(Experiment):
+        def evaluate_val(self):
+            super().evaluate_val()
+            return {"Score": 1000}
+
+    (run := experiment(cls=Adds, make_train_env=lambda: Counter((3,)))).learn()
+    assert run.progress.best_score == 6

@@ -156,3 +156,16 @@ amago_like.load_config({str(TINY)!r})
 Broken(dloader_workers=1).learn()
 """
     assert "MemoryError" in launch("-c", program).finish(status=1, seconds=60)
+
+
+@pytest.mark.parametrize("helper", ["dloader_workers=1", "env_mode='async'"])
+def test_a_helper_outlives_a_signal_that_comes_as_it_starts(launch, tmp_path, helper):
+    script = tmp_path / "early.py"
+    script.write_text(
+        "import os, signal, amago_like\n"
+        "os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGTERM))\n"
+        f"amago_like.load_config({str(TINY)!r})\n"
+        f"with amago_like.Experiment(epochs=1, {helper}) as run:\n"
+        "    run.learn()\n"
+    )
+    launch(script, fork=True).finish()

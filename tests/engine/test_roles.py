@@ -16,7 +16,7 @@ from amago_like.engine.run.role import Role
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import one_maker_each
 from amago_like.envs.vector.group import EnvGroup
-from amago_like.errors import AmagoWarning
+from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.loading.replay.writer import MemoryWriter
 from tests.methods.presets import METHODS
 from tests.probes import Noise
@@ -37,17 +37,32 @@ OFFLINE = {"train_timesteps_per_epoch": 0}
         (FOLLOWS | OFFLINE, Role.EVALUATOR),
     ],
 )
-def test_the_role_follows_from_the_options_and_is_fixed_at_start_up(experiment, options, role):
+def test_the_role_follows_from_the_options_also_after_start_up(experiment, options, role):
     run = experiment(**options)
-    assert run.role is role and (run.train_envs.writer is not None) == role.collects
-    run.always_load_latest, run.train_timesteps_per_epoch = not run.always_load_latest, 0
-    assert run.role is role
+    assert run.process_role is role and (run.train_envs.writer is not None) == role.collects
+    run.always_load_latest, run.train_batches_per_epoch = not role.follows, 0
+    run.save_checkpoint()
+    assert run.process_role.follows != role.follows
+    assert bool(run.folder.states_by_epoch()) == role.follows
+
+
+def test_a_failed_start_fixes_neither_the_role_nor_the_seed(tmp_path):
+    load_config(TINY)
+    with Experiment(ckpt_base_dir=tmp_path, make_train_env="Nope-v0", verbose=False) as run:
+        with pytest.raises(ConfigError):
+            run.start()
+        run.make_train_env = Noise
+        run.take_role(Role.ACTOR)
+        run.start()
+    assert run.process_role is Role.ACTOR and not run.seed_was_given
 
 
 @pytest.mark.parametrize("role", Role)
 def test_taking_a_role_gives_it(role):
-    (run := Experiment(make_train_env="CartPole-v1")).take_role(role)
-    assert run.role is role
+    run = Experiment(make_train_env="CartPole-v1", budget="9 updates", lr_cosine_until="budget")
+    run.take_role(role)
+    run.check_options()
+    assert run.process_role is role
 
 
 def owners_files(folder):
@@ -76,6 +91,8 @@ def test_a_follower_with_saving_left_on_writes_none_of_the_owners_files(
     assert [row["Epoch"] for row in follower.learn() if "val/Score" in row] == [0]
     follower.save_checkpoint()
     follower.write_latest_policy()
+    follower.delete_buffer_from_disk()
+    assert stored(owner.folder.path)
     assert same_weights(follower.policy.state_dict(), owner.policy.state_dict())
     assert owners_files(owner.folder.path) == before
 
@@ -109,11 +126,18 @@ def test_reading_a_property_changes_no_option_and_writes_nothing(tmp_path):
     load_config(TINY)
     run = Experiment(ckpt_base_dir=tmp_path)
     before = dict(vars(run))
-    first = run.folder.path, run.run_seed, run.data, run.role, run.datasets, run.train_makers
+    first = (
+        run.folder.path,
+        run.run_seed,
+        run.data,
+        run.process_role,
+        run.datasets,
+        run.train_makers,
+    )
     assert before.items() <= vars(run).items() and not list(tmp_path.iterdir())
     with run:
         run.start()
-    assert (run.folder.path, run.seed, run.dataset, run.role) == first[:4]
+    assert (run.folder.path, run.seed, run.dataset, run.process_role) == first[:4]
     assert not run.seed_was_given
 
 
@@ -134,7 +158,7 @@ def test_a_rollout_worker_needs_no_experiment_and_keeps_to_its_own_weights_and_s
         agent.actor.mlp.output.bias.data[-1] = 100  # from now on, nearly always the last action
         weights.publish(agent, LearnerStatus(updates=5))
         agent.actor.mlp.output.bias.data[-1] = -100
-        outside = torch.manual_seed(outside_seed).get_state()
+        torch.manual_seed(outside_seed)
         found = []
         for version in (0, 5):
             if version:
@@ -143,7 +167,6 @@ def test_a_rollout_worker_needs_no_experiment_and_keeps_to_its_own_weights_and_s
             worker.deliver()
             found.append([t for t in worker.envs.writer.take() if t.weights_version == version])
         assert not weights.has_new_weights() and rollout.seconds["acting"] > 0
-        assert torch.equal(torch.get_rng_state(), outside)
         return found
 
     (old, new), again = collected(1), collected(2)

@@ -68,6 +68,7 @@ def test_load_config_adds_and_a_source_lasts_as_long_as_its_binding():
 def test_a_run_records_each_value_and_its_source(tmp_path):
     bind = ["Agent.gamma = 0.5", "Experiment.traj_encoder_type = @GRUTrajEncoder"]
     bind += ["Experiment.pretrain_updates = 1e1", "Experiment.action_repeat = 2"]
+    bind += ["Experiment.sample_actions = False"]
     configure(TrainRequest(config=[TINY], run_dir=tmp_path / "run", max_minutes=2, bind=bind))
     with Experiment(batches_per_update=2, l2_coeff=1e-3, verbose=False) as run:
         run.action_repeat = 3
@@ -79,6 +80,8 @@ def test_a_run_records_each_value_and_its_source(tmp_path):
     expected = {
         "Agent.gamma": (0.5, "--bind"),
         "Agent.tau": (0.1, "recipe popgym"),
+        "Experiment.critic_loss_weight": found["Agent.critic_loss_weight"],
+        "Experiment.sample_actions_val": (False, "--bind"),
         "Agent.n_step": (1, "default"),
         "Experiment.max_seq_len": (run.max_seq_len, f"file {TINY.resolve()}"),
         "Experiment.max_minutes": (2, "flag"),

@@ -22,9 +22,11 @@ class CollectorHost(ActingHost, Protocol):
     force_reset_train_envs_every: int | None
     exploration_wrapper_type: Callable[..., Any] | None
     train_envs: EnvPool
-    worker: RolloutWorker
-    backends: Backends
+    rollout_worker: RolloutWorker
+    run_backends: Backends
 
+    @property
+    def backends(self) -> Backends: ...
     @property
     def train_makers(self) -> EnvMaker | Sequence[EnvMaker]: ...
     @property
@@ -50,11 +52,16 @@ class Collector:
         """Gather and save one epoch's data, count its frames, and return its metrics."""
         run, period = self.experiment, self.experiment.force_reset_train_envs_every
         if period and run.progress.epoch % period == 0:
-            run.worker.reset()
+            run.rollout_worker.reset()
         steps, sample = run.train_timesteps_per_epoch, run.sample_actions_train
         try:
-            with run.data.while_collecting(run):
-                rollout = run.worker.collect(steps, sample, run.weights_version, run.interact)
+            rollout = run.rollout_worker.collect(
+                steps,
+                sample,
+                run.weights_version,
+                run.interact,
+                lambda: run.data.while_collecting(run),
+            )
         finally:  # what was finished before a fault is good data
             run.train_envs.save_finished_trajs()
         for activity, seconds in rollout.seconds.items():

@@ -59,6 +59,7 @@ class Evaluator:
 
     Attributes:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.
+        last_validation: What `Experiment.evaluate_val` found, unless an override took its place.
         episode_scores: By env name, those behind the last `play`, over all ranks.
     """
 
@@ -76,6 +77,7 @@ class Evaluator:
         self.expected_final_seconds, self._last_start_at = 0.0, math.inf
         self.metric, self.held_out_batches = metric, held_out_batches
         self.episode_scores: dict[str, list[float]] = {}
+        self.last_validation: dict[str, float] | None = None
         self.experiment = experiment
         self.val_episodes, self.final_episodes = val_episodes, final_episodes
         self.max_episode_steps = max_episode_steps

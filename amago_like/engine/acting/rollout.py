@@ -1,6 +1,7 @@
 """The acting loop."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from amago_like.agent import BaseAgent
-from amago_like.compat.adapters import ACT
+from amago_like.compat.adapters import ACT, RESET
 from amago_like.contract import ActOutput, State, StepInput
 from amago_like.engine.learning.speedups import Speedups, threads_for
 from amago_like.envs import EnvPool
@@ -49,7 +50,7 @@ class PolicyRunner:
         capturable = self._pure and agent.acts_in_fixed_shapes
         self._cuda_graphs = speedups.cuda_graphs and device.type == "cuda" and capturable
         self._pinned = speedups.asynchronous and device.type == "cuda"
-        self.seconds = {"acting": 0.0, "env": 0.0}
+        self.seconds = defaultdict[str, float](float)
 
     def interact(
         self,
@@ -80,12 +81,15 @@ class PolicyRunner:
         self,
         envs: EnvPool,
         timesteps: int,
-        state: State,
+        hidden_state: State,
         sample: bool,
         after_step: Callable[[], bool],
     ) -> State:
-        """Take `timesteps` steps in each env, or fewer if `after_step` returns True."""
-        agent = self.agent.eval()
+        """Take `timesteps` steps in each env, or fewer if `after_step` returns True.
+
+        The state comes and goes with no reset pending, and a fresh one is never reset.
+        """
+        agent, state = self.agent.eval(), hidden_state
         if state is None:
             state = agent.init_hidden_state(envs.num_envs, self.device)
         inputs = _Inputs(envs, self.device, not self._pure, self._pinned)
@@ -105,8 +109,11 @@ class PolicyRunner:
                 on_host = _to_numpy(action), {k: _to_numpy(value) for k, value in extras.items()}
                 acting_seconds += time.perf_counter() - step_start
                 envs.step(*on_host)
+                inputs.mark_new_episodes()
                 if after_step():
                     break
+            if inputs.is_first.any():
+                state = RESET.method_of(agent)(state, inputs.current()[1])
         self.seconds["acting"] += acting_seconds
         self.seconds["env"] += time.perf_counter() - start - acting_seconds
         return state
@@ -122,14 +129,16 @@ class _Inputs:
     def __init__(self, envs: EnvPool, device: torch.device, private: bool, pinned: bool) -> None:
         arrays = [*envs.obs.values(), envs.rl2s, envs.time_idxs]
         self._keys, self._device, self._private = list(envs.obs), device, private
-        self._times, self._is_first = envs.time_idxs[:, 0], np.zeros(envs.num_envs, bool)
+        self._times, self.is_first = envs.time_idxs[:, 0], np.zeros(envs.num_envs, bool)
         self._views = [torch.from_numpy(array).unsqueeze(1) for array in arrays]
-        self._views.append(torch.from_numpy(self._is_first))
+        self._views.append(torch.from_numpy(self.is_first))
         self._staging = [view.pin_memory() for view in self._views] if pinned else []
+
+    def mark_new_episodes(self) -> None:
+        np.equal(self._times, 0, out=self.is_first)
 
     def current(self) -> tuple[StepInput, Tensor]:
         """The next input, and the (N,) mask of the envs whose episodes begin with it."""
-        np.equal(self._times, 0, out=self._is_first)
         tensors = self._views
         if self._staging:  # safe to reuse, because reading each step's actions waits for the device
             pairs = zip(self._staging, tensors, strict=True)

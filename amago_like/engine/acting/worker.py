@@ -1,10 +1,8 @@
 """The rollout worker: weights come in from a source, and trajectories go out to a sink."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
-
-import torch
 
 from amago_like.contract import State
 from amago_like.engine.acting.rollout import PolicyRunner
@@ -26,7 +24,7 @@ class Rollout(NamedTuple):
 class RolloutWorker:
     """Collects training data, and knows nothing of the run around it.
 
-    Its random numbers follow from its own seed, and it leaves torch's generator as it found it.
+    Each collection seeds torch's generator from the worker's own seed.
 
     Args:
         envs: Their `writer` is the sink.
@@ -64,12 +62,16 @@ class RolloutWorker:
         sample: bool,
         weights_version: int,
         interact: Callable[..., tuple[State, Histories]] | None = None,
+        surroundings: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Rollout:
-        """Take `timesteps` steps in each env, through `interact` if it is given."""
-        device, before = self.runner.device, dict(self.runner.seconds)
+        """Take `timesteps` steps in each env, through `interact` if it is given.
+
+        `surroundings` is entered once the seed and the weights' version are set.
+        """
+        before = self.runner.seconds.copy()
         self.envs.weights_version = weights_version
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            seed_torch(self._seed_at(self.envs.steps))
+        seed_torch(self._seed_at(self.envs.steps))
+        with surroundings():
             self.state, histories = (interact or self.runner.interact)(
                 self.envs, timesteps, hidden_state=self.state, sample=sample
             )

@@ -21,7 +21,7 @@ class CallbackHost(CollectorHost, EvaluationHost, Protocol):
     callbacks: Sequence["Callback"]
     log_to_wandb: bool
     blueprint: Blueprint
-    runner: PolicyRunner
+    rollouts: PolicyRunner
     evaluator: Evaluator
     tracker: Tracker
 

@@ -68,7 +68,7 @@ class EvaluationSuite(Callback):
             raise ConfigError(f"Two evaluation suites are called '{self.name}'.")
         if self.envs is None and not experiment.has_env:
             raise ConfigError(f"{self._setting} needs envs, and this run has none.")
-        for maker in () if experiment.role.follows else self._makers(experiment):
+        for maker in () if experiment.process_role.follows else self._makers(experiment):
             pool = build_pool(experiment, maker, self._setting, 0, first_only=True, levels=range(1))
             with closing(pool):
                 require_same_spaces(experiment.train_envs.shape, pool.shape)
@@ -78,7 +78,7 @@ class EvaluationSuite(Callback):
 
     def __call__(self, experiment: CallbackHost) -> None:
         if (
-            not experiment.role.follows
+            not experiment.process_role.follows
             and (metrics := self.evaluate(experiment)) is not self._logged
         ):
             experiment.log(metrics, key=f"suite/{self.name}")

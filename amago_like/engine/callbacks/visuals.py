@@ -116,7 +116,7 @@ class EpisodeVideos(Callback):
                 return bool(run.stopper.request)
 
             sample = run.sample_actions_train if training else run.sample_actions_val
-            run.runner.run(envs, self.max_steps, None, sample, after_step)
+            run.rollouts.run(envs, self.max_steps, None, sample, after_step)
         return Video(np.stack(frames))
 
 

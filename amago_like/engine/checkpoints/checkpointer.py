@@ -3,6 +3,7 @@
 import secrets
 import shutil
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -38,16 +39,17 @@ class Checkpointer:
     def __init__(
         self,
         folder: RunFolder,
-        writes: bool,
+        writes: Callable[[], bool],
         agent: BaseAgent,
         blueprint: Blueprint,
         settings: dict[str, str],
+        defaults: dict[str, str],
         keep: int | None,
     ) -> None:
         self._folder, self._writes, self._agent, self._keep = folder, writes, agent, keep
-        for path in (folder.states, folder.weights, folder.latest.parent) if writes else ():
+        for path in (folder.states, folder.weights, folder.latest.parent) if writes() else ():
             path.mkdir(parents=True, exist_ok=True)
-        self._blueprint, self._settings = blueprint, settings
+        self._blueprint, self._settings, self._defaults = blueprint, settings, defaults
         self._parts: dict[str, Stateful] = {}
         self._blueprint_written = False
 
@@ -63,7 +65,7 @@ class Checkpointer:
             self._blueprint_written = True
 
     def save(self, epoch: int, seed: int) -> None:
-        if not self._writes:
+        if not self._writes():
             return
         self._write(self._folder.state_of(epoch), self._folder.weights_of(epoch), seed)
         saved = self._folder.states_by_epoch()
@@ -76,7 +78,7 @@ class Checkpointer:
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)
 
     def save_as_best(self, seed: int) -> None:
-        if self._writes:
+        if self._writes():
             self._write(self._folder.best, self._folder.best / "policy.pt", seed)
 
     def _write(self, place: Path, weights_path: Path, seed: int) -> None:
@@ -107,7 +109,8 @@ class Checkpointer:
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         """Returns a line for each setting that has changed since it was saved."""
-        before = checkpoint.settings
+        # A setting that the checkpoint lacks, as one from an earlier release may, had its default.
+        before = self._defaults | checkpoint.settings
         changes = [
             f"{name}: {before.get(name, 'unset')} -> {self._settings.get(name, 'unset')}"
             for name in sorted(before.keys() | self._settings.keys())

@@ -4,7 +4,9 @@ import json
 import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import MISSING, Field, fields
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
 import gin
@@ -28,6 +30,12 @@ _FOREVER = 1e300  # gin cannot write infinity
 _EXPERIMENT = ("", "amago_like.experiment.Experiment")
 _OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
 _CHOSEN_AT_START = ("run_name", "seed", "dataset")  # when they are left as None
+# Options that the experiment fills in itself, and how the names of their origins end.
+_COPIED_FROM = {
+    "critic_loss_weight": ".critic_loss_weight",
+    "sample_actions_train": "Experiment.sample_actions",
+    "sample_actions_val": "Experiment.sample_actions",
+}
 
 
 def write_settings(folder: "RunFolder", options: "Options") -> None:
@@ -59,6 +67,12 @@ def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
         value = getattr(options, option.name)
         source = _source_of_option(option, value, sources.get(_EXPERIMENT, {}).get(option.name))
         found[f"Experiment.{option.name}"] = value, source
+    for name, origin in _COPIED_FROM.items():
+        value, source = found[own := f"Experiment.{name}"]
+        copies = (
+            s for k, (v, s) in found.items() if k != own and k.endswith(origin) and v == value
+        )
+        found[own] = value, next(copies, source) if source == gin_state.PYTHON else source
     return {key: {"value": _as_json(v), "source": s} for key, (v, s) in sorted(found.items())}
 
 
@@ -89,23 +103,38 @@ def _prefix(scope: str, owner: str) -> str:
     return "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
 
 
+def _as_text(value: Any) -> str:
+    plain = to_json_value(value)
+    if isinstance(plain, dict) and "name" in plain:
+        return f"@{plain['name']}"
+    return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
+
+
+def _bound(blueprint: Blueprint) -> Iterator[tuple[str, str, str, Any]]:
+    """Key, configurable, argument and value of each binding that is not an option."""
+    for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
+        for (scope, owner), values in bindings.items():
+            if (prefix := _prefix(scope, owner)) != "Experiment":
+                yield from ((f"{prefix}.{name}", owner, name, v) for name, v in values.items())
+
+
+def default_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
+    """The defaults of what `describe_settings` gives, in the same form."""
+    found = {key: gin_state.default_of(owner, name) for key, owner, name, _ in _bound(blueprint)}
+    found |= {
+        f"Experiment.{o.name}": o.default for o in fields(options) if o.name not in _NOT_COMPARED
+    }
+    return {
+        k: _as_text(v) for k, v in found.items() if v is not MISSING and v is not Parameter.empty
+    }
+
+
 def describe_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
     """Each setting that a resumed run is compared on, as text."""
-
-    def text(value: Any) -> str:
-        plain = to_json_value(value)
-        if isinstance(plain, dict) and "name" in plain:
-            return f"@{plain['name']}"
-        return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
-
-    settings: dict[str, str] = {}
-    for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
-        for key, values in bindings.items():
-            if (prefix := _prefix(*key)) != "Experiment":
-                settings |= {f"{prefix}.{name}": text(value) for name, value in values.items()}
+    settings = {key: _as_text(value) for key, _, _, value in _bound(blueprint)}
     for option in fields(options):
         if option.name not in _NOT_COMPARED:
-            settings[f"Experiment.{option.name}"] = text(getattr(options, option.name))
+            settings[f"Experiment.{option.name}"] = _as_text(getattr(options, option.name))
     codec_space = blueprint.to_json()
     return settings | {
         name: json.dumps(codec_space[name]) for name in codec_space if "space" in name

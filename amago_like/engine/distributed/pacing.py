@@ -135,10 +135,10 @@ class Pacing:
     def refresh_dataset(self) -> bool:
         """Catch up with new data, waiting for it if need be. Returns whether to train."""
         run = self._run
-        fed_by_actors = not run.role.collects and run.data.save_new_trajs_to is not None
+        fed_by_actors = not run.process_role.collects and run.data.save_new_trajs_to is not None
         published_at, published_frames = -math.inf, 0
         while True:
-            run.backends.supervise()
+            run.run_backends.supervise()
             metrics = dict(run.data.on_end_of_collection(experiment=run) or {})
             if fed_by_actors and run.data.arrivals is not None:
                 metrics |= self._count_arrivals(run.ranks.from_main(run.data.arrivals))
@@ -162,7 +162,7 @@ class Pacing:
 
     def own_status(self) -> LearnerStatus:
         run, progress = self._run, self._run.progress
-        counts_files = run.data.arrivals is not None and not run.role.collects
+        counts_files = run.data.arrivals is not None and not run.process_role.collects
         return LearnerStatus(
             updates=progress.updates,
             frames=self._steps_collected,
@@ -206,7 +206,7 @@ class Pacing:
         self._idle_epochs += 1
         if fed_by_actors and self._idle_epochs == 1:
             run.console.say(f"Waiting for trajectories to train on in {run.data.save_new_trajs_to}")
-        elif run.role.collects and self._idle_epochs >= min(
+        elif run.process_role.collects and self._idle_epochs >= min(
             _IDLE_EPOCHS_BEFORE_WARNING, run.epochs
         ):
             self._warn_once(
@@ -223,7 +223,7 @@ class Pacing:
         if status is None:
             return
         run = self._run
-        if self.status is None and run.role.follows:
+        if self.status is None and run.process_role.follows:
             # A late joiner anneals as if it had collected all the frames so far itself.
             steps = status.frames // run.train_envs.num_envs
             run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
@@ -243,12 +243,12 @@ class Pacing:
     def follow_learner(self) -> None:
         """Load new weights. An actor also waits here while it is ahead, and stops when told."""
         run = self._run
-        if run.role.follows:
+        if run.process_role.follows:
             self._note_own_files()
         while True:
-            if run.ranks.any(run.worker.weights.has_new_weights()):
+            if run.ranks.any(run.rollout_worker.weights.has_new_weights()):
                 run.read_latest_policy()
-            if not run.role.follows:
+            if not run.process_role.follows:
                 return
             finished = self.status is not None and self.status.finished
             gave_up = self._saw_learner_at_work or self._silence > self._restart_seconds

@@ -65,13 +65,13 @@ class EpochLoop:
         run, stopper, confirmed = self._run, self._stopper, Metrics()
         progress_bar = run.console.showing_progress(lambda: stopper.share_done)
         with progress_bar, self._progress.clock.running():
-            if self._options.learns and not run.role.collects:
+            if self._options.learns and not run.process_role.collects:
                 self._publish()  # for actors to start from
             while not stopper.should_stop():
                 self._progress.begin_epoch()
                 confirmed = self._epoch()
         run.flush_trajectories()
-        return {} if run.role.follows else self._finish(confirmed, always_score)
+        return {} if run.process_role.follows else self._finish(confirmed, always_score)
 
     def _epoch(self) -> Metrics:
         """Returns the evaluation that confirmed the target score, if one did."""
@@ -90,7 +90,7 @@ class EpochLoop:
                     self._collect()
             if stopper.should_stop(mid_epoch=True):
                 return {}
-            ready = not run.role.follows and run.pacing.refresh_dataset()
+            ready = not run.process_role.follows and run.pacing.refresh_dataset()
         if ready and options.learns and progress.epoch >= options.start_learning_at_epoch:
             with ExitStack() as surroundings:
                 for callback in run.callbacks:
@@ -113,7 +113,7 @@ class EpochLoop:
     def _collect(self) -> None:
         run = self._run
         if self._options.collects:
-            with run.worker.batching_writes(run.is_sole_reader):
+            with run.rollout_worker.batching_writes(run.is_sole_reader):
                 run.collect_new_training_data()
 
     def _train(self) -> None:
@@ -173,7 +173,8 @@ class EpochLoop:
         if scored and not final and not stopper.paused:
             with self._budget.final_evaluation():
                 final = run.evaluate_final()
-            self._keep_if_best(run.evaluator.score(final))
+            if not self._progress.has_own_scores:
+                self._keep_if_best(run.evaluator.score(final))
         for callback in run.callbacks:
             if callback.at_end and not stopper.paused:
                 callback(run)
@@ -188,7 +189,7 @@ class EpochLoop:
 
     def _validate(self) -> Metrics:
         """Stops the run at its target score, and then returns the evaluation that confirmed it."""
-        run, target = self._run, self._options.target_score
+        run, target, final = self._run, self._options.target_score, Metrics()
         with self._progress.clock.evaluating():
             with self._budget.validation():
                 score = self._validation_score()
@@ -196,28 +197,32 @@ class EpochLoop:
             if score is None or target is None or score < target:
                 return {}
             with self._budget.final_evaluation():  # a lucky validation must not end the run
-                final = run.evaluate_final()
-        confirmed = run.evaluator.score(final) if run.evaluator.final_episodes else score
-        if confirmed is None or confirmed < target:
+                if self._progress.has_own_scores:
+                    score = self._validation_score()
+                elif run.evaluator.final_episodes:
+                    score = run.evaluator.score(final := run.evaluate_final())
+        if score is None or score < target:
             return {}
         self._stopper.stop("target_score")
         return final
 
     def _validation_score(self) -> float | None:
-        """From what `evaluate_val` returns or logs. If an override gives none, the evaluator's."""
-        run, options = self._run, self._options
+        """The built-in validation's; or else what an override of `evaluate_val` returns or logs."""
+        run, options, evaluator = self._run, self._options, self._run.evaluator
+        evaluator.last_validation = None
         with run.tracker.capturing() as panels:
             returned = run.evaluate_val()
-        logged = panels.get("val", {})
-        metrics = logged | plain_metrics(dict(returned) if isinstance(returned, Mapping) else {})
-        score = metrics[SCORE] if SCORE in metrics else run.evaluator.score(metrics)
-        score, overridden = self._ranks.from_main((score, returned != logged))
-        if (
-            score is None
-            and overridden
-            and (options.ckpt_interval or options.target_score is not None)
-        ):
-            score = run.evaluator.score(run.evaluator.validate())
+        if evaluator.last_validation is not None:
+            return self._ranks.from_main(evaluator.score(evaluator.last_validation))
+        metrics = panels.get("val", {})
+        metrics |= plain_metrics(dict(returned) if isinstance(returned, Mapping) else {})
+        score = self._ranks.from_main(
+            metrics[SCORE] if SCORE in metrics else evaluator.score(metrics)
+        )
+        self._progress.has_own_scores |= score is not None
+        silent = not self._progress.has_own_scores
+        if silent and (options.ckpt_interval or options.target_score is not None):
+            score = evaluator.score(evaluator.validate())
             if score is not None and not self._warned_of_override:
                 self._warned_of_override = True
                 warn(
@@ -233,7 +238,7 @@ class EpochLoop:
 
     def _checkpoint(self) -> None:
         run = self._run
-        if run.role.follows:
+        if run.process_role.follows:
             return
         run.save_checkpoint()
         self._saved_at = self._progress.position

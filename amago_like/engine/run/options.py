@@ -262,8 +262,11 @@ class Options:
     def learns(self) -> bool:
         return self.train_batches_per_epoch > 0 and self.start_learning_at_epoch < math.inf
 
-    def take_role(self, role: Role) -> None:
-        """Set the options that a role follows from. The folder's owner validates and stops."""
+    def take_role(self, role: Role, keep_limits: bool = False) -> None:
+        """Set the options that a role follows from.
+
+        A follower leaves validating and stopping to the folder's owner, unless told to keep them.
+        """
         if not role.collects:
             self.start_collecting_at_epoch = math.inf
         if role is Role.LEARNER:
@@ -271,7 +274,9 @@ class Options:
         if role.follows:
             self.train_batches_per_epoch, self.has_dset_edit_rights = 0, False
             self.always_save_latest, self.always_load_latest = False, True
-            self.val_interval = self.ckpt_interval = self.target_score = self.budget = None
+            self.ckpt_interval = self.lr_cosine_until = None
+        if role.follows and not keep_limits:
+            self.val_interval = self.target_score = self.budget = None
             self.epochs = math.inf
         if role is Role.ACTOR:
             self.start_collecting_at_epoch = 0

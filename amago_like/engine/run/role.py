@@ -16,7 +16,7 @@ __all__: list[str] = []
 
 
 class Role(Enum):
-    """It is fixed at start-up. Each data-parallel rank has the same one.
+    """It follows from the options. Each data-parallel rank has the same one.
 
     | Role | Collects | Weights | Run folder |
     |---|---|---|---|
@@ -46,7 +46,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Backends:
-    """What stands in for the run folder, as on Ray. It is read once, at start-up.
+    """What stands in for the run folder, as on Ray. Set it before `start`.
 
     Attributes:
         weights: Carries weights from a learner to those who follow it.

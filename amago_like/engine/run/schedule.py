@@ -71,6 +71,7 @@ class Progress:
         steps_per_env: The clock that exploration anneals by.
         trained_timesteps: Real transitions in all batches so far, over all ranks.
         files_counted_until: The time in the name of the newest actor's file that is in `frames`.
+        has_own_scores: `best_score` is by an override of `evaluate_val`, on a scale of its own.
     """
 
     epoch: int = 0
@@ -83,6 +84,7 @@ class Progress:
     trained_timesteps: int = 0
     files_counted_until: float = 0.0
     best_score: float = -math.inf
+    has_own_scores: bool = False
 
     def __post_init__(self) -> None:
         self.clock = Stopwatch()
@@ -110,7 +112,7 @@ class Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for counter in fields(self):
-            setattr(self, counter.name, state[counter.name])
+            setattr(self, counter.name, state.get(counter.name, counter.default))  # some are newer
         self.frames = Counter(self.frames)
         self.clock.by_activity = defaultdict(float, state["activities"])
         self.clock.counted = state["seconds"]

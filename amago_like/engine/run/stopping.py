@@ -106,6 +106,8 @@ class Stopper:
         finally:
             self._deadline_holds = True
 
+    in_a_hurry, taking_time = stop_requested, ignoring_deadline  # their released names
+
     @property
     def interrupted(self) -> bool:
         return self.reason in ("SIGINT", "SIGTERM")

@@ -20,7 +20,7 @@ import torch
 from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
 from amago_like.errors import ConfigError, EnvError
 from amago_like.hardware import available_cores
-from amago_like.processes import follow_parent
+from amago_like.processes import follow_parent, holding_stop_signals
 from amago_like.seeding import derive_seed, seed_globals
 from amago_like.settings import Positive, Size, configurable, handover
 
@@ -66,7 +66,8 @@ class WorkerProcesses:
                 work = (theirs, mine if forked else handover.pack(mine), derive_seed(seed, index))
                 # Not a daemon, because an env may start processes of its own.
                 process = processes.Process(target=_serve, args=work, name=f"env-worker-{index}")
-                process.start()
+                with holding_stop_signals():
+                    process.start()
                 theirs.close()
                 self._pipes.append(ours)
                 self._processes.append(process)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from amago_like.loading.batch import Batch
 from amago_like.loading.datasets.base import BatchSize, RLDataset
-from amago_like.processes import follow_parent
+from amago_like.processes import follow_parent, holding_stop_signals
 
 __all__: list[str] = []
 
@@ -34,6 +34,12 @@ class _NextNumbers(Sampler):
         yield from range(self.first - self.count, self.first)
 
 
+class _Loader(DataLoader):
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        with holding_stop_signals():
+            return super().__iter__()
+
+
 def _unchanged(batch: Batch) -> Batch:
     return batch
 
@@ -47,7 +53,7 @@ def make_loader(
     pin_memory: bool = False,
 ) -> DataLoader:
     """Workers start with each pass, which is how they come to see the dataset's newest state."""
-    return DataLoader(
+    return _Loader(
         _Batches(dataset, size, seed),
         batch_size=None,
         sampler=_NextNumbers(numbers.start, len(numbers)),

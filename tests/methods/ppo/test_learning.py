@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from gymnasium import spaces
 
@@ -64,5 +63,5 @@ def test_a_time_limit_is_bootstrapped_unless_told_otherwise(ppo, bootstrap, valu
     options = {"epochs": 60, "val_interval": None, "parallel_actors": 4}
     run = ppo(*QUICK, *bindings, make_train_env=lambda: Endless(False, True), **options)
     run.learn()
-    found = np.concatenate([piece.targets["old_values"] for piece in run.dataset.slices])
+    found = run.dataset.slices.targets["old_values"]
     assert found.mean() == pytest.approx(value, abs=0.3)
