@@ -5,7 +5,8 @@
 
 A declaration covers the class's methods and the plain layers that its constructor builds. Parts
 that can be swapped (encoders, CNNs, attention, heads) are `Capable`, and declare for themselves.
-A subclass inherits a declaration until it overrides a method or adds a layer.
+A subclass inherits a declaration until it overrides a method or adds a layer. A module with
+hooks does not pack, since the packed path would skip them.
 """
 
 import functools
@@ -73,6 +74,12 @@ def overrides(cls: type, parent: type) -> tuple[str, ...]:
     )
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Then it must be called, as opposed to taking a shortcut past `forward`."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def declares(module: nn.Module, name: Capability) -> bool:
     """Whether this module's class, or a parent that it leaves unchanged, declares `name`.
 
@@ -99,6 +106,8 @@ def _lack(module: nn.Module, name: Capability, thorough: bool) -> str | None:
         return None
     if getattr(module, name, False) is not True:
         return f"does not declare `{name}`"
+    if name == "packs" and has_hooks(module):
+        return "has hooks"
     declarer = next((parent for parent in cls.__mro__ if name in vars(parent)), cls)
     changes = [
         f"overrides `{method}`"

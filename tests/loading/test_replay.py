@@ -1,8 +1,10 @@
 """The buffer, the window sampler, and episodes that are sampled before they end."""
 
+import dataclasses
 import random
 import shutil
 import sys
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -18,10 +20,13 @@ from amago_like.loading import (
     BatchSize,
     DoNothingDataset,
     MixtureOfDatasets,
+    TrajectoryWriter,
     read_trajectories,
 )
 from amago_like.loading.batch import window_bounds
+from amago_like.loading.formats import inspect_file
 from amago_like.loading.replay.buffer import RowBuffer
+from amago_like.loading.replay.states import MEMORY, StateTable
 from tests.loading.test_disk import dataset, fill, numbered
 from tests.methods.presets import PPO
 from tests.probes import Counter
@@ -236,3 +241,40 @@ def test_a_run_learns_from_an_endless_env_only_if_open_episodes_are_sampled(expe
     run = experiment(*settings, make_train_env=Counter, val_interval=None, epochs=2)
     run.learn()
     assert run.outcome["gradient_steps"] == 8 * sampled
+
+
+@pytest.mark.parametrize("cache_bytes", [10**6, 0])
+@pytest.mark.parametrize(
+    ("key", "shape", "dtype"),
+    [("x", (3,), "f4"), ("observation", (2, 3), "f4"), ("observation", (3,), "?")],
+)
+def test_a_relabeler_gets_fresh_steps_unchanged_whatever_the_files_hold(
+    tmp_path, key, shape, dtype, cache_bytes
+):
+    data = dataset(
+        tmp_path, relabeler=lambda traj: traj, sample_open_episodes=True, cache_bytes=cache_bytes
+    )
+    (tmp_path / "d/buffer/protected").mkdir(parents=True)
+    with TrajectoryWriter(data.protected_path) as writer:
+        writer.write([dataclasses.replace(numbered(0, 1), obs={key: np.ones((2, *shape), dtype)})])
+    assert len(data.store) == 1
+    envs = counters(data, (5,))
+    for steps in (2, 1, 4, 2):
+        collect(data, envs, steps)
+    places = map(data.store.locate, (0, 2))  # the ended episode and the open one
+    held = transitions(shard.trajectory(index) for shard, index in places)
+    assert held == [(0, step // 5, 1 + step % 5) for step in range(9)]
+
+
+@pytest.mark.parametrize("save_as", ["traj", "npz"])
+def test_stored_states_are_read_without_the_observations(tmp_path, save_as):
+    frames, states = np.zeros((4, 10**6), np.uint8), np.ones((3, 2), np.float16)
+    with TrajectoryWriter(tmp_path, save_as) as writer:
+        writer.write([dataclasses.replace(numbered(0, 3), obs={"x": frames}, extras={MEMORY: states})])
+    shard = inspect_file(next(tmp_path.iterdir()))
+    tracemalloc.start()
+    try:
+        assert StateTable(2, tmp_path).first_states(shard).sum() == 6
+        assert tracemalloc.get_traced_memory()[1] < frames.nbytes / 4
+    finally:
+        tracemalloc.stop()

@@ -1,5 +1,6 @@
 """Acting takes tensors of fixed shapes and resets by mask, so one recorded step serves for all."""
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -89,3 +90,15 @@ def test_eager_attention_on_a_cpu_reads_only_the_slots_that_some_env_has_reached
         cache = encoder.reset_state(cache, torch.tensor(is_first).bool())
         encoder(torch.randn(2, 1, 4), cache.steps.clone(), cache)
     assert keys == [1, 2, 3, 3, 3, 1]
+
+
+def test_the_cache_takes_the_precision_of_autocast_and_can_be_reset_by_itself():
+    encoder = TformerTrajEncoder(4, 3, d_model=8, n_layers=2, pos_emb="rope").eval()
+    cache = encoder.init_hidden_state(2, CPU)
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        rings = encoder.init_hidden_state(2, CPU).layers
+        encoder(torch.randn(2, 1, 4), cache.steps.clone(), cache)
+    assert {ring.dtype for ring in rings + cache.layers} == {torch.bfloat16}
+    assert not cache.layers[0].is_inference()
+    cache.reset(np.array([True, False]))
+    assert cache.steps.tolist() == [[0], [1]] and cache.slot_steps[:, 0].tolist() == [-1, 0]

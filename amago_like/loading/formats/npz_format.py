@@ -3,6 +3,7 @@
 import functools
 import math
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -99,11 +100,13 @@ def _column_name(array_name: str) -> str | None:
     return None
 
 
-def _read_rows(path: Path, start: int, stop: int) -> Arrays:
+def _read_rows(path: Path, start: int, stop: int, names: Collection[str]) -> Arrays:
     with np.load(path, allow_pickle=False) as file:
-        columns = {RL2S: build_rl2s(file["rews"], file["actions"], first=file["rl2s"][0])}
+        columns = {}
+        if RL2S in names:
+            columns[RL2S] = build_rl2s(file["rews"], file["actions"], first=file["rl2s"][0])
         for name in file.files:
-            if column := _column_name(name):
+            if (column := _column_name(name)) and column in names:
                 array = file[name]
                 if column.startswith(EXTRAS):
                     array = np.concatenate([array, np.zeros_like(array[:1])])

@@ -1,7 +1,7 @@
 """A run of trajectories laid end to end, in memory or in a file."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -40,7 +40,7 @@ class Shard:
     Attributes:
         columns: Arrays, or what slices like one. None while the rows are only on disk.
         path: None until the rows have been written. Several shards may share a file.
-        read: Fetches a range of rows from that file.
+        read: Fetches a range of rows of the named columns from that file.
         checksums: The CRC-32 of each whole column, where the file's own format checks none.
         notes: Those of each trajectory that has any, by its position. They stay in memory.
         file_row: Where its rows begin in that file.
@@ -52,7 +52,7 @@ class Shard:
     layout: Layout
     columns: dict[str, Any] | None = None
     path: Path | None = None
-    read: Callable[[int, int], Arrays] | None = field(default=None, repr=False)
+    read: Callable[[int, int, Collection[str]], Arrays] | None = field(default=None, repr=False)
     checksums: dict[str, int] = field(default_factory=dict, repr=False)
     notes: dict[int, Arrays] = field(default_factory=dict, repr=False)
     file_row: int = 0
@@ -91,12 +91,12 @@ class Shard:
     def frames_spent_on(self, index: int) -> int:
         return int(self.notes.get(index, {}).get(FRAMES_SPENT, [self.entries[index].length])[0])
 
-    def rows(self, start: int, stop: int) -> Arrays:
+    def rows(self, start: int, stop: int, names: Collection[str] | None = None) -> Arrays:
         """They may be views of the loaded columns, so do not write to them."""
         if self.columns is not None:
-            return {name: column[start:stop] for name, column in self.columns.items()}
+            return {name: self.columns[name][start:stop] for name in names or self.columns}
         assert self.read is not None
-        return self.read(start, stop)
+        return self.read(start, stop, names or self.layout)
 
     def trajectory(self, index: int) -> Trajectory:
         entry = self.entries[index]

@@ -3,7 +3,7 @@
 import functools
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
     first_row = 0
     for shard in shards:
         shard.path, shard.file_row = path, first_row
-        shard.read = functools.partial(_read_rows, path, tuple(shard.layout), first_row)
+        shard.read = functools.partial(_read_rows, path, first_row)
         first_row += shard.row_count
 
 
@@ -90,10 +90,10 @@ def inspect(path: Path) -> Shard:
                 raise FormatError(f"{path}: '{name}' has {rows} rows, but should have {row}.")
             layout[name] = (tuple(row_shape), column[:1].dtype)
         notes = _read_notes(path, file, len(entries))
-    read = functools.partial(_read_rows, path, tuple(layout), 0)
+    read = functools.partial(_read_rows, path, 0)
     return Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])), notes)
 
 
-def _read_rows(path: Path, names: tuple[str, ...], offset: int, start: int, stop: int) -> Arrays:
+def _read_rows(path: Path, offset: int, start: int, stop: int, names: Collection[str]) -> Arrays:
     with safe_open(path, "np") as file:
         return {name: file.get_slice(name)[offset + start : offset + stop] for name in names}

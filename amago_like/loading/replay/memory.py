@@ -17,6 +17,9 @@ __all__: list[str] = []
 class ReplayMemory:
     """Holds the columns that batches are made of. A shard keeps any others itself.
 
+    With a relabeler, fresh trajectories may have other keys or shapes than the stored files. Such
+    a shard keeps all of its columns, and its `row` stays 0.
+
     Attributes:
         layout: The columns that every file must have. The first file sets it, if nobody has.
         derived: Further columns for batches, each as a function of some stored rows.
@@ -46,14 +49,19 @@ class ReplayMemory:
         return self.buffer.gather(rows, names or [*self.layout, *self.derived])
 
     def _adopt_layout(self, shard: Shard) -> None:
-        required = (item for item in shard.layout.items() if not item[0].startswith(EXTRAS))
-        self.layout = self.layout or dict(required)
+        self.layout = self.layout or _required(shard)
+
+    def _fits(self, shard: Shard) -> bool:
+        assert self.layout is not None
+        shapes = {name: shape for name, (shape, _) in shard.layout.items()}
+        return all(shapes.get(name) == shape for name, (shape, _) in self.layout.items())
 
     def admit(self, shard: Shard) -> None:
         self._adopt_layout(shard)
         self.admit_states(shard)
         if shard.columns is not None:
-            self.buffer.adopt(shard, self.batch_columns(shard.columns))
+            if self._fits(shard):
+                self.buffer.adopt(shard, self.batch_columns(shard.columns))
             self.cached_bytes += shard.nbytes
 
     def admit_states(self, shard: Shard) -> None:
@@ -63,7 +71,8 @@ class ReplayMemory:
     def unload(self, shard: Shard) -> None:
         """From now on its rows are read from disk."""
         if shard.columns is not None:
-            self.buffer.free(shard.row, shard.row_count)
+            if shard.row:
+                self.buffer.free(shard.row, shard.row_count)
             self.cached_bytes -= shard.nbytes
             shard.columns, shard.row = None, 0
 
@@ -78,7 +87,8 @@ class ReplayMemory:
         if self.states is not None:
             self.states.settle()
         for shard in (self.open.pop(env) for env in closed if env in self.open):
-            self.buffer.free(shard.row, _room(shard.row_count))
+            if shard.row:
+                self.buffer.free(shard.row, _room(shard.row_count))
             if self.states is not None:
                 self.states.buffer.free(shard.state_row, _room(shard.row_count))
         for env, steps in new_steps.items():
@@ -88,14 +98,23 @@ class ReplayMemory:
         assert new.columns is not None
         self._adopt_layout(new)
         held = held or Shard([new.entries[0]._replace(length=0)], new.layout)
-        length, columns = held.entries[0].length, self.batch_columns(new.columns)
-        held.row = _append(self.buffer, held.row, length, columns)
+        length = held.entries[0].length
+        if _required(new) == self.layout:
+            columns = self.batch_columns(new.columns)
+            held.row = _append(self.buffer, held.row, length, columns)
+            held.columns = {name: BufferColumn(self.buffer, name, held.row) for name in columns}
+        else:
+            old = held.columns or new.columns
+            held.columns = {k: np.concatenate([old[k][:length], v]) for k, v in new.columns.items()}
         if self.states is not None:
             states = {MEMORY: self.states.first_states(new)}
             held.state_row = _append(self.states.buffer, held.state_row, length, states)
         held.entries[0] = held.entries[0]._replace(length=length + new.entries[0].length)
-        held.columns = {name: BufferColumn(self.buffer, name, held.row) for name in columns}
         return held
+
+
+def _required(shard: Shard) -> Layout:
+    return {name: row for name, row in shard.layout.items() if not name.startswith(EXTRAS)}
 
 
 def _room(rows: int) -> int:

@@ -43,9 +43,9 @@ class StateTable:
     def first_states(self, shard: Shard) -> np.ndarray:
         """As last saved, or else as recorded. Zeros if no agent of this width recorded any."""
         states = np.zeros((shard.row_count, self.width), np.float16)
-        if shard.layout.get(EXTRAS + MEMORY, [None])[0] == (self.width,):
+        if shard.layout.get(column := EXTRAS + MEMORY, [None])[0] == (self.width,):
             with suppress(FormatError, FileNotFoundError), reading(shard.path):  # sampling tells
-                states[:] = shard.rows(0, shard.row_count)[EXTRAS + MEMORY]
+                states[:] = shard.rows(0, shard.row_count, [column])[column]
         if shard.path is not None and self._path_for(shard.path).exists():
             self._load_into(states, shard.file_row, self._path_for(shard.path))
         return states

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.errors import ConfigError
 from amago_like.nets.capabilities import Capable
-from amago_like.nets.layers.tracing import can_branch_on
+from amago_like.nets.layers.tracing import can_branch_on, is_tracing
 from amago_like.settings import Count, Fraction, NonNegative, configurable
 
 __all__ = [
@@ -153,7 +154,7 @@ class KVCache(NamedTuple):
     """Each env's latest keys and values, in a ring buffer that is updated in place.
 
     Attributes:
-        layers: For each layer, (N, 2, heads, capacity, head width).
+        layers: For each layer, (N, 2, heads, capacity, head width), in the steps' precision.
         steps: (N, 1) tokens since each env's reset.
         slot_steps: (N, capacity) the step that each slot holds; -1 if none.
     """
@@ -175,3 +176,16 @@ class KVCache(NamedTuple):
         bias = attention.logit_bias(steps, slot_steps)
         steps.add_(1)
         return slots[:, 0], bias[:, None, None]
+
+    def ring(self, layer: int, dtype: torch.dtype) -> Tensor:
+        """A layer's buffer. It is cast here if it was made outside of the steps' autocast."""
+        if self.layers[layer].dtype != dtype and not is_tracing():  # a graph keeps its buffers
+            with torch.inference_mode(False):
+                self.layers[layer] = self.layers[layer].to(dtype)
+        return self.layers[layer]
+
+    def reset(self, dones: Tensor | np.ndarray) -> None:
+        """Empty the cache of the envs that the (N,) bool mask marks."""
+        marks = torch.as_tensor(dones, device=self.steps.device)[:, None]
+        self.steps.masked_fill_(marks, 0)
+        self.slot_steps.masked_fill_(marks, -1)

@@ -19,6 +19,7 @@ from amago_like.nets.layers.activations import (
 from amago_like.nets.layers.attention import FlashAttention, KVCache, SelfAttention
 from amago_like.nets.layers.packing import Packing
 from amago_like.nets.layers.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb
+from amago_like.nets.layers.precision import autocasts
 from amago_like.nets.layers.tracing import may_have_any
 from amago_like.nets.traj_encoders.base import TrajEncoder
 from amago_like.nets.transformer import TransformerLayer
@@ -124,6 +125,8 @@ class TformerTrajEncoder(TrajEncoder):
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> KVCache:
         heads, dtype = len(self.head_split), self.head_split.dtype
+        if autocasts(device := torch.device(device)):
+            dtype = torch.get_autocast_dtype(device.type)
         shape = (batch_size, 2, heads, self._capacity, self.d_model // heads)
         with torch.inference_mode(False):  # so that it can be updated in any mode
             return KVCache(
@@ -134,8 +137,7 @@ class TformerTrajEncoder(TrajEncoder):
 
     def reset_state(self, state: KVCache | None, is_first: Tensor) -> KVCache | None:
         if state is not None and may_have_any(is_first):
-            state.steps.masked_fill_(is_first[:, None], 0)
-            state.slot_steps.masked_fill_(is_first[:, None], -1)
+            state.reset(is_first)
         return state
 
     def forward(
@@ -189,7 +191,7 @@ class TformerTrajEncoder(TrajEncoder):
         rows = torch.arange(len(slots), device=slots.device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            ring = cache.layers[layer]
+            ring = cache.ring(layer, value.dtype)
             ring[rows, :, :, slots] = torch.stack([key, value], 1).to(ring.dtype)
             keys, values = ring[:, :, :, : bias.shape[-1]].to(value.dtype).unbind(1)
             return self.attention(query.unsqueeze(2), keys, values, bias).squeeze(2)
