@@ -144,7 +144,7 @@ class AutoAgent(Agent):
     # Learning
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
-        steps = Steps(batch, self.horizon)
+        steps = Steps(self.reward_guard(batch), self.horizon)
         states, for_actor, updates = self._encode(steps, None)
         terms = (self._sampled if self.table is None else self._listed)(steps, states, for_actor)
         with torch.no_grad():
