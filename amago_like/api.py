@@ -1,5 +1,6 @@
 """What `train` does: it resolves settings, takes a role, locks the run folder, and learns."""
 
+import fcntl
 import functools
 import math
 import os
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gin
-from filelock import FileLock, Timeout
 
 from amago_like import multiseed
 from amago_like.cluster import train_on_ray
@@ -146,12 +146,13 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     folder.refuse_to_overwrite(resume)
     require_writable(folder.ckpts)
     try:
-        cleanup.enter_context(FileLock(folder.ckpts / "lock", timeout=0))
-    except Timeout as error:
+        lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, no forked helper keeps it
+    except (BlockingIOError, PermissionError) as error:
         raise ConfigError(
             f"Another process is training in {folder.path}. Stop it first."
         ) from error
-    except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+    except OSError as error:  # some network file systems have no locks
         warn(f"Cannot lock {folder.path} ({error}), so nothing keeps a second run out.")
 
 
@@ -213,7 +214,7 @@ def _train(request: TrainRequest, started_at: float | None = None) -> None:
             print_line(_describe_outcome(outcome, folder))
             return
         actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request))
-        experiment.backends = Backends(supervise=actors.replace_dead)
+        experiment.run_backends = Backends(supervise=actors.replace_dead)
         experiment.start()
         if request.actors and experiment.ranks.is_main:
             of_actor = replace(
@@ -221,7 +222,7 @@ def _train(request: TrainRequest, started_at: float | None = None) -> None:
             )
             cleanup.enter_context(actors.running(functools.partial(_train_with, of_actor)))
         experiment.learn()
-        if experiment.role.follows:
+        if experiment.process_role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
         else:
             experiment.console.say(_describe_outcome(experiment.outcome, folder))

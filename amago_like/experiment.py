@@ -560,9 +560,7 @@ class Experiment(AmagoAliases):
     def save_checkpoint(self) -> None:
         self.flush_trajectories()
         self.learner.settle()
-        if (
-            self.process_role.collects
-        ):  # should this run be resumed as a learner, its own files are counted
+        if self.process_role.collects:  # for the case that it is resumed as a learner
             self.progress.files_counted_until = time.time()
         if self.owns_folder:
             self.data.on_checkpoint()

@@ -143,7 +143,7 @@ class Agent(BaseAgent):
         self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
         self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
         self.use_target_actor = use_target_actor
-        self.burn_in, self.store_states = burn_in, store_states
+        self._burn_in, self._store_states = burn_in, store_states
         self.actor_type, self.critic_type = actor_type, critic_type
         self.pass_obs_keys_to_actor = list(pass_obs_keys_to_actor or ())
         for key in self.pass_obs_keys_to_actor:
@@ -191,7 +191,7 @@ class Agent(BaseAgent):
                 f"A {type(self.actor.policy_dist).__name__} policy cannot follow a critic's "
                 f"gradient. Set {name}.online_coeff = 0."
             )
-        if self.store_states and not declares(self.traj_encoder, "carries_state"):
+        if self._store_states and not declares(self.traj_encoder, "carries_state"):
             raise ConfigError(
                 f"{name}.store_states needs an encoder that declares `carries_state`, and "
                 f"{type(self.traj_encoder).__name__} does not. Use {name}.burn_in instead."
@@ -209,16 +209,16 @@ class Agent(BaseAgent):
     @property
     def window_memory(self) -> tuple[int, int]:
         """What the dataset is asked for: timesteps of burn-in, and the width of a stored state."""
-        if not self.store_states:
-            return self.burn_in, 0
-        return self.burn_in, self.init_hidden_state(1, self.gammas.device).numel()
+        if not self._store_states:
+            return self._burn_in, 0
+        return self._burn_in, self.init_hidden_state(1, self.gammas.device).numel()
 
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
         state = RESET.method_of(self)(state, is_first)
         recorded = {}
-        if self.store_states:
+        if self._store_states:
             if state is None:
                 state = self.init_hidden_state(len(is_first), is_first.device)
             recorded[MEMORY] = state.transpose(0, 1).flatten(1).half()
@@ -277,7 +277,7 @@ class Agent(BaseAgent):
         tokens = None
         if not overridden:
             tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
-        if self.store_states and batch.states is not None:
+        if self._store_states and batch.states is not None:
             padded, updates = self._unroll(
                 batch, None if tokens is None else packing.unpack(tokens)
             )
@@ -285,7 +285,7 @@ class Agent(BaseAgent):
         elif tokens is None:
             inputs = batch.obs, batch.rl2s, batch.time_idxs
             states = packing.pack(self.get_state_embedding(*inputs)[0])
-        elif self.burn_in:
+        elif self._burn_in:
             states = self.traj_encoder.replay(tokens, steps.times, packing)
         else:
             states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)

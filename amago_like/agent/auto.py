@@ -75,7 +75,7 @@ class AutoAgent(Agent):
         self.td_lambda, self.horizon = td_lambda, horizon
         self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
         self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_TEMPERATURE)))
-        if self.fake_filter or (self.store_states and self.table is not None):
+        if self.fake_filter or (self._store_states and self.table is not None):
             raise ConfigError(
                 "AutoAgent does no plain cloning, and stores no states for a table of actions. Set "
                 "Experiment.agent_type = @Agent."

@@ -270,7 +270,9 @@ def test_a_relabeler_gets_fresh_steps_unchanged_whatever_the_files_hold(
 def test_stored_states_are_read_without_the_observations(tmp_path, save_as):
     frames, states = np.zeros((4, 10**6), np.uint8), np.ones((3, 2), np.float16)
     with TrajectoryWriter(tmp_path, save_as) as writer:
-        writer.write([dataclasses.replace(numbered(0, 3), obs={"x": frames}, extras={MEMORY: states})])
+        writer.write(
+            [dataclasses.replace(numbered(0, 3), obs={"x": frames}, extras={MEMORY: states})]
+        )
     shard = inspect_file(next(tmp_path.iterdir()))
     tracemalloc.start()
     try:
