@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import re
-import textwrap
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,27 +12,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import gin
-
 from amago_like import multiseed
 from amago_like.cluster import train_on_ray
-from amago_like.engine.checkpoints.saved_settings import probed_settings
 from amago_like.engine.logging.reporting import Console, describe_scores, print_line
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Backends, Role
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
-from amago_like.probe import suggest
 from amago_like.processes import end_with_parent
+from amago_like.recipe.selection import resolve_with_recipe
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, checked
-from amago_like.settings.config_files import bind, resolve_settings
+from amago_like.settings.config_files import bind
 from amago_like.supervisor import ActorGroup
 
 __all__: list[str] = []
 
-RECIPE, AUTO = "popgym", "auto"
 _ROLES = {"both": None, "collect": Role.ACTOR, "learn": Role.LEARNER}
 
 
@@ -104,41 +99,11 @@ def configure(request: TrainRequest) -> None:
     if request.resume:
         options["resume"] = True
     flags = {f"Experiment.{name}": value for name, value in options.items()}
-    gin.clear_config()
-    probes = AUTO in request.config
-    resolve_settings(
-        recipe=AUTO if probes else RECIPE,
-        probe=_probe if probes else None,
-        configs=[name for name in request.config if name != AUTO],
-        flags=flags,
-        bindings=request.bind,
-    )
+    resolve_with_recipe(request.config, flags, request.bind)
     given = {name for name, value in gin_state.bound(Experiment).items() if value is not None}
     if (limits := given & {"budget", "max_minutes"}) and "epochs" not in given:
         with gin_state.attributed_to(f"implied by {min(limits)}"):
             bind("Experiment.epochs", math.inf)
-
-
-def _probe() -> dict[str, object]:
-    """A run is probed once. Its actors, and its later starts, read the choices back."""
-    with Experiment() as plan:
-        if not (plan.collects and plan.make_train_env is not None):
-            return {}
-        plan.check_options()
-        saved = plan.ranks.on_main(lambda: probed_settings(plan.folder))
-        if saved:
-            return saved
-        choices, console = (
-            plan.ranks.on_main(lambda: suggest(plan)),
-            Console(plan.verbose and plan.ranks.is_main),
-        )
-    for reason, settings in choices:
-        free = {
-            k: v for k, v in settings.items() if gin_state.source_of(k) in (None, f"recipe {AUTO}")
-        }
-        shown = ", ".join(f"{key} = {getattr(v, '__name__', v)}" for key, v in free.items())
-        console.say(f"Probe: {reason}.\n" + textwrap.indent(textwrap.fill(shown, 96), "    "))
-    return {key: value for choice in choices for key, value in choice.settings.items()}
 
 
 def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import amago_like
-from amago_like.api import RECIPE
+from amago_like.recipe.selection import AUTO as RECIPE
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import resolve_settings
 

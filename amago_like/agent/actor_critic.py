@@ -217,15 +217,16 @@ class Agent(BaseAgent):
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
         state = RESET.method_of(self)(state, is_first)
-        recorded = {}
-        if self._store_states:
-            if state is None:
-                state = self.init_hidden_state(len(is_first), is_first.device)
-            recorded[MEMORY] = state.transpose(0, 1).flatten(1).half()
+        if self._store_states and state is None:
+            state = self.init_hidden_state(len(is_first), is_first.device)
+        recorded = self._to_store(state)
         features, state = self.get_state_embedding(*observation, state)
         for_actor = {name: observation.obs[key] for name, key in self._actor_inputs.items()}
         action = self.actor.act(features, for_actor, sample)
         return ActOutput(action, state, self.step_extras | recorded)
+
+    def _to_store(self, state: State) -> dict[str, Tensor]:
+        return {MEMORY: state.transpose(0, 1).flatten(1).half()} if self._store_states else {}
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
@@ -413,12 +414,9 @@ class Agent(BaseAgent):
         try:
             steps = Steps(batch)
             states, for_actor, _ = self.eval()._encode(steps, None)
-            policy = self.actor(states, straight_from_obs=for_actor)
-            taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
-            output, v_s = self._evaluate_critics(states, taken, policy, None)
+            q_sa, v_s = self._taken_and_expected(steps, states, for_actor)
         finally:
             self.train(was_training)
-        q_sa = self._values(output)
         advantage = (q_sa - v_s).mean(2)
         weights = (
             torch.ones_like(advantage) if self.fake_filter else self.fbc_filter_func(advantage)
@@ -433,6 +431,15 @@ class Agent(BaseAgent):
         }
         padded = {name: steps.pad(value) for name, value in values.items()}
         return padded | {"state_mask": steps.pad_mask(padded["q_sa"])}
+
+    def _taken_and_expected(
+        self, steps: Steps, states: Tensor, for_actor: Observations
+    ) -> tuple[Tensor, Tensor]:
+        """Q(s, a) and V(s) in the critics' units, each (1, T, C, G, 1)."""
+        policy = self.actor(states, straight_from_obs=for_actor)
+        taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
+        output, v_s = self._evaluate_critics(states, taken, policy, None)
+        return self._values(output), v_s
 
     def outer_layers(self) -> list[Tensor]:
         last = [weight_matrices(head)[-1:] for head in (self.actor, self.critics)]

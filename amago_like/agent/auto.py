@@ -56,6 +56,7 @@ class AutoAgent(Agent):
             of their spread in each state, at this temperature. None uses `Agent`'s actor loss.
         action_memory: For a table: the width of a memory of what each action last led to.
         target_entropy: For sampled actions: the entropy to hold, in nats for each action dimension.
+            None leaves the bonus at `entropy_coeff`.
     """
 
     pure = fixed_shapes = True
@@ -67,7 +68,7 @@ class AutoAgent(Agent):
         horizon: Size | None = None,
         greedy_temperature: Positive | None = 0.1,
         action_memory: Count = 0,
-        target_entropy: float = -0.5,
+        target_entropy: float | None = -0.5,
         **settings: Any,
     ) -> None:
         self._memory_width = action_memory
@@ -75,11 +76,10 @@ class AutoAgent(Agent):
         self.td_lambda, self.horizon = td_lambda, horizon
         self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
         self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_TEMPERATURE)))
-        if self.fake_filter or (self._store_states and self.table is not None):
-            raise ConfigError(
-                "AutoAgent does no plain cloning, and stores no states for a table of actions. Set "
-                "Experiment.agent_type = @Agent."
-            )
+        if self.fake_filter:
+            raise ConfigError("For plain cloning, set Experiment.agent_type = @Agent.")
+        if self._store_states and self.action_memory is not None:
+            raise ConfigError("Agent.store_states needs AutoAgent.action_memory = 0.")
 
     def init_encoders(self) -> None:
         super().init_encoders()
@@ -131,6 +131,7 @@ class AutoAgent(Agent):
         if state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
         state, keys = RESET.method_of(self)(state, is_first), None
+        recorded = self._to_store(state)
         if self.action_memory is None:
             features, state = self.get_state_embedding(*observation, state)
         else:
@@ -139,7 +140,8 @@ class AutoAgent(Agent):
             memory = self.action_memory.step(features[:, 0], led_here, state[1])
             state, keys = (encoder_state, memory), memory[..., :-1]
         logits = self._logits(features, keys, observation.obs.get(ACTION_MASK))[:, :, -1]
-        return ActOutput(self.table.chosen[pick(logits.softmax(-1), sample)[..., 0]], state, {})
+        chosen = self.table.chosen[pick(logits.softmax(-1), sample)[..., 0]]
+        return ActOutput(chosen, state, recorded)
 
     # Learning
 
@@ -169,11 +171,13 @@ class AutoAgent(Agent):
         with torch.no_grad():
             target_values = self._target_values(states.detach(), policy, for_actor)
         entropy, lowest = family.entropy(policy), self._in_returns(of_policy).amin(2)
-        gain = self.online_coeff * lowest / self.popart.sigma + self.log_temperature.exp() * entropy
+        tuned = self.target_entropy is not None
+        bonus = entropy * (self.log_temperature.exp() if tuned else self.entropy_coeff)
+        gain = self.online_coeff * lowest / self.popart.sigma + bonus
         if self.offline_coeff:
             weights = self.fbc_filter_func((output - of_policy).detach().mean(2))
             gain = gain + self.offline_coeff * weights * family.log_prob(policy, taken)
-        if self.training:
+        if self.training and self.target_entropy is not None:
             per_dimension = mean_over_ranks(steps.mean(entropy.detach())) / self.action_dim
             shortfall = (self.target_entropy - per_dimension).clamp(-1, 1).nan_to_num()
             self.log_temperature.add_(shortfall, alpha=_TEMPERATURE_RATE).clamp_(max=0)
@@ -181,11 +185,7 @@ class AutoAgent(Agent):
 
     def _listed(self, steps: Steps, states: Tensor, for_actor: Observations) -> _Terms:
         assert self.table is not None
-        keys, mask = None, for_actor.get(LEGAL_ACTIONS)
-        if self.action_memory is not None:
-            keys = self.action_memory(
-                states[0], self.table(steps.batch.rl2s[..., 1:]), steps.packing
-            )
+        keys, mask = self._keys(steps, states), for_actor.get(LEGAL_ACTIONS)
         taken = self.table(steps.actions).unsqueeze(2).float()
         log_probs = self._logits(states, keys, mask).log_softmax(-1)
         probs, q = log_probs.exp(), self._q(self.critics, states, keys)
@@ -207,6 +207,23 @@ class AutoAgent(Agent):
             gain = self.online_coeff * expected + self.offline_coeff * cloning
             gain = gain + self.entropy_coeff * entropy
         return _Terms((q * taken.unsqueeze(2)).sum(-1, keepdim=True), target_values, -gain, entropy)
+
+    def _keys(self, steps: Steps, states: Tensor) -> Tensor | None:
+        """(T, A, K): what each action last led to."""
+        if self.table is None or self.action_memory is None:
+            return None
+        return self.action_memory(states[0], self.table(steps.batch.rl2s[..., 1:]), steps.packing)
+
+    def _taken_and_expected(
+        self, steps: Steps, states: Tensor, for_actor: Observations
+    ) -> tuple[Tensor, Tensor]:
+        if self.table is None:
+            return super()._taken_and_expected(steps, states, for_actor)
+        keys = self._keys(steps, states)
+        q = self._q(self.critics, states, keys) / self.popart.sigma
+        taken = self.table(steps.actions)[:, :, None, None]
+        probs = self._logits(states, keys, for_actor.get(LEGAL_ACTIONS)).softmax(-1).unsqueeze(2)
+        return (q * taken).sum(-1, keepdim=True), (q * probs).sum(-1, keepdim=True)
 
     def _greedy(self, values: Tensor, mask: Tensor | None) -> Tensor:
         """Action gaps can be a thousandth of a value, so they are measured against each other."""

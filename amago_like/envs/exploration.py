@@ -1,6 +1,7 @@
 """Exploration noise on the policy's actions, in training envs."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
@@ -187,53 +188,57 @@ class QuietEpsilonGreedy(EpsilonGreedy):
 
 @configurable("envs.exploration")
 class HeldEpsilonGreedy(EpsilonGreedy):
-    """Plays at random until two episodes have had different returns, and only then anneals.
+    """Plays at random until two episodes have had different returns, and anneals as they rise.
 
-    Half of the envs hold each random action for n steps, with P(n) proportional to 1 / n², which
-    finds goals that take momentum (Dabney et al., 2021).
+    Epsilon follows the gin bindings of `EpsilonGreedy`, but its clock runs only while more than a
+    quarter of the latest episodes beat the worst one ever: a rare reward keeps it high. Half of
+    the envs hold each random action for n steps, with P(n) proportional to 1 / n², which finds
+    goals that take momentum (Dabney et al., 2021).
 
     Args:
-        eps_end: The share of random steps, once annealed.
-        steps_anneal: Steps of each env from the first difference in returns to `eps_end`.
         longest_hold: The largest n.
     """
 
-    def __init__(
-        self,
-        amago_env: _Explored,
-        eps_end: NonNegative = 0.02,
-        steps_anneal: Size = 640,
-        longest_hold: Size = 100,
-    ) -> None:
-        super().__init__(amago_env, 1.0, eps_end, steps_anneal, True)
+    _LONGEST_EPISODE = 1000  # steps: one that goes on is judged in pieces
+
+    def __init__(self, amago_env: _Explored, longest_hold: Size = 100) -> None:
+        super().__init__(amago_env)
         weights = 1 / np.arange(1, longest_hold + 1) ** 2
         self._cumulative = weights.cumsum() / weights.sum()
         self._holds = np.arange(self.batched_envs) % 2 == 0
         self._mean_hold = np.where(self._holds, 1 + (1 - self._cumulative).sum(), 1)
         self._steps_left = np.zeros(self.batched_envs, np.int64)
         self._held: np.ndarray | None = None
-        self._returns: set[float] = set()
-        self._anneals_from: int | None = None
+        self._judged = np.zeros(self.batched_envs)  # of each running return
+        self._latest: deque[float] = deque(maxlen=32)
+        self._worst, self._returns_differ, self._clock_runs, self._waited = np.inf, False, False, 0
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)
         self._steps_left[rows] = 0
-        if self._anneals_from is None:
-            self._returns.update(
-                self.env.running_returns[rows & (self.env.step_count > 0)].tolist()
-            )
-            self._anneals_from = self.global_step if len(self._returns) > 1 else None
+        self._judge(rows & (self.env.step_count > 0))
+        self._judged[rows] = 0
+
+    def _judge(self, rows: np.ndarray) -> None:
+        if rows.any():
+            self._latest.extend((self.env.running_returns - self._judged)[rows].tolist())
+            self._judged[rows] = self.env.running_returns[rows]
+            self._worst = min(self._worst, *self._latest)
+            better = sum(one > self._worst for one in self._latest)
+            self._returns_differ |= better > 0
+            self._clock_runs = 4 * better > len(self._latest)
 
     def current_eps(self, local_step: np.ndarray) -> np.ndarray:
-        if self._anneals_from is None or self.global_step <= self._anneals_from:
-            return np.ones(self.batched_envs)
-        trained = min(1.0, (self.global_step - self._anneals_from) / self.steps_anneal)
-        return self.global_multiplier * self.scheduled_eps(trained, local_step)
+        trained = min(1.0, max(0, self.global_step - self._waited) / max(1, self.steps_anneal))
+        eps = np.full(self.batched_envs, self.scheduled_eps(trained, local_step))
+        return np.minimum(1, eps * self.global_multiplier if self._returns_differ else eps)
 
     def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
         if self._held is None:
             self._held = np.zeros_like(action)
-            self._anneals_from = 0 if self.global_step else None  # a resumed run carries on
+            self._returns_differ = self._clock_runs = self.global_step > 0  # a resumed run
+        self._judge((local_step > 0) & (local_step % self._LONGEST_EPISODE == 0))
+        self._waited += not self._clock_runs
         eps, draws = self.current_eps(local_step), self.rng.random((2, self.batched_envs))
         # A hold begins less often than eps, so that eps stays the share of random steps.
         begins = (self._steps_left <= 0) & (draws[0] * (eps + self._mean_hold * (1 - eps)) < eps)

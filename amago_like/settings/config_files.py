@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tokenize
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,9 +18,10 @@ from amago_like.settings.checks import checked, suggestion
 
 __all__ = ["load_config"]
 
-Probe = Callable[[], Mapping[str, object]]
 # Endings of the settings that take a class or function, which the library calls for itself.
 _NOT_BUILT = ("_type", "_func")
+PROBE = "probe: "
+_opened: list[Path] = []  # gin tells which files a config includes, but not where it found them
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "gin_configs"
@@ -31,28 +32,28 @@ if not SHIPPED.is_dir():
 def resolve_settings(
     *,
     recipe: str | None = None,
-    probe: Probe | None = None,
     configs: Iterable[PathLike] = (),
     flags: Mapping[str, object] | None = None,
     bindings: Iterable[str] = (),
     from_python: Iterable[str] | Mapping[str, object] = (),
-) -> None:
+) -> set[str]:
     """Add these layers to gin's bindings, and record the source of each value. Later layers win.
 
     Args:
         recipe: The name of a shipped config.
-        probe: Suggests values by key. It runs last, so that it sees the env that the user chose,
-            but overrides only the recipe.
         configs: gin files, or names of shipped configs.
         flags: Values by key, such as "Experiment.seed".
         bindings: Lines of gin, from --bind.
         from_python: Lines of gin, or values by key.
+
+    Returns:
+        The names of the shipped configs that were read, included ones too.
     """
+    _opened.clear()
     gin_state.add_file_reader(_open_text, os.path.isfile)
     _make_importable(Path.cwd())
-    recipe_source = f"recipe {recipe}"
     if recipe is not None:
-        _apply_file(find_config(recipe), recipe_source)
+        _apply_file(find_config(recipe), f"recipe {recipe}")
     for path in map(find_config, configs):
         is_shipped = path.parent == SHIPPED
         _apply_file(path, f"config {path.stem}" if is_shipped else f"file {path.resolve()}")
@@ -60,12 +61,22 @@ def resolve_settings(
     _apply(bindings, "--bind")
     _apply(from_python, gin_state.PYTHON)
     _check_bound_values()
-    if probe is not None:
-        suggested = probe().items()
-        with _explaining_keys():
-            free = {k: v for k, v in suggested if gin_state.source_of(k) in (None, recipe_source)}
-        _apply(free, "probe")
-        _check_bound_values()
+    return {path.stem for path in _opened if path.resolve().parent == SHIPPED.resolve()}
+
+
+def is_users(key: str) -> bool:
+    """A setting such as "Agent.gamma" is bound, and not by a recipe or its probe."""
+    with _explaining_keys():
+        source = gin_state.source_of(key)
+    return source is not None and not source.startswith(("recipe ", PROBE))
+
+
+def suggest_settings(values: Mapping[str, object], reason: str) -> dict[str, object]:
+    """Bind those that the user has not, and return them. The reason is part of their source."""
+    free = {key: value for key, value in values.items() if not is_users(key)}
+    _apply(free, PROBE + reason)
+    _check_bound_values()
+    return free
 
 
 def _apply_file(path: Path, source: str) -> None:
@@ -142,6 +153,7 @@ def _open_text(path: str) -> io.StringIO:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    _opened.append(Path(path))
     file.name = path  # gin quotes it in errors
     return file
 

@@ -8,7 +8,7 @@ from amago_like.api import TrainRequest, configure
 from amago_like.engine.checkpoints.saved_settings import write_settings
 from amago_like.errors import ConfigError
 from amago_like.settings import gin_state, handover
-from amago_like.settings.config_files import resolve_settings
+from amago_like.settings.config_files import resolve_settings, suggest_settings
 from tests.support import TINY
 
 
@@ -21,25 +21,24 @@ def test_each_layer_beats_those_before_it(tmp_path, top):
     (file := tmp_path / "mine.gin").write_text("Agent.tau = 0.3")
     layers = [
         ("recipe", "popgym", 0.1, "recipe popgym"),
-        ("probe", lambda: {"Agent.tau": 0.2}, 0.2, "probe"),
+        ("probe", {"Agent.tau": 0.2}, 0.2, "probe: why"),
         ("configs", [file], 0.3, f"file {file.resolve()}"),
         ("flags", {"Agent.tau": 0.4}, 0.4, "flag"),
         ("bindings", ["Agent.tau = 0.5"], 0.5, "--bind"),
         ("from_python", {"amago.agent.Agent.tau": 0.6}, 0.6, "Python"),
     ]
-    resolve_settings(**{name: layer for name, layer, _, _ in layers[: top + 1]})
+    given = {name: layer for name, layer, _, _ in layers[: top + 1]}
+    suggested = given.pop("probe", {})
+    resolve_settings(**given)
+    suggest_settings(suggested, "why")
     assert bound("Agent.tau") == layers[top][2:]
 
 
-def test_the_probe_sees_the_users_env_and_loses_to_a_binding_that_repeats_the_recipe():
-    def probe():
-        env = gin.query_parameter("Experiment.make_train_env")
-        return {"Agent.tau": 0.9, "Experiment.wandb_group_name": env}
-
-    flags = {"Experiment.make_train_env": "Mine-v0"}
-    resolve_settings(recipe="popgym", probe=probe, flags=flags, bindings=["Agent.tau = 0.1"])
+def test_the_probe_loses_to_a_binding_that_repeats_the_recipe():
+    resolve_settings(recipe="popgym", bindings=["Agent.tau = 0.1"])
+    assert suggest_settings({"Agent.tau": 0.9, "Agent.gamma": 0.5}, "why") == {"Agent.gamma": 0.5}
     assert bound("Agent.tau") == (0.1, "--bind")
-    assert bound("Experiment.wandb_group_name") == ("Mine-v0", "probe")
+    assert bound("Agent.gamma") == (0.5, "probe: why")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,7 @@ def test_the_probe_sees_the_users_env_and_loses_to_a_binding_that_repeats_the_re
 )
 def test_what_the_probe_suggests_is_checked(suggested, message):
     with pytest.raises(ConfigError, match=message):
-        resolve_settings(probe=lambda: suggested)
+        suggest_settings(suggested, "why")
 
 
 def test_load_config_adds_and_a_source_lasts_as_long_as_its_binding():

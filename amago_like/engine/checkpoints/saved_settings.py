@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import gin
 
-from amago_like.agent.blueprint import Blueprint, from_json_value, to_json_value
+from amago_like.agent.blueprint import Blueprint, to_json_value
 from amago_like.files import check_version, read_json, write_json, write_text
 from amago_like.settings import gin_state
 
@@ -46,14 +46,16 @@ def write_settings(folder: "RunFolder", options: "Options") -> None:
     write_json(folder.ckpts / "settings.json", record)
 
 
-def probed_settings(folder: "RunFolder") -> dict[str, object]:
-    """Those that a probe chose for the run in this folder, if there is one."""
+def settings_by_source(folder: "RunFolder") -> dict[str, dict[str, Any]]:
+    """The values in a run's record, as JSON. Empty if it has none, as an earlier release's."""
     if not (path := folder.ckpts / "settings.json").exists():
         return {}
     record = read_json(path)
     check_version(path, record.get("format_version"), FORMAT_VERSION)
-    entries = record["settings"].items()
-    return {key: from_json_value(one["value"]) for key, one in entries if one["source"] == "probe"}
+    grouped: dict[str, dict[str, Any]] = {}
+    for key, one in record["settings"].items():
+        grouped.setdefault(one["source"], {})[key] = one["value"]
+    return grouped
 
 
 def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:

@@ -18,11 +18,12 @@ from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
+from amago_like.loading.replay.focus import Focus
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
 from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, TrajectoryWriter
-from amago_like.settings import Count, Size, configurable
+from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["DiskTrajDataset"]
 
@@ -44,6 +45,10 @@ class DiskTrajDataset(RLDataset):
             least one), so that the steps of long episodes are not sampled less than others.
         sample_open_episodes: Also sample the steps of this process's episodes that have not
             ended. For `dset_min_size`, a trajectory then counts once for each window of its length.
+        best_share: This share of windows comes from the twentieth of trajectories with the
+            highest returns, so that a rare success is learned from.
+        recent_share: The other windows come from this newest share of the steps in `fifo` (at
+            least 10,000), and from `protected`. Either share implies `weight_by_length`.
     """
 
     def __init__(
@@ -58,12 +63,15 @@ class DiskTrajDataset(RLDataset):
         max_file_bytes: Size = MAX_FILE_BYTES,
         weight_by_length: bool = False,
         sample_open_episodes: bool = False,
+        best_share: Fraction = 0.0,
+        recent_share: Fraction = 1.0,
     ) -> None:
         super().__init__(dset_name)
         self.dset_root = dset_root
         self.dset_max_size, self.dset_min_size = dset_max_size, dset_min_size
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
+        self._focus = Focus(best_share, recent_share) if best_share or recent_share < 1 else None
         if isinstance(relabeler, type):
             raise ConfigError(
                 f"DiskTrajDataset.relabeler takes an instance: @{relabeler.__name__}()."
@@ -212,7 +220,11 @@ class DiskTrajDataset(RLDataset):
         trajectory = None
         while trajectory is None:
             store = self._nonempty_store()
-            number = store.sampler.pick_one(random.random, self._weight_floor)
+            if self._focus and self.configured:
+                draw = self._focus.draws(store, random.getrandbits(63), self.max_seq_len)
+                number = int(draw(1)[0][0])
+            else:
+                number = store.sampler.pick_one(random.random, self._weight_floor)
             trajectory = store.read(number, Shard.trajectory)
         return RLData.from_frozen(self.relabeler(FrozenTraj.copy_of(trajectory)))
 
@@ -236,7 +248,10 @@ class DiskTrajDataset(RLDataset):
 
     def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
         floor = self._weight_floor
-        draw = sampler.draws(seed) if floor is None else sampler.draws_by_length(seed, floor)
+        if self._focus:
+            draw = self._focus.draws(self._store, seed, self.max_seq_len)
+        else:
+            draw = sampler.draws(seed) if floor is None else sampler.draws_by_length(seed, floor)
         return sampler.sample(size, draw, self.max_seq_len, self.padded_sampling, self._burn_in)
 
     def _batch_of(self, windows: Windows) -> Batch | None:

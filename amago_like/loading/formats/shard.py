@@ -46,6 +46,7 @@ class Shard:
         file_row: Where its rows begin in that file.
         row, state_row: Where its rows begin in the replay buffer and in the table of recurrent
             states; 0 if they are not there.
+        known_returns: What `returns` gave, once it has been asked.
     """
 
     entries: list[Entry]
@@ -58,6 +59,7 @@ class Shard:
     file_row: int = 0
     row: int = 0
     state_row: int = 0
+    known_returns: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":
@@ -87,6 +89,14 @@ class Shard:
     def nbytes(self) -> int:
         row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.layout.values())
         return self.row_count * row_bytes
+
+    def returns(self) -> np.ndarray:
+        """(trajectories,): the sum of each one's rewards."""
+        sums = self.rows(0, self.row_count, [RL2S])[RL2S][:, 0].astype(np.float64).cumsum()
+        first, length = np.array([entry[:2] for entry in self.entries]).T
+        # Rounded, so that equal returns stay equal whatever came before them in the sums.
+        self.known_returns = np.round(sums[first + length] - sums[first], 6)
+        return self.known_returns
 
     def frames_spent_on(self, index: int) -> int:
         return int(self.notes.get(index, {}).get(FRAMES_SPENT, [self.entries[index].length])[0])

@@ -168,7 +168,7 @@ class WindowSampler:
         """Each window takes two uniforms of `random.Random(seed)`. `floor` is that of `pick`."""
 
         def draw(count: int) -> tuple[np.ndarray, np.ndarray]:
-            uniforms = _uniforms(seed, 2 * count)
+            uniforms = seeded_uniforms(seed, 2 * count)
             return self.pick(uniforms[::2], floor), uniforms[1::2]
 
         return draw
@@ -186,7 +186,7 @@ class WindowSampler:
 
         def draw(count: int, spare: int = 6) -> tuple[np.ndarray, np.ndarray]:
             # An attempt takes a uniform to pick and one to accept; a success, one more to place.
-            uniforms = _uniforms(seed, spare * count)
+            uniforms = seeded_uniforms(seed, spare * count)
             numbers = self.pick(uniforms[:-2], None)
             accepted = uniforms[1:-1] * longest <= np.maximum(self._look_up(numbers)[0], window)
             marks, at = accepted.tolist(), 0
@@ -225,5 +225,5 @@ class WindowSampler:
         return windows if size.rows else windows.select(slice(count))
 
 
-def _uniforms(seed: int, count: int) -> np.ndarray:
+def seeded_uniforms(seed: int, count: int) -> np.ndarray:
     return np.fromiter(iter(random.Random(seed).random, None), np.float64, count)

@@ -1,4 +1,4 @@
-"""Plays an env at random for a moment, and works out the settings of the recipe `auto`."""
+"""Plays an env at random for a moment, and measures what the recipe `auto` goes by."""
 
 import functools
 import time
@@ -15,21 +15,15 @@ from amago_like.envs.exploration import HeldEpsilonGreedy
 from amago_like.experiment import Experiment
 from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.nets.actor_critic.action_table import ActionTable
-from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.nets.tstep_encoders import FlatObservations
 from amago_like.seeding import borrowed_globals
+from amago_like.settings import gin_state
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
 
-_FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS = 250, 1000, 3.0
+_FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS, _MOST_BYTES = 250, 2100, 3.0, 128 << 20
 _MOST_INPUTS, _MOST_TARGETS, _MOST_ROWS, _HISTORY = 512, 64, 8000, 4
-_LONGEST_CONTEXT, _FEWEST_ACTIONS_TO_REMEMBER = 256, 8
-
-
-class Choice(NamedTuple):
-    reason: str
-    settings: dict[str, object]
 
 
 class Predictability(NamedTuple):
@@ -46,90 +40,93 @@ class Predictability(NamedTuple):
     history_gain: float
 
 
-def suggest(plan: Experiment) -> list[Choice]:
-    """The same env gives the same choices, whatever the run's seed."""
-    writer, explore = MemoryWriter(), HeldEpsilonGreedy
-    with borrowed_globals(0):
-        with closing(
-            build_pool(plan, plan.train_makers, "make_train_env", 0, explore, writer)
-        ) as envs:
-            _play(envs)
-        episodes = writer.take()
-        found = predictability(episodes, FlatObservations(envs.single_observation_space))
-    actions = (
-        ActionTable(envs.single_action_space).size
-        if ActionTable.fits(envs.single_action_space)
-        else 0
-    )  # type: ignore[arg-type]
-    choices = _memory(found, episodes, actions)
-    if not actions:
-        sampled = {"Agent.use_multigamma": False, "NCritics.n_layers": 2, "Agent.offline_coeff": 0}
-        choices.append(Choice("actions are too many to list, so critics judge samples", sampled))
-    return choices
+class Findings(NamedTuple):
+    """What random play showed.
+
+    Attributes:
+        cue_fades: Some feature tells episodes apart as they begin, and not later.
+        longest: Steps of the longest episode, ended or not.
+        time_limit: The length of every truncated episode, if they have one and none is longer.
+        terminates, all_ended: Some episode terminated; every env ended one.
+        reward_density: The share of steps whose reward is not the commonest one.
+        actions: How many there are, or 0 if they cannot be listed.
+        observation_size: Numbers in one observation.
+        step_seconds: The wall time that one frame takes.
+    """
+
+    predictable: Predictability
+    cue_fades: bool
+    longest: int
+    time_limit: int | None
+    terminates: bool
+    all_ended: bool
+    reward_density: float
+    actions: int
+    observation_size: int
+    step_seconds: float
 
 
-def _play(envs: EnvPool) -> None:
-    """Until each env has ended an episode, as far as the limits allow."""
+def probe(plan: Experiment) -> Findings:
+    """It has a seed of its own, so that every seed of a run gets the same settings."""
+    writer, bindings = MemoryWriter(), gin_state.current_bindings()
+    at_random = {key: one for key, one in bindings.items() if "EpsilonGreedy" not in key[1]}
+    with borrowed_globals(0), gin_state.only(at_random):
+        pool = build_pool(plan, plan.train_makers, "make_train_env", 0, HeldEpsilonGreedy, writer)
+        with closing(pool) as envs:
+            all_ended, step_seconds = _play(envs)
+        episodes, flatten = writer.take(), FlatObservations(envs.single_observation_space)
+        predictable = predictability(episodes, flatten)
+    longest, space = max(map(len, episodes)), envs.single_action_space
+    limits = {len(one) for one in episodes if one.truncated}
+    _, counts = np.unique(np.concatenate([one.rews for one in episodes]), return_counts=True)
+    return Findings(
+        predictable,
+        _cue_fades(episodes, flatten),
+        longest,
+        time_limit=longest if limits == {longest} else None,
+        terminates=any(one.terminated for one in episodes),
+        all_ended=all_ended,
+        reward_density=float(1 - counts.max() / counts.sum()),
+        actions=ActionTable(space).size if ActionTable.fits(space) else 0,  # type: ignore[arg-type]
+        observation_size=flatten.width,
+        step_seconds=step_seconds,
+    )
+
+
+def _play(envs: EnvPool) -> tuple[bool, float]:
+    """Until each env has ended an episode, as far as the limits allow. Also times one frame."""
     envs.reset()
     idle = np.zeros((envs.num_envs, envs.action_codec.width), envs.action_codec.dtype)
-    ended, deadline = np.zeros(envs.num_envs, bool), time.monotonic() + _MOST_SECONDS
-    while envs.steps < (_FEWEST_STEPS if ended.all() else _MOST_STEPS):
+    most = min(_MOST_STEPS, _MOST_BYTES // max(1, sum(one.nbytes for one in envs.obs.values())))
+    ended, times = np.zeros(envs.num_envs, bool), [time.monotonic()]
+    while True:
         envs.set_exploration_steps(0)  # which keeps every action random
         _, _, terminated, truncated, _ = envs.step(idle)
         ended |= terminated | truncated
-        if time.monotonic() > deadline:
+        times.append(time.monotonic())
+        enough = min(most, _FEWEST_STEPS) if ended.all() else most
+        if envs.steps >= enough or times[-1] - times[0] > _MOST_SECONDS:
             break
     envs.close_open_trajectories()
     envs.save_finished_trajs()
+    return bool(ended.all()), float(np.median(np.diff(times))) / envs.num_envs
 
 
-def _memory(found: Predictability, episodes: list[Trajectory], actions: int) -> list[Choice]:
-    if found.reward is not None and found.reward < 0.5:
-        return _whole_episodes(found.reward, episodes, actions)
-    plain = found.observation >= 0.95 or found.reward is not None
-    if found.history_gain < 0.3 and plain:
-        reason = "the observation and action tell what happens next, so no memory is needed"
-        return [Choice(reason, _NO_MEMORY)]
-    reason = "recent steps tell" if found.history_gain >= 0.3 else "the observation may not tell"
-    return [Choice(f"{reason} what happens next, so the context is 32", _SHORT_MEMORY)]
-
-
-def _whole_episodes(reward: float, episodes: list[Trajectory], actions: int) -> list[Choice]:
-    longest = max(map(len, episodes))
-    reason = f"an observation explains {reward:.0%} of the reward, so memory is long"
-    # With room to spare, since episodes may grow as the policy learns.
-    context = min(_LONGEST_CONTEXT, max(32, 2 * longest))
-    choices = [Choice(reason, _LONG_MEMORY | {"Experiment.max_seq_len": context})]
-    if {len(one) for one in episodes if one.truncated} == {longest}:
-        reason = f"episodes are cut at {longest} steps, which a long memory can count"
-        choices.append(Choice(reason, {"AutoAgent.horizon": longest}))
-    if actions >= _FEWEST_ACTIONS_TO_REMEMBER:
-        reason = f"each of {actions} actions gets a memory of what it last led to"
-        choices.append(Choice(reason, {"AutoAgent.action_memory": 8}))
-    return choices
-
-
-_NO_MEMORY: dict[str, object] = {
-    "Experiment.traj_encoder_type": IdentityTrajEncoder,
-    "Experiment.max_seq_len": 3,
-    "Experiment.batch_timesteps": 384,
-    "Experiment.train_timesteps_per_epoch": 32,
-    "Experiment.learning_rate": 2e-3,
-    "Experiment.lr_decay_after": 1000,
-    "Agent.use_multigamma": False,
-    "HeldEpsilonGreedy.steps_anneal": 2000,
-    "FFTstepEncoder.hide_rl2s": True,
-    "FFTstepEncoder.out_norm": "layer",
-    **dict.fromkeys(["FFTstepEncoder.d_hidden", "FFTstepEncoder.d_output"], 128),
-    **dict.fromkeys(["Actor.d_hidden", "NCritics.d_hidden"], 128),
-}
-_SHORT_MEMORY: dict[str, object] = {"Experiment.max_seq_len": 32}
-_LONG_MEMORY: dict[str, object] = {
-    "Experiment.parallel_actors": 32,
-    "HeldEpsilonGreedy.longest_hold": 1,
-    "HeldEpsilonGreedy.steps_anneal": 320,
-    "AutoAgent.greedy_temperature": None,
-}
+def _cue_fades(episodes: list[Trajectory], flatten: FlatObservations) -> bool:
+    lasting = [one for one in episodes if len(one) >= 4][:256]
+    if len(lasting) < 8:
+        return False
+    # For each episode: its first observation, and three from its middle.
+    picked = [(one, [0, *(len(one) * n // 8 for n in (3, 4, 5))]) for one in lasting]
+    obs = {
+        key: torch.from_numpy(np.stack([one.obs[key][steps] for one, steps in picked]))
+        for key in lasting[0].obs
+    }
+    features = flatten(obs)
+    first, later = features[:, 0].std(0), features[:, 1:].flatten(0, 1).std(0)
+    # A cue splits episodes into sizeable groups, which a rare object in a corner does not.
+    common = (features[:, 0] != features[:, 0].mode(0).values).float().mean(0) > 0.15
+    return bool((common & (later < 0.02 * first)).any())
 
 
 def predictability(episodes: list[Trajectory], flatten: FlatObservations) -> Predictability:

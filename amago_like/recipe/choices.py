@@ -1,0 +1,145 @@
+"""The rules of the recipe `auto`, from what the probe found to settings and their reasons."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from amago_like.experiment import Experiment
+from amago_like.nets.traj_encoders import IdentityTrajEncoder
+from amago_like.recipe.probe import Findings, probe
+from amago_like.settings import gin_state
+from amago_like.settings.config_files import is_users
+
+__all__: list[str] = []
+
+_SHORT_CONTEXT, _LONG_CONTEXT, _LONGEST_CONTEXT = 32, 256, 2048
+_MOST_NUMBERS_IN_A_WINDOW = 1 << 21
+_FEWEST_ACTIONS_TO_REMEMBER = 8
+_SLOW_FRAME, _UPDATE_SECONDS = 1e-3, 0.01
+
+
+class Choice(NamedTuple):
+    reason: str
+    settings: dict[str, object]
+
+
+def choose(plan: Experiment) -> list[Choice]:
+    """Later choices override earlier ones."""
+    if not plan.collects:
+        choices = [_OFFLINE]
+    else:
+        found = probe(plan)
+        choices = [*_memory(found, plan), *_actions(found), *_speed(found, plan)]
+    choices += _for_users_settings()
+    final = {key: choice for choice in choices for key in choice.settings}
+    return [
+        Choice(one.reason, {k: v for k, v in one.settings.items() if final[k] is one})
+        for one in choices
+    ]
+
+
+def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
+    observation, reward, history_gain = found.predictable
+    if plan.traj_encoder_type is IdentityTrajEncoder:
+        yield Choice("the encoder has no memory", _NO_MEMORY)
+    elif found.cue_fades:
+        reason = "episodes begin with a cue that fades"
+        yield from _whole_episodes(reason, found, _LONGEST_CONTEXT)
+        return
+    elif reward is not None and reward < 0.5 and found.actions:
+        reason = f"an observation explains {reward:.0%} of the reward"
+        yield from _whole_episodes(reason, found, _LONG_CONTEXT)
+        return
+    elif history_gain >= 0.3:
+        yield Choice("recent steps tell what happens next, so memory is short", _SHORT_MEMORY)
+    elif (reward is None and observation < 0.95) or (reward is not None and reward < 0.5):
+        yield Choice("an observation may not tell all, so memory is short", _SHORT_MEMORY)
+    elif _user_wants_memory():
+        yield Choice("a memory is asked for, though none seems needed", _SHORT_MEMORY)
+    else:
+        reason = "the observation and action tell what happens next, so no memory is needed"
+        yield Choice(reason, _NO_MEMORY)
+    if found.time_limit and not found.terminates and found.reward_density > 0.5:
+        gamma = round(min(0.995, max(0.95, 1 - 5 / found.time_limit)), 4)
+        reason = f"rewards are dense for {found.time_limit} steps, so a fifth of that is in view"
+        yield Choice(reason, {"Agent.gamma": gamma})
+
+
+def _user_wants_memory() -> bool:
+    bound = gin_state.current_sources().items()
+    return any(map(is_users, ["Experiment.traj_encoder_type", "Experiment.max_seq_len"])) or any(
+        owner.endswith("TrajEncoder") and not source.startswith("recipe ")
+        for (_, owner), sources in bound
+        for source in sources.values()
+    )
+
+
+def _whole_episodes(why: str, found: Findings, limit: int) -> Iterator[Choice]:
+    limit = min(limit, max(_SHORT_CONTEXT, _MOST_NUMBERS_IN_A_WINDOW // found.observation_size))
+    # With room to spare, since episodes may grow as the policy learns.
+    context = min(limit, max(_SHORT_CONTEXT, found.time_limit or 2 * found.longest))
+    yield Choice(f"{why}, so memory is long", _LONG_MEMORY | {"Experiment.max_seq_len": context})
+    if found.time_limit:
+        reason = f"episodes are cut at {found.time_limit} steps, which a long memory can count"
+        yield Choice(reason, {"AutoAgent.horizon": found.time_limit})
+    if found.actions >= _FEWEST_ACTIONS_TO_REMEMBER and not is_users("Agent.store_states"):
+        reason = f"each of {found.actions} actions gets a memory of what it last led to"
+        yield Choice(reason, {"AutoAgent.action_memory": 8})
+
+
+def _actions(found: Findings) -> Iterator[Choice]:
+    if not found.actions:
+        sampled = {"Agent.use_multigamma": False, "NCritics.n_layers": 2, "Agent.offline_coeff": 0}
+        yield Choice("actions are too many to list, so critics judge samples", dict(sampled))
+
+
+def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
+    if found.step_seconds >= _SLOW_FRAME:
+        # About as long learning as collecting, in powers of two, which timing noise rarely moves.
+        updates = 2 ** round(math.log2(512 * found.step_seconds / _UPDATE_SECONDS))
+        settings: dict[str, object] = {
+            "Experiment.train_batches_per_epoch": min(128, max(16, updates))
+        }
+        if (os.cpu_count() or 1) > 1:
+            settings["Experiment.env_mode"] = "async"
+        yield Choice(f"a frame takes {1e3 * found.step_seconds:.1f} ms, which is slow", settings)
+    if plan.DEVICE.type == "cuda":
+        reason = "a GPU takes a large batch in the time of a small one"
+        yield Choice(reason, {"Experiment.batch_timesteps": 4096})
+
+
+def _for_users_settings() -> Iterator[Choice]:
+    for key in ("Agent.entropy_coeff", "Agent.offline_coeff", "Agent.fbc_filter_func"):
+        if is_users(key):
+            reason = f"{key} is set, so the actor's loss is the one that uses it"
+            yield Choice(reason, {"AutoAgent.greedy_temperature": None})
+    if is_users("Agent.entropy_coeff"):
+        yield Choice("Agent.entropy_coeff is set", {"AutoAgent.target_entropy": None})
+
+
+_NO_MEMORY: dict[str, object] = {
+    "Experiment.traj_encoder_type": IdentityTrajEncoder,
+    "Experiment.max_seq_len": 3,
+    "Experiment.batch_timesteps": 384,
+    "Experiment.train_timesteps_per_epoch": 32,
+    "Experiment.learning_rate": 2e-3,
+    "Experiment.lr_decay_after": 1000,
+    "Agent.use_multigamma": False,
+    "EpsilonGreedy.steps_anneal": 2000,
+    "FFTstepEncoder.hide_rl2s": True,
+    "FFTstepEncoder.out_norm": "layer",
+    **dict.fromkeys(["FFTstepEncoder.d_hidden", "FFTstepEncoder.d_output"], 128),
+    **dict.fromkeys(["Actor.d_hidden", "NCritics.d_hidden"], 128),
+}
+_SHORT_MEMORY: dict[str, object] = {"Experiment.max_seq_len": _SHORT_CONTEXT}
+_LONG_MEMORY: dict[str, object] = {
+    "Experiment.parallel_actors": 32,
+    "HeldEpsilonGreedy.longest_hold": 1,
+    "EpsilonGreedy.steps_anneal": 320,
+    "AutoAgent.greedy_temperature": None,
+}
+_OFFLINE = Choice(
+    "nothing is collected, so the policy keeps to the best of the logged actions",
+    {"AutoAgent.greedy_temperature": None, "Agent.online_coeff": 0, "Agent.offline_coeff": 1},
+)
