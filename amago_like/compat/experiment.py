@@ -1,7 +1,7 @@
 """The members of `Experiment` that exist for AMAGO's scripts, or under a released name."""
 
 from dataclasses import replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -41,7 +41,7 @@ class _ShortName(Generic[T]):
         self._name = name
 
     def __get__(self, run: object, _: type) -> T:
-        return getattr(run, self._name)
+        return cast(T, self) if run is None else getattr(run, self._name)
 
 
 class AmagoAliases(Options):

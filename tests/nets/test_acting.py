@@ -93,7 +93,7 @@ def test_eager_attention_on_a_cpu_reads_only_the_slots_that_some_env_has_reached
 
 
 def test_the_cache_takes_the_precision_of_autocast_and_can_be_reset_by_itself():
-    encoder = TformerTrajEncoder(4, 3, d_model=8, n_layers=2, pos_emb="rope").eval()
+    encoder = TformerTrajEncoder(4, 3, d_model=8, n_heads=2, n_layers=2, pos_emb="rope").eval()
     cache = encoder.init_hidden_state(2, CPU)
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
         rings = encoder.init_hidden_state(2, CPU).layers

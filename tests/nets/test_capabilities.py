@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from amago_like.agent import Agent
 from amago_like.nets import actor_critic, cnn, traj_encoders, transformer, tstep_encoders
@@ -38,10 +39,10 @@ def padded_batch():
 
 
 def rl2s_seen_by(encoder):
-    seen = []
-    encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
-    encoder.forward_packed(*padded_batch(), PACKING)
-    return seen[0]
+    seen = {}  # by a global hook, since a module with hooks of its own does not pack
+    with register_module_forward_pre_hook(lambda module, inputs: seen.update({module: inputs})):
+        encoder.forward_packed(*padded_batch(), PACKING)
+    return seen[encoder][1]
 
 
 class Empty(FFTstepEncoder):

@@ -74,7 +74,8 @@ def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
         copies = (
             s for k, (v, s) in found.items() if k != own and k.endswith(origin) and v == value
         )
-        found[own] = value, next(copies, source) if source == gin_state.PYTHON else source
+        is_copy = source == gin_state.PYTHON or origin == "Experiment.sample_actions"
+        found[own] = value, next(copies, source) if is_copy else source
     return {key: {"value": _as_json(v), "source": s} for key, (v, s) in sorted(found.items())}
 
 

@@ -12,7 +12,7 @@ __all__: list[str] = []
 
 # Of the budget, what validations are scheduled by. The rest is for the final evaluation, and for a
 # validation that takes longer than the last, as it does when a policy learns to stay alive.
-_FOR_VALIDATIONS = 0.5
+_FOR_VALIDATIONS = 0.7
 _MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
 
 
