@@ -16,6 +16,7 @@ __all__: list[str] = []
 _SHORT_CONTEXT, _LONG_CONTEXT, _LONGEST_CONTEXT = 32, 256, 2048
 _MOST_NUMBERS_IN_A_WINDOW = 1 << 21
 _FEWEST_ACTIONS_TO_REMEMBER = 8
+_OF_THE_ACTORS_LOSS = ("entropy_coeff", "online_coeff", "offline_coeff", "fbc_filter_func")
 _SLOW_FRAME, _UPDATE_SECONDS = 1e-3, 0.01
 
 
@@ -110,7 +111,7 @@ def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
 
 
 def _for_users_settings() -> Iterator[Choice]:
-    for key in ("Agent.entropy_coeff", "Agent.offline_coeff", "Agent.fbc_filter_func"):
+    for key in (f"Agent.{name}" for name in _OF_THE_ACTORS_LOSS):
         if is_users(key):
             reason = f"{key} is set, so the actor's loss is the one that uses it"
             yield Choice(reason, {"AutoAgent.greedy_temperature": None})

@@ -189,7 +189,9 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     small += ["MiniHack.max_steps = 30", *MISSING.get(name, [])]
     small += ["PointGoal.pixels = True"] * (name == "video")
     flags += [f"--bind={line}" for line in small]
-    flags += ["--env", "CartPole-v1"] * (name in ("amago", "auto", "dreamer", "gpu", "popgym", "ppo"))
+    flags += ["--env", "CartPole-v1"] * (
+        name in ("amago", "auto", "dreamer", "gpu", "popgym", "ppo")
+    )
     assert main(["train", *flags]) == 0
     assert summary("run")["gradient_steps"] == 2
 

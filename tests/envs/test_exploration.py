@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -5,7 +7,12 @@ from gymnasium.vector import SyncVectorEnv
 
 from amago_like import ExplorationWrapper
 from amago_like.envs import AMAGOEnv
-from amago_like.envs.exploration import BilevelEpsilonGreedy, EpsilonGreedy, QuietEpsilonGreedy
+from amago_like.envs.exploration import (
+    BilevelEpsilonGreedy,
+    EpsilonGreedy,
+    HeldEpsilonGreedy,
+    QuietEpsilonGreedy,
+)
 from amago_like.errors import ConfigError
 from tests.probes import Counter, Noise
 from tests.support import stored
@@ -81,3 +88,53 @@ def test_a_quiet_stretch_shares_its_mistakes_among_its_steps():
     assert eps[10:60] == pytest.approx([2 / 50] * 50)
     with pytest.raises(ConfigError, match="quiet_until must be above"):
         QuietEpsilonGreedy(hundred_envs(spaces.Discrete(4)), 10, 10)
+
+
+class Pays(Counter):
+    """Episodes of one step, and `share` of them pay 1."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share = share
+
+    def step(self, action):
+        observation, *_ = super().step(action)
+        return observation, float(self.np_random.random() < self.share), True, False, {}
+
+
+@pytest.mark.parametrize(("share", "eps"), [(0, 1), (0.05, 0.5), (0.8, 0.025)])
+def test_held_exploration_anneals_only_once_reward_is_common(experiment, share, eps):
+    run = experiment(
+        "EpsilonGreedy.steps_anneal = 50",
+        make_train_env=lambda: Pays(share),
+        exploration_wrapper_type=HeldEpsilonGreedy,
+        parallel_actors=32,
+        train_timesteps_per_epoch=100,
+    )
+    with recorded_epsilons() as seen:
+        run.collect_new_training_data()
+    assert np.mean(seen[-20:]) == pytest.approx(
+        eps, rel=0.15
+    )  # each episode's is scaled by U(0, 1)
+
+
+@contextmanager
+def recorded_epsilons():
+    seen, original = [], HeldEpsilonGreedy.current_eps
+
+    def current_eps(self, local_step):
+        seen.append(original(self, local_step))
+        return seen[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HeldEpsilonGreedy, "current_eps", current_eps)
+        yield seen
+
+
+@pytest.mark.parametrize(("longest", "repeats"), [(1, False), (100, True)])
+def test_half_of_the_envs_hold_their_random_actions(longest, repeats):
+    wrapper = HeldEpsilonGreedy(hundred_envs(spaces.Box(-1, 1, (1,))), longest)
+    actions = draws(wrapper).reshape(100, 100)
+    same = (actions[1:] == actions[:-1]) & (np.abs(actions[1:]) < 1)
+    assert not same[:, 1::2].any()
+    assert (same[:, ::2].mean() > 0.3) == repeats

@@ -1,0 +1,109 @@
+"""`AutoAgent` against values worked out by hand, and its acting against its training."""
+
+import math
+
+import pytest
+import torch
+
+from amago_like.agent.auto import AutoAgent
+from amago_like.agent.steps import Steps
+from amago_like.contract import StepInput
+from amago_like.nets.traj_encoders import GRUTrajEncoder, LSTMTrajEncoder
+from tests.agent.test_actor_critic import two_steps
+from tests.support import ACTION_SPACES, make_agent, random_batch
+
+
+def constant_agent(*bindings):
+    """Everywhere, pi = (0.5, 0.25, 0.25), Q = (1, 2, 3), and the target critic's Q = (4, 0, 0)."""
+    settings = ["use_multigamma = False", "num_critics = 1", "gamma = 0.5", "reward_multiplier = 2"]
+    settings = [f"Agent.{setting}" for setting in (*settings, "popart = False")]
+    agent = make_agent(agent=AutoAgent, bindings=[*settings, *bindings])
+    with torch.no_grad():
+        agent.actor.mlp.output.weight.zero_()
+        agent.actor.mlp.output.bias.copy_(torch.tensor([0.5, 0.25, 0.25]).log())
+        agent.critics.net.weights[-1].zero_()
+        agent.critics.net.biases[-1].copy_(torch.tensor([2.0, 1, 2, 3]))  # V, then advantages
+        agent.hard_sync_targets()
+        agent.target_critics.net.biases[-1].copy_(torch.tensor([4 / 3, 4, 0, 0]))
+    return agent
+
+
+@pytest.mark.parametrize(
+    ("terminated", "setting", "targets"),
+    [
+        (True, "td_lambda = 0", (3, 4)),  # the rewards are 2 and 4, and the target V is 2
+        (True, "td_lambda = 1", (4, 4)),
+        (False, "td_lambda = 0.5", (2 + 0.5 * (1 + 2.5), 5)),
+        (False, "horizon = 2", (2 + 0.5 * (0.4 + 3.2), 4)),
+    ],
+)
+def test_critic_loss(terminated, setting, targets):
+    metrics = constant_agent(f"AutoAgent.{setting}").loss(two_steps(terminated)).metrics
+    expected = ((1 - targets[0]) ** 2 + (3 - targets[1]) ** 2) / 2
+    assert metrics["Critic Loss"].item() == pytest.approx(expected)
+
+
+def test_the_actor_is_fitted_to_the_softmax_of_gaps_over_their_spread():
+    metrics = constant_agent("AutoAgent.greedy_temperature = 2").loss(two_steps()).metrics
+    wanted = (torch.tensor([-1.0, 0, 1]) / (2 * math.sqrt(2 / 3))).softmax(0)
+    expected = -(wanted * torch.tensor([0.5, 0.25, 0.25]).log()).sum()
+    assert metrics["Actor Loss"].item() == pytest.approx(expected.item())
+
+
+def test_without_that_the_actor_clones_what_has_an_advantage():
+    metrics = constant_agent("AutoAgent.greedy_temperature = None").loss(two_steps()).metrics
+    assert metrics["Actor Loss"].item() == pytest.approx(0.1 * -math.log(0.25) / 2)
+
+
+def test_get_values():
+    values = constant_agent().get_values(two_steps())
+    assert values["q_sa"].flatten().tolist() == pytest.approx([1, 3])
+    assert values["advantage"].flatten().tolist() == pytest.approx([-0.75, 1.25])
+
+
+def test_lambda_targets_equal_the_recursion_and_never_cross_into_another_row():
+    batch = random_batch([7, 1, 4])
+    steps, values = Steps(batch), torch.randn(1, 15, 1, 1)
+    rewards = torch.randn(1, 15, 1, 1) * steps.acted
+    found = steps.lambda_targets(rewards, values, torch.tensor([0.9]), 0.7).flatten()
+    for first, length in [(0, 7), (8, 1), (10, 4)]:
+        target = rewards.flatten()[first + length - 1]  # each row terminates
+        for t in reversed(range(first, first + length - 1)):
+            target = rewards.flatten()[t] + 0.9 * (0.3 * values.flatten()[t + 1] + 0.7 * target)
+        assert found[first] == pytest.approx(target, abs=1e-5)
+
+
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+def test_every_parameter_learns_whatever_the_actions(actions):
+    agent = make_agent(actions, agent=AutoAgent, bindings=["AutoAgent.action_memory = 4"])
+    agent.loss(random_batch([5, 2], actions), True).loss.backward()
+    assert all(one.grad is not None and one.grad.isfinite().all() for one in agent.trainable_params)
+
+
+@pytest.mark.parametrize("actions", ["discrete", "multidiscrete"])
+def test_the_memory_of_actions_is_the_same_step_by_step(actions):
+    agent = make_agent(actions, agent=AutoAgent, bindings=["AutoAgent.action_memory = 4"]).eval()
+    batch = random_batch([7], actions)
+    steps = Steps(batch)
+    whole, state = agent._keys(steps, agent._encode(steps, None)[0]), None
+    for t in range(8):
+        obs = {key: value[:, t : t + 1] for key, value in batch.obs.items()}
+        now = StepInput(obs, batch.rl2s[:, t : t + 1], batch.time_idxs[:, t : t + 1])
+        with torch.no_grad():
+            state = agent.act(now, state, torch.tensor([t == 0])).state
+        assert torch.allclose(state[1][0, :, :-1], whole[t], atol=1e-4)
+
+
+@pytest.mark.parametrize(("target", "sign"), [(5, 1), (-5, -1)])
+def test_the_temperature_moves_towards_the_target_entropy(target, sign):
+    agent = make_agent("box", agent=AutoAgent, bindings=[f"AutoAgent.target_entropy = {target}"])
+    agent.loss(random_batch([5], "box"))
+    assert agent.log_temperature.item() == pytest.approx(math.log(0.01) + sign * 0.02)
+
+
+@pytest.mark.parametrize("encoder", [GRUTrajEncoder, LSTMTrajEncoder])
+def test_a_table_of_actions_trains_from_stored_states(experiment, encoder):
+    run = experiment("Agent.store_states = True", agent_type=AutoAgent, traj_encoder_type=encoder)
+    run.learn()
+    states = run.dataset.sample_batch(run.size_of_batches, 0).states
+    assert states.abs().sum() > 0
