@@ -113,20 +113,27 @@ def _play(envs: EnvPool) -> tuple[bool, float]:
 
 
 def _cue_fades(episodes: list[Trajectory], flatten: FlatObservations) -> bool:
-    lasting = [one for one in episodes if len(one) >= 4][:256]
+    lasting = [one for one in episodes if len(one) >= 4][:128]
     if len(lasting) < 8:
         return False
-    # For each episode: its first observation, and three from its middle.
-    picked = [(one, [0, *(len(one) * n // 8 for n in (3, 4, 5))]) for one in lasting]
+    # For each episode: its first observations, and three from its middle.
+    early = min(16, *map(len, lasting))
+    picked = [(one, [*range(early), *(len(one) * n // 8 for n in (3, 4, 5))]) for one in lasting]
     obs = {
         key: torch.from_numpy(np.stack([one.obs[key][steps] for one, steps in picked]))
         for key in lasting[0].obs
     }
     features = flatten(obs)
-    first, later = features[:, 0].std(0), features[:, 1:].flatten(0, 1).std(0)
+    spread, later = features.std(0), features[:, early:].flatten(0, 1).std(0)
     # A cue splits episodes into sizeable groups, which a rare object in a corner does not.
     common = (features[:, 0] != features[:, 0].mode(0).values).float().mean(0) > 0.15
-    return bool((common & (later < 0.02 * first)).any())
+    for cue in torch.nonzero(common & (later < 0.02 * spread[0]))[:16, 0]:
+        gone_at = int((spread[:, cue] < 0.02 * spread[0, cue]).float().argmax())
+        others = _standardized(features[:, gone_at])
+        correlations = _standardized(features[:, 0, cue]) @ others / (len(lasting) - 1)
+        if correlations.abs().max() < 0.9:  # or it has only moved, as a ball does
+            return True
+    return False
 
 
 def predictability(episodes: list[Trajectory], flatten: FlatObservations) -> Predictability:
@@ -140,9 +147,13 @@ def predictability(episodes: list[Trajectory], flatten: FlatObservations) -> Pre
     targets = torch.where(changes.std(0) < following.std(0), changes, following)
     varying = torch.nonzero(changes.std(0) > 0)[:, 0]
     targets = torch.cat([targets[:, varying[:_MOST_TARGETS]], rewards], dim=1)
+    continuous = (targets != targets.round()).any(0)
+    # Or a few collisions would be most of the variance of smooth motion.
+    low, high = targets.quantile(torch.tensor([0.05, 0.95]), dim=0)
+    is_smooth = (targets != targets.mode(0).values).float().mean(0) > 0.9
+    targets = torch.where(is_smooth, targets.clamp(low, high), targets)
     alone = _explained(inputs, targets)
     gains = _explained(torch.cat([inputs, history], dim=1), targets) - alone
-    continuous = torch.cat([(one != one.round()).any()[None] for one in targets.T])
     return Predictability(
         float(alone[:-1].mean()) if len(varying) else 0.0,
         float(alone[-1]) if rewards.std() > 1e-6 * rewards.abs().max() else None,

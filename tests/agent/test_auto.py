@@ -70,7 +70,7 @@ def test_lambda_targets_equal_the_recursion_and_never_cross_into_another_row():
         target = rewards.flatten()[first + length - 1]  # each row terminates
         for t in reversed(range(first, first + length - 1)):
             target = rewards.flatten()[t] + 0.9 * (0.3 * values.flatten()[t + 1] + 0.7 * target)
-        assert found[first] == pytest.approx(target, abs=1e-5)
+        assert found[first].item() == pytest.approx(target.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("actions", ACTION_SPACES)

@@ -113,9 +113,7 @@ def test_held_exploration_anneals_only_once_reward_is_common(experiment, share, 
     )
     with recorded_epsilons() as seen:
         run.collect_new_training_data()
-    assert np.mean(seen[-20:]) == pytest.approx(
-        eps, rel=0.15
-    )  # each episode's is scaled by U(0, 1)
+    assert np.mean(seen[-20:]) == pytest.approx(eps, rel=0.15)  # times U(0, 1), on average
 
 
 @contextmanager

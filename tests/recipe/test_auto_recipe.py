@@ -155,7 +155,9 @@ def test_a_run_is_probed_once_and_its_settings_repeat_it(tmp_path, capsys):
     brief("CartPole-v1", first)
     record = json.loads((first / "ckpts/settings.json").read_text())["settings"]
     assert record["Experiment.max_seq_len"]["source"].startswith("probe: the observation")
-    assert main(["train", "--config", str(first / "settings.gin"), "--run-dir", str(again)]) == 0
+    assert (
+        main(["train", "--config", str(first / "ckpts/settings.gin"), "--run-dir", str(again)]) == 0
+    )
     weights = [next((run / "ckpts/policy_weights").glob("*.pt")) for run in (first, again)]
     assert same_weights(*(torch.load(path) for path in weights))
 
