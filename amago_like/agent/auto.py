@@ -40,6 +40,7 @@ class _Terms(NamedTuple):
     target_values: Tensor
     actor_loss: Tensor
     entropy: Tensor
+    on_policy: Tensor | float = 1.0  # the taken action's probability over the likeliest one's
 
 
 @configurable("agent")
@@ -57,6 +58,8 @@ class AutoAgent(Agent):
         action_memory: For a table: the width of a memory of what each action last led to.
         target_entropy: For sampled actions: the entropy to hold, in nats for each action dimension.
             None leaves the bonus at `entropy_coeff`.
+        cut_traces: For a table: scale λ by how likely the policy is to take each stored action,
+            against its favourite, so that exploration is not blamed on the steps before it.
     """
 
     pure = fixed_shapes = True
@@ -69,11 +72,12 @@ class AutoAgent(Agent):
         greedy_temperature: Positive | None = 0.1,
         action_memory: Count = 0,
         target_entropy: float | None = -0.5,
+        cut_traces: bool = False,
         **settings: Any,
     ) -> None:
         self._memory_width = action_memory
         super().__init__(**settings)
-        self.td_lambda, self.horizon = td_lambda, horizon
+        self.td_lambda, self.horizon, self.cut_traces = td_lambda, horizon, cut_traces
         self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
         self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_TEMPERATURE)))
         if self.fake_filter:
@@ -152,7 +156,7 @@ class AutoAgent(Agent):
         with torch.no_grad():
             rewards = self._scaled_rewards(steps)
             targets = steps.lambda_targets(
-                rewards, terms.target_values, self.gammas, self.td_lambda
+                rewards, terms.target_values, self.gammas, self.td_lambda * terms.on_policy
             )
             if self.training:
                 self.popart.update_stats(targets, steps.acted)
@@ -206,7 +210,13 @@ class AutoAgent(Agent):
             cloning = weights * (taken * log_probs).sum(-1, keepdim=True)
             gain = self.online_coeff * expected + self.offline_coeff * cloning
             gain = gain + self.entropy_coeff * entropy
-        return _Terms((q * taken.unsqueeze(2)).sum(-1, keepdim=True), target_values, -gain, entropy)
+        terms = _Terms(
+            (q * taken.unsqueeze(2)).sum(-1, keepdim=True), target_values, -gain, entropy
+        )
+        if self.cut_traces:
+            on_policy = (probs * taken).sum(-1, keepdim=True) / probs.amax(-1, keepdim=True)
+            return terms._replace(on_policy=on_policy.detach())
+        return terms
 
     def _keys(self, steps: Steps, states: Tensor) -> Tensor | None:
         """(T, A, K): what each action last led to."""

@@ -79,11 +79,14 @@ class Steps:
         return targets
 
     def lambda_targets(
-        self, rewards: Tensor, values: Tensor, gammas: Tensor, decay: float
+        self, rewards: Tensor, values: Tensor, gammas: Tensor, decay: Tensor | float
     ) -> Tensor:
-        """λ-returns (1, T, G, 1), with λ = `decay`, bootstrapped in full where a window ends."""
+        """λ-returns (1, T, G, 1), with λ = `decay`, bootstrapped in full where a window ends.
+
+        A tensor has the λ of each step, by which its return counts towards the step before.
+        """
         discounts = gammas[:, None] * (1 - self.dones) * self.acted
-        carried = discounts * decay * self.acted.roll(-1, dims=1)
+        carried = discounts * (decay * self.acted).roll(-1, dims=1)
         targets = torch.addcmul(rewards, discounts - carried, values.roll(-1, dims=1))
         # Each pass doubles the span that has been summed.
         for doubling in range((self.packing.width - 2).bit_length()):

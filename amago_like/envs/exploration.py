@@ -197,12 +197,19 @@ class HeldEpsilonGreedy(EpsilonGreedy):
 
     Args:
         longest_hold: The largest n.
+        count_visits: For Discrete actions and observations that recur: take an action that has
+            been tried less than sqrt(visits) / 4 times at this observation. It needs a pool's
+            observations, and starts its counts afresh on a resume.
     """
 
     _LONGEST_EPISODE = 1000  # steps: one that goes on is judged in pieces
+    _MOST_COUNTED = 200_000  # observations
 
-    def __init__(self, amago_env: _Explored, longest_hold: Size = 100) -> None:
+    def __init__(
+        self, amago_env: _Explored, longest_hold: Size = 100, count_visits: bool = False
+    ) -> None:
         super().__init__(amago_env)
+        self._tries: dict[int, np.ndarray] | None = {} if count_visits else None
         weights = 1 / np.arange(1, longest_hold + 1) ** 2
         self._cumulative = weights.cumsum() / weights.sum()
         self._holds = np.arange(self.batched_envs) % 2 == 0
@@ -249,7 +256,22 @@ class HeldEpsilonGreedy(EpsilonGreedy):
             )
             self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
         self._steps_left -= 1
-        return np.where((self._steps_left >= 0)[:, None], self._held, action)
+        action = np.where((self._steps_left >= 0)[:, None], self._held, action)
+        return action if self._tries is None else self._with_neglected(action, self._tries)
+
+    def _with_neglected(self, action: np.ndarray, tries: dict[int, np.ndarray]) -> np.ndarray:
+        if len(tries) > self._MOST_COUNTED:
+            tries.clear()
+        actions = int(self.env.action_space.n)
+        for row, parts in enumerate(zip(*self.env.obs.values(), strict=True)):
+            key = hash(b"".join(part.tobytes() for part in parts))
+            if (counts := tries.get(key)) is None:
+                counts = tries[key] = np.zeros(actions, np.int32)
+            visits, fewest = counts.sum(), counts.min()
+            if visits >= actions and 16 * int(fewest) ** 2 < visits:
+                action[row] = self.rng.choice(np.flatnonzero(counts == fewest))
+            counts[action[row]] += 1
+        return action
 
 
 def works_on_whole_batches(wrapper_type: object) -> bool:

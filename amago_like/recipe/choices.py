@@ -51,6 +51,7 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
     elif reward is not None and reward < 0.5 and found.actions:
         reason = f"an observation explains {reward:.0%} of the reward"
         yield from _whole_episodes(reason, found, _LONG_CONTEXT)
+        yield Choice("so later rewards are mostly noise, and targets look one step ahead", _NOISY)
         return
     elif history_gain >= 0.3:
         yield Choice("recent steps tell what happens next, so memory is short", _SHORT_MEMORY)
@@ -61,6 +62,9 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
     else:
         reason = "the observation and action tell what happens next, so no memory is needed"
         yield Choice(reason, _NO_MEMORY)
+    if found.recurs and found.reward_density < 0.5:
+        counted = {"HeldEpsilonGreedy.count_visits": True, "AutoAgent.cut_traces": True}
+        yield Choice("observations recur, so each action is tried at each of them", dict(counted))
     if found.time_limit and not found.terminates and found.reward_density > 0.5:
         gamma = round(min(0.995, max(0.95, 1 - 5 / found.time_limit)), 4)
         reason = f"rewards are dense for {found.time_limit} steps, so a fifth of that is in view"
@@ -137,8 +141,13 @@ _SHORT_MEMORY: dict[str, object] = {"Experiment.max_seq_len": _SHORT_CONTEXT}
 _LONG_MEMORY: dict[str, object] = {
     "Experiment.parallel_actors": 32,
     "HeldEpsilonGreedy.longest_hold": 1,
-    "EpsilonGreedy.steps_anneal": 320,
+    "EpsilonGreedy.steps_anneal": 1500,
     "AutoAgent.greedy_temperature": None,
+}
+_NOISY: dict[str, object] = {
+    "AutoAgent.td_lambda": 0,
+    "DiskTrajDataset.best_share": 0,
+    "DiskTrajDataset.recent_share": 1,
 }
 _OFFLINE = Choice(
     "nothing is collected, so the policy keeps to the best of the logged actions",

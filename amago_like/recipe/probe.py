@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.engine.acting.pools import build_pool
@@ -49,6 +50,7 @@ class Findings(NamedTuple):
         time_limit: The length of every truncated episode, if they have one and none is longer.
         terminates, all_ended: Some episode terminated; every env ended one.
         reward_density: The share of steps whose reward is not the commonest one.
+        recurs: Actions are Discrete, and most steps showed an observation seen before.
         actions: How many there are, or 0 if they cannot be listed.
         observation_size: Numbers in one observation.
         step_seconds: The wall time that one frame takes.
@@ -61,6 +63,7 @@ class Findings(NamedTuple):
     terminates: bool
     all_ended: bool
     reward_density: float
+    recurs: bool
     actions: int
     observation_size: int
     step_seconds: float
@@ -87,6 +90,7 @@ def probe(plan: Experiment) -> Findings:
         terminates=any(one.terminated for one in episodes),
         all_ended=all_ended,
         reward_density=float(1 - counts.max() / counts.sum()),
+        recurs=isinstance(space, spaces.Discrete) and _recurs(episodes),
         actions=ActionTable(space).size if ActionTable.fits(space) else 0,  # type: ignore[arg-type]
         observation_size=flatten.width,
         step_seconds=step_seconds,
@@ -110,6 +114,15 @@ def _play(envs: EnvPool) -> tuple[bool, float]:
     envs.close_open_trajectories()
     envs.save_finished_trajs()
     return bool(ended.all()), float(np.median(np.diff(times))) / envs.num_envs
+
+
+def _recurs(episodes: list[Trajectory]) -> bool:
+    seen = [
+        hash(b"".join(part.tobytes() for part in parts))
+        for one in episodes
+        for parts in zip(*one.obs.values(), strict=True)
+    ]
+    return 2 * len(set(seen)) < len(seen)
 
 
 def _cue_fades(episodes: list[Trajectory], flatten: FlatObservations) -> bool:

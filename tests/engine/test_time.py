@@ -5,9 +5,10 @@ import time
 
 import pytest
 
+from amago_like import Experiment, load_policy
 from amago_like.cli import main
 from amago_like.engine.run.schedule import Stopwatch
-from tests.probes import Counter, Noise
+from tests.probes import Counter, Noise, Recall
 from tests.support import metric_rows, same_weights, summary, train_arguments
 
 SLOW = functools.partial(Noise, longest=9, step_seconds=0.002)
@@ -71,3 +72,25 @@ def test_an_evaluation_inside_another_is_counted_once():
     with clock.evaluating(), clock.evaluating():
         time.sleep(0.05)
     assert clock.by_activity["evaluation"] == pytest.approx(time.perf_counter() - start, abs=0.03)
+
+
+class Forgets(Experiment):
+    """Its weights are all but wiped in the last epoch."""
+
+    def train_step(self, batch, log_step):
+        metrics = super().train_step(batch, log_step)
+        if self.epoch == self.epochs - 1:
+            for weight in self.policy.parameters():
+                weight.data.mul_(1e-3)
+        return metrics
+
+
+@pytest.mark.parametrize("falls_back", [True, False])
+def test_a_run_that_lost_its_task_ends_with_its_best_policy(experiment, falls_back):
+    bindings = (f"Evaluator.end_with_best = {falls_back}", "Evaluator.final_episodes = 100")
+    options = {"make_train_env": lambda: Recall(delay=0), "sample_actions_val": False}
+    options |= {"train_batches_per_epoch": 30, "val_interval": 1, "learning_rate": 5e-3}
+    (run := experiment(*bindings, cls=Forgets, epochs=5, **options)).learn()
+    assert (run.outcome["score"] > 0.9) == falls_back
+    kept = load_policy(run.folder.path).agent.state_dict()
+    assert same_weights(kept, load_policy(run.folder.path, "best").agent.state_dict()) == falls_back

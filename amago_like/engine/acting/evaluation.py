@@ -56,6 +56,8 @@ class Evaluator:
         held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
         max_time_share: Of the wall time, the most that evaluation may take. Validations are then
             skipped, and the final evaluation plays fewer episodes, but at least one in each env.
+        end_with_best: If the final evaluation is clearly below the best validation, the run ends
+            with the weights of that one, scored afresh. A resume goes on from them.
 
     Attributes:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.
@@ -72,8 +74,9 @@ class Evaluator:
         metric: str | None = None,
         held_out_batches: Size = 16,
         max_time_share: Share | None = None,
+        end_with_best: bool = False,
     ) -> None:
-        self.max_time_share = max_time_share
+        self.max_time_share, self.end_with_best = max_time_share, end_with_best
         self.expected_final_seconds, self._last_start_at = 0.0, math.inf
         self.metric, self.held_out_batches = metric, held_out_batches
         self.episode_scores: dict[str, list[float]] = {}

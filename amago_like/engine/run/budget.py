@@ -65,4 +65,5 @@ class EvaluationBudget:
         if self._share is not None:
             spare = max(self._share * limit - self._spent, self._validation_seconds)
             expected = min(expected or spare, spare)
+        expected += self._validation_seconds * self._evaluator.end_with_best
         self._stopper.reserve(min(expected, _MOST_RESERVED * limit) if limit < math.inf else 0.0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
@@ -11,7 +12,7 @@ from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.distributed.pacing import Pacing, PacingHost
 from amago_like.engine.learning.learner import Learner
 from amago_like.engine.learning.speedups import threads_for
-from amago_like.engine.logging.reporting import SCORE
+from amago_like.engine.logging.reporting import MARGIN, SCORE
 from amago_like.engine.logging.summary import time_metrics
 from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.budget import EvaluationBudget
@@ -45,6 +46,7 @@ class Phases(CallbackHost, PacingHost, Protocol):
     def init_dloaders(self) -> Iterable[Batch]: ...
     def train_step(self, batch: Batch, log_step: bool) -> dict[str, Any]: ...
     def save_checkpoint(self) -> None: ...
+    def load_checkpoint_from_path(self, path: Path, is_accelerate_state: bool) -> None: ...
     def flush_trajectories(self) -> None: ...
 
 
@@ -173,13 +175,32 @@ class EpochLoop:
         if scored and not final and not stopper.paused:
             with self._budget.final_evaluation():
                 final = run.evaluate_final()
-            if not self._progress.has_own_scores:
+            if self._fell_behind_best(final):
+                final = self._end_with_best()
+            elif not self._progress.has_own_scores:
                 self._keep_if_best(run.evaluator.score(final))
         for callback in run.callbacks:
             if callback.at_end and not stopper.paused:
                 callback(run)
         stopper.notice_late_signal()
         return final
+
+    def _fell_behind_best(self, final: Metrics) -> bool:
+        run, progress = self._run, self._progress
+        score = run.evaluator.score(final) if run.evaluator.end_with_best else None
+        if score is None or progress.has_own_scores or MARGIN not in final:
+            return False
+        # The best is the luckiest of many validations, each with a wider interval than this one.
+        return self._ranks.from_main(progress.best_score > score + 2 * final[MARGIN])
+
+    def _end_with_best(self) -> Metrics:
+        run = self._run
+        run.console.say("The policy has fallen behind the best one, which takes its place.")
+        run.load_checkpoint_from_path(run.folder.best / "policy.pt", False)
+        self._checkpoint()
+        self._publish()
+        with self._budget.final_evaluation():
+            return run.evaluate_final()
 
     def _validation_due(self) -> bool:
         affordable = self._budget.allows_validation(self._progress.updates)

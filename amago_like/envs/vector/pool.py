@@ -99,6 +99,7 @@ class EnvPool:
         masked = self.action_codec.is_masked_in(self.single_observation_space)
         return SimpleNamespace(
             action_mask=self.obs[ACTION_MASK] if masked else None,
+            obs=self.obs,
             observation_space=self.single_observation_space,
             action_space=self.single_action_space,
             action_codec=self.action_codec,

@@ -45,8 +45,8 @@ class DiskTrajDataset(RLDataset):
             least one), so that the steps of long episodes are not sampled less than others.
         sample_open_episodes: Also sample the steps of this process's episodes that have not
             ended. For `dset_min_size`, a trajectory then counts once for each window of its length.
-        best_share: This share of windows comes from the twentieth of trajectories with the
-            highest returns, so that a rare success is learned from.
+        best_share: This share of windows comes from trajectories whose returns are far above
+            the rest, while there are any, so that a rare success is learned from.
         recent_share: The other windows come from this newest share of the steps in `fifo` (at
             least 10,000), and from `protected`. Either share implies `weight_by_length`.
     """

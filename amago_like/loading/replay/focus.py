@@ -9,7 +9,7 @@ from amago_like.loading.replay.store import TrajectoryStore
 __all__: list[str] = []
 
 _ALWAYS_RECENT = 10_000  # steps: fewer would be learned by heart
-_BEST_PERCENTILE = 95
+_FAR_OUT = 3  # interquartile ranges above the upper quartile (Tukey, 1977)
 
 
 class Focus:
@@ -40,7 +40,9 @@ class Focus:
         return draw
 
     def _best_of(self, store: TrajectoryStore) -> np.ndarray:
-        """The finished trajectories in the top twentieth by return, and above the median."""
+        """The finished trajectories whose returns are far out. Favouring merely good ones would
+        favour luck, and make the critics optimistic.
+        """
         while (among := (store.fifo.start, len(store.fifo), len(store.protected))) != (
             self._best_among
         ):
@@ -49,8 +51,8 @@ class Focus:
                 continue
             self._best, self._best_among = np.empty(0, np.int64), among
             if len(returns):
-                median, top = np.percentile(returns, [50, _BEST_PERCENTILE])
-                self._best = np.flatnonzero((returns >= top) & (returns > median))
+                lower, upper = np.percentile(returns, [25, 75])
+                self._best = np.flatnonzero(returns > upper + _FAR_OUT * (upper - lower))
         return self._best
 
 
