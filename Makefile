@@ -8,7 +8,7 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
 .PHONY: demo test test-extras test-gpu lint reference
 
 demo: $(VENV)/.installed
-	$(VENV)/bin/amago-like train --config meta_frozen_lake --seed 0 --max-minutes 2
+	$(VENV)/bin/amago-like train --config meta_frozen_lake --seed 0 --target-score 4.5
 
 test: $(VENV)/.installed
 	$(call PYTEST,$(VENV)) -m "not extras and not gpu"

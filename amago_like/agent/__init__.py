@@ -3,7 +3,7 @@
 from amago_like.agent.actor_critic import Agent, Multigammas
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.base import BaseAgent
-from amago_like.agent.filters import binary_filter, exp_filter, leaky_relu_filter
+from amago_like.agent.filters import binary_filter, exp_filter, leaky_relu_filter, relative_filter
 from amago_like.agent.multitask import MultiTaskAgent
 from amago_like.compat.names import keep_released_modules
 from amago_like.contract import ActOutput, LossOutput, StepInput
@@ -20,6 +20,7 @@ __all__ = [
     "binary_filter",
     "exp_filter",
     "leaky_relu_filter",
+    "relative_filter",
 ]
 
 keep_released_modules(__name__)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from amago_like.settings import configurable
 
-__all__ = ["binary_filter", "exp_filter", "leaky_relu_filter"]
+__all__ = ["binary_filter", "exp_filter", "leaky_relu_filter", "relative_filter"]
 
 
 def _clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
@@ -41,6 +41,20 @@ def exp_filter(
     """
     weights = torch.exp(beta * _clamp(adv, clip_adv_low, clip_adv_high))
     return _clamp(weights, clip_weights_low, clip_weights_high)
+
+
+@configurable("agent")
+def relative_filter(adv: Tensor, beta: float = 1.0) -> Tensor:
+    """exp(beta * z), where z is the advantage standardised over the batch and held within ±2.
+
+    No weight reaches 0, so a policy that strays to actions which the critics overrate is pulled
+    back to the data. With `binary_filter`, it would stop learning there.
+
+    Args:
+        beta: Inverse temperature; 0 is plain cloning.
+    """
+    deviation, mean = torch.std_mean(adv, dim=(0, 1), keepdim=True, correction=0)
+    return torch.exp(beta * ((adv - mean) / (deviation + 1e-8)).clamp(-2, 2))
 
 
 @configurable("agent")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from amago_like.agent.filters import relative_filter
 from amago_like.experiment import Experiment
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.recipe.probe import Findings, probe
@@ -14,6 +15,7 @@ from amago_like.settings.config_files import is_users
 __all__: list[str] = []
 
 _SHORT_CONTEXT, _LONG_CONTEXT, _LONGEST_CONTEXT = 32, 256, 2048
+_BRIEF_EPISODE = 128  # steps: a batch still holds several whole ones
 _MOST_NUMBERS_IN_A_WINDOW = 1 << 21
 _FEWEST_ACTIONS_TO_REMEMBER = 8
 _OF_THE_ACTORS_LOSS = ("entropy_coeff", "online_coeff", "offline_coeff", "fbc_filter_func")
@@ -27,11 +29,12 @@ class Choice(NamedTuple):
 
 def choose(plan: Experiment) -> list[Choice]:
     """Later choices override earlier ones."""
-    if not plan.collects:
-        choices = [_OFFLINE]
-    else:
+    choices = []
+    if plan.make_train_env is not None:
         found = probe(plan)
-        choices = [*_memory(found, plan), *_actions(found), *_speed(found, plan)]
+        choices += [*_memory(found, plan), *_actions(found), *_speed(found, plan)]
+    if not plan.collects:
+        choices.append(_OFFLINE)
     choices += _for_users_settings()
     final = {key: choice for choice in choices for key in choice.settings}
     return [
@@ -56,7 +59,9 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
     elif history_gain >= 0.3:
         yield Choice("recent steps tell what happens next, so memory is short", _SHORT_MEMORY)
     elif (reward is None and observation < 0.95) or (reward is not None and reward < 0.5):
-        yield Choice("an observation may not tell all, so memory is short", _SHORT_MEMORY)
+        context = _BRIEF_EPISODE if found.longest <= _BRIEF_EPISODE else _SHORT_CONTEXT
+        reason = f"an observation may not tell all, in episodes of up to {found.longest} steps"
+        yield Choice(reason, {"Experiment.max_seq_len": context})
     elif _user_wants_memory():
         yield Choice("a memory is asked for, though none seems needed", _SHORT_MEMORY)
     else:
@@ -64,7 +69,8 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
         yield Choice(reason, _NO_MEMORY)
     if found.recurs and found.reward_density < 0.5:
         counted = {"HeldEpsilonGreedy.count_visits": True, "AutoAgent.cut_traces": True}
-        yield Choice("observations recur, so each action is tried at each of them", dict(counted))
+        reason = "observations recur, so each action is tried at each, and no try is forgotten"
+        yield Choice(reason, {**counted, "DiskTrajDataset.recent_share": 1})
     if found.time_limit and not found.terminates and found.reward_density > 0.5:
         gamma = round(min(0.995, max(0.95, 1 - 5 / found.time_limit)), 4)
         reason = f"rewards are dense for {found.time_limit} steps, so a fifth of that is in view"
@@ -109,6 +115,11 @@ def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
         if (os.cpu_count() or 1) > 1:
             settings["Experiment.env_mode"] = "async"
         yield Choice(f"a frame takes {1e3 * found.step_seconds:.1f} ms, which is slow", settings)
+    if not found.all_ended:
+        reason = f"episodes outlast {found.longest} steps, so they are saved in pieces"
+        yield Choice(
+            reason, {"Experiment.traj_save_len": 2 * max(_LONGEST_CONTEXT, plan.max_seq_len)}
+        )
     if plan.DEVICE.type == "cuda":
         reason = "a GPU takes a large batch in the time of a small one"
         yield Choice(reason, {"Experiment.batch_timesteps": 4096})
@@ -151,5 +162,11 @@ _NOISY: dict[str, object] = {
 }
 _OFFLINE = Choice(
     "nothing is collected, so the policy keeps to the best of the logged actions",
-    {"AutoAgent.greedy_temperature": None, "Agent.online_coeff": 0, "Agent.offline_coeff": 1},
+    {
+        **dict.fromkeys(["AutoAgent.greedy_temperature", "AutoAgent.target_entropy"], None),
+        **dict.fromkeys(["Agent.online_coeff", "Agent.entropy_coeff"], 0),
+        "Agent.offline_coeff": 1,
+        "Agent.fbc_filter_func": relative_filter,
+        "DiskTrajDataset.recent_share": 1,
+    },
 )

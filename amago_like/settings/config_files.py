@@ -74,8 +74,8 @@ def is_users(key: str) -> bool:
 def suggest_settings(values: Mapping[str, object], reason: str) -> dict[str, object]:
     """Bind those that the user has not, and return them. The reason is part of their source."""
     free = {key: value for key, value in values.items() if not is_users(key)}
-    # As references, classes can be written to the run's settings.gin.
-    classes = {key: one for key, one in free.items() if isinstance(one, type)}
+    # As references, classes and functions can be written to the run's settings.gin.
+    classes = {key: one for key, one in free.items() if callable(one)}
     _apply({key: one for key, one in free.items() if key not in classes}, PROBE + reason)
     _apply([f"{key} = @{gin_state.gin_name(one)}" for key, one in classes.items()], PROBE + reason)
     _check_bound_values()

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from amago_like.agent import relative_filter
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.steps import Steps
 from amago_like.contract import StepInput
@@ -107,3 +108,15 @@ def test_a_table_of_actions_trains_from_stored_states(experiment, encoder):
     run.learn()
     states = run.dataset.sample_batch(run.size_of_batches, 0).states
     assert states.abs().sum() > 0
+
+
+def test_a_trace_is_cut_at_an_unlikely_action():
+    agent = constant_agent("AutoAgent.td_lambda = 1", "AutoAgent.cut_traces = True")
+    target = 2 + 0.5 * (0.5 * 2 + 0.5 * 4)  # the second action is half as likely as the favourite
+    loss = agent.loss(two_steps()).metrics["Critic Loss"].item()
+    assert loss == pytest.approx(((1 - target) ** 2 + 1) / 2)
+
+
+def test_the_relative_filter_ignores_the_level_and_scale_of_advantages():
+    weights = relative_filter(torch.tensor([-500.0, -300]).view(1, 2, 1, 1))
+    assert weights.flatten().tolist() == pytest.approx([1 / math.e, math.e])

@@ -14,7 +14,7 @@ from amago_like.envs.exploration import (
     QuietEpsilonGreedy,
 )
 from amago_like.errors import ConfigError
-from tests.probes import Counter, Noise
+from tests.probes import Counter, Endless, Noise
 from tests.support import stored
 
 WRAPPERS = {
@@ -136,3 +136,18 @@ def test_half_of_the_envs_hold_their_random_actions(longest, repeats):
     same = (actions[1:] == actions[:-1]) & (np.abs(actions[1:]) < 1)
     assert not same[:, 1::2].any()
     assert (same[:, ::2].mean() > 0.3) == repeats
+
+
+@pytest.mark.parametrize(("counts", "fewest"), [(True, 8), (False, 0)])
+def test_counting_visits_tries_what_a_greedy_policy_neglects(experiment, counts, fewest):
+    run = experiment(
+        *(f"HeldEpsilonGreedy.count_visits = {counts}", "EpsilonGreedy.eps_start = 0"),
+        "EpsilonGreedy.eps_end = 0",
+        make_train_env=lambda: Endless(terminated=True, truncated=False),
+        exploration_wrapper_type=HeldEpsilonGreedy,
+    )
+    envs, other = run.train_envs, 0
+    for _ in range(256):  # 1,024 visits to the one observation
+        envs.step(np.zeros((4, 1), int))
+        other += envs._arrays.actions.sum()
+    assert other == fewest

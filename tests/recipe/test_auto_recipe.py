@@ -180,7 +180,7 @@ def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
 
 def test_actions_of_mixed_kinds_train(tmp_path):
     brief(f"{HERE}:mixed_actions", tmp_path)
-    assert summary(tmp_path)["gradient_steps"] == 4
+    assert summary(tmp_path)["gradient_steps"] == 10
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,8 @@ def test_actions_of_mixed_kinds_train(tmp_path):
     [("Echo", False), ("Echo", True), ("Picture", False), ("Words", False)],
 )
 def test_the_env_alone_is_enough_to_learn(env, control, tmp_path, probe_seed):
-    bind = ["Experiment.budget = '100 updates'", "Experiment.val_interval = None"]
+    bind = ["Experiment.val_interval = None"]
+    bind += [f"Experiment.budget = '{100 if env == 'Echo' else 32} updates'"]
     bind += ["Experiment.traj_encoder_type = @IdentityTrajEncoder"] * control
     launch(TrainRequest(env=f"{HERE}:{env}", run_dir=tmp_path, seed=probe_seed, bind=bind))
     assert summary(tmp_path)["score"] < 0.7 if control else summary(tmp_path)["score"] > 0.9

@@ -78,7 +78,7 @@ def test_a_run_records_each_value_and_its_source(tmp_path):
     assert record["format_version"] == 1
     expected = {
         "Agent.gamma": (0.5, "--bind"),
-        "Agent.tau": (0.1, "recipe popgym"),
+        "Agent.tau": (0.1, "recipe auto"),
         "Experiment.critic_loss_weight": found["Agent.critic_loss_weight"],
         "Experiment.sample_actions_val": (False, "--bind"),
         "Agent.n_step": (1, "default"),

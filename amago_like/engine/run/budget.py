@@ -53,17 +53,23 @@ class EvaluationBudget:
     def final_evaluation(self) -> Iterator[None]:
         """Each env plays one episode, and more only while they are expected to end in time."""
         start = time.monotonic()
-        with self._evaluator.starting_episodes_for(
-            self._spare_seconds() - self._validation_seconds
-        ):
+        if (seconds := self._spare_seconds()) < math.inf:
+            left = self._stopper.max_seconds - self._stopper.elapsed
+            seconds = min(seconds, left - self._for_best)
+        with self._evaluator.starting_episodes_for(seconds - self._validation_seconds):
             yield
         self._spent += time.monotonic() - start
         self._reserve()
+
+    @property
+    def _for_best(self) -> float:
+        """Seconds to score the best policy, should the run end with that."""
+        return self._validation_seconds * self._evaluator.end_with_best
 
     def _reserve(self) -> None:
         limit, expected = self._stopper.max_seconds, self._evaluator.expected_final_seconds
         if self._share is not None:
             spare = max(self._share * limit - self._spent, self._validation_seconds)
             expected = min(expected or spare, spare)
-        expected += self._validation_seconds * self._evaluator.end_with_best
+        expected += self._for_best
         self._stopper.reserve(min(expected, _MOST_RESERVED * limit) if limit < math.inf else 0.0)
