@@ -18,7 +18,7 @@ from suite_envs import Inventory
 
 from amago_like.loading import DemonstrationWriter, DiskTrajDataset
 
-BEST_DAYS = 4.4
+BEST_DAYS, LOGS = 4.4, ("expert", "mixed")
 METHODS = {
     "auto": [],
     "cloning": [
@@ -52,8 +52,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--logs", nargs="+", choices=LOGS, default=LOGS)
     flags, train_flags = parser.parse_known_args()
-    for logs in ("expert", "mixed"):
+    for logs in flags.logs:
         with tempfile.TemporaryDirectory() as folder:
             print(f"{logs} logs: {record(Path(folder), logs == 'mixed'):.0f}", flush=True)
             offline = [

@@ -89,8 +89,15 @@ def _user_wants_memory() -> bool:
 def _whole_episodes(why: str, found: Findings, limit: int) -> Iterator[Choice]:
     limit = min(limit, max(_SHORT_CONTEXT, _MOST_NUMBERS_IN_A_WINDOW // found.observation_size))
     # With room to spare, since episodes may grow as the policy learns.
-    context = min(limit, max(_SHORT_CONTEXT, found.time_limit or 2 * found.longest))
+    room = found.longest if found.shortest == found.longest else 2 * found.longest
+    context = min(limit, max(_SHORT_CONTEXT, found.time_limit or room))
     yield Choice(f"{why}, so memory is long", _LONG_MEMORY | {"Experiment.max_seq_len": context})
+    if context > 2 * _LONG_CONTEXT:
+        lean = {
+            "Experiment.train_timesteps_per_epoch": context // 2,
+            "TformerTrajEncoder.n_layers": 1,
+        }
+        yield Choice("windows that long are dear, so each frame gets fewer of them", dict(lean))
     if found.time_limit:
         reason = f"episodes are cut at {found.time_limit} steps, which a long memory can count"
         yield Choice(reason, {"AutoAgent.horizon": found.time_limit})
@@ -103,6 +110,11 @@ def _actions(found: Findings) -> Iterator[Choice]:
     if not found.actions:
         sampled = {"Agent.use_multigamma": False, "NCritics.n_layers": 2, "Agent.offline_coeff": 0}
         yield Choice("actions are too many to list, so critics judge samples", dict(sampled))
+        if found.terminates:
+            reason = (
+                "episodes can end early, and more entropy keeps a policy from settling for that"
+            )
+            yield Choice(reason, {"AutoAgent.target_entropy": 0.2})
 
 
 def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
@@ -167,6 +179,10 @@ _OFFLINE = Choice(
         **dict.fromkeys(["Agent.online_coeff", "Agent.entropy_coeff"], 0),
         "Agent.offline_coeff": 1,
         "Agent.fbc_filter_func": relative_filter,
+        # More would compound a critic's bias, in a policy that sees its own past actions.
+        "relative_filter.beta": 0.2,
         "DiskTrajDataset.recent_share": 1,
+        "DiskTrajDataset.best_share": 0.9,
+        "DiskTrajDataset.best_above": 0.7,
     },
 )

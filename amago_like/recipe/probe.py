@@ -46,7 +46,7 @@ class Findings(NamedTuple):
 
     Attributes:
         cue_fades: Some feature tells episodes apart as they begin, and not later.
-        longest: Steps of the longest episode, ended or not.
+        longest, shortest: Steps of the longest episode, and of the shortest that ended.
         time_limit: The length of every truncated episode, if they have one and none is longer.
         terminates, all_ended: Some episode terminated; every env ended one.
         reward_density: The share of steps whose reward is not the commonest one.
@@ -59,6 +59,7 @@ class Findings(NamedTuple):
     predictable: Predictability
     cue_fades: bool
     longest: int
+    shortest: int
     time_limit: int | None
     terminates: bool
     all_ended: bool
@@ -86,6 +87,7 @@ def probe(plan: Experiment) -> Findings:
         predictable,
         _cue_fades(episodes, flatten),
         longest,
+        min((len(one) for one in episodes if one.terminated or one.truncated), default=0),
         time_limit=longest if limits == {longest} else None,
         terminates=any(one.terminated for one in episodes),
         all_ended=all_ended,

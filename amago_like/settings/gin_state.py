@@ -65,7 +65,7 @@ def registered() -> dict[str, Any]:
     return {entry.selector: entry.wrapper for _, entry in gin_config._REGISTRY.items()}
 
 
-def gin_name(cls: type) -> str:
+def gin_name(cls: Callable[..., Any]) -> str:
     """The name that gin knows a class by, which may not be where the class is defined."""
     entry = gin_config._INVERSE_REGISTRY.get(cls)
     return entry.selector if entry else f"{cls.__module__}.{cls.__name__}"

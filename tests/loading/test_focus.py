@@ -48,3 +48,10 @@ def test_only_the_newest_steps_are_drawn_once_there_are_enough(tmp_path):
     assert set(shares(data)) == set(range(10))
     add(data, [episode(n, length=1000) for n in range(10, 40)])
     assert set(shares(data)) == set(range(20, 40))
+
+
+def test_merely_good_returns_are_favoured_only_when_asked(tmp_path):
+    for above, drawn in [(None, range(20)), (0.75, range(15, 20))]:
+        data = dataset(tmp_path / str(above), best_share=1, best_above=above)
+        add(data, [episode(n, n) for n in range(20)])
+        assert set(shares(data)) == set(drawn)

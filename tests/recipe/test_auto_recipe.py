@@ -109,7 +109,7 @@ def brief(env, run_dir, *bind, **flags):
         ("CartPole-v1", 3, "no memory is needed"),
         ("blind_cartpole", 32, "recent steps tell"),
         ("Echo", 32, "of the reward, so memory is long"),
-        ("long_recall", 2048, "a cue that fades"),
+        ("long_recall", 1201, "a cue that fades"),
     ],
 )
 def test_the_context_suits_the_env_and_says_why(env, context, reason, capsys):

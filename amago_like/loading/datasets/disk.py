@@ -49,6 +49,7 @@ class DiskTrajDataset(RLDataset):
             the rest, while there are any, so that a rare success is learned from.
         recent_share: The other windows come from this newest share of the steps in `fifo` (at
             least 10,000), and from `protected`. Either share implies `weight_by_length`.
+        best_above: A quantile of returns. `best_share` then comes from all that reach it.
     """
 
     def __init__(
@@ -65,13 +66,15 @@ class DiskTrajDataset(RLDataset):
         sample_open_episodes: bool = False,
         best_share: Fraction = 0.0,
         recent_share: Fraction = 1.0,
+        best_above: Fraction | None = None,
     ) -> None:
         super().__init__(dset_name)
         self.dset_root = dset_root
         self.dset_max_size, self.dset_min_size = dset_max_size, dset_min_size
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
-        self._focus = Focus(best_share, recent_share) if best_share or recent_share < 1 else None
+        focuses = best_share or recent_share < 1
+        self._focus = Focus(best_share, recent_share, best_above) if focuses else None
         if isinstance(relabeler, type):
             raise ConfigError(
                 f"DiskTrajDataset.relabeler takes an instance: @{relabeler.__name__}()."

@@ -13,9 +13,10 @@ _FAR_OUT = 3  # interquartile ranges above the upper quartile (Tukey, 1977)
 
 
 class Focus:
-    """See `DiskTrajDataset` for the two shares."""
+    """See `DiskTrajDataset` for the arguments."""
 
-    def __init__(self, best_share: float, recent_share: float) -> None:
+    def __init__(self, best_share: float, recent_share: float, best_above: float | None) -> None:
+        self._best_above = best_above
         self._best_share, self._recent_share = best_share, recent_share
         self._best = np.empty(0, np.int64)  # trajectory numbers
         self._best_among: tuple[int, ...] | None = None
@@ -40,20 +41,22 @@ class Focus:
         return draw
 
     def _best_of(self, store: TrajectoryStore) -> np.ndarray:
-        """The finished trajectories whose returns are far out. Favouring merely good ones would
-        favour luck, and make the critics optimistic.
-        """
         while (among := (store.fifo.start, len(store.fifo), len(store.protected))) != (
             self._best_among
         ):
             returns = _returns_in(store)
             if returns is None:
                 continue
-            self._best, self._best_among = np.empty(0, np.int64), among
-            if len(returns):
-                lower, upper = np.percentile(returns, [25, 75])
-                self._best = np.flatnonzero(returns > upper + _FAR_OUT * (upper - lower))
+            self._best_among = among
+            self._best = np.flatnonzero(self._are_best(returns) if len(returns) else [])
         return self._best
+
+    def _are_best(self, returns: np.ndarray) -> np.ndarray:
+        if self._best_above is not None:
+            return returns >= np.quantile(returns, self._best_above)
+        # Favouring merely good returns would favour luck, and make the critics optimistic.
+        lower, upper = np.percentile(returns, [25, 75])
+        return returns > upper + _FAR_OUT * (upper - lower)
 
 
 def _returns_in(store: TrajectoryStore) -> np.ndarray | None:
