@@ -183,6 +183,7 @@ def test_actions_of_mixed_kinds_train(tmp_path):
     assert summary(tmp_path)["gradient_steps"] == 10
 
 
+@pytest.mark.probe
 @pytest.mark.parametrize(
     ("env", "control"),
     [("Echo", False), ("Echo", True), ("Picture", False), ("Words", False)],
