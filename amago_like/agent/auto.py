@@ -26,6 +26,7 @@ from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.nets.traj_encoders.direct import DirectPath
 from amago_like.nets.tstep_encoders import Observations
 from amago_like.settings import Count, Fraction, Positive, Size, configurable
+from amago_like.settings.gin_state import takes_settings_of
 from amago_like.spaces import ACTION_MASK
 
 __all__ = ["AutoAgent"]
@@ -65,8 +66,10 @@ class AutoAgent(Agent):
     pure = fixed_shapes = True
     log_temperature: Tensor
 
+    @takes_settings_of(Agent)
     def __init__(
         self,
+        *args: Any,
         td_lambda: Fraction = 0.8,
         horizon: Size | None = None,
         greedy_temperature: Positive | None = 0.1,
@@ -76,7 +79,7 @@ class AutoAgent(Agent):
         **settings: Any,
     ) -> None:
         self._memory_width = action_memory
-        super().__init__(**settings)
+        super().__init__(*args, **settings)
         self.td_lambda, self.horizon, self.cut_traces = td_lambda, horizon, cut_traces
         self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
         self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_TEMPERATURE)))

@@ -219,6 +219,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         self._judged = np.zeros(self.batched_envs)  # of each running return
         self._latest: deque[float] = deque(maxlen=32)
         self._worst, self._returns_differ, self._clock_runs, self._waited = np.inf, False, False, 0
+        self._clock_has_run = self._just_resumed = False
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)
@@ -234,16 +235,21 @@ class HeldEpsilonGreedy(EpsilonGreedy):
             better = sum(one > self._worst for one in self._latest)
             self._returns_differ |= better > 0
             self._clock_runs = 4 * better > len(self._latest)
+            self._clock_has_run |= self._clock_runs
+            self._just_resumed &= len(self._latest) < min(32, self.batched_envs)
 
     def current_eps(self, local_step: np.ndarray) -> np.ndarray:
-        trained = min(1.0, max(0, self.global_step - self._waited) / max(1, self.steps_anneal))
+        # A resumed run's steps count as annealing only once its returns show that they were.
+        steps = (self.global_step - self._waited) * (self._clock_has_run or self._just_resumed)
+        trained = min(1.0, max(0, steps) / max(1, self.steps_anneal))
         eps = np.full(self.batched_envs, self.scheduled_eps(trained, local_step))
-        return np.minimum(1, eps * self.global_multiplier if self._returns_differ else eps)
+        varies = self._returns_differ or self._just_resumed
+        return np.minimum(1, eps * self.global_multiplier if varies else eps)
 
     def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
         if self._held is None:
             self._held = np.zeros_like(action)
-            self._returns_differ = self._clock_runs = self.global_step > 0  # a resumed run
+            self._just_resumed = self.global_step > 0
         self._judge((local_step > 0) & (local_step % self._LONGEST_EPISODE == 0))
         self._waited += not self._clock_runs
         eps, draws = self.current_eps(local_step), self.rng.random((2, self.batched_envs))
@@ -276,9 +282,5 @@ class HeldEpsilonGreedy(EpsilonGreedy):
 
 def works_on_whole_batches(wrapper_type: object) -> bool:
     """Subclasses may treat `local_step` as a scalar, so they get an instance per env."""
-    return wrapper_type in (
-        EpsilonGreedy,
-        BilevelEpsilonGreedy,
-        QuietEpsilonGreedy,
-        HeldEpsilonGreedy,
-    )
+    is_held = isinstance(wrapper_type, type) and issubclass(wrapper_type, HeldEpsilonGreedy)
+    return is_held or wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy, QuietEpsilonGreedy)

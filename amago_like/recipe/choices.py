@@ -28,19 +28,27 @@ class Choice(NamedTuple):
 
 
 def choose(plan: Experiment) -> list[Choice]:
-    """Later choices override earlier ones."""
-    choices = []
-    if plan.make_train_env is not None:
-        found = probe(plan)
-        choices += [*_memory(found, plan), *_actions(found), *_speed(found, plan)]
-    if not plan.collects:
-        choices.append(_OFFLINE)
-    choices += _for_users_settings()
+    """Those that follow from the env. A run makes them once, and each setting is in only one."""
+    if plan.make_train_env is None:
+        return []
+    even = list(_for_lists_of_envs(plan))
+    found = probe(plan)
+    choices = [*_memory(found, plan), *_actions(found), *_speed(found, plan), *even]
     final = {key: choice for choice in choices for key in choice.settings}
     return [
         Choice(one.reason, {k: v for k, v in one.settings.items() if final[k] is one})
         for one in choices
     ]
+
+
+def _for_lists_of_envs(plan: Experiment) -> Iterator[Choice]:
+    """It also changes `plan`, which the probe could not build otherwise."""
+    makers = (plan.make_train_env, plan.make_val_env)
+    tasks = math.lcm(*(len(one) for one in makers if isinstance(one, list | tuple)))
+    if tasks > 1 and not is_users("Experiment.parallel_actors"):
+        plan.parallel_actors = tasks * math.ceil(32 / tasks)
+        reason = f"each of {tasks} tasks gets as many envs"
+        yield Choice(reason, {"Experiment.parallel_actors": plan.parallel_actors})
 
 
 def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
@@ -49,17 +57,21 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
         yield Choice("the encoder has no memory", _NO_MEMORY)
     elif found.cue_fades:
         reason = "episodes begin with a cue that fades"
-        yield from _whole_episodes(reason, found, _LONGEST_CONTEXT)
+        yield from _whole_episodes(reason, found, int(min(_LONGEST_CONTEXT, plan.traj_save_len)))
         return
     elif reward is not None and reward < 0.5 and found.actions:
         reason = f"an observation explains {reward:.0%} of the reward"
-        yield from _whole_episodes(reason, found, _LONG_CONTEXT)
+        yield from _whole_episodes(reason, found, int(min(_LONG_CONTEXT, plan.traj_save_len)))
         yield Choice("so later rewards are mostly noise, and targets look one step ahead", _NOISY)
         return
     elif history_gain >= 0.3:
         yield Choice("recent steps tell what happens next, so memory is short", _SHORT_MEMORY)
     elif (reward is None and observation < 0.95) or (reward is not None and reward < 0.5):
-        context = _BRIEF_EPISODE if found.longest <= _BRIEF_EPISODE else _SHORT_CONTEXT
+        context = (
+            _BRIEF_EPISODE
+            if found.longest <= _BRIEF_EPISODE <= plan.traj_save_len
+            else _SHORT_CONTEXT
+        )
         reason = f"an observation may not tell all, in episodes of up to {found.longest} steps"
         yield Choice(reason, {"Experiment.max_seq_len": context})
     elif _user_wants_memory():
@@ -137,13 +149,25 @@ def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
         yield Choice(reason, {"Experiment.batch_timesteps": 4096})
 
 
-def _for_users_settings() -> Iterator[Choice]:
-    for key in (f"Agent.{name}" for name in _OF_THE_ACTORS_LOSS):
-        if is_users(key):
-            reason = f"{key} is set, so the actor's loss is the one that uses it"
-            yield Choice(reason, {"AutoAgent.greedy_temperature": None})
-    if is_users("Agent.entropy_coeff"):
-        yield Choice("Agent.entropy_coeff is set", {"AutoAgent.target_entropy": None})
+def adjust(plan: Experiment) -> Iterator[Choice]:
+    """Those that follow from the user's settings. They come last, and are made at every start."""
+    given = {name for name in _OF_THE_ACTORS_LOSS if is_set_on_agent(name)}
+    if given:
+        loss: dict[str, object] = {"AutoAgent.greedy_temperature": None}
+        if "entropy_coeff" in given:
+            loss["AutoAgent.target_entropy"] = None
+        if given & {"online_coeff", "fbc_filter_func"}:
+            loss["Agent.offline_coeff"] = 0.3
+        yield Choice(_USERS_LOSS, loss)
+    if is_users("DiskTrajDataset.weight_by_length"):
+        yield Choice(_USERS_REPLAY, _UNIFORM_REPLAY)
+    if not plan.collects:
+        yield _OFFLINE
+
+
+def is_set_on_agent(name: str) -> bool:
+    """By the user. `AutoAgent` takes the settings of `Agent` under either name."""
+    return any(is_users(f"{owner}.{name}") for owner in ("Agent", "AutoAgent"))
 
 
 _NO_MEMORY: dict[str, object] = {
@@ -167,11 +191,11 @@ _LONG_MEMORY: dict[str, object] = {
     "EpsilonGreedy.steps_anneal": 1500,
     "AutoAgent.greedy_temperature": None,
 }
-_NOISY: dict[str, object] = {
-    "AutoAgent.td_lambda": 0,
+_UNIFORM_REPLAY: dict[str, object] = {
     "DiskTrajDataset.best_share": 0,
     "DiskTrajDataset.recent_share": 1,
 }
+_NOISY = _UNIFORM_REPLAY | {"AutoAgent.td_lambda": 0}
 _OFFLINE = Choice(
     "nothing is collected, so the policy keeps to the best of the logged actions",
     {
@@ -186,3 +210,7 @@ _OFFLINE = Choice(
         "DiskTrajDataset.best_above": 0.7,
     },
 )
+_USERS_LOSS = "the actor's loss has settings of yours, so it is the one that uses them"
+_USERS_REPLAY = "DiskTrajDataset.weight_by_length is yours, so nothing else weighs the replay"
+ADJUSTED = (_USERS_LOSS, _USERS_REPLAY, _OFFLINE.reason)
+"""The reasons that `adjust` gives."""

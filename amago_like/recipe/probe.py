@@ -19,6 +19,7 @@ from amago_like.nets.actor_critic.action_table import ActionTable
 from amago_like.nets.tstep_encoders import FlatObservations
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
+from amago_like.settings.config_files import bind
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
@@ -75,6 +76,8 @@ def probe(plan: Experiment) -> Findings:
     writer, bindings = MemoryWriter(), gin_state.current_bindings()
     at_random = {key: one for key, one in bindings.items() if "EpsilonGreedy" not in key[1]}
     with borrowed_globals(0), gin_state.only(at_random):
+        bind("EpsilonGreedy.randomize_eps", False)
+        bind("EpsilonGreedy.eps_end", 1.0)
         pool = build_pool(plan, plan.train_makers, "make_train_env", 0, HeldEpsilonGreedy, writer)
         with closing(pool) as envs:
             all_ended, step_seconds = _play(envs)
@@ -106,7 +109,6 @@ def _play(envs: EnvPool) -> tuple[bool, float]:
     most = min(_MOST_STEPS, _MOST_BYTES // max(1, sum(one.nbytes for one in envs.obs.values())))
     ended, times = np.zeros(envs.num_envs, bool), [time.monotonic()]
     while True:
-        envs.set_exploration_steps(0)  # which keeps every action random
         _, _, terminated, truncated, _ = envs.step(idle)
         ended |= terminated | truncated
         times.append(time.monotonic())

@@ -13,9 +13,9 @@ from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import EXPORTED_DESCRIPTION, RunFolder
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike
-from amago_like.recipe.choices import Choice, choose
+from amago_like.recipe.choices import ADJUSTED, Choice, adjust, choose, is_set_on_agent
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import PROBE, is_users, resolve_settings, suggest_settings
+from amago_like.settings.config_files import PROBE, resolve_settings, suggest_settings
 
 __all__: list[str] = []
 
@@ -41,17 +41,27 @@ def resolve_with_recipe(
     resolve(recipe=recipe)
     if recipe == POPGYM and not remark:
         return
-    with Experiment() as plan:
+    with _plan() as plan:
         console = Console(plan.verbose and plan.ranks.is_main)
         if recipe == POPGYM:
             return console.say(f"Starting from the recipe {POPGYM}, since {remark}.")
         plan.check_options()
         choices, are_new = plan.ranks.on_main(lambda: _choices_for(plan))
+        choices += adjust(plan)
     for reason, settings in choices:
         if (free := suggest_settings(settings, reason)) and are_new:
             shown = [f"{key}={getattr(value, '__name__', value)}" for key, value in free.items()]
             lines = textwrap.indent(textwrap.fill(", ".join(shown), 96), "    ")
             console.say(f"Probe: {reason}.\n{lines}")
+
+
+def _plan() -> Experiment:
+    """One that is never started, so the user's callbacks and datasets are not built for it."""
+    bindings = gin_state.current_bindings()
+    for name in ("callbacks", "dataset", "val_dataset"):
+        bindings.get(("", gin_state.gin_name(Experiment)), {}).pop(name, None)
+    with gin_state.only(bindings):
+        return Experiment()
 
 
 def _recipe_for(shipped: set[str]) -> tuple[str, str]:
@@ -61,11 +71,11 @@ def _recipe_for(shipped: set[str]) -> tuple[str, str]:
         return AUTO if is_auto else POPGYM, ""
     if shipped - _ADD_ONS:
         return POPGYM, ""
-    for key in (f"Agent.{name}" for name in _OF_AGENT_ALONE):
-        if is_users(key):
-            return POPGYM, f"{key} is set, which the agent of {AUTO} does not use"
-    with Experiment() as plan:
-        earlier = _earlier_run(plan)
+    for name in _OF_AGENT_ALONE:
+        if is_set_on_agent(name):
+            return POPGYM, f"Agent.{name} is set, which the agent of {AUTO} does not use"
+    with _plan() as plan:
+        earlier = _earlier_run(plan) or _earlier_seed(plan)
     if earlier is None or _used_auto(earlier):
         return AUTO, ""
     return POPGYM, f"{earlier.path} was not trained with {AUTO}"
@@ -84,10 +94,20 @@ def _earlier_run(plan: Experiment) -> RunFolder | None:
     return None
 
 
+def _earlier_seed(plan: Experiment) -> RunFolder | None:
+    """The seeds of one `--seeds` are averaged, so those not yet begun follow the others."""
+    if not (plan.resume and plan.run_name and plan.run_name.startswith("seed-")):
+        return None
+    siblings = map(RunFolder, sorted(plan.folder.path.parent.glob("seed-*")))
+    return next((one for one in siblings if one.holds_a_run()), None)
+
+
 def _used_auto(folder: RunFolder) -> bool:
     if (description := folder.path / EXPORTED_DESCRIPTION).exists():
         return AutoAgent.__name__.encode() in description.read_bytes()
-    return f"recipe {AUTO}" in settings_by_source(folder)
+    by_source = settings_by_source(folder)
+    agents = [values.get("Experiment.agent_type") for values in by_source.values()]
+    return f"recipe {AUTO}" in by_source or AutoAgent.__name__ in str(agents)
 
 
 def _choices_for(plan: Experiment) -> tuple[list[Choice], bool]:
@@ -96,7 +116,7 @@ def _choices_for(plan: Experiment) -> tuple[list[Choice], bool]:
     saved = [
         Choice(source.removeprefix(PROBE), {k: from_json_value(v) for k, v in values.items()})
         for source, values in (settings_by_source(earlier) if earlier else {}).items()
-        if source.startswith(PROBE)
+        if source.startswith(PROBE) and source.removeprefix(PROBE) not in ADJUSTED
     ]
     if earlier is None or not saved:
         return choose(plan), True

@@ -27,6 +27,7 @@ _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "gin_configs"
 if not SHIPPED.is_dir():
     SHIPPED = _PACKAGE.parent / "gin_configs"
+_AUTO = (SHIPPED / "auto.gin").resolve()
 
 
 def resolve_settings(
@@ -61,7 +62,7 @@ def resolve_settings(
     _apply(bindings, "--bind")
     _apply(from_python, gin_state.PYTHON)
     _check_bound_values()
-    return {path.stem for path in _opened if path.resolve().parent == SHIPPED.resolve()}
+    return {path.stem for path in _opened if path.parent == SHIPPED.resolve()}
 
 
 def is_users(key: str) -> bool:
@@ -150,13 +151,15 @@ def _make_importable(folder: Path) -> None:
 
 
 def _open_text(path: str) -> io.StringIO:
+    if (place := Path(path).resolve()) == _AUTO and _AUTO in _opened:
+        return io.StringIO()  # it is the recipe, and a second reading would make it the user's
     try:
         file = io.StringIO(Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    _opened.append(Path(path))
+    _opened.append(place)
     file.name = path  # gin quotes it in errors
     return file
 

@@ -93,7 +93,10 @@ class _Inherited:
 
 
 def takes_settings_of(parent: Any) -> Callable[[T], T]:
-    """Give an `__init__(self, *args, **settings)` its parent's arguments, for gin to check."""
+    """Give an `__init__(self, *args, **settings)` its parent's arguments, for gin to check.
+
+    Keyword-only arguments of its own are kept.
+    """
 
     def adopt(init: Any) -> Any:
         signature = inspect.signature(parent.__init__)
@@ -101,6 +104,8 @@ def takes_settings_of(parent: Any) -> Callable[[T], T]:
             p if p.default is p.empty else p.replace(default=_Inherited())
             for p in signature.parameters.values()
         ]
+        own = inspect.signature(init).parameters.values()
+        parameters += [p for p in own if p.kind is p.KEYWORD_ONLY]
         init.__signature__ = signature.replace(parameters=parameters)
         init.settings_of = parent  # the reference takes their meanings from there
         return init

@@ -94,3 +94,13 @@ def test_a_run_that_lost_its_task_ends_with_its_best_policy(experiment, falls_ba
     assert (run.outcome["score"] > 0.9) == falls_back
     kept = load_policy(run.folder.path).agent.state_dict()
     assert same_weights(kept, load_policy(run.folder.path, "best").agent.state_dict()) == falls_back
+
+
+def test_a_lucky_validation_does_not_replace_the_final_policy(experiment):
+    run = experiment("Evaluator.end_with_best = True", "Evaluator.final_episodes = 50")
+    run.progress.best_score = 1e6
+    run.checkpointer.save_as_best(0)
+    run.learn()
+    ended, best = (load_policy(run.folder.path, one).agent for one in ("latest", "best"))
+    assert same_weights(ended.state_dict(), run.policy.state_dict())
+    assert not same_weights(ended.state_dict(), best.state_dict())

@@ -102,8 +102,9 @@ class Pays(Counter):
         return observation, float(self.np_random.random() < self.share), True, False, {}
 
 
+@pytest.mark.parametrize("resumed_at", [0, 1000])
 @pytest.mark.parametrize(("share", "eps"), [(0, 1), (0.05, 0.5), (0.8, 0.025)])
-def test_held_exploration_anneals_only_once_reward_is_common(experiment, share, eps):
+def test_held_exploration_anneals_only_once_reward_is_common(experiment, share, eps, resumed_at):
     run = experiment(
         "EpsilonGreedy.steps_anneal = 50",
         make_train_env=lambda: Pays(share),
@@ -111,6 +112,7 @@ def test_held_exploration_anneals_only_once_reward_is_common(experiment, share, 
         parallel_actors=32,
         train_timesteps_per_epoch=100,
     )
+    run.train_envs.set_exploration_steps(resumed_at)
     with recorded_epsilons() as seen:
         run.collect_new_training_data()
     assert np.mean(seen[-20:]) == pytest.approx(eps, rel=0.15)  # times U(0, 1), on average

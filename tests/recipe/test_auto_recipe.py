@@ -13,6 +13,8 @@ from gymnasium import spaces
 from amago_like.agent.auto import AutoAgent
 from amago_like.api import TrainRequest, configure, launch
 from amago_like.cli import main
+from amago_like.engine.callbacks.base import Callback
+from amago_like.errors import ConfigError
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.settings import gin_state
 from tests.probes import Noise, Recall
@@ -139,6 +141,8 @@ def test_the_users_settings_win_and_take_effect():
         ({"bind": ["Experiment.agent_type = @MultiTaskAgent"]}, "popgym"),
         ({"bind": ["Agent.fake_filter = True"]}, "popgym"),
         ({"init_from": "weights.pt"}, "popgym"),
+        ({"config": ["auto.gin"]}, "auto"),
+        ({"bind": ["include 'auto.gin'"]}, "auto"),
         ({"config": ["gpu"], "bind": ["Experiment.mixed_precision = 'no'"]}, "auto"),
     ],
 )
@@ -166,7 +170,7 @@ def test_a_run_is_probed_once_and_its_settings_repeat_it(tmp_path, capsys):
     assert "Probe" not in capsys.readouterr().out
     assert summary(first)["epochs"] == 6
     assert bound("Experiment.traj_encoder_type") is IdentityTrajEncoder
-    brief("CartPole-v1", tuned, init_from=first)
+    brief("CartPole-v1", tuned, init_from=again)
     assert bound("Experiment.agent_type") is AutoAgent
 
 
@@ -176,6 +180,60 @@ def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
     brief(f"{HERE}:Echo", tmp_path, "Experiment.epochs = 6", resume=True)
     assert "was not trained with auto" in capsys.readouterr().out
     assert summary(tmp_path)["epochs"] == 6
+
+
+def test_seeds_that_had_not_begun_follow_those_that_had(tmp_path):
+    brief(f"{HERE}:Echo", tmp_path / "seed-0", config=["popgym"])
+    configured("Echo", run_dir=tmp_path / "seed-1", resume=True)
+    assert gin_state.source_of("Agent.tau") == "recipe popgym"
+
+
+def test_a_run_without_collecting_resumes_and_can_be_tuned_online(tmp_path):
+    brief("Pendulum-v1", tmp_path / "logs", "Experiment.epochs = 7")
+    offline = [
+        "Experiment.train_timesteps_per_epoch = 0",
+        "Experiment.dataset = @DiskTrajDataset()",
+    ]
+    offline += [f"DiskTrajDataset.dset_root = '{tmp_path}'", "DiskTrajDataset.dset_name = 'logs'"]
+    brief("Pendulum-v1", tmp_path / "run", *offline)
+    brief("Pendulum-v1", tmp_path / "run", *offline, "Experiment.epochs = 6", resume=True)
+    assert (summary(tmp_path / "run")["gradient_steps"], bound("Agent.online_coeff")) == (12, 0)
+    configured("Pendulum-v1", init_from=tmp_path / "run")
+    assert gin_state.source_of("Agent.online_coeff") is None
+
+
+@gin.configurable
+class OpensAFile(Callback):
+    def __call__(self, experiment):
+        pass
+
+    def close(self):
+        raise AssertionError("It was never prepared.")
+
+
+@pytest.mark.parametrize(
+    ("env", "binding", "key", "value"),
+    [
+        ("Pendulum-v1", "Agent.online_coeff = 0", "Agent.offline_coeff", 0.3),
+        ("Echo", "AutoAgent.entropy_coeff = 0", "AutoAgent.target_entropy", None),
+        ("long_recall", "Experiment.traj_save_len = 150", "Experiment.max_seq_len", 150),
+        ("Echo", "Experiment.callbacks = [@OpensAFile()]", "Experiment.max_seq_len", 32),
+        (
+            "Echo",
+            f"Experiment.make_val_env = {[f'{HERE}:Echo'] * 5}",
+            "Experiment.parallel_actors",
+            35,
+        ),
+    ],
+)
+def test_the_choices_fit_around_a_users_setting(env, binding, key, value):
+    configured(env, binding)
+    assert bound(key) == value
+
+
+def test_a_misspelt_setting_of_the_agent_is_named():
+    with pytest.raises(ConfigError, match="Did you mean"):
+        configured("Echo", "AutoAgent.td_lamda = 0")
 
 
 def test_actions_of_mixed_kinds_train(tmp_path):

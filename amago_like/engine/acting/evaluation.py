@@ -56,8 +56,8 @@ class Evaluator:
         held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
         max_time_share: Of the wall time, the most that evaluation may take. Validations are then
             skipped, and the final evaluation plays fewer episodes, but at least one in each env.
-        end_with_best: If the final evaluation is clearly below the best validation, the run ends
-            with the weights of that one, scored afresh. A resume goes on from them.
+        end_with_best: If the policy of the best validation, scored afresh, clearly beats the final
+            one, the run ends with its weights. A resume goes on from them.
 
     Attributes:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.

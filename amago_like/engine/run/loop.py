@@ -1,5 +1,6 @@
 """The epoch loop, which every method shares."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -9,6 +10,8 @@ from torch import nn
 
 from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
+from amago_like.engine.checkpoints.reading import CheckpointReader
+from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.pacing import Pacing, PacingHost
 from amago_like.engine.learning.learner import Learner
 from amago_like.engine.learning.speedups import threads_for
@@ -176,7 +179,7 @@ class EpochLoop:
             with self._budget.final_evaluation():
                 final = run.evaluate_final()
             if self._fell_behind_best(final):
-                final = self._end_with_best()
+                final = self._end_with_best(final)
             elif not self._progress.has_own_scores:
                 self._keep_if_best(run.evaluator.score(final))
         for callback in run.callbacks:
@@ -190,17 +193,25 @@ class EpochLoop:
         score = run.evaluator.score(final) if run.evaluator.end_with_best else None
         if score is None or progress.has_own_scores or MARGIN not in final:
             return False
-        # The best is the luckiest of many validations, each with a wider interval than this one.
-        return self._ranks.from_main(progress.best_score > score + 2 * final[MARGIN])
+        return self._ranks.from_main(progress.best_score > score + final[MARGIN])
 
-    def _end_with_best(self) -> Metrics:
-        run = self._run
+    def _end_with_best(self, final: Metrics) -> Metrics:
+        """The best validation is the luckiest of many, so its policy must win afresh."""
+        run, path = self._run, self._run.folder.best / "policy.pt"
+        latest = copy.deepcopy(run.policy.state_dict())
+        load_weights(run.policy, CheckpointReader(run.folder, self._ranks).weights_at(path), path)
+        with self._budget.final_evaluation():
+            trial = run.evaluator.final()
+        run.policy.load_state_dict(latest)
+        ours, theirs = run.evaluator.score(final), run.evaluator.score(trial)
+        wins = ours is not None and theirs is not None and theirs > ours + final[MARGIN]
+        if not self._ranks.from_main(wins):
+            return final
         run.console.say("The policy has fallen behind the best one, which takes its place.")
-        run.load_checkpoint_from_path(run.folder.best / "policy.pt", False)
+        run.load_checkpoint_from_path(path, False)
         self._checkpoint()
         self._publish()
-        with self._budget.final_evaluation():
-            return run.evaluate_final()
+        return trial
 
     def _validation_due(self) -> bool:
         affordable = self._budget.allows_validation(self._progress.updates)
