@@ -3,6 +3,8 @@
     python benchmarks/suite.py general      16 tasks, each with a target and a time limit
     python benchmarks/suite.py peers        Stable-Baselines3's defaults on those, for as long
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
+    python benchmarks/suite.py aside        6 tasks that the recipe was not tuned on
+    python benchmarks/suite.py ablations    the recipe with one part taken out
 
 Each result is added to a file in --folder as it comes, and is not run again.
 A run has one thread. Limits are scaled by how this machine compares with the reference.
@@ -13,6 +15,7 @@ import csv
 import json
 import math
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -60,6 +63,31 @@ GENERAL = [
     Task("popgym-BattleshipEasy-v0", 0, 240, MEMORY),
     Task("popgym-ConcentrationEasy-v0", 0.25, 240, MEMORY),
 ]
+ASIDE = [
+    Task("MountainCar-v0", -120, 90),
+    Task("FrozenLake-v1", 0.7, 60),
+    Task("InvertedDoublePendulum-v5", 9100, 120),
+    Task("Reacher-v5", -5, 90),
+    Task("MiniGrid-LavaGapS7-v0", 0.9, 120),
+    Task("MiniGrid-Unlock-v0", 0.9, 120),
+]
+# Each binding takes one part out, on a task that the part is there for.
+ABLATIONS = {
+    "Experiment.max_seq_len = 32": "Acrobot",
+    "AutoAgent.td_lambda = 0": "Acrobot",
+    "AutoAgent.greedy_temperature = None": "Acrobot",
+    "HeldEpsilonGreedy.longest_hold = 1": "MountainCar",
+    "DiskTrajDataset.best_share = 0": "MountainCar",
+    "HeldEpsilonGreedy.count_visits = False": "Taxi",
+    "AutoAgent.cut_traces = False": "Taxi",
+    "AutoAgent.target_entropy = None": "HalfCheetah",
+    "DiskTrajDataset.sample_open_episodes = False": "HalfCheetah",
+    "DiskTrajDataset.recent_share = 1": "HalfCheetah",
+    "Experiment.callbacks = []": "HalfCheetah",
+    "AutoAgent.action_memory = 0": "Battleship",
+    "AutoAgent.horizon = None": "Autoencode",
+}
+OURS, PEERS = "ours", ("ppo", "sac", "lstm")
 
 
 def published() -> dict[str, dict[str, str]]:
@@ -86,15 +114,16 @@ def slowness(folder: Path) -> float:
 
 def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Namespace) -> Row:
     start = time.monotonic()
-    if method != "ours":
+    if method in PEERS:
         printed = output_of(HERE / "suite_peer.py", method, task.env, seconds, seed)
         result = json.loads(printed.splitlines()[-1])
     else:
-        place = flags.folder / f"{task.env.replace(':', '-')}-{seed}"
+        place = flags.folder / re.sub(r"\W+", "-", f"{task.env} {method} {seed}")
         shutil.rmtree(place, ignore_errors=True)  # what an interruption left cannot be timed
         output_of(
             *("-m", "amago_like", "train", "--env", task.env, "--seed", seed, "--run-dir", place),
             *(f"--target-score={task.target}", "--max-minutes", seconds / 60, *flags.train_flags),
+            *(() if method == OURS else ("--bind", method)),
         )
         result = json.loads((place / "summary.json").read_text())
         shutil.rmtree(place / "buffer", ignore_errors=True)
@@ -109,14 +138,14 @@ def read_rows(path: Path) -> dict[tuple[str, str, int], Row]:
 
 
 def print_table(tasks: list[Task], rows: list[Row], seeds: list[int], on_popgym: bool) -> None:
-    ours = {(row["env"], row["seed"]): row for row in rows if row["method"] == "ours"}
+    ours = {(row["env"], row["seed"]): row for row in rows if row["method"] == OURS}
     beside, known = "Random, and best published" if on_popgym else "Best peer", published()
     print(f"| Task | Target | {' | '.join(f'Seed {seed}' for seed in seeds)} | {beside} |")
     print("|---" * (3 + len(seeds)) + "|")
     for task in tasks:
         own = [ours.get((task.env, seed)) for seed in seeds]
         cells = [f"{r['score']:.4g} in {r['wall_seconds']:.0f} s" if r else "" for r in own]
-        peers = [row for row in rows if row["env"] == task.env and row["method"] != "ours"]
+        peers = [row for row in rows if row["env"] == task.env and row["method"] in PEERS]
         best = max(peers, key=lambda row: row["score"], default=None)
         other = f"{best['score']:.4g} ({best['method']})" if best else ""
         if on_popgym:
@@ -130,23 +159,44 @@ def print_table(tasks: list[Task], rows: list[Row], seeds: list[int], on_popgym:
             print(f"Seed {seed}: {sum(s >= t.target for t, s in done)} of {len(done)} targets")
 
 
+def print_ablations(rows: dict[tuple[str, str, int], Row], seeds: list[int]) -> None:
+    def cell(env: str, method: str) -> str:
+        own = [rows[env, method, seed] for seed in seeds if (env, method, seed) in rows]
+        return "; ".join(f"{row['score']:.3g} at {row['gradient_steps']:,}" for row in own)
+
+    print("| Binding | Task | With it: score at updates | Without |\n|---|---|---|---|")
+    for binding, name in ABLATIONS.items():
+        env = next(task.env for task in GENERAL if name in task.env)
+        print(f"| `{binding}` | {env} | {cell(env, binding)} | {cell(env, OURS)} |")
+
+
+def methods_for(task: Task, suite: str) -> list[str]:
+    if suite == "ablations":
+        bindings = [binding for binding, name in ABLATIONS.items() if name in task.env]
+        return [OURS, *bindings] if bindings else []
+    return list(task.peers) if suite == "peers" else [OURS]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("suite", choices=["general", "peers", "popgym"])
+    add("suite", choices=["general", "peers", "popgym", "aside", "ablations"])
     add("--folder", type=Path, default=Path("runs/suite"))
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--only", nargs="+", default=[""], metavar="TEXT", help="tasks whose ids hold this text")
     add("--jobs", type=int, default=1, help="runs at a time; give each a core")
+    add("--scale", type=float, help="of the limits, in place of the one that is measured")
     flags, train_flags = parser.parse_known_args()  # the others, such as --bind, go to `train`
     flags.train_flags, on_popgym = train_flags, flags.suite == "popgym"
     flags.folder.mkdir(parents=True, exist_ok=True)
-    results = flags.folder / ("popgym.jsonl" if on_popgym else "general.jsonl")
-    tasks = [Task(env, 0.995, 180) for env in published()] if on_popgym else GENERAL
+    results = flags.folder / f"{'general' if flags.suite == 'peers' else flags.suite}.jsonl"
+    popgym = [Task(env, 0.995, 180) for env in published()]
+    tasks = {"popgym": popgym, "aside": ASIDE}.get(flags.suite, GENERAL)
     tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
-    scale, done = 1.0 if on_popgym else slowness(flags.folder), read_rows(results)
+    scale = flags.scale or (1.0 if on_popgym else slowness(flags.folder))
+    done = read_rows(results)
 
     def run(task: Task, method: str, seed: int) -> None:
         row = json.dumps(train(task, method, seed, scale * task.seconds, flags))
@@ -159,14 +209,17 @@ def main() -> None:
             pool.submit(run, task, method, seed)
             for seed in flags.seeds
             for task in tasks
-            for method in (task.peers if flags.suite == "peers" else ["ours"])
+            for method in methods_for(task, flags.suite)
             if (task.env, method, seed) not in done
         ]
         try:
             errors = [error for job in started if (error := job.exception())]
         finally:
             pool.shutdown(cancel_futures=True)
-    print_table(tasks, list(read_rows(results).values()), flags.seeds, on_popgym)
+    if flags.suite == "ablations":
+        print_ablations(read_rows(results), flags.seeds)
+    else:
+        print_table(tasks, list(read_rows(results).values()), flags.seeds, on_popgym)
     if errors:
         sys.exit("\n".join(map(str, errors)))
 

@@ -113,7 +113,8 @@ def _whole_episodes(why: str, found: Findings, limit: int) -> Iterator[Choice]:
     if found.time_limit:
         reason = f"episodes are cut at {found.time_limit} steps, which a long memory can count"
         yield Choice(reason, {"AutoAgent.horizon": found.time_limit})
-    if found.actions >= _FEWEST_ACTIONS_TO_REMEMBER and not is_users("Agent.store_states"):
+    worth_remembering = found.actions >= _FEWEST_ACTIONS_TO_REMEMBER and found.actions_echo
+    if worth_remembering and not is_users("Agent.store_states"):
         reason = f"each of {found.actions} actions gets a memory of what it last led to"
         yield Choice(reason, {"AutoAgent.action_memory": 8})
 

@@ -53,6 +53,7 @@ class Findings(NamedTuple):
         reward_density: The share of steps whose reward is not the commonest one.
         recurs: Actions are Discrete, and most steps showed an observation seen before.
         actions: How many there are, or 0 if they cannot be listed.
+        actions_echo: An action's last use in the episode may tell what its next will bring.
         observation_size: Numbers in one observation.
         step_seconds: The wall time that one frame takes.
     """
@@ -67,6 +68,7 @@ class Findings(NamedTuple):
     reward_density: float
     recurs: bool
     actions: int
+    actions_echo: bool
     observation_size: int
     step_seconds: float
 
@@ -97,6 +99,7 @@ def probe(plan: Experiment) -> Findings:
         reward_density=float(1 - counts.max() / counts.sum()),
         recurs=isinstance(space, spaces.Discrete) and _recurs(episodes),
         actions=ActionTable(space).size if ActionTable.fits(space) else 0,  # type: ignore[arg-type]
+        actions_echo=_actions_echo(episodes, flatten),
         observation_size=flatten.width,
         step_seconds=step_seconds,
     )
@@ -127,6 +130,25 @@ def _recurs(episodes: list[Trajectory]) -> bool:
         for parts in zip(*one.obs.values(), strict=True)
     ]
     return 2 * len(set(seen)) < len(seen)
+
+
+def _actions_echo(episodes: list[Trajectory], flatten: FlatObservations) -> bool:
+    """Its reward or a feature that follows it is like the last time's, or repeats pay otherwise."""
+    outcomes, before = [], []  # the row of each step's last use, or -1
+    for one in episodes:
+        obs = {key: torch.from_numpy(array)[None, 1:] for key, array in one.obs.items()}
+        outcomes.append(torch.cat([torch.tensor(one.rews), flatten(obs)[0, :, :_MOST_INPUTS]], 1))
+        last_use: dict[bytes, int] = {}
+        for row, action in enumerate(one.actions, start=len(before)):
+            before.append(last_use.get(action.tobytes(), -1))
+            last_use[action.tobytes()] = row
+    outcome, earlier = torch.cat(outcomes), torch.tensor(before)
+    repeats = earlier >= 0
+    if repeats.sum() < 64:  # nothing can be told
+        return True
+    alike = _standardized(outcome[repeats]) * _standardized(outcome[earlier[repeats]])
+    for_repeats = _standardized(outcome[:, 0]) * _standardized(repeats.float())
+    return bool(alike.mean(0).abs().max() > 0.25 or for_repeats.mean().abs() > 0.1)
 
 
 def _cue_fades(episodes: list[Trajectory], flatten: FlatObservations) -> bool:

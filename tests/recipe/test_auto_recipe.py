@@ -57,6 +57,35 @@ class Echo(gym.Env):
         return self.signs[self.t], reward, False, self.t == 20, {}
 
 
+class Doors(gym.Env):
+    """Ten doors, of which half pay. Which ones is drawn at every step."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(10)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.pays, self.t = self.np_random.random(10) < 0.5, 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return 0, float(self.prize(action)), False, self.t == 20, {}
+
+    def prize(self, action):
+        return self.np_random.random() < 0.5
+
+
+class SteadyDoors(Doors):
+    def prize(self, action):
+        return self.pays[action]
+
+
+class EmptiedDoors(Doors):
+    def prize(self, action):
+        prize, self.pays[action] = self.pays[action], False
+        return prize
+
+
 class Sight(gym.Env):
     """One step: say which of two things is shown, in an image or in words."""
 
@@ -119,6 +148,15 @@ def test_the_context_suits_the_env_and_says_why(env, context, reason, capsys):
     assert bound("Experiment.max_seq_len") == context
     assert reason in gin_state.source_of("Experiment.max_seq_len")
     assert reason in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("env", "wanted"), [("Doors", False), ("SteadyDoors", True), ("EmptiedDoors", True)]
+)
+def test_actions_get_a_memory_only_if_their_last_use_tells_something(env, wanted):
+    configured(env)
+    assert "memory is long" in gin_state.source_of("Experiment.max_seq_len")
+    assert (gin_state.source_of("AutoAgent.action_memory") is not None) == wanted
 
 
 def test_a_slow_env_gets_processes_and_more_updates():
