@@ -51,6 +51,7 @@ class Findings(NamedTuple):
         time_limit: The length of every truncated episode, if they have one and none is longer.
         terminates, all_ended: Some episode terminated; every env ended one.
         reward_density: The share of steps whose reward is not the commonest one.
+        survival_pays: Some episode terminated, and most steps had a positive reward.
         recurs: Actions are Discrete, and most steps showed an observation seen before.
         actions: How many there are, or 0 if they cannot be listed.
         actions_echo: An action's last use in the episode may tell what its next will bring.
@@ -66,6 +67,7 @@ class Findings(NamedTuple):
     terminates: bool
     all_ended: bool
     reward_density: float
+    survival_pays: bool
     recurs: bool
     actions: int
     actions_echo: bool
@@ -87,16 +89,19 @@ def probe(plan: Experiment) -> Findings:
         predictable = predictability(episodes, flatten)
     longest, space = max(map(len, episodes)), envs.single_action_space
     limits = {len(one) for one in episodes if one.truncated}
-    _, counts = np.unique(np.concatenate([one.rews for one in episodes]), return_counts=True)
+    rewards = np.concatenate([one.rews for one in episodes])
+    _, counts = np.unique(rewards, return_counts=True)
+    terminates = any(one.terminated for one in episodes)
     return Findings(
         predictable,
         _cue_fades(episodes, flatten),
         longest,
         min((len(one) for one in episodes if one.terminated or one.truncated), default=0),
         time_limit=longest if limits == {longest} else None,
-        terminates=any(one.terminated for one in episodes),
+        terminates=terminates,
         all_ended=all_ended,
         reward_density=float(1 - counts.max() / counts.sum()),
+        survival_pays=terminates and bool(np.median(rewards) > 0),
         recurs=isinstance(space, spaces.Discrete) and _recurs(episodes),
         actions=ActionTable(space).size if ActionTable.fits(space) else 0,  # type: ignore[arg-type]
         actions_echo=_actions_echo(episodes, flatten),

@@ -159,6 +159,13 @@ def test_actions_get_a_memory_only_if_their_last_use_tells_something(env, wanted
     assert (gin_state.source_of("AutoAgent.action_memory") is not None) == wanted
 
 
+@pytest.mark.parametrize(("env", "wanted"), [("blind_cartpole", True), ("Pendulum-v1", False)])
+def test_failures_are_sought_and_kept_only_where_survival_pays(env, wanted):
+    configured(env)
+    assert (gin_state.source_of("EMA.collects") is not None) == wanted
+    assert bound("DiskTrajDataset.recent_share") == (1 if wanted else 0.5)
+
+
 def test_a_slow_env_gets_processes_and_more_updates():
     configured("slow_cartpole", "Experiment.parallel_actors = 4")
     assert bound("Experiment.env_mode") == "async"

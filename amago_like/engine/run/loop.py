@@ -118,7 +118,9 @@ class EpochLoop:
     def _collect(self) -> None:
         run = self._run
         if self._options.collects:
-            with run.rollout_worker.batching_writes(run.is_sole_reader):
+            with run.rollout_worker.batching_writes(run.is_sole_reader), ExitStack() as others:
+                for callback in run.callbacks:
+                    others.enter_context(callback.while_collecting(run))
                 run.collect_new_training_data()
 
     def _train(self) -> None:
