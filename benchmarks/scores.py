@@ -83,8 +83,8 @@ def _popgym(task: str) -> tuple[str, ...]:
 def targets() -> list[Run]:
     goals = {task: (*_popgym(task), f"--target-score={s}") for task, s in POPGYM_TARGETS.items()}
     goals["RepeatPreviousEasy"] = ("--config=popgym_repeat_previous", "--target-score=0.95")
-    goals["CartPole-v1"] = ("--env=CartPole-v1", "--target-score=475")
-    goals["Pendulum-v1"] = ("--env=Pendulum-v1", "--target-score=-200")
+    goals["CartPole-v1"] = ("--config=popgym", "--env=CartPole-v1", "--target-score=475")
+    goals["Pendulum-v1"] = ("--config=popgym", "--env=Pendulum-v1", "--target-score=-200")
     return [
         Run(task, f"seed {seed}", (*flags, f"--seed={seed}", "--max-minutes=3"))
         for task, flags in goals.items()
