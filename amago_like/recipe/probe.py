@@ -139,7 +139,8 @@ def _recurs(episodes: list[Trajectory]) -> bool:
 
 def _actions_echo(episodes: list[Trajectory], flatten: FlatObservations) -> bool:
     """Its reward or a feature that follows it is like the last time's, or repeats pay otherwise."""
-    outcomes, before = [], []  # the row of each step's last use, or -1
+    outcomes = []
+    before: list[int] = []  # the row of each step's last use, or -1
     for one in episodes:
         obs = {key: torch.from_numpy(array)[None, 1:] for key, array in one.obs.items()}
         outcomes.append(torch.cat([torch.tensor(one.rews), flatten(obs)[0, :, :_MOST_INPUTS]], 1))
