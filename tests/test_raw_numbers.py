@@ -22,7 +22,7 @@ from tests import test_learning
 from tests.methods.dreamer import test_learning as test_dreamer_learning
 from tests.methods.ppo import test_learning as test_ppo_learning
 from tests.methods.presets import DAGGER, DREAMER, PPO
-from tests.support import collate, two_ranks
+from tests.support import collate, metric_rows, two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:A reward of")
 
@@ -66,15 +66,14 @@ SCALES = {"tidy": (0, 1), "offset": (1000, 1), "float64": (1e12, 1e-2), "tiny": 
 GLITCHES = {"observation": {"observation": -9999}, "reward": {"reward": -1e6}}
 
 
-def trained(experiment, method, *bindings, numbers=(0, 1), glitch=None):
+def trained(experiment, method, *bindings, numbers=(0, 1), glitch=None, **options):
     gin.bind_parameter("DAgger.oracle_type", BitOracle)
     clock = itertools.count()
     run = experiment(
         *(line for line in (*METHODS[method], *bindings) if "oracle_type" not in line),
         make_train_env=lambda: NameTheBit(*numbers, glitch, clock),
         make_val_env=lambda: NameTheBit(*numbers),
-        target_score=0.95,
-        epochs=EPOCHS[method],
+        **{"target_score": 0.95, "epochs": EPOCHS[method]} | options,
     )
     run.learn()
     return run
@@ -107,7 +106,14 @@ def test_one_glitch_does_not_spoil_a_run(experiment, method, glitch):
     ids=["feature", "reward"],
 )
 def test_without_the_protection_nothing_is_learned(experiment, off, fault):
-    assert trained(experiment, "actor-critic", off, **fault).outcome["score"] < 0.75
+    # A policy that drifts is right now and then, so no run may stop at a lucky validation.
+    def held(*bindings):
+        run = trained(experiment, "actor-critic", *bindings, target_score=None, epochs=16, **fault)
+        rows = metric_rows(run.folder.path, "val/Score")
+        return np.mean([row["val/Score"] for row in rows[-10:]])
+
+    assert held() >= 0.95
+    assert held(off) < 0.75
 
 
 def test_one_warning_names_a_value_outside_its_space(experiment):
