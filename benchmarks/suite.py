@@ -4,6 +4,7 @@
     python benchmarks/suite.py peers        Stable-Baselines3's defaults on those, for as long
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
     python benchmarks/suite.py aside        6 tasks that the recipe was not tuned on
+    python benchmarks/suite.py stability    2 tasks for 3 minutes, long past their solving
     python benchmarks/suite.py ablations    the recipe with one part taken out
 
 Each result is added to a file in --folder as it comes, and is not run again.
@@ -71,6 +72,7 @@ ASIDE = [
     Task("MiniGrid-LavaGapS7-v0", 0.9, 120),
     Task("MiniGrid-Unlock-v0", 0.9, 120),
 ]
+STABILITY = [Task("CartPole-v1", 450, 180), Task("popgym-PositionOnlyCartPoleEasy-v0", 0.9, 180)]
 # Each binding takes one part out, on a task that the part is there for.
 ABLATIONS = {
     "Experiment.max_seq_len = 32": "Acrobot",
@@ -112,6 +114,12 @@ def slowness(folder: Path) -> float:
     return math.sqrt(math.prod(rate / here[name] for name, rate in REFERENCE.items()))
 
 
+def worst_of_second_half(run: Path) -> float:
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    late = [row for row in rows if row["seconds"] >= rows[-1]["seconds"] / 2]
+    return min(row["val/Score"] for row in late if "val/Score" in row)
+
+
 def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Namespace) -> Row:
     start = time.monotonic()
     if method in PEERS:
@@ -120,12 +128,15 @@ def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Na
     else:
         place = flags.folder / re.sub(r"\W+", "-", f"{task.env} {method} {seed}")
         shutil.rmtree(place, ignore_errors=True)  # what an interruption left cannot be timed
+        stops = () if task in STABILITY else (f"--target-score={task.target}",)
         output_of(
             *("-m", "amago_like", "train", "--env", task.env, "--seed", seed, "--run-dir", place),
-            *(f"--target-score={task.target}", "--max-minutes", seconds / 60, *flags.train_flags),
+            *(*stops, "--max-minutes", seconds / 60, *flags.train_flags),
             *(() if method == OURS else ("--bind", method)),
         )
         result = json.loads((place / "summary.json").read_text())
+        if task in STABILITY:
+            result["score"] = worst_of_second_half(place)
         shutil.rmtree(place / "buffer", ignore_errors=True)
     result["wall_seconds"] = round(time.monotonic() - start, 1)
     facts = {"env": task.env, "method": method, "seed": seed, "limit": round(seconds)}
@@ -182,7 +193,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("suite", choices=["general", "peers", "popgym", "aside", "ablations"])
+    add("suite", choices=["general", "peers", "popgym", "aside", "stability", "ablations"])
     add("--folder", type=Path, default=Path("runs/suite"))
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--only", nargs="+", default=[""], metavar="TEXT", help="tasks whose ids hold this text")
@@ -193,9 +204,9 @@ def main() -> None:
     flags.folder.mkdir(parents=True, exist_ok=True)
     results = flags.folder / f"{'general' if flags.suite == 'peers' else flags.suite}.jsonl"
     popgym = [Task(env, 0.995, 180) for env in published()]
-    tasks = {"popgym": popgym, "aside": ASIDE}.get(flags.suite, GENERAL)
+    tasks = {"popgym": popgym, "aside": ASIDE, "stability": STABILITY}.get(flags.suite, GENERAL)
     tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
-    scale = flags.scale or (1.0 if on_popgym else slowness(flags.folder))
+    scale = flags.scale or (1.0 if flags.suite in ("popgym", "stability") else slowness(flags.folder))
     done = read_rows(results)
 
     def run(task: Task, method: str, seed: int) -> None:
