@@ -206,7 +206,8 @@ def main() -> None:
     popgym = [Task(env, 0.995, 180) for env in published()]
     tasks = {"popgym": popgym, "aside": ASIDE, "stability": STABILITY}.get(flags.suite, GENERAL)
     tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
-    scale = flags.scale or (1.0 if flags.suite in ("popgym", "stability") else slowness(flags.folder))
+    fixed_time = flags.suite in ("popgym", "stability")
+    scale = flags.scale or (1.0 if fixed_time else slowness(flags.folder))
     done = read_rows(results)
 
     def run(task: Task, method: str, seed: int) -> None:
