@@ -158,7 +158,7 @@ def print_table(tasks: list[Task], rows: list[Row], seeds: list[int], on_popgym:
         cells = [f"{r['score']:.4g} in {r['wall_seconds']:.0f} s" if r else "" for r in own]
         peers = [row for row in rows if row["env"] == task.env and row["method"] in PEERS]
         best = max(peers, key=lambda row: row["score"], default=None)
-        other = f"{best['score']:.4g} ({best['method']})" if best else ""
+        other = "{score:.4g} in {limit} s ({method})".format(**best) if best else ""
         if on_popgym:
             other = "{random_play}, {best_published} {by}".format(**known[task.env])
         print(f"| {task.env} | {task.target:g} | {' | '.join(cells)} | {other} |")

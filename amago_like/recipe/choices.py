@@ -74,6 +74,8 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
         )
         reason = f"an observation may not tell all, in episodes of up to {found.longest} steps"
         yield Choice(reason, {"Experiment.max_seq_len": context})
+    elif observation < 0.5 and history_gain >= 0.1:
+        yield Choice("observations are noisy, and a few together tell more", _SHORT_MEMORY)
     elif _user_wants_memory():
         yield Choice("a memory is asked for, though none seems needed", _SHORT_MEMORY)
     else:

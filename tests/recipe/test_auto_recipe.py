@@ -28,6 +28,15 @@ def blind_cartpole():
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::2], seen)
 
 
+def noisy_pendulum():
+    def blurred(observation):
+        return np.float32(observation[:2] + np.random.normal(0, 0.25, 2))
+
+    return gym.wrappers.TransformObservation(
+        gym.make("Pendulum-v1"), blurred, spaces.Box(-5, 5, (2,))
+    )
+
+
 def long_recall():
     return Recall(delay=1200)
 
@@ -139,6 +148,7 @@ def brief(env, run_dir, *bind, **flags):
     [
         ("CartPole-v1", 3, "no memory is needed"),
         ("blind_cartpole", 32, "recent steps tell"),
+        ("noisy_pendulum", 32, "observations are noisy"),
         ("Echo", 32, "of the reward, so memory is long"),
         ("long_recall", 1201, "a cue that fades"),
     ],
