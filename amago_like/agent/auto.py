@@ -32,6 +32,7 @@ from amago_like.spaces import ACTION_MASK
 __all__ = ["AutoAgent"]
 
 _TEMPERATURE_RATE, _FIRST_TEMPERATURE = 0.02, 0.01
+_SOFTENING = 10.0  # temperature for each unit of share above `soften_above`
 
 
 class _Terms(NamedTuple):
@@ -61,6 +62,9 @@ class AutoAgent(Agent):
             None leaves the bonus at `entropy_coeff`.
         cut_traces: For a table: scale λ by how likely the policy is to take each stored action,
             against its favourite, so that exploration is not blamed on the steps before it.
+        soften_above: With `greedy_temperature`, where survival pays: a share of the value of never
+            failing. As the mean value passes it, the temperature rises. A policy that never fails
+            has the same value everywhere, and would drift with the critics' noise.
     """
 
     pure = fixed_shapes = True
@@ -76,12 +80,14 @@ class AutoAgent(Agent):
         action_memory: Count = 0,
         target_entropy: float | None = -0.5,
         cut_traces: bool = False,
+        soften_above: Fraction | None = None,
         **settings: Any,
     ) -> None:
         self._memory_width = action_memory
         super().__init__(*args, **settings)
         self.td_lambda, self.horizon, self.cut_traces = td_lambda, horizon, cut_traces
         self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
+        self.soften_above = soften_above
         self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_TEMPERATURE)))
         if self.fake_filter:
             raise ConfigError("For plain cloning, set Experiment.agent_type = @Agent.")
@@ -202,7 +208,7 @@ class AutoAgent(Agent):
             target_q = self._q(self.target_critics, states, keys).mean(2)
             target_values, values = (target_q * probs).sum(-1, keepdim=True), q.mean(2)
         if self.greedy_temperature is not None:
-            wanted = self._greedy(values, mask)
+            wanted = self._greedy(values, mask, self._temperature(steps, target_values))
             gain = self.online_coeff * (wanted * log_probs).sum(-1, keepdim=True)
         else:
             advantages = (
@@ -238,14 +244,24 @@ class AutoAgent(Agent):
         probs = self._logits(states, keys, for_actor.get(LEGAL_ACTIONS)).softmax(-1).unsqueeze(2)
         return (q * taken).sum(-1, keepdim=True), (q * probs).sum(-1, keepdim=True)
 
-    def _greedy(self, values: Tensor, mask: Tensor | None) -> Tensor:
+    def _temperature(self, steps: Steps, values: Tensor) -> Tensor | float:
+        """`values` are the policy's: (1, T, G, 1)."""
+        assert self.greedy_temperature is not None
+        if self.soften_above is None:
+            return self.greedy_temperature
+        means = torch.stack([steps.mean(values[:, :, -1]), steps.mean(self._scaled_rewards(steps))])
+        value, reward = mean_over_ranks(means)
+        share = torch.where(reward > 0, value * (1 - self.gammas[-1]) / reward, 0).clamp(max=1)
+        return self.greedy_temperature + _SOFTENING * (share - self.soften_above).clamp(min=0)
+
+    def _greedy(self, values: Tensor, mask: Tensor | None, temperature: Tensor | float) -> Tensor:
         """Action gaps can be a thousandth of a value, so they are measured against each other."""
-        assert self.table is not None and self.greedy_temperature is not None
+        assert self.table is not None
         legal = torch.ones_like(values) if mask is None else self.table(mask).unsqueeze(2).float()
         share = legal / legal.sum(-1, keepdim=True).clamp(min=1)
         gaps = values - (share * values).sum(-1, keepdim=True)
         spread = (share * gaps.square()).sum(-1, keepdim=True).sqrt()
-        logits = gaps / (self.greedy_temperature * spread + 1e-8)
+        logits = gaps / (temperature * spread + 1e-8)
         return logits.masked_fill(legal == 0, MASKED_LOGIT).softmax(-1)
 
     def _logits(self, states: Tensor, keys: Tensor | None, mask: Tensor | None) -> Tensor:

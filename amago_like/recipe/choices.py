@@ -89,8 +89,8 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
         reason = "failures will grow rare, so the latest weights collect, and all data is replayed"
         yield Choice(reason, _UNIFORM_REPLAY | {"EMA.collects": False, "EMA.decay": 0.9995})
         if found.actions:
-            reason = "actions will matter little, so exploration goes on and learning slows early"
-            yield Choice(reason, {"EpsilonGreedy.eps_end": 0.3, "Experiment.lr_decay_after": 200})
+            reason = "a policy that stops failing is made softer, so that it stays in practice"
+            yield Choice(reason, {"AutoAgent.soften_above": 0.55})
     if found.time_limit and not found.terminates and found.reward_density > 0.5:
         gamma = round(min(0.995, max(0.95, 1 - 5 / found.time_limit)), 4)
         reason = f"rewards are dense for {found.time_limit} steps, so a fifth of that is in view"

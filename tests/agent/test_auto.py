@@ -44,9 +44,12 @@ def test_critic_loss(terminated, setting, targets):
     assert metrics["Critic Loss"].item() == pytest.approx(expected)
 
 
-def test_the_actor_is_fitted_to_the_softmax_of_gaps_over_their_spread():
-    metrics = constant_agent("AutoAgent.greedy_temperature = 2").loss(two_steps()).metrics
-    wanted = (torch.tensor([-1.0, 0, 1]) / (2 * math.sqrt(2 / 3))).softmax(0)
+# The value is 2, and the mean reward of 3 would be worth 6 if it lasted: a share of a third.
+@pytest.mark.parametrize(("above", "temperature"), [(None, 2), (0.5, 2), (0.2, 2 + 4 / 3)])
+def test_the_actor_is_fitted_to_the_softmax_of_gaps_over_their_spread(above, temperature):
+    agent = constant_agent("AutoAgent.greedy_temperature = 2", f"AutoAgent.soften_above = {above}")
+    metrics = agent.loss(two_steps()).metrics
+    wanted = (torch.tensor([-1.0, 0, 1]) / (temperature * math.sqrt(2 / 3))).softmax(0)
     expected = -(wanted * torch.tensor([0.5, 0.25, 0.25]).log()).sum()
     assert metrics["Actor Loss"].item() == pytest.approx(expected.item())
 

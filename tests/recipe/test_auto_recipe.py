@@ -174,7 +174,7 @@ def test_failures_are_sought_and_kept_only_where_survival_pays(env, wanted):
     configured(env)
     assert (gin_state.source_of("EMA.collects") is not None) == wanted
     assert bound("DiskTrajDataset.recent_share") == (1 if wanted else 0.5)
-    assert bound("EpsilonGreedy.eps_end") == (0.3 if wanted else 0.02)
+    assert (gin_state.source_of("AutoAgent.soften_above") is not None) == wanted
 
 
 def test_a_slow_env_gets_processes_and_more_updates():
