@@ -126,7 +126,7 @@ def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Na
         printed = output_of(HERE / "suite_peer.py", method, task.env, seconds, seed)
         result = json.loads(printed.splitlines()[-1])
     else:
-        place = flags.folder / re.sub(r"\W+", "-", f"{task.env} {method} {seed}")
+        place = flags.folder / re.sub(r"\W+", "-", f"{flags.suite} {task.env} {method} {seed}")
         shutil.rmtree(place, ignore_errors=True)  # what an interruption left cannot be timed
         stops = () if task in STABILITY else (f"--target-score={task.target}",)
         output_of(

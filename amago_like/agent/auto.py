@@ -161,9 +161,12 @@ class AutoAgent(Agent):
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         steps = Steps(self.reward_guard(batch), self.horizon)
         states, for_actor, updates = self._encode(steps, None)
-        terms = (self._sampled if self.table is None else self._listed)(steps, states, for_actor)
+        rewards = self._scaled_rewards(steps).detach()
+        if self.table is None:
+            terms = self._sampled(steps, states, for_actor)
+        else:
+            terms = self._listed(steps, states, for_actor, rewards)
         with torch.no_grad():
-            rewards = self._scaled_rewards(steps)
             targets = steps.lambda_targets(
                 rewards, terms.target_values, self.gammas, self.td_lambda * terms.on_policy
             )
@@ -196,7 +199,9 @@ class AutoAgent(Agent):
             self.log_temperature.add_(shortfall, alpha=_TEMPERATURE_RATE).clamp_(max=0)
         return _Terms(self._in_returns(output), target_values, -gain, entropy)
 
-    def _listed(self, steps: Steps, states: Tensor, for_actor: Observations) -> _Terms:
+    def _listed(
+        self, steps: Steps, states: Tensor, for_actor: Observations, rewards: Tensor
+    ) -> _Terms:
         assert self.table is not None
         keys, mask = self._keys(steps, states), for_actor.get(LEGAL_ACTIONS)
         taken = self.table(steps.actions).unsqueeze(2).float()
@@ -208,7 +213,7 @@ class AutoAgent(Agent):
             target_q = self._q(self.target_critics, states, keys).mean(2)
             target_values, values = (target_q * probs).sum(-1, keepdim=True), q.mean(2)
         if self.greedy_temperature is not None:
-            wanted = self._greedy(values, mask, self._temperature(steps, target_values))
+            wanted = self._greedy(values, mask, self._temperature(steps, target_values, rewards))
             gain = self.online_coeff * (wanted * log_probs).sum(-1, keepdim=True)
         else:
             advantages = (
@@ -244,12 +249,12 @@ class AutoAgent(Agent):
         probs = self._logits(states, keys, for_actor.get(LEGAL_ACTIONS)).softmax(-1).unsqueeze(2)
         return (q * taken).sum(-1, keepdim=True), (q * probs).sum(-1, keepdim=True)
 
-    def _temperature(self, steps: Steps, values: Tensor) -> Tensor | float:
+    def _temperature(self, steps: Steps, values: Tensor, rewards: Tensor) -> Tensor | float:
         """`values` are the policy's: (1, T, G, 1)."""
         assert self.greedy_temperature is not None
         if self.soften_above is None:
             return self.greedy_temperature
-        means = torch.stack([steps.mean(values[:, :, -1]), steps.mean(self._scaled_rewards(steps))])
+        means = torch.stack([steps.mean(values[:, :, -1]), steps.mean(rewards)])
         value, reward = mean_over_ranks(means)
         share = torch.where(reward > 0, value * (1 - self.gammas[-1]) / reward, 0).clamp(max=1)
         return self.greedy_temperature + _SOFTENING * (share - self.soften_above).clamp(min=0)
