@@ -1,7 +1,6 @@
 """Trains a suite of runs, then prints its table and saves its raw figures and curves.
 
     python benchmarks/scores.py targets      seconds to a score, seeds 0 to 2
-    python benchmarks/scores.py popgym       five minutes on each POPGym Easy task
     python benchmarks/scores.py ablations    the recipe with one part taken out
     python benchmarks/scores.py controls     no memory, two ranks, and two actors
     python benchmarks/scores.py signature    AMAGO's demonstrations, each beside a control
@@ -34,12 +33,6 @@ POPGYM_TARGETS = {
     "CountRecallEasy": 0.9,
 }
 # Every group of POPGym but navigation (the labyrinths).
-POPGYM_TASKS = (
-    *("RepeatFirst", "RepeatPrevious", "Autoencode", "CountRecall"),
-    *("PositionOnlyCartPole", "NoisyPositionOnlyCartPole", "VelocityOnlyCartpole"),
-    *("HigherLower", "MultiarmedBandit", "PositionOnlyPendulum", "NoisyPositionOnlyPendulum"),
-    *("Battleship", "Concentration", "MineSweeper"),
-)
 ABLATIONS = {
     "AdamW at 2e-3, not Muon": [
         "Experiment.optimizer_type = 'adamw'",
@@ -89,14 +82,6 @@ def targets() -> list[Run]:
         Run(task, f"seed {seed}", (*flags, f"--seed={seed}", "--max-minutes=3"))
         for task, flags in goals.items()
         for seed in range(3)
-    ]
-
-
-def popgym() -> list[Run]:
-    flags = ("--seed=0", "--bind=Experiment.budget = '5 minutes'")
-    flags += ("--bind=Experiment.val_interval = '10 seconds'",)
-    return [
-        Run(f"{task}Easy", "seed 0", (*_popgym(f"{task}Easy"), *flags)) for task in POPGYM_TASKS
     ]
 
 
@@ -219,7 +204,6 @@ def main() -> None:
         suite.__name__: suite
         for suite in (
             targets,
-            popgym,
             ablations,
             controls,
             signature,
@@ -249,7 +233,7 @@ def main() -> None:
     (HERE / "results").mkdir(exist_ok=True)
     lines = "".join(json.dumps(result) + "\n" for result in results)
     (HERE / "results" / f"{flags.suite}.jsonl").write_text(lines)
-    if flags.suite in ("targets", "popgym", "signature", "dreamer"):
+    if flags.suite in ("targets", "signature", "dreamer"):
         plot(results, HERE / "results" / f"{flags.suite}.png")
 
 

@@ -1,14 +1,15 @@
 """Trains each task of a suite with `amago-like train --env ID` alone, then prints a table.
 
     python benchmarks/suite.py general      16 tasks, each with a target and a time limit
-    python benchmarks/suite.py peers        Stable-Baselines3's defaults on those, for as long
+    python benchmarks/suite.py peers        Stable-Baselines3's defaults, for as long as ours took
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
     python benchmarks/suite.py aside        6 tasks that the recipe was not tuned on
     python benchmarks/suite.py stability    2 tasks for 3 minutes, long past their solving
-    python benchmarks/suite.py ablations    the recipe with one part taken out
+    python benchmarks/suite.py ablations    one part taken out, for 1.5 times as long
 
 Each result is added to a file in --folder as it comes, and is not run again.
 A run has one thread. Limits are scaled by how this machine compares with the reference.
+The peers and the ablations go by the rows of `general`, so run that first.
 """
 
 import argparse
@@ -173,7 +174,7 @@ def print_table(tasks: list[Task], rows: list[Row], seeds: list[int], on_popgym:
 def print_ablations(rows: dict[tuple[str, str, int], Row], seeds: list[int]) -> None:
     def cell(env: str, method: str) -> str:
         own = [rows[env, method, seed] for seed in seeds if (env, method, seed) in rows]
-        return "; ".join(f"{row['score']:.3g} at {row['gradient_steps']:,}" for row in own)
+        return "; ".join(f"{row['score']:.4g} at {row['gradient_steps']:,}" for row in own)
 
     print("| Binding | Task | With it: score at updates | Without |\n|---|---|---|---|")
     for binding, name in ABLATIONS.items():
@@ -183,8 +184,7 @@ def print_ablations(rows: dict[tuple[str, str, int], Row], seeds: list[int]) -> 
 
 def methods_for(task: Task, suite: str) -> list[str]:
     if suite == "ablations":
-        bindings = [binding for binding, name in ABLATIONS.items() if name in task.env]
-        return [OURS, *bindings] if bindings else []
+        return [binding for binding, name in ABLATIONS.items() if name in task.env]
     return list(task.peers) if suite == "peers" else [OURS]
 
 
@@ -202,7 +202,8 @@ def main() -> None:
     flags, train_flags = parser.parse_known_args()  # the others, such as --bind, go to `train`
     flags.train_flags, on_popgym = train_flags, flags.suite == "popgym"
     flags.folder.mkdir(parents=True, exist_ok=True)
-    results = flags.folder / f"{'general' if flags.suite == 'peers' else flags.suite}.jsonl"
+    beside_ours = flags.suite in ("peers", "ablations")
+    results = flags.folder / f"{'general' if beside_ours else flags.suite}.jsonl"
     popgym = [Task(env, 0.995, 180) for env in published()]
     tasks = {"popgym": popgym, "aside": ASIDE, "stability": STABILITY}.get(flags.suite, GENERAL)
     tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
@@ -211,7 +212,12 @@ def main() -> None:
     done = read_rows(results)
 
     def run(task: Task, method: str, seed: int) -> None:
-        row = json.dumps(train(task, method, seed, scale * task.seconds, flags))
+        seconds = scale * task.seconds
+        if beside_ours:
+            if (ours := done.get((task.env, OURS, seed))) is None:
+                raise LookupError(f"Run `general` for {task.env} with seed {seed} first.")
+            seconds = max(30, ours["wall_seconds"] * (1 if method in PEERS else 1.5))
+        row = json.dumps(train(task, method, seed, seconds, flags))
         with open(results, "a") as file:
             file.write(row + "\n")
         print(row, file=sys.stderr)
