@@ -68,6 +68,7 @@ class AutoAgent(Agent):
     """
 
     pure = fixed_shapes = True
+    averaged_over_ranks = ("log_temperature",)
     log_temperature: Tensor
 
     @takes_settings_of(Agent)

@@ -41,6 +41,7 @@ class RewardGuard(Calibrated):
     """
 
     pure = fixed_shapes = True
+    greatest_over_ranks = ("calibration",)
 
     def __init__(self, trusted: Positive | None = 1000.0) -> None:
         super().__init__(torch.zeros(_BUCKETS))

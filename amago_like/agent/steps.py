@@ -3,13 +3,11 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.loading import Batch
-from amago_like.nets.layers.packing import upload
 from amago_like.nets.layers.statistics import mean_over_ranks
 
 __all__: list[str] = []
@@ -50,11 +48,9 @@ class Steps:
     """
 
     def __init__(self, batch: Batch, horizon: int | None = None) -> None:
-        self.batch, device = batch, batch.rl2s.device
-        self.packing, self.transitions = batch.packing(), int(batch.lengths.sum())
-        width = self.packing.width
-        acted = batch.learned_steps(width)[np.arange(width) <= batch.ends[:, None]]
-        self.acted = upload(acted, device).view(1, -1, 1, 1)
+        self.batch = batch
+        self.packing, self.transitions = batch.packing(), batch.transition_count()
+        self.acted = batch.acted().view(1, -1, 1, 1)
         self._weights = self.acted.flatten() / self.transitions
         self.times = self.packing.pack(batch.time_idxs).flatten()
 
@@ -117,6 +113,6 @@ class Steps:
         kept = mask.sum(dtype=torch.float32)
         # The learner weights each rank's loss by its real transitions. Undoing that here, and
         # dividing by the mask's count on all ranks, gives the mean over the joined batch.
-        counts = mean_over_ranks(torch.stack([kept, kept.new_full((), self.transitions)]))
+        counts = mean_over_ranks(torch.stack([kept, kept.new_zeros(()) + self.transitions]))
         divisor = (counts[0] + 1e-5) * self.transitions / counts[1]
         return torch.where(mask, padded, 0).sum() / divisor, kept / mask[0, 0].numel()

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
 from amago_like.hindsight import FrozenTraj
-from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing, upload
 from amago_like.settings.checks import checked
 
 __all__ = ["Batch", "BatchSize", "RLData", "RLData_pad_collate"]
@@ -192,6 +192,19 @@ class Batch:
     def packing(self) -> Packing:
         """Where the real timesteps lie, burn-in included."""
         return Packing(self.ends + 1, self.rl2s.shape[1], self.rl2s.device)
+
+    def transitions(self) -> Packing:
+        """Where those that are learned from lie, in (B, L-1)."""
+        return Packing(self.ends, self.rews.shape[1], self.rl2s.device, self.burn_in)
+
+    def acted(self) -> Tensor:
+        """(T,) bool over `packing`: whether the transition from each timestep is learned from."""
+        width = self.rl2s.shape[1]
+        acted = self.learned_steps(width)[np.arange(width) <= self.ends[:, None]]
+        return upload(acted, self.rl2s.device)
+
+    def transition_count(self) -> int | Tensor:
+        return int(self.lengths.sum())
 
     def learned_steps(self, width: int) -> np.ndarray:
         """(B, `width`) bool: whether the transition from each timestep is learned from."""

@@ -129,7 +129,7 @@ class DreamerAgent(BaseAgent):
         terminal = seen.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))
         losses, priors = self.world.losses(seen, rewards, terminal)
         of_behaviour, returns, slow_values = self._imagined_losses(
-            seen.features, terminal, metrics if log_step else None
+            seen.features, terminal, seen.packing, metrics if log_step else None
         )
         losses |= of_behaviour
         losses["Replay Value Loss"] = self._replay_value_loss(batch, seen, returns, slow_values)
@@ -158,7 +158,7 @@ class DreamerAgent(BaseAgent):
         return torch.stack(features), torch.stack(actions)
 
     def _imagined_losses(
-        self, start: Tensor, terminal: Tensor, log: dict[str, Any] | None
+        self, start: Tensor, terminal: Tensor, packing: Packing, log: dict[str, Any] | None
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The actor's and the critic's; and the (n,) returns and slow values of `start`."""
         features, actions = self._imagine(start.detach())
@@ -174,7 +174,10 @@ class DreamerAgent(BaseAgent):
             )
             # Whether a real state is terminal is known, so the model is not asked.
             weights = (self.gamma * torch.cat([1 - terminal[None], continues[:-1]])).cumprod(0)
-            scale = self.return_scale.update(returns)
+            real = packing.real
+            scale = self.return_scale.update(
+                returns if real is None else returns.where(real, torch.nan)
+            )
             advantages = (returns - values[:-1]) / scale
         outputs = self.actor(features[:-1])
         log_probs, entropies = self.distribution.log_prob_and_entropy(outputs, actions)
@@ -193,15 +196,15 @@ class DreamerAgent(BaseAgent):
                 "Advantage Std": advantages.std(),
                 "Return Scale": scale,
             }
-        losses = {"Actor Loss": -(weights * gains).mean(), "Critic Loss": (weights * errors).mean()}
+        terms = {"Actor Loss": -gains, "Critic Loss": errors}
+        losses = {name: packing.mean(weights * term, axis=1) for name, term in terms.items()}
         return losses, returns[0], slow_values[0]
 
     def _replay_value_loss(
         self, batch: Batch, seen: Filtered, imagined_returns: Tensor, slow_values: Tensor
     ) -> Tensor:
         """Returns along the real rewards, bootstrapped from what was imagined at each step."""
-        unpack = seen.packing.unpack
-        acted = Packing(batch.lengths, batch.rews.shape[1], batch.rews.device)
+        unpack, acted = seen.packing.unpack, batch.transitions()
         is_real = unpack(torch.ones_like(slow_values))
         lambdas = self.return_lambda * F.pad(is_real[:, 2:], (0, 1))
         discounts = self.gamma * ~batch.dones[..., 0]
@@ -209,7 +212,7 @@ class DreamerAgent(BaseAgent):
         returns = lambda_returns(*(values.T for values in arrivals)).T
         targets = acted.pack(torch.stack([returns, unpack(slow_values)[:, :-1]], -1))
         logits = self.critic(acted.pack(unpack(seen.features)[:, :-1]))
-        return self.two_hot.loss(logits, targets).sum(-1).mean()
+        return acted.mean(self.two_hot.loss(logits, targets).sum(-1))
 
     @torch.no_grad()
     def _move_slow_critic(self, rate: Any) -> None:

@@ -147,11 +147,11 @@ class Decoder(nn.Module):
             x = convolve(F.interpolate(activate(x).movedim(-1, 1), shape[:2])).movedim(1, -1)
         return x.float().sigmoid()
 
-    def losses(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:
-        """Summed over pixels, as in DreamerV3: a mean would let the KL collapse the posterior."""
+    def errors(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:
+        """(n,) summed over pixels, as in DreamerV3: a mean lets the KL collapse the posterior."""
         errors = {}
         if self.spec.image_keys:
             errors["Image Loss"] = self.image(features) - self.spec.image(obs)
         if self.spec.vector_width:
             errors["Vector Loss"] = self.vector_net(features) - self.spec.vector(obs)
-        return {name: error.square().sum() / len(error) for name, error in errors.items()}
+        return {name: error.square().flatten(1).sum(1) for name, error in errors.items()}

@@ -5,6 +5,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amago_like.nets.layers.calibration import has_peers
+
 __all__: list[str] = []
 
 
@@ -26,6 +28,7 @@ def lambda_returns(
 class ReturnScale(nn.Module):
     """The gap between running 5th and 95th percentiles. It is at least 1, to spare noise."""
 
+    averaged_over_ranks = ("percentiles",)
     percentiles: Tensor
     _levels: Tensor
 
@@ -44,7 +47,7 @@ class ReturnScale(nn.Module):
 
 def _from_all_ranks(values: Tensor) -> Tensor:
     """Joined, with NaN where a rank has fewer than another."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if not has_peers():
         return values
     most = torch.tensor(len(values), device=values.device)
     dist.all_reduce(most, dist.ReduceOp.MAX)

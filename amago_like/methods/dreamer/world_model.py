@@ -86,7 +86,7 @@ class WorldModel(nn.Module):
 
     def filter(self, batch: Batch) -> Filtered:
         """Posterior states. A window starts from its stored h_t, unless it opens an episode."""
-        packing = Packing(batch.lengths + 1, batch.rl2s.shape[1], batch.rl2s.device)
+        packing = batch.packing()
         obs = {key: packing.pack(values) for key, values in batch.obs.items()}
         if self.training:
             self.encoder.spec.observe(obs)
@@ -109,15 +109,19 @@ class WorldModel(nn.Module):
             "Dynamics Loss": kl_divergence(posteriors.detach(), priors),
             "Representation Loss": kl_divergence(posteriors, priors.detach()),
         }
-        losses = {name: nats.clamp(min=self.free_nats).mean() for name, nats in divergences.items()}
-        reward_logits = self.reward_head(features)
-        losses["Reward Loss"] = self.two_hot.loss(reward_logits, rewards[:, None]).mean()
-        continues = self.continue_head(features)[:, 0].float()
-        losses["Continue Loss"] = F.binary_cross_entropy_with_logits(continues, 1 - terminal)
+        errors = {name: nats.clamp(min=self.free_nats) for name, nats in divergences.items()}
+        errors["Reward Loss"] = self.two_hot.loss(self.reward_head(features), rewards[:, None])
+        errors["Continue Loss"] = F.binary_cross_entropy_with_logits(
+            self.continue_head(features)[:, 0].float(), 1 - terminal, reduction="none"
+        )
         if self.decoder is not None:
-            return losses | self.decoder.losses(features, seen.obs), priors
-        pair = self.projection(features), seen.embeddings.detach()
-        return losses | {"Redundancy Loss": redundancy(*pair, self.off_diagonal_weight)}, priors
+            errors |= self.decoder.errors(features, seen.obs)
+        losses = {name: seen.packing.mean(values) for name, values in errors.items()}
+        if self.decoder is None:
+            pair = self.projection(features), seen.embeddings.detach()
+            weight, real = self.off_diagonal_weight, seen.packing.real
+            losses["Redundancy Loss"] = redundancy(*pair, weight, real)
+        return losses, priors
 
     def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """The reward on arriving at each state, and the probability that it is not terminal."""
@@ -140,12 +144,19 @@ class WorldModel(nn.Module):
         return seen.packing.unpack(truth), seen.packing.unpack(predicted[..., first_image])
 
 
-def redundancy(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
-    """The Barlow Twins loss of two (n, width) matrices (Zbontar et al., 2021)."""
+def redundancy(
+    first: Tensor, second: Tensor, off_diagonal_weight: float, real: Tensor | None = None
+) -> Tensor:
+    """The Barlow Twins loss (Zbontar et al., 2021) of the `real` rows of two (n, width) matrices."""
+    counts = torch.ones_like(first[:, :1], dtype=torch.bool) if real is None else real[:, None]
+    rows = counts.sum()
+
+    def standardized(x: Tensor) -> Tensor:
+        centred = (x - (x * counts).sum(0) / rows) * counts
+        return centred / (torch.linalg.vector_norm(centred, dim=0) * (rows - 1).rsqrt() + 1e-8)
+
     with full_precision(first.device):
-        first, second = first.float(), second.float()
-        first, second = ((x - x.mean(0)) / (x.std(0) + 1e-8) for x in (first, second))
-        correlation = first.T @ second / len(first)
+        correlation = standardized(first.float()).T @ standardized(second.float()) / rows
     diagonal = correlation.diagonal()
     off_diagonal = correlation.square().sum() - diagonal.square().sum()
     return (diagonal - 1).square().sum() + off_diagonal_weight * off_diagonal

@@ -21,7 +21,7 @@ from amago_like.methods.ppo.fragments import LOG_PROB, Slices
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
 from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import MLP, SigmaReparam
-from amago_like.nets.layers.packing import upload
+from amago_like.nets.layers.packing import Packing
 from amago_like.nets.layers.statistics import ValueScale
 from amago_like.nets.policy_dists.joint import forced_dist_type
 from amago_like.nets.traj_encoders import TrajEncoder
@@ -63,6 +63,7 @@ class PPOAgent(BaseAgent):
     dataset_type = FragmentDataset
     pure = fixed_shapes = True
     has_held_out_loss = False  # its loss is relative to the policy that collected
+    _iteration: Tensor
 
     def __init__(
         self,
@@ -98,7 +99,8 @@ class PPOAgent(BaseAgent):
         self.normalize_advantages = normalize_advantages
         self.value_warmup_iterations = value_warmup_iterations
         self.kl_coeff, self.kl_decay, self.max_stale_weight = kl_coeff, kl_decay, max_stale_weight
-        self.iteration = 0  # of the data that was last prepared
+        self.register_buffer("_iteration", torch.tensor(0), persistent=False)
+        self.iteration = 0
         self._masked = action_codec(action_space).is_masked_in(obs_space)
 
         self.actor = actor_type(
@@ -126,6 +128,16 @@ class PPOAgent(BaseAgent):
         )
         self.prefix_length = 0 if state is None or self.stores_state else self.traj_encoder.reach
         self.train()
+
+    @property
+    def iteration(self) -> int:
+        """That of the data that was last prepared. It is on the device, where a graph reads it."""
+        return int(self._iteration)
+
+    @iteration.setter
+    def iteration(self, number: int) -> None:
+        self._iteration.fill_(number)
+        self._only_values_learn = number < self.value_warmup_iterations
 
     def train(self, mode: bool = True) -> "PPOAgent":
         """Dropout and moving statistics stay off: either would move the ratio by itself."""
@@ -177,7 +189,9 @@ class PPOAgent(BaseAgent):
 
     # Learning
 
-    def _unroll(self, nets: Any, batch: Batch, state: Any) -> tuple[Tensor, Tensor, Any]:
+    def _unroll(
+        self, nets: Any, batch: Batch, steps: Packing, state: Any
+    ) -> tuple[Tensor, Tensor, Any]:
         """One pass of this policy or of the reference.
 
         Returns (B, L, D) features, (T, outputs) of the actor, and the state before timestep L-1.
@@ -195,8 +209,8 @@ class PPOAgent(BaseAgent):
                 cuts=[packing.width - 1],
             )
             state = state[:, 0].transpose(0, 1)
-        legal = {LEGAL_ACTIONS: _steps(batch, batch.obs[ACTION_MASK])[None]} if self._masked else {}
-        return features, nets.actor.outputs(_steps(batch, features)[None], legal)[0, :, 0], state
+        legal = {LEGAL_ACTIONS: _steps(steps, batch.obs[ACTION_MASK])[None]} if self._masked else {}
+        return features, nets.actor.outputs(_steps(steps, features)[None], legal)[0, :, 0], state
 
     def _states(self, batch: Batch) -> tuple[Any, ...]:
         """This policy's, and the reference's."""
@@ -204,8 +218,8 @@ class PPOAgent(BaseAgent):
             return batch.states.chunk(2, dim=1)
         return batch.states, None
 
-    def _log_probs(self, policy: Any, batch: Batch) -> Tensor:
-        return self.actor.policy_dist.log_prob(policy, _steps(batch, batch.actions))[:, 0]
+    def _log_probs(self, policy: Any, batch: Batch, steps: Packing) -> Tensor:
+        return self.actor.policy_dist.log_prob(policy, _steps(steps, batch.actions))[:, 0]
 
     @torch.no_grad()
     def recompute(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor | None]:
@@ -215,11 +229,11 @@ class PPOAgent(BaseAgent):
             (T, ...) "old" quantities for the loss; (B, L) values in reward units; and the
             (layers, B, ...) states that follow the longest rows.
         """
-        ours, theirs = self._states(batch)
-        features, outputs, state = self._unroll(self, batch, ours)
-        old = {"old_log_probs": self._log_probs(self.actor.policy_dist(outputs), batch)}
+        (ours, theirs), steps = self._states(batch), batch.transitions()
+        features, outputs, state = self._unroll(self, batch, steps, ours)
+        old = {"old_log_probs": self._log_probs(self.actor.policy_dist(outputs), batch, steps)}
         if self.reference is not None:
-            _, outputs, theirs = self._unroll(self.reference, batch, theirs)
+            _, outputs, theirs = self._unroll(self.reference, batch, steps, theirs)
             old["reference_outputs"] = outputs.float()
             state = None if state is None else torch.cat([state, theirs])
         return old, self.value_scale.restore(self.value_head(features)[..., 0].float()), state
@@ -285,45 +299,45 @@ class PPOAgent(BaseAgent):
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         assert batch.targets is not None
-        family, targets = self.actor.policy_dist, batch.targets
-        features, outputs, _ = self._unroll(self, batch, self._states(batch)[0])
-        values = self.value_head(_steps(batch, features))[:, 0].float()
-        value_loss = self._value_loss(values, targets)
+        family, targets, steps = self.actor.policy_dist, batch.targets, batch.transitions()
+        features, outputs, _ = self._unroll(self, batch, steps, self._states(batch)[0])
+        values = self.value_head(_steps(steps, features))[:, 0].float()
+        value_loss = 0.5 * steps.mean(self._value_errors(values, targets))
 
         policy, advantages = family(outputs), targets["advantages"]
-        log_probs = self._log_probs(policy, batch)
+        log_probs = self._log_probs(policy, batch, steps)
         log_ratio = (log_probs - targets["old_log_probs"]).clamp(max=_MAX_LOG_RATIO)
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
         staleness = (targets["old_log_probs"] - targets[LOG_PROB]).exp()
         gain = torch.minimum(advantages * ratio, advantages * clipped)
-        policy_loss = -(staleness.clamp(max=self.max_stale_weight) * gain).mean()
-        entropy = family.entropy(policy).mean()
+        policy_loss = -steps.mean(staleness.clamp(max=self.max_stale_weight) * gain)
+        entropy = steps.mean(family.entropy(policy))
         actor_loss = policy_loss - self.entropy_coeff * entropy
 
         metrics: dict[str, Any] = {"Policy Loss": policy_loss, "Policy Entropy": entropy}
         if self.reference is not None:
-            kl = family.kl(policy, family(targets["reference_outputs"])).mean()
-            kl_weight = self.kl_coeff * self.kl_decay**self.iteration
+            kl = steps.mean(family.kl(policy, family(targets["reference_outputs"])))
+            kl_weight = (self.kl_coeff * self.kl_decay ** self._iteration.double()).float()
             actor_loss = actor_loss + kl_weight * kl
             metrics |= {"KL to Reference": kl, "KL Weight": kl_weight}
         metrics |= {"Actor Loss": actor_loss, "Critic Loss": value_loss}
         if log_step:
-            metrics["Approximate KL"] = (ratio - 1 - log_ratio).mean()
-            metrics["Clip Fraction"] = (ratio != clipped).float().mean()
+            metrics["Approximate KL"] = steps.mean(ratio - 1 - log_ratio)
+            metrics["Clip Fraction"] = steps.mean((ratio != clipped).float())
         return LossOutput(actor_loss + self.critic_loss_weight * value_loss, metrics, {})
 
-    def _value_loss(self, values: Tensor, targets: dict[str, Tensor]) -> Tensor:
+    def _value_errors(self, values: Tensor, targets: dict[str, Tensor]) -> Tensor:
         wanted = self.value_scale.normalize(targets["returns"])
         errors = (values - wanted).square()
         if (limit := self.value_clip_range) is not None:
             old = self.value_scale.normalize(targets["old_values"])
             errors = errors.maximum((old + (values - old).clamp(-limit, limit) - wanted).square())
-        return 0.5 * errors.mean()
+        return errors
 
     def before_optimizer_step(self) -> None:
         """The policy's gradients are dropped only here, since data-parallel ranks expect them."""
-        for name in _POLICY_PARTS if self.iteration < self.value_warmup_iterations else ():
+        for name in _POLICY_PARTS if self._only_values_learn else ():
             getattr(self, name).zero_grad()
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -349,7 +363,6 @@ class PPOAgent(BaseAgent):
         return super().get_grad_norms() | {name: grad_norm(head) for name, head in heads.items()}
 
 
-def _steps(batch: Batch, padded: Tensor) -> Tensor:
+def _steps(steps: Packing, padded: Tensor) -> Tensor:
     """(B, L or L-1, ...) to (T, ...)."""
-    index = np.flatnonzero(batch.learned_steps(padded.shape[1]))
-    return padded.flatten(0, 1).index_select(0, upload(index, padded.device))
+    return steps.pack(padded[:, : steps.width])

@@ -1,5 +1,8 @@
 """Protection from raw numbers. On data of ordinary size, everything here is the identity."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,10 +19,29 @@ RARE_FRACTION = 0.05  # of a batch; a small buffer can put one timestep into it 
 _ORDINARY_RANGES = (1e-2, 1e4)
 _ORDINARY_OFFSET = 8.0  # in ranges
 _LARGEST_OUTPUT = 1e9
+_MERGED_LATER = ContextVar("merged_later", default=False)
 
 
 def has_peers() -> bool:
+    """Statistics are to be reduced over several ranks, here and now."""
+    return _has_other_ranks() and not _MERGED_LATER.get()
+
+
+def _has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@contextmanager
+def merging_later() -> Iterator[None]:
+    """Each rank moves its statistics alone, and the caller merges them afterwards.
+
+    A module names those buffers in `averaged_over_ranks` or `greatest_over_ranks`.
+    """
+    token = _MERGED_LATER.set(True)
+    try:
+        yield
+    finally:
+        _MERGED_LATER.reset(token)
 
 
 def max_over_ranks(values: Tensor) -> Tensor:
@@ -105,7 +127,9 @@ class InputRescale(Calibrated):
         self._batches_left -= 1
         signed = torch.stack([-values.double(), values.double()])
         found = signed.where(inliers(signed[1], real), -torch.inf).amax(1)
-        self._extremes.copy_(max_over_ranks(found.maximum(self._extremes)))
+        self._extremes.copy_(found.maximum(self._extremes))
+        if _has_other_ranks():  # never later, since the scaling is about to be fixed for good
+            dist.all_reduce(self._extremes, dist.ReduceOp.MAX)
         low, high = -self._extremes[0], self._extremes[1]
         middle, width = (low + high) / 2, torch.where(high > low, high - low, 2.0)
         raw = (width < _ORDINARY_RANGES[0]) | (width > _ORDINARY_RANGES[1])

@@ -25,6 +25,7 @@ def mean_over_ranks(values: Tensor) -> Tensor:
 class RunningMoments(nn.Module):
     """Bias-corrected exponential moving averages: `mu` of x, and `nu` of x²."""
 
+    averaged_over_ranks, greatest_over_ranks = ("mu", "nu"), ("_t",)
     mu: Tensor
     nu: Tensor
     _t: Tensor

@@ -8,8 +8,10 @@ __all__: list[str] = []
 
 
 def is_tracing() -> bool:
-    """Under `torch.compile`, `torch.export`, `make_fx` or `torch.jit.trace`."""
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+    """Under `torch.compile`, `torch.export`, `make_fx`, `torch.jit.trace` or a CUDA capture."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing():
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def can_branch_on(tensor: Tensor) -> bool:

@@ -30,17 +30,23 @@ def selective_scan(
     if x.is_cuda and (kernel := _cuda_kernel()) is not None:
         x, dt, b, c = (packing.unpack(part).mT for part in (x, dt, b, c))
         return packing.pack(kernel(x, dt, a.T.contiguous(), b, c).mT)
-    # With the longest rows first, those that have ended can be sliced off.
-    order = np.argsort(-packing.lengths, kind="stable")
-    rows, row_of = upload(order, x.device), upload(np.argsort(order), x.device)
     length = math.isqrt(packing.width - 1) + 1
     starts = range(0, int(packing.lengths.max()), length)
     chunks = [(slice(t, t + length), slice(int((packing.lengths > t).sum()))) for t in starts]
+    # With the longest rows first, those that have ended can be sliced off.
+    order = np.argsort(-packing.lengths, kind="stable")
+    rows, row_of = (_reordering(one, x.device) for one in (order, np.argsort(order)))
     time_major = (
         packing.unpack(part).transpose(0, 1).index_select(1, rows) for part in (dt * x, dt, b, c)
     )
     y = _Scan.apply(*time_major, a, chunks)
     return packing.pack(y.transpose(0, 1).index_select(0, row_of))
+
+
+def _reordering(order: np.ndarray, device: torch.device) -> Tensor:
+    """A graph cannot copy from the host, and its rows are always in order."""
+    in_order = (np.diff(order) > 0).all()
+    return torch.arange(len(order), device=device) if in_order else upload(order, device)
 
 
 @functools.cache

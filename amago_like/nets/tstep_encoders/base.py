@@ -60,7 +60,10 @@ class TstepEncoder(Capable, ABC):
         if not declares(self, "packs"):
             return packing.pack(self(obs, rl2s, log_dict=log_dict))
         packed = {key: packing.pack(value)[None] for key, value in obs.items()}
-        return self(packed, packing.pack(rl2s)[None], log_dict=log_dict).squeeze(0)
+        rl2s = packing.pack(rl2s)
+        if packing.real is not None:  # so that running statistics leave the filler out
+            rl2s = rl2s.where(packing.real[:, None], MAGIC_PAD_VAL)
+        return self(packed, rl2s[None], log_dict=log_dict).squeeze(0)
 
 
 def require_key(obs_space: spaces.Dict, key: str) -> Any:

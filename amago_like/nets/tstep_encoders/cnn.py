@@ -101,15 +101,27 @@ class CNNTstepEncoder(TstepEncoder):
     ) -> Tensor:
         if not declares(self, "packs"):
             return super().forward_packed(obs, rl2s, packing, log_dict)
-        # Packing keeps the order of the rows, so the clean ones are still at the front.
-        clean_frames = int(packing.lengths[: self._clean_rows(packing.rows)].sum())
-        images = self._augment(packing.pack(obs[self.obs_key])[None], clean_frames)
+        images = packing.pack(obs[self.obs_key])[None]
+        if packing.real is None:
+            # Packing keeps the order of the rows, so the clean ones are still at the front.
+            clean_frames = int(packing.lengths[: self._clean_rows(packing.rows)].sum())
+            images = self._augment(images, clean_frames)
+        elif self.data_aug is not None:
+            is_clean = self._clean_by_mask(packing, images.device)
+            is_clean = is_clean.view(1, -1, *[1] * (images.ndim - 2))
+            images = images.where(is_clean, self._augment(images, 0))
         packed = super().forward({self.obs_key: images}, packing.pack(rl2s)[None], log_dict)
         return packed.squeeze(0)
 
     def _clean_rows(self, rows: int) -> int:
         # Rounded first, because (1 - 0.7) * 10 is a little above 3.
         return min(math.ceil(round((1 - self.aug_pct_of_batch) * rows, 6)), rows - 1)
+
+    def _clean_by_mask(self, packing: Packing, device: torch.device) -> Tensor:
+        """(T,) the same choice, where only the device knows how many rows are real."""
+        numbers = torch.arange(packing.rows, device=device)[:, None].expand(-1, packing.width)
+        row = packing.pack(numbers)
+        return (row < (1 - self.aug_pct_of_batch) * (row.max() + 1) - 1e-4) & (row < row.max())
 
     def _augment(self, images: Tensor, clean_frames: int) -> Tensor:
         if self.data_aug is None or not self.training:
