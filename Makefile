@@ -5,19 +5,22 @@ EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,pusht,ray,report,ten
 # Two test processes at a time, each with one thread.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
 
-.PHONY: demo test test-extras test-gpu lint reference
+.PHONY: demo test test-extras test-graphs test-gpu lint reference
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/amago-like train --config meta_frozen_lake --seed 0 --target-score 4.5
 
 test: $(VENV)/.installed
-	$(call PYTEST,$(VENV)) -m "not extras and not gpu"
+	$(call PYTEST,$(VENV)) -m "not extras and not gpu and not graphs"
 
 test-extras: $(EXTRAS_VENV)/.installed
 	$(call PYTEST,$(EXTRAS_VENV)) -m "extras and not gpu"
 
+test-graphs: $(VENV)/.installed
+	$(call PYTEST,$(VENV)) -m "graphs and not gpu"
+
 test-gpu: $(VENV)/.installed
-	$(VENV)/bin/python -m pytest -q -m gpu
+	$(VENV)/bin/python -m pytest -q -m "gpu or graphs"
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

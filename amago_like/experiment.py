@@ -17,7 +17,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import loss_through
 from amago_like.compat.experiment import AmagoAliases
 from amago_like.compat.losses import LossParts
-from amago_like.contract import State
+from amago_like.contract import LossOutput, State
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.acting.pools import build_pool
@@ -36,6 +36,9 @@ from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.exchange import DiskWeights
 from amago_like.engine.distributed.pacing import Pacing
 from amago_like.engine.distributed.ranks import Ranks, make_accelerator
+from amago_like.engine.graphs.plan import GraphPlan
+from amago_like.engine.graphs.update import UpdateGraph
+from amago_like.engine.learning.flat import FlatLearner
 from amago_like.engine.learning.learner import Learner, autocast
 from amago_like.engine.learning.optimizers import Optimizers, make_optimizers
 from amago_like.engine.learning.speedups import Speedups
@@ -90,7 +93,9 @@ class Experiment(AmagoAliases):
     rollouts: PolicyRunner
     rollout_worker: RolloutWorker
     policy_aclr: nn.Module
+    graph_plan: GraphPlan
     learner: Learner
+    update_graph: UpdateGraph | None
     tracker: Tracker
     checkpointer: Checkpointer
 
@@ -250,6 +255,7 @@ class Experiment(AmagoAliases):
                 self.load_checkpoint_from_path(RunFolder(self.init_from).weights_to_adopt(), False)
             for dataset in self.datasets:
                 dataset.expect_agent(self.policy)
+            self.speedups.prepare_data(self.data, self.DEVICE)
             for callback in () if self.resumed else self.callbacks:  # data may have set some
                 callback.on_new_weights(self)
             self.init_logger()
@@ -317,7 +323,7 @@ class Experiment(AmagoAliases):
         self._adopt_agent(agent := self.blueprint.build().to(self.DEVICE))
         self.speedups.prepare_agent(agent)
         self.rollouts = PolicyRunner(
-            agent, self.DEVICE, self.speedups, self.caster, self._after_step
+            agent, self.DEVICE, self.speedups, self.caster, self._after_step, self.console.say
         )
         self.rollout_worker = RolloutWorker(
             self.train_envs,
@@ -327,13 +333,17 @@ class Experiment(AmagoAliases):
         )
         made = self.init_optimizer(agent)
         optimizers = made if isinstance(made, dict) else {"optimizer": made}
+        self.graph_plan = GraphPlan.of(self, optimizers, Experiment)
         # Searching the graph costs time, so it is done only where a module may need it.
         self.accelerator.ddp_handler.find_unused_parameters = not agent.is_pure
-        self.policy_aclr, self.optimizer, *_ = self.accelerator.prepare(agent, *optimizers.values())
+        self.policy_aclr = self.accelerator.prepare_model(  # for evaluation is without DDP
+            agent, evaluation_mode=self.graph_plan.updates
+        )
+        self.optimizer, *_ = map(self.accelerator.prepare, optimizers.values())
         scaler = None
         if self.mixed_precision == "fp16":
             scaler = self.accelerator.scaler or torch.amp.GradScaler(self.DEVICE.type)
-        self.learner = Learner(
+        self.learner = (FlatLearner if self.graph_plan.updates else Learner)(
             agent,
             self.policy_aclr,
             optimizers,
@@ -345,11 +355,15 @@ class Experiment(AmagoAliases):
             scaler,
             skip_on_device=self.speedups.asynchronous,
         )
+        self.update_graph = None
+        if isinstance(self.learner, FlatLearner):
+            self.update_graph = UpdateGraph(agent, self.learner, self._loss, self.console.say)
         self.lr_schedule = next(iter(self.learner.schedules.values()))
 
     def init_optimizer(self, policy: BaseAgent) -> torch.optim.Optimizer | Optimizers:
         """One optimizer, or several by name over disjoint parameters."""
-        fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous or None  # torch chooses
+        graphs = self.speedups.records_on(self.DEVICE)
+        fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous or graphs or None
         settings = (self.optimizer_type, self.learning_rate, self.l2_coeff, fused)
         optimizers = make_optimizers(policy, *settings)
         return next(iter(optimizers.values())) if len(optimizers) == 1 else optimizers
@@ -401,8 +415,12 @@ class Experiment(AmagoAliases):
                 config=self.settings,
             )
 
+    @property
+    def _speed_summary(self) -> list[str]:
+        return [*self.graph_plan.notes, *self.speedups.notes]
+
     def summary(self, env_summary: str) -> None:
-        self.console.say(summary.describe_run(self, self, env_summary))
+        self.console.say(summary.describe_run(self, self, env_summary, self._speed_summary))
 
     # Running
 
@@ -470,6 +488,10 @@ class Experiment(AmagoAliases):
         batch = batch.to(self.DEVICE)
         if not self.policy.training:
             self.policy_aclr.train()
+        if self.update_graph and not log_step and (output := self.update_graph.learn_from(batch)):
+            if output.replay_updates:
+                self.data.apply_updates(batch, output.replay_updates)
+            return {"Loss": output.loss, **output.metrics}
         losses: dict[str, Any] = {}
 
         def compute() -> Tensor:
@@ -484,11 +506,14 @@ class Experiment(AmagoAliases):
 
     def compute_loss(self, batch: Batch, log_step: bool) -> dict[str, Any]:
         """`Loss` and the agent's metrics. The update is made from what an override returns."""
-        with self.caster():
-            output = loss_through(self.policy_aclr, self.policy, batch, log_step)
+        output = self._loss(batch, log_step)
         if output.replay_updates:
             self.data.apply_updates(batch, output.replay_updates)
         return (self._loss_parts or LossParts(self.policy)).hand_out(output)
+
+    def _loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
+        with self.caster():
+            return loss_through(self.policy_aclr, self.policy, batch, log_step)
 
     def get_grad_norms(self) -> dict[str, Any]:
         return self.policy.get_grad_norms()

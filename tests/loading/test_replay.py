@@ -26,6 +26,7 @@ from amago_like.loading import (
 from amago_like.loading.batch import window_bounds
 from amago_like.loading.formats import inspect_file
 from amago_like.loading.replay.buffer import RowBuffer
+from amago_like.loading.replay.mirror import DeviceMirror
 from amago_like.loading.replay.states import MEMORY, StateTable
 from tests.loading.test_disk import dataset, fill, numbered
 from tests.methods.presets import PPO
@@ -55,14 +56,17 @@ def holding(root, lengths, **options):
     return data
 
 
-@pytest.mark.parametrize("device", [None, torch.device("cpu")])
-def test_rows_survive_growth_and_reuse_and_evicted_ones_are_used_again(device):
+@pytest.mark.parametrize("mirrored_bytes", [None, 20_000, 10**6])
+def test_rows_survive_growth_and_reuse_and_evicted_ones_are_used_again(mirrored_bytes):
     buffer, held, rng = RowBuffer(), [], np.random.default_rng(0)
     for number in range(1500):
-        if number == 5 and device is not None:
-            buffer.to(device)
+        if number == 5 and mirrored_bytes:
+            buffer.mirror = DeviceMirror(torch.device("cpu"), mirrored_bytes)
         count = int(rng.integers(1, 50))
         held.append((buffer.insert({"x": np.full((count, 2), number)}), count, number))
+        if number % 7 == 0:
+            starts, _, numbers = np.array(held).T
+            assert buffer.gather(starts, ["x"])["x"][:, 0].tolist() == numbers.tolist()
         if len(held) > 100:
             buffer.free(*held.pop(1)[:2])  # the first stays, as a protected file does
     assert all((buffer.read("x", at, at + count) == number).all() for at, count, number in held)
@@ -72,13 +76,15 @@ def test_rows_survive_growth_and_reuse_and_evicted_ones_are_used_again(device):
 
 
 @pytest.mark.parametrize("cache_bytes", [10**6, 500])
-def test_a_buffer_of_tensors_gives_the_same_batches(tmp_path, cache_bytes):
+@pytest.mark.parametrize("mirrored_bytes", [10**6, 300, 0])
+def test_a_mirrored_buffer_gives_the_same_batches(tmp_path, cache_bytes, mirrored_bytes):
     batches = []
     for name in ("arrays", "tensors"):
         data = dataset(tmp_path / name, cache_bytes=cache_bytes)
         fill(data, range(2))
         if name == "tensors":
-            data.store.memory.buffer.to(torch.device("cpu"))
+            assert data.gather_on(torch.device("cpu"), mirrored_bytes)
+            data.sample_batch(BatchSize(30), 0)
         fill(data, range(2, 9))
         batches.append(vars(data.sample_batch(BatchSize(30), 0)))
     torch.testing.assert_close(*batches)

@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from amago_like.agent import BaseAgent
 from amago_like.compat.adapters import ACT, RESET
 from amago_like.contract import ActOutput, State, StepInput
+from amago_like.engine.graphs.acting import ActingGraph, cloned
+from amago_like.engine.graphs.recording import why_not_recordable
 from amago_like.engine.learning.speedups import Speedups, threads_for
 from amago_like.envs import EnvPool
 from amago_like.envs.vector.histories import Histories
@@ -21,8 +23,6 @@ from amago_like.envs.vector.histories import Histories
 __all__: list[str] = []
 
 Act = Callable[[StepInput, State, Tensor, bool], ActOutput]
-_STEPS_WORTH_A_GRAPH = 200
-_WARM_UP_STEPS = 3  # before a CUDA graph is captured, so that lazy allocations are over
 
 
 class PolicyRunner:
@@ -31,8 +31,10 @@ class PolicyRunner:
     Args:
         autocast: Gives the mixed-precision context.
         on_step: Is called after each step of `interact`, and ends it by returning True.
+        say: Is told if a graph turns out not to work.
 
     Attributes:
+        graphs: By pool, and then by whether actions are sampled.
         seconds: The total time spent on "acting" and in the "env".
     """
 
@@ -43,12 +45,13 @@ class PolicyRunner:
         speedups: Speedups,
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
         on_step: Callable[[], bool] = lambda: False,
+        say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.agent, self.device = agent, device
         self._autocast, self._on_step = autocast, on_step
         self._parameters, self._pure = agent.parameter_count, agent.is_pure
-        capturable = self._pure and agent.acts_in_fixed_shapes
-        self._cuda_graphs = speedups.cuda_graphs and device.type == "cuda" and capturable
+        self._records = speedups.records_on(device) and why_not_recordable(agent) is None
+        self._say, self.graphs = say, WeakKeyDictionary[EnvPool, dict[bool, ActingGraph]]()
         self._pinned = speedups.asynchronous and device.type == "cuda"
         self.seconds = defaultdict[str, float](float)
 
@@ -93,15 +96,14 @@ class PolicyRunner:
         if state is None:
             state = agent.init_hidden_state(envs.num_envs, self.device)
         inputs = _Inputs(envs, self.device, not self._pure, self._pinned)
-        act: Act = ACT.method_of(agent)
-        # Evaluation is made of short runs that end with each episode, and capturing is slow.
-        if self._cuda_graphs and envs.writer is not None and timesteps >= _STEPS_WORTH_A_GRAPH:
-            act = _Graphed(act)
+        graph = self._graph_for(envs, sample) if self._records else None
+        act: Act = graph or ACT.method_of(agent)
         # Tensors made in inference mode can never be trained through, and a user's module might
-        # keep one.
-        no_gradients = torch.inference_mode() if self._pure else torch.no_grad()
+        # keep one. So does the generator, at the first capture of a CUDA graph.
+        no_gradients = torch.inference_mode() if self._pure and not graph else torch.no_grad()
+        precision = nullcontext() if graph else self._autocast()
         acting_seconds, start = 0.0, time.perf_counter()
-        with self._autocast(), no_gradients, threads_for(self._parameters, envs.num_envs):
+        with precision, no_gradients, threads_for(self._parameters, envs.num_envs):
             for _ in range(timesteps):
                 step_start = time.perf_counter()
                 observation, is_first = inputs.current()
@@ -112,11 +114,19 @@ class PolicyRunner:
                 inputs.mark_new_episodes()
                 if after_step():
                     break
+            state = cloned(state) if graph else state
             if inputs.is_first.any():
                 state = RESET.method_of(agent)(state, inputs.current()[1])
         self.seconds["acting"] += acting_seconds
         self.seconds["env"] += time.perf_counter() - start - acting_seconds
         return state
+
+    def _graph_for(self, envs: EnvPool, sample: bool) -> ActingGraph:
+        graphs = self.graphs.setdefault(envs, {})
+        if sample not in graphs:
+            graphs[sample] = ActingGraph(self.agent, self._autocast, self._say)
+        graphs[sample].forget_if_stale()
+        return graphs[sample]
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:
@@ -147,28 +157,3 @@ class _Inputs:
             tensors = [view.to(self._device, copy=True) for view in tensors]
         *obs, rl2s, time_idxs, is_first = tensors
         return StepInput(dict(zip(self._keys, obs, strict=True)), rl2s, time_idxs), is_first
-
-
-class _Graphed:
-    """Captures `act` as a CUDA graph and replays it, for as long as the weights stay put."""
-
-    def __init__(self, act: Act) -> None:
-        self._act, self._calls = act, 0
-        self._graph = torch.cuda.CUDAGraph()
-
-    def __call__(
-        self, observation: StepInput, state: State, is_first: Tensor, sample: bool
-    ) -> ActOutput:
-        self._calls += 1
-        if self._calls <= _WARM_UP_STEPS:
-            return self._act(observation, state, is_first, sample)
-        inputs = tree_leaves((observation, state, is_first))
-        if self._calls == _WARM_UP_STEPS + 1:
-            self._static = inputs
-            with torch.cuda.graph(self._graph):
-                self._output = self._act(observation, state, is_first, sample)
-        for static, tensor in zip(self._static, inputs, strict=True):
-            if static is not tensor:  # a cache is updated in place, and needs no copy
-                static.copy_(tensor)
-        self._graph.replay()
-        return self._output

@@ -73,13 +73,12 @@ class Learner:
     ) -> None:
         self._agent, self._prepared, self.optimizers = agent, prepared, optimizers
         self._progress, self._ranks, self._scaler = progress, ranks, scaler
-        self._batches_per_update, self._grad_clip = batches_per_update, grad_clip
+        self.batches_per_update, self._grad_clip = batches_per_update, grad_clip
         self._skip_on_device = skip_on_device and all(
             getattr(optimizer, "_step_supports_amp_scaling", False)
             for optimizer in optimizers.values()
         )
-        groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
-        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self._parameters = [parameter for group in self.groups for parameter in group["params"]]
         own = agent.make_schedules()
         if unknown := own.keys() - optimizers.keys():
             raise ConfigError(
@@ -97,6 +96,10 @@ class Learner:
         self._skips_in_a_row = self.skipped = 0
 
     @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for one in self.optimizers.values() for group in one.param_groups]
+
+    @property
     def mid_update(self) -> bool:
         return bool(self._timesteps)
 
@@ -111,7 +114,7 @@ class Learner:
         With `grad_norms`, a step also returns its learning rate and norms before clipping.
         """
         self._timesteps.append(self._ranks.sum(timesteps))
-        steps_now = self.close_update or len(self._timesteps) >= self._batches_per_update
+        steps_now = self.close_update or len(self._timesteps) >= self.batches_per_update
         # DDP averages over ranks. Dividing by the first batch's count keeps the weights near 1.
         weight = timesteps * self._ranks.count / self._timesteps[0]
         no_sync: Any = getattr(self._prepared, "no_sync", nullcontext)
@@ -134,26 +137,16 @@ class Learner:
         self._agent.before_optimizer_step()
         for optimizer in self.optimizers.values() if self._scaler else ():
             self._scaler.unscale_(optimizer)  # type: ignore[union-attr]
-        grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if len(self._timesteps) > 1:
-            torch._foreach_mul_(grads, self._timesteps[0] / sum(self._timesteps))
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
-        metrics = {}
-        if grad_norms is not None:
-            first, *others = ((k, one.param_groups[0]["lr"]) for k, one in self.optimizers.items())
-            metrics = {"Learning Rate": first[1], "Skipped Updates": self.skipped, **grad_norms()}
-            if first[1] == 0 < self.schedules[first[0]].base_lrs[0]:
-                warn("The learning rate has fallen to 0, so updates change nothing.")
-            metrics |= {f"Learning Rate of {name}": rate for name, rate in others}
-        if self._grad_clip:
-            torch._foreach_mul_(grads, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
-
-        finite = norm.isfinite()
+            torch._foreach_mul_(self._grads(), self._timesteps[0] / sum(self._timesteps))
+        finite, metrics = self._clip(grad_norms)
         if self._skip_on_device:
-            self._apply(finite.float())
-            self._unread = _start_reading(finite)
+            self._move_weights(finite.float())
+            self._count_update()
+            self._unread = start_reading(finite)
         elif finite:
-            self._apply(1.0)
+            self._move_weights(1.0)
+            self._count_update()
             self._skips_in_a_row = 0
         if self._scaler:
             self._scaler.update()
@@ -162,12 +155,33 @@ class Learner:
             self._note_skip()
         return metrics
 
-    def _apply(self, applied: Tensor | float) -> None:
+    def _grads(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+
+    def _clip(
+        self, grad_norms: Callable[[], dict[str, Any]] | None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Returns whether the gradient is finite, and the metrics from before clipping."""
+        grads, metrics = self._grads(), {}
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+        if grad_norms is not None:
+            first, *others = ((k, one.param_groups[0]["lr"]) for k, one in self.optimizers.items())
+            metrics = {"Learning Rate": first[1], "Skipped Updates": self.skipped, **grad_norms()}
+            if first[1] == 0 < self.schedules[first[0]].base_lrs[0]:
+                warn("The learning rate has fallen to 0, so updates change nothing.")
+            metrics |= {f"Learning Rate of {name}": rate for name, rate in others}
+        if self._grad_clip:
+            torch._foreach_mul_(grads, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
+        return norm.isfinite(), metrics
+
+    def _move_weights(self, applied: Tensor | float) -> None:
         for optimizer in self.optimizers.values():
             if isinstance(applied, Tensor):
                 vars(optimizer).update(found_inf=1 - applied, grad_scale=None)
             optimizer.step()
         self._agent.after_optimizer_step(applied)
+
+    def _count_update(self) -> None:
         self._progress.updates += 1
         for schedule in self.schedules.values():
             schedule.step()
@@ -182,9 +196,12 @@ class Learner:
         """Roll back the step counter and LR schedule if the last step was skipped as non-finite."""
         if self._unread is None:
             return
-        (finite, copied), self._unread = self._unread, None
+        (outcome, copied), self._unread = self._unread, None
         if copied is not None:
             copied.synchronize()
+        self._take_in(outcome)
+
+    def _take_in(self, finite: Tensor, /) -> None:
         if finite:
             self._skips_in_a_row = 0
         else:
@@ -237,7 +254,7 @@ class Learner:
         self._rewind_schedules()
 
 
-def _start_reading(flag: Tensor) -> tuple[Tensor, Any]:
+def start_reading(flag: Tensor) -> tuple[Tensor, Any]:
     """The flag on its way to the host, and the event that marks its arrival."""
     if not flag.is_cuda:
         return flag, None

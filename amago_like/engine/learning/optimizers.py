@@ -100,6 +100,8 @@ class LaProp(torch.optim.Optimizer):
         clip: Adaptive gradient clipping (AGC) threshold (Brock et al., 2021). None does not clip.
     """
 
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -114,35 +116,53 @@ class LaProp(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        skip = getattr(self, "found_inf", None)
+        gate: Any = 1 if skip is None else 1 - skip
         for group in self.param_groups:
             by_age = defaultdict(list)
             for parameter in (p for p in group["params"] if p.grad is not None):
                 if not (state := self.state[parameter]):
                     state.update(mean=torch.zeros_like(parameter), steps=0)
                     state["variance"] = torch.zeros_like(parameter)
-                state["steps"] += 1
                 by_age[state["steps"]].append(parameter)
             for steps, parameters in by_age.items():
-                self._step_alike(parameters, group, steps)
+                if skip is not None and not isinstance(steps, Tensor):
+                    steps = skip.new_full((), steps, dtype=torch.float64)  # which they then share
+                steps += gate
+                for parameter in parameters:
+                    self.state[parameter]["steps"] = steps
+                self._step_alike(parameters, group, steps, gate)
 
-    def _step_alike(self, parameters: list[Any], group: dict[str, Any], steps: int) -> None:
-        grads, decay = [parameter.grad for parameter in parameters], group["variance_decay"]
+    def _step_alike(
+        self, parameters: list[Any], group: dict[str, Any], steps: Any, gate: Any
+    ) -> None:
+        grads = [parameter.grad for parameter in parameters]
+        momentum, decay = group["momentum"], group["variance_decay"]
         if group["clip"]:
             sizes, norms = (torch.stack(torch._foreach_norm(of)) for of in (parameters, grads))
             factors = group["clip"] * sizes.clamp(min=1e-3) / norms
             torch._foreach_mul_(grads, factors.clamp(max=1).unbind())
+        corrections = [1 - momentum**steps, (1 - decay**steps) ** 0.5]
+        if isinstance(gate, Tensor):
+            torch._foreach_mul_([grad.nan_to_num_(0.0, 0.0, 0.0) for grad in grads], gate)
+            corrections = [one.where(steps > 0, 1).float() for one in corrections]
         means, variances = ([self.state[p][k] for p in parameters] for k in ("mean", "variance"))
-        torch._foreach_lerp_(variances, torch._foreach_mul(grads, grads), 1 - decay)
+        torch._foreach_mul_(variances, 1 - gate * (1 - decay))
+        torch._foreach_addcmul_(variances, grads, grads, 1 - decay)
         roots = torch._foreach_sqrt(variances)
-        correction = (1 - decay**steps) ** 0.5
-        torch._foreach_add_(roots, 1e-20 * correction)
-        torch._foreach_mul_(means, group["momentum"])
-        torch._foreach_addcdiv_(means, grads, roots, (1 - group["momentum"]) * correction)
+        torch._foreach_mul_(roots, 1 / corrections[1])
+        torch._foreach_add_(roots, 1e-20)
+        torch._foreach_mul_(means, 1 - gate * (1 - momentum))
+        torch._foreach_addcdiv_(means, grads, roots, 1 - momentum)
+        rate = gate * group["lr"]
         if group["weight_decay"]:
-            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(
-            parameters, means, alpha=-group["lr"] / (1 - group["momentum"] ** steps)
-        )
+            torch._foreach_mul_(parameters, 1 - rate * group["weight_decay"])
+        torch._foreach_sub_(parameters, torch._foreach_mul(means, rate / corrections[0]))
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        states = saved["state"].items()
+        return saved | {"state": {key: one | {"steps": int(one["steps"])} for key, one in states}}
 
 
 @configurable("utils")

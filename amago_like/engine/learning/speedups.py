@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from amago_like.hardware import available_cores, keep_freed_memory, torch_threads
-from amago_like.settings import configurable
+from amago_like.loading import DiskTrajDataset, RLDataset
+from amago_like.settings import Fraction, configurable
 
 __all__ = ["Speedups"]
 
@@ -18,14 +19,17 @@ _WORK_PER_THREAD = 15_000_000
 
 @configurable("engine")
 class Speedups:
-    """All are off by default. The config `gpu` turns on the first three.
+    """All are off by default. The config `gpu` turns on those for a GPU.
 
     Args:
         asynchronous: On a GPU: pinned memory, the fused optimizer, and no host sync in an update.
         tf32: On a GPU: float32 matrix products in TensorFloat-32.
-        cuda_graphs: On a GPU: replay each acting step as one CUDA graph.
+        cuda_graphs: On a GPU: replay each update, and each acting step, as one CUDA graph.
         compile: `torch.compile` the per-token layers, once for all lengths. It needs a C++
             compiler on a CPU, and takes about a minute.
+        replay_share: On a GPU: the share of its memory that may hold the replay buffer.
+        traces: On a CPU: replay traces where a GPU would replay graphs. It is for checking that
+            a module can be graphed.
     """
 
     def __init__(
@@ -34,15 +38,31 @@ class Speedups:
         tf32: bool = False,
         cuda_graphs: bool = False,
         compile: bool = False,
+        replay_share: Fraction = 0.0,
+        traces: bool = False,
     ) -> None:
         self.asynchronous, self.tf32 = asynchronous, tf32
         self.cuda_graphs, self.compile = cuda_graphs, compile
+        self.replay_share, self.traces = replay_share, traces
+        self.notes: list[str] = []  # for the start-up summary
+
+    def records_on(self, device: torch.device) -> bool:
+        return {"cuda": self.cuda_graphs, "cpu": self.traces}.get(device.type, False)
 
     def prepare_process(self, device: torch.device) -> None:
         keep_freed_memory()
         torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
         if self.tf32 and device.type == "cuda":
             torch.set_float32_matmul_precision("high")
+
+    def prepare_data(self, data: RLDataset, device: torch.device) -> None:
+        if device.type != "cuda" or not self.replay_share:
+            return
+        room = int(self.replay_share * torch.cuda.get_device_properties(device).total_memory)
+        if isinstance(data, DiskTrajDataset) and data.gather_on(device, room):
+            self.notes = [f"up to {room / 1e9:.1f} GB of replay is on the GPU"]
+        else:
+            self.notes = ["replay is on the host, where this dataset or its loader workers sample"]
 
     def prepare_agent(self, agent: nn.Module) -> None:
         for module in agent.modules() if self.compile else ():

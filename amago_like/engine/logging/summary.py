@@ -25,7 +25,7 @@ SUMMARY_VERSION = 1
 Outcome = dict[str, Any]
 
 
-def describe_run(run: RunView, options: Options, env_summary: str) -> str:
+def describe_run(run: RunView, options: Options, env_summary: str, speed: list[str]) -> str:
     agent, batch = run.policy, run.data.describe_batch(run.size_of_batches)
     batches = f"{options.train_batches_per_epoch * options.learns:,} batches of {batch}"
     if options.paces_training:
@@ -39,7 +39,7 @@ def describe_run(run: RunView, options: Options, env_summary: str) -> str:
         "Replay": run.data.get_description(),
         "Epoch": f"{steps:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {precision}",
-    }
+    } | ({"Speed": "; ".join(speed)} if speed else {})
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
 
 

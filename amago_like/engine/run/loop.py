@@ -13,6 +13,7 @@ from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.pacing import Pacing, PacingHost
+from amago_like.engine.learning.flat import FlatLearner
 from amago_like.engine.learning.learner import Learner
 from amago_like.engine.learning.speedups import threads_for
 from amago_like.engine.logging.reporting import MARGIN, SCORE
@@ -153,10 +154,15 @@ class EpochLoop:
                 for callback in () if learner.mid_update else run.callbacks:
                     callback.after_update(run)
                 run.console.tick()
-                if not (last or learner.mid_update) and self._stopper.should_stop(True):
+                if not (last or learner.mid_update) and self._stops_between_updates():
                     break
         learner.settle()
         run.data.on_end_of_training(run)
+
+    def _stops_between_updates(self) -> bool:
+        if isinstance(self._run.learner, FlatLearner):  # its all-reduce is an update's only one
+            return self._stopper.should_stop_seldom_asking()
+        return self._stopper.should_stop(mid_epoch=True)
 
     def _end_epoch(self) -> None:
         run, progress = self._run, self._progress

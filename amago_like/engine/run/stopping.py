@@ -142,6 +142,13 @@ class Stopper:
             self.reason = self._agree(next((k for k, share in used.items() if share >= 1), None))
         return self.reason is not None
 
+    def should_stop_seldom_asking(self) -> bool:
+        """Between updates. Ranks confer at every 16th, and when a count that they share is up."""
+        used = self._shares_used()
+        counted = max(used["steps_per_run"], used["budget"] * (self._budget.unit == "update"))
+        asks = self._ranks.count == 1 or counted >= 1 or self._progress.updates % 16 == 0
+        return asks and self.should_stop(mid_epoch=True)
+
     def notice_late_signal(self) -> None:
         """One that came after the run had ended for another reason."""
         self.reason = self._agree(None) or self.reason

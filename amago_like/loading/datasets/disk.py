@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.focus import Focus
+from amago_like.loading.replay.mirror import DeviceMirror
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
 from amago_like.loading.replay.store import TrajectoryStore
@@ -126,6 +128,13 @@ class DiskTrajDataset(RLDataset):
                 f"{method} writes to its replay after each update, which loader workers would not "
                 "see. Set Experiment.dloader_workers = 0."
             )
+
+    def gather_on(self, device: torch.device, max_bytes: int) -> bool:
+        """Mirror that much of the cache there. False for a sampler that works on the host."""
+        own = type(self).__module__.startswith("amago_like.") and not self._store.memory.derived
+        if own and not self._has_loader_workers:
+            self._store.memory.buffer.mirror = DeviceMirror(device, max_bytes)
+        return self._store.memory.buffer.mirror is not None
 
     def _keep_states(self, width: int) -> StateTable:
         self._store.keep_states(states := StateTable(width, self._folders[0].with_name("latents")))

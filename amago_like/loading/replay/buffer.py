@@ -4,14 +4,14 @@ import bisect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from amago_like.loading.formats.shard import Shard
-from amago_like.nets.layers.packing import MAGIC_PAD_VAL, upload
+from amago_like.loading.replay.mirror import DeviceMirror
+from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.spaces import Arrays
 
 __all__: list[str] = []
@@ -21,21 +21,15 @@ class RowBuffer:
     """Lends out ranges of rows, which keep their place until they are freed. Row 0 is padding.
 
     Attributes:
-        columns: (capacity, ...) arrays, or tensors once the buffer has been moved to a device.
+        columns: (capacity, ...) arrays.
+        mirror: If there is one, batches are gathered on its device.
     """
 
     def __init__(self) -> None:
-        self.columns: dict[str, Any] = {}
-        self.device: torch.device | None = None
+        self.columns: Arrays = {}
+        self.mirror: DeviceMirror | None = None
         self.capacity = self._end = self._next = 1
         self._holes: list[tuple[int, int]] = []  # (start, stop) below `_end`, in order
-
-    def to(self, device: torch.device) -> None:
-        self.device = device
-        self.columns = {name: self._placed(column) for name, column in self.columns.items()}
-
-    def _placed(self, values: np.ndarray | Tensor) -> Any:
-        return values if self.device is None else torch.as_tensor(values, device=self.device)
 
     def allocate(self, count: int) -> int:
         """The first of `count` free rows. With FIFO eviction, next fit acts as a ring buffer."""
@@ -83,41 +77,40 @@ class RowBuffer:
             example = columns[name]
             column = np.empty((self.capacity, *example.shape[1:]), example.dtype)
             column[0] = MAGIC_PAD_VAL
-            self.columns[name] = self._placed(column)
+            self.columns[name] = column
         if self._end > self.capacity:
             self._grow()
         for name, values in columns.items():
-            self.columns[name][start : start + len(values)] = self._placed(values)
+            self.columns[name][start : start + len(values)] = values
+        if self.mirror is not None:
+            self.mirror.note_written(start + np.arange(len(values)))
 
     def _grow(self) -> None:
         self.capacity = self._end + self._end // 4
         for name in list(self.columns):
             column = self.columns.pop(name)
             shape = (self.capacity, *column.shape[1:])
-            if self.device is None:
-                with suppress(ValueError):  # NumPy refuses while anything else refers to it
-                    column.resize(shape)  # a realloc, so a large column is never held twice
+            with suppress(ValueError):  # NumPy refuses while anything else refers to it
+                column.resize(shape)  # a realloc, so a large column is never held twice
             if len(column) < self.capacity:
-                old = column
-                column = np.empty(shape, old.dtype) if self.device is None else old.new_empty(shape)
+                old, column = column, np.empty(shape, column.dtype)
                 column[: len(old)] = old
             self.columns[name] = column
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        """A copy on the host."""
-        rows = self.columns[name][start:stop]
-        return rows.copy() if self.device is None else rows.to("cpu", copy=True).numpy()
+        return self.columns[name][start:stop].copy()
 
     def gather(self, rows: np.ndarray, names: Iterable[str]) -> dict[str, Tensor]:
-        """(*rows.shape, ...) for each name, on the buffer's device."""
-        if self.device is None:
-            return {name: torch.from_numpy(self.columns[name].take(rows, 0)) for name in names}
-        index = upload(rows, self.device)
-        return {name: self.columns[name][index] for name in names}
+        """(*rows.shape, ...) for each name."""
+        if self.mirror is not None:
+            return self.mirror.gather(self.columns, rows, names)
+        return {name: torch.from_numpy(self.columns[name].take(rows, 0)) for name in names}
 
     def scatter(self, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
         for name, values in columns.items():
-            self.columns[name][self._placed(rows)] = self._placed(values)
+            self.columns[name][rows] = values
+        if self.mirror is not None:
+            self.mirror.note_written(rows.ravel())
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from amago_like.errors import FormatError, warn
@@ -19,7 +20,6 @@ from amago_like.loading.replay.folder import FolderWatch
 from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
-from amago_like.nets.layers.packing import upload
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
@@ -158,16 +158,15 @@ class TrajectoryStore:
         columns = self.memory.gather(windows.buffer_rows(), names)
         if windows.rows.all():
             return columns
-        on_host = {name: column.cpu().numpy() for name, column in columns.items()}
         spans = np.stack([windows.numbers, windows.offsets, windows.lengths + 1], 1).tolist()
         for row in np.flatnonzero(windows.rows == 0).tolist():
             number, offset, count = spans[row]
             if (rows := self.read(number, functools.partial(_span, offset, count))) is None:
                 return None
             rows = self.memory.batch_columns(rows)
-            for name, column in on_host.items():
-                column[row, :count] = rows[name]
-        return {name: upload(on_host[name], column.device) for name, column in columns.items()}
+            for name, column in columns.items():
+                column[row, :count].copy_(torch.tensor(rows[name]), non_blocking=True)
+        return columns
 
     def keep_states(self, states: StateTable) -> None:
         """From now on, every timestep has a recurrent state."""

@@ -1,0 +1,3 @@
+"""Updates and acting steps that are recorded once, and then replayed without Python."""
+
+__all__: list[str] = []

@@ -1,0 +1,121 @@
+"""Recording kernels, and telling whether a recording still stands for the code."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from amago_like.agent import BaseAgent
+from amago_like.nets.capabilities import has_hooks
+
+__all__: list[str] = []
+
+T = TypeVar("T")
+
+CHECKED_STEPS = 3
+"""Replays that are compared with eager steps. As many eager steps come before any recording."""
+
+# Atomic sums on a GPU differ between runs, and Adam turns that noise into whole steps.
+_TOLERANCE = 0.05
+
+
+class Unfaithful(RuntimeError):
+    """A replay did not do what the code does."""
+
+
+def record(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """A CUDA graph of `work`, or on a CPU a trace of its operators. It may run `work` once.
+
+    Each replay reads and writes the tensors that `work` did, and may overwrite the last result.
+    Python numbers and branches stay as they were.
+    """
+    if device.type != "cuda":
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        return torch.no_grad()(make_fx(lambda: work())().forward)
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as NCCL's watchdog and a loader's, go on calling CUDA meanwhile.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = work()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@contextmanager
+def refusing_to_wait(device: torch.device) -> Iterator[None]:
+    """Raise where the host would wait for a GPU. In a capture, that would spoil its generator."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def keeping_generators(device: torch.device) -> Any:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def require_alike(what: str, eager: Sequence[Tensor], replayed: Sequence[Tensor]) -> None:
+    def joined(tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([one.flatten().float().nan_to_num(0, 0, 0) for one in tensors])
+
+    if eager:
+        wanted = joined(eager)
+        if (gap := float((joined(replayed) - wanted).norm())) > _TOLERANCE * wanted.norm() + 1e-6:
+            raise Unfaithful(f"a replay's {what} differed from eager ones by {gap:.2g}")
+
+
+def why_not_recordable(agent: BaseAgent) -> str | None:
+    hooked = next((path for path, module in agent.named_modules() if has_hooks(module)), None)
+    has_hooks_at = None if hooked is None else f"{hooked or 'the agent'} has hooks"
+    return agent.why_not("pure") or agent.why_not("fixed_shapes") or has_hooks_at
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class Assumptions:
+    """What a recording takes as fixed: a network's plain numbers, and which tensors it holds.
+
+    Args:
+        private: Also watch attributes whose names begin with an underscore.
+        settings: More numbers to watch, as dicts and keys.
+    """
+
+    def __init__(
+        self, network: nn.Module, private: bool, settings: Sequence[tuple[dict, str]] = ()
+    ) -> None:
+        modules = list(network.modules())
+        self._numbers = [
+            (vars(module), name)
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str) and (private or not name.startswith("_"))
+        ] + list(settings)
+        holders: list[Any] = [one for m in modules for one in (m._parameters, m._buffers)]
+        self._tensors = [(one, name) for one in holders for name in one if one[name] is not None]
+        self._last = self._now()
+
+    def _now(self) -> list[object]:
+        tensors = (holder[name] for holder, name in self._tensors)
+        places = [(one.data_ptr(), one.requires_grad) for one in tensors]
+        return [holder.get(name) for holder, name in self._numbers] + places
+
+    def changed(self) -> str | None:
+        """The name of something that has changed since the last call."""
+        last, self._last = self._last, self._now()
+        if last == self._last:
+            return None
+        rows = zip(self._numbers + self._tensors, last, self._last, strict=True)
+        return next(name for (_, name), old, new in rows if old != new)

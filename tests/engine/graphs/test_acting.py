@@ -1,0 +1,50 @@
+"""Acting by replays is eager acting. On a machine with a GPU, these run CUDA graphs."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.engine.graphs.cases import AUTO, BOX, METHODS, RECORDING, ReadsOnTheHost, encoder, shake
+
+pytestmark = pytest.mark.graphs
+CASES = {
+    **METHODS,
+    "mamba, continuous": (*encoder("Mamba"), *BOX),
+    "auto, with a memory of actions": (*AUTO, *encoder("LSTM"), "AutoAgent.action_memory = 4"),
+    "stored states, bf16": (
+        *(*encoder("GRU"), "Agent.store_states = True"),
+        "Experiment.mixed_precision = 'bf16'",
+    ),
+}
+
+
+def played(run):
+    """Short collections across resets, with new weights and a validation after each."""
+    scores, cuts = [], []
+    run.train_envs.on_cut = lambda _, one: cuts.append((one.rl2s, one.extras))
+    for seed in range(4):
+        run.collect_new_training_data()
+        scores.append(run.evaluate_val()["Score"])
+        shake(run.policy.train(), seed)
+    return cuts, scores
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_recording_serves_a_whole_run(experiment, case):
+    options = {"train_timesteps_per_epoch": 7, "exploration_wrapper_type": None}
+    eager = played(experiment(*CASES[case], **options))
+    run = experiment(*CASES[case], *RECORDING, **options)
+    replayed = played(run)
+    assert len(np.unique(np.concatenate([rl2s[:, 1:] for rl2s, _ in eager[0]]), axis=0)) > 2
+    torch.testing.assert_close(replayed, eager, rtol=1e-3, atol=1e-3)
+    for envs in (run.train_envs, run.val_envs):
+        (graph,) = run.rollouts.graphs[envs].values()
+        assert (graph.recordings, graph.why_off) == (1, None)
+
+
+def test_a_module_that_cannot_be_recorded_still_acts(experiment, capsys):
+    runs = [
+        experiment(*on, tstep_encoder_type=ReadsOnTheHost, verbose=True) for on in ((), RECORDING)
+    ]
+    torch.testing.assert_close(*map(played, runs))
+    assert "Acting is not graphed: " in capsys.readouterr().out
