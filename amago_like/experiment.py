@@ -18,6 +18,7 @@ from amago_like.compat.adapters import loss_through
 from amago_like.compat.experiment import AmagoAliases
 from amago_like.compat.losses import LossParts
 from amago_like.contract import LossOutput, State
+from amago_like.engine.acting.ahead import AheadCollector, describe_second_core
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.acting.pools import build_pool
@@ -275,6 +276,8 @@ class Experiment(AmagoAliases):
         self._close_envs()
         self._adopt_exchange(self.is_sole_reader)
         collector_type, sink = self.part_type("collector_type", Collector), self.run_backends.sink
+        if collector_type is Collector and self._collects_ahead:
+            collector_type = AheadCollector
         if self.process_role.collects and sink is None:
             sink = self.data.open_writer(self.save_trajs_as, self.is_sole_reader)
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
@@ -289,6 +292,26 @@ class Experiment(AmagoAliases):
         self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
         self.pacing = Pacing(self)
         return summary.describe_envs(envs, self.env_mode)
+
+    def _overrides(self, *methods: str) -> bool:
+        own = (getattr(getattr(self, name), "__func__", None) for name in methods)
+        return any(a is not getattr(Experiment, b) for a, b in zip(own, methods, strict=True))
+
+    @property
+    def _collects_ahead(self) -> bool:
+        """Not where other code counts on seeing the envs step, as PPO's dataset does."""
+        trains = self.process_role is Role.TRAINER and self.learns and self.DEVICE.type == "cpu"
+        watched = type(self.data).while_collecting is not RLDataset.while_collecting
+        hooked = self._overrides("interact", "collect_new_training_data", "init_envs")
+        return self.speedups.second_core and trains and not (watched or hooked)
+
+    def _may_fork_validation(self) -> bool:
+        """Without `max_time_share`, each validation that is due must take place."""
+        proven = isinstance(self.collector, AheadCollector) and self.collector.fork_has_worked
+        plain = type(self.evaluator).validate is Evaluator.validate and self.held_out_data is None
+        paced = self.validates and self.evaluator.max_time_share is not None
+        alone = self.ranks.count == 1
+        return proven and plain and paced and alone and not self._overrides("evaluate_val")
 
     @functools.cached_property
     def val_envs(self) -> EnvPool:
@@ -417,7 +440,7 @@ class Experiment(AmagoAliases):
 
     @property
     def _speed_summary(self) -> list[str]:
-        return [*self.graph_plan.notes, *self.speedups.notes]
+        return [*self.graph_plan.notes, *self.speedups.notes, *describe_second_core(self.collector)]
 
     def summary(self, env_summary: str) -> None:
         self.console.say(summary.describe_run(self, self, env_summary, self._speed_summary))
@@ -442,7 +465,7 @@ class Experiment(AmagoAliases):
                 self.console.say(f"This run has already finished ({earlier['stopped_by']}).")
                 self.outcome = earlier
                 return self.tracker.history
-            final = EpochLoop(self, self).run(self.always_score)
+            final = EpochLoop(self, self, self._may_fork_validation).run(self.always_score)
             if not self.process_role.follows:
                 score, logged = (
                     self.evaluator.final_score(final),
@@ -641,6 +664,8 @@ class Experiment(AmagoAliases):
             stack.callback(vars(self).pop, "val_envs", None)
             for envs in self._pools:
                 stack.callback(envs.close)
+            if isinstance(collector := vars(self).get("collector"), AheadCollector):
+                stack.callback(collector.close)
             self.flush_trajectories()
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ class CollectorHost(ActingHost, Protocol):
     sample_actions_train: bool
     force_reset_train_envs_every: int | None
     exploration_wrapper_type: Callable[..., Any] | None
+    start_number: int
     train_envs: EnvPool
     rollout_worker: RolloutWorker
     run_backends: Backends

@@ -44,7 +44,7 @@ class RolloutWorker:
         weights: WeightChannel,
         seed_at: Callable[[int], int],
     ) -> None:
-        self.envs, self.runner, self.weights, self._seed_at = envs, runner, weights, seed_at
+        self.envs, self.runner, self.weights, self.seed_at = envs, runner, weights, seed_at
         self.state: State = None
         self._batching_writes = False
 
@@ -70,7 +70,7 @@ class RolloutWorker:
         """
         before = self.runner.seconds.copy()
         self.envs.weights_version = weights_version
-        seed_torch(self._seed_at(self.envs.steps))
+        seed_torch(self.seed_at(self.envs.steps))
         with surroundings():
             self.state, histories = (interact or self.runner.interact)(
                 self.envs, timesteps, hidden_state=self.state, sample=sample

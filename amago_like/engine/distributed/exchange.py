@@ -55,6 +55,9 @@ class Snapshot(NamedTuple):
         state = agent.state_dict().items()
         return cls({name: value.to("cpu", copy=True).numpy() for name, value in state}, status)
 
+    def load_into(self, agent: nn.Module) -> None:
+        agent.load_state_dict({name: torch.tensor(array) for name, array in self.arrays.items()})
+
 
 class MemoryWeights:
     """Holds one snapshot until it is fetched."""
@@ -74,9 +77,9 @@ class MemoryWeights:
     def fetch(self, agent: nn.Module) -> LearnerStatus | None:
         if self._waiting is None:
             return None
-        (arrays, status), self._waiting = self._waiting, None
-        agent.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
-        return status
+        snapshot, self._waiting = self._waiting, None
+        snapshot.load_into(agent)
+        return snapshot.status
 
 
 class DiskWeights:

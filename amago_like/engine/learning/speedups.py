@@ -30,6 +30,8 @@ class Speedups:
         replay_share: On a GPU: the share of its memory that may hold the replay buffer.
         traces: On a CPU: replay traces where a GPU would replay graphs. It is for checking that
             a module can be graphed.
+        second_core: On a CPU: collect each epoch's data while the epoch before it trains, and
+            validate meanwhile. The weights that collect are then an epoch old, with one core too.
     """
 
     def __init__(
@@ -40,10 +42,11 @@ class Speedups:
         compile: bool = False,
         replay_share: Fraction = 0.0,
         traces: bool = False,
+        second_core: bool = False,
     ) -> None:
         self.asynchronous, self.tf32 = asynchronous, tf32
         self.cuda_graphs, self.compile = cuda_graphs, compile
-        self.replay_share, self.traces = replay_share, traces
+        self.replay_share, self.traces, self.second_core = replay_share, traces, second_core
         self.notes: list[str] = []  # for the start-up summary
 
     def records_on(self, device: torch.device) -> bool:

@@ -49,6 +49,12 @@ class EvaluationBudget:
         self._validation_seconds = seconds * (2 if seconds > allowed else 1)
         self._reserve()
 
+    def note_background_validation(self, seconds: float, expected_final_seconds: float) -> None:
+        """It cost the run nothing, but tells how long the final evaluation will take."""
+        self._validation_seconds = seconds
+        self._evaluator.expected_final_seconds = expected_final_seconds
+        self._reserve()
+
     @contextmanager
     def final_evaluation(self) -> Iterator[None]:
         """Each env plays one episode, and more only while they are expected to end in time."""

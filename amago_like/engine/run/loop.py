@@ -1,22 +1,24 @@
 """The epoch loop, which every method shares."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
 
+from amago_like.engine.acting.second_core import BackgroundValidator, Validation
 from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.weights import load_weights
+from amago_like.engine.distributed.exchange import LearnerStatus, Snapshot
 from amago_like.engine.distributed.pacing import Pacing, PacingHost
 from amago_like.engine.learning.flat import FlatLearner
 from amago_like.engine.learning.learner import Learner
 from amago_like.engine.learning.speedups import threads_for
-from amago_like.engine.logging.reporting import MARGIN, SCORE
+from amago_like.engine.logging.reporting import MARGIN, SCORE, with_score
 from amago_like.engine.logging.summary import time_metrics
 from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.budget import EvaluationBudget
@@ -57,8 +59,11 @@ class Phases(CallbackHost, PacingHost, Protocol):
 class EpochLoop:
     """One call of `learn`. Options are read as they are needed, so a callback may change them."""
 
-    def __init__(self, run: Phases, options: Options) -> None:
-        self._run, self._options = run, options
+    def __init__(
+        self, run: Phases, options: Options, may_fork_validation: Callable[[], bool]
+    ) -> None:
+        self._run, self._options, self._may_fork_validation = run, options, may_fork_validation
+        self._background: BackgroundValidator | None = None
         self._progress, self._stopper, self._ranks = run.progress, run.stopper, run.ranks
         self._validations = Interval(options.val_interval if options.validates else None)
         self._checkpoints = Interval(options.ckpt_interval)
@@ -70,7 +75,7 @@ class EpochLoop:
         """Returns the final evaluation, which is empty if there was none."""
         run, stopper, confirmed = self._run, self._stopper, Metrics()
         progress_bar = run.console.showing_progress(lambda: stopper.share_done)
-        with progress_bar, self._progress.clock.running():
+        with progress_bar, self._progress.clock.running(), ExitStack() as self._helpers:
             if self._options.learns and not run.process_role.collects:
                 self._publish()  # for actors to start from
             while not stopper.should_stop():
@@ -86,11 +91,7 @@ class EpochLoop:
             if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
                 if options.always_load_latest:
                     run.pacing.follow_learner()
-                if (
-                    not stopper.reason
-                    and self._validation_due()
-                    and (confirmed := self._validate())
-                ):
+                if not stopper.reason and (confirmed := self._validate_if_due()):
                     return confirmed
                 if not stopper.reason and progress.epoch >= options.start_collecting_at_epoch:
                     self._collect()
@@ -221,6 +222,37 @@ class EpochLoop:
         self._publish()
         return trial
 
+    def _validate_if_due(self) -> Metrics:
+        if self._background is None and self._may_fork_validation():
+            self._background = BackgroundValidator(self._run.evaluator)
+            self._helpers.callback(self._background.close)
+        if (background := self._background) is None:
+            return self._validate() if self._validation_due() else {}
+        if (validation := background.finished()) and (confirmed := self._take(validation)):
+            return confirmed
+        wanted = background.is_free and self._progress.updates
+        if wanted and self._validations.due(self._progress, self._ranks):
+            background.begin()
+        return {}
+
+    def _take(self, validation: Validation) -> Metrics:
+        """It is logged, and its policy kept if best, as of the moment that it began."""
+        run, progress = self._run, self._progress
+        score = run.evaluator.score(validation.metrics)
+        self._budget.note_background_validation(
+            validation.seconds, validation.expected_final_seconds
+        )
+        with progress.clock.evaluating():
+            latest = Snapshot.of(run.policy, LearnerStatus())
+            with progress.as_of(validation.progress):
+                validation.weights.load_into(run.policy)
+                try:
+                    run.log(with_score(validation.metrics, score), key="val")
+                    self._keep_if_best(score)
+                finally:
+                    latest.load_into(run.policy)
+            return self._confirm(score)
+
     def _validation_due(self) -> bool:
         affordable = self._budget.allows_validation(self._progress.updates)
         if self._run.evaluator.max_time_share is not None:  # clocks differ between ranks
@@ -228,19 +260,22 @@ class EpochLoop:
         return affordable and self._validations.due(self._progress, self._ranks)
 
     def _validate(self) -> Metrics:
-        """Stops the run at its target score, and then returns the evaluation that confirmed it."""
-        run, target, final = self._run, self._options.target_score, Metrics()
         with self._progress.clock.evaluating():
             with self._budget.validation():
                 score = self._validation_score()
             self._keep_if_best(score)
-            if score is None or target is None or score < target:
-                return {}
-            with self._budget.final_evaluation():  # a lucky validation must not end the run
-                if self._progress.has_own_scores:
-                    score = self._validation_score()
-                elif run.evaluator.final_episodes:
-                    score = run.evaluator.score(final := run.evaluate_final())
+            return self._confirm(score)
+
+    def _confirm(self, score: float | None) -> Metrics:
+        """Stops the run at its target score, and then returns the evaluation that confirmed it."""
+        run, target, final = self._run, self._options.target_score, Metrics()
+        if score is None or target is None or score < target:
+            return {}
+        with self._budget.final_evaluation():  # a lucky validation must not end the run
+            if self._progress.has_own_scores:
+                score = self._validation_score()
+            elif run.evaluator.final_episodes:
+                score = run.evaluator.score(final := run.evaluate_final())
         if score is None or score < target:
             return {}
         self._stopper.stop("target_score")

@@ -105,6 +105,16 @@ class Progress:
         if self.epoch_finished:
             self.go_to_epoch(self.epoch + 1)
 
+    @contextmanager
+    def as_of(self, earlier: dict[str, Any]) -> Iterator[None]:
+        """Go back to a `state_dict` for a block, with the clock stopped. The best score stays."""
+        now = self.state_dict()
+        self.load_state_dict(earlier | {"best_score": self.best_score})
+        try:
+            yield
+        finally:
+            self.load_state_dict(now | {"best_score": self.best_score})
+
     def state_dict(self) -> dict[str, Any]:
         counters = {counter.name: getattr(self, counter.name) for counter in fields(self)}
         times = {"seconds": self.clock.seconds, "activities": dict(self.clock.by_activity)}

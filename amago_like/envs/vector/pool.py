@@ -270,6 +270,11 @@ class EnvPool:
     def render(self) -> list[Any]:
         return self._stepper.call("render")
 
+    def retire(self) -> None:
+        """Close the envs, and leave the writer to those that take their place."""
+        self._recorder = None
+        self.close()
+
     def close(self) -> None:
         self._stepper.close()
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
@@ -19,6 +19,10 @@ __all__ = ["TrajectoryWriter"]
 Format = Literal["traj", "npz", "npz-compressed"]
 SHARD_BYTES = 64 << 20
 FILES_PER_BUFFER = 16  # at least; bounds how far the folder can exceed its limit
+
+
+class OpenStore(Protocol):
+    def update_open(self, closed: list[int], new_steps: dict[int, Trajectory]) -> None: ...
 
 
 @configurable("loading")
@@ -37,7 +41,7 @@ class TrajectoryWriter:
         open_store: If set, an env pool also hands it the steps of episodes that have not ended.
     """
 
-    open_store: TrajectoryStore | None = None
+    open_store: OpenStore | None = None
 
     def __init__(
         self,
