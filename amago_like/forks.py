@@ -19,7 +19,8 @@ from amago_like.processes import follow_parent, holding_stop_signals
 
 __all__: list[str] = []
 
-Request, Answer = TypeVar("Request"), TypeVar("Answer")
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
 _CLOSE_SECONDS = 5.0
 
 

@@ -122,8 +122,8 @@ class UpdateGraph:
             return
         self.recordings += 1
         self._say(
-            f"Updates are graphed for up to {shape.rows} windows and {shape.timesteps:,} timesteps, "
-            f"and {len(samples)} replays matched eager steps."
+            f"Updates are graphed for up to {shape.rows} windows and {shape.timesteps:,} "
+            f"timesteps, and {len(samples)} replays matched eager steps."
         )
 
     def _checked(self, fixed: FixedBatch, samples: list[Batch]) -> _Recording:

@@ -147,7 +147,7 @@ class WorldModel(nn.Module):
 def redundancy(
     first: Tensor, second: Tensor, off_diagonal_weight: float, real: Tensor | None = None
 ) -> Tensor:
-    """The Barlow Twins loss (Zbontar et al., 2021) of the `real` rows of two (n, width) matrices."""
+    """The Barlow Twins loss (Zbontar et al., 2021) of two (n, width) matrices' `real` rows."""
     counts = torch.ones_like(first[:, :1], dtype=torch.bool) if real is None else real[:, None]
     rows = counts.sum()
 
