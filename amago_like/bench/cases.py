@@ -1,4 +1,4 @@
-"""The cases of `amago-like bench`. They use AMAGO's architecture at two sizes, and Dreamer's."""
+"""The cases of `amago-like bench`: the default recipe, AMAGO's architecture, and Dreamer's."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ __all__: list[str] = []
 
 @dataclass(frozen=True)
 class Case:
-    work: Literal["collect", "update", "load"]
+    work: Literal["act", "collect", "update", "load"]
     env: Literal["CartPole-v1", "discrete", "continuous"]
     small: bool = True
     envs: int = 4
@@ -20,9 +20,12 @@ class Case:
     batch_size: int = 24
     env_mode: Literal["sync", "async"] = "sync"
     dreamer: str | None = None  # the preset of its size
+    recipe: bool = False  # the networks, optimizer and batch of `auto`
 
 
 CASES = {
+    "recipe-update": Case("update", "discrete", envs=32, recipe=True),
+    "recipe-act": Case("act", "discrete", envs=32, steps=128, recipe=True),
     "collect-small": Case("collect", "CartPole-v1", envs=32, steps=150),
     "collect-small-async": Case("collect", "CartPole-v1", envs=32, steps=100, env_mode="async"),
     "collect-default": Case("collect", "CartPole-v1", small=False, envs=12, steps=150),

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import math
 import multiprocessing
 import statistics
 import subprocess
@@ -11,18 +10,19 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from amago_like.bench.cases import CASES, Case
+from amago_like.bench.counting import count_flops, count_launches
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
-from amago_like.hardware import available_cores, peak_memory_mb
+from amago_like.hardware import available_cores, peak_memory_mb, torch_threads
 from amago_like.methods.dreamer import DreamerSize
 from amago_like.settings.config_files import load_config
 
@@ -112,39 +112,45 @@ def measure_yardsticks() -> dict[str, Any]:
     }
 
 
-def _count_flops(work: Callable[[], Any]) -> int:
-    def attention(products: int) -> Callable[..., int]:
-        """Causal attention needs half of each (tokens x tokens) product."""
+class Timing(NamedTuple):
+    """`launches` are those of one update, or of one step of all envs."""
 
-        def count(_: Any, __: Any, keys: Any, *more: Any, **named: Any) -> int:
-            return products * math.prod(keys) * keys[-2]
-
-        return count
-
-    aten = torch.ops.aten
-    cpu_attention = {
-        aten._scaled_dot_product_flash_attention_for_cpu: attention(2),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(4),
-    }
-    with FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
-        work()
-    return counter.get_total_flops()
+    units: float
+    seconds: float
+    seconds_at_limit: float
+    launches: float | None = None
 
 
-# Each of these returns (units of work, seconds taken, seconds at the limit).
-Timing = tuple[float, float, float]
+def _acting_seconds_at_limit(run: Experiment, yardsticks: dict[str, Any]) -> float:
+    """For one frame: two FLOPs for each parameter of the policy."""
+    agent = run.policy
+    acting = (agent.tstep_encoder, agent.traj_encoder, agent.get_submodule("actor"))
+    flops = 2 * sum(parameter.numel() for part in acting for parameter in part.parameters())
+    return flops / 1e9 / yardsticks["float32 matmul GFLOP/s"]
 
 
 def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The limit is the bare env, plus two FLOPs a frame for each parameter of the policy."""
-    agent, frames = run.policy, run.parallel_actors * run.train_timesteps_per_epoch
-    acting = (agent.tstep_encoder, agent.traj_encoder, agent.get_submodule("actor"))
-    flops = 2 * sum(parameter.numel() for part in acting for parameter in part.parameters())
-    least = (
-        1 / yardsticks["bare CartPole frames/s"]
-        + flops / 1e9 / yardsticks["float32 matmul GFLOP/s"]
-    )
-    return frames, _median_seconds(run.collect_new_training_data), frames * least
+    """The limit is the bare env and the policy's products."""
+    steps = run.train_timesteps_per_epoch
+    frames = run.parallel_actors * steps
+    least = 1 / yardsticks["bare CartPole frames/s"] + _acting_seconds_at_limit(run, yardsticks)
+    seconds = _median_seconds(run.collect_new_training_data)
+    launches = count_launches(run, run.collect_new_training_data) / steps
+    return Timing(frames, seconds, frames * least, launches)
+
+
+def _act(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
+    """The policy's part of collecting."""
+    spans = []
+    for _ in range(5):
+        before = run.rollouts.seconds["acting"]
+        run.collect_new_training_data()
+        spans.append(run.rollouts.seconds["acting"] - before)
+    steps = run.train_timesteps_per_epoch
+    frames = run.parallel_actors * steps
+    least = frames * _acting_seconds_at_limit(run, yardsticks)
+    launches = count_launches(run, run.collect_new_training_data) / steps
+    return Timing(frames, statistics.median(spans), least, launches)
 
 
 def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
@@ -155,8 +161,13 @@ def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
         for batch in batches:
             run.train_step(batch, log_step=False)
 
+    if run.update_graph:  # the steps that come before a recording
+        train()
     seconds, steps = _median_seconds(train), sum(int(batch.lengths.sum()) for batch in batches)
-    return steps, seconds, _count_flops(train) / 1e9 / yardsticks["float32 matmul GFLOP/s"]
+    launches = count_launches(run, train) / len(batches)
+    run.update_graph = None  # a graph's products cannot be counted
+    least = count_flops(train) / 1e9 / yardsticks["float32 matmul GFLOP/s"]
+    return Timing(steps, seconds, least, launches)
 
 
 def _load(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
@@ -173,10 +184,11 @@ def _load(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
     ]
     least = sum(tensor.nbytes for tensor in tensors) / 1e6 / yardsticks["memory copy MB/s"]
     seconds = _median_seconds(lambda: sum(1 for _ in loader)) / len(loader)
-    return len(batch.lengths), seconds, least
+    return Timing(len(batch.lengths), seconds, least)
 
 
 _WORK = {
+    "act": (_act, "frames/s"),
     "collect": (_collect, "frames/s"),
     "update": (_update, "steps/s"),
     "load": (_load, "windows/s"),
@@ -184,6 +196,8 @@ _WORK = {
 
 
 def _settings(case: Case) -> list[str]:
+    if case.recipe:  # as a run has them, but without a second process
+        return ['include "auto.gin"', "Experiment.callbacks = []", "Speedups.second_core = False"]
     if case.dreamer is None:
         return _SMALL if case.small else []
     method = ["Experiment.agent_type = @DreamerAgent", "Experiment.optimizer_type = 'laprop'"]
@@ -223,26 +237,29 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
             env_mode=case.env_mode,
             train_timesteps_per_epoch=case.steps,
             train_batches_per_epoch=100,
-            batch_size=case.batch_size,
+            batch_size=None if case.recipe else case.batch_size,
             val_interval=None,
             seed=0,
             verbose=False,
         ) as run,
     ):
         run.start()
-        if case.work != "collect":
+        if case.work in ("update", "load"):
             run.collect_new_training_data()
             run.data.on_end_of_collection(run)
         on_gpu = run.DEVICE.type == "cuda"
         peak_mb = (lambda: torch.cuda.max_memory_allocated() / 1e6) if on_gpu else peak_memory_mb
         before_mb, (measure, unit) = peak_mb(), _WORK[case.work]
-        units, seconds, least_seconds = measure(run, yardsticks)
+        with torch_threads(1) if case.recipe else nullcontext():  # as training takes, at that size
+            units, seconds, least_seconds, launches = measure(run, yardsticks)
+        least_seconds *= torch.get_num_threads() if case.recipe and not on_gpu else 1
         if case.dreamer:
             units, unit = units / (case.batch_size * case.context), "updates/s"
         return {
             "rate": units / seconds,
             "unit": unit,
             "share_of_limit": least_seconds / seconds,
+            "launches": launches,
             "peak_memory_mb": peak_mb(),
             "memory_growth_mb": peak_mb() - before_mb,
         }

@@ -32,16 +32,20 @@ def run(flags: argparse.Namespace) -> None:
     if not flags.json:
         for name, value in yardsticks.items():
             print(f"{name:<32}{value:,.0f}" if isinstance(value, float) else f"{name:<32}{value}")
-        print(f"\n{'case':<26}{'rate':>9} {'':<10}{'of limit':>9}{'peak MB':>9}{'growth MB':>11}")
+        print(
+            f"\n{'case':<26}{'rate':>9} {'':<10}{'of limit':>9}{'launches':>10}"
+            f"{'peak MB':>9}{'growth MB':>11}"
+        )
     for name in names:
         rows[name] = row = in_new_process(measure_case, name, yardsticks, flags.bind)
         if name in peer:
             row["sheeprl_rate"] = peer[name]
         if not flags.json:
             rate = f"{row['rate']:,.2f}" if row["rate"] < 100 else f"{row['rate']:,.0f}"
+            launches = "" if row["launches"] is None else f"{row['launches']:,.0f}"
             print(
                 f"{name:<26}{rate:>9} {row['unit']:<10}{row['share_of_limit']:>9.0%}"
-                f"{row['peak_memory_mb']:>9,.0f}{row['memory_growth_mb']:>11,.0f}",
+                f"{launches:>10}{row['peak_memory_mb']:>9,.0f}{row['memory_growth_mb']:>11,.0f}",
                 flush=True,
             )
             if name in peer:

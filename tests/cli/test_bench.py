@@ -1,5 +1,9 @@
 import json
 
+import torch
+
+from amago_like.bench.counting import count_launches
+from amago_like.bench.measure import measure_case
 from amago_like.cli import main
 
 
@@ -12,6 +16,18 @@ def test_bench_reports_rates_beside_their_limits(launch):
     assert all(case["rate"] > 0 < case["share_of_limit"] for case in report["cases"].values())
     assert report["cases"]["context-512"]["memory_growth_mb"] > 0
     assert report["yardsticks"]["Gymnasium async frames/s"] > 0
+
+
+def test_the_recipes_cases_count_launches():
+    yardsticks = {"float32 matmul GFLOP/s": 100}
+    update, act = (measure_case(name, yardsticks, []) for name in ("recipe-update", "recipe-act"))
+    assert 20 < act["launches"] < 100 < update["launches"] < 700
+    assert 0 < act["share_of_limit"] < update["share_of_limit"] < 1
+
+
+def test_views_and_allocations_are_no_launches(experiment):
+    run, x = experiment(), torch.ones(2, 3)
+    assert count_launches(run, lambda: (x.T[0].exp() + torch.empty(2)).view(-1).split(1)) == 2
 
 
 def test_an_unknown_case_is_refused(capsys):

@@ -39,6 +39,7 @@ class ActingGraph:
     Attributes:
         why_off: Why it has given up, and acts eagerly.
         recordings: How many it has made: one, unless the agent's settings change.
+        replays: Steps that a recording has taken.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class ActingGraph:
         self._replay: Callable[[], tuple[Tensor, dict[str, Tensor]]] | None = None
         self._eager_steps, self._patience = 0, CHECKED_STEPS
         self.why_off: str | None = None
-        self.recordings = 0
+        self.recordings = self.replays = 0
 
     def forget_if_stale(self) -> None:
         if self._assumptions.changed():
@@ -74,6 +75,7 @@ class ActingGraph:
             return self._eager(*inputs, sample)
         _copy_into(self._inputs, inputs)
         action, extras = self._replay()
+        self.replays += 1
         return ActOutput(action, self._inputs[1], extras)
 
     def _record(self, inputs: tuple[StepInput, State, Tensor], sample: bool) -> None:

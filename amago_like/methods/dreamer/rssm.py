@@ -22,6 +22,8 @@ __all__: list[str] = []
 class RSSM(nn.Module):
     """An RSSM with deterministic state h_t (`memory`) and stochastic state z_t (`latent`)."""
 
+    per_token_methods = ("advance", "posterior")  # what `Speedups.compile` compiles
+
     def __init__(self, size: DreamerSize, embedding_width: int, action_width: int) -> None:
         super().__init__()
         self.size, self._action_width = size, action_width
