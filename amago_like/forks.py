@@ -1,5 +1,6 @@
 """A forked copy of this process that answers requests, one at a time."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -104,6 +105,7 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGUSR2, lambda *_: sys.exit())  # so that `serving` closes its envs
     follow_parent()
+    gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
     torch.set_num_threads(1)  # the parent's OpenMP threads are not here to be waited for
     try:
         with serving() as answer:

@@ -19,6 +19,7 @@ from amago_like.loading import Batch
 from amago_like.nets.actor_critic.action_table import ActionMemory, ActionTable
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS
 from amago_like.nets.actor_critic.critics import BaseCriticHead, NCritics
+from amago_like.nets.layers.activations import short_softmax
 from amago_like.nets.layers.statistics import mean_over_ranks
 from amago_like.nets.policy_dists.base import pick
 from amago_like.nets.policy_dists.discrete import MASKED_LOGIT
@@ -205,14 +206,16 @@ class AutoAgent(Agent):
     ) -> _Terms:
         assert self.table is not None
         keys, mask = self._keys(steps, states), for_actor.get(LEGAL_ACTIONS)
-        taken = self.table(steps.actions).unsqueeze(2).float()
-        log_probs = self._logits(states, keys, mask).log_softmax(-1)
-        probs, q = log_probs.exp(), self._q(self.critics, states, keys)
+        taken = self.table(steps.actions).byte().argmax(-1).view(1, -1, 1, 1)
+        taken = taken.expand(-1, -1, len(self.gammas), -1)
+        log_probs = short_softmax(self._logits(states, keys, mask), log=True)
+        probs, (gaps, offsets) = log_probs.exp(), self._q(self.critics, states, keys)
         entropy = -(probs * log_probs).sum(-1, keepdim=True)
         with torch.no_grad():
             # The mean of the critics: with an exact expectation, their minimum underestimates.
-            target_q = self._q(self.target_critics, states, keys).mean(2)
-            target_values, values = (target_q * probs).sum(-1, keepdim=True), q.mean(2)
+            of_target = [part.mean(2) for part in self._q(self.target_critics, states, keys)]
+            target_values = (of_target[0] * probs).sum(-1, keepdim=True) + of_target[1]
+            values = gaps.mean(2)  # without their offset, which the actor's losses ignore
         if self.greedy_temperature is not None:
             wanted = self._greedy(values, mask, self._temperature(steps, target_values, rewards))
             gain = self.online_coeff * (wanted * log_probs).sum(-1, keepdim=True)
@@ -221,15 +224,13 @@ class AutoAgent(Agent):
                 values - (probs.detach() * values).sum(-1, keepdim=True)
             ) / self.popart.sigma
             expected = (probs * advantages).sum(-1, keepdim=True)
-            weights = self.fbc_filter_func((taken * advantages).sum(-1, keepdim=True))
-            cloning = weights * (taken * log_probs).sum(-1, keepdim=True)
-            gain = self.online_coeff * expected + self.offline_coeff * cloning
-            gain = gain + self.entropy_coeff * entropy
-        terms = _Terms(
-            (q * taken.unsqueeze(2)).sum(-1, keepdim=True), target_values, -gain, entropy
-        )
+            weights = self.fbc_filter_func(advantages.gather(-1, taken))
+            gain = self.online_coeff * expected + self.entropy_coeff * entropy
+            gain = gain + self.offline_coeff * weights * log_probs.gather(-1, taken)
+        q = gaps.gather(-1, taken.unsqueeze(2).expand_as(offsets)) + offsets
+        terms = _Terms(q, target_values, -gain, entropy)
         if self.cut_traces:
-            on_policy = (probs * taken).sum(-1, keepdim=True) / probs.amax(-1, keepdim=True)
+            on_policy = probs.gather(-1, taken) / probs.amax(-1, keepdim=True)
             return terms._replace(on_policy=on_policy.detach())
         return terms
 
@@ -245,7 +246,7 @@ class AutoAgent(Agent):
         if self.table is None:
             return super()._taken_and_expected(steps, states, for_actor)
         keys = self._keys(steps, states)
-        q = self._q(self.critics, states, keys) / self.popart.sigma
+        q = torch.add(*self._q(self.critics, states, keys)) / self.popart.sigma
         taken = self.table(steps.actions)[:, :, None, None]
         probs = self._logits(states, keys, for_actor.get(LEGAL_ACTIONS)).softmax(-1).unsqueeze(2)
         return (q * taken).sum(-1, keepdim=True), (q * probs).sum(-1, keepdim=True)
@@ -268,7 +269,7 @@ class AutoAgent(Agent):
         gaps = values - (share * values).sum(-1, keepdim=True)
         spread = (share * gaps.square()).sum(-1, keepdim=True).sqrt()
         logits = gaps / (temperature * spread + 1e-8)
-        return logits.masked_fill(legal == 0, MASKED_LOGIT).softmax(-1)
+        return short_softmax(logits.masked_fill(legal == 0, MASKED_LOGIT))
 
     def _logits(self, states: Tensor, keys: Tensor | None, mask: Tensor | None) -> Tensor:
         """(B, L, G, A)"""
@@ -278,11 +279,17 @@ class AutoAgent(Agent):
             return logits
         return logits.masked_fill(~self.table(mask).unsqueeze(2), MASKED_LOGIT)
 
-    def _q(self, critics: BaseCriticHead, states: Tensor, keys: Tensor | None) -> Tensor:
-        """(1, T, C, G, A) in return units: a dueling head, whose advantages are in reward units."""
+    def _q(
+        self, critics: BaseCriticHead, states: Tensor, keys: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Q in return units, as the sum of (1, T, C, G, A) gaps and their (1, T, C, G, 1) offset.
+
+        It is a dueling head, whose advantages are in reward units.
+        """
         outputs = critics.action_values(states).float()
-        advantages = _scores(outputs[..., 1:], keys)
-        return advantages + (self._in_returns(outputs[..., :1]) - advantages.mean(-1, keepdim=True))
+        value, own = outputs.split([1, outputs.shape[-1] - 1], dim=-1)
+        gaps = _scores(own, keys)
+        return gaps, self._in_returns(value) - gaps.mean(-1, keepdim=True)
 
 
 def _scores(outputs: Tensor, keys: Tensor | None) -> Tensor:

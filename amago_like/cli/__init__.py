@@ -1,6 +1,10 @@
 """The `amago-like` command. Each command imports the library in its `run`, so help is quick."""
 
 import argparse
+import atexit
+import gc
+import importlib
+import sys
 import time
 from collections.abc import Sequence
 from typing import NoReturn
@@ -30,6 +34,16 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_library() -> None:
+    """What imports make lasts to the end, and searching it for garbage costs a run a second."""
+    if "torch" not in sys.modules:  # otherwise this is someone else's process
+        gc.disable()
+        importlib.import_module("amago_like.experiment")
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed."""
 
@@ -37,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags = build_parser().parse_args(
             arguments, argparse.Namespace(started_at=time.monotonic())
         )
+        _import_library()
         from amago_like.engine.logging.reporting import plain_warnings
 
         with plain_warnings():

@@ -77,6 +77,12 @@ class Normalization(nn.Module):
         return self.norm(x)
 
 
+def plain_layer_norm(x: Tensor) -> Tensor:
+    """With no learned scale. torch's CPU kernel is three times as fast when it is given one."""
+    width = x.shape[-1:]
+    return F.layer_norm(x, width, x.new_ones(width), x.new_zeros(width))
+
+
 def hidden_activation(activation: str, norm: str | None = None) -> Callable[[Tensor], Tensor]:
     """In place, unless the norm before it needs its own output for the backward pass."""
     return activation_switch(activation, in_place=norm in (None, "none", "layer"))
@@ -187,5 +193,6 @@ class SigmaReparam(nn.Linear):
         weight = self.weight  # while acting, the normalised weight is cached until it changes
         version = (weight._version, self.gamma._version, weight.device, weight.dtype)
         if self._folded is None or self._folded[0] != version:
-            self._folded = (version, self.effective_weight())
+            # Column-major, in which a product with a few rows takes a quarter less time.
+            self._folded = (version, self.effective_weight().T.contiguous().T)
         return F.linear(x, self._folded[1], self.bias)

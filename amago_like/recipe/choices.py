@@ -2,8 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import gin
+import torch
 
 from amago_like.agent.filters import relative_filter
 from amago_like.experiment import Experiment
@@ -20,6 +23,11 @@ _MOST_NUMBERS_IN_A_WINDOW = 1 << 21
 _FEWEST_ACTIONS_TO_REMEMBER = 8
 _OF_THE_ACTORS_LOSS = ("entropy_coeff", "online_coeff", "offline_coeff", "fbc_filter_func")
 _SLOW_FRAME, _UPDATE_SECONDS = 1e-3, 0.01
+_TIMESTEPS_FOR_A_MULTIPROCESSOR = 32
+_WIDTHS = (
+    *("FFTstepEncoder.d_hidden", "FFTstepEncoder.d_output", "TformerTrajEncoder.d_model"),
+    *("Actor.d_hidden", "NCritics.d_hidden"),
+)
 
 
 class Choice(NamedTuple):
@@ -34,6 +42,9 @@ def choose(plan: Experiment) -> list[Choice]:
     even = list(_for_lists_of_envs(plan))
     found = probe(plan)
     choices = [*_memory(found, plan), *_actions(found), *_speed(found, plan), *even]
+    if plan.DEVICE.type == "cuda" and plan.speedups.cuda_graphs:
+        card = torch.cuda.get_device_properties(plan.DEVICE)
+        choices.append(for_gpu(card.multi_processor_count, plan, choices))
     final = {key: choice for choice in choices for key in choice.settings}
     return [
         Choice(one.reason, {k: v for k, v in one.settings.items() if final[k] is one})
@@ -153,9 +164,29 @@ def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
         yield Choice(
             reason, {"Experiment.traj_save_len": 2 * max(_LONGEST_CONTEXT, plan.max_seq_len)}
         )
-    if plan.DEVICE.type == "cuda":
-        reason = "a GPU takes a large batch in the time of a small one"
-        yield Choice(reason, {"Experiment.batch_timesteps": 4096})
+
+
+def for_gpu(multiprocessors: int, plan: Experiment, earlier: Sequence[Choice]) -> Choice:
+    """A graphed update takes as long as its launches until the batch fills the card."""
+    chosen: dict[str, Any] = {key: v for one in earlier for key, v in one.settings.items()}
+
+    def so_far(setting: str) -> int:
+        return chosen.get(setting) or gin_state.resolve(gin.query_parameter(setting)) or 0
+
+    timesteps = 2 ** round(math.log2(_TIMESTEPS_FOR_A_MULTIPROCESSOR * multiprocessors))
+    width = 2 * so_far("Actor.d_hidden")
+    settings: dict[str, object] = {
+        "Experiment.batch_timesteps": max(so_far("Experiment.batch_timesteps"), timesteps),
+        **dict.fromkeys(_WIDTHS, width),
+        "TformerTrajEncoder.d_ff": 2 * width,
+    }
+    counts = ("Experiment.parallel_actors", "Experiment.train_timesteps_per_epoch")
+    if plan.env_mode != "already_vectorized" and not any(map(is_users, counts)):
+        # The same frames for each update, in half as many acting steps.
+        settings[counts[0]] = 2 * so_far(counts[0])
+        settings[counts[1]] = so_far(counts[1]) // 2
+        settings["EpsilonGreedy.steps_anneal"] = so_far("EpsilonGreedy.steps_anneal") // 2
+    return Choice(f"a GPU of {multiprocessors} multiprocessors has room for more", settings)
 
 
 def adjust(plan: Experiment) -> Iterator[Choice]:

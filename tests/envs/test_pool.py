@@ -1,6 +1,8 @@
 """What is recorded is what happened, in every mode of stepping."""
 
+import cProfile
 import functools
+import pstats
 
 import gymnasium as gym
 import numpy as np
@@ -240,3 +242,17 @@ def test_a_subclass_may_rewrap_its_env_or_change_its_observations(experiment):
 
     assert {len(trajectory) for trajectory in collect(experiment, Shortened)[1]} == {2}
     assert collect(experiment, WithGoal)[1][0].obs["goal"].tolist() == [7] * 4
+
+
+def test_a_native_vector_env_takes_no_python_for_each_of_its_envs(experiment):
+    def calls(count):
+        def native():
+            return gym.make_vec("CartPole-v1", count, vectorization_mode="vector_entry_point")
+
+        run = experiment(make_train_env=native, env_mode="already_vectorized", val_interval=None)
+        with cProfile.Profile() as profile:  # for fewer steps than it takes a pole to fall
+            run.rollouts.run(run.train_envs, 5, None, True, lambda: False)
+        assert run.train_envs.num_envs == count and run.train_envs.steps == 5
+        return pstats.Stats(profile).total_calls
+
+    assert calls(512) < calls(4) + 100

@@ -13,6 +13,7 @@ from amago_like.nets.actor_critic import (
     PopArtLayer,
 )
 from amago_like.nets.ff import MLP, Normalization, SigmaReparam
+from amago_like.nets.layers.activations import short_softmax
 from amago_like.nets.layers.positions import FixedPosEmb, LearnablePosEmb, RotaryPosEmb, rotate
 from amago_like.nets.utils import InputNorm, symexp, symlog
 
@@ -182,3 +183,12 @@ def test_a_mixtures_entropy_has_the_right_gradient_and_its_modes_start_apart():
     assert Actor(
         4, 1, False, GAMMAS, continuous_dist_type=dists.GMM, zero_output=True
     ).mlp.output.weight.any()
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (200, 3, 4), (64, 32)])
+@pytest.mark.parametrize("log", [False, True])
+def test_a_short_softmax_is_torchs_with_its_gradient(shape, log):
+    logits, weights = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    outputs = short_softmax(logits, log), (logits.log_softmax if log else logits.softmax)(-1)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(one, logits, weights) for one in outputs))

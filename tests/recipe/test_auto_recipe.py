@@ -10,17 +10,20 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from amago_like import Experiment
 from amago_like.agent.auto import AutoAgent
 from amago_like.api import TrainRequest, configure, launch
 from amago_like.cli import main
 from amago_like.engine.callbacks.base import Callback
 from amago_like.errors import ConfigError
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
+from amago_like.recipe.choices import for_gpu
 from amago_like.settings import gin_state
 from tests.probes import Noise, Recall
 from tests.support import ACTION_SPACES, same_weights, summary
 
 HERE = __name__
+COUNTS = ("parallel_actors", "train_timesteps_per_epoch")
 
 
 def blind_cartpole():
@@ -181,6 +184,23 @@ def test_a_slow_env_gets_processes_and_more_updates():
     configured("slow_cartpole", "Experiment.parallel_actors = 4")
     assert bound("Experiment.env_mode") == "async"
     assert bound("Experiment.train_batches_per_epoch") > 16
+
+
+@pytest.mark.parametrize(("multiprocessors", "timesteps"), [(132, 4096), (40, 1024), (4, 600)])
+def test_a_card_gets_a_batch_for_its_size_and_the_same_frames_an_epoch(multiprocessors, timesteps):
+    configured("Echo")
+    with Experiment() as plan:
+        settings = for_gpu(multiprocessors, plan, []).settings
+    assert settings["Experiment.batch_timesteps"] == timesteps
+    assert settings["TformerTrajEncoder.d_model"] == 128
+    envs, steps = (settings[f"Experiment.{name}"] for name in COUNTS)
+    assert envs == 64 and envs * steps == plan.parallel_actors * plan.train_timesteps_per_epoch
+
+
+def test_a_card_does_not_change_how_often_a_users_envs_step():
+    configured("Echo", "Experiment.parallel_actors = 5")
+    with Experiment() as plan:
+        assert not {f"Experiment.{name}" for name in COUNTS} & set(for_gpu(132, plan, []).settings)
 
 
 def test_the_users_settings_win_and_take_effect():

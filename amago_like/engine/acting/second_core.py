@@ -76,7 +76,8 @@ class BackgroundValidator:
         """It never waits."""
         if self._pending is None or (result := self._fork.answer()) is None:
             return None
-        validation, self._pending = Validation(*self._pending, *result), None
+        (weights, progress), self._pending = self._pending, None
+        validation = Validation(weights, progress, *result)
         self._rests_until = self._began_at + 2 * validation.seconds
         return validation
 

@@ -30,7 +30,8 @@ _SUFFIX = ".latents"
 
 def state_updates(states: Tensor, timesteps: range) -> dict[str, Tensor]:
     """The replay updates that store (B, K, width) states for these K timesteps of every row."""
-    return {MEMORY: states.detach(), "timesteps": torch.tensor(timesteps)}
+    steps = timesteps.start + timesteps.step * torch.arange(len(timesteps))
+    return {MEMORY: states.detach(), "timesteps": steps}
 
 
 class StateTable:

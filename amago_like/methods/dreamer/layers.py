@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amago_like.nets.layers.activations import symexp
+from amago_like.nets.layers.activations import short_softmax, symexp
 from amago_like.nets.layers.two_hot import two_hot
 
 __all__: list[str] = []
@@ -106,7 +106,7 @@ class BlockLinear(nn.Module):
 
 def unimix(logits: Tensor) -> Tensor:
     """A softmax mixed with 1% of the uniform distribution, which bounds the KL losses."""
-    return logits.float().softmax(-1) * (1 - UNIMIX) + UNIMIX / logits.shape[-1]
+    return short_softmax(logits.float()) * (1 - UNIMIX) + UNIMIX / logits.shape[-1]
 
 
 def draw_one_hot(probabilities: Tensor) -> Tensor:

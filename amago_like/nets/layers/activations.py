@@ -1,4 +1,4 @@
-"""Activation functions by name, and the symlog pair."""
+"""Activation functions by name, the symlog pair, and a softmax over a few classes."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mish": F.mish,
 }
 _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {"leaky_relu": F.leaky_relu_, "relu": F.relu_}
+_FLOATS_IN_A_REGISTER = 16
 
 
 class _Rational(nn.Module):
@@ -53,6 +54,14 @@ def symlog(x: Tensor) -> Tensor:
 
 def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
+
+
+def short_softmax(logits: Tensor, log: bool = False) -> Tensor:
+    """Over the last axis. torch's CPU kernel is several times slower if that fills no register."""
+    function = torch.log_softmax if log else torch.softmax
+    if logits.is_cpu and logits.shape[-1] < _FLOATS_IN_A_REGISTER and logits.numel() >= 1024:
+        return function(logits.movedim(-1, 0), 0).movedim(0, -1).contiguous()
+    return function(logits, -1)
 
 
 def add_activation_log(root_key: str, activation: Tensor, log_dict: LogDict = None) -> None:

@@ -1,10 +1,9 @@
 """C independent MLPs, run as batched matrix products."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amago_like.nets.ff import drop, hidden_activation
+from amago_like.nets.ff import drop, hidden_activation, plain_layer_norm
 
 __all__: list[str] = []
 
@@ -47,33 +46,32 @@ class EnsembleMLP(nn.Module):
         self.biases = nn.ParameterList(_uniform(spread, members, 1, width) for width in widths)
 
     def project(self, states: Tensor) -> Tensor:
-        """(T, D) to (T, C * hidden): the state's part of the first layer."""
-        return F.linear(states, self.state_weight, self.state_bias)
+        """(T, D) to (C, T, hidden): the state's part of the first layer."""
+        weights = self.state_weight.view(self.members, -1, states.shape[-1]).mT
+        biases = self.state_bias.view(self.members, 1, -1)
+        return torch.baddbmm(biases, states.expand(self.members, -1, -1), weights)
 
     def forward(
         self, projected: Tensor, extras: Tensor | None = None, frozen: bool = False
     ) -> Tensor:
         """With (R, T, E) extras, gives (C, R * T, outputs); without, (C, T, outputs).
 
-        `frozen` stops the gradient to everything but the extras.
+        `frozen` stops the gradient to everything but the extras. Without extras, `projected` may
+        be overwritten.
         """
 
         def maybe_detach(tensor: Tensor) -> Tensor:
             return tensor.detach() if frozen else tensor
 
-        hidden = (
-            maybe_detach(projected).unflatten(-1, (self.members, -1)).transpose(0, 1).contiguous()
-        )
+        hidden = maybe_detach(projected)
         if extras is not None:
             assert self.extra_weight is not None
             rows = extras.flatten(0, 1).expand(self.members, -1, -1)
-            repeated = hidden.repeat(1, len(extras), 1)
+            repeated = hidden.repeat(1, len(extras), 1) if len(extras) > 1 else hidden
             hidden = torch.baddbmm(repeated, rows, maybe_detach(self.extra_weight))
         for weight, bias in zip(self.weights, self.biases, strict=True):
             if self.layer_norm:
-                hidden = F.layer_norm(hidden, hidden.shape[-1:])
-            elif hidden._base is not None:  # not a copy of `projected`, which may be used again
-                hidden = hidden.clone()
+                hidden = plain_layer_norm(hidden)
             hidden = drop(self.activation(hidden), self.dropout_p, self.training)
             hidden = torch.baddbmm(maybe_detach(bias), hidden, maybe_detach(weight))
         return hidden

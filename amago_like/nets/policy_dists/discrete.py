@@ -6,7 +6,7 @@ import torch
 import torch.distributions as D
 from torch import Tensor
 
-from amago_like.nets.layers.activations import LogDict
+from amago_like.nets.layers.activations import LogDict, short_softmax
 from amago_like.nets.policy_dists.base import (
     PolicyOutput,
     one_hots_of,
@@ -56,7 +56,7 @@ class Discrete(PolicyOutput):
         return self.d_action
 
     def forward(self, vec: Tensor, log_dict: LogDict = None) -> D.Distribution:
-        logits = vec.log_softmax(-1)
+        logits = short_softmax(vec, log=True)
         probs = logits.exp()
         if self.clip_prob_low > 0 or self.clip_prob_high < 1:
             probs = probs.clamp(max(self.clip_prob_low, 1e-30), self.clip_prob_high)

@@ -1,12 +1,12 @@
 """A path from each timestep's embedding straight to the heads, beside the sequence model."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.compat.adapters import RESET
 from amago_like.contract import State
 from amago_like.nets.capabilities import declares
+from amago_like.nets.ff import plain_layer_norm
 from amago_like.nets.layers.activations import LogDict
 from amago_like.nets.layers.packing import Packing
 from amago_like.nets.traj_encoders.base import TrajEncoder
@@ -53,4 +53,4 @@ class DirectPath(TrajEncoder):
 
 
 def _joined(encoded: Tensor, tokens: Tensor) -> Tensor:
-    return torch.cat([encoded, F.layer_norm(tokens, tokens.shape[-1:])], dim=-1)
+    return torch.cat([encoded, plain_layer_norm(tokens)], dim=-1)

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from amago_like import Experiment
 from amago_like.engine import Callback
-from amago_like.engine.graphs import update
+from amago_like.engine.graphs import acting, update
 from tests.engine.graphs.cases import (
     AUTO,
     BOX,
@@ -78,6 +79,22 @@ def test_a_flat_gradient_makes_the_usual_update(experiment, method):
         run.learn()
     assert runs[1].update_graph.replays == 0 < runs[1].learner.skipped  # every step is logged
     torch.testing.assert_close(*map(outcome, runs), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", [*CASES, "auto"])
+def test_no_recording_makes_a_tensor_on_the_host(experiment, monkeypatch, case):
+    """A trace would keep one as a constant, but a CUDA capture refuses to upload it."""
+    operators = []
+
+    def record(work, device):
+        operators.append({str(node.target) for node in make_fx(lambda: work())().graph.nodes})
+        return work
+
+    for module in (update, acting):
+        monkeypatch.setattr(module, "record", record)
+    experiment(*CASES.get(case, AUTO), *RECORDING, *QUIET, *EIGHT_AN_EPOCH, epochs=2).learn()
+    assert len(operators) >= 2
+    assert not [name for names in operators for name in names if "lift_fresh" in name]
 
 
 SMALL = (*AUTO, *encoder("Identity"), *QUIET, *EIGHT_AN_EPOCH, "Agent.use_multigamma = False")
