@@ -88,7 +88,7 @@ ABLATIONS = {
     "DiskTrajDataset.recent_share = 1": "HalfCheetah",
     "Experiment.callbacks = []": "HalfCheetah",
     "AutoAgent.action_memory = 0": "Battleship",
-    "AutoAgent.horizon = None": "Autoencode",
+    "AutoAgent.horizon = None": "MineSweeper",
 }
 OURS, PEERS = "ours", ("ppo", "sac", "lstm")
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from amago_like.loading.fixed import BatchShape, FixedBatch
 from tests.engine.graphs.cases import AUTO, BOX, METHODS, encoder
@@ -61,4 +62,7 @@ def test_filler_changes_nothing(experiment, case):
         fixed.load(batch)
         wanted = learned(run.policy, batch)
         assert any(gradient.any() for gradient in wanted[1])
-        torch.testing.assert_close(learned(run.policy, fixed), wanted, rtol=1e-3, atol=1e-5)
+        for found, one in zip(*map(tree_leaves, (learned(run.policy, fixed), wanted)), strict=True):
+            # Sums are taken in another order, so rounding goes by a tensor's largest entry.
+            size = max([0.1, *one.detach().nan_to_num(0, 0, 0).abs().flatten().tolist()])
+            torch.testing.assert_close(found, one, rtol=0, atol=1e-4 * size)
