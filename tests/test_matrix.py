@@ -77,7 +77,7 @@ def test_it_runs_on_two_ranks(method, train, tmp_path):
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "video"])
 def test_it_runs_as_actor_and_learner(method, train, tmp_path):
     flags = [*as_flags(METHODS[method]), "--bind=Pacing.max_replay_ratio = 1"]
-    actor = train("run", *flags, "--mode=collect")
+    actor = train("run", *flags, "--mode=collect", "--bind=Pacing.restart_seconds = 1")
     train("run", *flags, "--mode=learn", epochs=8).finish()
     actor.finish()
     assert summary(tmp_path / "run")["gradient_steps"] > 0

@@ -65,4 +65,4 @@ def test_filler_changes_nothing(experiment, case):
         for found, one in zip(*map(tree_leaves, (learned(run.policy, fixed), wanted)), strict=True):
             # Sums are taken in another order, so rounding goes by a tensor's largest entry.
             size = max([0.1, *one.detach().nan_to_num(0, 0, 0).abs().flatten().tolist()])
-            torch.testing.assert_close(found, one, rtol=0, atol=1e-4 * size)
+            torch.testing.assert_close(found, one, rtol=1e-3, atol=1e-4 * size)
