@@ -96,12 +96,9 @@ def _memory(found: Findings, plan: Experiment) -> Iterator[Choice]:
         counted = {"HeldEpsilonGreedy.count_visits": True, "AutoAgent.cut_traces": True}
         reason = "observations recur, so each action is tried at each, and no try is forgotten"
         yield Choice(reason, {**counted, "DiskTrajDataset.recent_share": 1})
-    if found.survival_pays:
-        reason = "failures will grow rare, so the latest weights collect, and all data is replayed"
-        yield Choice(reason, _UNIFORM_REPLAY | {"EMA.collects": False, "EMA.decay": 0.9995})
-        if found.actions:
-            reason = "a policy that stops failing is made softer, so that it stays in practice"
-            yield Choice(reason, {"AutoAgent.soften_above": 0.55})
+    if found.survival_pays and found.actions:
+        reason = "a policy that stops failing is made softer, so that it stays in practice"
+        yield Choice(reason, {"AutoAgent.soften_above": 0.55})
     if found.time_limit and not found.terminates and found.reward_density > 0.5:
         gamma = round(min(0.995, max(0.95, 1 - 5 / found.time_limit)), 4)
         reason = f"rewards are dense for {found.time_limit} steps, so a fifth of that is in view"

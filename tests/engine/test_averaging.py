@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from amago_like import Experiment, load_policy
+from amago_like import load_policy
 from amago_like.engine import EMA, Callback, ParameterDrift
 
 
@@ -28,22 +28,6 @@ def test_the_average_by_hand_is_what_acts_and_is_saved(experiment):
     assert not torch.allclose(average, later[-1], atol=1e-5)
     for agent in (run.policy, load_policy(run.folder.path).agent):
         torch.testing.assert_close(flat(agent), average)
-
-
-def test_the_latest_weights_can_collect_while_the_average_is_evaluated(experiment):
-    acted = {True: [], False: []}
-
-    class Noting(Experiment):
-        def interact(self, envs, *args, **kwargs):
-            acted[envs is self.train_envs].append(flat(self.policy))
-            return super().interact(envs, *args, **kwargs)
-
-    callbacks = [EMA(0.5, collects=False), watch := Watch()]
-    run = experiment(cls=Noting, callbacks=callbacks, epochs=4, train_batches_per_epoch=2)
-    run.learn()
-    assert torch.equal(acted[True][-1], watch.seen[-3])
-    assert torch.equal(acted[False][-1], flat(run.policy))
-    assert not torch.equal(acted[False][-1], watch.seen[-1])
 
 
 def test_training_goes_on_from_the_live_weights_even_across_a_resume(experiment):

@@ -173,10 +173,8 @@ def test_actions_get_a_memory_only_if_their_last_use_tells_something(env, wanted
 
 
 @pytest.mark.parametrize(("env", "wanted"), [("blind_cartpole", True), ("Pendulum-v1", False)])
-def test_failures_are_sought_and_kept_only_where_survival_pays(env, wanted):
+def test_a_policy_is_softened_only_where_survival_pays(env, wanted):
     configured(env)
-    assert (gin_state.source_of("EMA.collects") is not None) == wanted
-    assert bound("DiskTrajDataset.recent_share") == (1 if wanted else 0.5)
     assert (gin_state.source_of("AutoAgent.soften_above") is not None) == wanted
 
 

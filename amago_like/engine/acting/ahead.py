@@ -48,6 +48,7 @@ class _Delivery:
     histories: Histories = field(default_factory=lambda: ([], []))
     frames: Counter[str] = field(default_factory=Counter)
     steps: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
     fault: Exception | None = None
 
 
@@ -76,9 +77,8 @@ class _Station:
             if order.reset or not steps:
                 worker.reset()
             envs.set_exploration_steps(order.exploration_steps)
-            delivery.histories = worker.collect(
-                order.timesteps, order.sample, order.version
-            ).histories
+            rollout = worker.collect(order.timesteps, order.sample, order.version)
+            delivery.histories, delivery.seconds = rollout
         except Exception as error:  # noqa: BLE001  (it is raised once the rest has been saved)
             delivery.fault = error
         envs.save_finished_trajs()
@@ -174,8 +174,10 @@ class AheadCollector(Collector):
             self._fork.ask(self._ordered)
         elif self._station is not None:
             seed = self._seed_of_globals(run.progress.steps_per_env)
-            with run.progress.clock.timing("collecting"), borrowed_globals(seed):
+            with borrowed_globals(seed):
                 self._delivery = self._station.fill(self._ordered)
+            for activity, seconds in self._delivery.seconds.items():
+                run.progress.clock.by_activity[activity] += seconds
 
     def _await(self) -> _Delivery | None:
         run, start = self.experiment, time.monotonic()

@@ -1,7 +1,7 @@
 """Callbacks that follow the weights as they change."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,23 +40,14 @@ class EMA(_WeightCopy):
 
     Args:
         decay: Weight of the old average at each update.
-        collects: False has a process that trains collect with its latest weights. They make the
-            mistakes that the average is drifting towards, in time for those to be learned from.
     """
 
-    def __init__(self, decay: Fraction = 0.999, collects: bool = True) -> None:
+    def __init__(self, decay: Fraction = 0.999) -> None:
         super().__init__(every=0)
-        self.decay, self.collects = decay, collects
-
-    def while_collecting(self, experiment: CallbackHost) -> AbstractContextManager[None]:
-        uses_latest = not self.collects and not experiment.process_role.follows
-        return self._latest_weights() if uses_latest else nullcontext()
-
-    def while_training(self, experiment: CallbackHost) -> AbstractContextManager[None]:
-        return self._latest_weights()
+        self.decay = decay
 
     @contextmanager
-    def _latest_weights(self) -> Iterator[None]:
+    def while_training(self, experiment: CallbackHost) -> Iterator[None]:
         self._swap()
         try:
             yield

@@ -58,10 +58,6 @@ class Callback:
     def on_new_weights(self, experiment: CallbackHost) -> None:
         """Runs as a run starts anew, and whenever weights come without their training state."""
 
-    def while_collecting(self, experiment: CallbackHost) -> AbstractContextManager[None]:
-        """Surrounds each epoch's collection."""
-        return nullcontext()
-
     def while_training(self, experiment: CallbackHost) -> AbstractContextManager[None]:
         """Surrounds each epoch's updates."""
         return nullcontext()

@@ -120,9 +120,7 @@ class EpochLoop:
     def _collect(self) -> None:
         run = self._run
         if self._options.collects:
-            with run.rollout_worker.batching_writes(run.is_sole_reader), ExitStack() as others:
-                for callback in run.callbacks:
-                    others.enter_context(callback.while_collecting(run))
+            with run.rollout_worker.batching_writes(run.is_sole_reader):
                 run.collect_new_training_data()
 
     def _train(self) -> None:
