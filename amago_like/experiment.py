@@ -23,6 +23,7 @@ from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.acting.pools import build_pool
 from amago_like.engine.acting.rollout import PolicyRunner
+from amago_like.engine.acting.second_core import may_fork_validation, why_not_ahead
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
@@ -276,7 +277,8 @@ class Experiment(AmagoAliases):
         self._close_envs()
         self._adopt_exchange(self.is_sole_reader)
         collector_type, sink = self.part_type("collector_type", Collector), self.run_backends.sink
-        if collector_type is Collector and self._collects_ahead:
+        may_lead = self._wants_second_core and not why_not_ahead(self, Experiment)
+        if collector_type is Collector and may_lead:
             collector_type = AheadCollector
         if self.process_role.collects and sink is None:
             sink = self.data.open_writer(self.save_trajs_as, self.is_sole_reader)
@@ -293,25 +295,14 @@ class Experiment(AmagoAliases):
         self.pacing = Pacing(self)
         return summary.describe_envs(envs, self.env_mode)
 
-    def _overrides(self, *methods: str) -> bool:
-        own = (getattr(getattr(self, name), "__func__", None) for name in methods)
-        return any(a is not getattr(Experiment, b) for a, b in zip(own, methods, strict=True))
-
     @property
-    def _collects_ahead(self) -> bool:
-        """Not where other code counts on seeing the envs step, as PPO's dataset does."""
+    def _wants_second_core(self) -> bool:
         trains = self.process_role is Role.TRAINER and self.learns and self.DEVICE.type == "cpu"
-        watched = type(self.data).while_collecting is not RLDataset.while_collecting
-        hooked = self._overrides("interact", "collect_new_training_data", "init_envs")
-        return self.speedups.second_core and trains and not (watched or hooked)
+        return self.speedups.second_core and trains
 
     def _may_fork_validation(self) -> bool:
-        """Without `max_time_share`, each validation that is due must take place."""
         proven = isinstance(self.collector, AheadCollector) and self.collector.fork_has_worked
-        plain = type(self.evaluator).validate is Evaluator.validate and self.held_out_data is None
-        paced = self.validates and self.evaluator.max_time_share is not None
-        alone = self.ranks.count == 1
-        return proven and plain and paced and alone and not self._overrides("evaluate_val")
+        return proven and self.validates and may_fork_validation(self, Experiment)
 
     @functools.cached_property
     def val_envs(self) -> EnvPool:
@@ -440,7 +431,9 @@ class Experiment(AmagoAliases):
 
     @property
     def _speed_summary(self) -> list[str]:
-        return [*self.graph_plan.notes, *self.speedups.notes, *describe_second_core(self.collector)]
+        why_not = why_not_ahead(self, Experiment) if self._wants_second_core else None
+        cores = describe_second_core(self.collector, why_not)
+        return [*self.graph_plan.notes, *self.speedups.notes, *cores]
 
     def summary(self, env_summary: str) -> None:
         self.console.say(summary.describe_run(self, self, env_summary, self._speed_summary))

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from amago_like import load_policy
 from amago_like.agent.reward_guard import RewardGuard
 from amago_like.envs import Oracle
 from amago_like.errors import AmagoWarning
@@ -22,7 +23,7 @@ from tests import test_learning
 from tests.methods.dreamer import test_learning as test_dreamer_learning
 from tests.methods.ppo import test_learning as test_ppo_learning
 from tests.methods.presets import DAGGER, DREAMER, PPO
-from tests.support import collate, metric_rows, two_ranks
+from tests.support import collate, metric_rows, same_weights, two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:A reward of")
 
@@ -86,6 +87,18 @@ def trained(experiment, method, *bindings, numbers=(0, 1), glitch=None, **option
 )
 def test_a_feature_is_learned_at_any_offset_and_scale(experiment, method, scale):
     assert trained(experiment, method, numbers=SCALES[scale]).outcome["score"] >= 0.95
+
+
+@pytest.mark.filterwarnings("ignore:Settings have changed")
+def test_a_run_that_has_rescaled_a_feature_loads_resumes_and_is_started_from(experiment):
+    def started(**options):
+        return experiment(make_train_env=lambda: NameTheBit(1000), **options)
+
+    (run := started(run_name="a")).learn()
+    assert any("calibration" in name for name in run.policy.state_dict())
+    others = started(run_name="a", resume=True), started(init_from=run.folder.path)
+    for agent in (load_policy(run.folder.path).agent, *(one.policy for one in others)):
+        assert same_weights(agent.state_dict(), run.policy.state_dict())
 
 
 @pytest.mark.probe

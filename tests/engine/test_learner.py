@@ -223,3 +223,12 @@ def test_adamw_rel_restarts_its_count():
         optimizer.step()
         counts.append(int(optimizer.state[parameter]["step"]))
     assert counts == [1, 2, 1, 2, 1]
+
+
+def test_the_momentum_of_a_dead_unit_never_becomes_subnormal():
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    optimizer, weight.grad = Muon([weight], lr=0.0, momentum=0.5), torch.ones(2, 2)
+    for _ in range(140):
+        optimizer.step()
+        weight.grad[0] = 0
+    assert optimizer.state[weight]["momentum"].tolist() == [[0, 0], [1, 1]]

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import multiprocessing
 import os
 import signal
 import threading
@@ -11,9 +12,9 @@ import psutil
 import pytest
 import torch
 
-from amago_like import Experiment, load_policy
-from amago_like.engine.acting import ahead
-from amago_like.errors import AmagoWarning, EnvError, RunError
+from amago_like import Experiment, forks, load_policy
+from amago_like.engine import EMA, Callback, Evaluator, ParameterDrift
+from amago_like.errors import AmagoWarning, ConfigError, EnvError, RunError
 from amago_like.forks import has_spare_core
 from amago_like.hardware import available_cores
 from tests.probes import Noise
@@ -23,7 +24,9 @@ from tests.support import (
     metric_rows,
     same_weights,
     stored,
+    summary,
     train_arguments,
+    two_ranks,
     wait_until,
 )
 
@@ -125,19 +128,25 @@ def test_an_invalid_observation_keeps_its_kind_of_error(forked):
         forked(make_train_env=Invalid, val_interval=None).learn()
 
 
-@pytest.mark.parametrize("fate", ["died", "gave nothing"])
-def test_an_env_that_cannot_work_in_a_fork_is_stepped_here(forked, monkeypatch, fate):
+FATES = {"died": lambda: os._exit(3), "gave nothing": threading.Event().wait, "zero": lambda: 1 / 0}
+
+
+@pytest.mark.parametrize("where", ["__init__", "step"])
+@pytest.mark.parametrize("fate", FATES)
+def test_an_env_that_cannot_work_in_a_fork_is_stepped_here(forked, monkeypatch, fate, where):
     home = os.getpid()
 
-    class Rooted(Noise):
-        def step(self, action):
-            if os.getpid() != home:
-                os._exit(3) if fate == "died" else threading.Event().wait()
-            return super().step(action)
+    def only_at_home(self, *args):
+        if os.getpid() != home:
+            FATES[fate]()
+        return getattr(Noise, where)(self, *args)
 
-    monkeypatch.setattr(ahead, "_SECONDS_TO_PROVE_A_FORK", 60 if fate == "died" else 0.3)
+    Rooted = type("Rooted", (Noise,), {where: only_at_home})
+    forked = functools.partial(forked, "FFTstepEncoder.d_hidden = 4000")  # more than a pipe holds
+    monkeypatch.setattr(forks, "SILENT_SECONDS", 0.3 if fate == "gave nothing" else 60)
+    monkeypatch.setattr(forks, "_CLOSE_SECONDS", 0.3 if fate == "gave nothing" else 5)
     alone = learn_on_one_core(forked(make_train_env=Rooted))
-    with pytest.warns(AmagoWarning, match=f"{fate}.*Speedups.second_core = False"):
+    with pytest.warns(AmagoWarning, match=f"(?s){fate}.*Speedups.second_core = False"):
         (run := forked(make_train_env=Rooted)).learn()
     assert same_weights(alone.policy.state_dict(), run.policy.state_dict())
 
@@ -187,6 +196,9 @@ def test_a_slow_validation_holds_nothing_up_and_is_logged_where_it_began(forked)
     assert run.val_envs.steps == 0
     best = load_policy(run.folder.path, "best").agent.state_dict()
     assert same_weights(best, weights_at[4]) and not same_weights(best, run.policy.state_dict())
+    parts = torch.load(run.folder.best / "state.pt")["parts"]
+    moments = parts["learner"]["optimizers"]["optimizer"]["state"][0]
+    assert parts["progress"]["updates"] == moments["step"] == 4
 
 
 def test_a_target_that_the_fork_sees_is_confirmed_here(forked):
@@ -205,16 +217,91 @@ def test_code_that_watches_the_envs_step_keeps_them_here(forked):
     assert run.train_envs.steps == 75
 
 
+class Curriculum(ParameterDrift):
+    def __call__(self, run):
+        assert run.train_envs.call("action_space")
+
+
+def test_a_callback_that_may_steer_the_envs_keeps_them_here_and_that_is_said(forked, capsys):
+    (run := forked(callbacks=[Curriculum(1)], verbose=True)).learn()
+    assert run.train_envs.steps == 75
+    assert "Curriculum does not declare `only_observes`" in capsys.readouterr().out
+    assert type("Renamed", (EMA,), {}).only_observes and not Callback.only_observes
+
+
+def test_a_script_that_reaches_for_retired_envs_is_told_what_to_set(forked):
+    (run := forked(epochs=1)).learn()
+    with pytest.raises(ConfigError, match="Speedups.second_core = False"):
+        run.train_envs.call("action_space")
+
+
+def test_an_evaluator_of_ones_own_validates_here(forked):
+    class Worst(Evaluator):
+        def score(self, metrics):
+            return min(min(scores) for scores in self.episode_scores.values())
+
+    run = forked(PACED, evaluator_type=Worst, val_interval=1, epochs=10**4, target_score=-1e9)
+    run.learn()
+    assert run.outcome["stopped_by"] == "target_score"
+
+
+def test_a_stuck_validation_is_given_up_for_one_here(forked, monkeypatch):
+    home = os.getpid()
+
+    def at_home():
+        return Noise() if os.getpid() == home else threading.Event().wait()
+
+    monkeypatch.setattr(forks, "SILENT_SECONDS", 1.0)
+    run = forked(PACED, make_val_env=at_home, val_interval=1, epochs=10**4, target_score=-1e9)
+    with pytest.warns(AmagoWarning, match="validates is stuck"):
+        run.learn()
+    assert run.outcome["stopped_by"] == "target_score"
+
+
+def test_a_daemon_does_not_fork(monkeypatch):
+    torch.set_num_threads(2)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert not has_spare_core()
+
+
+RANK_SCRIPT = """
+import os, signal, sys
+from amago_like.cli import main
+from amago_like.engine.acting.ahead import AheadCollector
+from amago_like.engine.acting import ahead
+
+ahead.may_fork = lambda run: True  # as with two cores for each rank
+usual = AheadCollector._await
+
+def stopped_while_waiting(self):
+    if self.experiment.progress.epoch == 2 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return usual(self)
+
+AheadCollector._await = stopped_while_waiting
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+def test_ranks_save_when_one_is_stopped_as_it_waits(launch, tmp_path):
+    (script := tmp_path / "rank.py").write_text(RANK_SCRIPT)
+    arguments = train_arguments(tmp_path / "run", "--bind", AHEAD, epochs=9)
+    ranks = [launch(script, *arguments, fork=True, **one) for one in two_ranks()]
+    for rank in ranks:
+        rank.finish(143)
+    assert summary(tmp_path / "run")["gradient_steps"] == 8
+
+
 def test_ctrl_c_saves_and_a_kill_leaves_no_fork_behind(launch, tmp_path):
     flags = ("--bind", AHEAD, "--bind", PACED)
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         arguments = train_arguments(folder := tmp_path / number.name, *flags, epochs=10**6)
         child = launch("-m", "amago_like", "train", *arguments, OMP_NUM_THREADS=2)
         child.wait_for(functools.partial(metric_rows, folder, "val/Score"))
-        assert len(forks := child.descendants()) == 2
+        assert len(others := child.descendants()) == 2
         if number == signal.SIGINT:
             os.killpg(child.process.pid, number)
         else:
             os.kill(child.process.pid, number)
         assert "Traceback" not in child.finish(status)
-        wait_until(lambda forks=forks: all(map(is_gone, forks)), 10)
+        wait_until(lambda others=others: all(map(is_gone, others)), 10)

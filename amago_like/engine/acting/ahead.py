@@ -1,6 +1,5 @@
 """Collects the next epoch's data while this epoch trains."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -13,8 +12,8 @@ from amago_like.engine.acting.second_core import go_quiet, may_fork
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.distributed.exchange import LearnerStatus, Snapshot
 from amago_like.envs.vector.histories import Histories
-from amago_like.errors import warn
-from amago_like.forks import Fork, ForkDiedError, portable
+from amago_like.errors import ConfigError, RunError, warn
+from amago_like.forks import Fork, Pulse, portable
 from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.seeding import borrowed_globals, seed_globals
 from amago_like.trajectory import Trajectory
@@ -23,7 +22,10 @@ __all__: list[str] = []
 
 _NAME = "The process that collects"
 _POLL_SECONDS = 0.1
-_SECONDS_TO_PROVE_A_FORK = 60.0
+_RETIRED = (
+    "Other envs collect in place of train_envs, an epoch ahead. To reach the training envs, set "
+    "Speedups.second_core = False."
+)
 
 NewSteps = tuple[list[int], dict[int, Trajectory]]
 
@@ -114,7 +116,7 @@ class AheadCollector(Collector):
             self._order(run.progress.epoch)
         with run.progress.clock.timing("waiting"):
             delivery = self._await()
-        if delivery is None:  # the run is stopping
+        if run.ranks.any(delivery is None) or delivery is None:  # the run is stopping
             return {}
         self._ordered = self._delivery = None
         self._store(delivery)
@@ -132,7 +134,7 @@ class AheadCollector(Collector):
         self._fork = self._station = self._ordered = self._delivery = None
 
     def _open(self, forks: bool) -> None:
-        self.experiment.train_envs.retire()  # first, since an env may hold a port or a device
+        self.experiment.train_envs.retire(_RETIRED)  # first, since an env may hold a port
         if forks:
             self._fork = Fork(_NAME, self._serving)
         else:
@@ -148,8 +150,8 @@ class AheadCollector(Collector):
         return _Station(self.experiment, writer is not None and writer.open_store is not None)
 
     @contextmanager
-    def _serving(self) -> Iterator[Callable[[_Order], _Delivery]]:
-        go_quiet(self.experiment)
+    def _serving(self, pulse: Pulse) -> Iterator[Callable[[_Order], _Delivery]]:
+        go_quiet(self.experiment, pulse)
         seed_globals(self._seed_of_globals(-1))
         with closing(self._new_station()) as station:
 
@@ -180,29 +182,38 @@ class AheadCollector(Collector):
                 run.progress.clock.by_activity[activity] += seconds
 
     def _await(self) -> _Delivery | None:
-        run, start = self.experiment, time.monotonic()
+        run = self.experiment
         while self._delivery is None and self._fork and not run.stopper.stop_requested:
-            try:
+            if self.fork_has_worked:
                 self._delivery = self._fork.answer(_POLL_SECONDS)
-            except ForkDiedError as error:
-                if self.fork_has_worked:
-                    raise
-                self._do_without_fork(str(error))
-            self.fork_has_worked |= self._delivery is not None
-            if not self.fork_has_worked and time.monotonic() - start > _SECONDS_TO_PROVE_A_FORK:
-                self._do_without_fork(f"{_NAME} gave nothing in its first minute.")
+            elif fate := self._try_fork(self._fork):
+                self._do_without_fork(fate)
             run.console.tick()
         return self._delivery
 
+    def _try_fork(self, fork: Fork[_Order, _Delivery]) -> str | None:
+        """Poll for its first delivery. Returns what has gone wrong, if anything has."""
+        try:
+            delivery = fork.answer(_POLL_SECONDS)
+        except (ConfigError, RunError) as error:
+            return str(error)
+        if delivery is None:
+            return f"{_NAME} gave nothing for a minute." if fork.is_silent else None
+        if delivery.fault is not None:
+            return str(delivery.fault)
+        self._delivery, self.fork_has_worked = delivery, True
+        return None
+
     def _do_without_fork(self, fate: str) -> None:
         """A library that keeps threads, as JAX and some renderers do, does not survive a fork."""
-        warn(
-            f"{fate} The env may not work in a fork, so this process collects. To have it do so "
-            "from the start, set Speedups.second_core = False."
-        )
         self.close()
         self._open(forks=False)
         self._order(self.experiment.progress.epoch)
+        if self._delivery and self._delivery.fault is None:  # or the fork was not to blame
+            warn(
+                f"{fate.strip()}\nThe env does not work in a fork, so this process collects. "
+                "To have it do so from the start, set Speedups.second_core = False."
+            )
 
     def _store(self, delivery: _Delivery) -> None:
         if (writer := self.experiment.train_envs.writer) is not None:
@@ -214,10 +225,10 @@ class AheadCollector(Collector):
             raise delivery.fault
 
 
-def describe_second_core(collector: Collector) -> list[str]:
+def describe_second_core(collector: Collector, why_not: str | None) -> list[str]:
     """For the start-up summary."""
     if not isinstance(collector, AheadCollector):
-        return []
+        return [f"no second process collects, since {why_not}"] if why_not else []
     if may_fork(collector.experiment):
         return ["a second process collects while this one trains"]
     return ["collecting and training take turns on one core"]

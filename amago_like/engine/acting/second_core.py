@@ -9,15 +9,19 @@ from typing import Any, NamedTuple
 
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.acting.pools import ActingHost
+from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.distributed.exchange import LearnerStatus, Snapshot
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.stopping import Stopper
-from amago_like.forks import Fork, has_spare_core
+from amago_like.forks import Fork, Pulse, has_spare_core
+from amago_like.loading import RLDataset
+from amago_like.nets.capabilities import overrides
 from amago_like.seeding import seed_globals
 
 __all__: list[str] = []
 
-ProgressState = dict[str, Any]
+Parts = dict[str, dict[str, Any]]
+_ACTING_HOOKS = ("interact", "collect_new_training_data", "init_envs")
 _NICENESS = 10  # collecting comes first, since training waits for it
 
 
@@ -27,17 +31,43 @@ def may_fork(run: ActingHost) -> bool:
     return wanted and has_spare_core()
 
 
-def go_quiet(run: ActingHost) -> None:
+def why_not_ahead(run: CallbackHost, base: type) -> str | None:
+    """Forks get new weights and nothing else, so code that steers the envs or the policy is lost.
+
+    `base` has the hooks that a subclass may override.
+    """
+    if type(run.data).while_collecting is not RLDataset.while_collecting:
+        return f"{type(run.data).__name__} watches the envs step"
+    if hooks := [name for name in _ACTING_HOOKS if not _is_inherited(run, base, name)]:
+        return f"`{hooks[0]}` is overridden"
+    steering = [type(one).__name__ for one in run.callbacks if not one.only_observes]
+    return f"the callback {steering[0]} does not declare `only_observes`" if steering else None
+
+
+def may_fork_validation(run: CallbackHost, base: type) -> bool:
+    """Without `max_time_share`, each validation that is due must take place."""
+    plain = not overrides(type(run.evaluator), Evaluator) and run.held_out_data is None
+    paced = run.evaluator.max_time_share is not None
+    return plain and paced and run.ranks.count == 1 and _is_inherited(run, base, "evaluate_val")
+
+
+def _is_inherited(run: object, base: type, name: str) -> bool:
+    return getattr(getattr(run, name), "__func__", None) is getattr(base, name)
+
+
+def go_quiet(run: ActingHost, pulse: Pulse) -> None:
     """In a fork: the terminal and the run's limits are the parent's business."""
     run.console, run.stopper = Console(False), Stopper(run.progress, run.ranks)
+    run.console.tick = pulse  # type: ignore[method-assign]
 
 
 class Validation(NamedTuple):
-    """Of `weights`, which the run had at `progress`. The times are wall seconds."""
+    """Of `weights`, which the run had with these checkpoint `parts`. Times are wall seconds."""
 
     weights: Snapshot
-    progress: ProgressState
+    parts: Parts
     metrics: dict[str, float]
+    episode_scores: dict[str, list[float]]
     seconds: float
     expected_final_seconds: float
 
@@ -49,6 +79,7 @@ class _Request(NamedTuple):
 
 class _Result(NamedTuple):
     metrics: dict[str, float]
+    episode_scores: dict[str, list[float]]
     seconds: float
     expected_final_seconds: float
 
@@ -59,25 +90,29 @@ class BackgroundValidator:
     def __init__(self, evaluator: Evaluator) -> None:
         self._run = evaluator.experiment
         self._fork = Fork("The process that validates", functools.partial(_serving, evaluator))
-        self._pending: tuple[Snapshot, ProgressState] | None = None
+        self._pending: tuple[Snapshot, Parts] | None = None
         self._began_at = self._rests_until = 0.0
 
     @property
     def is_free(self) -> bool:
         return self._pending is None and time.monotonic() >= self._rests_until
 
-    def begin(self) -> None:
+    @property
+    def is_stuck(self) -> bool:
+        return self._pending is not None and self._fork.is_silent
+
+    def begin(self, parts: Parts) -> None:
         run = self._run
         weights = Snapshot.of(run.policy, LearnerStatus(run.progress.updates))
         self._fork.ask(_Request(weights, run.progress.epoch))
-        self._pending, self._began_at = (weights, run.progress.state_dict()), time.monotonic()
+        self._pending, self._began_at = (weights, parts), time.monotonic()
 
     def finished(self) -> Validation | None:
         """It never waits."""
         if self._pending is None or (result := self._fork.answer()) is None:
             return None
-        (weights, progress), self._pending = self._pending, None
-        validation = Validation(weights, progress, *result)
+        (weights, parts), self._pending = self._pending, None
+        validation = Validation(weights, parts, *result)
         self._rests_until = self._began_at + 2 * validation.seconds
         return validation
 
@@ -86,9 +121,9 @@ class BackgroundValidator:
 
 
 @contextmanager
-def _serving(evaluator: Evaluator) -> Iterator[Callable[[_Request], _Result]]:
+def _serving(evaluator: Evaluator, pulse: Pulse) -> Iterator[Callable[[_Request], _Result]]:
     run = evaluator.experiment
-    go_quiet(run)
+    go_quiet(run, pulse)
     os.nice(_NICENESS)
     seed_globals(run.seed_for("val globals"))
     vars(run).pop("val_envs", None)  # those belong to the parent
@@ -98,7 +133,8 @@ def _serving(evaluator: Evaluator) -> Iterator[Callable[[_Request], _Result]]:
         request.weights.load_into(run.policy)
         run.progress.epoch, run.progress.updates = request.epoch, request.weights.status.updates
         metrics = evaluator.validate()
-        return _Result(metrics, time.monotonic() - start, evaluator.expected_final_seconds)
+        times = time.monotonic() - start, evaluator.expected_final_seconds
+        return _Result(metrics, evaluator.episode_scores, *times)
 
     with closing(run.val_envs):
         yield validate

@@ -42,6 +42,8 @@ class EMA(_WeightCopy):
         decay: Weight of the old average at each update.
     """
 
+    only_observes = True
+
     def __init__(self, decay: Fraction = 0.999) -> None:
         super().__init__(every=0)
         self.decay = decay
@@ -70,6 +72,8 @@ class EMA(_WeightCopy):
 @configurable("engine")
 class ParameterDrift(_WeightCopy):
     """Logs the norm of the trainable weights, and their distance from where they started."""
+
+    only_observes = True
 
     def __init__(self, every: int | str = 10) -> None:
         super().__init__(every)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.acting.collection import CollectorHost
@@ -13,6 +13,8 @@ from amago_like.engine.logging.tracking import Tracker
 from amago_like.engine.run.schedule import Interval
 
 __all__ = ["Callback"]
+
+_INERT = {"__init__", "__init_subclass__"}
 
 
 class CallbackHost(CollectorHost, EvaluationHost, Protocol):
@@ -42,9 +44,17 @@ class Callback:
     Attributes:
         at_end: Also call it when the run has finished, unless it was interrupted.
         reads_checkpoints: Its `after_checkpoint` comes after the others', which may add files.
+        only_observes: It changes nothing in the run's envs, policy or evaluator but weights, so
+            other processes may collect and validate. A subclass with hooks of its own says it anew.
     """
 
-    at_end = reads_checkpoints = False
+    at_end = reads_checkpoints = only_observes = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        has_hooks = any(callable(getattr(Callback, name, 0)) for name in vars(cls).keys() - _INERT)
+        if has_hooks and "only_observes" not in vars(cls):
+            cls.only_observes = False
 
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")

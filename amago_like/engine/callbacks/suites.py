@@ -37,7 +37,7 @@ class EvaluationSuite(Callback):
         final_episodes: Episodes in each env once the run has finished. The default is `episodes`.
     """
 
-    at_end = True
+    at_end = only_observes = True
 
     def __init__(
         self,
@@ -111,6 +111,8 @@ class CheckpointEvaluation(Callback):
     It holds the results of the run's suites or, without any, of a validation. Their scores also
     go to wandb's summary. After a stop by a signal there is no time for them, and they are empty.
     """
+
+    only_observes = True
 
     def __init__(self) -> None:
         super().__init__(every=0)

@@ -85,6 +85,7 @@ class WandbUpload(_Upload):
         patience_seconds: How long closing the experiment waits for the last upload.
     """
 
+    only_observes = True
     destination = "wandb"
 
     def __init__(self, patience_seconds: NonNegative = 300) -> None:
@@ -117,6 +118,8 @@ class HubUpload(_Upload):
         endpoint: The address of another hub.
         patience_seconds: How long closing the experiment waits for the last upload.
     """
+
+    only_observes = True
 
     def __init__(
         self,

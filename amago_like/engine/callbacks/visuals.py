@@ -38,6 +38,8 @@ class EpisodeVideos(Callback):
         render: Film the env's `render()`, even if an observation is an image.
     """
 
+    only_observes = True
+
     at_end = True
 
     def __init__(
@@ -131,6 +133,8 @@ class PredictionVideos(Callback):
         windows: How many are shown.
     """
 
+    only_observes = True
+
     at_end = True
 
     def __init__(self, every: int | str = "10 minutes", windows: Size = 6) -> None:
@@ -168,6 +172,8 @@ class ParameterHistograms(Callback):
     Args:
         bins: Equal-width bins in each.
     """
+
+    only_observes = True
 
     def __init__(self, every: int | str = "10 minutes", bins: Size = 32) -> None:
         super().__init__(every)

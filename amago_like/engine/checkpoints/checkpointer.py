@@ -77,11 +77,18 @@ class Checkpointer:
             shutil.rmtree(old_place)
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)
 
-    def save_as_best(self, seed: int) -> None:
-        if self._writes():
-            self._write(self._folder.best, self._folder.best / "policy.pt", seed)
+    def parts(self) -> dict[str, Any]:
+        """The state of everything but the agent."""
+        return {name: part.state_dict() for name, part in self._parts.items()}
 
-    def _write(self, place: Path, weights_path: Path, seed: int) -> None:
+    def save_as_best(self, seed: int, parts: dict[str, Any] | None = None) -> None:
+        """`parts` are those of an earlier moment, whose weights the agent holds."""
+        if self._writes():
+            self._write(self._folder.best, self._folder.best / "policy.pt", seed, parts)
+
+    def _write(
+        self, place: Path, weights_path: Path, seed: int, parts: dict[str, Any] | None = None
+    ) -> None:
         self.write_blueprint()
         write_weights(weights_path, self._agent, durable=True)
         state: dict[str, Any] = {
@@ -89,7 +96,7 @@ class Checkpointer:
             "seed": seed,
             "settings": self._settings,
             "agent": self._agent.state_dict(),
-            "parts": {name: part.state_dict() for name, part in self._parts.items()},
+            "parts": parts or self.parts(),
         }
         for name, part in state["parts"].items():
             _require_plain(name, part)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from amago_like.agent.blueprint import Blueprint
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import atomic_write, check_version, read_tensors, write_json, write_tensors
+from amago_like.nets.layers.calibration import Calibrated
 
 __all__: list[str] = []
 
@@ -40,7 +41,13 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def misfit(agent: nn.Module, state: dict[str, Any]) -> str | None:
     """The first reason why `state` cannot be loaded, found before anything is overwritten."""
-    ours = agent.state_dict()
+    # A calibration that has not moved is in no state dict, and any other may take its place.
+    optional = {
+        f"{path}.calibration".lstrip("."): module.calibration
+        for path, module in agent.named_modules()
+        if isinstance(module, Calibrated)
+    }
+    ours, state = optional | agent.state_dict(), optional | state
     for name in [*ours, *state]:
         saved, needed = (
             tuple(getattr(weights[name], "shape", ())) if name in weights else "missing"

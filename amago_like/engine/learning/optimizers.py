@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amago_like.agent import BaseAgent
@@ -14,7 +15,7 @@ from amago_like.settings import Fraction, Positive, Size, configurable
 __all__ = ["AdamWRel", "LaProp", "Muon"]
 
 Optimizers = dict[str, torch.optim.Optimizer]
-_NARROWEST_MATRIX = 32
+_NARROWEST_MATRIX, _NEGLIGIBLE = 32, 1e-15
 
 
 @configurable("engine")
@@ -65,6 +66,8 @@ class Muon(torch.optim.Optimizer):
         if isinstance(gate, Tensor):
             gradients.nan_to_num_(0.0, 0.0, 0.0).mul_(gate)
         momentum = torch.stack(momenta).lerp_(gradients, gate * (1 - group["momentum"]))
+        # That of a dead unit would decay into subnormal numbers, whose products are very slow.
+        momentum = F.hardshrink(momentum, _NEGLIGIBLE)
         torch._foreach_copy_(momenta, momentum.unbind())
         nesterov = gradients.lerp_(momentum, group["momentum"])
         steps = orthogonalize(nesterov.flatten(0, -3), group["iterations"]).view_as(nesterov)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from amago_like.engine.acting.second_core import BackgroundValidator, Validation
+from amago_like.engine.acting.second_core import BackgroundValidator, Parts, Validation
 from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import CheckpointReader
@@ -69,7 +69,7 @@ class EpochLoop:
         self._checkpoints = Interval(options.ckpt_interval)
         self._budget = EvaluationBudget(run.evaluator, run.stopper)
         self._saved_at: tuple[int, ...] | None = None
-        self._warned_of_override = False
+        self._warned_of_override = self._fork_was_stuck = False
 
     def run(self, always_score: bool) -> Metrics:
         """Returns the final evaluation, which is empty if there was none."""
@@ -221,32 +221,38 @@ class EpochLoop:
         return trial
 
     def _validate_if_due(self) -> Metrics:
-        if self._background is None and self._may_fork_validation():
+        if self._background is None and not self._fork_was_stuck and self._may_fork_validation():
             self._background = BackgroundValidator(self._run.evaluator)
             self._helpers.callback(self._background.close)
         if (background := self._background) is None:
             return self._validate() if self._validation_due() else {}
         if (validation := background.finished()) and (confirmed := self._take(validation)):
             return confirmed
+        if background.is_stuck:
+            warn("The process that validates is stuck, so this one validates from now on.")
+            background.close()
+            self._background, self._fork_was_stuck = None, True
         wanted = background.is_free and self._progress.updates
         if wanted and self._validations.due(self._progress, self._ranks):
-            background.begin()
+            background.begin(copy.deepcopy(self._run.checkpointer.parts()))
         return {}
 
     def _take(self, validation: Validation) -> Metrics:
         """It is logged, and its policy kept if best, as of the moment that it began."""
         run, progress = self._run, self._progress
+        run.evaluator.last_validation = validation.metrics
+        run.evaluator.episode_scores = validation.episode_scores
         score = run.evaluator.score(validation.metrics)
         self._budget.note_background_validation(
             validation.seconds, validation.expected_final_seconds
         )
         with progress.clock.evaluating():
             latest = Snapshot.of(run.policy, LearnerStatus())
-            with progress.as_of(validation.progress):
+            with progress.as_of(validation.parts["progress"]):
                 validation.weights.load_into(run.policy)
                 try:
                     run.log(with_score(validation.metrics, score), key="val")
-                    self._keep_if_best(score)
+                    self._keep_if_best(score, validation.parts)
                 finally:
                     latest.load_into(run.policy)
             return self._confirm(score)
@@ -304,10 +310,11 @@ class EpochLoop:
                 )
         return score
 
-    def _keep_if_best(self, score: float | None) -> None:
+    def _keep_if_best(self, score: float | None, parts: Parts | None = None) -> None:
         if score is not None and score >= self._progress.best_score and self._options.ckpt_interval:
             self._progress.best_score = float(score)
-            self._run.checkpointer.save_as_best(self._run.run_seed)
+            parts = parts and parts | {"progress": self._progress.state_dict()}
+            self._run.checkpointer.save_as_best(self._run.run_seed, parts)
 
     def _checkpoint(self) -> None:
         run = self._run

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -80,6 +80,23 @@ class Stepper(Protocol):
     def call(self, name: str, *args: Any) -> list[Any]: ...
     def set_exploration_steps(self, steps: int) -> None: ...
     def close(self) -> None: ...
+
+
+@dataclass
+class RetiredEnvs:
+    """Stands in for envs that have been closed, and tells `why` to whoever would use them."""
+
+    shapes: list[EnvShape]
+    why: str
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ConfigError(self.why)
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    attach = reset = step = call = _refuse
+    set_exploration_steps = close = _ignore
 
 
 def _is_plain_wrapper(env: ForwardingWrapper) -> bool:

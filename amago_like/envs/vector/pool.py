@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.exploration import ExplorationWrapper
-from amago_like.envs.vector.group import EnvShape, StepEvents, Stepper
+from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepEvents, Stepper
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.errors import ConfigError, EnvError, warn
@@ -270,10 +270,10 @@ class EnvPool:
     def render(self) -> list[Any]:
         return self._stepper.call("render")
 
-    def retire(self) -> None:
+    def retire(self, why: str) -> None:
         """Close the envs, and leave the writer to those that take their place."""
-        self._recorder = None
         self.close()
+        self._recorder, self._stepper = None, RetiredEnvs(self._stepper.shapes, why)
 
     def close(self) -> None:
         self._stepper.close()
