@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS_VENV ?= .venv-extras
-EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,pusht,ray,report,tensorboard,video
+EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,onnx,pusht,ray,report,sweep,tables,tensorboard,video
 # Two test processes at a time, each with one thread.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
 
@@ -40,5 +40,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(EXTRAS_VENV)/.installed: pyproject.toml constraints.txt constraints-extras.txt
 	$(PYTHON) -m venv $(EXTRAS_VENV)
 	$(EXTRAS_VENV)/bin/pip install -q -c constraints-extras.txt \
-		-e '.[$(EXTRAS)]' 'minari[create]' gym
+		-e '.[$(EXTRAS)]' 'minari[create]' gym ipykernel nbclient
 	touch $@

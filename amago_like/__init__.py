@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         register_traj_encoder,
         register_tstep_encoder,
     )
+    from amago_like.runs import Run, train
     from amago_like.settings.config_files import load_config
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "Experiment",
     "ExplorationWrapper",
     "Policy",
+    "Run",
     "TrajEncoder",
     "TstepEncoder",
     "__version__",
@@ -77,6 +79,7 @@ __all__ = [
     "register_exploration",
     "register_traj_encoder",
     "register_tstep_encoder",
+    "train",
     "utils",
 ]
 

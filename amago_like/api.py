@@ -6,7 +6,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,11 +17,14 @@ from amago_like.cluster import train_on_ray
 from amago_like.engine.logging.reporting import Console, describe_scores, print_line
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Backends, Role
+from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
 from amago_like.processes import end_with_parent
 from amago_like.recipe.selection import resolve_with_recipe
+from amago_like.report.findings import findings
+from amago_like.report.runs import read_run
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, checked
 from amago_like.settings.config_files import bind
@@ -37,7 +40,7 @@ class TrainRequest:
     """The flags of `amago-like train`, whose help explains them. Actors get a pickled copy."""
 
     config: Sequence[PathLike] = ()
-    env: str | None = None
+    env: EnvMaker | Sequence[EnvMaker] | None = None
     bind: Sequence[str] = ()
     run_dir: PathLike | None = None
     seed: int | None = None
@@ -49,6 +52,9 @@ class TrainRequest:
     ray: str | None = None
     max_minutes: float | None = None
     target_score: float | None = None
+    env_kwargs: Mapping[str, Any] | None = None
+    data: PathLike | None = None
+    settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if checked("--actors", self.actors, Count) and self.mode == "collect":
@@ -71,7 +77,7 @@ class TrainRequest:
         for seed in seeds:
             if seeds.count(checked("A seed in --seeds", seed, Count)) > 1:
                 raise ConfigError(f"--seeds has {seed} more than once. Give each seed once.")
-        for binding in self.bind:
+        for binding in [*self.bind, *(f"{key} =" for key in self.settings or ())]:
             if match := re.search(r"\bExperiment\.(seed|run_name|ckpt_base_dir)\s*=", binding):
                 raise ConfigError(
                     f"--seeds sets Experiment.{match[1]} for each run. Drop that --bind; "
@@ -79,12 +85,19 @@ class TrainRequest:
                 )
 
 
-def launch(request: TrainRequest, started_at: float | None = None) -> None:
+def launch(request: TrainRequest, started_at: float | None = None) -> list[RunFolder]:
     """Train as asked. It replaces gin's bindings. `started_at` is by `time.monotonic`."""
+    if request.seeds is None and request.resume and request.run_dir is not None:
+        _refuse_folder_of_seeds(RunFolder(os.path.expanduser(request.run_dir)))
     if request.seeds is None:
-        _train(request, started_at)
-    else:
-        _train_seeds(request, request.seeds)
+        return [_train(request, started_at)]
+    return _train_seeds(request, request.seeds)
+
+
+def _refuse_folder_of_seeds(folder: RunFolder) -> None:
+    seeds = sorted(path.name.removeprefix("seed-") for path in folder.path.glob("seed-*"))
+    if seeds and not folder.holds_a_run():
+        raise ConfigError(f"{folder.path} holds several seeds. Add --seeds {' '.join(seeds)}.")
 
 
 def configure(request: TrainRequest) -> None:
@@ -93,13 +106,17 @@ def configure(request: TrainRequest) -> None:
     options = {name: value for name in names if (value := getattr(request, name)) is not None}
     if request.env is not None:
         options |= {"make_train_env": request.env, "make_val_env": None}
+    if request.env_kwargs:
+        options["env_kwargs"] = dict(request.env_kwargs)
+    if request.data is not None:
+        options["data_from"] = os.path.abspath(os.path.expanduser(request.data))
     if request.run_dir is not None:
         place = Path(os.path.abspath(os.path.expanduser(request.run_dir)))
         options |= {"ckpt_base_dir": str(place.parent), "run_name": place.name}
     if request.resume:
         options["resume"] = True
     flags = {f"Experiment.{name}": value for name, value in options.items()}
-    resolve_with_recipe(request.config, flags, request.bind)
+    resolve_with_recipe(request.config, flags, request.bind, request.settings)
     given = {name for name, value in gin_state.bound(Experiment).items() if value is not None}
     if (limits := given & {"budget", "max_minutes"}) and "epochs" not in given:
         with gin_state.attributed_to(f"implied by {min(limits)}"):
@@ -110,15 +127,17 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     """Refuse to train over another run, or beside a live one."""
     folder.refuse_to_overwrite(resume)
     require_writable(folder.ckpts)
+    lock_folder(folder.ckpts / "lock", folder.path, cleanup)
+
+
+def lock_folder(file: Path, folder: Path, cleanup: ExitStack) -> None:
     try:
-        lock = cleanup.enter_context(open(folder.ckpts / "lock", "w"))  # noqa: SIM115
+        lock = cleanup.enter_context(open(file, "w"))  # noqa: SIM115
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, no forked helper keeps it
     except (BlockingIOError, PermissionError) as error:
-        raise ConfigError(
-            f"Another process is training in {folder.path}. Stop it first."
-        ) from error
+        raise ConfigError(f"Another process is training in {folder}. Stop it first.") from error
     except OSError as error:  # some network file systems have no locks
-        warn(f"Cannot lock {folder.path} ({error}), so nothing keeps a second run out.")
+        warn(f"Cannot lock {folder} ({error}), so nothing keeps a second run out.")
 
 
 def _scored_experiment(started_at: float | None = None) -> Experiment:
@@ -136,7 +155,7 @@ def _build(request: TrainRequest) -> Experiment:
     return experiment
 
 
-def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> None:
+def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> list[RunFolder]:
     """An error or a signal in one seed is raised through here, and so stops the rest."""
     with _build(request) as plan:
         plan.check_options()
@@ -151,9 +170,10 @@ def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> None:
                 _train(replace(request, seeds=None, seed=seed, run_dir=folder.path))
         if plan.ranks.is_main:
             console.say(multiseed.describe_outcome(list(folders.values())))
+    return list(folders.values())
 
 
-def _train(request: TrainRequest, started_at: float | None = None) -> None:
+def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
     started_at = started_at or time.monotonic()
     with ExitStack() as cleanup:
         experiment = cleanup.enter_context(_build(request))
@@ -177,7 +197,7 @@ def _train(request: TrainRequest, started_at: float | None = None) -> None:
                 bind("Experiment.run_name", experiment.run_name or folder.path.name)
             outcome = train_on_ray(request.ray, functools.partial(_scored_experiment, started_at))
             print_line(_describe_outcome(outcome, folder))
-            return
+            return folder
         actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request))
         experiment.run_backends = Backends(supervise=actors.replace_dead)
         experiment.start()
@@ -189,8 +209,9 @@ def _train(request: TrainRequest, started_at: float | None = None) -> None:
         experiment.learn()
         if experiment.process_role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
-        else:
+        elif experiment.ranks.is_main:
             experiment.console.say(_describe_outcome(experiment.outcome, folder))
+    return folder
 
 
 def _train_with(request: TrainRequest, bindings: Sequence[str]) -> None:
@@ -203,7 +224,9 @@ def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
         return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
     seconds = outcome.get("wall_seconds", outcome["seconds"])  # an earlier release's has none
     chart = describe_scores(outcome["final_evaluation"])
-    return (f"Averages over the final evaluation:\n{chart}\n" if chart else "") + (
+    chart = f"Averages over the final evaluation:\n{chart}\n" if chart else ""
+    found = findings(read_run(folder.path, folder.path.name))
+    return "".join([chart, *(f"Finding: {finding}\n" for finding in found)]) + (
         f"Done ({outcome['stopped_by']}): {score} after {seconds:.1f} seconds, "
         f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
         f"The run is in {folder.path}"

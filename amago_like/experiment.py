@@ -34,6 +34,7 @@ from amago_like.engine.checkpoints.saved_settings import (
     describe_settings,
     write_settings,
 )
+from amago_like.engine.checkpoints.transfer import start_from
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.exchange import DiskWeights
 from amago_like.engine.distributed.pacing import Pacing
@@ -54,7 +55,7 @@ from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
-from amago_like.envs.makers import EnvMaker, SpacesOnly
+from amago_like.envs.makers import EnvMaker, SpacesOnly, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError
@@ -62,6 +63,7 @@ from amago_like.files import PathLike, require_writable, write_json
 from amago_like.hardware import available_cores
 from amago_like.loading import Batch, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
+from amago_like.loading.importers.adoption import adopt_episodes, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable
 
@@ -200,14 +202,17 @@ class Experiment(AmagoAliases):
     def train_makers(self) -> EnvMaker | Sequence[EnvMaker]:
         """Without an env, one that only has the spaces of the data stands in."""
         if self.make_train_env is not None:
-            return self.make_train_env
-        if (spaces := self.data.env_spaces()) is None:
+            return with_arguments(self.make_train_env, self.env_kwargs)
+        spaces = self.data.env_spaces() if self.data_from is None else spaces_of(self.data_from)
+        if spaces is None:
             raise ConfigError(NO_ENV)
         return functools.partial(SpacesOnly, *spaces)
 
     @property
     def val_makers(self) -> EnvMaker | Sequence[EnvMaker]:
-        return self.train_makers if self.make_val_env is None else self.make_val_env
+        if self.make_val_env is None:
+            return self.train_makers
+        return with_arguments(self.make_val_env, self.env_kwargs)
 
     @property
     def policy(self) -> BaseAgent:
@@ -254,7 +259,7 @@ class Experiment(AmagoAliases):
                 resume(self, newest)
             self.resumed = newest is not None
             if self.init_from is not None and newest is None:
-                self.load_checkpoint_from_path(RunFolder(self.init_from).weights_to_adopt(), False)
+                start_from(self, RunFolder(self.init_from))
             for dataset in self.datasets:
                 dataset.expect_agent(self.policy)
             self.speedups.prepare_data(self.data, self.DEVICE)
@@ -286,6 +291,9 @@ class Experiment(AmagoAliases):
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
         envs.reset()
+        if (source := self.data_from) is not None and not self.process_role.follows:
+            spaces = envs.shape.observation_space, envs.shape.action_space
+            self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data))
         for dataset in self.datasets:
             dataset.expect_spaces(envs.rl2_space)
         if self.validates:
@@ -474,6 +482,7 @@ class Experiment(AmagoAliases):
         self.rollout_worker.deliver()
         if metrics:
             self.log(metrics, key="train-rollout")
+        self.log(self.collector.take_step_metrics(), key="train-steps")
 
     def interact(
         self,

@@ -1,10 +1,11 @@
 """A trained agent on its own: no env, dataset, Accelerator or gin file is needed."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from amago_like.agent.blueprint import Blueprint
@@ -14,6 +15,7 @@ from amago_like.engine.checkpoints.weights import load_weights, read_weights, wr
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable
+from amago_like.onnx_graph import write_onnx
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 
@@ -49,6 +51,9 @@ class Policy:
         self._blueprint, self._device, self._rows = blueprint, device, num_envs or 1
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
+        # A row of a table may be given as it stands, in the order of its import.
+        leaves = dict(space) if isinstance(space := self.observation_space, spaces.Dict) else {}
+        self._columns = list(leaves) * all(leaf.shape in ((), (1,)) for leaf in leaves.values())
         self.reset()
 
     def reset(self, dones: ArrayLike | None = None) -> None:
@@ -80,6 +85,8 @@ class Policy:
             reward: The last step's. It is ignored at an episode's first step.
             action_mask: For a policy that was trained with `AMAGOEnv.mask_key`.
         """
+        if isinstance(observation, np.ndarray | list) and self._columns and self.num_envs is None:
+            observation = dict(zip(self._columns, observation, strict=True))
         if action_mask is not None:
             leaves = observation if isinstance(observation, dict) else {"observation": observation}
             observation = leaves | {ACTION_MASK: action_mask}
@@ -135,11 +142,17 @@ def load_policy(
     return policy
 
 
-def export_policy(run: PathLike, folder: PathLike, checkpoint: int | str = "latest") -> None:
-    """Write `policy.safetensors` and `policy.json` into a new or empty folder."""
+def export_policy(
+    run: PathLike, folder: PathLike, checkpoint: int | str = "latest", format: str = "safetensors"
+) -> None:
+    """Write `policy.safetensors` and `policy.json`, or `policy.onnx`, into an empty folder."""
     place = Path(folder)
+    checked("format", format, Literal["safetensors", "onnx"])
     if place.is_dir() and any(place.iterdir()):
         raise ConfigError(f"{place} is not empty. Choose a new folder for the export.")
     policy = load_policy(run, checkpoint)  # which proves that the description is enough
     require_writable(place)
-    write_export(place, policy.agent, policy._blueprint)
+    if format == "onnx":
+        write_onnx(policy.agent, policy._blueprint, place)
+    else:
+        write_export(place, policy.agent, policy._blueprint)

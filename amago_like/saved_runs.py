@@ -3,7 +3,7 @@
 import re
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import gin
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
+from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
-from amago_like.envs.makers import listed
+from amago_like.envs.makers import EnvMaker, listed, with_arguments
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError, import_extra, warn
@@ -22,9 +23,15 @@ from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
 from amago_like.intervals import interval_of_mean
 from amago_like.loading import DoNothingDataset
+from amago_like.report.drawing import check_chart_file, draw_attention
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
-from amago_like.settings.config_files import load_saved_settings, resolve_settings
+from amago_like.settings.config_files import (
+    ENV_KEYS,
+    EXPERIMENT,
+    load_saved_settings,
+    resolve_settings,
+)
 from amago_like.spaces.description import same_space
 
 __all__: list[str] = []
@@ -33,7 +40,7 @@ FORMAT_VERSION = 1
 # Of a run's own arguments, those that say how it is evaluated.
 _KEPT = (
     *("make_train_env", "make_val_env", "env_mode", "parallel_actors"),
-    *("async_env_mp_context", "sample_actions_val", "sample_actions"),
+    *("env_kwargs", "async_env_mp_context", "sample_actions_val", "sample_actions"),
 )
 _VIDEO_WRITERS = {".gif": "PIL", ".mp4": "av"}
 
@@ -62,14 +69,20 @@ class _Replay(Experiment):
 
 
 def _configure(
-    description: Path, configs: Sequence[PathLike], bindings: Sequence[str]
+    description: Path,
+    env: EnvMaker | None,
+    configs: Sequence[PathLike],
+    bindings: Sequence[str],
+    settings: Mapping[str, Any],
 ) -> Blueprint:
     """The user's settings go on top of the run's, in gin and in the blueprint alike."""
     of_the_run = gin_state.current_bindings()
     gin_state.install({})
-    resolve_settings(configs=configs, bindings=bindings)
+    own = of_the_run.get(EXPERIMENT, {})
+    named = {key: env or own.get(key.partition(".")[2]) for key in ENV_KEYS}  # to be bound to
+    resolve_settings(configs=configs, bindings=bindings, settings=settings, envs=named.values())
     changes = gin_state.current_bindings()
-    for binding in bindings:
+    for binding in [*bindings, *settings]:
         if (match := re.match(r"\s*Experiment\.(\w+)", binding)) and match[1] not in _KEPT:
             raise ConfigError(f"Experiment.{match[1]} plays no part in an evaluation. Drop it.")
     blueprint = Blueprint.read(description)
@@ -82,7 +95,7 @@ def _merged(first: gin_state.Bindings, second: gin_state.Bindings) -> gin_state.
     return {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
 
 
-def _options(folder: Path, env: str | None) -> dict[str, Any]:
+def _options(folder: Path, env: EnvMaker | None, maker: EnvMaker | None) -> dict[str, Any]:
     """Takes `Experiment`'s bindings out of gin, so that no dataset or callback is built."""
     bindings = gin_state.current_bindings()
     given = bindings.pop(("", gin_state.gin_name(Experiment)), {})
@@ -90,7 +103,9 @@ def _options(folder: Path, env: str | None) -> dict[str, Any]:
     options = {"env_mode": "sync", "sample_actions_val": (folder / "ckpts").exists()}
     options |= {name: given[name] for name in _KEPT if name in given}
     train_makers, val_makers = (options.pop(f"make_{kind}_env", None) for kind in ("train", "val"))
-    makers = env or val_makers or train_makers
+    makers = env or val_makers or maker or train_makers
+    if env and env not in (train_makers, val_makers):
+        options.pop("env_kwargs", None)
     try:
         envs = listed(gin_state.resolve(makers), "The env") if makers else ()
     except ValueError as error:
@@ -111,22 +126,34 @@ def evaluate_run(
     folder: Path,
     *,
     checkpoint: int | str = "latest",
-    env: str | None = None,
+    env: EnvMaker | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     episodes: int | None = None,
     first_level: int = 0,
-    video: Path | None = None,
+    video: PathLike | None = None,
+    memory: int | None = None,
+    attention: PathLike | None = None,
     config: Sequence[PathLike] = (),
     bind: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    maker: EnvMaker | None = None,
 ) -> dict[str, Any]:
-    """What `amago-like evaluate --json` prints, given its flags. It replaces gin's bindings."""
+    """What `amago-like evaluate --json` prints, given its flags. It replaces gin's bindings.
+
+    `maker` is the run's own env, where its folder cannot name it.
+    """
+    checked("--memory", memory, Count | None)
+    if attention is not None:
+        check_chart_file("--attention", Path(attention))
     checked("--episodes", episodes, Size | None)
     checked("--first-level", first_level, Count)
     if video is not None:
-        _check_video(video)
+        _check_video(Path(video))
     description, weights = open_run(folder, checkpoint)
-    blueprint = _configure(description, config, bind)
-    options = _options(folder, env)
-    makers = options.pop("makers")
+    blueprint = _configure(description, env or maker, config, bind, settings or {})
+    options = _options(folder, env, maker)
+    kwargs = (options.pop("env_kwargs", None) or {}) | dict(env_kwargs or {})
+    makers = listed(with_arguments(options.pop("makers"), kwargs), "The env")
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
         run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]
         run.take_role(Role.EVALUATOR)
@@ -136,8 +163,14 @@ def evaluate_run(
         load_weights(run.policy, read_weights(weights)[0], weights)
         camera = EpisodeVideos(max_steps=run.evaluator.max_episode_steps)
         if video is not None:
-            camera.film(run, training=False).save(video)
-        evaluator, first = run.evaluator, first_level
+            camera.film(run, training=False).save(Path(video))
+        evaluator, first, more = run.evaluator, first_level, dict[str, Any]()
+        if attention is not None:
+            by_lag = attention_by_lag(run, makers[0], first, evaluator.max_episode_steps)
+            draw_attention(by_lag, Path(attention))
+            more["attention_by_lag"] = by_lag.mean((0, 1)).tolist()
+        if memory is not None:
+            run.rollouts.agent, more["memory"] = ShortMemory(run.policy, memory), memory
         episodes = episodes or evaluator.final_episodes or 100
         if run.env_mode == "already_vectorized":  # such an env takes no seed for each episode
             metrics = evaluator.play(run.train_envs, first, None, episodes)
@@ -152,6 +185,7 @@ def evaluate_run(
         **_scored(list(by_env.values())),
         "by_env": {name: _scored([scores]) for name, scores in by_env.items()},
         "metrics": metrics,
+        **more,
     }
 
 

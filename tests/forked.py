@@ -26,10 +26,11 @@ def _run_script(arguments, env, cwd, log):
     os.environ.update(env)
     sys.modules["torch"].set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)
-    sys.argv = arguments
-    sys.path.insert(0, os.path.dirname(arguments[0]))
+    is_module = arguments[0] == "-m"
+    sys.argv = arguments[is_module:]
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(arguments[0]))
     try:
-        runpy.run_path(arguments[0], run_name="__main__")
+        (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
     finally:
         atexit._run_exitfuncs()
 

@@ -432,6 +432,16 @@ class Agent(BaseAgent):
         padded = {name: steps.pad(value) for name, value in values.items()}
         return padded | {"state_mask": steps.pad_mask(padded["q_sa"])}
 
+    def first_values(self, batch: Batch) -> tuple[Tensor, float] | None:
+        if not self.uses_critics:
+            return None
+        values = self._from_filter_units(self.get_values(batch)["v_s"])[:, 0, -1, 0]
+        scale = self.reward_multiplier or self.reward_scale(values.new_ones(()), values)
+        return values / scale, float(self.gammas[-1])
+
+    def _from_filter_units(self, values: Tensor) -> Tensor:
+        return self._in_returns(values)
+
     def _taken_and_expected(
         self, steps: Steps, states: Tensor, for_actor: Observations
     ) -> tuple[Tensor, Tensor]:

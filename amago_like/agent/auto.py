@@ -251,6 +251,9 @@ class AutoAgent(Agent):
         probs = self._logits(states, keys, for_actor.get(LEGAL_ACTIONS)).softmax(-1).unsqueeze(2)
         return (q * taken).sum(-1, keepdim=True), (q * probs).sum(-1, keepdim=True)
 
+    def _from_filter_units(self, values: Tensor) -> Tensor:
+        return self._in_returns(values) if self.table is None else values * self.popart.sigma
+
     def _temperature(self, steps: Steps, values: Tensor, rewards: Tensor) -> Tensor | float:
         """`values` are the policy's: (1, T, G, 1)."""
         assert self.greedy_temperature is not None

@@ -197,6 +197,13 @@ class BaseAgent(Capable, ABC):
         """Which entries of the (B, L-1, C, G, 1) critic loss count."""
         return pad_mask
 
+    def first_values(self, batch: Batch) -> tuple[Tensor, float] | None:
+        """For a batch that opens its episodes: their (B,) values in reward units, and the discount.
+
+        They are logged beside the real returns. None if the agent has no values.
+        """
+        return None
+
     def why_no_predictions(self) -> str | None:
         """None if `predict_images` works."""
         return f"{type(self).__name__} has no world model"

@@ -1,5 +1,6 @@
 """What it takes to build an agent again, as JSON: spaces, class names and settings."""
 
+import functools
 import inspect
 import math
 import sys
@@ -117,6 +118,8 @@ def to_json_value(value: Any) -> Any:
         return {"tuple": to_json_value(list(value))}
     if isinstance(value, dict):
         return {"dict": [to_json_value(list(pair)) for pair in value.items()]}
+    if isinstance(value, functools.partial):
+        return {"partial": to_json_value([value.func, list(value.args), value.keywords])}
     if (inspect.isclass(value) or inspect.isfunction(value)) and value.__name__.isidentifier():
         return {"module": value.__module__, "name": value.__qualname__}
     return {"unsaved": f"a {type(value).__name__}"}
@@ -134,6 +137,9 @@ def from_json_value(value: Any) -> Any:
             return dict(from_json_value(pairs))
         case {"module": module, "name": name}:
             return _find(module, name)
+        case {"partial": parts}:
+            function, args, keywords = from_json_value(parts)
+            return functools.partial(function, *args, **keywords)
         case {"unsaved": what}:
             return _Unsaved(what)
     return value

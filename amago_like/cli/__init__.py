@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from amago_like.cli import bench, data, evaluate, export, report, train
+from amago_like.cli import bench, data, evaluate, export, import_, report, sweep, train
 from amago_like.errors import ConfigError, exit_status
 from amago_like.version import __version__
 
@@ -25,8 +25,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="amago-like", description="Train agents that need memory.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (train, evaluate, report, export, data, bench):
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__ or ""
+    for module in (train, evaluate, sweep, report, export, import_, data, bench):
+        name, summary = module.__name__.rpartition(".")[2].rstrip("_"), module.__doc__ or ""
         escaped = summary.replace("%", "%%")  # argparse formats help with the % operator
         command = commands.add_parser(name, help=escaped, description=summary, allow_abbrev=False)
         module.add_arguments(command)

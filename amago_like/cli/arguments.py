@@ -1,7 +1,9 @@
 """Arguments that several commands share."""
 
 import argparse
+import ast
 from pathlib import Path
+from typing import Any
 
 __all__: list[str] = []
 
@@ -12,6 +14,28 @@ def user_path(text: str) -> Path:
 
 def add_bind(parser: argparse.ArgumentParser, meaning: str = "a setting, applied last") -> None:
     parser.add_argument("--bind", action="append", default=[], metavar="'A.b = v'", help=meaning)
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    """A value is a Python literal, true, false or none in any case, or else text."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        is_constant = value.lower() in ("true", "false", "none")
+        return name, ast.literal_eval(value.title() if is_constant else value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+class _Keywords(argparse.Action):
+    def __call__(self, _: Any, flags: argparse.Namespace, pairs: Any, option: Any = None) -> None:
+        setattr(flags, self.dest, (getattr(flags, self.dest) or {}) | dict(pairs))
+
+
+def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
+    options: dict[str, Any] = {"nargs": "+", "type": _keyword, "action": _Keywords}
+    parser.add_argument("--env-kwargs", metavar="NAME=VALUE", help="the env's arguments", **options)
 
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:

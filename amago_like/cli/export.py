@@ -1,4 +1,4 @@
-"""Write a run's policy as two files that load_policy opens anywhere."""
+"""Write a run's policy as two files that load_policy opens anywhere, or as an ONNX graph."""
 
 import argparse
 
@@ -10,6 +10,10 @@ __all__: list[str] = []
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_saved_run(parser)
     parser.add_argument("out", type=user_path, metavar="DIR", help="a new or empty folder")
+    formats = ["safetensors", "onnx"]
+    parser.add_argument(
+        "--format", choices=formats, default=formats[0], help="default: %(default)s"
+    )
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -18,5 +22,8 @@ def run(flags: argparse.Namespace) -> None:
     from amago_like.saved_runs import open_run
 
     open_run(flags.folder, flags.checkpoint)
-    export_policy(flags.folder, flags.out, flags.checkpoint)
-    print_line(f"Open it with amago_like.load_policy({str(flags.out)!r})")
+    export_policy(flags.folder, flags.out, flags.checkpoint, flags.format)
+    if flags.format == "onnx":
+        print_line(f"Wrote {flags.out / 'policy.onnx'}. Each episode starts from a state of zeros.")
+    else:
+        print_line(f"Open it with amago_like.load_policy({str(flags.out)!r})")

@@ -1,9 +1,9 @@
 """Train an agent."""
 
 import argparse
-from dataclasses import fields
+from typing import Any
 
-from amago_like.cli.arguments import add_bind, user_path
+from amago_like.cli.arguments import add_bind, add_env_kwargs, user_path
 from amago_like.settings.config_files import shipped_names
 
 __all__: list[str] = []
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ID",
         help="a Gymnasium id, module:id or module:Class; replaces a config's env",
     )
+    add_env_kwargs(parser)
+    add("--data", type=user_path, metavar="DIR", help="learn from imported logs, or a run's buffer")
     add_bind(parser)
     add("--run-dir", type=user_path, metavar="DIR", help="default: a new folder under runs/")
     add("--seed", type=int, metavar="N")
@@ -31,8 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target-score", type=float, metavar="S", help="stop once evaluation confirms this score")
 
 
-def run(flags: argparse.Namespace) -> None:
-    from amago_like.api import TrainRequest, launch
+def options_of(flags: argparse.Namespace) -> dict[str, Any]:
+    """As `amago_like.train` takes them."""
+    add_arguments(own := argparse.ArgumentParser())
+    return {name: getattr(flags, name) for name in vars(own.parse_args([]))}
 
-    given = {one.name: getattr(flags, one.name) for one in fields(TrainRequest)}
-    launch(TrainRequest(**given), flags.started_at)
+
+def run(flags: argparse.Namespace) -> None:
+    from amago_like.runs import train
+
+    train(**options_of(flags), started_at=flags.started_at)

@@ -45,8 +45,11 @@ def private_ray() -> Iterator[ModuleType]:
 
 
 @contextmanager
-def connected(address: str, layout: RayCluster) -> Iterator[ModuleType]:
-    """`address` is "local", "auto", or the host and port of a head node."""
+def connected(address: str, layout: RayCluster, whole_run: bool = True) -> Iterator[ModuleType]:
+    """`address` is "local", "auto", or the host and port of a head node.
+
+    With `whole_run`, it waits until all of the layout's processes fit.
+    """
     given = layout.runtime_env
     # Where the disk is shared, modules that are imported only later are found too.
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if not _is_installed(path))
@@ -69,7 +72,8 @@ def connected(address: str, layout: RayCluster) -> Iterator[ModuleType]:
             raise ConfigError(f"Cannot join Ray at '{address}': {error}") from error
     try:
         _tidy_output(ray)
-        _require_room(ray, layout)
+        if whole_run:
+            _require_room(ray, layout)
         yield ray
     finally:
         ray.shutdown()

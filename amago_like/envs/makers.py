@@ -2,23 +2,24 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
+from amago_like.envs.third_party import import_provider
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
-from amago_like.errors import ConfigError, import_extra
+from amago_like.errors import ConfigError
+from amago_like.settings import gin_state
+from amago_like.settings.checks import suggestion
 
 __all__: list[str] = []
 
 EnvMaker = str | Callable[[], Any]
 
-# Packages that register their ids on import, by how those ids start.
-_PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
 
-
-def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
+def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
     """`gymnasium.make`, with the provider imported and a short error for a bad id.
 
     "module:name" may also name a class or function that makes an env.
@@ -30,16 +31,51 @@ def make_by_id(env_id: str, **kwargs: Any) -> gym.Env:
         if module:
             found = getattr(importlib.import_module(module), name, None)
             if callable(found) and name not in gym.registry:
-                return found(**kwargs)
-        for prefix, package in _PROVIDERS.items():
-            if name.startswith(prefix) and name not in gym.registry:
-                import_extra(package, "envs")
+                return _call(found, kwargs)
+            if module == "__main__" and name not in gym.registry:
+                raise ImportError("it was defined in a script or notebook, which must give it")
+        import_provider(name)
         # The passive checker costs a wrapper call per step; the pool checks every step anyway.
-        return gym.make(name, disable_env_checker=True, **kwargs)
+        return gym.make(name, **{"disable_env_checker": True} | kwargs)
+    except TypeError as error:
+        if unknown := [key for key in kwargs if f"keyword argument '{key}'" in str(error)]:
+            raise ConfigError(f"The env '{env_id}' takes no argument '{unknown[0]}'.") from error
+        raise
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"The env '{env_id}' needs another package: {error}") from error
     except (gym.error.Error, ImportError) as error:
         raise ConfigError(f"Cannot make the env '{env_id}': {error}") from error
+
+
+def _call(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+    """gin's bindings reach it even if it is not decorated, as `declare_env` promises."""
+    bound = gin_state.current_bindings().get(("", gin_state.gin_name(maker)), {})
+    arguments = gin_state.resolve(bound) | dict(kwargs)
+    for key in kwargs:
+        try:
+            inspect.signature(maker).bind_partial(**{key: None})
+        except TypeError as error:
+            near = suggestion(key, inspect.signature(maker).parameters)
+            raise ConfigError(f"{maker.__name__} takes no argument '{key}'.{near}") from error
+    return maker(**arguments)
+
+
+def _make(maker: EnvMaker, kwargs: Mapping[str, Any]) -> Any:
+    if isinstance(maker, str):
+        return make_by_id(maker, **kwargs)
+    is_named = inspect.isclass(maker) or inspect.isfunction(maker)
+    return _call(maker, kwargs) if is_named else maker(**kwargs)
+
+
+def with_arguments(
+    makers: EnvMaker | Sequence[EnvMaker], kwargs: Mapping[str, Any] | None
+) -> EnvMaker | Sequence[EnvMaker]:
+    if not kwargs:
+        return makers
+    if isinstance(makers, list | tuple):
+        given = {id(maker): functools.partial(_make, maker, kwargs) for maker in makers}
+        return [given[id(maker)] for maker in makers]
+    return functools.partial(_make, listed(makers, "The env")[0], kwargs)
 
 
 class SpacesOnly(gym.Env):
@@ -56,7 +92,7 @@ class SpacesOnly(gym.Env):
 
 
 def build_env(maker: EnvMaker) -> ForwardingWrapper:
-    env = make_by_id(maker) if isinstance(maker, str) else maker()
+    env = _make(maker, {})
     inner = env
     while isinstance(inner, gym.Wrapper | ForwardingWrapper) and not isinstance(inner, AMAGOEnv):
         inner = inner.env

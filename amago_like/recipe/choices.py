@@ -42,6 +42,8 @@ def choose(plan: Experiment) -> list[Choice]:
     even = list(_for_lists_of_envs(plan))
     found = probe(plan)
     choices = [*_memory(found, plan), *_actions(found), *_speed(found, plan), *even]
+    if (score := found.random_score) is not None and not is_users("Evaluator.metric"):
+        choices.append(Choice("random play was scored", {"Evaluator.random_score": score}))
     if plan.DEVICE.type == "cuda" and plan.speedups.cuda_graphs:
         card = torch.cuda.get_device_properties(plan.DEVICE)
         choices.append(for_gpu(card.multi_processor_count, plan, choices))

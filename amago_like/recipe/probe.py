@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import defaultdict
 from contextlib import closing
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class Findings(NamedTuple):
         actions_echo: An action's last use in the episode may tell what its next will bring.
         observation_size: Numbers in one observation.
         step_seconds: The wall time that one frame takes.
+        random_score: The mean return of uniform actions. None unless every env ended an episode.
     """
 
     predictable: Predictability
@@ -73,6 +75,7 @@ class Findings(NamedTuple):
     actions_echo: bool
     observation_size: int
     step_seconds: float
+    random_score: float | None = None
 
 
 def probe(plan: Experiment) -> Findings:
@@ -107,6 +110,7 @@ def probe(plan: Experiment) -> Findings:
         actions_echo=_actions_echo(episodes, flatten),
         observation_size=flatten.width,
         step_seconds=step_seconds,
+        random_score=_random_score(episodes) if all_ended else None,
     )
 
 
@@ -126,6 +130,18 @@ def _play(envs: EnvPool) -> tuple[bool, float]:
     envs.close_open_trajectories()
     envs.save_finished_trajs()
     return bool(ended.all()), float(np.median(np.diff(times))) / envs.num_envs
+
+
+def _random_score(episodes: list[Trajectory]) -> float | None:
+    """From the rows that hold no actions, and as many episodes of each, lest short ones prevail."""
+    returns = defaultdict(list)
+    for one in episodes:
+        if one.env_index % 2 and (one.terminated or one.truncated):
+            returns[one.env_index].append(float(one.rews.sum()))
+    if len({one.env_name for one in episodes}) > 1 or not returns:
+        return None
+    each = min(map(len, returns.values()))
+    return float(f"{np.mean([own[:each] for own in returns.values()]):.4g}")
 
 
 def _recurs(episodes: list[Trajectory]) -> bool:

@@ -1,26 +1,40 @@
 """Which recipe a command starts from, and where the choices of `auto` come from."""
 
-import functools
 import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import gin
 
 from amago_like.agent.auto import AutoAgent
-from amago_like.agent.blueprint import from_json_value
+from amago_like.agent.blueprint import Blueprint, from_json_value
 from amago_like.engine.checkpoints.saved_settings import settings_by_source
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import EXPORTED_DESCRIPTION, RunFolder
+from amago_like.engine.run.options import Options
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike
 from amago_like.recipe.choices import ADJUSTED, Choice, adjust, choose, is_set_on_agent
+from amago_like.recipe.earlier import Remembered, adopt_architecture, blueprint_of
+from amago_like.registry import get_agent_cls
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import PROBE, resolve_settings, suggest_settings
+from amago_like.settings.config_files import (
+    ENV_KEYS,
+    PROBE,
+    bind,
+    is_users,
+    resolve_settings,
+    suggest_settings,
+)
 
 __all__: list[str] = []
 
 AUTO, POPGYM = "auto", "popgym"
 _ADD_ONS = {"gpu"}  # shipped configs that go with any recipe
+_METHODS = ("ppo", "dreamer")  # each names an agent, and the config that it needs
+_STEPS = "Experiment.train_timesteps_per_epoch"
+_OF_ONE_ENV = {"AutoAgent.horizon", "Evaluator.random_score"}
 # What `AutoAgent` has no use for. Someone who sets one of them wants `Agent`.
 _OF_AGENT_ALONE = (
     *("fake_filter", "critic_type", "actor_type", "num_critics_td", "n_step"),
@@ -29,30 +43,91 @@ _OF_AGENT_ALONE = (
 
 
 def resolve_with_recipe(
-    configs: Sequence[PathLike], flags: Mapping[str, object], bindings: Sequence[str]
+    configs: Sequence[PathLike],
+    flags: Mapping[str, object],
+    bindings: Sequence[str],
+    settings: Mapping[str, object] | None = None,
 ) -> None:
-    """Make these gin's only bindings, on top of the recipe that they call for."""
-    own = [name for name in configs if name != AUTO]
-    resolve = functools.partial(resolve_settings, configs=own, flags=flags, bindings=bindings)
-    gin.clear_config()
+    """Make these gin's only bindings, on top of their recipe and of what a resumed run had."""
+    layers: dict[str, Any] = {"flags": flags, "bindings": bindings, "settings": settings}
+    layers["configs"] = own = [name for name in configs if name != AUTO]
+
+    def resolve(recipe: str | None = None) -> set[str]:
+        gin.clear_config()
+        return resolve_settings(recipe=recipe, **layers)
+
+    layers["envs"] = _envs_on_record(flags)
+    shipped, remembered = resolve(), _remembered(own)
+    source = None if (path := _bound("init_from")) is None else blueprint_of(RunFolder(str(path)))
+    if not shipped - _ADD_ONS and (method := _method_config(source, remembered, layers)):
+        layers["configs"] = [method, *own]
+    if remembered:
+        layers["beneath_configs"], layers["beneath_flags"] = map(remembered.layer, (True, False))
     shipped = resolve()
-    recipe, remark = (AUTO, "") if AUTO in (*configs, *shipped) else _recipe_for(shipped)
-    gin.clear_config()
-    resolve(recipe=recipe)
-    if recipe == POPGYM and not remark:
-        return
-    with _plan() as plan:
-        console = Console(plan.verbose and plan.ranks.is_main)
-        if recipe == POPGYM:
-            return console.say(f"Starting from the recipe {POPGYM}, since {remark}.")
-        plan.check_options()
-        choices, are_new = plan.ranks.on_main(lambda: _choices_for(plan))
-        choices += adjust(plan)
-    for reason, settings in choices:
+    is_auto = AUTO in (*configs, *shipped) or (remembered and remembered.used_auto)
+    recipe, remark = (AUTO, "") if is_auto else _recipe_for(shipped, remembered)
+    resolve(recipe)
+    if _bound("data_from") is not None and not is_users(_STEPS):
+        with gin_state.attributed_to("implied by data"):
+            bind(_STEPS, 0)
+    lines = [f"Starting from the recipe {POPGYM}, since {remark}."] if remark else []
+    if remembered and (kept := remembered.describe()):
+        lines.append(_listed("As in the run so far:", kept))
+    if recipe == AUTO or lines:
+        with _plan() as plan:
+            console = Console(plan.verbose and plan.ranks.is_main)
+            lines += _fit_to_env(plan) if recipe == AUTO else []
+        for line in lines:
+            console.say(line)
+    if source is not None:
+        adopt_architecture(source, str(path))
+
+
+def _listed(heading: str, items: Sequence[str]) -> str:
+    return f"{heading}\n" + textwrap.indent(textwrap.fill(", ".join(items), 96), "    ")
+
+
+def _fit_to_env(plan: Experiment) -> list[str]:
+    """Bind the choices of `auto`. Returns what to say of them."""
+    plan.check_options()
+    choices, are_new = plan.ranks.on_main(lambda: _choices_for(plan))
+    lines = []
+    for reason, settings in [*choices, *adjust(plan)]:
         if (free := suggest_settings(settings, reason)) and are_new:
             shown = [f"{key}={getattr(value, '__name__', value)}" for key, value in free.items()]
-            lines = textwrap.indent(textwrap.fill(", ".join(shown), 96), "    ")
-            console.say(f"Probe: {reason}.\n{lines}")
+            lines.append(_listed(f"Probe: {reason}.", shown))
+    return lines
+
+
+def _remembered(configs: Sequence[PathLike]) -> Remembered | None:
+    """With only the new command's settings bound."""
+    if not _bound("resume") or (name := _bound("run_name")) is None:
+        return None
+    folder = RunFolder(Path(str(_bound("ckpt_base_dir") or Options.ckpt_base_dir), str(name)))
+    given = gin_state.bound(Experiment)
+    if folder.settings.is_file():
+        return Remembered(folder, configs, given)
+    # The seeds of one `--seeds` are averaged, so those not yet begun follow the others.
+    parent = folder.path.parent if folder.path.name.startswith("seed-") else folder.path
+    begun = (one for one in map(RunFolder, sorted(parent.glob("seed-*"))) if one.settings.is_file())
+    return next((Remembered(one, configs, given) for one in begun), None)
+
+
+def _envs_on_record(flags: Mapping[str, object]) -> list[object]:
+    """A resume may bind the arguments of an env that only its folder names."""
+    place = [str(flags.get(f"Experiment.{name}")) for name in ("ckpt_base_dir", "run_name")]
+    record = settings_by_source(RunFolder(Path(*place))) if "Experiment.resume" in flags else {}
+    return [values.get(key) for values in record.values() for key in ENV_KEYS]
+
+
+def _method_config(
+    source: Blueprint | None, remembered: Remembered | None, layers: Mapping[str, Any]
+) -> str | None:
+    """That of an agent which is asked for by its short name, or whose weights are adopted."""
+    named = str((layers["settings"] or {}).get("Experiment.agent_type")).lower()
+    if source is not None and remembered is None and _bound("agent_type") is None:
+        named = next((name for name in _METHODS if get_agent_cls(name) is source.agent_type), "")
+    return named if named in _METHODS else None
 
 
 def _plan() -> Experiment:
@@ -64,7 +139,7 @@ def _plan() -> Experiment:
         return Experiment()
 
 
-def _recipe_for(shipped: set[str]) -> tuple[str, str]:
+def _recipe_for(shipped: set[str], remembered: Remembered | None) -> tuple[str, str]:
     """With only the user's settings bound. A remark says why, where it would not be expected."""
     if (agent := _bound("agent_type")) is not None:
         is_auto = isinstance(agent, type) and issubclass(agent, AutoAgent)
@@ -75,7 +150,7 @@ def _recipe_for(shipped: set[str]) -> tuple[str, str]:
         if is_set_on_agent(name):
             return POPGYM, f"Agent.{name} is set, which the agent of {AUTO} does not use"
     with _plan() as plan:
-        earlier = _earlier_run(plan) or _earlier_seed(plan)
+        earlier = remembered.folder if remembered else _earlier_run(plan)
     if earlier is None or _used_auto(earlier):
         return AUTO, ""
     return POPGYM, f"{earlier.path} was not trained with {AUTO}"
@@ -92,14 +167,6 @@ def _earlier_run(plan: Experiment) -> RunFolder | None:
     if plan.init_from is not None and (source := RunFolder(plan.init_from)).path.exists():
         return source
     return None
-
-
-def _earlier_seed(plan: Experiment) -> RunFolder | None:
-    """The seeds of one `--seeds` are averaged, so those not yet begun follow the others."""
-    if not (plan.resume and plan.run_name and plan.run_name.startswith("seed-")):
-        return None
-    siblings = map(RunFolder, sorted(plan.folder.path.parent.glob("seed-*")))
-    return next((one for one in siblings if one.holds_a_run()), None)
 
 
 def _used_auto(folder: RunFolder) -> bool:
@@ -123,4 +190,4 @@ def _choices_for(plan: Experiment) -> tuple[list[Choice], bool]:
     if plan.run_name is not None and earlier.path == plan.folder.path:
         return saved, False
     # Adopted weights need the network that they came from, but the env may be another.
-    return [one for one in saved if "AutoAgent.horizon" not in one.settings], True
+    return [one for one in saved if _OF_ONE_ENV.isdisjoint(one.settings)], True

@@ -3,13 +3,16 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
+from amago_like.engine.acting.predictions import PREDICTED, REAL
+from amago_like.report.aggregates import Comparison, key_of, task_of
 from amago_like.report.curves import Bundle, bundle, curve_of
 from amago_like.report.groups import Group
-from amago_like.report.runs import SCORE, TRAINING_RETURN, Run, natural_order, number
+from amago_like.report.runs import TRAINING_RETURN, Run, natural_order, number
+from amago_like.report.series import SCORE
 
 __all__: list[str] = []
 
@@ -17,14 +20,25 @@ ATTEMPT = "Attempt"
 _AXES = {"Frames": "total_frames", "Updates": "gradient_steps", "Seconds": "seconds"}
 # The envs that come from AMAGO call an attempt an episode or a trial.
 _BY_ATTEMPT = re.compile(r"val/Average (?:Attempt|Episode|Trial) (\d{1,6}) (Return|Success) in .*")
+_DIAGNOSTIC = re.compile(
+    r"train-rollout/(Episode Length)|train-steps/(Exploration|.*Action.*)"
+    r"|train-update/(Q\(s, a\)|Value|Policy Entropy|.*Grad Norm)"
+)
+_OF_AN_ENV = re.compile(r"val/Average (?!Total Return|(?:Attempt|Episode|Trial) \d)(.+?) in .+")
+_MOST_ENV_METRICS = 12
 
 
 @dataclass
 class LineChart:
+    """`levels` are drawn across it. `others` are second curves of its groups, named `other`."""
+
     title: str
     x_label: str
     y_label: str
     bundles: dict[Group, Bundle]
+    levels: dict[str, float] = field(default_factory=dict)
+    other: str = ""
+    others: dict[Group, Bundle] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -39,20 +53,26 @@ class TimeChart:
     title = name = "Time by activity"
 
 
-Chart = LineChart | TimeChart
+@dataclass
+class IntervalChart:
+    comparison: Comparison
+    title = name = "Interquartile mean"
+
+
+Chart = LineChart | TimeChart | IntervalChart
 
 
 @dataclass
 class Section:
     title: str
     caption: str
-    charts: list[Chart]
+    charts: Sequence[Chart]
     small: bool = False
 
 
 def _lines(
     groups: list[Group], labels: tuple[str, str, str], read: Callable[[Run], dict[float, float]]
-) -> list[Chart]:
+) -> list[LineChart]:
     """One chart, or none if no run has anything for it."""
     bundles = {}
     for group in groups:
@@ -65,12 +85,15 @@ def _logged(key: str, axis: str, run: Run) -> dict[float, float]:
     """Of two values at one x, the later is kept, such as the final evaluation's."""
     if axis == "Frames" and not run.reached.total_frames:
         return {}
-    return {getattr(moment, _AXES[axis]): value for moment, value in run.series.get(key, ())}
+    return {
+        getattr(moment, _AXES[axis]): value
+        for moment, value in run.series.get(key_of(run, key) or "", ())
+    }
 
 
 def _curves(
     groups: list[Group], key: str, title: str, y_label: str, axes: Iterable[str]
-) -> list[Chart]:
+) -> list[LineChart]:
     charts = (_lines(groups, (title, x, y_label), partial(_logged, key, x)) for x in axes)
     return [chart for some in charts for chart in some]
 
@@ -120,12 +143,68 @@ def _time(groups: list[Group]) -> list[Chart]:
     return [TimeChart(means)] if means else []
 
 
-def plan_sections(groups: list[Group]) -> list[Section]:
+def score_charts(
+    groups: list[Group], metric: str | None = None, references: Mapping[str, float] | None = None
+) -> list[LineChart]:
+    """Of several tasks each gets one chart, since their scores have scales of their own."""
+    by_task = defaultdict(list)
+    for group in groups:
+        by_task[task_of(group.runs[0])].append(group)
+    charts, name = [], metric or "Score"
+    for task, own in by_task.items():
+        runs = [run for group in own for run in group.runs]
+        axes = _progress_axes(runs, SCORE)
+        title, axes = (name, [*axes, "Seconds"]) if len(by_task) == 1 else (task, axes[-1:])
+        levels = {
+            label: level
+            for label, end in (("random play", "random"), ("reference", "reference"))
+            for run in reversed(runs)
+            if metric is None and (level := run.setting(f"Evaluator.{end}_score")) is not None
+        }
+        for chart in _curves(own, metric or SCORE, title, name, axes):
+            chart.levels = levels | dict(references or {})
+            charts.append(chart)
+    return charts
+
+
+def _diagnostics(groups: list[Group], keys: list[str]) -> list[LineChart]:
+    charts = _curves(
+        groups, f"train-steps/{PREDICTED}", PREDICTED.capitalize(), "Return", ["Frames"]
+    )
+    for chart in charts:
+        real = _curves(groups, f"train-steps/{REAL}", "", "", ["Frames"])
+        chart.other, chart.others = "real, discounted", real[0].bundles if real else {}
+    for key in keys:
+        if match := _DIAGNOSTIC.fullmatch(key):
+            axis = "Updates" if key.startswith("train-update") else "Frames"
+            charts += _curves(groups, key, match[match.lastindex or 0], "", [axis])
+    of_envs = (match[1] for key in keys if (match := _OF_AN_ENV.fullmatch(key)))
+    for name in list(dict.fromkeys(of_envs))[:_MOST_ENV_METRICS]:
+        charts += _lines(groups, (name, "Frames", ""), partial(_over_envs, name))
+    return charts
+
+
+def _over_envs(metric: str, run: Run) -> dict[float, float]:
+    values = defaultdict(list)
+    for key, points in run.series.items():
+        for moment, value in points if key.startswith(f"val/Average {metric} in ") else ():
+            values[moment].append(value)
+    return {moment.total_frames: statistics.fmean(own) for moment, own in sorted(values.items())}
+
+
+def plan_sections(
+    groups: list[Group],
+    comparison: Comparison,
+    metric: str | None = None,
+    references: Mapping[str, float] | None = None,
+) -> list[Section]:
     runs = [run for group in groups for run in group.runs]
     keys = sorted({key for run in runs for key in run.series}, key=natural_order)
 
-    learning = _curves(groups, SCORE, "Score", "Score", [*_progress_axes(runs, SCORE), "Seconds"])
+    learning = score_charts(groups, metric, references)
     learning += _curves(groups, TRAINING_RETURN, "Training return", "Return", ["Frames", "Seconds"])
+    has_intervals = any(one.interval for one in comparison.overall.values())
+    compared = has_intervals and len(comparison.tasks) * len(comparison.means) > 1
 
     suites, attempts, losses = list[Chart](), list[Chart](), list[Chart]()
     for key in keys:
@@ -136,7 +215,7 @@ def plan_sections(groups: list[Group]) -> list[Section]:
         attempts += _lines(groups, labels, partial(_by_attempt, measure))
     titles = {"train-update/Loss": "Training loss", "val/Loss": "Held-out loss"}
     for key in keys:
-        if key.startswith("train-update/"):
+        if key.startswith("train-update/") and "Loss" in key:
             titles.setdefault(key, key.partition("/")[2].replace(" Loss", " loss"))
     for key, title in titles.items():
         losses += _curves(groups, key, title, "Loss", ["Updates"])
@@ -148,11 +227,24 @@ def plan_sections(groups: list[Group]) -> list[Section]:
             "start-up and evaluation. Training returns include exploration noise.",
             learning,
         ),
+        Section(
+            "Over all tasks",
+            "The mean of the middle half of a method's runs, with a 95% stratified bootstrap "
+            "interval (Agarwal et al., 2021).",
+            [IntervalChart(comparison)] * compared,
+        ),
         Section("Suites", "The score on each named evaluation suite.", suites),
         Section(
             "Attempts",
             "From each run's latest evaluation. A rise shows in-context learning.",
             attempts,
+        ),
+        Section(
+            "Diagnostics",
+            "Predicted returns are the critic's, at the start of training episodes. Actions are "
+            "the policy's, before exploration. The env's own metrics are those of validations.",
+            _diagnostics(groups, keys),
+            small=True,
         ),
         Section("Losses", "Long curves are averaged over neighbouring points.", losses, small=True),
         Section("Time", "Where the time went, as the mean of each group's runs.", _time(groups)),

@@ -1,16 +1,22 @@
-"""Draws charts as PNGs. Only this module uses matplotlib, and never through pyplot's state."""
+"""Draws charts. Only this module uses matplotlib, and never through pyplot's state."""
 
 import io
+import itertools
 import math
 import warnings
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from amago_like.errors import import_extra, warn
-from amago_like.report.charts import ATTEMPT, Chart, LineChart, TimeChart
+from amago_like.errors import ConfigError, import_extra, warn
+from amago_like.files import atomic_write, require_writable
+from amago_like.report.charts import ATTEMPT, Chart, IntervalChart, LineChart, TimeChart
 from amago_like.report.groups import Group
+from amago_like.report.tables import overall_title
 from amago_like.report.text import compact, shortened
+from amago_like.report.text import figure as figure_text
 
 __all__: list[str] = []
 
@@ -28,9 +34,11 @@ _ACTIVITY_COLOURS = {
 }
 _WIDTH_INCHES, _DOTS_PER_INCH = 4.8, 200
 _MARKED_POINTS = 12
+FORMATS = ("png", "pdf", "svg")
 _STYLE = {
     "text.parse_math": False,  # or a name with two dollar signs would be read as a formula
     "font.size": 9,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "axes.titlesize": 10.5,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
@@ -52,12 +60,16 @@ def colour_of(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
-def draw_all(charts: list[Chart], groups: list[Group]) -> list[bytes]:
+def draw_all(
+    charts: Sequence[Chart], groups: list[Group], formats: Sequence[str] = ("png",)
+) -> list[dict[str, bytes]]:
+    """Each chart's files, by format."""
     style = import_extra("matplotlib.style", "report")
     # The default first, since a user's matplotlibrc may send all text through TeX.
     with style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        pictures = [_draw(chart, groups) for chart in charts]
+        figures = (_draw(chart, groups) for chart in charts)
+        pictures = [{kind: _saved(figure, kind) for kind in formats} for figure in figures]
     # matplotlib warns once for each such character of each chart.
     others = [warning for warning in caught if "missing from" not in str(warning.message)]
     if len(others) < len(caught):
@@ -67,11 +79,43 @@ def draw_all(charts: list[Chart], groups: list[Group]) -> list[bytes]:
     return pictures
 
 
-def _draw(chart: Chart, groups: list[Group]) -> bytes:
+def _saved(figure: Any, kind: str) -> bytes:
+    figure.savefig(picture := io.BytesIO(), format=kind, dpi=_DOTS_PER_INCH)
+    return picture.getvalue()
+
+
+def check_chart_file(flag: str, path: Path) -> None:
+    if path.suffix.lower()[1:] not in FORMATS:
+        raise ConfigError(f"{flag} {path} must end in .png, .pdf or .svg.")
+    import_extra("matplotlib", "report")
+    require_writable(path.parent)
+
+
+def draw_attention(weights: np.ndarray, path: Path) -> None:
+    """(layers, timesteps, lags), as a heat map for each layer."""
+    with import_extra("matplotlib.style", "report").context(["default", _STYLE]):
+        size = (1 + 0.7 * _WIDTH_INCHES * len(weights), 3.2)
+        figure = import_extra("matplotlib.figure", "report").Figure(size, layout="constrained")
+        panels = figure.subplots(1, len(weights), squeeze=False, sharey=True)[0]
+        shades = import_extra("matplotlib.colors", "report").PowerNorm(0.5, 0, 1)
+        for layer, (axes, own) in enumerate(zip(panels, weights, strict=True), 1):
+            image = axes.imshow(own.T, "Blues", shades, aspect="auto", origin="lower")
+            axes.set(title=f"Layer {layer}", xlabel="Timestep")
+            axes.locator_params(integer=True)
+        panels[0].set_ylabel("Lag (steps back)")
+        figure.colorbar(image, label="Attention, as the mean over heads")
+        with atomic_write(path) as file:
+            file.write(_saved(figure, path.suffix.lower()[1:]))
+
+
+def _draw(chart: Chart, groups: list[Group]) -> Any:
     figure = import_extra("matplotlib.figure", "report").Figure(layout="constrained")
     axes = figure.subplots()
     axes.set_title(shortened(chart.title, 44))
     axes.xaxis.set_major_formatter(lambda value, _: compact(value))
+    if isinstance(chart, IntervalChart):
+        figure.set_size_inches(1.4 * _WIDTH_INCHES, 1.0 + 0.36 * _draw_intervals(axes, chart))
+        return figure
     if isinstance(chart, LineChart):
         entries, width, height = _draw_lines(axes, chart, groups), _WIDTH_INCHES, 3.0
     else:
@@ -85,9 +129,31 @@ def _draw(chart: Chart, groups: list[Group]) -> bytes:
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
     figure.set_size_inches(width, height + 0.18 * math.ceil(len(labels) / columns))
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=_DOTS_PER_INCH)
-    return picture.getvalue()
+    return figure
+
+
+def _draw_intervals(axes: Any, chart: IntervalChart) -> int:
+    overall = chart.comparison.overall
+    for row, one in enumerate(overall.values()):
+        low, high = one.interval or (one.value, one.value)
+        axes.barh(row, high - low, 0.6, low, color=colour_of(row), alpha=0.6)
+        axes.vlines(one.value, row - 0.3, row + 0.3, color="black")
+    axes.set_yticks(range(len(overall)), [shortened(name, 44) for name in overall])
+    axes.set_xlabel(f"{overall_title(chart.comparison)}: {shortened(chart.comparison.measure, 44)}")
+    axes.use_sticky_edges = False
+    axes.invert_yaxis()
+    axes.tick_params("y", length=0, labelcolor="black")
+    axes.grid(axis="x")
+    return len(overall)
+
+
+def shown_range(curves: Sequence[np.ndarray]) -> tuple[float, float]:
+    """Without first values that lie so far from all others that they would flatten them."""
+    values = np.concatenate(curves)
+    later = np.concatenate([curve[min(3, 1 + len(curve) // 20) :] for curve in curves])
+    if len(later) >= 4 and (spread := np.ptp(later)):
+        values = values[(values >= later.min() - 3 * spread) & (values <= later.max() + 3 * spread)]
+    return values.min(), values.max()
 
 
 def _draw_lines(axes: Any, chart: LineChart, groups: list[Group]) -> list[tuple[str, Any]]:
@@ -112,11 +178,24 @@ def _draw_lines(axes: Any, chart: LineChart, groups: list[Group]) -> list[tuple[
         else:
             axes.fill_between(x, y - widths, y + widths, color=colour, alpha=0.14, linewidth=0)
 
+    for group, bundle in chart.others.items():
+        colour = colour_of(groups.index(group))
+        axes.plot(*bundle.mean or ((), ()), color=colour, linestyle=":", lw=1.4)
+    if chart.others:
+        entries.append((chart.other, axes.plot([], [], color="#555555", linestyle=":")[0]))
+    for (name, level), dashes in zip(chart.levels.items(), itertools.cycle(_DASHES[1:])):
+        line = axes.axhline(level, color="#555555", linestyle=dashes, lw=1)
+        entries.append((f"{name} ({figure_text(level)})", line))
+
     # The interval of two seeds is 13 standard errors each way, and would flatten every curve.
-    values = np.concatenate([c.y for bundle in chart.bundles.values() for c in bundle.curves])
-    if margin := np.ptp(values) / 4:
+    bundles = [*chart.bundles.values(), *chart.others.values()]
+    least, most = shown_range([curve.y for bundle in bundles for curve in bundle.curves])
+    reach = 3 * (most - least) or np.inf  # a level that is further off would do so too
+    near = [level for level in chart.levels.values() if least - reach <= level <= most + reach]
+    least, most = min([least, *near]), max([most, *near])
+    if margin := (most - least) / 4:
         low, high = axes.get_ylim()
-        axes.set_ylim(max(low, values.min() - margin), min(high, values.max() + margin))
+        axes.set_ylim(max(low, least - margin), min(high, most + margin))
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
     axes.locator_params(nbins=6)
     if chart.x_label != "Seconds":

@@ -11,8 +11,9 @@ from amago_like.report.runs import Run
 __all__: list[str] = []
 
 # They say where a run is stored and how it is logged, not what it does.
-_INCIDENTAL = re.compile(
+INCIDENTAL = re.compile(
     r"Experiment\.(seed|run_name|ckpt_base_dir|resume|steps_per_run|verbose|log_to_\w+|wandb_\w+)"
+    r"|Evaluator\.(random|reference)_score"
 )
 
 
@@ -37,7 +38,7 @@ class Group:
 
 
 def _settings(run: Run) -> dict[str, str]:
-    kept = {key: text for key, text in run.settings.items() if not _INCIDENTAL.fullmatch(key)}
+    kept = {key: text for key, text in run.settings.items() if not INCIDENTAL.fullmatch(key)}
     if "Experiment.make_train_env" not in kept and run.env_names:  # gin never saw a script's env
         kept["Envs"] = ", ".join(sorted(run.env_names))
     return kept
@@ -69,13 +70,20 @@ def _shared_name(runs: list[Run]) -> str:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    alike = _split(runs, lambda run: frozenset(_settings(run).items()) if run.settings else run)
+    def identity(run: Run) -> Hashable:
+        return (run.label, frozenset(_settings(run).items())) if run.settings else run
+
+    alike = _split(runs, identity)
     parts = [part for same in alike for part in _without_repeats(same)]
     groups = [Group(_shared_name(part), part) for part in parts]
     uses = Counter(group.name for group in groups)
     for group in groups:
         if len(group.runs) > 1 and (not group.name or uses[group.name] > 1):
             group.name = f"{group.runs[0].name}, …"
+    labels = Counter(group.runs[0].label for group in groups)
+    for group in groups:
+        if (label := group.runs[0].label) is not None:
+            group.name = label if labels[label] == 1 else f"{label}: {group.name}"
     return groups
 
 

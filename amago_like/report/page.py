@@ -9,11 +9,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from amago_like.intervals import half_width
+from amago_like.report.aggregates import Comparison, Estimate
 from amago_like.report.charts import Chart, Section, TimeChart
 from amago_like.report.drawing import colour_of
+from amago_like.report.findings import findings
 from amago_like.report.groups import Group, differing_settings
 from amago_like.report.media import Picture
-from amago_like.report.runs import SCORE, Moment, Run
+from amago_like.report.runs import Run
+from amago_like.report.series import SCORE, Moment
+from amago_like.report.tables import grid_of
 from amago_like.report.text import figure, printable, shortened
 from amago_like.version import __version__
 
@@ -138,6 +142,33 @@ def _scores(groups: list[Group]) -> list[_Html]:
     return [_element("p", caption), _table("scores", heads, rows)]
 
 
+def _comparison(comparison: Comparison) -> list[_Html]:
+    def cell(one: Estimate | None) -> str:
+        if one is None:
+            return _NOTHING
+        ends = " [{}, {}]".format(*map(figure, one.interval)) if one.interval else ""
+        return _element("span", figure(one.value), _element("small", ends))
+
+    rows = (_row([name, *map(cell, cells)]) for name, cells in grid_of(comparison))
+    caption = (
+        f"{comparison.measure} of the finished runs: means over seeds, and the interquartile mean "
+        "(IQM) over tasks and seeds, with 95% bootstrap intervals. scores.csv and scores.tex have "
+        "the same figures."
+    )
+    return [_element("p", caption), _table("", ["Task", *comparison.means], rows)]
+
+
+def render_glance(run: Run, png: bytes | None) -> str:
+    """For a notebook."""
+    score, _, frames, updates, seconds, status = _score_cells([run])
+    facts = f"{frames} frames, {updates} updates, {seconds} seconds; {status}"
+    parts = [_element("p", _element("b", f"{run.name}: score ", score), f" ({facts})")]
+    parts += [_element("p", f"Finding: {finding}") for finding in findings(run)]
+    if png is not None:
+        parts.append(_image("png", png, alt="The learning curve", width="480"))
+    return _element("div", *parts)
+
+
 def _charts(section: Section, drawn: list[Drawn]) -> list[_Html]:
     figures = [
         _element(
@@ -177,10 +208,18 @@ def _pictures(pictures: list[Picture]) -> list[_Html]:
 
 
 def render(
-    groups: list[Group], sections: list[Section], drawn: list[Drawn], pictures: list[Picture]
+    groups: list[Group],
+    comparison: Comparison,
+    sections: list[Section],
+    drawn: list[Drawn],
+    pictures: list[Picture],
 ) -> str:
     runs = [run for group in groups for run in group.runs]
     parts = {"Scores": _scores(groups)}
+    if len(comparison.tasks) * len(comparison.means) > 1:
+        parts["By task"] = _comparison(comparison)
+    if found := [_element("li", f"{run.name}: {one}") for run in runs for one in findings(run)]:
+        parts["Findings"] = [_element("ul", *found)]
     if problems := [_element("li", problem) for run in runs for problem in run.problems]:
         parts["Warnings"] = [_element("ul", *problems)]
     parts |= {section.title: _charts(section, drawn) for section in sections}

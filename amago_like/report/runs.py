@@ -1,36 +1,31 @@
 """Finds run folders and reads them, even while they are being written."""
 
+import functools
+import itertools
 import json
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from amago_like.engine.checkpoints.saved_settings import settings_by_source
 from amago_like.engine.logging.summary import SUMMARY_VERSION
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
-from amago_like.errors import ConfigError, FormatError, warn
+from amago_like.errors import ConfigError, FormatError
 from amago_like.files import NewerFormatError, check_version, read_json
+from amago_like.report.series import LARGEST, SCORE, Moment, read_log
+from amago_like.settings.config_files import PROBE
 
 __all__: list[str] = []
 
-SCORE, TRAINING_RETURN = "val/Score", f"train-rollout/{OVERALL_RETURN}"
-_CHARTED = re.compile(r"(val|suite|time)/.*|train-update/.*Loss.*|" + re.escape(TRAINING_RETURN))
+TRAINING_RETURN = f"train-rollout/{OVERALL_RETURN}"
+_CHARTED = re.compile(r"(val|suite|time|train-\w+)/.*")
 _SETTING = re.compile(r"([\w./]+) = (.*)")
-_LARGEST = 1e100  # beyond it, variances and the limits of axes overflow
-
-
-class Moment(NamedTuple):
-    seconds: float = 0
-    total_frames: float = 0
-    gradient_steps: float = 0
-
-    def is_past(self, other: "Moment") -> bool:
-        """By the counters alone, since seconds are rounded in some files."""
-        return self.total_frames > other.total_frames or self.gradient_steps > other.gradient_steps
 
 
 @dataclass(eq=False)
@@ -40,6 +35,8 @@ class Run:
     Attributes:
         settings: Each value as the text that gin wrote.
         summary: Empty unless it tells of the run's latest stop.
+        chosen: The settings that the user gave, and the recipe's name.
+        extremes: The lowest and highest value of each series.
         pictures: For each key, the path of the newest GIF or PNG, as it was logged.
         problems: What was wrong with its files.
     """
@@ -47,6 +44,9 @@ class Run:
     path: Path
     name: str
     settings: dict[str, str] = field(default_factory=dict)
+    chosen: dict[str, str] = field(default_factory=dict)
+    extremes: dict[str, tuple[float, float]] = field(default_factory=dict)
+    label: str | None = None
     summary: dict[str, Any] = field(default_factory=dict)
     series: dict[str, list[tuple[Moment, float]]] = field(default_factory=dict)
     pictures: dict[str, tuple[Moment, str]] = field(default_factory=dict)
@@ -75,29 +75,40 @@ class Run:
     def latest(self, key: str) -> float | None:
         return self.series[key][-1][1] if key in self.series else None
 
+    def setting(self, key: str) -> float | None:
+        """Of one that is a number."""
+        with suppress(KeyError, ValueError):
+            return number(float(self.settings[key]))
+        return None
+
     def complain(self, problem: str) -> None:
         self.problems.append(problem)
-        warn(problem)
 
 
 def number(value: Any) -> float | None:
     """None for anything that cannot be drawn, NaN included."""
-    return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else None
+    return float(value) if isinstance(value, int | float) and abs(value) < LARGEST else None
 
 
 def natural_order(text: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
-def find_runs(places: Iterable[Path]) -> list[Run]:
-    """Each place is a run folder, or has run folders one or two levels below it."""
-    folders: dict[Path, Path] = {}
-    for place in places:
+def find_runs(
+    places: Sequence[Path], labels: Sequence[str] = (), metric: str | None = None
+) -> list[Run]:
+    """Each place is a run folder, or has some at any depth. Its label is that of all of them."""
+    if labels and len(labels) != len(places):
+        raise ConfigError(
+            f"There are {len(labels)} labels for {len(places)} folders. Give one each."
+        )
+    folders: dict[Path, tuple[Path, str | None]] = {}
+    for place, label in itertools.zip_longest(places, labels):
         try:
             if not place.is_dir():
                 problem = "is not a folder" if place.exists() else "does not exist"
                 raise ConfigError(f"{place} {problem}. Give a run folder, or a folder of them.")
-            found = list(_run_folders(Path(os.path.abspath(place)), depth=2))
+            found = list(_run_folders(Path(os.path.abspath(place)), set()))
         except OSError as error:
             raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
         if not found:
@@ -106,18 +117,23 @@ def find_runs(places: Iterable[Path]) -> list[Run]:
                 "such folders."
             )
         for folder in found:
-            folders.setdefault(folder.resolve(), folder)
-    paths = list(folders.values())
-    return [read_run(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+            folders.setdefault(folder.resolve(), (folder, label))
+    paths = [path for path, _ in folders.values()]
+    runs = [read_run(*pair, metric) for pair in zip(paths, _names(paths), strict=True)]
+    for run, (_, label) in zip(runs, folders.values(), strict=True):
+        run.label = label
+    return runs
 
 
-def _run_folders(place: Path, depth: int) -> Iterator[Path]:
+def _run_folders(place: Path, seen: set[Path]) -> Iterator[Path]:
+    """`seen` keeps a link from leading round in a circle."""
+    seen.add(place.resolve())
     if RunFolder(place).holds_a_run():
         yield place
-    elif depth:
-        for inner in sorted(place.iterdir(), key=lambda path: natural_order(path.name)):
-            if inner.is_dir() and not inner.name.startswith("."):
-                yield from _run_folders(inner, depth - 1)
+        return
+    for inner in sorted(place.iterdir(), key=lambda path: natural_order(path.name)):
+        if inner.is_dir() and not inner.name.startswith(".") and inner.resolve() not in seen:
+            yield from _run_folders(inner, seen)
 
 
 def _names(paths: list[Path]) -> list[str]:
@@ -131,18 +147,19 @@ def _names(paths: list[Path]) -> list[str]:
         kept = [n + (uses[name] > 1) for name, n in zip(names, kept, strict=True)]
 
 
-def read_run(path: Path, name: str) -> Run:
-    """A file that cannot be read costs a warning, and its part of the report."""
+def read_run(path: Path, name: str, metric: str | None = None, only_summary: bool = False) -> Run:
+    """A file that cannot be read is noted among its problems. `metric` is read in any panel."""
     run, folder = Run(path, name), RunFolder(path)
-    readers = {
+    readers: dict[Path, Callable[[Run, Path], None]] = {
         folder.config: _read_settings,
         folder.settings: _read_settings,
-        folder.metrics: _read_metrics,
+        folder.ckpts / "settings.json": _read_sources,
+        folder.metrics: functools.partial(_read_metrics, metric=metric),
         folder.summary: _read_summary,
     }
     for file, read in readers.items():
         try:
-            if file.exists():
+            if file.exists() and (file == folder.summary or not only_summary):
                 read(run, file)
         except NewerFormatError:
             raise
@@ -163,6 +180,21 @@ def _read_settings(run: Run, path: Path) -> None:
         raise FormatError(f"{path} holds no settings.")
 
 
+def _read_sources(run: Run, path: Path) -> None:
+    try:
+        by_source = settings_by_source(RunFolder(run.path))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise FormatError(f"{path} is not a record of settings.") from error
+    for source, values in by_source.items():
+        if source.startswith("recipe "):
+            run.chosen["Recipe"] = source.removeprefix("recipe ")
+        elif not source.startswith(("default", PROBE, "implied ")):
+            for key, value in values.items():  # it has some that gin cannot write
+                if key == "Experiment.env_kwargs":
+                    run.settings.setdefault(key, json.dumps(value))
+                run.chosen[key] = run.settings.get(key, json.dumps(value))
+
+
 def _moment_of(row: Any) -> Moment | None:
     if not isinstance(row, dict):
         return None
@@ -170,48 +202,19 @@ def _moment_of(row: Any) -> Moment | None:
     return Moment(*counters) if len(counters) == len(Moment._fields) else None
 
 
-def _read_metrics(run: Run, path: Path) -> None:
-    series: dict[str, list[tuple[Moment, float]]] = defaultdict(list)
-    damaged, diverged, went_back = [], set(), False
-    with open(path, "rb") as file:
-        for line_number, line in enumerate(file, 1):
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                if not line.endswith(b"\n") or line.isspace():  # a live run is still writing it
-                    continue
-                row = None
-            if (moment := _moment_of(row)) is None:
-                damaged.append(line_number)
-                continue
-            if run.reached.is_past(moment):
-                went_back = True
-                for points in series.values():
-                    while points and not moment.is_past(points[-1][0]):
-                        points.pop()
-            run.reached = moment
-            if (mean_return := f"val/{OVERALL_RETURN}") in row:
-                row.setdefault(SCORE, row[mean_return])
-            for key, value in row.items():
-                if isinstance(value, str):
-                    if value.lower().endswith((".gif", ".png")):
-                        run.pictures[key] = (moment, value)
-                elif key.startswith("total_frames-"):
-                    run.env_names.add(key.partition("-")[2])
-                elif _CHARTED.fullmatch(key):
-                    if (plain := number(value)) is not None:
-                        series[key].append((moment, plain))
-                    elif key == SCORE or "Loss" in key:
-                        diverged.add(key)
-    run.series = {key: points for key, points in series.items() if points}
-    if damaged:
+def _read_metrics(run: Run, path: Path, metric: str | None) -> None:
+    log = read_log(path, lambda key: key == metric or bool(_CHARTED.fullmatch(key)))
+    run.series, run.extremes, run.pictures = log.series, log.extremes, log.pictures
+    run.reached = log.reached
+    run.env_names = {key.partition("-")[2] for key in log.keys if key.startswith("total_frames-")}
+    if log.damaged:
         run.complain(
-            f"{path} has damaged lines, which are left out: {len(damaged):,} in all, from line "
-            f"{damaged[0]:,}."
+            f"{path} has damaged lines, which are left out: {len(log.damaged):,} in all, from line "
+            f"{log.damaged[0]:,}."
         )
-    if diverged:
+    if diverged := [key for key in log.diverged if key == SCORE or "Loss" in key]:
         run.complain(f"{path} has values of {min(diverged)} that are not finite, and not drawn.")
-    if went_back:
+    if log.went_back:
         run.complain(f"The counters in {path} go back. Later rows replace those that they repeat.")
 
 

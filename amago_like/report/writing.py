@@ -1,47 +1,81 @@
 """From run folders to the files of a report."""
 
+import importlib.util
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
-from amago_like.errors import ConfigError, import_extra
+from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.files import atomic_write, require_writable, write_text
-from amago_like.report.charts import Chart, plan_sections
-from amago_like.report.drawing import draw_all
+from amago_like.report.aggregates import compare, key_of
+from amago_like.report.charts import Chart, plan_sections, score_charts
+from amago_like.report.drawing import FORMATS, draw_all
 from amago_like.report.groups import group_runs
 from amago_like.report.media import newest_pictures
-from amago_like.report.page import OPENING, Drawn, render
-from amago_like.report.runs import find_runs
+from amago_like.report.page import OPENING, Drawn, render, render_glance
+from amago_like.report.runs import find_runs, read_run
+from amago_like.report.tables import runs_csv, scores_csv, scores_latex
+from amago_like.settings.checks import checked, suggestion
 
 __all__: list[str] = []
 
 PAGE = "index.html"
 
 
-def write_report(places: Iterable[Path], out: Path) -> list[Path]:
-    """Returns the page's path, and then each PNG's."""
+def write_report(
+    places: Sequence[Path],
+    out: Path,
+    labels: Sequence[str] = (),
+    metric: str | None = None,
+    formats: Sequence[str] = (),
+    references: Mapping[str, float] | None = None,
+    normalize: bool = False,
+) -> list[Path]:
+    """With the flags of `amago-like report`. Returns the page's path, and then each PNG's."""
     import_extra("matplotlib", "report")
-    runs = find_runs(places)
+    formats = [formats] if isinstance(formats, str) else formats
+    kinds = dict.fromkeys(
+        ["png", *checked("formats", formats, Sequence[Literal["png", "pdf", "svg"]])]
+    )
+    runs = find_runs(places, labels, metric)
+    if metric is not None and not any(key_of(run, metric) for run in runs):
+        known = {re.sub(r"^val/(Average )?| in .*", "", key) for run in runs for key in run.series}
+        raise ConfigError(f"No run has logged '{metric}'.{suggestion(metric, known)}")
     require_writable(out)
     earlier = _earlier_charts(out / PAGE)
     for run in runs:
         if not run.series:
             run.complain(f"{run.name} has logged nothing to draw yet.")
     groups = group_runs(runs)
-    sections = plan_sections(groups)
+    comparison = compare(groups, metric, normalize)
+    sections = plan_sections(groups, comparison, metric, references)
     charts = [chart for section in sections for chart in section.charts]
-    names = _file_names(charts)
-    drawn = list(map(Drawn, charts, names, draw_all(charts, groups)))
+    names, files = _file_names(charts), draw_all(charts, groups, list(kinds))
+    drawn = list(map(Drawn, charts, names, (own["png"] for own in files)))
     pictures = [picture for run in runs for picture in newest_pictures(run)]
+    for problem in (problem for run in runs for problem in run.problems):
+        warn(problem)
 
-    for _, name, png in drawn:
-        with atomic_write(out / name) as file:
-            file.write(png)
-    write_text(out / PAGE, render(groups, sections, drawn, pictures))
-    for name in earlier.difference(names):  # or it would pass for a chart of these runs
-        (out / name).unlink(missing_ok=True)
+    for name, kind in itertools.product(earlier, FORMATS):  # they would pass for these runs'
+        (out / name).with_suffix(f".{kind}").unlink(missing_ok=True)
+    for name, own in zip(names, files, strict=True):
+        for kind, content in own.items():
+            with atomic_write((out / name).with_suffix(f".{kind}")) as file:
+                file.write(content)
+    write_text(out / "runs.csv", runs_csv(groups))
+    write_text(out / "scores.csv", scores_csv(comparison))
+    write_text(out / "scores.tex", scores_latex(comparison))
+    write_text(out / PAGE, render(groups, comparison, sections, drawn, pictures))
     return [out / name for name in (PAGE, *names)]
+
+
+def glance(path: Path) -> str:
+    """A run's score and learning curve, as HTML. The curve needs matplotlib."""
+    groups = group_runs([run := read_run(path, path.name)])
+    charts = score_charts(groups)[-2:-1] if importlib.util.find_spec("matplotlib") else []
+    return render_glance(run, draw_all(charts, groups)[0]["png"] if charts else None)
 
 
 def _earlier_charts(page: Path) -> set[str]:

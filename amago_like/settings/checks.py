@@ -40,6 +40,7 @@ _WORDS = {
     int: "a whole number",
     float: "a number",
     str: "text in quotes",
+    dict: "a dict",
     type(None): "None",
     os.PathLike: "a path",
     collections.abc.Callable: "a class or function (@Name in gin)",

@@ -1,16 +1,21 @@
 """Resolves settings from gin files and bindings, and explains what is wrong with them."""
 
+import functools
+import importlib
+import inspect
 import io
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import gin
 
+from amago_like import registry
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
 from amago_like.settings import gin_state
@@ -20,8 +25,21 @@ __all__ = ["load_config"]
 
 # Endings of the settings that take a class or function, which the library calls for itself.
 _NOT_BUILT = ("_type", "_func")
-PROBE = "probe: "
+PROBE, SETTINGS = "probe: ", "settings"
 _opened: list[Path] = []  # gin tells which files a config includes, but not where it found them
+_envs: list[Any] = []  # those that flags and configs name, perhaps before they are bound
+EXPERIMENT = ("", "amago_like.experiment.Experiment")
+ENV_KEYS = ("Experiment.make_train_env", "Experiment.make_val_env")
+_NETWORKS = [f"Experiment.{part}_type" for part in ("agent", "tstep_encoder", "traj_encoder")]
+_BY_SHORT_NAME = {
+    "agent_type": (registry.get_agent_cls, registry.list_registered_agents),
+    "tstep_encoder_type": (registry.get_tstep_encoder_cls, registry.list_registered_tstep_encoders),
+    "traj_encoder_type": (registry.get_traj_encoder_cls, registry.list_registered_traj_encoders),
+    "exploration_wrapper_type": (
+        registry.get_exploration_cls,
+        registry.list_registered_explorations,
+    ),
+}
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "gin_configs"
@@ -36,7 +54,11 @@ def resolve_settings(
     configs: Iterable[PathLike] = (),
     flags: Mapping[str, object] | None = None,
     bindings: Iterable[str] = (),
+    settings: Mapping[str, object] | None = None,
     from_python: Iterable[str] | Mapping[str, object] = (),
+    envs: Iterable[object] = (),
+    beneath_configs: Callable[[], None] | None = None,
+    beneath_flags: Callable[[], None] | None = None,
 ) -> set[str]:
     """Add these layers to gin's bindings, and record the source of each value. Later layers win.
 
@@ -45,7 +67,10 @@ def resolve_settings(
         configs: gin files, or names of shipped configs.
         flags: Values by key, such as "Experiment.seed".
         bindings: Lines of gin, from --bind.
+        settings: Values by key, from `train`.
         from_python: Lines of gin, or values by key.
+        envs: Classes and functions, or their names, that may be bound though not decorated.
+        beneath_configs, beneath_flags: Each binds a layer of its own there.
 
     Returns:
         The names of the shipped configs that were read, included ones too.
@@ -55,14 +80,30 @@ def resolve_settings(
     _make_importable(Path.cwd())
     if recipe is not None:
         _apply_file(find_config(recipe), f"recipe {recipe}")
+    _envs[:] = [*envs, *(one.get(key) for one in (flags, settings) if one for key in ENV_KEYS)]
+    if beneath_configs:
+        beneath_configs()
     for path in map(find_config, configs):
-        is_shipped = path.parent == SHIPPED
-        _apply_file(path, f"config {path.stem}" if is_shipped else f"file {path.resolve()}")
+        _apply_file(path, source_of_config(path))
+    if beneath_flags:
+        beneath_flags()
     _apply(flags or {}, "flag")
     _apply(bindings, "--bind")
+    _apply(settings or {}, SETTINGS)
     _apply(from_python, gin_state.PYTHON)
+    _expand_short_names()
     _check_bound_values()
     return {path.stem for path in _opened if path.parent == SHIPPED.resolve()}
+
+
+def source_of_config(name: PathLike) -> str:
+    path = find_config(name)
+    return f"config {path.stem}" if path.parent == SHIPPED else f"file {path.resolve()}"
+
+
+def require_setting(key: str) -> None:
+    _declare_envs_in(key)
+    is_users(key)
 
 
 def is_users(key: str) -> bool:
@@ -75,12 +116,35 @@ def is_users(key: str) -> bool:
 def suggest_settings(values: Mapping[str, object], reason: str) -> dict[str, object]:
     """Bind those that the user has not, and return them. The reason is part of their source."""
     free = {key: value for key, value in values.items() if not is_users(key)}
-    # As references, classes and functions can be written to the run's settings.gin.
-    classes = {key: one for key, one in free.items() if callable(one)}
-    _apply({key: one for key, one in free.items() if key not in classes}, PROBE + reason)
-    _apply([f"{key} = @{gin_state.gin_name(one)}" for key, one in classes.items()], PROBE + reason)
+    _apply(free, PROBE + reason)
     _check_bound_values()
     return free
+
+
+def _expand_short_names() -> None:
+    for option, (find, names) in _BY_SHORT_NAME.items():
+        given = gin_state.current_bindings().get(EXPERIMENT, {}).get(option)
+        if isinstance(given, str):
+            if (name := given.lower()) not in names():
+                raise ConfigError(
+                    f"Experiment.{option} is {given!r}, but must be a class (@Name in gin) or one "
+                    f"of: {', '.join(sorted(names()))}."
+                )
+            key = f"Experiment.{option}"
+            _apply({key: find(name)}, gin_state.source_of(key) or gin_state.PYTHON)
+
+
+def _declare_envs_in(text: str) -> None:
+    """Only those that the text has a binding for, since a name could clash with one of ours."""
+    bound = gin_state.current_bindings().get(EXPERIMENT, {})
+    _envs.extend(re.findall(r"make_\w+_env\s*=[\s\\]*[\"']([\w.]+:\w+)[\"']", text))
+    for env in [*_envs, *(bound.get(key.partition(".")[2]) for key in ENV_KEYS)]:
+        module, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
+        if re.search(rf"\b{re.escape(name or getattr(env, '__name__', '?'))}\.\w", text):
+            with suppress(ImportError, TypeError):  # making the env will say what is wrong
+                env = getattr(importlib.import_module(module), name, None) if module else env
+            if inspect.isclass(env) or inspect.isfunction(env):
+                gin_state.declare_env(env)
 
 
 def _apply_file(path: Path, source: str) -> None:
@@ -102,21 +166,40 @@ def _apply(settings: Iterable[str] | Mapping[str, object], source: str) -> None:
 def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
     """Parse gin files or shipped configs (by name) in order, then `bindings`.
 
-    They add to whatever is bound already. Modules in the working directory or beside a file can
-    be imported by that file.
+    They add to whatever is bound already, until `gin.clear_config()`. Modules in the working
+    directory or beside a file can be imported by that file.
     """
     resolve_settings(configs=configs, from_python=bindings)
 
 
-def load_saved_settings(path: Path) -> None:
-    """A run's own. What only the script that trained it had defined is skipped."""
+def load_saved_settings(path: Path, beside: Iterable[Path] = ()) -> None:
+    """A run's own. What only the script that trained it had defined is skipped.
+
+    Modules are also looked for `beside` these files.
+    """
     load_config()
+    for file in beside:
+        _make_importable(file.parent)
     _parse(_open_text(str(path)), str(path), skip_unknown=True)
 
 
-def bind(key: str, value: object) -> None:
+def bind(key: str, value: Any) -> None:
+    """Classes and functions are bound as references, which a run's settings.gin can hold."""
+    _declare_envs_in(key)
+    if isinstance(value, functools.partial) and key.endswith("_type") and not value.args:
+        own = {name: one for name, one in value.keywords.items() if _is_literal(one)}
+        if gin_state.is_configurable(value.func) and own == value.keywords and key in _NETWORKS:
+            for name, one in own.items():
+                bind(f"{gin_state.gin_name(value.func)}.{name}", one)
+            value = value.func
+    if callable(value) and key not in ENV_KEYS and gin_state.is_configurable(value):
+        value = gin.config.parse_value(f"@{gin_state.gin_name(value)}")
     with _explaining_keys():
         gin.bind_parameter(key, value)
+
+
+def _is_literal(value: object) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
 
 
 @contextmanager
@@ -165,6 +248,7 @@ def _open_text(path: str) -> io.StringIO:
 
 
 def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) -> None:
+    _declare_envs_in(source if isinstance(source, str) else source.getvalue())
     try:
         gin.parse_config(source, skip_unknown)
     except SyntaxError as error:

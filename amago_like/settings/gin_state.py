@@ -131,6 +131,12 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, gin_config.ConfigurableReference)
 
 
+def is_known(value: Any) -> bool:
+    """It has no reference that was skipped as unknown."""
+    parts = gin_config._iterate_flattened_values(value)
+    return not any(isinstance(part, gin_config._UnknownConfigurableReference) for part in parts)
+
+
 def resolve(value: Any) -> Any:
     """Replace references and macros by what they stand for, as gin does at a call."""
     return copy.deepcopy(value)
@@ -199,6 +205,31 @@ def only(bindings: Bindings) -> Iterator[None]:
     """Use `bindings` in place of the process's configuration, and leave no trace."""
     with _swapped(gin_config._CONFIG, bindings), _swapped(gin_config._OPERATIVE_CONFIG, {}):
         yield
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """The block starts with nothing bound, and what it binds, imports or builds is forgotten."""
+    imports, places = set(gin_config._IMPORTS), list(gin_config._LOCATION_PREFIXES)
+    try:
+        with gin.unlock_config(), only({}), _swapped(gin_config._SINGLETONS, {}):
+            gin_config._IMPORTS.clear()
+            yield
+    finally:
+        gin_config._IMPORTS.clear()
+        gin_config._IMPORTS.update(imports)
+        gin_config._LOCATION_PREFIXES[:] = places
+
+
+def is_configurable(target: object) -> bool:
+    return any(target is one for one in registered().values())
+
+
+def declare_env(maker: Callable[..., Any]) -> None:
+    """Let a class or function that is not decorated be bound. It is left as it is."""
+    if maker not in gin_config._INVERSE_REGISTRY:
+        with gin.unlock_config(), gin.config.interactive_mode():  # a notebook may define it again
+            gin.register(maker)
 
 
 @contextmanager

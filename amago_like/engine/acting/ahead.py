@@ -12,6 +12,7 @@ from amago_like.engine.acting.second_core import go_quiet, may_fork
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.distributed.exchange import LearnerStatus, Snapshot
 from amago_like.envs.vector.histories import Histories
+from amago_like.envs.vector.tally import StepSummary
 from amago_like.errors import ConfigError, RunError, warn
 from amago_like.forks import Fork, Pulse, portable
 from amago_like.loading.replay.writer import MemoryWriter
@@ -51,6 +52,7 @@ class _Delivery:
     frames: Counter[str] = field(default_factory=Counter)
     steps: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    summary: StepSummary = field(default_factory=lambda: StepSummary({}, []))
     fault: Exception | None = None
 
 
@@ -86,6 +88,7 @@ class _Station:
         envs.save_finished_trajs()
         delivery.trajectories, delivery.open_steps = self._sink.take(), list(self._open)
         delivery.frames, delivery.steps = envs.frames_by_env_name() - frames, envs.steps - steps
+        delivery.summary = envs.tally.take()
         self._open.clear()
         return delivery
 
@@ -106,7 +109,7 @@ class AheadCollector(Collector):
         self._station: _Station | None = None
         self._ordered: _Order | None = None
         self._delivery: _Delivery | None = None
-        self.fork_has_worked = False
+        self._summary, self.fork_has_worked = StepSummary({}, []), False
 
     def collect(self) -> dict[str, float]:
         run = self.experiment
@@ -120,12 +123,17 @@ class AheadCollector(Collector):
             return {}
         self._ordered = self._delivery = None
         self._store(delivery)
+        self._summary = delivery.summary
         self.add_frames(
             Counter({name: n * run.action_repeat for name, n in delivery.frames.items()}),
             delivery.steps,
         )
         self._order(run.progress.epoch + 1)
         return pooled_metrics(run, delivery.histories)
+
+    def _take_steps(self) -> StepSummary:
+        summary, self._summary = self._summary, StepSummary({}, [])
+        return summary
 
     def close(self) -> None:
         for part in (self._fork, self._station):

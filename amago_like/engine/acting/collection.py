@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
+from amago_like.engine.acting.predictions import predicted_and_real
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.run.role import Backends
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import EnvMaker
+from amago_like.envs.vector.tally import OPENINGS_KEPT, Opening, StepSummary
 from amago_like.loading import TrajectoryWriter
 
 __all__ = ["Collector"]
+
+_BATCHES_BETWEEN = 64  # comparisons of predicted and real returns
 
 
 class CollectorHost(ActingHost, Protocol):
@@ -36,6 +40,9 @@ class CollectorHost(ActingHost, Protocol):
 
 class Collector:
     """Has the rollout worker take `train_timesteps_per_epoch` steps, and counts the frames."""
+
+    _openings: Sequence[Opening] = ()
+    _next_comparison = 1  # in batches
 
     def __init__(self, experiment: CollectorHost) -> None:
         self.experiment = experiment
@@ -69,6 +76,19 @@ class Collector:
             run.progress.clock.by_activity[activity] += seconds
         self.count_frames()
         return pooled_metrics(run, rollout.histories)
+
+    def take_step_metrics(self) -> dict[str, float]:
+        """Of this process's steps since the last call."""
+        run = self.experiment
+        metrics, openings = self._take_steps()
+        self._openings = [*self._openings, *openings][-OPENINGS_KEPT:]
+        if self._openings and run.progress.batches >= self._next_comparison:
+            metrics |= predicted_and_real(run.policy, self._openings, run.DEVICE)
+            self._openings, self._next_comparison = (), run.progress.batches + _BATCHES_BETWEEN
+        return metrics
+
+    def _take_steps(self) -> StepSummary:
+        return self.experiment.train_envs.tally.take()
 
     def count_frames(self) -> None:
         run = self.experiment

@@ -58,6 +58,8 @@ class Evaluator:
             skipped, and the final evaluation plays fewer episodes, but at least one in each env.
         end_with_best: If the policy of the best validation, scored afresh, clearly beats the final
             one, the run ends with its weights. A resume goes on from them.
+        random_score, reference_score: Lines on a report's charts: the score of random play, which
+            the probe of `auto` measures, and one of your own, such as a hand-written rule's.
 
     Attributes:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.
@@ -75,7 +77,10 @@ class Evaluator:
         held_out_batches: Size = 16,
         max_time_share: Share | None = None,
         end_with_best: bool = False,
+        random_score: float | None = None,
+        reference_score: float | None = None,
     ) -> None:
+        self.random_score, self.reference_score = random_score, reference_score
         self.max_time_share, self.end_with_best = max_time_share, end_with_best
         self.expected_final_seconds, self._last_start_at = 0.0, math.inf
         self.metric, self.held_out_batches = metric, held_out_batches

@@ -46,7 +46,8 @@ def why_not_ahead(run: CallbackHost, base: type) -> str | None:
 
 def may_fork_validation(run: CallbackHost, base: type) -> bool:
     """Without `max_time_share`, each validation that is due must take place."""
-    plain = not overrides(type(run.evaluator), Evaluator) and run.held_out_data is None
+    kind: type = type(run.evaluator)
+    plain = not overrides(kind, Evaluator) and run.held_out_data is None
     paced = run.evaluator.max_time_share is not None
     return plain and paced and run.ranks.count == 1 and _is_inherited(run, base, "evaluate_val")
 

@@ -14,6 +14,7 @@ import gin
 from amago_like.agent.blueprint import Blueprint, to_json_value
 from amago_like.files import check_version, read_json, write_json, write_text
 from amago_like.settings import gin_state
+from amago_like.settings.config_files import EXPERIMENT
 
 if TYPE_CHECKING:
     from amago_like.engine.run.folder import RunFolder
@@ -24,10 +25,9 @@ __all__: list[str] = []
 FORMAT_VERSION = 1
 _NOT_COMPARED = (
     *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
-    *("resume", "init_from", "max_minutes", "steps_per_run"),
+    *("resume", "init_from", "max_minutes", "steps_per_run", "data_from"),
 )
 _FOREVER = 1e300  # gin cannot write infinity
-_EXPERIMENT = ("", "amago_like.experiment.Experiment")
 _OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
 _CHOSEN_AT_START = ("run_name", "seed", "dataset")  # when they are left as None
 # Options that the experiment fills in itself, and how the names of their origins end.
@@ -64,10 +64,13 @@ def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
     for bindings in (gin_state.used_values(), gin_state.current_bindings()):
         for key, values in bindings.items():
             for name, value in values.items():
-                found[f"{_prefix(*key)}.{name}"] = value, sources.get(key, {}).get(name, "default")
+                found[f"{prefix_of(*key)}.{name}"] = (
+                    value,
+                    sources.get(key, {}).get(name, "default"),
+                )
     for option in fields(options):
         value = getattr(options, option.name)
-        source = _source_of_option(option, value, sources.get(_EXPERIMENT, {}).get(option.name))
+        source = _source_of_option(option, value, sources.get(EXPERIMENT, {}).get(option.name))
         found[f"Experiment.{option.name}"] = value, source
     for name, origin in _COPIED_FROM.items():
         value, source = found[own := f"Experiment.{name}"]
@@ -81,7 +84,7 @@ def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
 
 def _source_of_option(option: Field, value: Any, bound_by: str | None) -> str:
     """A script may override gin, by an argument or by assigning to the attribute."""
-    from_gin = gin_state.used_values().get(_EXPERIMENT, {})
+    from_gin = gin_state.used_values().get(EXPERIMENT, {})
     if option.name in from_gin:
         given = from_gin[option.name]
         if given is None and option.name in _CHOSEN_AT_START:
@@ -102,7 +105,7 @@ def _as_json(value: Any) -> Any:
     return to_json_value(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
-def _prefix(scope: str, owner: str) -> str:
+def prefix_of(scope: str, owner: str) -> str:
     return "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
 
 
@@ -117,7 +120,7 @@ def _bound(blueprint: Blueprint) -> Iterator[tuple[str, str, str, Any]]:
     """Key, configurable, argument and value of each binding that is not an option."""
     for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
         for (scope, owner), values in bindings.items():
-            if (prefix := _prefix(scope, owner)) != "Experiment":
+            if (prefix := prefix_of(scope, owner)) != "Experiment":
                 yield from ((f"{prefix}.{name}", owner, name, v) for name, v in values.items())
 
 
@@ -150,12 +153,12 @@ def settings_as_gin(options: "Options") -> str:
     gin's operative config has neither those, nor the settings of envs in worker processes.
     """
     bindings, given = gin_state.current_bindings(), []
-    own, from_gin = bindings.get(_EXPERIMENT, {}), gin_state.used_values().get(_EXPERIMENT, {})
+    own, from_gin = bindings.get(EXPERIMENT, {}), gin_state.used_values().get(EXPERIMENT, {})
     for option in fields(options):
         name, value = option.name, getattr(options, option.name)
         if name in _OF_ONE_START:
             own.pop(name, None)
-        elif name in own and name in from_gin:
+        elif name in own and name in from_gin and not _is_plain_callable(own[name]):
             continue
         elif name in own or value not in (option.default, []):
             own.pop(name, None)
@@ -169,13 +172,22 @@ def settings_as_gin(options: "Options") -> str:
         return f"{gin.config_str()}\n# Set from Python\n{''.join(given)}"
 
 
+def _is_plain_callable(value: Any) -> bool:
+    """gin would leave it out of the text."""
+    return callable(value) and not gin_state.is_reference(value)
+
+
 def _as_gin(value: Any, is_env: bool) -> str | None:
     if value is None or isinstance(value, bool | int | float | str):
         return repr(_FOREVER if value == math.inf else value)
     if isinstance(value, list | tuple):
         items = [_as_gin(item, is_env) for item in value]
         return None if None in items else f"[{', '.join(map(str, items))}]"
+    if isinstance(value, dict):
+        pairs = {key: _as_gin(item, False) for key, item in value.items()}
+        text = ", ".join(f"{key!r}: {item}" for key, item in pairs.items())
+        return None if None in pairs.values() else f"{{{text}}}"
     module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
-    if is_env and module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
+    if is_env and getattr(sys.modules.get(module), name, None) is value:
         return repr(f"{module}:{name}")
     return next((f"@{key}" for key, one in gin_state.registered().items() if one is value), None)

@@ -44,7 +44,7 @@ def misfit(agent: nn.Module, state: dict[str, Any]) -> str | None:
     # A calibration that has not moved is in no state dict, and any other may take its place.
     optional = {
         f"{path}.calibration".lstrip("."): module.calibration
-        for path, module in agent.named_modules()
+        for path, module in agent.named_modules(remove_duplicate=False)
         if isinstance(module, Calibrated)
     }
     ours, state = optional | agent.state_dict(), optional | state

@@ -1,5 +1,6 @@
 """The console: lines, warnings, the progress bar and a chart of scores."""
 
+import html
 import os
 import re
 import sys
@@ -45,6 +46,47 @@ class _Forgiving:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
+class _WholeLines:
+    """Takes a bar's drawings, and writes each as a line, since a log keeps carriage returns."""
+
+    encoding = "ascii"
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = _Forgiving(stream)
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            self._stream.write(line + "\n")
+
+
+class _NotebookBar:
+    """Takes a bar's drawings, and shows them in one output that changes. It needs no widgets."""
+
+    encoding = "ascii"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        if not (line := text.strip()):
+            return
+        markup = html.escape(line)
+        if parts := re.fullmatch(r"(.*?)(\d+)%\|.*?\|(.*)", markup):
+            bar = f'<progress max="100" value="{parts[2]}"></progress>'
+            markup = f"{parts[1]}{bar} {parts[2]}%{parts[3]}"
+        content = {"text/html": markup, "text/plain": line}
+        if self._handle is None:
+            self._handle = display(content, raw=True, display_id=True)
+        else:
+            self._handle.update(content, raw=True)
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def print_line(text: str, stream: TextIO | None = None) -> None:
     """Above the progress bar, if there is one. The default stream is standard output."""
     with tqdm.external_write_mode(_Forgiving(sys.stderr)):
@@ -68,9 +110,12 @@ def plain_warnings() -> Iterator[None]:
 
 
 def _bar_options() -> dict[str, Any]:
-    seconds = 0.25 if sys.stderr.isatty() else 3 * _SECONDS_BETWEEN_LINES
-    pace = {"mininterval": seconds, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
-    return pace | {"file": _Forgiving(sys.stderr), "dynamic_ncols": True}
+    pace = {"mininterval": 0.25, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
+    if sys.stderr.isatty():
+        return pace | {"file": _Forgiving(sys.stderr), "dynamic_ncols": True}
+    if _in_notebook():
+        return pace | {"file": _NotebookBar(), "mininterval": 0.5}
+    return pace | {"file": _WholeLines(sys.stderr), "mininterval": 3 * _SECONDS_BETWEEN_LINES}
 
 
 class Console:

@@ -82,6 +82,13 @@ class RunFolder:
         saved = [self.weights_of(epoch) for epoch in self.states_by_epoch()]
         return next((path for path in [self.latest, *reversed(saved)] if path.exists()), None)
 
+    @property
+    def description(self) -> Path | None:
+        """policy.json, of a run or an export."""
+        return next(
+            (p for p in (self.path / EXPORTED_DESCRIPTION, self.blueprint) if p.is_file()), None
+        )
+
     def weights_to_adopt(self) -> Path:
         """For `init_from`, whose path may also be an export or a file of weights."""
         exported = self.path / EXPORTED_WEIGHTS

@@ -192,6 +192,10 @@ class Options:
     """Scores the policy. None is the agent's own, or `Evaluator`."""
     callbacks: Sequence[Callback] = ()
     """Periodic work, such as `[@EMA(), @EpisodeVideos()]`."""
+    env_kwargs: dict[str, Any] | None = None
+    """Arguments for each env that `make_train_env` and `make_val_env` make."""
+    data_from: PathLike | None = None
+    """Imported logs, a run or a buffer, whose episodes are added to the replay for good."""
 
     def __post_init__(self) -> None:
         """For `Experiment` and its subclasses."""

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.vector.info_averages import InfoAverages, last_of_members
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper, PolicyActions
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
@@ -142,7 +143,7 @@ class EnvGroup:
         return self._arrays
 
     def reset(self, seeds: Sequence[int | None]) -> StepEvents:
-        events = StepEvents()
+        events, self._infos = StepEvents(), [InfoAverages() for _ in self.envs]
         for index, seed in enumerate(seeds):
             self._reset_one(index, seed, events)
         return events
@@ -171,7 +172,9 @@ class EnvGroup:
             arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
             if info:
                 self._read_metrics(index, info, events)
+                self._infos[index].add(info)
             if terminated or truncated:
+                self._file_infos(index, events)
                 env.observation_codec.write(observation, arrays.final_obs, row)
                 self._reset_one(index, None, events)
             else:
@@ -190,19 +193,27 @@ class EnvGroup:
         if info:
             arrays.only_reset[rows] = info.get(ONLY_RESET, False)
             self._read_metrics(index, info, events)
+            self._infos[index].add({} if env.resets_itself else info)
         ended = np.flatnonzero(np.logical_or(terminated, truncated))
         if not len(ended):
             return
         for key, value in timestep.obs.items():
             arrays.final_obs[key][rows] = value
         if not env.resets_itself:
+            self._file_infos(index, events)
             self._reset_one(index, None, events)
             return
         final_obs, name = info.get("final_obs"), str(env.env_name)
+        for member, key, last in last_of_members(info, env.batched_envs, ended):
+            events.metrics.append((rows.start + member, name, key, [last]))
         for row in (rows.start + ended).tolist():
             if final_obs is not None:
                 env.observation_codec.write(final_obs[row - rows.start], arrays.final_obs, row)
             events.names.append((row, name, name))
+
+    def _file_infos(self, index: int, events: StepEvents) -> None:
+        row, name = self._rows[index].start, str(self.envs[index].env_name)
+        events.metrics += [(row, name, k, [v]) for k, v in self._infos[index].end_episode()]
 
     def _reset_one(self, index: int, seed: int | None, events: StepEvents) -> None:
         env, direct, rows = self.envs[index], self._direct[index], self._rows[index]

@@ -8,13 +8,15 @@ import numpy as np
 __all__ = ["ReturnHistory", "SpecialMetricHistory"]
 
 OVERALL_RETURN = "Average Total Return (Across All Env Names)"
+EPISODE_LENGTH = "Episode Length"
 
 
 class ReturnHistory:
-    """`data[env name]` lists the returns of finished episodes."""
+    """`data[env name]` lists the returns of finished episodes, and `lengths` their steps."""
 
     def __init__(self, env_name: str | None = None) -> None:
         self.data: dict[str, list[float]] = {} if env_name is None else {env_name: []}
+        self.lengths: list[int] = []
 
     def add_score(self, env_name: str, score: float) -> None:
         self.data.setdefault(env_name, []).append(score)
@@ -39,7 +41,9 @@ def summarize(
 ) -> dict[str, float]:
     """Pool histories episode by episode. What has no values gets no key, never a NaN."""
     scores: dict[str, list[float]] = defaultdict(list)
+    lengths: list[int] = []
     for history in returns:
+        lengths += getattr(history, "lengths", ())  # a script may bring histories of its own
         for name, values in history.data.items():
             scores[name] += values
     logged: dict[str, list[float]] = defaultdict(list)
@@ -55,4 +59,4 @@ def summarize(
         metrics[f"Bottom Quintile Total Return in {name}"] = float(np.percentile(scores[name], 20))
     if means:
         metrics[OVERALL_RETURN] = float(np.mean(list(means.values())))
-    return metrics
+    return metrics | ({EPISODE_LENGTH: float(np.mean(lengths))} if lengths else {})

@@ -12,6 +12,7 @@ from amago_like.envs.exploration import ExplorationWrapper
 from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepEvents, Stepper
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.vector.recorder import Recorder
+from amago_like.envs.vector.tally import StepTally
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.seeding import derive_seed, short_seed
@@ -38,6 +39,7 @@ class EnvPool:
     Attributes:
         counted: (N,) marks; the episodes of other rows are neither scored nor saved.
         weights_version: Stamped on trajectories as they begin.
+        tally: Of the steps that are recorded.
         on_cut: Is shown each trajectory as it is cut, after its row, and may add notes.
     """
 
@@ -62,7 +64,7 @@ class EnvPool:
         except BaseException:
             stepper.close()
             raise
-        self._recorder = None
+        self._recorder, self.tally = None, StepTally(self.action_codec)
         if writer is not None:
             self._recorder = Recorder(self.obs, self.rl2s, length_range, derive_seed(seed, "cuts"))
         self.finished: list[Trajectory] = []
@@ -132,6 +134,8 @@ class EnvPool:
         actions = np.reshape(actions, arrays.actions.shape)
         arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
         events = self._stepper.step()
+        if self._recorder:
+            self.tally.add(actions, arrays.actions, arrays.rewards)
         self.steps += 1
         self.time_idxs += 1
         ended = arrays.terminated | arrays.truncated
@@ -191,6 +195,7 @@ class EnvPool:
             self.env_names[row] = name
             if self.counted[row]:
                 self.return_histories[row].add_score(name, float(self.running_returns[row]))
+                self.return_histories[row].lengths.append(int(self.time_idxs[row, 0]))
                 self.episodes_scored += 1
 
     def _rename(self, events: StepEvents | None) -> None:
@@ -215,6 +220,7 @@ class EnvPool:
             truncated = bool(self._arrays.truncated[row]) and not mid_episode
             name = self.env_names[row]
             self.finished.append(self._recorder.cut(row, terminated, truncated, name))
+            self.tally.add_trajectory(row, self.finished[-1])
             if self.on_cut:
                 self.on_cut(row, self.finished[-1])
         self._recorder.begin(rows, self.obs, self.rl2s, self.time_idxs[:, 0])

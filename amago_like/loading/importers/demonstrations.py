@@ -1,13 +1,13 @@
 """Episodes in an env's own form, checked and stored as trajectories."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, EnvError
+from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.files import PathLike, require_writable
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
@@ -16,6 +16,16 @@ from amago_like.trajectory import Trajectory, build_rl2s
 __all__ = ["DemonstrationWriter"]
 
 _ROUNDING = 1e-4  # of a Box's span: how far outside it an action may lie
+
+
+class Episode(NamedTuple):
+    """As `DemonstrationWriter.add` takes it, with a name for messages."""
+
+    name: str
+    observations: Any
+    actions: Any
+    rewards: Any
+    terminated: bool
 
 
 class EpisodeCodec:
@@ -32,16 +42,49 @@ class EpisodeCodec:
 
     def encode(self, observations: Any, actions: Any, rewards: Any, **facts: Any) -> Trajectory:
         """`facts` are further fields of `Trajectory`."""
-        stored = self._encode_actions(_numbers("actions", actions))
+        stored = self.encode_actions(_numbers("actions", actions))
         rewards = _numbers("rewards", rewards)
         if rewards.shape not in ((len(stored),), (len(stored), 1)):
             raise ConfigError(
                 f"{len(stored)} actions need {len(stored)} rewards, not the shape {rewards.shape}."
             )
-        obs = self._encode_observations(observations, len(stored) + 1)
-        return Trajectory(obs, build_rl2s(rewards, stored), **facts)
+        if self._count(observations) != len(stored):
+            obs = self.encode_observations(observations, len(stored) + 1)
+            return Trajectory(obs, build_rl2s(rewards, stored), **facts)
+        # The final observation is missing. Nothing is bootstrapped from a terminal one.
+        obs = self.encode_observations(observations, len(stored))
+        if facts.get("terminated"):
+            obs = {key: np.concatenate([array, array[-1:]]) for key, array in obs.items()}
+            return Trajectory(obs, build_rl2s(rewards, stored), **facts)
+        if len(stored) == 1:
+            raise ConfigError("Its one action has no observation after it, and is not terminal.")
+        return Trajectory(obs, build_rl2s(rewards, stored)[:-1], **facts)
 
-    def _encode_actions(self, actions: np.ndarray) -> np.ndarray:
+    def encode_all(self, episodes: Iterable[Episode], **facts: Any) -> Iterator[Trajectory]:
+        """A bad one is named and skipped, unless all are bad."""
+        problems, good = [], 0
+        for name, *steps, ended in episodes:
+            try:
+                yield self.encode(*steps, terminated=bool(ended), truncated=not ended, **facts)
+                good += 1
+            except ConfigError as error:
+                problems.append(f"Episode {name}: {error}")
+        if problems and not good:
+            raise ConfigError(problems[0])
+        if problems:
+            shown = "\n  ".join(problems[:10])
+            warn(f"{len(problems):,} of {len(problems) + good:,} episodes are skipped.\n  {shown}")
+
+    def _count(self, observations: Any) -> int:
+        space = self.observations.env_space
+        while isinstance(observations, Mapping) or (
+            isinstance(observations, tuple) and isinstance(space, spaces.Tuple)
+        ):
+            parts = observations.values() if isinstance(observations, Mapping) else observations
+            observations, space = next(iter(parts), ()), _first_part(space)
+        return len(list(observations)) if np.iterable(observations) else 0
+
+    def encode_actions(self, actions: np.ndarray) -> np.ndarray:
         space = self.actions.env_space
         if actions.ndim == 0 or len(actions) == 0:
             raise ConfigError("An episode needs a sequence of at least one action.")
@@ -65,7 +108,7 @@ class EpisodeCodec:
             raise ConfigError(f"The action at step {step}, {actions[step]}, is outside {space}.")
         return self.actions.to_stored(chosen)
 
-    def _encode_observations(self, observations: Any, count: int) -> Arrays:
+    def encode_observations(self, observations: Any, count: int) -> Arrays:
         codec = self.observations
         stacked_tuple = isinstance(observations, tuple) and isinstance(
             codec.env_space, spaces.Tuple
@@ -90,6 +133,11 @@ class EpisodeCodec:
         if (invalid := codec.find_invalid(arrays)) is not None:
             raise ConfigError(f"Step {invalid[0]} has {invalid[1]}.")
         return arrays
+
+
+def _first_part(space: Any) -> Any:
+    parts = getattr(space, "spaces", [space])
+    return next(iter(parts.values() if isinstance(parts, Mapping) else parts))
 
 
 class _Lossless:
@@ -144,7 +192,8 @@ class DemonstrationWriter:
 
         Args:
             observations: The n+1 that `reset` and `step` returned: as a list, or stacked into an
-                array or into the dict or tuple of arrays that a vector env gives.
+                array or into the dict or tuple of arrays that a vector env gives. With only n, the
+                last step is kept if it is terminal, and otherwise gives just its observation.
             actions: The n that `step` was given.
             rewards: The n that it returned.
             terminated: Its last `terminated` flag. Otherwise the episode counts as truncated.

@@ -21,7 +21,7 @@ from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.formats import read_trajectories
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
-from amago_like.loading.importers.demonstrations import EpisodeCodec
+from amago_like.loading.importers.demonstrations import Episode, EpisodeCodec
 from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, WindowSampler
 from amago_like.settings import Size, configurable
@@ -69,11 +69,15 @@ class MinariDataset(RLDataset):
 
     def _read(self, source: Any) -> Iterator[Shard]:
         try:
-            for episode in source.iterate_episodes():
-                if len(episode.rewards):
-                    steps = (episode.observations, episode.actions, episode.rewards)
-                    terminated = bool(episode.terminations[-1])
-                    yield Shard.join([self._codec.encode(*steps, terminated=terminated)])
+            episodes = (
+                Episode(
+                    str(one.id), one.observations, one.actions, one.rewards, one.terminations[-1]
+                )
+                for one in source.iterate_episodes()
+                if len(one.rewards)
+            )
+            for trajectory in self._codec.encode_all(episodes):
+                yield Shard.join([trajectory])
         except (ConfigError, KeyError, OSError) as error:
             raise FormatError(f"The Minari dataset '{source.id}' is unusable: {error}") from error
 

@@ -15,7 +15,7 @@ from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.loading.replay.states import MEMORY, state_updates
 from amago_like.methods.dreamer.actors import action_distribution
-from amago_like.methods.dreamer.layers import TwoHot, draw_one_hot, head
+from amago_like.methods.dreamer.layers import TwoHot, draw_one_hot, head, steady_draws
 from amago_like.methods.dreamer.replay import LatentReplay
 from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
 from amago_like.methods.dreamer.rssm import join_features
@@ -107,13 +107,15 @@ class DreamerAgent(BaseAgent):
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
         state = RESET.method_of(self)(state, is_first)
-        rssm, (obs, rl2s, _) = self.world.rssm, observation
+        rssm, (obs, rl2s, time_idxs) = self.world.rssm, observation
         if state is None:
             state = self.init_hidden_state(len(rl2s), rl2s.device)
         latent, memory = state.split([self.size.latent, self.size.memory], -1)
         memory = rssm.advance(memory, latent, rssm.encode_actions(rl2s[:, 0, 1:]))
         embedding = self.world.encoder({key: values[:, 0] for key, values in obs.items()})
-        latent = draw_one_hot(rssm.posterior(memory, rssm.evidence(embedding))).flatten(1)
+        posterior = rssm.posterior(memory, rssm.evidence(embedding))
+        draws = None if sample else steady_draws(time_idxs.reshape(-1, 1), self.size.variables)
+        latent = draw_one_hot(posterior, draws).flatten(1)
         features = join_features(latent, memory)
         choose = self.distribution.draw if sample else self.distribution.mode
         action = self.distribution.to_policy_form(choose(self.actor(features)))[:, None]
@@ -235,6 +237,10 @@ class DreamerAgent(BaseAgent):
         return {f"{name} Grad Norm": grad_norm(part) for name, part in parts.items()}
 
     # Looking at the model
+
+    def first_values(self, batch: Batch) -> tuple[Tensor, float]:
+        seen = self.world.filter(batch)
+        return self.two_hot.mean(self.critic(seen.packing.unpack(seen.features)[:, 0])), self.gamma
 
     def why_no_predictions(self) -> str | None:
         if self.world.decoder is None:

@@ -109,11 +109,22 @@ def unimix(logits: Tensor) -> Tensor:
     return short_softmax(logits.float()) * (1 - UNIMIX) + UNIMIX / logits.shape[-1]
 
 
-def draw_one_hot(probabilities: Tensor) -> Tensor:
+def steady_draws(times: Tensor, variables: int) -> Tensor:
+    """(n, variables, 1) numbers spread evenly over (0, 1), which follow from the (n, 1) times.
+
+    With them a policy that does not sample repeats itself, yet its latents are distributed as in
+    training. Their mode would not be.
+    """
+    keys = (times % 1009 * variables + torch.arange(variables, device=times.device)) % 1009 + 3
+    return ((keys * keys * keys * 613 % 1013).float()[..., None] + 0.5) / 1013
+
+
+def draw_one_hot(probabilities: Tensor, draws: Tensor | None = None) -> Tensor:
     """One-hot samples along the last axis, with a straight-through gradient."""
     plain = probabilities.detach()
+    draws = torch.rand_like(plain[..., :1]) if draws is None else draws
     # Inverse-CDF sampling takes one random number for each variable, not for each class.
-    passed = plain[..., :-1].cumsum(-1) < torch.rand_like(plain[..., :1])
+    passed = plain[..., :-1].cumsum(-1) < draws
     drawn = torch.zeros_like(plain).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
     return drawn + (probabilities - plain) if probabilities.requires_grad else drawn
 

@@ -43,15 +43,17 @@ class ObservationSpec(nn.Module):
             raise ConfigError(f"Dreamer's images must be of one size, not {shapes}.")
         self.image_keys, self.image_channels = list(shapes), [s[2] for s in shapes.values()]
         self.image_size = next((shape[:2] for shape in shapes.values()), (0, 0))
-        self._vectors = {key: leaf for key, leaf in chosen.items() if key not in shapes}
-        self.vector_width = sum(spaces.flatdim(leaf) for leaf in self._vectors.values())
-        self._boxes = [key for key, leaf in self._vectors.items() if isinstance(leaf, spaces.Box)]
-        sizes = (spaces.flatdim(self._vectors[key]) for key in self._boxes)
+        self.vector_leaves = {key: leaf for key, leaf in chosen.items() if key not in shapes}
+        self.vector_width = sum(spaces.flatdim(leaf) for leaf in self.vector_leaves.values())
+        self.boxes = [
+            key for key, leaf in self.vector_leaves.items() if isinstance(leaf, spaces.Box)
+        ]
+        sizes = (spaces.flatdim(self.vector_leaves[key]) for key in self.boxes)
         self.rescalers = nn.ModuleList(map(InputRescale, sizes))
 
     def observe(self, obs: Observations) -> None:
         """Take in the (n, ...) timesteps of a training batch."""
-        for key, rescaler in zip(self._boxes, self.rescalers, strict=True):
+        for key, rescaler in zip(self.boxes, self.rescalers, strict=True):
             rescaler.observe(obs[key].reshape(len(obs[key]), -1))  # type: ignore[operator]
 
     def image(self, obs: Observations) -> Tensor:
@@ -61,7 +63,7 @@ class ObservationSpec(nn.Module):
     def vector(self, obs: Observations) -> Tensor:
         """(n, `vector_width`), squashed by symlog"""
         parts, rescalers = [], iter(self.rescalers)
-        for key, leaf in self._vectors.items():
+        for key, leaf in self.vector_leaves.items():
             values = obs[key].reshape(len(obs[key]), -1)
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 bounds = zip(*map(np.ravel, category_bounds(leaf)), strict=True)
@@ -69,7 +71,7 @@ class ObservationSpec(nn.Module):
                     parts.append(
                         (column == torch.arange(first, stop, device=column.device)).float()
                     )
-            elif key in self._boxes:
+            elif key in self.boxes:
                 parts.append(symlog(next(rescalers)(values)))
             else:
                 parts.append(symlog(values.float()))

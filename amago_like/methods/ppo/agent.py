@@ -238,6 +238,10 @@ class PPOAgent(BaseAgent):
             state = None if state is None else torch.cat([state, theirs])
         return old, self.value_scale.restore(self.value_head(features)[..., 0].float()), state
 
+    def first_values(self, batch: Batch) -> tuple[Tensor, float]:
+        features, _ = self.get_state_embedding(batch.obs, batch.rl2s, batch.time_idxs)
+        return self.value_scale.restore(self.value_head(features)[:, 0, 0].float()), self.gamma
+
     def prepare(
         self,
         fragments: Sequence[Trajectory],

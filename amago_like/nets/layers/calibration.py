@@ -119,6 +119,13 @@ class InputRescale(Calibrated):
         super()._load_from_state_dict(*args)
         self._batches_left, self._known_identity = 0, not self._has_moved()
 
+    def adopt(self, calibration: Tensor | None) -> None:
+        """Keep another's (2, n) scaling of the first n features. With None, measure as usual."""
+        if calibration is not None:
+            shared = min(calibration.shape[1], self.calibration.shape[1])
+            self.calibration[:, :shared] = calibration[:, :shared]
+            self._batches_left, self._known_identity = 0, not self._has_moved()
+
     @torch.no_grad()
     def observe(self, values: Tensor, real: Tensor | None = None) -> None:
         """Take in a training batch of (n, `dim`) values. `real` (n, 1) is false for padding."""

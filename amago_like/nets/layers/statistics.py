@@ -23,8 +23,13 @@ def mean_over_ranks(values: Tensor) -> Tensor:
 
 
 class RunningMoments(nn.Module):
-    """Bias-corrected exponential moving averages: `mu` of x, and `nu` of x²."""
+    """Bias-corrected exponential moving averages: `mu` of x, and `nu` of x².
 
+    Attributes:
+        unseen: Marks the features that weights from elsewhere lacked. The next batch sets theirs.
+    """
+
+    unseen: Tensor | None = None
     averaged_over_ranks, greatest_over_ranks = ("mu", "nu"), ("_t",)
     mu: Tensor
     nu: Tensor
@@ -51,6 +56,8 @@ class RunningMoments(nn.Module):
         # One bad batch must not spoil the statistics for good; decided without a host sync.
         usable = means.isfinite().all()
         rate = self.beta / (1 - (1 - self.beta) ** (self._t + 1).double()).float()
+        if self.unseen is not None:
+            rate, self.unseen = torch.where(self.unseen.to(rate.device), 1, rate), None
         self._t.add_(usable)
         self.mu.lerp_(torch.where(usable, means[0], self.mu), rate)
         self.nu.lerp_(torch.where(usable, means[1], self.nu), rate)

@@ -49,6 +49,7 @@ class _Recurrent(TrajEncoder):
         return self.out_norm(self.output(memory)), hidden_state.float()
 
 
+@register_traj_encoder("gru")
 @register_traj_encoder("rnn")
 @configurable("nets.traj_encoders")
 class GRUTrajEncoder(_Recurrent):

@@ -1,0 +1,162 @@
+"""A policy's whole step as one ONNX graph, from the raw observation to the env's action."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import Blueprint
+from amago_like.compat.adapters import ACT
+from amago_like.contract import StepInput
+from amago_like.engine.graphs.recording import first_line
+from amago_like.errors import ConfigError, import_extra
+from amago_like.files import atomic_write
+from amago_like.nets.policy_dists.base import one_hots_of
+from amago_like.spaces import ObservationCodec, action_codec
+
+__all__: list[str] = []
+
+FILE_NAME = "policy.onnx"
+_OURS = ("reward", "state", "next_state")
+
+
+def _leaves(space: spaces.Space, name: str = "action") -> Iterator[tuple[str, Any]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves(child, f"{name}/{key}")
+    else:
+        yield name, space
+
+
+def _torch_type(space: spaces.Space) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, space.dtype)).dtype
+
+
+def _stored_and_env_form(chosen: Tensor, space: Any) -> tuple[Tensor, Tensor]:
+    """Of one leaf's (width,) action in policy form, as its `ActionCodec` gives them."""
+    if isinstance(space, spaces.Box):
+        low, high = (
+            torch.tensor(end.reshape(-1), dtype=torch.float64) for end in (space.low, space.high)
+        )
+        scaled = low + (chosen.double() + 1) / 2 * (high - low)
+        scaled = scaled if space.dtype.kind == "f" else scaled.round()  # type: ignore[union-attr]
+        stored, for_env = chosen, scaled.maximum(low).minimum(high)
+    elif isinstance(space, spaces.MultiBinary):
+        stored = for_env = chosen
+    else:
+        counts = action_codec(space).counts.tolist()  # type: ignore[attr-defined]
+        stored = one_hots_of(chosen.long(), counts)
+        for_env = chosen.long() + torch.tensor(np.reshape(space.start, -1))
+    return stored, for_env.to(_torch_type(space)).reshape(space.shape)
+
+
+class _Step(nn.Module):
+    """`Policy.act` for one env, with all that it keeps in one float32 vector.
+
+    That holds the frames so far, the reward since the last choice, that choice in policy form and
+    in stored form, and the agent's own state. All zeros begins an episode.
+    """
+
+    def __init__(self, agent: BaseAgent, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.agent, self._repeat = agent, blueprint.action_repeat
+        self.inputs = dict(ObservationCodec(blueprint.observation_space).space)
+        self.actions, codec = (
+            dict(_leaves(blueprint.action_space)),
+            action_codec(blueprint.action_space),
+        )
+        self._first, self._layout = tree_flatten(agent.init_hidden_state(1, torch.device("cpu")))
+        own = [leaf.numel() for leaf in self._first if leaf is not None]
+        self._sizes = [1, 1, codec.width, codec.size, *own]
+
+    def examples(self) -> tuple[Tensor, ...]:
+        obs = (
+            torch.from_numpy(np.array(leaf.sample(), leaf.dtype)) for leaf in self.inputs.values()
+        )
+        return *obs, torch.zeros(()), torch.zeros(sum(self._sizes))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        *obs, reward, state = inputs
+        frames, earned, held, last, *flat = state.split(self._sizes)
+        is_first, parts = frames == 0, iter(flat)
+        leaves = [
+            first
+            if first is None
+            else torch.where(is_first, first.flatten(), next(parts).to(first.dtype)).view(
+                first.shape
+            )
+            for first in self._first
+        ]
+        earned = torch.where(is_first, 0, earned + reward)
+        step = StepInput(
+            {key: value[None, None] for key, value in zip(self.inputs, obs, strict=True)},
+            torch.cat([earned, last])[None, None],
+            (frames.long() // self._repeat)[None, None],
+        )
+        before = tree_unflatten(leaves, self._layout)
+        chosen, after, _ = ACT.method_of(self.agent)(
+            step, before, torch.zeros(1, dtype=torch.bool), False
+        )
+        chosen = chosen.flatten().float()
+        flat_after = [leaf.flatten().float() for leaf in tree_flatten(after)[0] if leaf is not None]
+        earned_after = torch.zeros(1)
+        if self._repeat > 1:
+            holds = frames.long() % self._repeat != 0
+            chosen, earned_after = torch.where(holds, held, chosen), torch.where(holds, earned, 0)
+            flat_after = [torch.where(holds, *pair) for pair in zip(flat, flat_after, strict=True)]
+        widths = [action_codec(space).width for space in self.actions.values()]
+        forms = map(_stored_and_env_form, chosen.split(widths), self.actions.values())
+        stored, for_env = zip(*forms, strict=True)
+        return *for_env, torch.cat([frames + 1, earned_after, chosen, *stored, *flat_after])
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """torch's exporter tells of its own progress, and of packages that we do not use."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def write_onnx(agent: BaseAgent, blueprint: Blueprint, folder: Path) -> None:
+    import_extra("onnxscript", "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
+    if why := agent.why_not("fixed_shapes"):
+        raise ConfigError(f"This policy cannot be one graph, since {why}.")
+    step = _Step(agent, blueprint).eval()
+    taken = (*_OURS, *step.actions)
+    names = [f"observation/{key}" if key in taken else key for key in step.inputs]
+    try:
+        with _quietly(), torch.no_grad():
+            program = torch.onnx.export(
+                step,
+                step.examples(),
+                input_names=[*names, "reward", "state"],
+                output_names=[*step.actions, "next_state"],
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+        raise ConfigError(f"torch cannot export this policy: {first_line(cause)}") from error
+    assert program is not None
+    for node in program.model.graph:  # they hold stack traces, with this machine's paths
+        node.metadata_props.clear()
+    content = program.model_proto.SerializeToString()
+    runtime.InferenceSession(content)  # which proves that it has every operator
+    with atomic_write(folder / FILE_NAME) as file:
+        file.write(content)

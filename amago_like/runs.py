@@ -1,0 +1,205 @@
+"""`train`, and the `Run` that it returns."""
+
+import functools
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+
+from amago_like.api import TrainRequest, launch
+from amago_like.engine.logging.reporting import plain_warnings
+from amago_like.engine.logging.tracking import History
+from amago_like.engine.run.folder import RunFolder
+from amago_like.envs.makers import EnvMaker
+from amago_like.errors import ConfigError
+from amago_like.files import PathLike, read_json
+from amago_like.policy import Policy, export_policy, load_policy
+from amago_like.report.findings import findings
+from amago_like.report.runs import read_run
+from amago_like.report.writing import glance, write_report
+from amago_like.saved_runs import evaluate_run, open_run
+from amago_like.seeding import borrowed_globals
+from amago_like.settings import gin_state
+
+__all__ = ["Run", "train"]
+
+Env = EnvMaker | Sequence[EnvMaker]
+Checkpoint = int | str
+
+
+class Run:
+    """A run folder, finished or live. A notebook shows it as its score and learning curve.
+
+    Attributes:
+        path: The folder.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path, self._env = Path(os.path.abspath(os.path.expanduser(path))), dict[str, Any]()
+        if not RunFolder(self.path).holds_a_run():
+            seeds = sorted(one.name for one in self.path.glob("seed-*"))
+            hint = f" Name one of those in it: {', '.join(seeds)}." if seeds else ""
+            raise ConfigError(f"There is no run in {path}.{hint}")
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """summary.json. It is empty until the run has stopped once."""
+        file = RunFolder(self.path).summary
+        return read_json(file) if file.exists() else {}
+
+    @property
+    def score(self) -> float | None:
+        """Of the final evaluation, if there has been one."""
+        return self.summary.get("score")
+
+    @property
+    def history(self) -> History:
+        """The logged rows, as dicts: `pandas.DataFrame(run.history)`."""
+        return History(RunFolder(self.path).metrics)
+
+    @property
+    def findings(self) -> list[str]:
+        """What seems to have gone wrong, each with a setting to try."""
+        return findings(read_run(self.path, self.path.name))
+
+    def policy(self, checkpoint: Checkpoint = "latest", **options: Any) -> Policy:
+        """The options are those of `load_policy`."""
+        with _own_settings():
+            open_run(self.path, checkpoint)
+            return load_policy(self.path, checkpoint, **options)
+
+    def evaluate(
+        self,
+        episodes: int | None = None,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        **flags: Any,
+    ) -> dict[str, Any]:
+        """What `amago-like evaluate --json` prints. It takes that command's flags too."""
+        if flags.get("env") is None:
+            flags |= self._env
+        flags["env_kwargs"] = _plain(flags.get("env_kwargs"))
+        with _own_settings():
+            return evaluate_run(self.path, episodes=episodes, settings=_keyed(settings), **flags)
+
+    def export(
+        self, folder: PathLike, format: str = "safetensors", checkpoint: Checkpoint = "latest"
+    ) -> Path:
+        """As `amago-like export` does. Returns the folder."""
+        with _own_settings():
+            open_run(self.path, checkpoint)
+            export_policy(self.path, folder, checkpoint, format)
+        return Path(folder)
+
+    def report(self, out: PathLike | None = None, **flags: Any) -> Path:
+        """As `amago-like report` does, by default into the run's `report/`. Returns the page."""
+        return write_report([self.path], Path(out or self.path / "report"), **flags)[0]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, score={self.score})"
+
+    def _repr_html_(self) -> str:
+        return glance(self.path)
+
+
+@overload
+def train(env: Env | None = ..., *, seeds: None = ..., **options: Any) -> Run: ...
+@overload
+def train(env: Env | None = ..., *, seeds: Sequence[int], **options: Any) -> list[Run]: ...
+def train(  # type: ignore[misc]
+    env: Env | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    config: PathLike | Sequence[PathLike] = (),
+    bind: str | Sequence[str] = (),
+    data: PathLike | None = None,
+    run_dir: PathLike | None = None,
+    seed: int | None = None,
+    seeds: Sequence[int] | None = None,
+    resume: bool = False,
+    init_from: PathLike | None = None,
+    mode: Literal["both", "collect", "learn"] = "both",
+    actors: int = 0,
+    ray: str | None = None,
+    max_minutes: float | None = None,
+    target_score: float | None = None,
+    started_at: float | None = None,
+) -> Run | list[Run]:
+    """Do what `amago-like train` does, with its flags. With `seeds`, it returns a run for each.
+
+    It ignores whatever gin has bound, and leaves that as it was.
+
+    Args:
+        env: An id, a class, a function or a partial; or a list of them.
+        settings: Values by key, such as "Agent.gamma". A key without a class is `Experiment`'s.
+            Encoders and agents may go by short name, such as "lstm" or "ppo".
+        started_at: When `max_minutes` began, by `time.monotonic`. The default is now.
+    """
+    env, env_kwargs = _nameable(env, _plain(dict(env_kwargs or {})))
+    request = TrainRequest(
+        config=[config] if isinstance(config, str | os.PathLike) else config,
+        bind=[bind] if isinstance(bind, str) else bind,
+        env=env,
+        env_kwargs=env_kwargs,
+        settings=_keyed(settings),
+        **_plain({"data": data, "run_dir": run_dir, "init_from": init_from, "resume": resume}),
+        **_plain({"seed": seed, "seeds": seeds, "mode": mode, "actors": actors, "ray": ray}),
+        **_plain({"max_minutes": max_minutes, "target_score": target_score}),
+    )
+    with _own_settings():
+        runs = [Run.__new__(Run) for _ in request.seeds or [0]]
+        for run, folder in zip(runs, launch(request, started_at), strict=True):
+            run.path = folder.path.absolute()  # an actor or another rank may not see a run there
+            run._env = {} if env is None or isinstance(env, str) else {"maker": env}
+    return runs[0] if seeds is None else runs
+
+
+@contextmanager
+def _own_settings() -> Iterator[None]:
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    try:
+        with gin_state.isolated(), borrowed_globals(secrets.randbits(63)), plain_warnings():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+
+
+def _keyed(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(settings := settings or {}, Mapping):
+        raise ConfigError("settings must be a dict. Lines of gin go in `bind`.")
+    return {key if "." in key else f"Experiment.{key}": _plain(v) for key, v in settings.items()}
+
+
+def _plain(value: Any) -> Any:
+    """As gin can write it into the run's settings."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, range):
+        return list(value)
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _nameable(env: Env | None, kwargs: dict[str, Any]) -> tuple[Env | None, dict[str, Any]]:
+    """By name and arguments where that is possible, so that a run can make its env again."""
+    if isinstance(env, functools.partial) and not env.args:
+        kwargs, env = _plain(env.keywords) | kwargs, env.func
+    module, name = getattr(env, "__module__", ""), getattr(env, "__name__", "")
+    importable = module != "__main__" and getattr(sys.modules.get(module), name, 0) is env
+    if hasattr(env, "step") and not isinstance(env, type):
+        raise ConfigError("Give an env's id, its class or a function that makes one, not an env.")
+    return f"{module}:{name}" if importable else env, kwargs

@@ -1,0 +1,3 @@
+"""Many runs from one command."""
+
+__all__: list[str] = []
