@@ -198,7 +198,8 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
             outcome = train_on_ray(request.ray, functools.partial(_scored_experiment, started_at))
             print_line(_describe_outcome(outcome, folder))
             return folder
-        actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request))
+        gpus = experiment.actor_gpus
+        actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request), gpus)
         experiment.run_backends = Backends(supervise=actors.replace_dead)
         experiment.start()
         if request.actors and experiment.ranks.is_main:

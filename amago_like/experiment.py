@@ -21,14 +21,14 @@ from amago_like.contract import LossOutput, State
 from amago_like.engine.acting.ahead import AheadCollector, describe_second_core
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
-from amago_like.engine.acting.pools import build_pool
+from amago_like.engine.acting.pools import build_pool, validation_pool
 from amago_like.engine.acting.rollout import PolicyRunner
 from amago_like.engine.acting.second_core import may_fork_validation, why_not_ahead
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import CheckpointReader
-from amago_like.engine.checkpoints.restoring import restore, resume
+from amago_like.engine.checkpoints.restoring import restore, resume, warn_of_reuse
 from amago_like.engine.checkpoints.saved_settings import (
     default_settings,
     describe_settings,
@@ -58,6 +58,7 @@ from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
 from amago_like.envs.makers import EnvMaker, SpacesOnly, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
+from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_json
 from amago_like.hardware import available_cores
@@ -112,7 +113,7 @@ class Experiment(AmagoAliases):
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
         self.progress, self.tracker = Progress(), Tracker(None)
-        self.started = self.resumed = False
+        self.started = self.resumed = self.defers_train_envs = self._reuses_folder = False
         self.start_number = 0
         self._pools: list[EnvPool] = []
         self._loss_parts: LossParts | None = None
@@ -122,12 +123,14 @@ class Experiment(AmagoAliases):
 
     @functools.cached_property
     def accelerator(self) -> "Accelerator":
-        return make_accelerator(self.mixed_precision, self.batches_per_update)
+        self.follow_launcher()
+        timeout = self.rank_timeout_minutes
+        return make_accelerator(self.mixed_precision, self.batches_per_update, timeout)
 
     @functools.cached_property
     def ranks(self) -> Ranks:
         self.accelerator.wait_for_everyone()  # building it is what joins the process group
-        return Ranks()
+        return Ranks(self.rank_timeout_minutes)
 
     @functools.cached_property
     def speedups(self) -> Speedups:
@@ -240,6 +243,9 @@ class Experiment(AmagoAliases):
             on_failure.callback(self.close)
             on_failure.callback(setattr, self, "seed", self.seed)
             resuming = self.resume and not self.process_role.follows
+            if resuming and self.owns_folder:
+                on_failure.enter_context(summary.noting_failure(folder, summary.if_paused))
+            self._reuses_folder = not resuming and self.owns_folder and folder.has_trained()
             # Read first, since the envs and the data need its seed.
             newest = CheckpointReader(folder, ranks).newest() if resuming else None
             self.seed = newest.seed if newest and not self.seed_was_given else self.run_seed
@@ -251,6 +257,7 @@ class Experiment(AmagoAliases):
             self.init_dsets()
             env_summary = self.init_envs()
             self.init_dloaders()
+            ranks.sum(0)  # data may be slow on some, and only this wait has no time limit
             self.init_model()
             self.init_checkpoints()
             for callback in self.callbacks:
@@ -282,22 +289,28 @@ class Experiment(AmagoAliases):
         self._close_envs()
         self._adopt_exchange(self.is_sole_reader)
         collector_type, sink = self.part_type("collector_type", Collector), self.run_backends.sink
-        may_lead = self._wants_second_core and not why_not_ahead(self, Experiment)
-        if collector_type is Collector and may_lead:
-            collector_type = AheadCollector
+        may_lead = collector_type is Collector and self._wants_second_core
+        may_lead = may_lead and not (why_not_ahead(self, Experiment) or self.val_in_train_envs)
         if self.process_role.collects and sink is None:
             sink = self.data.open_writer(self.save_trajs_as, self.is_sole_reader)
+        # Whether a lone env allows a second copy shows only beside it.
+        stepped_elsewhere = self.run_backends.collector or (may_lead and not self.has_one_env)
+        is_idle = stepped_elsewhere or not self.process_role.collects
+        self.defers_train_envs = bool(is_idle) and self.env_mode != "already_vectorized"
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
-        envs.reset()
+        if not isinstance(envs.stepper, DeferredEnvs):
+            envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
             spaces = envs.shape.observation_space, envs.shape.action_space
             self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data))
         for dataset in self.datasets:
             dataset.expect_spaces(envs.rl2_space)
-        if self.validates:
+        if self.validates or (may_lead and self.parallel_actors == 1):
             require_same_spaces(envs.shape, self.val_envs.shape)
+            may_lead = may_lead and not isinstance(self.val_envs.stepper, BorrowedEnvs)
+        collector_type = AheadCollector if may_lead else collector_type
         self.collector = (self.run_backends.collector or collector_type)(self)
         self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
         self.pacing = Pacing(self)
@@ -316,8 +329,9 @@ class Experiment(AmagoAliases):
     def val_envs(self) -> EnvPool:
         """They are built when they are first needed, since many runs never step them."""
         seed = self.seed_for("val envs", self.start_number)
-        self._pools.append(envs := build_pool(self, self.val_makers, "make_val_env", seed))
-        envs.reset()
+        lender = self.train_envs if self.may_lend_envs else None
+        envs = validation_pool(self, self.val_makers, seed, lender)
+        self._pools.append(envs)
         return envs
 
     def init_dloaders(self) -> DataLoader:
@@ -466,16 +480,27 @@ class Experiment(AmagoAliases):
                 self.console.say(f"This run has already finished ({earlier['stopped_by']}).")
                 self.outcome = earlier
                 return self.tracker.history
-            final = EpochLoop(self, self, self._may_fork_validation).run(self.always_score)
+            final = self._run_epochs()
             if not self.process_role.follows:
-                score, logged = (
-                    self.evaluator.final_score(final),
-                    self.tracker.state_dict()["bytes"],
-                )
-                self.outcome = summary.summarize_run(self, self, score, final, logged)
+                self.outcome = self._summarize(final)
             if self.owns_folder:
                 write_json(self.folder.summary, self.outcome)
         return self.tracker.history
+
+    def _run_epochs(self) -> dict[str, float]:
+        with ExitStack() as stack:
+            if self.owns_folder:
+                if self._reuses_folder and not any(self.progress.position):
+                    warn_of_reuse(self)
+                self._reuses_folder = False
+                self.folder.summary.unlink(missing_ok=True)  # a kill must not leave a stale one
+                noting = summary.noting_failure(self.folder, lambda _: self._summarize({}))
+                stack.enter_context(noting)
+            return EpochLoop(self, self, self._may_fork_validation).run(self.always_score)
+
+    def _summarize(self, final: dict[str, float]) -> dict[str, Any]:
+        score, logged = self.evaluator.final_score(final), self.tracker.state_dict()["bytes"]
+        return summary.summarize_run(self, self, score, final, logged)
 
     def collect_new_training_data(self) -> None:
         metrics = self.collector.collect()
@@ -610,9 +635,8 @@ class Experiment(AmagoAliases):
     def save_checkpoint(self) -> None:
         self.flush_trajectories()
         self.learner.settle()
-        if self.process_role.collects:  # for the case that it is resumed as a learner
-            self.progress.files_counted_until = time.time()
         if self.owns_folder:
+            self.pacing.count_files_as_collected()
             self.data.on_checkpoint()
         self.checkpointer.save(self.epoch, self.run_seed)
 

@@ -1,6 +1,7 @@
 """Atomic writes, and reads that unpickle nothing."""
 
 import errno
+import functools
 import io
 import json
 import os
@@ -8,10 +9,10 @@ import pickle
 import secrets
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ParamSpec, TypeVar
 
 from amago_like.errors import ConfigError, FormatError, RunError
 
@@ -19,7 +20,11 @@ __all__: list[str] = []
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
-ABANDONED_AFTER_SECONDS = 3600
+PASSING_ERRORS = (errno.ESTALE, errno.EIO)
+_RETRY_SECONDS = (0.01, 0.05, 0.25)
+_DAMAGE = (zipfile.BadZipFile, RuntimeError, EOFError, ValueError, LookupError, OverflowError)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @contextmanager
@@ -62,11 +67,21 @@ def write_error(path: Path, error: OSError) -> RunError:
     return RunError(f"Cannot write {path}: {error.strerror}. Files saved earlier are intact.")
 
 
-def remove_if_abandoned(partial: Path) -> None:
-    """Delete a killed writer's leftover. A young one may belong to a live process."""
-    with suppress(FileNotFoundError):
-        if time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
-            partial.unlink()
+def retrying(read: Callable[P, T]) -> Callable[P, T]:
+    """For a function that opens a file: a network file system's errors often pass at once."""
+
+    @functools.wraps(read)
+    def retried(*args: P.args, **kwargs: P.kwargs) -> T:
+        for seconds in _RETRY_SECONDS:
+            try:
+                return read(*args, **kwargs)
+            except OSError as error:
+                if error.errno not in PASSING_ERRORS:
+                    raise
+            time.sleep(seconds)
+        return read(*args, **kwargs)
+
+    return retried
 
 
 def require_writable(folder: Path) -> None:
@@ -90,11 +105,16 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+@retrying
+def read_json(path: Path) -> dict[str, Any]:
+    """Each of our JSON files holds one object."""
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise FormatError(f"{path} is damaged: it does not hold a JSON object.")
+    return content
 
 
 def write_tensors(path: Path, content: Any, durable: bool = False) -> None:
@@ -107,6 +127,7 @@ def write_tensors(path: Path, content: Any, durable: bool = False) -> None:
         file.write(buffer.getbuffer())
 
 
+@retrying
 def read_tensors(path: Path) -> Any:
     """Load tensors and plain values onto the CPU, after checking the file's checksums."""
     import torch
@@ -124,12 +145,20 @@ def read_tensors(path: Path) -> Any:
             raise FormatError(
                 f"{path} holds pickled objects, which are never loaded because they can run code."
             ) from error
-        except (zipfile.BadZipFile, RuntimeError, EOFError, UnicodeError) as error:
+        except FormatError:
+            raise
+        except (*_DAMAGE, OSError) as error:
+            if getattr(error, "errno", None) in PASSING_ERRORS:
+                raise
             raise FormatError(f"{path} is damaged, or is not a torch file: {error}") from error
 
 
 class NewerFormatError(FormatError):
     """The file is intact, so nothing should quietly fall back to an older one."""
+
+
+class UnreachableError(FormatError):
+    """The file system has failed, and the file may be intact, so it is worth trying again later."""
 
 
 def check_version(path: Path, found: Any, supported: int) -> None:

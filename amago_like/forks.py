@@ -18,7 +18,7 @@ import torch
 
 from amago_like.errors import ConfigError, RunError
 from amago_like.hardware import available_cores
-from amago_like.processes import follow_parent, holding_stop_signals
+from amago_like.processes import Terminated, follow_parent, holding_stop_signals
 
 __all__: list[str] = []
 
@@ -122,12 +122,16 @@ def _stop(pipe: Connection, process: multiprocessing.process.BaseProcess) -> Non
     pipe.close()
 
 
+def _leave(*_: object) -> None:
+    raise Terminated
+
+
 def _serve(
     pipe: Connection,
     serving: Callable[[], AbstractContextManager[Callable[[Request], Answer]]],
     name: str,
 ) -> None:
-    signal.signal(signal.SIGUSR2, lambda *_: sys.exit())  # so that `serving` closes its envs
+    signal.signal(signal.SIGUSR2, _leave)  # so that `serving` closes its envs
     follow_parent()
     gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
     torch.set_num_threads(1)  # the parent's OpenMP threads are not here to be waited for

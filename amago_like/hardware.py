@@ -26,6 +26,15 @@ def available_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
+def memory_bytes() -> int:
+    """Memory for this process: the machine's or the container's, shared among the local ranks."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    if limit_file.exists() and (limit := limit_file.read_text().strip()) != "max":
+        total = min(total, int(limit))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 @contextmanager
 def torch_threads(wanted: int) -> Iterator[None]:
     """Use at most `wanted` threads for a block, and never more than were set outside it."""

@@ -1,22 +1,30 @@
 """Stop signals, for a run's main process and for its helpers."""
 
+import math
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from amago_like.errors import RunError, warn
 
 __all__: list[str] = []
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_REPEAT_SECONDS = 1.0  # a launcher repeats the signal that its group just had; people are slower
+_GRACE_SECONDS = 5.0
+
+
+class Terminated(SystemExit):
+    """An exit that a signal asked for, as against one that an env called."""
 
 
 class StopRequest:
-    """Turns SIGTERM and Ctrl-C into a flag. A second Ctrl-C interrupts at once."""
+    """Turns SIGTERM and Ctrl-C into a flag. A second signal stops at once."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
@@ -30,20 +38,47 @@ class StopRequest:
             self.signal, self._asked_at = signal.Signals(number), time.monotonic()
             with suppress(OSError):  # Ctrl-C also ends a `tee` that reads our output
                 os.write(2, b"\nStopping cleanly.\n")
-        # A launcher repeats the signal that the terminal has just sent; a person is slower.
-        elif number == signal.SIGINT and time.monotonic() - self._asked_at > 1:
-            raise KeyboardInterrupt
+        elif time.monotonic() - self._asked_at > _REPEAT_SECONDS:
+            raise KeyboardInterrupt if number == signal.SIGINT else Terminated(143)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         self.signal = None
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        before = {n: signal.signal(n, self._handle) for n in STOP_SIGNALS if in_main_thread}
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in STOP_SIGNALS:
+                    stack.callback(signal.signal, number, signal.signal(number, self._handle))
+                stack.enter_context(_exiting_if_stuck())
+            yield
+
+
+@contextmanager
+def _exiting_if_stuck() -> Iterator[None]:
+    """Python's handlers never run while an env hangs in C, but a thread can hear the signals."""
+    ours, theirs = socket.socketpair()
+    theirs.setblocking(False)
+
+    def watch() -> None:
+        first = math.inf
+        with ours:
+            while heard := ours.recv(1):  # until the block ends
+                if heard[0] in STOP_SIGNALS:
+                    first = min(first, time.monotonic())
+                    if time.monotonic() - first > _REPEAT_SECONDS and not over.wait(_GRACE_SECONDS):
+                        os._exit(128 + heard[0])
+
+    with theirs:
+        # An event loop, as in a notebook, has that descriptor, and its process is not ours to end.
+        if (before := signal.set_wakeup_fd(theirs.fileno())) != -1:
+            signal.set_wakeup_fd(before)
+        over = threading.Event()
+        threading.Thread(target=watch, daemon=True).start()
         try:
             yield
         finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            signal.set_wakeup_fd(before)
+            over.set()
+            theirs.shutdown(socket.SHUT_WR)  # forks hold copies of it, so closing is not enough
 
 
 class RestartLimit:
@@ -81,6 +116,7 @@ def follow_parent(_worker_index: int = 0) -> None:
     Ctrl-C and Slurm signal a whole process group, and the parent needs its helpers while it
     finishes its step and saves.
     """
+    signal.set_wakeup_fd(-1)
     for number in STOP_SIGNALS:
         # A handler that does nothing, since an ignored signal would be inherited through exec.
         signal.signal(number, lambda *_: None)

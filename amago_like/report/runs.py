@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from amago_like.engine.checkpoints.saved_settings import settings_by_source
-from amago_like.engine.logging.summary import SUMMARY_VERSION
+from amago_like.engine.logging.summary import FAILED, PAUSES, SUMMARY_VERSION
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError
@@ -61,7 +61,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return bool(self.summary) and self.stopped_by not in ("SIGINT", "SIGTERM", "steps_per_run")
+        return bool(self.summary) and self.stopped_by not in (*PAUSES, FAILED)
 
     @property
     def seed(self) -> str | None:
@@ -220,8 +220,6 @@ def _read_metrics(run: Run, path: Path, metric: str | None) -> None:
 
 def _read_summary(run: Run, path: Path) -> None:
     summary = read_json(path)
-    if not isinstance(summary, dict):
-        raise FormatError(f"{path} is not the summary of a run.")
     check_version(path, summary.get("format_version"), SUMMARY_VERSION)
     if (moment := _moment_of(summary)) is None:
         raise FormatError(f"{path} lacks one of {', '.join(Moment._fields)}.")

@@ -124,11 +124,11 @@ def test_a_reader_never_sees_part_of_a_file(launch, tmp_path):
     assert len(versions) >= 10
 
 
+@pytest.mark.extras  # for its time alone
 def test_a_short_chaos_run(launch, tmp_path):
-    output = launch(
-        ROOT / "benchmarks/chaos.py", "--kills", 6, "--folder", tmp_path / "chaos"
-    ).finish()
-    assert "6 kills, every resume worked" in output
+    arguments = ("--faults", 24, "--folder", tmp_path / "chaos")
+    output = launch(ROOT / "benchmarks/chaos.py", *arguments).finish(seconds=280)
+    assert "24 faults, every resume worked" in output
 
 
 def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_gone(tmp_path):

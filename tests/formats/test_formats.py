@@ -12,7 +12,7 @@ from amago_like import Experiment, load_config
 from amago_like.errors import AmagoWarning
 from amago_like.loading import read_trajectories
 from amago_like.report.runs import read_run
-from tests.formats.write import behaviour, sample_trajectories
+from tests.formats.write import behaviour, sample_frames, sample_trajectories
 from tests.methods.presets import METHODS
 from tests.support import fingerprint, metric_rows, summary
 
@@ -31,6 +31,11 @@ def test_trajectories_open_whole(release, form):
     assert list(map(fingerprint, found)) == list(map(fingerprint, sample_trajectories()))
     assert (found[1].weights_version, found[1].env_name) == (3, "Noise")
     assert found[1].extras["x"].tolist() == [0, 1, 2]
+
+
+def test_compressed_frames_open_whole():
+    found = read_trajectories(Path(__file__).parent / "v2/trajectories/frames")
+    assert list(map(fingerprint, found)) == list(map(fingerprint, sample_frames()))
 
 
 @every_release

@@ -16,6 +16,7 @@ import torch
 
 from amago_like import Experiment, export_policy, load_config, load_policy
 from amago_like.loading import TrajectoryWriter, read_trajectories
+from amago_like.trajectory import Trajectory, build_rl2s
 from tests.methods.presets import METHODS
 from tests.probes import Corridor, Noise, Slider
 from tests.support import TINY, random_trajectory
@@ -36,6 +37,17 @@ SMALLEST = (
 def sample_trajectories():
     facts = {"terminated": False, "truncated": True, "start_time": 7, "weights_version": 3}
     return [random_trajectory(2), random_trajectory(3, extras={"x": np.arange(3.0)}, **facts)]
+
+
+def sample_frames():
+    """They take several blocks of a compressed file, and their actions are stored as indices."""
+    episodes = []
+    for length in (9, 4):
+        camera, steps = np.zeros((length + 1, 96, 96, 3), np.uint8), np.arange(length + 1)
+        camera[steps, steps, 2 * steps] = 200 + length
+        rl2s = build_rl2s(steps[1:] / 2, np.eye(100, dtype=np.float32)[7 * steps[1:]])
+        episodes.append(Trajectory({"camera": camera, "step": steps}, rl2s, truncated=True))
+    return episodes
 
 
 def behaviour(place, method):
@@ -67,6 +79,8 @@ def write():
         for trajectory in sample_trajectories():
             with TrajectoryWriter(f"trajectories/{form}", form) as writer:
                 writer.write([trajectory])
+    with TrajectoryWriter("trajectories/frames") as writer:
+        writer.write(sample_frames())
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from amago_like.engine.acting.collection import Collector, CollectorHost
+from amago_like.engine.acting.collection import Collector, CollectorHost, train_pool
 from amago_like.engine.acting.pools import pooled_metrics
 from amago_like.engine.acting.second_core import go_quiet, may_fork
 from amago_like.engine.acting.worker import RolloutWorker
@@ -67,7 +67,7 @@ class _Station:
     def __init__(self, run: CollectorHost, wants_open_steps: bool) -> None:
         self._sink, self._open = MemoryWriter(), _OpenSteps()
         self._sink.open_store = self._open if wants_open_steps else None
-        envs = Collector.make_envs(run, run.seed_for("envs", run.start_number), self._sink)
+        envs = train_pool(run, run.seed_for("envs", run.start_number), self._sink)
         main = run.rollout_worker
         self._worker = RolloutWorker(envs, main.runner, main.weights, main.seed_at)
         self.close = envs.close

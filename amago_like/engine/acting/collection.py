@@ -29,6 +29,7 @@ class CollectorHost(ActingHost, Protocol):
     train_envs: EnvPool
     rollout_worker: RolloutWorker
     run_backends: Backends
+    defers_train_envs: bool
 
     @property
     def backends(self) -> Backends: ...
@@ -36,6 +37,13 @@ class CollectorHost(ActingHost, Protocol):
     def train_makers(self) -> EnvMaker | Sequence[EnvMaker]: ...
     @property
     def trajectory_lengths(self) -> tuple[int, int]: ...
+
+
+def train_pool(
+    run: CollectorHost, seed: int, writer: TrajectoryWriter | None, deferred: bool = False
+) -> EnvPool:
+    recording = (run.exploration_wrapper_type, writer, run.trajectory_lengths)
+    return build_pool(run, run.train_makers, "make_train_env", seed, *recording, deferred=deferred)
 
 
 class Collector:
@@ -52,9 +60,7 @@ class Collector:
     @classmethod
     def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         """The training envs. `writer` is None in a process that does not collect."""
-        recording = (writer, run.trajectory_lengths)
-        exploration = run.exploration_wrapper_type
-        return build_pool(run, run.train_makers, "make_train_env", seed, exploration, *recording)
+        return train_pool(run, seed, writer, deferred=run.defers_train_envs)
 
     def collect(self) -> dict[str, float]:
         """Gather and save one epoch's data, count its frames, and return its metrics."""

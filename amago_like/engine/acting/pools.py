@@ -3,22 +3,27 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal, Protocol
 
 from amago_like.contract import State
 from amago_like.engine.run.view import RunView
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
-from amago_like.envs.makers import EnvMaker, one_maker_each
-from amago_like.envs.vector.group import EnvGroup, Stepper
+from amago_like.envs.makers import EnvMaker, listed, one_maker_each
+from amago_like.envs.vector.group import EnvGroup, RetiredEnvs, Stepper
 from amago_like.envs.vector.histories import Histories
-from amago_like.envs.vector.pool import UNCUT
+from amago_like.envs.vector.pool import UNCUT, refusing_exit
+from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
+from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import FixedLevels
 from amago_like.envs.wrappers.repeat import ActionRepeat
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading import TrajectoryWriter
 
 __all__: list[str] = []
+
+Makers = EnvMaker | Sequence[EnvMaker]
 
 
 class ActingHost(RunView, Protocol):
@@ -26,6 +31,7 @@ class ActingHost(RunView, Protocol):
     async_env_mp_context: str | None
     parallel_actors: int
     action_repeat: int
+    val_in_train_envs: bool
 
     def interact(
         self,
@@ -46,9 +52,25 @@ def _wrapped(wrapper_type: Callable[..., Any], maker: Callable[[], Any], *argume
     return wrapper_type(maker(), *arguments)
 
 
+def _further_copy(maker: Callable[[], ForwardingWrapper]) -> ForwardingWrapper:
+    try:
+        return maker()
+    except (ConfigError, EnvError):
+        raise
+    except Exception as error:
+        raise EnvError(
+            f"A further copy of the env cannot be built: {_last_line(error)}. If only one can be "
+            "open, set Experiment.parallel_actors = 1."
+        ) from error
+
+
+def _last_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+
+
 def build_pool(
     experiment: ActingHost,
-    makers: EnvMaker | Sequence[EnvMaker],
+    makers: Makers,
     setting: str,
     seed: int,
     exploration: Callable[[Any], Any] | None = None,
@@ -56,18 +78,20 @@ def build_pool(
     length_range: tuple[int, int] = UNCUT,
     first_only: bool = False,
     levels: range | None = None,
+    deferred: bool = False,
 ) -> EnvPool:
     """Envs in the experiment's `env_mode`, or with `first_only`, one env in this process.
 
     `setting` names the makers in error messages. `levels` are the seeds of the episodes to play,
-    which are dealt out over the envs of all ranks.
+    which are dealt out over the envs of all ranks. `deferred` envs are built when first used.
     """
     vectorized = experiment.env_mode == "already_vectorized"
     count, ranks = 1 if vectorized else experiment.parallel_actors, experiment.ranks
     if levels is not None:
         count = min(count, math.ceil(len(levels) / ranks.count))
     each = one_maker_each(makers, count, setting)
-    each = each[:1] if first_only else each
+    each, tasks = each[:1] if first_only else each, len(listed(makers, setting))
+    each[tasks:] = (functools.partial(_further_copy, maker) for maker in each[tasks:])
     if levels is not None:
         firsts = (levels.start + ranks.rank + row * ranks.count for row in range(count))
         each = [
@@ -79,17 +103,56 @@ def build_pool(
     if exploration is not None and not works_on_whole_batches(exploration):
         each = [functools.partial(_wrapped, exploration, maker) for maker in each]
         exploration = None
-    stepper: Stepper
-    if experiment.env_mode == "async" and not first_only:
-        stepper = WorkerProcesses(each, seed, experiment.async_env_mp_context)
-    else:
-        stepper = EnvGroup(each)
+
+    def build() -> Stepper:
+        with refusing_exit():
+            if experiment.env_mode == "async" and not first_only:
+                return WorkerProcesses(each, seed, experiment.async_env_mp_context)
+            return EnvGroup(each)
+
+    with refusing_exit():
+        stepper = DeferredEnvs(each[:tasks] * (count // tasks), build) if deferred else build()
     if not vectorized and (rows := max(shape.rows for shape in stepper.shapes)) > 1:
         stepper.close()
         raise ConfigError(
             f"{setting} makes {rows} envs at once. Set Experiment.env_mode = 'already_vectorized'."
         )
-    return EnvPool(stepper, seed, exploration, writer, length_range)
+    pool = EnvPool(stepper, seed, exploration, writer, length_range)
+    if isinstance(stepper, DeferredEnvs):
+        pool.env_names = list(stepper.names)
+    return pool
+
+
+def validation_pool(run: ActingHost, makers: Makers, seed: int, lender: EnvPool | None) -> EnvPool:
+    """The envs of `lender` stand in if the run says so, or if no more copies can be built."""
+    if lender is not None and isinstance(lender.stepper, DeferredEnvs | RetiredEnvs):
+        lender = None
+    if run.val_in_train_envs and lender is not None:
+        return EnvPool(BorrowedEnvs(lender), seed)
+    try:
+        envs = build_pool(run, makers, "make_val_env", seed)
+    except Exception as error:
+        if lender is None or isinstance(error, ConfigError):
+            raise
+        warn(
+            f"No more copies of the env can be built ({_last_line(error)}), so it is scored in "
+            "those that train. Experiment.val_in_train_envs = True does that from the start."
+        )
+        return EnvPool(BorrowedEnvs(lender), seed)
+    with ExitStack() as on_failure:
+        on_failure.callback(envs.close)
+        envs.reset()
+        on_failure.pop_all()
+    return envs
+
+
+def may_interrupt(envs: EnvPool, longest_episode: int) -> bool:
+    """Borrowed envs first get to end some training episodes, which each validation cuts short."""
+    if not isinstance(envs.stepper, BorrowedEnvs):
+        return True
+    lender = envs.stepper.lender
+    ended = lender.episodes_since_reset >= 2 * lender.num_envs
+    return not lender.needs_reset and (ended or lender.time_idxs.max() >= longest_episode)
 
 
 def pooled_metrics(experiment: ActingHost, histories: Histories) -> dict[str, float]:

@@ -66,6 +66,8 @@ class PolicyRunner:
         sample: bool = True,
     ) -> tuple[State, Histories]:
         """See `Experiment.interact`."""
+        if envs.needs_reset:
+            hidden_state, _ = None, envs.reset()
         envs.reset_stats()
 
         def after_step() -> bool:

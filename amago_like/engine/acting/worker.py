@@ -68,6 +68,8 @@ class RolloutWorker:
 
         `surroundings` is entered once the seed and the weights' version are set.
         """
+        if self.envs.needs_reset:
+            self.reset()
         before = self.runner.seconds.copy()
         self.envs.weights_version = weights_version
         seed_torch(self.seed_at(self.envs.steps))

@@ -72,7 +72,11 @@ class Checkpointer:
         for later in (path for number, path in saved.items() if number > epoch):
             # The run went back to an earlier epoch, and a resume must not jump ahead again.
             later.rename(later.with_name(f"{later.name}.abandoned-{secrets.token_hex(2)}"))
-        earlier = [item for item in saved.items() if item[0] <= epoch]
+        self.prune(epoch)
+
+    def prune(self, epoch: int) -> None:
+        """Delete the oldest of those up to `epoch`, beyond the number to keep."""
+        earlier = [item for item in self._folder.states_by_epoch().items() if item[0] <= epoch]
         for old_epoch, old_place in earlier[: -self._keep] if self._keep else ():
             shutil.rmtree(old_place)
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)

@@ -53,7 +53,7 @@ class CheckpointReader(NamedTuple):
 
     def _find_newest(self) -> Checkpoint | None:
         places = list(reversed(self.folder.states_by_epoch().values()))
-        for place in [*places, self.folder.best] if places else ():
+        for place in [*places, self.folder.best]:
             try:
                 return _read(place)
             except NewerFormatError:
@@ -61,10 +61,10 @@ class CheckpointReader(NamedTuple):
             except FormatError as error:
                 if place.exists():
                     warn(f"{error} Falling back to an earlier checkpoint.")
-        if places:
+        if places or self.folder.has_lost_checkpoints():
             raise ConfigError(
-                f"No checkpoint in {self.folder.states} is whole. Move that folder away to "
-                "start over, or use --init-from with a new run folder."
+                f"No checkpoint in {self.folder.states} is whole. To go on from the policy alone, "
+                f"give --init-from {self.folder.path} and a new --run-dir."
             )
         return None
 
@@ -89,4 +89,9 @@ def _read(place: Path) -> Checkpoint:
     check_version(path, found, FORMAT_VERSION)
     if missing := [name for name in Checkpoint._fields[1:] if name not in state]:
         raise FormatError(f"{path} is not a whole checkpoint: it has no '{missing[0]}'.")
+    tables = [state["settings"], state["agent"], state["parts"]]
+    if not (all(isinstance(one, dict) for one in tables) and isinstance(state["seed"], int)):
+        raise FormatError(f"{path} is damaged: it does not hold what a checkpoint does.")
+    if "progress" not in state["parts"]:
+        raise FormatError(f"{path} is not a whole checkpoint: it has no counters.")
     return Checkpoint(place, *(state[name] for name in Checkpoint._fields[1:]))

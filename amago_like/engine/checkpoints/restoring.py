@@ -1,5 +1,6 @@
 """Puts a newly built run where a checkpoint left off."""
 
+import sys
 from typing import Protocol
 
 from amago_like.engine.callbacks.base import CallbackHost, by_checkpoint_name
@@ -17,6 +18,7 @@ class RestoringHost(CallbackHost, Protocol):
     seed_was_given: bool
     checkpointer: Checkpointer
     pacing: Pacing
+    start_number: int
 
 
 def restore(run: RestoringHost, checkpoint: Checkpoint) -> None:
@@ -48,8 +50,33 @@ def resume(run: RestoringHost, newest: Checkpoint | None) -> None:
         return
     if progress.frames.total() and progress.batches:
         run.data.on_resume()
+    # These come before any write, since a full disk may be why the run stopped.
     run.checkpointer.remove_leftovers()
+    run.checkpointer.prune(progress.epoch if newest and newest.place != run.folder.best else -1)
+    run.data.make_room()
+    if newest is None or newest.place == run.folder.best:
+        _keep_later_policies(run, newest is not None)
     if newest is not None and (outcome := summary_at(progress, run.folder)):
         # Its closing evaluation is of these weights, so those rows stay.
         run.tracker.load_state_dict({"bytes": outcome["metrics_bytes"]})
     run.tracker.set_aside_lost_rows()
+
+
+def _keep_later_policies(run: RestoringHost, from_best: bool) -> None:
+    if run.folder.has_trained():
+        kept = run.folder.keep_policies(run.start_number, run.progress.epoch if from_best else -1)
+        fate = "goes on from the best one" if from_best else "starts over"
+        warn(
+            f"{run.folder.states} has no whole checkpoint, so the run {fate}. The policies that "
+            f"it will replace are kept in {kept}."
+        )
+
+
+def warn_of_reuse(run: RestoringHost) -> None:
+    """Before a fresh run trains in the folder of an earlier one."""
+    kept = run.folder.keep_policies(run.start_number, after_epoch=sys.maxsize)
+    warn(
+        f"{run.folder.path} already holds a run. This one starts afresh, but learns from that "
+        "one's replay buffer, appends to its metrics and replaces its checkpoints; its best and "
+        f"latest policies are kept in {kept}. Set resume=True to continue it, or another run_name."
+    )

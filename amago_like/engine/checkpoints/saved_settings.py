@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import gin
 
 from amago_like.agent.blueprint import Blueprint, to_json_value
+from amago_like.errors import FormatError
 from amago_like.files import check_version, read_json, write_json, write_text
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import EXPERIMENT
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1
 _NOT_COMPARED = (
     *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
     *("resume", "init_from", "max_minutes", "steps_per_run", "data_from"),
+    *("rank_timeout_minutes", "actor_gpus"),
 )
 _FOREVER = 1e300  # gin cannot write infinity
 _OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
@@ -53,8 +55,11 @@ def settings_by_source(folder: "RunFolder") -> dict[str, dict[str, Any]]:
     record = read_json(path)
     check_version(path, record.get("format_version"), FORMAT_VERSION)
     grouped: dict[str, dict[str, Any]] = {}
-    for key, one in record["settings"].items():
-        grouped.setdefault(one["source"], {})[key] = one["value"]
+    try:
+        for key, one in record["settings"].items():
+            grouped.setdefault(str(one["source"]), {})[key] = one["value"]
+    except (AttributeError, KeyError, TypeError) as error:
+        raise FormatError(f"{path} is not the record of a run's settings ({error!r}).") from error
     return grouped
 
 

@@ -77,7 +77,7 @@ def write_export(folder: Path, agent: nn.Module, blueprint: Blueprint) -> None:
 
 def _read_exported(path: Path) -> dict[str, Any]:
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread") as file:
             version = (file.metadata() or {}).get(_KEY, "")
             check_version(path, int(version) if version.isdigit() else None, FORMAT_VERSION)
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

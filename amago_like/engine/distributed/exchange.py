@@ -1,5 +1,6 @@
 """How weights get from a learner to rollout workers: through a file, or in memory."""
 
+import os
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,7 +11,7 @@ from torch import nn
 
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_weights
 from amago_like.errors import FormatError, warn
-from amago_like.files import NewerFormatError
+from amago_like.files import PASSING_ERRORS, NewerFormatError
 
 __all__: list[str] = []
 
@@ -22,8 +23,9 @@ class LearnerStatus:
     Attributes:
         updates: The version of the weights.
         frames: Steps that the agents took; a repeated action counts once.
-        counted_until: Files named with a later time are not in `frames` yet.
+        counted_until: For the release's actors: files with a later time are not in `frames` yet.
         waiting: The learner needs more data before it can go on.
+        file_marks: That time for each writer, by its own clock. None if no files are counted.
     """
 
     updates: int = 0
@@ -32,6 +34,7 @@ class LearnerStatus:
     counted_until: float = 0.0
     waiting: bool = False
     finished: bool = False
+    file_marks: dict[str, float] | None = None
 
 
 class WeightChannel(Protocol):
@@ -93,9 +96,10 @@ class DiskWeights:
         write_weights(self._path, agent, **asdict(status))
 
     def _signature(self) -> tuple[int, ...]:
-        try:
-            status = self._path.stat()
-        except FileNotFoundError:
+        try:  # opening it makes NFS ask the server, where `stat` would answer from its cache
+            with open(self._path, "rb") as file:
+                status = os.fstat(file.fileno())
+        except OSError:  # `fetch` says why
             return ()
         return status.st_ino, status.st_mtime_ns, status.st_size
 
@@ -112,6 +116,8 @@ class DiskWeights:
             warn(f"There are no weights at {self._path} yet. Keeping the current ones.")
             return None
         except (FormatError, OSError) as error:
+            if getattr(error, "errno", None) in PASSING_ERRORS:
+                self._fetched = None
             warn(f"Cannot read the latest weights, so the current ones are kept: {error}")
             return None
         load_weights(agent, state, self._path)

@@ -1,6 +1,7 @@
 """Keeps training in step with collecting, within a process or between a learner and actors."""
 
 import math
+import os
 import time
 from collections import Counter
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from amago_like.engine.acting.collection import CollectorHost
 from amago_like.engine.distributed.exchange import LearnerStatus
 from amago_like.errors import ConfigError, warn
-from amago_like.loading.replay.store import Arrivals
+from amago_like.loading.replay.arrivals import Arrivals, add_marks
 from amago_like.settings import NonNegative, Positive, configurable
 
 __all__ = ["Pacing"]
@@ -163,11 +164,13 @@ class Pacing:
     def own_status(self) -> LearnerStatus:
         run, progress = self._run, self._run.progress
         counts_files = run.data.arrivals is not None and not run.process_role.collects
+        marks = (progress.file_marks or {}) if counts_files else None
         return LearnerStatus(
             updates=progress.updates,
             frames=self._steps_collected,
             trained_timesteps=max(0, self._steps_replayed),
-            counted_until=progress.files_counted_until if counts_files else time.time(),
+            counted_until=time.time() if marks is None else max(marks.values(), default=0.0),
+            file_marks=marks,
             waiting=self._waiting,
             finished=run.stopper.reason is not None and not run.stopper.paused,
         )
@@ -180,15 +183,22 @@ class Pacing:
         """The restored counters already hold the frames of the files up to their checkpoint."""
         if (arrivals := self._run.data.arrivals) is not None:
             arrivals.counted_until = self._run.progress.files_counted_until
+            arrivals.marks = arrivals.marks | (self._run.progress.file_marks or {})
             self._frames_counted = arrivals.frames.copy()
+
+    def count_files_as_collected(self) -> None:
+        """Before a trainer's checkpoint, for the case that it is resumed as a learner."""
+        run, folder = self._run, self._run.data.save_new_trajs_to
+        if run.process_role.collects and folder is not None and os.path.isdir(folder):
+            run.progress.file_marks = add_marks({}, sorted(os.listdir(folder)))
 
     def _count_arrivals(self, arrivals: Arrivals) -> dict[str, float]:
         run, progress = self._run, self._run.progress
         if new_frames := arrivals.frames - self._frames_counted:
             self._frames_counted = arrivals.frames.copy()
             progress.frames.update({name: n * run.action_repeat for name, n in new_frames.items()})
-            progress.files_counted_until = arrivals.counted_until
             self._note_contact()
+        progress.file_marks = dict(arrivals.marks)
         if not arrivals.frames:  # a fixed dataset, or no actor yet
             return {}
         self._warn_of_silence("No new data has come", "an actor")
@@ -228,6 +238,11 @@ class Pacing:
             steps = status.frames // run.train_envs.num_envs
             run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
         self.status = status
+        if run.process_role.follows and (writer := run.train_envs.writer) is not None:
+            self._note_own_files()
+            marks = status.file_marks
+            counted = math.inf if marks is None else marks.get(writer.token, 0.0)
+            self._uncounted = [file for file in self._uncounted if file.time > counted]
         self._saw_learner_at_work |= not status.finished
         self._note_contact()
 
@@ -262,7 +277,6 @@ class Pacing:
 
     def _is_ahead(self) -> bool:
         status = self.status or LearnerStatus()
-        self._uncounted = [file for file in self._uncounted if file.time > status.counted_until]
         # Nobody is evicting, and a whole buffer's worth is already waiting.
         buffer_size = getattr(self._run.data, "dset_max_size", math.inf)
         if sum(file.trajectories for file in self._uncounted) >= buffer_size:

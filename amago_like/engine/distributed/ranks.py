@@ -1,11 +1,15 @@
 """The Accelerator, and the few things that data-parallel ranks must agree on."""
 
 import atexit
+import faulthandler
 import functools
 import os
 import statistics
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -19,10 +23,15 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 T = TypeVar("T")
+_NO_LIMIT = timedelta(days=365)  # gloo learns of a dead peer from its socket, not from this
+_EXIT_SECONDS = 3.0
+_failed = threading.Event()
 
 
-def make_accelerator(mixed_precision: str, batches_per_update: int = 1) -> "Accelerator":
-    from accelerate import Accelerator, DistributedDataParallelKwargs
+def make_accelerator(
+    mixed_precision: str, batches_per_update: int = 1, timeout_minutes: float | None = None
+) -> "Accelerator":
+    from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
     from accelerate.state import AcceleratorState
 
     # Accelerate keeps one precision for a whole process. Dropping that part of its state, and
@@ -31,34 +40,54 @@ def make_accelerator(mixed_precision: str, batches_per_update: int = 1) -> "Acce
     if shared.get("_mixed_precision", mixed_precision) != mixed_precision:
         AcceleratorState._reset_state()
     usual = "cuda" if torch.cuda.is_available() else "cpu"
-    no_gpu = os.environ.get("ACCELERATE_TORCH_DEVICE", usual) == "cpu"
-    # Without this, ranks launched on a machine with no GPU would not find each other.
-    on_cpu = no_gpu and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    device = os.environ.get("ACCELERATE_TORCH_DEVICE", usual)
+    if device.startswith("cuda"):  # or an env in JAX would take three quarters of the card
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # Left to itself, Accelerate would not have ranks on CPUs find each other, and would pick a
+    # device such as Apple's, which has no float64.
+    has_other = torch.backends.mps.is_available() or torch.xpu.is_available()
+    on_cpu = device == "cpu" and (has_other or int(os.environ.get("WORLD_SIZE", "1")) > 1)
+    # Running statistics are reduced over ranks, so rank 0's must not overwrite the others'.
+    handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+    if timeout_minutes is not None:
+        backend = "gloo" if device == "cpu" else "nccl"
+        handlers.append(InitProcessGroupKwargs(backend, timeout=timedelta(minutes=timeout_minutes)))
     return Accelerator(
         cpu=on_cpu,
         mixed_precision=mixed_precision,
         gradient_accumulation_steps=batches_per_update,
-        # Running statistics are reduced over ranks, so rank 0's must not overwrite the others'.
-        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        kwargs_handlers=handlers,
     )
 
 
 @functools.cache
-def _host_group() -> Any:
+def _host_group(timeout: timedelta) -> Any:
     """A gloo group, so that agreeing on a Python value never waits for a GPU."""
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return dist.new_group(backend="gloo")
+    atexit.register(_leave_group)
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def _leave_group() -> None:
+    """NCCL waits here for the other ranks, which after an error are waiting for this one."""
+    if dist.is_initialized():
+        if _failed.is_set():
+            sys.stdout.flush()
+            nowhere = os.open(os.devnull, os.O_WRONLY)  # it is wanted as a timer that needs no GIL
+            faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=nowhere)
+        dist.destroy_process_group()
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Ranks:
     """Every rank must make the same calls in the same order. With one rank they cost nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_minutes: float | None = None) -> None:
+        timeout = _NO_LIMIT if timeout_minutes is None else timedelta(minutes=timeout_minutes)
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else 0
         self.count = dist.get_world_size() if joined else 1
         self.is_main = self.rank == 0
-        self._group = _host_group() if self.count > 1 else None
+        self._group = _host_group(timeout) if self.count > 1 else None
 
     def _reduce(self, value: int, operation: Any) -> int:
         if self.count == 1:
@@ -106,9 +135,10 @@ class Ranks:
         """Turn the back end's error about a dead peer into one that says so."""
         try:
             yield
-        except RuntimeError as error:
+        except Exception as error:
+            _failed.set()
             from_back_end = isinstance(error, dist.DistError) or "/gloo/" in str(error)
-            if self.count == 1 or not from_back_end:
+            if self.count == 1 or not (from_back_end and isinstance(error, RuntimeError)):
                 raise
             raise RankLostError(
                 f"Rank {self.rank} lost contact with another rank, which may have died or hung. "

@@ -25,7 +25,7 @@ _BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
 
 
 class _Forgiving:
-    """A stream whose reader may go away, as `tee` does at Ctrl-C, without ending the run."""
+    """A stream whose reader may go, as `tee` does at Ctrl-C, or whose disk may fill up."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -41,9 +41,12 @@ class _Forgiving:
         try:
             self._stream.write(text)
             self._stream.flush()
-        except BrokenPipeError:
+        except OSError as error:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                said = f"warning: Cannot print ({error.strerror}), so the run goes on in silence.\n"
+                _Forgiving(sys.stderr).write(said)
 
 
 class _WholeLines:

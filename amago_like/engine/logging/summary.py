@@ -2,11 +2,15 @@
 
 import functools
 import importlib.metadata
+import math
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from termcolor import colored
+from tqdm import tqdm
 
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.options import Options
@@ -14,15 +18,23 @@ from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Stopper
 from amago_like.engine.run.view import RunView
 from amago_like.envs import EnvPool
-from amago_like.errors import FormatError, warn
-from amago_like.files import check_version, read_json
+from amago_like.errors import FormatError, RunError, warn
+from amago_like.files import NewerFormatError, check_version, read_json, write_json
 from amago_like.hardware import peak_memory_mb
 from amago_like.version import __version__
 
 __all__: list[str] = []
 
 SUMMARY_VERSION = 1
+PAUSES, FAILED = ("SIGINT", "SIGTERM", "steps_per_run"), "error"
 Outcome = dict[str, Any]
+_NEEDED: dict[str, Any] = {
+    **dict.fromkeys(["score", "target_score"], int | float | None),
+    "stopped_by": str | None,
+    "metrics_bytes": int,
+    "final_evaluation": dict,
+    "seconds": int | float,
+}
 
 
 def describe_run(run: RunView, options: Options, env_summary: str, speed: list[str]) -> str:
@@ -37,10 +49,22 @@ def describe_run(run: RunView, options: Options, env_summary: str, speed: list[s
         "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
         f"context {agent.context:,}",
         "Replay": run.data.get_description(),
+        **_space(run, options),
         "Epoch": f"{steps:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {precision}",
     } | ({"Speed": "; ".join(speed)} if speed else {})
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
+
+
+def _space(run: RunView, options: Options) -> dict[str, str]:
+    if (limits := run.data.space_limits()) is None:
+        return {}
+    leaves: list[Any] = [run.policy.rl2_space, *run.policy.obs_space.values()]
+    step = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+    batch = step * run.size_of_batches.timesteps_at_most(options.max_seq_len)
+    sizes = (tqdm.format_sizeof(size, "B").replace(".0B", "B") for size in (step, batch, *limits))
+    text = "{} a step, {} a batch; replay takes at most {} of memory and {} of disk"
+    return {"Space": text.format(*sizes)}
 
 
 def describe_envs(envs: EnvPool, mode: str) -> str:
@@ -97,17 +121,51 @@ def summarize_run(
     }
 
 
-def summary_at(progress: Progress, folder: RunFolder) -> Outcome | None:
-    """The saved summary, if it was written at exactly this point of the run."""
+def _read_summary(folder: RunFolder) -> Outcome | None:
     if not folder.summary.exists():
         return None
     try:
         outcome = read_json(folder.summary)
+        check_version(folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
+        for name, kind in _NEEDED.items():
+            if name not in outcome or not isinstance(outcome[name], kind):
+                raise FormatError(f"{folder.summary} is damaged: it has no sound '{name}'.")
+    except NewerFormatError:
+        raise
     except FormatError as error:
         warn(f"{error} It will be replaced.")
         return None
-    check_version(folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
-    return outcome if _position(progress).items() <= outcome.items() else None
+    return outcome
+
+
+def summary_at(progress: Progress, folder: RunFolder) -> Outcome | None:
+    """The saved summary, if it was written at exactly this point of the run."""
+    outcome = _read_summary(folder)
+    return outcome if outcome and _position(progress).items() <= outcome.items() else None
+
+
+@contextmanager
+def noting_failure(
+    folder: RunFolder, outcome: Callable[[RunFolder], Outcome | None]
+) -> Iterator[None]:
+    """If the block fails, summary.json names the error, unless `outcome` gives None."""
+    try:
+        yield
+    except Exception as error:
+        if (known := outcome(folder)) is not None:
+            said = f"{type(error).__name__}: {error}".strip()
+            folder.summary.unlink(missing_ok=True)  # first, since the disk may be full
+            with suppress(RunError):  # the error that is raised says more
+                write_json(folder.summary, known | {"stopped_by": FAILED, "error": said})
+        raise
+
+
+def if_paused(folder: RunFolder) -> Outcome | None:
+    """A summary that asks for another start. That of a finished run outlasts a failed one."""
+    with suppress(FormatError):
+        if (outcome := _read_summary(folder)) and outcome["stopped_by"] in PAUSES:
+            return outcome
+    return None
 
 
 def still_finished(outcome: Outcome, stopper: Stopper, target_score: float | None) -> bool:

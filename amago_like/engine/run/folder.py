@@ -11,7 +11,7 @@ from typing import Any
 from amago_like.agent import BaseAgent
 from amago_like.engine.checkpoints.weights import EXPORTED_DESCRIPTION, EXPORTED_WEIGHTS
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike, require_writable
+from amago_like.files import PathLike, atomic_write, require_writable
 from amago_like.loading import DiskTrajDataset, RLDataset
 from amago_like.settings import gin_state
 
@@ -59,6 +59,27 @@ class RunFolder:
 
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in (self.config, self.metrics, self.latest))
+
+    def has_trained(self) -> bool:
+        return self.latest.exists() or self.best.exists() or any(self.weights.glob("*.pt"))
+
+    def has_lost_checkpoints(self) -> bool:
+        """For a run that has none. A kill in the first can leave one file of weights, no more."""
+        saved = len(list(self.weights.glob("policy_epoch_*.pt")))
+        return saved > 1 or (saved == 1 and (self.summary.exists() or not self.states.exists()))
+
+    def keep_policies(self, start_number: int, after_epoch: int) -> Path | None:
+        """Put aside those that training on from that epoch would replace. Returns their folder."""
+        kept = self.ckpts / "kept" / str(start_number)
+        names = {self.latest: "latest.pt", self.best / "policy.pt": "best.pt"}
+        for path in self.weights.glob("policy_epoch_*.pt"):
+            if (epoch := path.stem.rpartition("_")[2]).isdecimal() and int(epoch) > after_epoch:
+                names[path] = path.name
+        for path, name in (names | {self.blueprint: self.blueprint.name}).items():
+            if path.exists():
+                with atomic_write(kept / name) as file:
+                    file.write(path.read_bytes())
+        return kept if kept.exists() else None
 
     def refuse_to_overwrite(self, resume: bool) -> None:
         if self.holds_a_run() and not resume:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from amago_like.engine.acting.pools import may_interrupt
 from amago_like.engine.acting.second_core import BackgroundValidator, Parts, Validation
 from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
@@ -259,8 +260,9 @@ class EpochLoop:
 
     def _validation_due(self) -> bool:
         affordable = self._budget.allows_validation(self._progress.updates)
-        if self._run.evaluator.max_time_share is not None:  # clocks differ between ranks
-            affordable = self._ranks.from_main(affordable)
+        if self._options.validates:
+            affordable &= may_interrupt(self._run.val_envs, self._run.evaluator.max_episode_steps)
+            affordable = self._ranks.from_main(affordable)  # ranks differ in clocks and episodes
         return affordable and self._validations.due(self._progress, self._ranks)
 
     def _validate(self) -> Metrics:

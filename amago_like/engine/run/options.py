@@ -11,13 +11,14 @@ from amago_like.agent import Agent, BaseAgent
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.callbacks.base import Callback
+from amago_like.engine.distributed.launcher import launcher_options
 from amago_like.engine.learning.learner import RateSchedule
 from amago_like.engine.run.role import Role
 from amago_like.engine.run.schedule import Interval
-from amago_like.envs.exploration import EpsilonGreedy
+from amago_like.envs.exploration import EpsilonGreedy, works_on_whole_batches
 from amago_like.envs.makers import EnvMaker
 from amago_like.envs.vector.pool import UNCUT
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
 from amago_like.loading import BatchSize, RLDataset
 from amago_like.loading.batch import PaddedSampling
@@ -196,12 +197,19 @@ class Options:
     """Arguments for each env that `make_train_env` and `make_val_env` make."""
     data_from: PathLike | None = None
     """Imported logs, a run or a buffer, whose episodes are added to the replay for good."""
+    val_in_train_envs: bool = False
+    """Score in the training envs, for a simulator of which no more copies can be open."""
+    rank_timeout_minutes: Positive | None = None
+    """How long a rank waits for the others. None: without limit, except within an update."""
+    actor_gpus: Sequence[Count] | None = None
+    """The GPUs that --actors take in turn; [] is the CPU. None: those that the learner leaves."""
 
     def __post_init__(self) -> None:
         """For `Experiment` and its subclasses."""
 
     def check_options(self) -> None:
         """Scripts edit options between construction and `start`, so all are checked again."""
+        self.follow_launcher()
         for option in fields(Options):
             value = checked(f"Experiment.{option.name}", getattr(self, option.name), option.type)
             vars(self)[option.name] = value
@@ -228,6 +236,32 @@ class Options:
             raise ConfigError(f"Experiment.async_env_mp_context must be None or in {contexts}.")
         if self.target_score is not None and not self.validates:
             raise ConfigError("A target score needs validation. Set Experiment.val_interval.")
+        if self.val_in_train_envs and not self.may_lend_envs:
+            raise ConfigError(
+                "Experiment.val_in_train_envs cannot go with make_val_env, a collector of its own, "
+                "or an exploration wrapper that wraps each env."
+            )
+
+    def follow_launcher(self) -> None:
+        """Take what `accelerate launch` was told, where these options are at their defaults."""
+        for name, (flag, value) in launcher_options().items():
+            if (own := getattr(self, name)) == getattr(Options, name):
+                setattr(self, name, value)
+            elif own != value:
+                warn(f"Experiment.{name} is {own!r}, so the launcher's {flag} {value} is not used.")
+
+    @property
+    def may_lend_envs(self) -> bool:
+        """The training envs would score a policy as the validation envs do."""
+        exploration = self.exploration_wrapper_type
+        plain = exploration is None or works_on_whole_batches(exploration)
+        same = self.make_val_env in (None, self.make_train_env)
+        return plain and same and self.part_type("collector_type", Collector) is Collector
+
+    @property
+    def has_one_env(self) -> bool:
+        """One object, which may be a vector env."""
+        return self.parallel_actors == 1 or self.env_mode == "already_vectorized"
 
     def _check_dataset(self) -> None:
         needed = getattr(self.agent_type, "dataset_type", None)

@@ -70,7 +70,7 @@ class Progress:
         frames: Env steps by env name, over all ranks and actors. Each repeat of an action counts.
         steps_per_env: The clock that exploration anneals by.
         trained_timesteps: Real transitions in all batches so far, over all ranks.
-        files_counted_until: The time in the name of the newest actor's file that is in `frames`.
+        file_marks, files_counted_until: Which trajectory files are in `frames`; see `Arrivals`.
         has_own_scores: `best_score` is by an override of `evaluate_val`, on a scale of its own.
     """
 
@@ -85,6 +85,7 @@ class Progress:
     files_counted_until: float = 0.0
     best_score: float = -math.inf
     has_own_scores: bool = False
+    file_marks: dict[str, float] | None = None
 
     def __post_init__(self) -> None:
         self.clock = Stopwatch()

@@ -1,6 +1,7 @@
 """gymnax's JAX envs as one batched env, for `env_mode = "already_vectorized"`."""
 
 import operator
+import os
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class GymnaxCompatibility(VectorEnv):
     ) -> None:
         gymnax = import_extra("gymnax", "gymnax")
         self._jax = jax = import_extra("jax", "gymnax")
+        if "LOCAL_RANK" in os.environ and jax.config.read("jax_cuda_visible_devices") == "all":
+            jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
         if isinstance(env, str):
             if env not in gymnax.registered_envs:
                 hint = suggestion(env, gymnax.registered_envs)

@@ -53,6 +53,7 @@ class StepArrays:
             for (dims, dtype), offset in zip(fields, offsets, strict=False)
         ]
         self.actions, self.rewards, self.terminated, self.truncated, self.only_reset = arrays[:5]
+        self.bytes = np.frombuffer(buffer, np.uint8)
         self.obs = dict(zip(like, arrays[5 : 5 + len(like)], strict=True))
         self.final_obs = dict(zip(like, arrays[5 + len(like) :], strict=True))
 

@@ -1,7 +1,9 @@
 """`EnvPool`: N envs as the policy sees them, with exploration, scores and recording."""
 
+import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,12 +11,13 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.exploration import ExplorationWrapper
-from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepEvents, Stepper
+from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepArrays, StepEvents, Stepper
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.envs.vector.tally import StepTally
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading.replay.writer import TrajectoryWriter
+from amago_like.processes import Terminated
 from amago_like.seeding import derive_seed, short_seed
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 from amago_like.spaces.description import agent_interface
@@ -39,6 +42,8 @@ class EnvPool:
     Attributes:
         counted: (N,) marks; the episodes of other rows are neither scored nor saved.
         weights_version: Stamped on trajectories as they begin.
+        needs_reset: The envs have not been reset yet, or another pool has stepped them since.
+        episodes_since_reset: Those that have ended, over all envs.
         tally: Of the steps that are recorded.
         on_cut: Is shown each trajectory as it is cut, after its row, and may add notes.
     """
@@ -75,7 +80,7 @@ class EnvPool:
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
         self._named_at_step = [0] * count
-        self._was_reset = False
+        self._was_reset, self.needs_reset, self.episodes_since_reset = False, True, 0
         self._pending_call: tuple[Any, ...] = ()
         self.reset_stats()
 
@@ -119,8 +124,9 @@ class EnvPool:
         seeds = [None if seed is None else short_seed(derive_seed(seed, i)) for i in envs]
         if self._exploration and seed is not None:
             self._exploration.reseed(seed)
-        self._was_reset = True
-        self._rename(self._stepper.reset(seeds))
+        self._was_reset, self.needs_reset, self.episodes_since_reset = True, False, 0
+        with refusing_exit():
+            self._rename(self._stepper.reset(seeds))
         self._refuse_invalid(self.obs)
         self.counted[:] = True
         self._begin_episodes(np.ones(self.num_envs, bool))
@@ -133,7 +139,11 @@ class EnvPool:
         arrays = self._arrays
         actions = np.reshape(actions, arrays.actions.shape)
         arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
-        events = self._stepper.step()
+        try:  # a `with` would cost each step more
+            events = self._stepper.step()
+        except SystemExit:
+            with refusing_exit():
+                raise
         if self._recorder:
             self.tally.add(actions, arrays.actions, arrays.rewards)
         self.steps += 1
@@ -159,6 +169,7 @@ class EnvPool:
             if any_ended or due.any():
                 self._cut(np.flatnonzero(ended | due))
         if any_ended:
+            self.episodes_since_reset += int(ended.sum())
             self._rename(events)
             self._begin_episodes(ended)
         if arrays.only_reset.any():
@@ -276,13 +287,36 @@ class EnvPool:
     def render(self) -> list[Any]:
         return self._stepper.call("render")
 
+    @property
+    def stepper(self) -> Stepper:
+        return self._stepper
+
+    @property
+    def arrays(self) -> StepArrays:
+        return self._arrays
+
     def retire(self, why: str) -> None:
         """Close the envs, and leave the writer to those that take their place."""
         self.close()
+        self.needs_reset = False
         self._recorder, self._stepper = None, RetiredEnvs(self._stepper.shapes, why)
 
     def close(self) -> None:
         self._stepper.close()
+
+
+@contextmanager
+def refusing_exit() -> Iterator[None]:
+    """An env that calls `sys.exit` would end the run as if all were well."""
+    try:
+        yield
+    except Terminated:
+        raise
+    except SystemExit as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise EnvError(
+            f"An env called sys.exit({error.code!r}), in {place.filename}, line {place.lineno}."
+        ) from error
 
 
 class PoolMember:

@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import recv_handle, send_handle
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ import torch
 
 from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
 from amago_like.errors import ConfigError, EnvError
+from amago_like.files import write_error
 from amago_like.hardware import available_cores
 from amago_like.processes import follow_parent, holding_stop_signals
 from amago_like.seeding import derive_seed, seed_globals
@@ -80,17 +83,23 @@ class WorkerProcesses:
     def attach(self) -> StepArrays:
         rows = np.cumsum([0] + [sum(s.rows for s in shapes) for shapes in self._shapes_by_worker])
         memory_disk = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-        # The file is unlinked once everyone has mapped it, so a killed run leaks nothing.
-        with tempfile.NamedTemporaryFile(prefix="amago_like_", dir=memory_disk) as file:
+        # The file has no name, so a killed run leaks nothing.
+        with tempfile.TemporaryFile(dir=memory_disk) as file:
 
             def allocate(size: int) -> mmap.mmap:
-                file.write(bytes(size))
-                file.flush()
+                try:
+                    file.write(bytes(size))
+                    file.flush()
+                except OSError as error:
+                    raise write_error(Path(memory_disk or tempfile.gettempdir()), error) from error
                 return mmap.mmap(file.fileno(), size)
 
             arrays = StepArrays(self.shapes[0], int(rows[-1]), allocate)
-            layout = (file.name, self.shapes[0], int(rows[-1]))
-            self._request([("attach", *layout, int(first)) for first in rows[:-1]], "start")
+            for pipe, process, first in zip(self._pipes, self._processes, rows, strict=False):
+                with suppress(ConnectionError):  # reported when the reply fails to come
+                    pipe.send(("attach", self.shapes[0], int(rows[-1]), int(first)))
+                    send_handle(pipe, file.fileno(), process.pid)
+            self._replies("start")
         return arrays
 
     def reset(self, seeds: Sequence[int | None]) -> StepEvents | None:
@@ -184,7 +193,7 @@ def _serve(pipe: Connection, makers: Any, seed: int) -> None:
         pipe.send((None, group.shapes))
         try:
             while (command := pipe.recv())[0] != "close":
-                pipe.send((None, _execute(group, *command)))
+                pipe.send((None, _execute(group, pipe, *command)))
         finally:
             group.close()
     except ConfigError as error:
@@ -194,11 +203,11 @@ def _serve(pipe: Connection, makers: Any, seed: int) -> None:
             pipe.send((EnvError, f"An env worker raised:\n{traceback.format_exc()}"))
 
 
-def _execute(group: EnvGroup, name: str, *args: Any) -> Any:
+def _execute(group: EnvGroup, pipe: Connection, name: str, *args: Any) -> Any:
     if name != "attach":
         return getattr(group, name)(*args)
-    path, shape, rows, first_row = args
-    with open(path, "r+b") as file:
+    shape, rows, first_row = args
+    with open(recv_handle(pipe), "r+b") as file:
         arrays = StepArrays(shape, rows, lambda size: mmap.mmap(file.fileno(), size))
     group.attach(arrays, first_row)
     return None

@@ -12,7 +12,7 @@ from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, BatchSize, PaddedSampling, RLData, RLData_pad_collate
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
-from amago_like.loading.replay.store import Arrivals
+from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.seeding import borrowed_globals, derive_seed
 from amago_like.settings import configurable
@@ -76,6 +76,13 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
 
     def apply_updates(self, batch: Batch, updates: dict[str, torch.Tensor]) -> None:
         """Store what the agent's loss returned for one of this dataset's batches."""
+
+    def space_limits(self) -> tuple[int, int] | None:
+        """The most bytes of memory, and of disk, that new trajectories will take."""
+        return None
+
+    def make_room(self) -> None:
+        """Evict what is over the limits. It runs before a resumed run writes anything."""
 
     def on_resume(self) -> None:
         """Runs on the main rank once a run that had collected and trained has been restored."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from amago_like.errors import ConfigError, RunError, warn
 from amago_like.files import PathLike, require_writable
+from amago_like.hardware import memory_bytes
 from amago_like.hindsight import FrozenTraj, NoOpRelabeler
 from amago_like.loading.batch import Batch, BatchSize, RLData
 from amago_like.loading.datasets.base import RLDataset
@@ -20,6 +21,7 @@ from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.focus import Focus
+from amago_like.loading.replay.folder import free_bytes
 from amago_like.loading.replay.mirror import DeviceMirror
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
@@ -28,6 +30,8 @@ from amago_like.loading.replay.writer import FILES_PER_BUFFER, TrajectoryWriter
 from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["DiskTrajDataset"]
+
+_USUAL_CACHE_BYTES = 2 << 30
 
 
 @configurable("loading")
@@ -40,8 +44,10 @@ class DiskTrajDataset(RLDataset):
             evicted from.
         dset_min_size: Training starts once there are more trajectories than this.
         relabeler: Rewrites each sampled trajectory before a window is cut from it.
-        dset_max_bytes: A further limit on `fifo`, counting uncompressed bytes.
+        dset_max_bytes: A further limit on `fifo`, counting uncompressed bytes. Without one, its
+            files take at most half of the disk that was free for them.
         cache_bytes: This much is held in memory; the rest is read from disk as it is sampled.
+            None is 2 GiB, or a quarter of this process's share of the memory if that is less.
         max_file_bytes: A file that is, or unpacks to, more than this is skipped unread.
         weight_by_length: Pick a trajectory in proportion to how many windows long it is (at
             least one), so that the steps of long episodes are not sampled less than others.
@@ -62,7 +68,7 @@ class DiskTrajDataset(RLDataset):
         dset_min_size: Count = 1,
         relabeler: Callable[[FrozenTraj], FrozenTraj] | None = None,
         dset_max_bytes: Size | None = None,
-        cache_bytes: Count = 2 << 30,
+        cache_bytes: Count | None = None,
         max_file_bytes: Size = MAX_FILE_BYTES,
         weight_by_length: bool = False,
         sample_open_episodes: bool = False,
@@ -85,6 +91,8 @@ class DiskTrajDataset(RLDataset):
         self.fifo_path = get_path_to_trajs(dset_root, dset_name, fifo=True)
         self.protected_path = get_path_to_trajs(dset_root, dset_name, fifo=False)
         self._folders = (Path(self.fifo_path), Path(self.protected_path))
+        if cache_bytes is None:
+            cache_bytes = min(_USUAL_CACHE_BYTES, memory_bytes() // 4)
         self._store_limits = (cache_bytes, max_file_bytes)
         self._store = TrajectoryStore(*self._folders, *self._store_limits)
         self.arrivals = self._store.arrivals
@@ -109,6 +117,9 @@ class DiskTrajDataset(RLDataset):
 
     def get_description(self) -> str:
         return f"the newest {self.dset_max_size:,} trajectories, in {self.fifo_path}"
+
+    def space_limits(self) -> tuple[int, int]:
+        return self._store_limits[0], self.dset_max_bytes or free_bytes(self._folders[0]) // 2
 
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
@@ -170,8 +181,8 @@ class DiskTrajDataset(RLDataset):
         self._folders[1].mkdir(exist_ok=True)
         store = self._store if sole_reader else None
         writer = TrajectoryWriter(self.fifo_path, save_trajs_as, store)
-        file_bytes = self.dset_max_bytes and self.dset_max_bytes // FILES_PER_BUFFER
-        writer.limit_file_size(self.dset_max_size // FILES_PER_BUFFER, file_bytes)
+        room = self.dset_max_bytes or free_bytes(self._folders[0]) // 2
+        writer.limit_file_size(self.dset_max_size // FILES_PER_BUFFER, room // FILES_PER_BUFFER)
         if self.sample_open_episodes and self._learns:
             writer.open_store = self._store
         self._writer = writer
@@ -199,6 +210,10 @@ class DiskTrajDataset(RLDataset):
     def on_checkpoint(self) -> None:
         if (states := self._store.memory.states) is not None:
             states.save([*self.store.fifo.shards, *self.store.protected.shards])
+
+    def make_room(self) -> None:
+        if self.has_edit_rights:
+            self._store.refresh(self.dset_max_size, self.dset_max_bytes)
 
     def on_resume(self) -> None:
         if self.save_new_trajs_to == self.fifo_path and not any(self._folders[0].glob("[!.]*")):

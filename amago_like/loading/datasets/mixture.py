@@ -16,7 +16,7 @@ from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.protocols import RunSettings, RunState
-from amago_like.loading.replay.store import Arrivals
+from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.seeding import borrowed_globals
@@ -157,6 +157,13 @@ class MixtureOfDatasets(RLDataset):
             report = reports[index] | {"Sampling Weight": weight}
             metrics |= {f"{name} {key}": value for key, value in report.items()}
         return metrics
+
+    def space_limits(self) -> tuple[int, int] | None:
+        return None if self._taker is None else self._taker.space_limits()
+
+    def make_room(self) -> None:
+        for member in self.datasets:
+            member.make_room()
 
     def on_resume(self) -> None:
         for member in self.datasets:

@@ -1,7 +1,6 @@
 """Names of trajectory files, and opening one whatever its format."""
 
 import errno
-import os
 import re
 import secrets
 import tokenize
@@ -12,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
+from zstandard import ZstdError
 
 from amago_like.errors import ConfigError, FormatError, RunError
-from amago_like.files import PathLike
+from amago_like.files import PASSING_ERRORS, PathLike, UnreachableError
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading.formats import npz_format, shard_format
 from amago_like.loading.formats.shard import EXTRAS, Shard
@@ -24,10 +23,12 @@ from amago_like.trajectory import Trajectory
 __all__ = ["get_path_to_trajs", "load_traj_from_disk", "read_trajectories"]
 
 MAX_FILE_BYTES = 4 << 30
-_NAME = re.compile(r".*_[0-9a-f]{8}_(\d+(?:\.\d+)?)\.\w+")
+_NAME = re.compile(r".*_([0-9a-f]{8})_(\d+(?:\.\d+)?)\.\w+")
 # What the parsers underneath raise for bytes that are not what they expect.
 _DAMAGE = (
-    SafetensorError,
+    ZstdError,
+    AttributeError,
+    OverflowError,
     zipfile.BadZipFile,
     zlib.error,
     tokenize.TokenError,
@@ -45,15 +46,20 @@ def get_path_to_trajs(dset_root: PathLike, dset_name: str, fifo: bool) -> str:
     return str(Path(dset_root, dset_name, "buffer", "fifo" if fifo else "protected"))
 
 
-def file_name(env_name: str, unix_microseconds: int, suffix: str) -> str:
+def file_name(env_name: str, unix_microseconds: int, suffix: str, writer: str = "") -> str:
+    """`writer` is 8 hex digits. Times are comparable only among the names of one writer."""
     plain = re.sub(r"[^A-Za-z0-9.-]+", "-", env_name.replace("_", "")).strip(".-")[:80] or "env"
     seconds, fraction = divmod(unix_microseconds, 10**6)
-    return f"{plain}_{secrets.token_hex(4)}_{seconds}.{fraction:06d}{suffix}"
+    return f"{plain}_{writer or secrets.token_hex(4)}_{seconds}.{fraction:06d}{suffix}"
+
+
+def writer_and_time(name: str) -> tuple[str, float] | None:
+    match = _NAME.fullmatch(name)
+    return (match[1], float(match[2])) if match else None
 
 
 def time_in_name(name: str) -> float | None:
-    match = _NAME.fullmatch(name)
-    return float(match[1]) if match else None
+    return found[1] if (found := writer_and_time(name)) else None
 
 
 @contextmanager
@@ -61,17 +67,18 @@ def reading(path: Path | None) -> Iterator[None]:
     """Report any kind of damage as a `FormatError` that names the file."""
     try:
         yield
-    except FormatError:
+    except (FormatError, FileNotFoundError):
         raise
-    except FileNotFoundError as error:
-        if path is not None and path.exists():  # safetensors says so of any failure to open
-            if not os.access(path, os.R_OK):
-                raise FormatError(f"{path} may not be read by this user.") from error
-            raise RunError(f"Cannot open {path}. Are too many files open?") from error
-        raise
+    except PermissionError as error:
+        raise FormatError(f"{path} may not be read by this user.") from error
     except _DAMAGE as error:
-        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-            raise  # the process is at fault, not the file
+        number = getattr(error, "errno", None)
+        if number in (errno.EMFILE, errno.ENFILE):  # the process is at fault, not the file
+            raise RunError(f"Cannot open {path}. Are too many files open?") from error
+        if number == errno.ENOMEM:
+            raise
+        if number in PASSING_ERRORS:
+            raise UnreachableError(f"Cannot read {path} for now ({error}).") from error
         raise FormatError(f"{path} is damaged or not a trajectory file ({error!r}).") from error
 
 
@@ -93,6 +100,8 @@ def inspect_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Shard:
             shard = shard_format.inspect(path)
     if any(dtype.kind not in "biuf" for _, dtype in shard.layout.values()):
         raise FormatError(f"{path} holds arrays that are not numbers.")
+    if shard.nbytes > max_bytes:
+        raise FormatError(f"{path} unpacks to {shard.nbytes:,} bytes; the limit is {max_bytes:,}.")
     return shard
 
 

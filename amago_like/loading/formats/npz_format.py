@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from amago_like.errors import FormatError
-from amago_like.files import atomic_write, check_version
+from amago_like.files import atomic_write, check_version, retrying
 from amago_like.loading.formats.shard import EXTRAS, OBS, RL2S, Entry, Layout, Shard
 from amago_like.spaces import Arrays
 from amago_like.trajectory import build_rl2s
@@ -42,6 +42,7 @@ def write(path: Path, shard: Shard, compressed: bool) -> None:
     shard.path, shard.read = path, functools.partial(_read_rows, path)
 
 
+@retrying
 def inspect(path: Path, max_bytes: int) -> Shard:
     """Check a file's headers and index it, without loading its observations."""
     headers = _read_headers(path, max_bytes)
@@ -100,6 +101,7 @@ def _column_name(array_name: str) -> str | None:
     return None
 
 
+@retrying
 def _read_rows(path: Path, start: int, stop: int, names: Collection[str]) -> Arrays:
     with np.load(path, allow_pickle=False) as file:
         columns = {}

@@ -1,29 +1,32 @@
 """The "traj" format: many trajectories in one immutable safetensors file."""
 
 import functools
+import io
 import json
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 import safetensors.numpy
-from safetensors import safe_open
 
 from amago_like.errors import FormatError
-from amago_like.files import atomic_write, check_version
+from amago_like.files import atomic_write, check_version, retrying
+from amago_like.loading.formats.compression import Column, compress, open_columns
 from amago_like.loading.formats.shard import EXTRAS, OBS, RL2S, Entry, Shard
+from amago_like.loading.formats.tensor_file import StoredArray, read_header
 from amago_like.spaces import Arrays
 
 __all__: list[str] = []
 
 SUFFIX = ".safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a compressed file. Any other is the same as in version 1, and says so.
 _VERSION_KEY = "amago_like_trajectories"
 _TABLE = "trajectories"  # (m, 6) int64: the fields of `Entry` after first_row, the name by index
 # For each key: all trajectories' notes end to end, and the (m,) rows that each has.
 _NOTES, _NOTE_ROWS = "notes/", "note_rows/"
+_MOST_STEPS = 1 << 48
 
 
 def write(path: Path, shards: Sequence[Shard]) -> None:
@@ -32,16 +35,20 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
     names = {name: i for i, name in enumerate(dict.fromkeys(e.env_name for e in entries))}
     parts = [shard.rows(0, shard.row_count) for shard in shards]
     tensors = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    metadata = {_VERSION_KEY: "1", "env_names": json.dumps(list(names))}
+    metadata["crc32"] = json.dumps({name: zlib.crc32(one.data) for name, one in tensors.items()})
+    if compressed := compress(tensors):
+        tensors, facts = compressed
+        metadata |= {_VERSION_KEY: str(FORMAT_VERSION), "compressed": json.dumps(facts)}
     tensors[_TABLE] = np.array([(*e[1:-1], names[e.env_name]) for e in entries], np.int64)
-    tensors |= _note_tensors(shards)
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION), "env_names": json.dumps(list(names))}
-    metadata["crc32"] = json.dumps({name: zlib.crc32(tensors[name].data) for name in parts[0]})
+    content = safetensors.numpy.save(tensors | _note_tensors(shards), metadata)
     with atomic_write(path) as file:
-        file.write(safetensors.numpy.save(tensors, metadata))
-    first_row = 0
+        file.write(content)
+    in_memory, first_row = io.BytesIO(content), 0
+    columns = _columns(in_memory, *read_header(in_memory))
     for shard in shards:
         shard.path, shard.file_row = path, first_row
-        shard.read = functools.partial(_read_rows, path, first_row)
+        shard.read = functools.partial(_read_rows, path, columns, first_row)
         first_row += shard.row_count
 
 
@@ -54,10 +61,12 @@ def _note_tensors(shards: Sequence[Shard]) -> Arrays:
     return tensors
 
 
-def _read_notes(path: Path, file: Any, count: int) -> dict[int, Arrays]:
+def _read_notes(
+    path: Path, file: BinaryIO, arrays: dict[str, StoredArray], count: int
+) -> dict[int, Arrays]:
     notes: dict[int, Arrays] = {}
-    for key in (name.removeprefix(_NOTES) for name in file.keys() if name.startswith(_NOTES)):  # noqa: SIM118
-        joined, rows = file.get_tensor(_NOTES + key), file.get_tensor(_NOTE_ROWS + key)
+    for key in (name.removeprefix(_NOTES) for name in arrays if name.startswith(_NOTES)):
+        joined, rows = (arrays[prefix + key].read(file) for prefix in (_NOTES, _NOTE_ROWS))
         if rows.shape != (count,) or rows.min() < 0 or rows.sum() != len(joined):
             raise FormatError(f"{path} has a damaged table for the note '{key}'.")
         for index, own in enumerate(np.split(joined, rows.cumsum()[:-1])):
@@ -66,34 +75,53 @@ def _read_notes(path: Path, file: Any, count: int) -> dict[int, Arrays]:
     return notes
 
 
+def _columns(
+    file: BinaryIO, arrays: dict[str, StoredArray], metadata: dict[str, str]
+) -> dict[str, Column]:
+    found: Mapping[str, Column] = arrays
+    if "compressed" in metadata:
+        found = open_columns(file, arrays, json.loads(metadata["compressed"]))
+    names = [RL2S, *sorted(name for name in found if name.startswith((OBS, EXTRAS)))]
+    return {name: found[name] for name in names}
+
+
+@retrying
 def inspect(path: Path) -> Shard:
     """Index a file without loading its rows."""
-    with safe_open(path, "np") as file:
-        metadata = file.metadata() or {}
+    with open(path, "rb") as file:
+        arrays, metadata = read_header(file)
         version = metadata.get(_VERSION_KEY, "")
         check_version(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
-        names, table = json.loads(metadata["env_names"]), file.get_tensor(_TABLE)
+        names, table = json.loads(metadata["env_names"]), arrays[_TABLE].read(file)
         if table.dtype != np.int64 or table.shape[1:] != (6,) or not len(table):
             raise FormatError(f"{path} has a damaged table of trajectories.")
         entries, row = [], 0
         for length, start_time, terminated, truncated, weights_version, name in table.tolist():
-            if length < 1 or start_time < 0:
+            if not (0 < length < _MOST_STEPS and 0 <= start_time < _MOST_STEPS):
                 raise FormatError(f"{path} lists a trajectory of length {length} at {start_time}.")
             ends = (bool(terminated), bool(truncated))
-            entries.append(Entry(row, length, start_time, *ends, weights_version, names[name]))
+            entries.append(Entry(row, length, start_time, *ends, weights_version, str(names[name])))
             row += length + 1
-        layout = {}
-        for name in [RL2S, *(key for key in file.keys() if key.startswith((OBS, EXTRAS)))]:  # noqa: SIM118
-            column = file.get_slice(name)
-            rows, *row_shape = column.get_shape()
-            if rows != row:
-                raise FormatError(f"{path}: '{name}' has {rows} rows, but should have {row}.")
-            layout[name] = (tuple(row_shape), column[:1].dtype)
-        notes = _read_notes(path, file, len(entries))
-    read = functools.partial(_read_rows, path, 0)
+        columns = _columns(file, arrays, metadata)
+        notes = _read_notes(path, file, arrays, len(entries))
+    for name, column in columns.items():
+        if column.shape[0] != row:
+            raise FormatError(f"{path}: '{name}' has {column.shape[0]} rows, not {row}.")
+    if len(shape := columns[RL2S].shape) != 2 or shape[1] < 2:
+        raise FormatError(f"{path}: '{RL2S}' has the shape {shape}, so it holds no actions.")
+    layout = {name: (column.shape[1:], column.dtype) for name, column in columns.items()}
+    read = functools.partial(_read_rows, path, columns, 0)
     return Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])), notes)
 
 
-def _read_rows(path: Path, offset: int, start: int, stop: int, names: Collection[str]) -> Arrays:
-    with safe_open(path, "np") as file:
-        return {name: file.get_slice(name)[offset + start : offset + stop] for name in names}
+@retrying
+def _read_rows(
+    path: Path,
+    columns: dict[str, Column],
+    offset: int,
+    start: int,
+    stop: int,
+    names: Collection[str],
+) -> Arrays:
+    with open(path, "rb") as file:
+        return {name: columns[name].read(file, offset + start, offset + stop) for name in names}

@@ -81,7 +81,7 @@ class StateTable:
     def _load_into(self, states: np.ndarray, file_row: int, path: Path) -> None:
         """Each saved part is named by the row of the trajectory file that it starts at."""
         try:
-            with safe_open(path, "np") as file:
+            with safe_open(path, "np", backend="pread") as file:
                 check_version(path, int((file.metadata() or {})[_VERSION_KEY]), FORMAT_VERSION)
                 for name in file.keys():  # noqa: SIM118
                     if 0 <= (start := int(name) - file_row) < len(states):

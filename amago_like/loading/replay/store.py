@@ -2,10 +2,8 @@
 
 import bisect
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,9 +12,11 @@ import torch
 from torch import Tensor
 
 from amago_like.errors import FormatError, warn
+from amago_like.files import UnreachableError
 from amago_like.loading.formats import inspect_file, load_columns, reading, time_in_name
 from amago_like.loading.formats.shard import Shard
-from amago_like.loading.replay.folder import FolderWatch
+from amago_like.loading.replay.arrivals import Arrivals, add_marks
+from amago_like.loading.replay.folder import DiskQuota, FolderWatch
 from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
@@ -26,23 +26,6 @@ from amago_like.trajectory import Trajectory
 __all__: list[str] = []
 
 T = TypeVar("T")
-
-
-@dataclass
-class Arrivals:
-    """A running account of the files that other processes added to `fifo`.
-
-    Attributes:
-        counted_until: Files named with this time or an earlier one were counted before.
-    """
-
-    counted_until: float = 0.0
-    frames: Counter[str] = field(default_factory=Counter)
-    latest_weights_version: int = -1
-
-    def note_file(self, written_at: float, weights_version: int) -> None:
-        self.counted_until = max(self.counted_until, written_at)
-        self.latest_weights_version = weights_version
 
 
 class _Queue:
@@ -118,6 +101,8 @@ class TrajectoryStore:
         self._cache_limit, self._max_file_bytes = cache_bytes, max_file_bytes
         self._files: dict[Path, dict[str, list[Shard]]] = {fifo: {}, protected: {}}
         self._skipped: dict[Path, tuple[int, int] | None] = {}
+        self._counted: set[str] = set()  # files that were admitted once, and then dropped
+        self.quota = DiskQuota(fifo)
         self._scanned = self._warned_of_vanishing = False
 
     def __len__(self) -> int:
@@ -146,6 +131,7 @@ class TrajectoryStore:
                 return read(shard, index)
         except FormatError as error:
             self._skip(shard.path, error)
+            self._counted.add(shard.path.name)
             self._forget([shard.path])
         except FileNotFoundError:
             self._drop_vanished([shard.path])
@@ -194,6 +180,7 @@ class TrajectoryStore:
         """These added shards now make up one file."""
         assert shards[0].path is not None
         self._files[self._fifo_folder.path][shards[0].path.name] = list(shards)
+        self.quota.add(shards[0].path)
         for shard in shards if self.cached_bytes > self._cache_limit else ():
             self.memory.unload(shard)
             self.fifo.note_unloaded(shard)
@@ -211,24 +198,28 @@ class TrajectoryStore:
                 listings[folder.path] = names
                 self._admit_all(folder.path, names.difference(self._files[folder.path]))
         if max_size is not None:
-            self._evict(max_size, max_bytes)
+            self._evict(max_size, max_bytes or self.quota.uncompressed_limit(self.fifo.nbytes))
         # Last, so that files which a fellow rank evicted first do not count as vanished.
         for path, names in listings.items():
             self._drop_vanished([path / name for name in self._files[path].keys() - names])
 
     def _admit_all(self, folder: Path, names: Iterable[str]) -> None:
-        counted_until = self.arrivals.counted_until
-        for written_at, name in sorted((time_in_name(name) or 0.0, name) for name in names):
+        arrivals = self.arrivals
+        found = ((not arrivals.was_counted(n), time_in_name(n) or 0.0, n) for n in names)
+        for is_new, written_at, name in sorted(found):
             if (shard := self._open(folder / name)) is None:
                 continue
             self._files[folder][name] = [shard]
             # A file that someone else named has no known age, so it is never evicted.
             evictable = written_at and folder == self._fifo_folder.path
             (self.fifo if evictable else self.protected).extend([shard])
-            if evictable and (written_at > counted_until or self.arrivals.frames):
-                self.arrivals.note_file(written_at, shard.entries[-1].weights_version)
+            if evictable:
+                self.quota.add(folder / name)
+                add_marks(arrivals.marks, [name])
+            if evictable and name not in self._counted and (is_new or arrivals.frames):
+                arrivals.latest_weights_version = shard.entries[-1].weights_version
                 for index, entry in enumerate(shard.entries):
-                    self.arrivals.frames[entry.env_name] += shard.frames_spent_on(index)
+                    arrivals.frames[entry.env_name] += shard.frames_spent_on(index)
 
     def _open(self, path: Path) -> Shard | None:
         if path in self._skipped and self._skipped[path] == _signature(path):
@@ -243,6 +234,7 @@ class TrajectoryStore:
         except FormatError as error:
             self._skip(path, error)
             return None
+        self._skipped.pop(path, None)
         self.memory.admit(shard)
         return shard
 
@@ -255,9 +247,12 @@ class TrajectoryStore:
                 )
 
     def _skip(self, path: Path, error: FormatError) -> None:
+        passing = isinstance(error, UnreachableError)
         if path not in self._skipped:
-            warn(f"{error} It is skipped, and left where it is.")
-        self._skipped[path] = _signature(path)  # tried again if it changes, as during a copy
+            fate = "will be tried again" if passing else "is skipped, and left where it is"
+            warn(f"{error} It {fate}.")
+        # Any other is tried again if it changes, as during a copy.
+        self._skipped[path] = (-1, -1) if passing else _signature(path)
 
     def _drop_vanished(self, paths: list[Path]) -> None:
         if not paths:
@@ -267,7 +262,9 @@ class TrajectoryStore:
         self._warned_of_vanishing = True
         self._forget(paths)
 
-    def _forget(self, paths: Iterable[Path]) -> None:
+    def _forget(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            self.quota.remove(path)
         shards = {shard for path in paths for shard in self._files[path.parent].pop(path.name)}
         for shard in shards:
             self.memory.forget(shard)
@@ -282,6 +279,7 @@ class TrajectoryStore:
             files[shard.path.name].remove(shard)
             if not files[shard.path.name]:
                 del files[shard.path.name]
+                self.quota.remove(shard.path)
                 shard.path.unlink(missing_ok=True)
 
 

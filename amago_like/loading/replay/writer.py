@@ -1,5 +1,7 @@
 """Writes trajectories to a folder."""
 
+import os
+import secrets
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import Literal, Protocol
 
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
-from amago_like.loading.formats import file_name, npz_format, shard_format
+from amago_like.loading.formats import file_name, npz_format, shard_format, time_in_name
 from amago_like.loading.formats.shard import Shard
 from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.settings import NonNegative, Size, configurable
@@ -18,6 +20,7 @@ __all__ = ["TrajectoryWriter"]
 
 Format = Literal["traj", "npz", "npz-compressed"]
 SHARD_BYTES = 64 << 20
+_FAR_FUTURE = 2**32  # Unix seconds; beyond it a float cannot tell microseconds apart
 FILES_PER_BUFFER = 16  # at least; bounds how far the folder can exceed its limit
 
 
@@ -38,6 +41,7 @@ class TrajectoryWriter:
             oldest has waited this long. The npz formats never wait.
 
     Attributes:
+        token: What tells its files' names from those of other writers.
         open_store: If set, an env pool also hands it the steps of episodes that have not ended.
     """
 
@@ -58,7 +62,7 @@ class TrajectoryWriter:
         self._shard_bytes, self._flush_seconds = shard_bytes, flush_seconds
         self._waiting: list[Shard] = []
         self._waiting_since = 0.0
-        self._last_microseconds = 0
+        self.token, self._last_microseconds = secrets.token_hex(4), 0
         self._per_file = 2**62 if self.format == "traj" else 1
 
     def limit_file_size(self, trajectories: int, nbytes: int | None) -> None:
@@ -100,10 +104,11 @@ class TrajectoryWriter:
         if not self._waiting:
             return
         # Names decide the order of eviction, so their times must rise even if the clock doesn't.
-        self._last_microseconds = max(self._last_microseconds + 1, time.time_ns() // 1000)
+        last = self._last_microseconds or self._newest_in_folder()
+        self._last_microseconds = max(last + 1, time.time_ns() // 1000)
         suffix = shard_format.SUFFIX if self.format == "traj" else npz_format.SUFFIX
         env_name = self._waiting[0].entries[0].env_name
-        path = self.folder / file_name(env_name, self._last_microseconds, suffix)
+        path = self.folder / file_name(env_name, self._last_microseconds, suffix, self.token)
         if self.format == "traj":
             shard_format.write(path, self._waiting)
         else:
@@ -114,6 +119,12 @@ class TrajectoryWriter:
             self.frames_written += sum(map(shard.frames_spent_on, range(len(shard))))
         self.trajectories_written += sum(map(len, self._waiting))
         self._waiting = []
+
+    def _newest_in_folder(self) -> int:
+        """A run may have come from a machine whose clock is ahead."""
+        names = os.listdir(self.folder) if self.folder.is_dir() else ()
+        times = [when for when in map(time_in_name, names) if when and when < _FAR_FUTURE]
+        return round(10**6 * max(times, default=0))
 
     @property
     def last_file_time(self) -> float:

@@ -16,7 +16,7 @@ from amago_like.hindsight import FrozenTraj
 from amago_like.loading import Batch, RLData, RLDataset, TrajectoryWriter, get_path_to_trajs
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.loading.protocols import RunSettings, RunState
-from amago_like.loading.replay.store import Arrivals
+from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.methods.ppo.fragments import PLACE, Annotator, Slices
 from amago_like.methods.ppo.inbox import FolderInbox
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = ["FragmentDataset"]
 
 _NEVER_CUT = 1e9  # steps
+_JUDGED_ITERATIONS = 10
 
 
 @dataclass(slots=True)
@@ -77,6 +78,7 @@ class FragmentDataset(RLDataset):
         self._held: list[_Held] = []
         self._fresh = MemoryWriter()
         self._dropped = 0
+        self._wasteful: deque[bool] | None = deque(maxlen=_JUDGED_ITERATIONS)
 
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
@@ -148,7 +150,20 @@ class FragmentDataset(RLDataset):
         held = self._held + [_Held(f) for f in arrived + from_actors[ranks.rank :: ranks.count]]
         self._held = [h for h in held if oldest <= h.fragment.weights_version <= newest]
         self._dropped += sum(not h.uses for h in held) - sum(not h.uses for h in self._held)
+        self._warn_of_waste(from_actors, range(oldest, newest + 1))
         return {"Fragments": len(self._held), "Fragments Dropped Unused": self._dropped}
+
+    def _warn_of_waste(self, from_actors: list[Trajectory], fresh: range) -> None:
+        """Judged by iteration, so that what piled up before a resume counts only once."""
+        if from_actors and self._wasteful is not None:
+            dropped = sum(one.weights_version not in fresh for one in from_actors)
+            self._wasteful.append(2 * dropped > len(from_actors))
+            if sum(self._wasteful) > _JUDGED_ITERATIONS // 2:
+                self._wasteful = None
+                warn(
+                    "Most of the actors' fragments arrive too old to use. Raise "
+                    "FragmentDataset.max_staleness, or set Pacing.min_replay_ratio."
+                )
 
     @property
     def ready_for_training(self) -> bool:

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from amago_like.errors import FormatError, warn
+from amago_like.files import UnreachableError
 from amago_like.loading import read_trajectories
 from amago_like.loading.formats import time_in_name
-from amago_like.loading.replay.store import Arrivals
+from amago_like.loading.replay.arrivals import Arrivals, add_marks
 from amago_like.methods.ppo.fragments import LOG_PROB, PLACE
 from amago_like.trajectory import Trajectory
 
@@ -22,18 +23,22 @@ class FolderInbox:
     def take(self) -> list[Trajectory]:
         fragments: list[Trajectory] = []
         paths = set(self._folder.glob("[!.]*")) - self._skipped
-        for written_at, path in sorted((time_in_name(path.name) or 0.0, path) for path in paths):
+        for path in sorted(paths, key=lambda path: (time_in_name(path.name) or 0.0, path)):
             try:
                 found = read_trajectories(path)
                 if not all(PLACE in f.notes and LOG_PROB in f.extras for f in found):
                     raise FormatError(f"{path} was not recorded by a PPO actor.")
+            except UnreachableError as error:
+                warn(f"{error} It will be tried again.")
+                continue
             except (FormatError, FileNotFoundError) as error:
                 self._skipped.add(path)
                 warn(f"{error} It is skipped, and left where it is.")
                 continue
             path.unlink()
             fragments += found
-            self._arrivals.note_file(written_at, found[-1].weights_version)
+            add_marks(self._arrivals.marks, [path.name])
+            self._arrivals.latest_weights_version = found[-1].weights_version
             for fragment in found:
                 self._arrivals.frames[fragment.env_name] += len(fragment)
         return fragments

@@ -1,0 +1,45 @@
+"""What `accelerate launch` passes on through the environment: each is honoured or refused."""
+
+import os
+
+from amago_like.errors import ConfigError
+
+__all__: list[str] = []
+
+_WHOLE_COPIES = "Each rank keeps a whole copy of the agent to act with: use --multi_gpu"
+_OFF = ("", "no", "false", "0", "none")
+_REFUSED = {
+    "USE_FSDP": ("--use_fsdp", _WHOLE_COPIES),
+    "USE_DEEPSPEED": ("--use_deepspeed", _WHOLE_COPIES),
+    "USE_MEGATRON_LM": ("--use_megatron_lm", _WHOLE_COPIES),
+    "USE_PARALLELISM_CONFIG": ("--use_parallelism_config", _WHOLE_COPIES),
+    "USE_SAGEMAKER": ("compute_environment AMAZON_SAGEMAKER", "Launch it on the machines instead"),
+    "DYNAMO_BACKEND": (
+        "--dynamo_backend",
+        "It would compile anew for each shape of batch: give `no`, and set Speedups.compile = True",
+    ),
+}
+
+
+def _given(name: str) -> str | None:
+    value = os.environ.get(f"ACCELERATE_{name}", "").lower()
+    return None if value in _OFF else value
+
+
+def launcher_options() -> dict[str, tuple[str, object]]:
+    """By option of `Experiment`: the launcher's flag, and its value. Its defaults are left out."""
+    for name, (flag, advice) in _REFUSED.items():
+        if _given(name):
+            raise ConfigError(
+                f"{flag}, from `accelerate launch` or its config, is not supported. {advice}."
+            )
+    options: dict[str, tuple[str, object]] = {}
+    if precision := _given("MIXED_PRECISION"):
+        if precision not in ("bf16", "fp16"):
+            raise ConfigError(f"--mixed_precision {precision} is not supported. Use bf16 or fp16.")
+        options["mixed_precision"] = "--mixed_precision", precision
+    if (steps := _given("GRADIENT_ACCUMULATION_STEPS") or "1") not in ("1", "auto"):
+        if not steps.isdecimal():
+            raise ConfigError(f"--gradient_accumulation_steps {steps} is not a whole number.")
+        options["batches_per_update"] = "--gradient_accumulation_steps", int(steps)
+    return options
