@@ -78,3 +78,8 @@ list_registered_traj_encoders = _traj_encoders.names
 _explorations = _Registry("exploration strategy")
 register_exploration, get_exploration_cls = _explorations.register, _explorations.get
 list_registered_explorations = _explorations.names
+
+
+def tables() -> dict[str, dict[str, type]]:
+    """Each kind's classes by their short names."""
+    return {o._kind: o._classes for o in (_agents, _tstep_encoders, _traj_encoders, _explorations)}

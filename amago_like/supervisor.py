@@ -15,6 +15,7 @@ from amago_like.envs import WorkerProcesses
 from amago_like.errors import exit_status
 from amago_like.hardware import available_cores
 from amago_like.processes import RestartLimit, end_with_parent
+from amago_like.settings import handover
 from amago_like.settings.gin_state import bound
 
 __all__: list[str] = []
@@ -34,13 +35,13 @@ _RANK_VARIABLES = (
 )
 
 
-def _run_actor(act: Act, bindings: Sequence[str], threads: int) -> None:
+def _run_actor(act: handover.Parcel, bindings: Sequence[str], threads: int) -> None:
     end_with_parent()
     for name in _RANK_VARIABLES:
         os.environ.pop(name, None)
     torch.set_num_threads(threads)
     with plain_warnings():
-        sys.exit(exit_status(lambda: act(bindings)))
+        sys.exit(exit_status(lambda: handover.unpack(act)(bindings)))
 
 
 class ActorGroup:
@@ -65,7 +66,7 @@ class ActorGroup:
 
     @contextmanager
     def running(self, act: Act) -> Iterator[None]:
-        self._act = act
+        self._act = handover.pack(act)
         try:
             self._actors.extend(self._start() for _ in self._limits)
             spare = available_cores() - len(self._actors) * self._threads

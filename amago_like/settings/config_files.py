@@ -277,8 +277,6 @@ def _explain(problem: str) -> str:
         near = suggestion(match[1].rpartition(".")[2], short_names)
         hint = " Your own code needs @gin.configurable, and an import line in the config."
         return f"gin knows nothing called '{match[1]}'.{near or hint}"
-    if re.search("No module named 'amago[.']", problem):
-        return f"{problem}. Import amago_like in its place."
     return problem
 
 

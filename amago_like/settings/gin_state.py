@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ Bindings = dict[tuple[str, str], dict[str, Any]]
 # The same keys -> argument -> where its value came from
 Sources = dict[tuple[str, str], dict[str, str]]
 PYTHON = "Python"
+_get_bindings = gin_config._get_bindings
+_listeners: set[Callable[[str, str], None]] = set()
 
 
 def configurable(module: str) -> Callable[[T], T]:
@@ -59,6 +62,56 @@ def load_library_at_lookups() -> None:
     gin_config._REGISTRY.matching_selectors = with_library
 
 
+def read_amago_imports_as_ours() -> None:
+    """`import amago.agent` in a config then brings what `amago.agent.Agent` names there."""
+    process_import = gin_config.ParseContext.process_import
+
+    def with_our_name(context: Any, statement: Any) -> None:
+        module = re.sub(r"^amago(?=\.|$)", "amago_like", statement.module)
+        process_import(context, statement._replace(module=module))
+
+    gin_config.ParseContext.process_import = with_our_name
+
+
+def _bindings_for_call(selector: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    for listener in _listeners:
+        listener(selector, gin.current_scope_str())
+    return _get_bindings(selector, *args, **kwargs)
+
+
+def on_each_call(listener: Callable[[str, str], None]) -> None:
+    """It is given the full name and the scope whenever gin looks up a configurable's bindings."""
+    _listeners.add(listener)
+    gin_config._get_bindings = _bindings_for_call
+
+
+def references_in(value: Any) -> list[tuple[str, str]]:
+    """The scope and full name of each. A macro is `gin.macro`, in a scope of its own name."""
+    parts = gin_config._iterate_flattened_values(value)
+    return [part.config_key for part in parts if is_reference(part)]
+
+
+def foreign_entries() -> dict[str, Any]:
+    """gin's own record of each configurable that is neither gin's nor the library's."""
+    entries = gin_config._REGISTRY.items()
+    return {e.selector: e for _, e in entries if not e.selector.startswith(("gin.", "amago_like."))}
+
+
+def add_entry(entry: Any) -> None:
+    gin_config._REGISTRY[entry.selector] = gin_config._INVERSE_REGISTRY[entry.wrapped] = entry
+
+
+def redirect_calls(name: str, to: str) -> None:
+    """A copy of the configurable `name` then takes the bindings of `to`."""
+    gin_config._RENAMED_SELECTORS[name] = to
+
+
+def wrapper_globals() -> dict[str, object]:
+    """What a configurable's wrapper shares with gin, so that a copy of it must not have its own."""
+    names = ("_OPERATIVE_CONFIG", "_OPERATIVE_CONFIG_LOCK", "_REGISTRY", "_RENAMED_SELECTORS")
+    return {name: getattr(gin_config, name) for name in (*names, "_get_bindings", "REQUIRED")}
+
+
 def registered() -> dict[str, Any]:
     """Every configurable class and function, by its full name."""
     load_library()
@@ -84,7 +137,7 @@ def default_of(owner: str, name: str) -> object:
 
 def bound(cls: type) -> dict[str, Any]:
     """The bindings of a configurable class, with references left unevaluated."""
-    return gin_config._get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)
+    return _get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)
 
 
 class _Inherited:

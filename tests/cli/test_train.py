@@ -53,7 +53,7 @@ def train(*flags, run_dir="run", **settings):
         (["--bind", "Experiment.traj_encoder_type = @GRUTrajEncoder()"], "without brackets"),
         (["--bind", "DiskTrajDataset.relabeler = @InstructionRelabeler"], "takes an instance"),
         (["--bind", "Actor.discrete_dist_type = @Beta"], "Beta cannot be a discrete"),
-        (["--bind", "import amago.agent"], "Import amago_like in its place"),
+        (["--bind", "import amago.no_such_module"], "No module named 'amago_like.no_such_module'"),
         (["--seed", "-1"], "seed is -1"),
         (["--max-minutes", "soon"], "invalid float value"),
         (["--actors", "2", "--mode", "collect"], "cannot go with"),

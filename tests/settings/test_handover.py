@@ -1,0 +1,56 @@
+import subprocess
+import sys
+
+from tests.support import CHILD_ENVIRONMENT, TINY, stored
+
+NOTEBOOK = """
+import sys, threading
+import gin, gymnasium, amago_like
+from tests.probes import Counter
+
+lock = threading.Lock()
+
+@gin.configurable
+def unsendable():
+    return lock
+
+@gin.configurable
+def pay(amount=0.0):
+    return amount
+
+@gin.configurable
+class Paying(Counter):
+    def __init__(self, factor=0.0):
+        super().__init__(lengths=(1,))
+        self.factor = factor
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.factor * pay(), *rest
+
+@amago_like.register_traj_encoder("mine")
+class Mine(amago_like.nets.traj_encoders.FFTrajEncoder):
+    pass
+
+gymnasium.register("Paying-v0", "__main__:Paying")
+amago_like.load_config(bindings=["Paying.factor = 5", "pay.amount = 7"])
+maker = lambda: amago_like.envs.AMAGOEnv(gymnasium.make("Paying-v0"))
+pool = amago_like.envs.EnvPool(amago_like.envs.WorkerProcesses([maker], 0, "spawn"), 0)
+pool.reset()
+print("a worker paid", pool.step([0])[1])
+pool.close()
+
+settings = {"Paying.factor": 2, "pay.amount": 3, "traj_encoder_type": "mine", "epochs": 1}
+settings |= {"agent_type": "agent", "val_interval": None}
+amago_like.train("Paying-v0", config=sys.argv[1], run_dir=sys.argv[2], settings=settings, actors=1)
+"""
+
+
+def test_what_a_notebook_defines_reaches_spawned_workers_and_actors(tmp_path):
+    command = [sys.executable, "-c", NOTEBOOK, TINY, tmp_path / "run"]
+    done = subprocess.run(
+        command, env=CHILD_ENVIRONMENT, capture_output=True, text=True, timeout=180
+    )
+    assert done.returncode == 0, done.stderr
+    assert "a worker paid [35.]" in done.stdout
+    assert {float(reward) for one in stored(tmp_path / "run") for reward in one.rews[:, 0]} == {6}
