@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from amago_like.agent import BaseAgent
-from amago_like.agent.blueprint import Blueprint
+from amago_like.agent.blueprint import Blueprint, refuse_new_masks
 from amago_like.compat.adapters import loss_through
 from amago_like.compat.experiment import AmagoAliases
 from amago_like.compat.losses import LossParts
@@ -66,6 +66,7 @@ from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import adopt_episodes, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable
+from amago_like.settings.usage import UnusedBindings
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -247,6 +248,7 @@ class Experiment(AmagoAliases):
                 self.start_number = folder.claim_start_number()
                 on_failure.callback(folder.release_start_number, self.start_number)
             self.start_number = ranks.from_main(self.start_number)
+            self._unused = UnusedBindings(folder.starts / str(self.start_number))
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
@@ -290,6 +292,10 @@ class Experiment(AmagoAliases):
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
+        if self.resume or self.process_role.follows:
+            refuse_new_masks(
+                self.folder.blueprint, envs.single_observation_space, envs.single_action_space
+            )
         envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
             spaces = envs.shape.observation_space, envs.shape.action_space
@@ -475,6 +481,7 @@ class Experiment(AmagoAliases):
                 self.outcome = summary.summarize_run(self, self, score, final, logged)
             if self.owns_folder:
                 write_json(self.folder.summary, self.outcome)
+                self._unused.report(not self.collects or bool(self.run_backends.collector))
         return self.tracker.history
 
     def collect_new_training_data(self) -> None:
@@ -614,6 +621,8 @@ class Experiment(AmagoAliases):
             self.progress.files_counted_until = time.time()
         if self.owns_folder:
             self.data.on_checkpoint()
+            if self.progress.updates and self._unused.is_due:
+                self._unused.report(not self.collects or bool(self.run_backends.collector))
         self.checkpointer.save(self.epoch, self.run_seed)
 
     def write_latest_policy(self) -> None:

@@ -71,10 +71,8 @@ class _Step(nn.Module):
         super().__init__()
         self.agent, self._repeat = agent, blueprint.action_repeat
         self.inputs = dict(ObservationCodec(blueprint.observation_space).space)
-        self.actions, codec = (
-            dict(_leaves(blueprint.action_space)),
-            action_codec(blueprint.action_space),
-        )
+        codec = action_codec(blueprint.action_space)
+        self.actions = dict(_leaves(codec.env_space))
         self._first, self._layout = tree_flatten(agent.init_hidden_state(1, torch.device("cpu")))
         own = [leaf.numel() for leaf in self._first if leaf is not None]
         self._sizes = [1, 1, codec.width, codec.size, *own]

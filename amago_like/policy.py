@@ -13,11 +13,12 @@ from amago_like.compat.adapters import ACT
 from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.files import PathLike, require_writable
 from amago_like.onnx_graph import write_onnx
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
+from amago_like.spaces.masks import MaskReader, row_of
 
 __all__ = ["Policy", "export_policy", "load_policy"]
 
@@ -51,6 +52,8 @@ class Policy:
         self._blueprint, self._device, self._rows = blueprint, device, num_envs or 1
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
+        self._masked = self._actions.is_masked_in(self._observations.space)
+        self._masks = MaskReader(self._actions)
         # A row of a table may be given as it stands, in the order of its import.
         leaves = dict(space) if isinstance(space := self.observation_space, spaces.Dict) else {}
         self._columns = list(leaves) * all(leaf.shape in ((), (1,)) for leaf in leaves.values())
@@ -83,13 +86,15 @@ class Policy:
 
         Args:
             reward: The last step's. It is ignored at an episode's first step.
-            action_mask: For a policy that was trained with `AMAGOEnv.mask_key`.
+            action_mask: What `action_masks()` gives, or `AMAGOEnv.mask_key` names, in any form that
+                training takes. One in the observation "action_mask" need not be passed.
         """
         if isinstance(observation, np.ndarray | list) and self._columns and self.num_envs is None:
             observation = dict(zip(self._columns, observation, strict=True))
-        if action_mask is not None:
-            leaves = observation if isinstance(observation, dict) else {"observation": observation}
-            observation = leaves | {ACTION_MASK: action_mask}
+        if self._masked:
+            observation = self._with_mask(observation, action_mask)
+        elif action_mask is not None:
+            warn("This policy was trained without action masks, so it ignores action_mask.")
         obs = self._observations.encode(observation, self.num_envs)
         if found := self._observations.find_invalid(obs):
             raise ValueError(f"Cannot act on {found[1]}.")
@@ -103,6 +108,18 @@ class Policy:
         if self.num_envs is None:
             return self._actions.to_env_list(self._action)[0]
         return self._actions.to_env(self._action)
+
+    def _with_mask(self, observation: Any, mask: Any) -> dict[str, Any]:
+        leaves = observation if isinstance(observation, dict) else {"observation": observation}
+        for_each_env = isinstance(mask, tuple) and len(mask) == self.num_envs  # from `envs.call`
+        if mask is None and (mask := leaves.get(ACTION_MASK)) is None:
+            raise EnvError("This policy was trained with action masks. Pass it action_mask=.")
+        if not isinstance(self._observations.space[ACTION_MASK], spaces.MultiBinary):
+            return leaves | {ACTION_MASK: mask}  # the network has learned from the env's own values
+        if self.num_envs is None:
+            return leaves | {ACTION_MASK: self._masks.read(mask)}
+        rows = (mask[row] if for_each_env else row_of(mask, row) for row in range(self.num_envs))
+        return leaves | {ACTION_MASK: np.stack(list(map(self._masks.read, rows)))}
 
     def _choose(self, obs: Arrays) -> None:
         def as_step(array: np.ndarray) -> torch.Tensor:

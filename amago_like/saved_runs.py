@@ -15,6 +15,7 @@ from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
+from amago_like.envs import AMAGOEnv
 from amago_like.envs.makers import EnvMaker, listed, with_arguments
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
@@ -32,6 +33,7 @@ from amago_like.settings.config_files import (
     load_saved_settings,
     resolve_settings,
 )
+from amago_like.spaces import ActionRange
 from amago_like.spaces.description import same_space
 
 __all__: list[str] = []
@@ -87,7 +89,13 @@ def _configure(
             raise ConfigError(f"Experiment.{match[1]} plays no part in an evaluation. Drop it.")
     blueprint = Blueprint.read(description)
     blueprint.bindings = _merged(blueprint.bindings or {}, changes)
-    gin_state.install(_merged(of_the_run, changes))
+    # The env is to be seen as the policy saw it, even where no settings were kept.
+    as_trained: gin_state.Bindings = {
+        ("", gin_state.gin_name(AMAGOEnv)): {"find_masks": blueprint.is_masked}
+    }
+    if ("", ranges := gin_state.gin_name(ActionRange)) not in changes:
+        as_trained["", ranges] = {"like": blueprint.action_space}
+    gin_state.install(_merged(_merged(as_trained, of_the_run), changes))
     return blueprint
 
 

@@ -80,8 +80,6 @@ def test_unsupported_spaces_are_named():
         ObservationCodec(spaces.Dict(a=spaces.Sequence(spaces.Discrete(2))))
     with pytest.raises(ConfigError, match="Sequence is not supported"):
         action_codec(spaces.Tuple([spaces.Sequence(spaces.Discrete(2))]))
-    with pytest.raises(ConfigError, match="unbounded"):
-        action_codec(spaces.Box(-np.inf, 1, (1,)))
 
 
 def test_spaces_survive_strict_json():

@@ -21,8 +21,7 @@ from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS
 from amago_like.nets.actor_critic.critics import BaseCriticHead, NCritics
 from amago_like.nets.layers.activations import short_softmax
 from amago_like.nets.layers.statistics import mean_over_ranks
-from amago_like.nets.policy_dists.base import pick
-from amago_like.nets.policy_dists.discrete import MASKED_LOGIT
+from amago_like.nets.policy_dists.base import MASKED_LOGIT, pick
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.nets.traj_encoders.direct import DirectPath
 from amago_like.nets.tstep_encoders import Observations

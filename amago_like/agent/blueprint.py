@@ -61,6 +61,11 @@ class Blueprint:
             traj_encoder_type=self.traj_encoder_type,
         )
 
+    @property
+    def is_masked(self) -> bool:
+        flat = ObservationCodec(self.observation_space).space
+        return action_codec(self.action_space).is_masked_in(flat)
+
     def to_json(self) -> dict[str, Any]:
         settings = [
             [scope, name, {key: to_json_value(value) for key, value in values.items()}]
@@ -97,6 +102,17 @@ class Blueprint:
             return cls(observes, acts, agent_type, tstep_type, traj_type, *lengths, bindings)
         except (AttributeError, KeyError, TypeError) as error:
             raise FormatError(f"{path} does not describe a policy ({error!r}).") from error
+
+
+def refuse_new_masks(description: Path, observes: spaces.Dict, acts: spaces.Space) -> None:
+    """A mask is one more observation, which a stored run's weights and data have no place for."""
+    if action_codec(acts).is_masked_in(observes) and description.is_file():
+        stored = ObservationCodec(build_space(read_json(description)["observation_space"])).space
+        if not action_codec(acts).is_masked_in(stored):
+            raise ConfigError(
+                "This run began without the env's action masks. To go on without them, set "
+                "AMAGOEnv.find_masks = False, and no mask_key."
+            )
 
 
 def to_json_value(value: Any) -> Any:

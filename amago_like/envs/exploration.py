@@ -56,7 +56,7 @@ class ExplorationWrapper(ForwardingWrapper, ABC):
         noisy = self.add_exploration_noise(actions, self.env.step_count.copy())
         self.global_step += 1
         if self.env.action_mask is not None:  # whatever the noise, and whoever wrote it
-            noisy = np.asarray(noisy, np.int64).reshape(actions.shape)
+            noisy = np.asarray(noisy, self.env.action_codec.dtype).reshape(actions.shape)
             noisy = self.env.action_codec.make_legal(noisy, self.env.action_mask, self.rng)
         return noisy
 

@@ -11,7 +11,7 @@ import gymnasium as gym
 from amago_like.envs.third_party import import_provider
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
 from amago_like.errors import ConfigError
-from amago_like.settings import gin_state
+from amago_like.settings import gin_state, usage
 from amago_like.settings.checks import suggestion
 
 __all__: list[str] = []
@@ -40,6 +40,10 @@ def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
     except TypeError as error:
         if unknown := [key for key in kwargs if f"keyword argument '{key}'" in str(error)]:
             raise ConfigError(f"The env '{env_id}' takes no argument '{unknown[0]}'.") from error
+        if "must inherit from the gymnasium.Env" in str(error):
+            raise ConfigError(
+                f"'{env_id}' is no gymnasium.Env, so it cannot go by an id. Give module:Class."
+            ) from error
         raise
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"The env '{env_id}' needs another package: {error}") from error
@@ -49,7 +53,8 @@ def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
 
 def _call(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     """gin's bindings reach it even if it is not decorated, as `declare_env` promises."""
-    bound = gin_state.current_bindings().get(("", gin_state.gin_name(maker)), {})
+    usage.note_use(name := gin_state.gin_name(maker))
+    bound = gin_state.current_bindings().get(("", name), {})
     arguments = gin_state.resolve(bound) | dict(kwargs)
     for key in kwargs:
         try:

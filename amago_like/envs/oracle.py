@@ -42,8 +42,7 @@ class Oracle(ABC):
 
 def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.ndarray | None:
     """The oracle's action in policy form."""
-    seen = amago_env.observation_codec.nest({key: rows[0] for key, rows in latest.obs.items()})
-    if (action := oracle.act(seen)) is None:
+    if (action := oracle.act(amago_env.as_the_env_gave(latest))) is None:
         return None
     if not (codec := amago_env.action_codec).accepts(action):
         name = type(oracle).__name__

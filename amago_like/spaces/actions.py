@@ -9,6 +9,8 @@
 | Dict, Tuple | the parts' forms joined, as float32 | the parts' forms joined |
 
 The third form is what the env's `step` takes.
+
+A mask is (N, `mask_size`): an entry for each choice of each discrete part, so two for a bit.
 """
 
 from abc import ABC, abstractmethod
@@ -19,15 +21,17 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError
+from amago_like.spaces.ranges import bounded
 
 __all__: list[str] = []
 
-# The observation key that marks legal discrete actions, laid out like their stored form.
+# The observation key that marks legal discrete actions.
 ACTION_MASK = "action_mask"
 
 
 class ActionCodec(ABC):
     dtype: type[np.generic] = np.int64
+    mask_size = 0
 
     def __init__(self, env_space: Any, width: int, size: int) -> None:
         self.env_space = env_space
@@ -51,12 +55,14 @@ class ActionCodec(ABC):
         return self.env_space.contains(action)
 
     def is_masked_in(self, obs_space: spaces.Dict) -> bool:
-        return False
+        """`AMAGOEnv` brings a mask of any other shape to this one, or refuses it."""
+        shape = obs_space[ACTION_MASK].shape if ACTION_MASK in obs_space.spaces else None
+        return self.mask_size > 0 and shape == (self.mask_size,)
 
     def make_legal(
         self, actions: np.ndarray, mask: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        """Replace each action that `mask` (N, `size`) forbids by a uniformly drawn legal one."""
+        """Replace each action that `mask` forbids by a uniformly drawn legal one."""
         return actions
 
     def from_stored(self, stored: np.ndarray) -> np.ndarray:
@@ -76,7 +82,7 @@ class _Choices(ActionCodec):
 
     def __init__(self, env_space: Any, counts: np.ndarray, size: int) -> None:
         super().__init__(env_space, len(counts), size)
-        self.counts = counts
+        self.counts, self.mask_size = counts, int(counts.sum())
         self._start = np.reshape(getattr(env_space, "start", 0), -1)
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
@@ -92,6 +98,13 @@ class _Choices(ActionCodec):
         return np.where(draws[:, :1] < eps[:, None], uniform, actions)
 
 
+class _Bits(_Choices):
+    def make_legal(
+        self, actions: np.ndarray, mask: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        return np.where(mask[:, 1::2] == 0, 0, np.where(mask[:, ::2] == 0, 1, actions))
+
+
 class _OneHots(_Choices):
     def __init__(self, env_space: Any, counts: np.ndarray) -> None:
         super().__init__(env_space, counts, int(counts.sum()))
@@ -105,19 +118,6 @@ class _OneHots(_Choices):
         stored = np.zeros((len(actions), self.size), np.float32)
         stored[np.arange(len(actions))[:, None], actions + self._offsets] = 1
         return stored
-
-    def is_masked_in(self, obs_space: spaces.Dict) -> bool:
-        if any(key.startswith(f"{ACTION_MASK}/") for key in obs_space):
-            raise ConfigError(
-                f"Join the parts of '{ACTION_MASK}' with AMAGOEnv.mask_key = '{ACTION_MASK}'."
-            )
-        mask_space = obs_space.get(ACTION_MASK)
-        if mask_space is not None and mask_space.shape != (self.size,):
-            raise ConfigError(
-                f"The observation '{ACTION_MASK}' has shape {mask_space.shape}, but "
-                f"{self.env_space} needs ({self.size},)."
-            )
-        return mask_space is not None
 
     def make_legal(
         self, actions: np.ndarray, mask: np.ndarray, rng: np.random.Generator
@@ -135,10 +135,6 @@ class _Box(ActionCodec):
     dtype = np.float32
 
     def __init__(self, env_space: spaces.Box) -> None:
-        if not env_space.is_bounded():
-            raise ConfigError(
-                f"The action space {env_space} is unbounded. Give it finite low and high values."
-            )
         size = env_space.low.size
         super().__init__(env_space, size, size)
         self.space = spaces.Box(-1, 1, (size,), np.float32)
@@ -175,28 +171,28 @@ class JoinedActions(ActionCodec):
 
     def __init__(self, env_space: spaces.Dict | spaces.Tuple) -> None:
         named = isinstance(env_space, spaces.Dict)
-        self._keys: list[Any] = list(env_space if named else range(len(env_space)))
-        self.parts = [action_codec(env_space[key]) for key in self._keys]
+        self.keys: list[Any] = list(env_space if named else range(len(env_space)))
+        self.parts = [action_codec(env_space[key]) for key in self.keys]
         if not self.parts:
             raise ConfigError(f"The action space {env_space} is empty.")
         widths, sizes = np.cumsum([(part.width, part.size) for part in self.parts], axis=0).T
         super().__init__(env_space, int(widths[-1]), int(sizes[-1]))
         self._width_cuts, self._size_cuts = widths[:-1], sizes[:-1]
+        self.mask_size = sum(part.mask_size for part in self.parts)
         seen = [part.space for part in self.parts]
-        pairs = list(zip(self._keys, seen, strict=True))
+        pairs = list(zip(self.keys, seen, strict=True))
         self.space = spaces.Dict(pairs) if named else spaces.Tuple(seen)
 
-    def is_masked_in(self, obs_space: spaces.Dict) -> bool:
-        if any(key.partition("/")[0] == ACTION_MASK for key in obs_space):
-            raise ConfigError(
-                f"Dict and Tuple actions cannot be masked, so '{ACTION_MASK}' would be ignored. "
-                "Use a MultiDiscrete, or rename that observation."
-            )
-        return False
+    def make_legal(
+        self, actions: np.ndarray, mask: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        masks = np.split(mask, np.cumsum([part.mask_size for part in self.parts])[:-1], axis=-1)
+        pairs = zip(self._split(actions), masks, strict=True)
+        return self._join(part.make_legal(own, legal, rng) for (part, own), legal in pairs)
 
     def accepts(self, action: Any) -> bool:
         try:
-            return all(p.accepts(action[k]) for k, p in zip(self._keys, self.parts, strict=True))
+            return all(p.accepts(action[k]) for k, p in zip(self.keys, self.parts, strict=True))
         except (LookupError, TypeError):
             return False
 
@@ -206,7 +202,7 @@ class JoinedActions(ActionCodec):
 
     def _nest(self, values: Iterable[Any]) -> Any:
         if isinstance(self.env_space, spaces.Dict):
-            return dict(zip(self._keys, values, strict=True))
+            return dict(zip(self.keys, values, strict=True))
         return tuple(values)
 
     def _join(self, columns: Iterable[np.ndarray]) -> np.ndarray:
@@ -227,7 +223,7 @@ class JoinedActions(ActionCodec):
         return self._join(part.from_stored(own) for part, own in columns)
 
     def from_env(self, actions: Any) -> np.ndarray:
-        pairs = zip(self._keys, self.parts, strict=True)
+        pairs = zip(self.keys, self.parts, strict=True)
         return self._join(part.from_env(actions[key]) for key, part in pairs)
 
     def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -235,6 +231,8 @@ class JoinedActions(ActionCodec):
 
 
 def action_codec(space: spaces.Space) -> ActionCodec:
+    """Its `env_space` has the bounds of `ActionRange` wherever `space` has none."""
+    space = bounded(space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return JoinedActions(space)
     if isinstance(space, spaces.Discrete):
@@ -243,7 +241,7 @@ def action_codec(space: spaces.Space) -> ActionCodec:
         return _OneHots(space, space.nvec.astype(np.int64).reshape(-1))
     if isinstance(space, spaces.MultiBinary):
         bits = int(np.prod(space.shape))
-        return _Choices(space, np.full(bits, 2), bits)
+        return _Bits(space, np.full(bits, 2), bits)
     if isinstance(space, spaces.Box):
         return _Box(space)
     raise ConfigError(

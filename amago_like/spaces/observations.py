@@ -42,15 +42,16 @@ class ObservationCodec:
     """Flattens nested observations; each leaf keeps the shape and dtype of its space.
 
     Nested keys are joined with "/". A space that is not nested gets the key "observation".
+    A value that its leaf's dtype cannot hold is refused, unless `lossy` is set.
     """
 
-    def __init__(self, env_space: spaces.Space) -> None:
+    def __init__(self, env_space: spaces.Space, lossy: bool = False) -> None:
         leaves = list(_leaves(env_space))
-        self.env_space = env_space
+        self.env_space, self._lossy = env_space, lossy
         self.space = spaces.Dict({_key(path): leaf for path, leaf in leaves})
         if not leaves or len(self.space) != len(leaves):
             raise ConfigError(f"The observation space {env_space} has no keys, or two that clash.")
-        self._fields = [(_key(path), path, leaf.shape or ()) for path, leaf in leaves]
+        self._fields = [(_key(path), path, leaf.shape or (), leaf.dtype) for path, leaf in leaves]
         self._floats = [k for k, leaf in self.space.items() if np.dtype(leaf.dtype).kind == "f"]
         self._categories = [
             (key, *category_bounds(leaf))
@@ -67,7 +68,7 @@ class ObservationCodec:
     def write(self, observation: Any, target: Arrays, rows: int | slice) -> None:
         """Copy one observation into a row of `target`, or a batch of them into a slice."""
         leading = (rows.stop - rows.start,) if isinstance(rows, slice) else ()
-        for key, path, shape in self._fields:
+        for key, path, shape, dtype in self._fields:
             try:
                 value = observation
                 for part in path:
@@ -77,11 +78,28 @@ class ObservationCodec:
                     array = np.stack([tokenize(text) for text in array.reshape(-1).tolist()])
                 if array.shape != leading + shape:
                     array = _with_unit_axes(array, leading + shape)
-                target[key][rows] = array
-            except (LookupError, TypeError, ValueError) as error:
+                target[key][rows] = array if array.dtype is dtype else self.cast(key, array)
+            except (LookupError, OverflowError, TypeError, ValueError) as error:
                 raise EnvError(
                     f"The observation '{key}' does not fit its space {self.space[key]}: {error!r}"
                 ) from error
+
+    def cast(self, key: str, array: np.ndarray) -> np.ndarray:
+        """In the leaf's dtype. A float may be rounded, but must not overflow."""
+        dtype: Any = self.space.spaces[key].dtype
+        if self._lossy or np.can_cast(array.dtype, dtype):
+            return array
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = array.astype(dtype)
+        changed = np.isinf(stored) if dtype.kind == "f" else stored != array
+        # An infinity that the env gave is `find_invalid`'s to report.
+        if np.count_nonzero(changed) and (lost := array[changed & (stored != array)]).size:
+            raise EnvError(
+                f"The observation '{key}' has the value {lost[0]!s}, which {dtype} cannot hold. "
+                "Give its space another dtype, or round and clip it first. In training, "
+                "AMAGOEnv.lossy_casts = True stores it as NumPy casts it."
+            )
+        return stored
 
     def encode(self, observation: Any, batch_size: int | None = None) -> Arrays:
         """New (N, ...) arrays, from one observation or from a batch of `batch_size`."""

@@ -13,7 +13,7 @@ from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper, PolicyAct
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError, EnvError, warn
-from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
+from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 
 __all__: list[str] = []
 
@@ -162,12 +162,7 @@ class EnvGroup:
                 action = actions[index]
             else:
                 (action,) = env.action_codec.to_env_list(arrays.actions[row : row + 1])
-            if len(result := direct.step(action)) != 5:
-                raise ConfigError(
-                    f"step() of {env.env_name} must return (observation, reward, terminated, "
-                    f"truncated, info), but returned {len(result)} values."
-                )
-            observation, reward, terminated, truncated, info = result
+            observation, reward, terminated, truncated, info = direct.step(action)
             arrays.rewards[row : row + 1] = reward
             arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
             if info:
@@ -188,8 +183,7 @@ class EnvGroup:
         arrays.actions[rows] = env.action_codec.from_stored(timestep.prev_action)
         arrays.rewards[rows] = reward
         arrays.terminated[rows], arrays.truncated[rows] = terminated, truncated
-        for key, value in timestep.obs.items():
-            arrays.obs[key][rows] = value
+        _store(env, timestep.obs, arrays.obs, rows)
         if info:
             arrays.only_reset[rows] = info.get(ONLY_RESET, False)
             self._read_metrics(index, info, events)
@@ -220,15 +214,12 @@ class EnvGroup:
         old_name = str(env.env_name) if self._names[index] else ""
         if direct is None:
             timestep, _ = env.reset(seed=seed)
-            for key, value in timestep.obs.items():
-                self._arrays.obs[key][rows] = value
+            _store(env, timestep.obs, self._arrays.obs, rows)
         else:
-            result = direct.reset(seed=seed, options=None)
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise ConfigError(f"reset() of {env.env_name} must return (observation, info).")
-            if not self._names[index] and ACTION_MASK in (result[1] or ()) and not env.is_masked:
+            observation, info = direct.reset(seed=seed, options=None)
+            if not self._names[index] and ACTION_MASK in info and not env.is_masked:
                 warn(f"info['{ACTION_MASK}'] is ignored unless AMAGOEnv.mask_key names it.")
-            env.observation_codec.write(result[0], self._arrays.obs, rows.start)
+            env.observation_codec.write(observation, self._arrays.obs, rows.start)
         self._names[index] = name = str(env.env_name)
         events.names += [(row, old_name, name) for row in range(rows.start, rows.stop)]
 
@@ -257,6 +248,13 @@ class EnvGroup:
     def close(self) -> None:
         while self.envs:
             self.envs.pop().close()
+
+
+def _store(env: ForwardingWrapper, obs: Arrays, target: Arrays, rows: slice) -> None:
+    """A wrapper around the `AMAGOEnv` may have changed a dtype."""
+    for key, value in obs.items():
+        fits = getattr(value, "dtype", None) is target[key].dtype
+        target[key][rows] = value if fits else env.observation_codec.cast(key, np.asarray(value))
 
 
 def _logged(info: dict, rows: int) -> Iterator[tuple[int, str, Any]]:

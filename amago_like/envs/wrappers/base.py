@@ -1,13 +1,16 @@
 """`AMAGOEnv`: a Gymnasium env in the form that the trainer steps."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from amago_like.envs.wrappers.dialects import GymnasiumApi, refuse_step
+from amago_like.envs.wrappers.forwarding import ForwardingWrapper
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX, LoggedObservations, logged_keys
-from amago_like.envs.wrappers.masks import WithActionMask
+from amago_like.envs.wrappers.masks import WithActionMask, key_of_masks
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, SameStepVectorEnv
 from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
@@ -15,43 +18,6 @@ from amago_like.settings import Size, configurable
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 
 __all__ = ["AMAGO_ENV_LOG_PREFIX", "AMAGOEnv"]
-
-
-class ForwardingWrapper(gym.Env):
-    """Passes unknown attributes down the chain of wrappers, as Gymnasium did before 1.0."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        self.observation_space = env.observation_space
-        self.action_space = env.action_space
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "env":
-            raise AttributeError(name)
-        if isinstance(getattr(type(self), name, None), property):
-            # The property raised AttributeError: show that one, not a missing attribute.
-            return object.__getattribute__(self, name)
-        inner = self.env
-        while not hasattr(inner, name) and isinstance(inner, gym.Wrapper):
-            inner = inner.env
-        return getattr(inner, name)
-
-    @property
-    def unwrapped(self) -> Any:
-        return getattr(self.env, "unwrapped", self.env)
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
-        return self.env.reset(seed=seed, options=options)
-
-    def step(self, action: Any) -> Any:
-        return self.env.step(action)
-
-    def render(self) -> Any:
-        return self.env.render()
-
-    def close(self) -> None:
-        if hasattr(self.env, "close"):
-            self.env.close()
 
 
 class PolicyActions(ForwardingWrapper):
@@ -82,10 +48,16 @@ class AMAGOEnv(ForwardingWrapper):
         env_name: The name that metrics are logged under. The default is the env's id or class name.
         batched_envs: N, the number of sub-envs that `env` steps at once.
         mask_key: Key of the legal-action mask, in the observation or else in `info`.
-            An observation key called "action_mask" is honoured without this.
+            An observation key "action_mask" and a method `action_masks` are honoured without this.
         hide_log_keys: Hide scalar observations whose keys start with "log_" from the agent, and log
             their sums over each episode.
+        find_masks: False ignores an `action_masks` method, and an observation "action_mask" that
+            is not flat with an entry for each choice. A run that began without them needs that.
+        lossy_casts: Store an observation in its space's dtype even where that changes it, as it
+            does a fraction in a uint8 image. Otherwise that is an error.
     """
+
+    _lossy_casts, _find_masks = False, True  # a subclass may assign a space before `__init__`
 
     def __init__(
         self,
@@ -94,6 +66,8 @@ class AMAGOEnv(ForwardingWrapper):
         batched_envs: Size = 1,
         mask_key: str | None = None,
         hide_log_keys: bool = True,
+        find_masks: bool = True,
+        lossy_casts: bool = False,
     ) -> None:
         if isinstance(env, VectorEnv):
             if batched_envs not in (1, env.num_envs):
@@ -105,12 +79,18 @@ class AMAGOEnv(ForwardingWrapper):
         self.batched_envs = int(batched_envs)
         self.resets_itself = batched_envs > 1 or isinstance(env, SameStepVectorEnv)
         self._batch_size = self.batched_envs if self.resets_itself else None
-        if mask_key is not None and isinstance(env, gym.Env) and not self.resets_itself:
-            env = WithActionMask(env, mask_key)
-        elif mask_key is not None:
-            raise ConfigError(
-                f"A batched env must put its masks in the observation '{ACTION_MASK}'."
-            )
+        self._env_name = env_name or getattr(getattr(env, "spec", None), "id", None)
+        self._lossy_casts, self._find_masks = lossy_casts, find_masks
+        # An override of these expects what the env itself returns.
+        kind = type(self)
+        plain = kind.inner_step is AMAGOEnv.inner_step and kind.inner_reset is AMAGOEnv.inner_reset
+        if plain and not self.resets_itself:
+            env = GymnasiumApi(env)
+        found = key_of_masks(env, plain) if find_masks and mask_key is None else None
+        self._own_observation: Callable[[Any], Any] | None = None
+        if key := mask_key or found:
+            env = WithActionMask(env, key, self._batch_size)
+            self._own_observation = env.without_added_mask if found else None
         if hide_log_keys and logged_keys(env.observation_space):
             env = LoggedObservations(env, self._batch_size)
         super().__init__(PolicyActions(env, self._batch_size))
@@ -120,7 +100,6 @@ class AMAGOEnv(ForwardingWrapper):
         self.action_size = self.action_codec.size
         self.step_count = np.zeros(self.batched_envs, np.int64)
         self.action_mask: np.ndarray | None = None
-        self._env_name = env_name or getattr(getattr(env, "spec", None), "id", None)
 
     @property
     def observation_space(self) -> Any:
@@ -129,8 +108,15 @@ class AMAGOEnv(ForwardingWrapper):
 
     @observation_space.setter
     def observation_space(self, space: gym.Space) -> None:
-        self.observation_codec = ObservationCodec(space)
-        self.is_masked = action_codec(self.action_space).is_masked_in(self.observation_codec.space)
+        self.observation_codec = ObservationCodec(space, self._lossy_casts)
+        flat, actions = self.observation_codec.space, action_codec(self.action_space)
+        self.is_masked = actions.is_masked_in(flat)
+        has_mask = any(key.partition("/")[0] == ACTION_MASK for key in flat)
+        if has_mask and actions.mask_size and self._find_masks and not self.is_masked:
+            raise ConfigError(
+                f"The observation '{ACTION_MASK}' has another shape, but {actions.env_space} needs "
+                f"({actions.mask_size},)."
+            )
 
     @property
     def env_name(self) -> str:
@@ -140,6 +126,11 @@ class AMAGOEnv(ForwardingWrapper):
     @env_name.setter
     def env_name(self, name: str) -> None:
         self._env_name = name
+
+    def as_the_env_gave(self, timestep: Timestep) -> Any:
+        """One env's observation, nested again. Text stays as its word ids."""
+        seen = self.observation_codec.nest({key: rows[0] for key, rows in timestep.obs.items()})
+        return self._own_observation(seen) if self._own_observation else seen
 
     def inner_reset(self, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         return self.env.reset(seed=seed, options=options)
@@ -161,12 +152,16 @@ class AMAGOEnv(ForwardingWrapper):
         count, codec = self.batched_envs, self.action_codec
         actions = np.asarray(action, codec.dtype).reshape(count, codec.width)
         stored = codec.to_stored(actions)
-        observation, reward, terminated, truncated, info = self.inner_step(
-            actions if self.resets_itself else actions[0]
-        )
-        reward = np.array(reward, np.float32).reshape(count)
-        terminated = np.array(terminated, bool).reshape(count)
-        truncated = np.array(truncated, bool).reshape(count)
+        result = self.inner_step(actions if self.resets_itself else actions[0])
+        try:
+            observation, reward, terminated, truncated, info = result
+            reward = np.array(reward, np.float32).reshape(count)
+            terminated = np.array(terminated, bool).reshape(count)
+            truncated = np.array(truncated, bool).reshape(count)
+        except (TypeError, ValueError):
+            refuse_step(self, result, count)
+        if (info or self.resets_itself) and not isinstance(info, Mapping):
+            refuse_step(self, result, count)
         self.step_count = self.step_count + 1
         timestep = self._timestep(observation, stored, reward, terminated)
         if self.resets_itself:

@@ -1,51 +1,129 @@
-"""Moves an env's legal-action mask to the key that the agent and exploration read."""
+"""Moves an env's legal-action mask to the key, and the form, that agents and exploration read."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from amago_like.errors import ConfigError
+from amago_like.envs.wrappers.forwarding import ForwardingWrapper, layers_of
+from amago_like.envs.wrappers.vector_adapter import RESET_INFO
+from amago_like.errors import ConfigError, warn
 from amago_like.spaces import ACTION_MASK, action_codec
+from amago_like.spaces.masks import MaskReader, row_of
 
 __all__: list[str] = []
 
+METHOD = "action_masks"  # sb3-contrib's name
 
-class WithActionMask(gym.Wrapper):
-    """Copies `key`, from the observation if it is there and else from `info`, to `ACTION_MASK`.
 
-    A mask has an entry for each discrete action, or for each choice of a MultiDiscrete's parts.
+def _method_of(env: Any) -> Callable[[], Any] | None:
+    """The outermost one. A vector env's gives a mask for each of its members."""
+    for layer in layers_of(env):
+        if inspect.getattr_static(layer, METHOD, None) is not None:
+            is_property = isinstance(inspect.getattr_static(layer, METHOD), property)
+            return None if is_property or not callable(own := getattr(layer, METHOD)) else own
+        is_vector = isinstance(layer, SyncVectorEnv | AsyncVectorEnv)
+        if is_vector and all(layer.call("has_wrapper_attr", METHOD)):
+            return functools.partial(layer.call, METHOD)
+    return None
+
+
+def key_of_masks(env: Any, may_add_key: bool) -> str | None:
+    """Where an env has masks that need `WithActionMask`, though no setting names them."""
+    if not (size := action_codec(env.action_space).mask_size):
+        return None
+    if isinstance(space := env.observation_space, spaces.Dict) and ACTION_MASK in space.spaces:
+        return None if space[ACTION_MASK].shape == (size,) else ACTION_MASK
+    if _method_of(env) is None:
+        return None
+    if not may_add_key:
+        warn(
+            f"{METHOD}() is ignored, since inner_step or inner_reset may not expect one more "
+            f"observation key. Set AMAGOEnv.mask_key = '{METHOD}'."
+        )
+    return METHOD if may_add_key else None
+
+
+class WithActionMask(ForwardingWrapper):
+    """Copies `key` to `ACTION_MASK`: from the observation, or else from `info` or the method.
+
+    Args:
+        rows: N for a batched env that resets itself, else None.
     """
 
-    def __init__(self, env: gym.Env, key: str) -> None:
-        if not isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete):
+    def __init__(self, env: Any, key: str, rows: int | None = None) -> None:
+        if not (codec := action_codec(env.action_space)).mask_size:
             raise ConfigError(f"Action masks need discrete actions, not {env.action_space}.")
         super().__init__(env)
         inner = env.observation_space
-        self._key, self._nested = key, isinstance(inner, spaces.Dict)
-        leaves = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"observation": inner}
-        self._in_observation = key in leaves
-        self._size = action_codec(env.action_space).size
-        leaves.pop(key, None)
-        self.observation_space = spaces.Dict(leaves | {ACTION_MASK: spaces.MultiBinary(self._size)})
+        self._key, self._rows, self._nested = key, rows, isinstance(inner, spaces.Dict)
+        leaves = dict(inner.spaces) if self._nested else {"observation": inner}
+        self._reader, self._in_observation = MaskReader(codec), key in leaves
+        self._method = _method_of(env) if key == METHOD else None
+        if self._in_observation:
+            self._reader.declare(leaves.pop(key))
+        leaves[ACTION_MASK] = spaces.MultiBinary(codec.mask_size)
+        self.observation_space = spaces.Dict(leaves)
 
-    def _observe(self, observation: Any, info: dict, ended: bool) -> dict[str, Any]:
-        leaves = dict(observation) if self._nested else {"observation": observation}
-        mask = leaves.pop(self._key) if self._in_observation else info.get(self._key)
-        if mask is None and not ended:
+    def without_added_mask(self, observation: dict[str, Any]) -> Any:
+        if self._in_observation:
+            return observation
+        own = {key: value for key, value in observation.items() if key != ACTION_MASK}
+        return own if self._nested else own["observation"]
+
+    def _leaves(self, observation: Any) -> dict[str, Any]:
+        return dict(observation) if self._nested else {"observation": observation}
+
+    def _read(self, mask: Any, ended: bool) -> np.ndarray:
+        if mask is None and not ended and self._method is None:
             raise ConfigError(f"The action mask '{self._key}' is in neither observation nor info.")
-        if isinstance(mask, tuple):  # Gymnasium's form for a MultiDiscrete
-            mask = np.concatenate([np.ravel(part) for part in mask])
-        return leaves | {
-            ACTION_MASK: np.ones(self._size) if mask is None else np.not_equal(mask, 0)
-        }
+        return self._reader.read(mask)
+
+    def _observe(self, observation: Any, info: dict, ended: bool, ask: bool = True) -> Any:
+        leaves = self._leaves(observation)
+        mask = leaves.pop(self._key) if self._in_observation else info.get(self._key)
+        if mask is None and self._method is not None and ask:
+            mask = self._method()
+        return leaves | {ACTION_MASK: self._read(mask, ended)}
+
+    def _observe_batch(self, observations: Any, info: dict, ended: np.ndarray) -> Any:
+        leaves, rows = self._leaves(observations), range(len(ended))
+        if self._in_observation:
+            batch = leaves.pop(self._key)
+            masks = [row_of(batch, row) for row in rows]
+        elif self._method is not None:
+            masks = self._method()
+        else:
+            infos = (info.get(RESET_INFO, info) if one else info for one in ended)
+            masks = [self._in_row(own, row) for row, own in enumerate(infos)]
+        return leaves | {ACTION_MASK: np.stack([self._read(masks[i], ended[i]) for i in rows])}
+
+    def _in_row(self, info: dict, row: int) -> Any:
+        own = {key: info[key] for key in (self._key, f"_{self._key}") if key in info}
+        return row_of(own, row).get(self._key)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self._observe(observation, info, ended=False), info
+        if self._rows is None:
+            return self._observe(observation, info, ended=False), info
+        return self._observe_batch(observation, info, np.zeros(self._rows, bool)), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        observation = self._observe(observation, info, ended=terminated or truncated)
+        if self._rows is None:
+            # A terminal state's mask is never used, and the method may not expect to be asked.
+            observation = self._observe(observation, info, terminated or truncated, not terminated)
+            return observation, reward, terminated, truncated, info
+        ended = np.logical_or(terminated, truncated).reshape(-1)
+        observation = self._observe_batch(observation, info, ended)
+        if (final := info.get("final_obs")) is not None:
+            of_step = info if RESET_INFO in info else info.get("final_info", {})
+            info = info | {"final_obs": (last := list(final))}
+            for row in np.flatnonzero(ended).tolist():
+                own = {self._key: self._in_row(of_step, row)}
+                last[row] = self._observe(final[row], own, ended=True, ask=False)
         return observation, reward, terminated, truncated, info

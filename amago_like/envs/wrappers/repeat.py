@@ -19,7 +19,8 @@ class ActionRepeat(ForwardingWrapper):
             amago_env.close()
             raise ConfigError(
                 "Experiment.action_repeat cannot be used with batched envs, whose members end at "
-                "different frames, or with action masks, which may forbid the repeat."
+                "different frames, or with action masks, which may forbid the repeat. "
+                "AMAGOEnv.find_masks = False ignores those of an action_masks() method."
             )
         self._repeat = repeat
 

@@ -11,6 +11,8 @@ __all__: list[str] = []
 
 # An (N,) mask in `info`: these sub-envs only reset in this step, so it is no transition.
 ONLY_RESET = "only_reset"
+# The `info` that goes with the first observations of the sub-envs that this step has reset.
+RESET_INFO = "_reset_info"
 
 
 class SameStepVectorEnv:
@@ -26,7 +28,10 @@ class SameStepVectorEnv:
         self.action_space = env.single_action_space
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        if self._mode is AutoresetMode.NEXT_STEP and type(env) in (SyncVectorEnv, AsyncVectorEnv):
+        # Without shared memory, a worker's autoreset stays due whatever resets it is asked for.
+        self._keeps_autoreset = not getattr(env.unwrapped, "shared_memory", True)
+        obeys = type(env) in (SyncVectorEnv, AsyncVectorEnv) and not self._keeps_autoreset
+        if self._mode is AutoresetMode.NEXT_STEP and obeys:
             self._mode = AutoresetMode.DISABLED
         self._ended = np.zeros(env.num_envs, bool)
 
@@ -36,7 +41,7 @@ class SameStepVectorEnv:
         return getattr(self.env, name)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
-        self._ended = np.zeros_like(self._ended)
+        self._ended = self._ended & self._keeps_autoreset
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict]:
@@ -47,6 +52,6 @@ class SameStepVectorEnv:
         elif self._mode is AutoresetMode.DISABLED and self._ended.any():
             final = list(iterate(self.env.observation_space, copy.deepcopy(observations)))
             rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-            observations, _ = self.env.reset(options={"reset_mask": self._ended})
-            info = {**info, "final_obs": final}
+            observations, first_info = self.env.reset(options={"reset_mask": self._ended})
+            info = {**info, "final_obs": final, RESET_INFO: first_info}
         return observations, rewards, terminated, truncated, info

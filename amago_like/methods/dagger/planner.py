@@ -1,7 +1,5 @@
 """A receding-horizon policy that denoises a plan of H actions."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
@@ -21,7 +19,7 @@ from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent
 from amago_like.settings import NonNegative, Size, configurable
-from amago_like.spaces import action_codec
+from amago_like.spaces import ACTION_MASK, action_codec
 
 __all__ = ["DiffusionPlanner"]
 
@@ -69,9 +67,10 @@ class DiffusionPlanner(BaseAgent):
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
         )
-        if not self.discrete or action_codec(action_space).is_masked_in(obs_space):
+        self._masked = action_codec(action_space).is_masked_in(obs_space)
+        if not self.discrete:
             raise ConfigError(
-                "DiffusionPlanner needs Discrete actions without a mask. For others, set "
+                "DiffusionPlanner needs Discrete actions. For others, set "
                 "Experiment.agent_type = @CloningAgent."
             )
         if replan_every > plan_length:
@@ -120,6 +119,15 @@ class DiffusionPlanner(BaseAgent):
             x = block(x)
         return self.head(self.norm(x[:, -self.plan_length :])) + self.forbidden
 
+    def _legal_first(self, logits: Tensor, obs: Observations) -> Tensor:
+        """Only the first slot's mask is known. A later action is checked when it falls due."""
+        if not self._masked:
+            return logits
+        illegal = F.pad(obs[ACTION_MASK] == 0, (0, 1))[:, None]
+        # The end stays lower still, for a step at which nothing is legal.
+        first = logits[:, :1].masked_fill(illegal, _MASKED_LOGIT / 2)
+        return torch.cat([first, logits[:, 1:]], 1)
+
     # Acting
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
@@ -131,7 +139,11 @@ class DiffusionPlanner(BaseAgent):
 
     def plan(self, obs: Observations, rl2s: Tensor, sample: bool) -> Tensor:
         """(n, ...) inputs to (n, H) tokens. The observation is encoded once."""
-        denoise = functools.partial(self.denoise, self._observe(obs, rl2s)[0])
+        context = self._observe(obs, rl2s)[0]
+
+        def denoise(tokens: Tensor, times: Tensor) -> Tensor:
+            return self._legal_first(self.denoise(context, tokens, times), obs)
+
         blank = torch.full((len(rl2s), self.plan_length), self.mask, device=rl2s.device)
         decode = self.diffusion.sample if sample else self.diffusion.decode_greedily
         return decode(denoise, blank, self.mask)
@@ -139,11 +151,14 @@ class DiffusionPlanner(BaseAgent):
     def act(
         self, observation: StepInput, state: Tensor | None, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        """Plans only for the envs whose queue is empty."""
+        """Plans only for the envs whose queue is empty, or opens with an illegal action."""
         if state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
         queue = RESET.method_of(self)(state, is_first)
-        if len(rows := (queue[:, 0] == self.end).nonzero()[:, 0]):
+        stuck = queue[:, 0] == self.end
+        if self._masked:
+            stuck = F.pad(observation.obs[ACTION_MASK][:, -1], (0, 1)).gather(1, queue[:, :1]) == 0
+        if len(rows := stuck.nonzero()[:, 0]):
             obs = {key: values[rows, -1] for key, values in observation.obs.items()}
             plans = self.plan(obs, observation.rl2s[rows, -1], sample)
             queue = queue.index_copy(0, rows, plans[:, : self.replan_every])
@@ -164,7 +179,8 @@ class DiffusionPlanner(BaseAgent):
         plans = batch.plans if isinstance(batch, PlanBatch) else self._plans_in(batch)
         context, map_tokens = self._observe(obs, batch.rl2s[:, 0])
         tokens, times = self.diffusion.corrupt(plans, self.mask)
-        logits, scored = self.denoise(context, tokens, times), (tokens == self.mask) & (plans >= 0)
+        logits = self._legal_first(self.denoise(context, tokens, times), obs)
+        scored = (tokens == self.mask) & (plans >= 0)
         loss = self.diffusion.loss(logits, plans, scored, times)
         metrics = {"Diffusion Loss": loss}
         if log_step:

@@ -1,14 +1,20 @@
-"""Dreamer's action distributions. Actions are (..., A) in stored form."""
+"""Dreamer's action distributions. Actions are (..., A) in stored form.
+
+Each takes `legal`, a (..., `mask_size`) mask or None.
+"""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
 
-from amago_like.errors import ConfigError
-from amago_like.methods.dreamer.layers import draw_one_hot, unimix
+from amago_like.methods.dreamer.layers import UNIMIX, draw_one_hot, unimix
+from amago_like.nets.policy_dists.base import MASKED_LOGIT, pick
+from amago_like.spaces.actions import ActionCodec, JoinedActions, action_codec
 
 __all__: list[str] = []
 
@@ -19,23 +25,58 @@ class Categoricals:
     def __init__(self, counts: list[int]) -> None:
         self._counts, self.width = counts, sum(counts)
 
-    def _parts(self, outputs: Tensor) -> list[Tensor]:
-        return [unimix(part) for part in outputs.split(self._counts, -1)]
-
-    def draw(self, outputs: Tensor) -> Tensor:
-        return torch.cat([draw_one_hot(part) for part in self._parts(outputs)], -1)
-
-    def mode(self, outputs: Tensor) -> Tensor:
+    def _parts(self, outputs: Tensor, legal: Tensor | None) -> list[Tensor]:
         parts = outputs.split(self._counts, -1)
+        if legal is None:
+            return [unimix(part) for part in parts]
+        return list(map(_unimix_of_legal, parts, legal.split(self._counts, -1)))
+
+    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+        parts = self._parts(outputs, legal)
+        if legal is None:
+            return torch.cat([draw_one_hot(part) for part in parts], -1)
+        # A cumulative sum can round to below 1, which would give the last action a chance.
+        return torch.cat([torch.zeros_like(p).scatter_(-1, pick(p, True), 1) for p in parts], -1)
+
+    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+        parts = outputs.split(self._counts, -1) if legal is None else self._parts(outputs, legal)
         return torch.cat([F.one_hot(part.argmax(-1), part.shape[-1]) for part in parts], -1).float()
 
-    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = torch.cat(self._parts(outputs), -1)
-        logs = probabilities.log()
+    def log_prob_and_entropy(
+        self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        probabilities = torch.cat(self._parts(outputs, legal), -1)
+        logs = (probabilities if legal is None else probabilities.clamp(min=1e-30)).log()
         return (actions * logs).sum(-1), -(probabilities * logs).sum(-1)
 
     def to_policy_form(self, actions: Tensor) -> Tensor:
         return torch.stack([part.argmax(-1) for part in actions.split(self._counts, -1)], -1)
+
+
+def _unimix_of_legal(logits: Tensor, legal: Tensor) -> Tensor:
+    """Where nothing is legal, everything is equally likely."""
+    both = torch.stack([logits.float(), torch.zeros_like(logits, dtype=torch.float32)])
+    own, uniform = both.masked_fill(legal == 0, MASKED_LOGIT).softmax(-1)
+    return (1 - UNIMIX) * own + UNIMIX * uniform
+
+
+class Bits(Categoricals):
+    """A choice between two for each bit of a MultiBinary."""
+
+    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+        return super().draw(outputs, legal)[..., 1::2]
+
+    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+        return super().mode(outputs, legal)[..., 1::2]
+
+    def log_prob_and_entropy(
+        self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        one_hots = torch.stack([1 - actions, actions], -1).flatten(-2)
+        return super().log_prob_and_entropy(outputs, one_hots, legal)
+
+    def to_policy_form(self, actions: Tensor) -> Tensor:
+        return actions.long()
 
 
 class BoundedNormal:
@@ -48,14 +89,16 @@ class BoundedNormal:
         raw_mean, raw_std = outputs.float().chunk(2, -1)
         return raw_mean.tanh(), 0.1 + 0.9 * (raw_std + 2).sigmoid()
 
-    def draw(self, outputs: Tensor) -> Tensor:
+    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
         mean, std = self._moments(outputs)
         return mean + std * torch.randn_like(mean)
 
-    def mode(self, outputs: Tensor) -> Tensor:
+    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
         return self._moments(outputs)[0]
 
-    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob_and_entropy(
+        self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         mean, std = self._moments(outputs)
         log_scale = std.log() + 0.5 * math.log(2 * math.pi)
         distance = ((actions - mean) / std).square() / 2
@@ -65,11 +108,43 @@ class BoundedNormal:
         return actions.clamp(-1, 1)
 
 
-def action_distribution(space: spaces.Space) -> Categoricals | BoundedNormal:
+class Independent:
+    """One distribution for each part of a Dict or Tuple."""
+
+    def __init__(self, codecs: list[ActionCodec]) -> None:
+        self._parts = [action_distribution(codec.space) for codec in codecs]
+        self._sizes, self._mask_sizes = [c.size for c in codecs], [c.mask_size for c in codecs]
+        self.width: int = sum(part.width for part in self._parts)
+
+    def _each(self, outputs: Tensor, legal: Tensor | None) -> Iterator[tuple[Any, Tensor, Any]]:
+        masks = [None] * len(self._parts) if legal is None else legal.split(self._mask_sizes, -1)
+        own = outputs.split([part.width for part in self._parts], -1)
+        return zip(self._parts, own, masks, strict=True)
+
+    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+        return torch.cat([part.draw(*own) for part, *own in self._each(outputs, legal)], -1)
+
+    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+        return torch.cat([part.mode(*own) for part, *own in self._each(outputs, legal)], -1)
+
+    def log_prob_and_entropy(
+        self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        pairs = zip(self._each(outputs, legal), actions.split(self._sizes, -1), strict=True)
+        terms = [part.log_prob_and_entropy(own, taken, mask) for (part, own, mask), taken in pairs]
+        log_probs, entropies = (torch.stack(one).sum(0) for one in zip(*terms, strict=True))
+        return log_probs, entropies
+
+    def to_policy_form(self, actions: Tensor) -> Tensor:
+        pairs = zip(self._parts, actions.split(self._sizes, -1), strict=True)
+        return torch.cat([part.to_policy_form(own).float() for part, own in pairs], -1)
+
+
+def action_distribution(space: spaces.Space) -> Categoricals | BoundedNormal | Independent:
     if isinstance(space, spaces.Discrete):
         return Categoricals([int(space.n)])
     if isinstance(space, spaces.MultiDiscrete):
         return Categoricals(space.nvec.reshape(-1).tolist())
-    if isinstance(space, spaces.Box):
-        return BoundedNormal(space.shape[0])
-    raise ConfigError(f"Dreamer acts in a Discrete, a MultiDiscrete or a Box, not in {space}.")
+    if isinstance(codec := action_codec(space), JoinedActions):
+        return Independent(codec.parts)
+    return Bits([2] * codec.size) if codec.mask_size else BoundedNormal(codec.size)

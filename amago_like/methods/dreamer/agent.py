@@ -26,7 +26,7 @@ from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import TstepEncoder
 from amago_like.registry import register_agent
 from amago_like.settings import Fraction, NonNegative, Rate, Size, configurable
-from amago_like.spaces import action_codec
+from amago_like.spaces import ACTION_MASK, action_codec
 
 __all__ = ["DreamerAgent"]
 
@@ -37,6 +37,7 @@ class DreamerAgent(BaseAgent):
     """Learns a `WorldModel`, and an actor and a critic from rollouts in that model.
 
     It has networks of its own, which `DreamerSize` sets, so the two encoder types are not used.
+    With action masks, it learns to predict them, and imagines only actions that it takes for legal.
 
     Args:
         gamma: Discount factor.
@@ -75,8 +76,6 @@ class DreamerAgent(BaseAgent):
         )
         if bins % 2 == 0 or bins < 3:
             raise ConfigError(f"DreamerAgent.bins ({bins}) must be odd, and 3 or more.")
-        if action_codec(action_space).is_masked_in(obs_space):
-            raise ConfigError("Dreamer cannot honour action masks: it has none in imagination.")
         self.gamma, self.return_lambda, self.horizon = gamma, return_lambda, horizon
         self.entropy_coeff, self.tau = entropy_coeff, tau
         self.critic_loss_weight, self.replay_value_weight = critic_loss_weight, replay_value_weight
@@ -86,7 +85,9 @@ class DreamerAgent(BaseAgent):
         self.actor = head(size.features, size.units, size.layers, self.distribution.width, 0.01)
         self.critic = head(size.features, size.units, size.layers, bins, scale=0)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        self.return_scale = ReturnScale()
+        self.return_scale, self.mask_head = ReturnScale(), None
+        if (codec := action_codec(action_space)).is_masked_in(obs_space):
+            self.mask_head = head(size.features, size.units, 1, codec.mask_size)
 
     def init_encoders(self) -> None:
         """The world model takes their place."""
@@ -118,7 +119,8 @@ class DreamerAgent(BaseAgent):
         latent = draw_one_hot(posterior, draws).flatten(1)
         features = join_features(latent, memory)
         choose = self.distribution.draw if sample else self.distribution.mode
-        action = self.distribution.to_policy_form(choose(self.actor(features)))[:, None]
+        legal = None if self.mask_head is None else obs[ACTION_MASK][:, 0]
+        action = self.distribution.to_policy_form(choose(self.actor(features), legal))[:, None]
         return ActOutput(action, features, {MEMORY: memory.half()})
 
     # Learning
@@ -130,8 +132,14 @@ class DreamerAgent(BaseAgent):
         rewards = seen.packing.pack(batch.rl2s[..., 0])
         terminal = seen.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))
         losses, priors = self.world.losses(seen, rewards, terminal)
+        legal = None
+        if self.mask_head is not None:
+            legal, logits = seen.obs[ACTION_MASK] != 0, self.mask_head(seen.features).float()
+            errors = F.binary_cross_entropy_with_logits(logits, legal.float(), reduction="none")
+            # Nothing is chosen in a terminal state, so its mask may be anything.
+            losses["Mask Loss"] = seen.packing.mean(errors.sum(-1) * (1 - terminal))
         of_behaviour, returns, slow_values = self._imagined_losses(
-            seen.features, terminal, seen.packing, metrics if log_step else None
+            seen.features, terminal, seen.packing, metrics if log_step else None, legal
         )
         losses |= of_behaviour
         losses["Replay Value Loss"] = self._replay_value_loss(batch, seen, returns, slow_values)
@@ -151,19 +159,31 @@ class DreamerAgent(BaseAgent):
         return LossOutput(total, metrics | losses, updates)
 
     @torch.no_grad()
-    def _imagine(self, start: Tensor) -> tuple[Tensor, Tensor]:
-        """(H+1, n, features) and the (H, n, A) actions between them."""
-        features, actions = [start], []
-        for _ in range(self.horizon):
-            actions.append(self.distribution.draw(self.actor(features[-1])))
+    def _imagine(
+        self, start: Tensor, legal: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """(H+1, n, features), the (H, n, A) actions between them, and those actions' masks.
+
+        `legal` is the real mask of `start`. The later ones are predicted.
+        """
+        features, actions, masks = [start], [], [] if legal is None else [legal]
+        for step in range(self.horizon):
+            if step and self.mask_head is not None:
+                masks.append(legal := self.mask_head(features[-1]) > 0)
+            actions.append(self.distribution.draw(self.actor(features[-1]), legal))
             features.append(self.world.rssm.imagine(features[-1], actions[-1]))
-        return torch.stack(features), torch.stack(actions)
+        return torch.stack(features), torch.stack(actions), torch.stack(masks) if masks else None
 
     def _imagined_losses(
-        self, start: Tensor, terminal: Tensor, packing: Packing, log: dict[str, Any] | None
+        self,
+        start: Tensor,
+        terminal: Tensor,
+        packing: Packing,
+        log: dict[str, Any] | None,
+        legal: Tensor | None = None,
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The actor's and the critic's; and the (n,) returns and slow values of `start`."""
-        features, actions = self._imagine(start.detach())
+        features, actions, masks = self._imagine(start.detach(), legal)
         torch.clear_autocast_cache()  # some versions would reuse weights cast with no gradient
         logits = self.critic(features[:-1])
         with torch.no_grad():
@@ -182,7 +202,7 @@ class DreamerAgent(BaseAgent):
             )
             advantages = (returns - values[:-1]) / scale
         outputs = self.actor(features[:-1])
-        log_probs, entropies = self.distribution.log_prob_and_entropy(outputs, actions)
+        log_probs, entropies = self.distribution.log_prob_and_entropy(outputs, actions, masks)
         gains = advantages * log_probs + self.entropy_coeff * entropies
         errors = self.two_hot.loss(logits, torch.stack([returns, slow_values], -1)).sum(-1)
         if log is not None:

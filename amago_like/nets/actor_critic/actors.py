@@ -10,7 +10,6 @@ from amago_like.nets.capabilities import Capable
 from amago_like.nets.ff import MLP, Norm, make_norm
 from amago_like.nets.layers.activations import Activation, LogDict
 from amago_like.nets.policy_dists import GMM, Discrete, PolicyOutput, TanhGaussian
-from amago_like.nets.policy_dists.discrete import MASKED_LOGIT
 from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["Actor", "BaseActorHead", "ResidualActor"]
@@ -66,7 +65,7 @@ class BaseActorHead(Capable, ABC):
         vec = self.actor_network_forward(state, log_dict=log_dict, straight_from_obs=from_obs)
         if legal is None:
             return vec
-        return vec.float().masked_fill(legal.unsqueeze(-2) == 0, MASKED_LOGIT)
+        return self.policy_dist.masked(vec.float(), legal.unsqueeze(-2))
 
     def act(self, state: Tensor, straight_from_obs: ObsForActor, sample: bool) -> Tensor:
         """(B, L, width) actions in policy form, from the last discount's policy."""

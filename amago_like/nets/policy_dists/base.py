@@ -14,6 +14,8 @@ from amago_like.settings import Positive, configurable
 
 __all__ = ["DiscreteLikeContinuous", "PolicyOutput"]
 
+MASKED_LOGIT = -1e9  # finite, so that a step with no legal action stays finite too
+
 
 class PolicyOutput(ABC):
     """A family of distributions. The methods with bodies suit most of torch's distributions."""
@@ -42,6 +44,10 @@ class PolicyOutput(ABC):
 
     def __call__(self, vec: Tensor, log_dict: LogDict = None) -> D.Distribution:
         return self.forward(vec.float(), log_dict=log_dict)
+
+    def masked(self, vec: Tensor, legal: Tensor) -> Tensor:
+        """The actor's outputs, with no chance left for what the (..., `mask_size`) mask forbids."""
+        return vec.masked_fill(legal == 0, MASKED_LOGIT)
 
     def sample(self, dist: D.Distribution, count: int) -> Tensor:
         """(count, ..., A), with a gradient if `actions_differentiable`."""

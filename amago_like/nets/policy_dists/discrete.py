@@ -8,6 +8,7 @@ from torch import Tensor
 
 from amago_like.nets.layers.activations import LogDict, short_softmax
 from amago_like.nets.policy_dists.base import (
+    MASKED_LOGIT,
     PolicyOutput,
     one_hots_of,
     pick,
@@ -15,9 +16,6 @@ from amago_like.nets.policy_dists.base import (
 from amago_like.settings import Fraction, Size, configurable
 
 __all__ = ["Discrete", "MultiDiscrete", "Multibinary"]
-
-
-MASKED_LOGIT = -1e9  # finite, so that a step with no legal action stays finite too
 
 
 class _Categorical(D.Categorical):
@@ -130,6 +128,10 @@ class Multibinary(PolicyOutput):
     @property
     def input_dimension(self) -> int:
         return self.d_action
+
+    def masked(self, vec: Tensor, legal: Tensor) -> Tensor:
+        vec = vec.masked_fill(legal[..., ::2] == 0, -MASKED_LOGIT)
+        return vec.masked_fill(legal[..., 1::2] == 0, MASKED_LOGIT)
 
     def forward(self, vec: Tensor, log_dict: LogDict = None) -> D.Distribution:
         return D.Bernoulli(logits=vec, validate_args=False)

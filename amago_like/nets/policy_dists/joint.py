@@ -50,6 +50,7 @@ class Joint(PolicyOutput):
         super().__init__(d_action)
         codecs = action_codec(space).parts  # type: ignore[attr-defined]
         self._families = [_dist_type(codec.space, sum_bits=True)(codec.size) for codec in codecs]
+        self._mask_sizes = [codec.mask_size for codec in codecs]
 
     @property
     def input_dimension(self) -> int:
@@ -58,6 +59,11 @@ class Joint(PolicyOutput):
     def _pairs(self, dist: D.Distribution, *more: Iterable[object]) -> Iterator[tuple[Any, ...]]:
         assert isinstance(dist, _Parts)
         return zip(self._families, dist.parts, *more, strict=True)
+
+    def masked(self, vec: Tensor, legal: Tensor) -> Tensor:
+        outputs = vec.split([family.input_dimension for family in self._families], -1)
+        parts = zip(self._families, outputs, legal.split(self._mask_sizes, -1), strict=True)
+        return torch.cat([f.masked(own, m) if m.shape[-1] else own for f, own, m in parts], -1)
 
     def forward(self, vec: Tensor, log_dict: LogDict = None) -> D.Distribution:
         outputs = vec.split([family.input_dimension for family in self._families], -1)

@@ -12,7 +12,7 @@ from amago_like.errors import ConfigError
 from amago_like.loading import StreamDataset
 from amago_like.methods.dreamer import agent as agent_module
 from amago_like.methods.dreamer import rssm as rssm_module
-from tests.probes import MaskedRecall, Noise
+from tests.probes import Noise
 from tests.support import (
     ACTION_SPACES,
     collate,
@@ -34,7 +34,7 @@ EVERYTHING = spaces.Dict(
 
 @pytest.fixture
 def likeliest_latents(monkeypatch):
-    def likeliest(probabilities):
+    def likeliest(probabilities, draws=None):
         return torch.eye(probabilities.shape[-1])[probabilities.argmax(-1)]
 
     for module in (agent_module, rssm_module):
@@ -70,7 +70,7 @@ def test_each_loss_trains_only_its_own_parts(dreamer, loss, reached):
     assert {name.removeprefix("world.").partition(".")[0] for name in names} == reached
 
 
-@pytest.mark.parametrize("actions", ["discrete", "box", "multidiscrete"])
+@pytest.mark.parametrize("actions", ACTION_SPACES)
 def test_filtering_a_replayed_episode_gives_the_memories_of_acting(
     dreamer, likeliest_latents, actions
 ):
@@ -152,8 +152,6 @@ def test_an_update_needs_no_host_synchronisation(dreamer):
         ("WorldModel.input_keys = 'obz'", Noise, "matches none of"),
         ("WorldModel.input_keys = '('", Noise, "no regular expression"),
         ("Experiment.dloader_workers = 1", Noise, "dloader_workers = 0"),
-        ("", lambda: MaskedRecall(True), "action masks"),
-        ("", lambda: Noise(action_space=ACTION_SPACES["dict"]), "Dreamer acts in a Discrete"),
         ("", lambda: Noise(spaces.Text(5)), "reads no text"),
     ],
 )

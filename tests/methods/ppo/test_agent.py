@@ -191,7 +191,7 @@ def test_a_cloned_policy_is_taken_over_and_becomes_the_reference(experiment, ppo
         ("Experiment.sample_actions_train = False", {}, "own sampled actions"),
         ("Experiment.traj_save_len = 100", {}, "cuts its own fragments"),
         (SINKS, {"traj_encoder_type": TformerTrajEncoder}, "sinks cannot be replayed"),
-        ("", {"make_train_env": lambda: Noise(MASKS, ACTION_SPACES["dict"])}, "cannot be masked"),
+        ("", {"make_train_env": lambda: Noise(MASKS, ACTION_SPACES["dict"])}, "mask does not fit"),
         ("", {"dataset": DoNothingDataset()}, "learns from a FragmentDataset"),
         (
             "Experiment.agent_type = @Agent",
