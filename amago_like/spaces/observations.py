@@ -14,6 +14,7 @@ __all__: list[str] = []
 
 Arrays = dict[str, np.ndarray]
 _Path = tuple[str | int, ...]
+_FLOAT32_SQUARED = float(np.finfo(np.float32).max) ** 2
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -87,17 +88,18 @@ class ObservationCodec:
     def cast(self, key: str, array: np.ndarray) -> np.ndarray:
         """In the leaf's dtype. A float may be rounded, but must not overflow."""
         dtype: Any = self.space.spaces[key].dtype
-        if self._lossy or np.can_cast(array.dtype, dtype):
+        if self._lossy or _surely_fits(array, dtype):
             return array
         with np.errstate(over="ignore", invalid="ignore"):
             stored = array.astype(dtype)
-        changed = np.isinf(stored) if dtype.kind == "f" else stored != array
-        # An infinity that the env gave is `find_invalid`'s to report.
-        if np.count_nonzero(changed) and (lost := array[changed & (stored != array)]).size:
+        changed = stored != array
+        if dtype.kind == "f":  # an infinity that the env gave is `find_invalid`'s to report
+            changed &= np.isinf(stored)
+        if np.count_nonzero(changed):
             raise EnvError(
-                f"The observation '{key}' has the value {lost[0]!s}, which {dtype} cannot hold. "
-                "Give its space another dtype, or round and clip it first. In training, "
-                "AMAGOEnv.lossy_casts = True stores it as NumPy casts it."
+                f"The observation '{key}' has the value {array[changed][0]!s}, which {dtype} "
+                "cannot hold. Give its space another dtype, or round and clip it first. In "
+                "training, AMAGOEnv.lossy_casts = True stores it as NumPy casts it."
             )
         return stored
 
@@ -164,6 +166,13 @@ def category_bounds(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[np.n
     """The first value, and one past the last, of each entry."""
     first = np.asarray(space.start, np.int64)
     return first, first + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
+def _surely_fits(array: np.ndarray, dtype: np.dtype) -> bool:
+    """A quick test, since many envs give float64 or integers for float32 at every step."""
+    if dtype.kind != "f" or dtype.itemsize < 4 or array.dtype.kind not in "biuf":
+        return np.can_cast(array.dtype, dtype)
+    return array.dtype.char not in "dg" or np.vdot(array, array) < _FLOAT32_SQUARED
 
 
 def _with_unit_axes(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
