@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import secrets
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,12 +23,13 @@ from amago_like.envs.oracle import Oracle, as_trajectory, ask
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
-from amago_like.files import PARTIAL_SUFFIX, PathLike
+from amago_like.files import PARTIAL_SUFFIX, PathLike, atomic_write, write_error
 from amago_like.loading import TrajectoryWriter, read_trajectories
 from amago_like.loading.formats import buffer_folders, files_in
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.minari import open_minari
 from amago_like.nets.layers.frames import Frames
+from amago_like.seeding import borrowed_globals
 from amago_like.settings import Fraction, Size, configurable
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
@@ -163,10 +165,9 @@ class RecordedClips(TrajectoryClips):
         self.folder = experiment.folder.path / "buffer" / ("val_clips" if held_out else "clips")
         first_level = RESERVED_LEVELS * (2 if held_out else 1)
         if experiment.ranks.is_main and not self.folder.exists():
-            self._record(first_level, experiment.console)
-        experiment.ranks.sum(0)  # a barrier
-        if not self.folder.exists():  # this rank has a disk of its own
-            self._record(first_level, experiment.console)
+            with borrowed_globals(first_level):  # for an env or an oracle that draws from them
+                self._record(first_level, experiment.console)
+        _copy_to_every_disk(self.folder, experiment.ranks)
 
     def _record(self, first_level: int, console: Console) -> None:
         partial = self.folder.with_name(self.folder.name + PARTIAL_SUFFIX)
@@ -195,6 +196,42 @@ class RecordedClips(TrajectoryClips):
             steps.append(timestep)
             over = terminated[0] or truncated[0]
         return as_trajectory(steps, str(env.env_name))
+
+
+def _copy_to_every_disk(folder: Path, ranks: Ranks) -> None:
+    """The main rank's files. Recording again would give other clips if an env ignores its seed."""
+
+    def listing() -> list[str]:
+        return [path.name for path in files_in(folder)] if folder.exists() else []
+
+    names = ranks.on_main(listing)
+    if not ranks.any(differs := listing() != names):
+        return
+    partial = folder.with_suffix(f".{ranks.from_main(secrets.token_hex(4))}{PARTIAL_SUFFIX}")
+    writes = differs and _claim(partial)
+    for name in names:
+        content = ranks.on_main((folder / name).read_bytes)
+        if writes:
+            with atomic_write(partial / name) as file:
+                file.write(content)
+    ranks.sum(0)  # a barrier: the claim must stand until every rank has tried it
+    if writes:
+        for old in [folder, *folder.parent.glob(f"{folder.name}*{PARTIAL_SUFFIX}")]:
+            if old != partial and old.exists():
+                shutil.rmtree(old)
+        partial.rename(folder)
+    ranks.sum(0)
+
+
+def _claim(folder: Path) -> bool:
+    """Of the ranks that share a disk, only one can create it."""
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise write_error(folder, error) from error
+    return True
 
 
 @configurable("methods.video")
