@@ -458,7 +458,11 @@ class Experiment(AmagoAliases):
         if not self.started:
             self.start()
         limits = Limits(self.epochs, self.budget, self.max_minutes, self.steps_per_run, started_at)
-        with self.ranks.translate_distributed_errors(), self.stopper.enforcing(limits):
+        with (
+            self.tracker.watching(),
+            self.ranks.translate_distributed_errors(),
+            self.stopper.enforcing(limits),
+        ):
             earlier = self.ranks.on_main(
                 lambda: summary.summary_at(self.progress, self.folder) if self.resumed else None
             )
@@ -681,5 +685,6 @@ class Experiment(AmagoAliases):
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *raised: object) -> None:
+        self.tracker.note_error(*raised[1:2])
         self.close()

@@ -69,6 +69,7 @@ class Tracker:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._wandb_run: Any = None
+        self._wandb_has_axis = self._failed = False
         self._board: Any = None
         self._bytes_at_checkpoint = 0
         self._captured: dict[str, dict[str, Any]] | None = None
@@ -97,6 +98,7 @@ class Tracker:
             return
         import wandb
 
+        self._wandb_has_axis = self._failed = False
         id_file = folder / "run_id.txt"
         if not (resume and id_file.exists()):
             write_text(id_file, secrets.token_hex(4))
@@ -140,6 +142,7 @@ class Tracker:
                 in_json[name] = value if finite else None
         _append(self._path, json.dumps(in_json).encode() + b"\n")
         if (wandb_run := self.wandb_run) is not None:
+            self._choose_axis(row)
             wandb_run.log({k: self._for_wandb(v, in_json.get(k)) for k, v in row.items()})
         if self._board is not None:
             step = row["gradient_steps"]
@@ -147,6 +150,13 @@ class Tracker:
             for name, value in row.items():
                 if isinstance(value, Picture):
                     self._board.tracker.add_image(name, value.pixels, step, dataformats="HWC")
+
+    def _choose_axis(self, row: dict[str, Any]) -> None:
+        """Frames, unless updates come first: on fixed data, frames would stay at 0."""
+        moving = [name for name in ("total_frames", "gradient_steps") if row.get(name)]
+        if moving and not self._wandb_has_axis:
+            self._wandb_run.define_metric("*", step_metric=moving[0])
+            self._wandb_has_axis = True
 
     def _for_wandb(self, value: Any, in_json: Any) -> Any:
         wandb = sys.modules["wandb"]
@@ -174,10 +184,25 @@ class Tracker:
                 _append(self._path.with_suffix(".abandoned.jsonl"), lost.rstrip(b"\n") + b"\n")
                 file.truncate(self._bytes_at_checkpoint)
 
+    def note_error(self, error: object = None) -> None:
+        """wandb will show the run as failed. A stop by Ctrl-C or SIGTERM is no failure."""
+        exited_badly = isinstance(error, SystemExit) and error.code not in (None, 0, 143)
+        self._failed |= exited_badly or isinstance(error, Exception)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """The run has failed if the latest such block did, even if a script catches the error."""
+        self._failed = False
+        try:
+            yield
+        except BaseException as error:
+            self.note_error(error)
+            raise
+
     def close(self) -> None:
         if self._board is not None:
             self._board, finishing = None, self._board
             finishing.finish()
         if self._wandb_run is not None:
             self._wandb_run, finishing = None, self._wandb_run
-            finishing.finish()
+            finishing.finish(exit_code=int(self._failed))
