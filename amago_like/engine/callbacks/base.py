@@ -22,6 +22,7 @@ class CallbackHost(CollectorHost, EvaluationHost, Protocol):
 
     callbacks: Sequence["Callback"]
     log_to_wandb: bool
+    resume: bool
     blueprint: Blueprint
     rollouts: PolicyRunner
     evaluator: Evaluator
