@@ -149,6 +149,10 @@ class RayCollector(Collector):
             self._replace(slot, f"raised an error:\n{error}\nIt ended")
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
             self._replace(slot, "died")
+        except ray.exceptions.OutOfMemoryError:
+            self._replace(slot, "was killed because its node ran out of memory")
+        except ray.exceptions.RayError as error:  # a lost node, say; Ray has many such classes
+            self._replace(slot, f"failed:\n{error}\nIt ended")
         finally:
             self._receiving_seconds += time.perf_counter() - start
         return []

@@ -1,6 +1,10 @@
-"""Starting or joining Ray, with the user's code on the way to every process."""
+"""Starting or joining Ray, with the user's code on the way to every process.
+
+All uses of Ray's private names are here, and are why pyproject.toml bounds its version.
+"""
 
 import importlib.metadata
+import json
 import logging
 import os
 import site
@@ -28,6 +32,8 @@ _LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+_FORWARDED = ("AMAGO_", "WANDB_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")  # prefixes
+_SUBMITTED_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # where `ray job submit` puts the job's settings
 
 
 @contextmanager
@@ -50,24 +56,20 @@ def connected(address: str, layout: RayCluster, whole_run: bool = True) -> Itera
 
     With `whole_run`, it waits until all of the layout's processes fit.
     """
-    given = layout.runtime_env
-    # Where the disk is shared, modules that are imported only later are found too.
-    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if not _is_installed(path))
-    variables = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
-    variables |= {"PYTHONPATH": paths, **given.get("env_vars", {})}
     options: dict[str, Any] = {"logging_level": logging.ERROR}
-    options["runtime_env"] = given | {"env_vars": variables}
-    if address != "local" and (modules := _users_modules()):
-        options["runtime_env"]["py_modules"] = [*modules, *given.get("py_modules", ())]
+    options["runtime_env"] = _runtime_env(layout.runtime_env, address == "local")
     if address == "local":
         with private_ray() as ray:
+            os.environ.pop(_SUBMITTED_JOB, None)  # its uploads are on another cluster
             cores = max(2, available_cores())  # one learner and one worker must always fit
             ray.init("local", num_cpus=cores, include_dashboard=False, **options)
     else:
         ray = import_extra("ray", "ray")
         _require_listening(address)
         try:
-            ray.init(address, **options)
+            # Ray would refuse any entry that a submitted job has too. Ours include the job's.
+            with mock.patch.dict(os.environ, RAY_OVERRIDE_JOB_RUNTIME_ENV="1"):
+                ray.init(address, **options)
         except ConnectionError as error:
             raise ConfigError(f"Cannot join Ray at '{address}': {error}") from error
     try:
@@ -79,22 +81,34 @@ def connected(address: str, layout: RayCluster, whole_run: bool = True) -> Itera
         ray.shutdown()
 
 
+def _runtime_env(given: dict[str, Any], is_local: bool) -> dict[str, Any]:
+    job = json.loads(os.environ.get(_SUBMITTED_JOB, "{}")).get("runtime_env") or {}
+    # Where the disk is shared, modules that are imported only later are found too.
+    paths = [os.path.abspath(path) for path in sys.path if not _is_installed(path)]
+    paths += filter(None, [job.get("env_vars", {}).get("PYTHONPATH")])
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    variables |= {"PYTHONPATH": os.pathsep.join(paths), **given.get("env_vars", {})}
+    modules = [] if is_local else [*_users_modules(), *job.get("py_modules", ())]
+    modules += given.get("py_modules", ())
+    return given | {"env_vars": variables} | ({"py_modules": modules} if modules else {})
+
+
 def scratch_folder() -> Path:
     """This job's on this node. It is among Ray's files, since a killed process cannot tidy up."""
-    ray = import_extra("ray", "ray")
-    context, node = ray.get_runtime_context(), ray._private.worker.global_worker.node
+    context = import_extra("ray", "ray").get_runtime_context()
     name = f"amago_like-{context.get_job_id()}-{context.get_node_id()[:8]}"
-    (folder := Path(node.get_session_dir_path(), name)).mkdir(exist_ok=True)
+    (folder := Path(context.get_temp_dir(), context.get_session_name(), name)).mkdir(exist_ok=True)
     return folder
 
 
 def kill_train_controller() -> None:
     """This job's. Its learners end with it, and `fit` returns. Ray Train has no call for that."""
     ray = import_extra("ray", "ray")
-    worker = ray._private.worker.global_worker
-    for name, actor in ray._private.state.actors(job_id=worker.current_job_id).items():
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    for name, actor in ray._private.state.actors(job_id=job).items():
         if actor["ActorClassName"] == "TrainController" and actor["State"] == "ALIVE":
-            worker.core_worker.kill_actor(ray.ActorID.from_hex(name), True)
+            core = ray._private.worker.global_worker.core_worker
+            core.kill_actor(ray.ActorID.from_hex(name), True)
 
 
 def hide_other_gpus() -> None:
