@@ -35,7 +35,9 @@ _RANK_VARIABLES = (
 )
 
 
-def _run_actor(act: handover.Parcel, bindings: Sequence[str], threads: int, gpu: str | None) -> None:
+def _run_actor(
+    act: handover.Parcel, bindings: Sequence[str], threads: int, gpu: str | None
+) -> None:
     end_with_parent()
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu

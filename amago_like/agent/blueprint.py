@@ -104,15 +104,12 @@ class Blueprint:
             raise FormatError(f"{path} does not describe a policy ({error!r}).") from error
 
 
-def refuse_new_masks(description: Path, observes: spaces.Dict, acts: spaces.Space) -> None:
+def has_new_masks(description: Path, observes: spaces.Dict, acts: spaces.Space) -> bool:
     """A mask is one more observation, which a stored run's weights and data have no place for."""
-    if action_codec(acts).is_masked_in(observes) and description.is_file():
-        stored = ObservationCodec(build_space(read_json(description)["observation_space"])).space
-        if not action_codec(acts).is_masked_in(stored):
-            raise ConfigError(
-                "This run began without the env's action masks. To go on without them, set "
-                "AMAGOEnv.find_masks = False, and no mask_key."
-            )
+    if not (action_codec(acts).is_masked_in(observes) and description.is_file()):
+        return False
+    stored = ObservationCodec(build_space(read_json(description)["observation_space"])).space
+    return not action_codec(acts).is_masked_in(stored)
 
 
 def to_json_value(value: Any) -> Any:

@@ -1,7 +1,10 @@
 """Which recipe a command starts from, and where the choices of `auto` come from."""
 
+import os
+import tempfile
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import EXPORTED_DESCRIPTION, RunFolder
 from amago_like.engine.run.options import Options
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike
+from amago_like.files import PathLike, atomic_write
 from amago_like.recipe.choices import ADJUSTED, Choice, adjust, choose, is_set_on_agent
 from amago_like.recipe.earlier import Remembered, adopt_architecture, blueprint_of
 from amago_like.registry import get_agent_cls
@@ -49,6 +52,32 @@ def resolve_with_recipe(
     settings: Mapping[str, object] | None = None,
 ) -> None:
     """Make these gin's only bindings, on top of their recipe and of what a resumed run had."""
+    with ExitStack() as copies:
+        _resolve(configs, flags, bindings, settings, lambda one: _as_on_main(one, copies))
+
+
+def _as_on_main(folder: RunFolder, copies: ExitStack) -> RunFolder:
+    """Another rank may not share the main one's disk, so it reads a copy of the run's records."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return folder
+    with _plan() as plan:
+        records = plan.ranks.on_main(folder.records)
+    if plan.ranks.is_main:
+        return folder
+    copy = Path(copies.enter_context(tempfile.TemporaryDirectory()))
+    for name, content in records.items():
+        with atomic_write(copy / name) as file:
+            file.write(content)
+    return RunFolder(copy)
+
+
+def _resolve(
+    configs: Sequence[PathLike],
+    flags: Mapping[str, object],
+    bindings: Sequence[str],
+    settings: Mapping[str, object] | None,
+    shared: Callable[[RunFolder], RunFolder],
+) -> None:
     layers: dict[str, Any] = {"flags": flags, "bindings": bindings, "settings": settings}
     layers["configs"] = own = [name for name in configs if name != AUTO]
 
@@ -57,8 +86,9 @@ def resolve_with_recipe(
         return resolve_settings(recipe=recipe, **layers)
 
     layers["envs"] = _envs_on_record(flags)
-    shipped, remembered = resolve(), _remembered(own)
-    source = None if (path := _bound("init_from")) is None else blueprint_of(RunFolder(str(path)))
+    shipped, remembered = resolve(), _remembered(own, shared)
+    path = _bound("init_from")
+    source = None if path is None else blueprint_of(shared(RunFolder(str(path))))
     if not shipped - _ADD_ONS and (method := _method_config(source, remembered, layers)):
         layers["configs"] = [method, *own]
     if remembered:
@@ -99,18 +129,19 @@ def _fit_to_env(plan: Experiment) -> list[str]:
     return lines
 
 
-def _remembered(configs: Sequence[PathLike]) -> Remembered | None:
+def _remembered(
+    configs: Sequence[PathLike], shared: Callable[[RunFolder], RunFolder]
+) -> Remembered | None:
     """With only the new command's settings bound."""
     if not _bound("resume") or (name := _bound("run_name")) is None:
         return None
-    folder = RunFolder(Path(str(_bound("ckpt_base_dir") or Options.ckpt_base_dir), str(name)))
-    given = gin_state.bound(Experiment)
-    if folder.settings.is_file():
-        return Remembered(folder, configs, given)
+    own = RunFolder(Path(str(_bound("ckpt_base_dir") or Options.ckpt_base_dir), str(name)))
     # The seeds of one `--seeds` are averaged, so those not yet begun follow the others.
-    parent = folder.path.parent if folder.path.name.startswith("seed-") else folder.path
-    begun = (one for one in map(RunFolder, sorted(parent.glob("seed-*"))) if one.settings.is_file())
-    return next((Remembered(one, configs, given) for one in begun), None)
+    parent = own.path.parent if own.path.name.startswith("seed-") else own.path
+    candidates = [own, *map(RunFolder, sorted(parent.glob("seed-*")))]
+    folder = shared(next((one for one in candidates if one.settings.is_file()), own))
+    given = gin_state.bound(Experiment)
+    return Remembered(folder, configs, given) if folder.settings.is_file() else None
 
 
 def _envs_on_record(flags: Mapping[str, object]) -> list[object]:
@@ -141,16 +172,21 @@ def _plan() -> Experiment:
 
 def _recipe_for(shipped: set[str], remembered: Remembered | None) -> tuple[str, str]:
     """With only the user's settings bound. A remark says why, where it would not be expected."""
-    if (agent := _bound("agent_type")) is not None:
-        is_auto = isinstance(agent, type) and issubclass(agent, AutoAgent)
-        return AUTO if is_auto else POPGYM, ""
+    agent = _bound("agent_type")
+    if isinstance(agent, type) and issubclass(agent, AutoAgent):
+        return AUTO, ""
     if shipped - _ADD_ONS:
+        return POPGYM, ""
+    if remembered:
+        is_news = not settings_by_source(remembered.folder)  # it is a run of the first release
+        return POPGYM, "this run was not trained with auto" * is_news
+    if agent is not None:
         return POPGYM, ""
     for name in _OF_AGENT_ALONE:
         if is_set_on_agent(name):
             return POPGYM, f"Agent.{name} is set, which the agent of {AUTO} does not use"
     with _plan() as plan:
-        earlier = remembered.folder if remembered else _earlier_run(plan)
+        earlier = _earlier_run(plan)
     if earlier is None or _used_auto(earlier):
         return AUTO, ""
     return POPGYM, f"{earlier.path} was not trained with {AUTO}"

@@ -41,7 +41,13 @@ def test_a_real_run_gives_one_page_that_needs_no_other_file(experiment, tmp_path
     (tmp_path / "report/mine.png").touch()
     assert report(write_run(tmp_path / "new", [])) == 0
     assert "nothing to draw yet" in capsys.readouterr().err
-    assert {path.name for path in tmp_path.glob("report/*")} == {"index.html", "mine.png"}
+    assert {path.name for path in tmp_path.glob("report/*")} == {
+        "index.html",
+        "mine.png",
+        "runs.csv",
+        "scores.csv",
+        "scores.tex",
+    }
 
 
 def test_names_stay_text_and_only_final_scores_are_averaged(tmp_path, monkeypatch):

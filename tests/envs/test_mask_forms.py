@@ -149,14 +149,14 @@ def test_a_vector_envs_masks_follow_its_resets(experiment, mode, kind, key):
         assert (one.obs["action_mask"][:-1, :3] == expected).all()
 
 
-def test_a_run_that_began_without_masks_evaluates_and_says_how_to_resume(experiment):
+def test_a_run_that_began_without_masks_resumes_and_evaluates(experiment):
     options = {"run_name": "old", "epochs": 1, "train_timesteps_per_epoch": 8}
     run = experiment(make_train_env=lambda: AMAGOEnv(Lenient(), find_masks=False), **options)
     run.learn()
+    with pytest.warns(AmagoWarning, match="so it goes on without them"):
+        assert experiment(make_train_env=Lenient, resume=True, **options).resumed
     with pytest.raises(ConfigError, match="AMAGOEnv.find_masks = False"):
-        experiment(make_train_env=Lenient, resume=True, **options)
-    unmasked = "AMAGOEnv.find_masks = False"
-    assert experiment(unmasked, make_train_env=Lenient, resume=True, **options).resumed
+        experiment("AMAGOEnv.find_masks = True", make_train_env=Lenient, resume=True, **options)
     gin.clear_config()
     assert evaluate_run(run.folder.path, env=Lenient, episodes=2)["score"] > 0
     with pytest.warns(AmagoWarning, match="ignores action_mask"):

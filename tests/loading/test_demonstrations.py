@@ -51,7 +51,7 @@ def test_nested_observations_may_be_listed_or_stacked(tmp_path):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ({"observations": [[0], [1]]}, "need 3 observations, not 2"),
+        ({"observations": [[0]]}, "need 3 observations, not 1"),
         ({"observations": [[0, 0]] * 3}, "does not fit its space"),
         ({"observations": [[0.5]] * 3}, "uint8 cannot hold"),
         ({"observations": np.full((3, 1), 300)}, "uint8 cannot hold"),

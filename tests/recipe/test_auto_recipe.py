@@ -259,7 +259,7 @@ def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
 def test_seeds_that_had_not_begun_follow_those_that_had(tmp_path):
     brief(f"{HERE}:Echo", tmp_path / "seed-0", config=["popgym"])
     configured("Echo", run_dir=tmp_path / "seed-1", resume=True)
-    assert gin_state.source_of("Agent.tau") == "recipe popgym"
+    assert gin_state.source_of("Agent.tau") == "config popgym"
 
 
 def test_a_run_without_collecting_resumes_and_can_be_tuned_online(tmp_path):

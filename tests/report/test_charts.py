@@ -1,5 +1,6 @@
 import pytest
 
+from amago_like.report.aggregates import compare
 from amago_like.report.charts import plan_sections
 from amago_like.report.curves import MAX_POINTS, curve_of
 from amago_like.report.groups import group_runs
@@ -8,7 +9,8 @@ from tests.report.folders import row, scores, write_run
 
 
 def charts_of(folder):
-    sections = plan_sections(group_runs(find_runs([folder])))
+    groups = group_runs(find_runs([folder]))
+    sections = plan_sections(groups, compare(groups, None, False))
     return {chart.name: chart for section in sections for chart in section.charts}
 
 

@@ -4,6 +4,7 @@ from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
 from amago_like.report.groups import differing_settings, group_runs
 from amago_like.report.runs import SCORE, find_runs
+from amago_like.report.writing import write_report
 from tests.report.folders import row, scores, write_run
 
 pytestmark = pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
@@ -32,7 +33,8 @@ def test_damage_costs_a_warning_and_no_more_than_itself(tmp_path):
     (tmp_path / "summary.json").write_text("{")
     (tmp_path / "ckpts/config.txt").write_bytes(b"\xff")
     with pytest.warns(AmagoWarning) as caught:
-        (run,) = find_runs([tmp_path])
+        write_report([tmp_path], tmp_path / "report")
+    (run,) = find_runs([tmp_path])
     assert values(run) == [1, 2] and len(caught) == 4
     for part in ("no settings", "3 in all, from line 6", "not finite", "not valid JSON"):
         assert part in " ".join(run.problems)
@@ -40,8 +42,8 @@ def test_damage_costs_a_warning_and_no_more_than_itself(tmp_path):
 
 def test_a_curve_never_folds_back(tmp_path):
     write_run(tmp_path, scores(1, 2, 3) + scores(4, 5))
-    with pytest.warns(AmagoWarning, match="go back"):
-        assert values(find_runs([tmp_path])[0]) == [4, 5]
+    (run,) = find_runs([tmp_path])
+    assert values(run) == [4, 5] and "go back" in run.problems[0]
 
 
 def test_runs_are_grouped_by_their_settings_as_text(tmp_path):

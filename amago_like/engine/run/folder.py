@@ -60,6 +60,13 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in (self.config, self.metrics, self.latest))
 
+    def records(self) -> dict[Path, bytes]:
+        """By their place in the folder, the small files that say how it was trained."""
+        files = [self.settings, self.ckpts / "settings.json", self.summary, self.description]
+        found = {file: file.read_bytes() for file in files if file and file.is_file()}
+        found |= dict.fromkeys(self.states_by_epoch().values(), b"")  # only their names
+        return {file.relative_to(self.path): content for file, content in found.items()}
+
     def has_trained(self) -> bool:
         return self.latest.exists() or self.best.exists() or any(self.weights.glob("*.pt"))
 

@@ -198,6 +198,8 @@ def _serve(pipe: Connection, makers: Any, seed: int) -> None:
             group.close()
     except ConfigError as error:
         pipe.send((ConfigError, str(error)))
+    except EnvError as error:
+        pipe.send((EnvError, str(error)))
     except Exception:  # noqa: BLE001  (the parent raises it)
         with suppress(ConnectionError):  # the parent is gone, so nobody is left to tell
             pipe.send((EnvError, f"An env worker raised:\n{traceback.format_exc()}"))

@@ -121,13 +121,12 @@ class EpisodeCodec:
             )
         stacked |= isinstance(observations, np.ndarray) and observations.dtype != object
         arrays = codec.empty(count)
-        targets: Any = {key: _Lossless(array) for key, array in arrays.items()}
         try:
             if stacked:
-                codec.write(observations, targets, slice(0, count))
+                codec.write(observations, arrays, slice(0, count))
             else:
                 for step, observation in enumerate(observations):
-                    codec.write(observation, targets, step)
+                    codec.write(observation, arrays, step)
         except EnvError as error:
             raise ConfigError(str(error)) from error
         if (invalid := codec.find_invalid(arrays)) is not None:
@@ -138,20 +137,6 @@ class EpisodeCodec:
 def _first_part(space: Any) -> Any:
     parts = getattr(space, "spaces", [space])
     return next(iter(parts.values() if isinstance(parts, Mapping) else parts))
-
-
-class _Lossless:
-    """Stands in for an array, and refuses casts such as pixels from 0 to 1 into uint8."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-
-    def __setitem__(self, rows: int | slice, values: np.ndarray) -> None:
-        with np.errstate(invalid="ignore"):
-            self.array[rows] = values
-        cast_to_whole = values.dtype != self.array.dtype and self.array.dtype.kind != "f"
-        if cast_to_whole and (self.array[rows] != values).any():
-            raise ValueError(f"{self.array.dtype} cannot hold its {values.dtype} values")
 
 
 def _numbers(name: str, values: Any) -> np.ndarray:
