@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.extras  # for its time alone
+@pytest.mark.extras
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory")
 def test_damaged_files_are_loaded_or_refused_in_one_line(launch):
     said = launch(ROOT / "benchmarks/fuzz.py", "--files", 150).finish()

@@ -113,7 +113,7 @@ def _no_longer_meant(folder: RunFolder, saved: dict[str, Any], given: dict[str, 
     dropped = {"init_from"} if folder.states_by_epoch() else set()
     if given.keys() & set(LIMITS):
         with suppress(FileNotFoundError, FormatError):  # the run itself warns of a damaged one
-            dropped |= {read_json(folder.summary).get("stopped_by")} & set(LIMITS)
+            dropped |= {str(read_json(folder.summary).get("stopped_by"))} & set(LIMITS)
     envs = [given.get("make_train_env"), saved.get("make_train_env")]
     if all(isinstance(env, str) for env in envs) and envs[0] != envs[1]:
         dropped.add("env_kwargs")

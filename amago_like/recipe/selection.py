@@ -170,16 +170,15 @@ def _plan() -> Experiment:
         return Experiment()
 
 
-def _recipe_for(shipped: set[str], remembered: Remembered | None) -> tuple[str, str]:
+def _recipe_for(shipped: set[str], remembered: Remembered | None) -> tuple[str | None, str]:
     """With only the user's settings bound. A remark says why, where it would not be expected."""
     agent = _bound("agent_type")
     if isinstance(agent, type) and issubclass(agent, AutoAgent):
         return AUTO, ""
     if shipped - _ADD_ONS:
         return POPGYM, ""
-    if remembered:
-        is_news = not settings_by_source(remembered.folder)  # it is a run of the first release
-        return POPGYM, "this run was not trained with auto" * is_news
+    if remembered:  # a script's run may have had none; the release wrote its own out in full
+        return POPGYM if f"recipe {POPGYM}" in settings_by_source(remembered.folder) else None, ""
     if agent is not None:
         return POPGYM, ""
     for name in _OF_AGENT_ALONE:

@@ -124,7 +124,7 @@ def test_a_reader_never_sees_part_of_a_file(launch, tmp_path):
     assert len(versions) >= 10
 
 
-@pytest.mark.extras  # for its time alone
+@pytest.mark.extras
 def test_a_short_chaos_run(launch, tmp_path):
     arguments = ("--faults", 24, "--folder", tmp_path / "chaos")
     output = launch(ROOT / "benchmarks/chaos.py", *arguments).finish(seconds=280)

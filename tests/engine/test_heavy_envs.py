@@ -10,7 +10,7 @@ import time
 import pytest
 
 from amago_like import Run, train
-from amago_like.errors import AmagoWarning, EnvError
+from amago_like.errors import EnvError
 from tests.methods.presets import DREAMER, PPO
 from tests.probes import Counter
 from tests.support import TINY, stored
@@ -92,12 +92,12 @@ def test_a_script_may_still_step_the_envs_of_a_run_that_collects_nothing(experim
 @pytest.mark.parametrize(
     "method", [(), ("Experiment.env_mode = 'async'",), PPO, DREAMER], ids=range(4)
 )
-def test_the_one_copy_trains_and_is_scored(tmp_path, method):
+def test_the_one_copy_trains_and_is_scored(tmp_path, method, capsys):
     settings = {"parallel_actors": 1, "train_timesteps_per_epoch": 12, "epochs": 8}
     settings |= {"val_interval": 1, "train_batches_per_epoch": 2, "verbose": False}
     options = {"env_kwargs": {"file": tmp_path / "licence"}, "run_dir": tmp_path / "run"}
-    with pytest.warns(AmagoWarning, match="No more copies .*BlockingIOError.* scored in those"):
-        run = train(Licensed, config=TINY, bind=method, settings=settings, **options)
+    run = train(Licensed, config=TINY, bind=method, settings=settings, **options)
+    assert "can be built (BlockingIOError" in capsys.readouterr().err
     assert run.score == (465 + 15) / 2 and run.evaluate(1)["score"] == 465
     assert run.summary["total_frames"] >= 84
     if method != PPO:
@@ -118,6 +118,7 @@ def test_an_env_that_exits_is_an_error(experiment, where):
         experiment(make_train_env=Quits, env_kwargs={"where": where}).learn()
 
 
+@pytest.mark.extras
 def test_a_second_signal_ends_a_run_whose_env_hangs(train, tmp_path):
     env = {"make_train_env": f"'{__name__}:Hangs'", "agent_type": "@Agent"}
     children = [

@@ -252,7 +252,8 @@ def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
     brief(f"{HERE}:Echo", tmp_path, config=["popgym"])
     (tmp_path / "ckpts/settings.json").unlink()  # as in the first release
     brief(f"{HERE}:Echo", tmp_path, "Experiment.epochs = 6", resume=True)
-    assert "was not trained with auto" in capsys.readouterr().out
+    said = capsys.readouterr()
+    assert "Probe" not in said.out and said.err.count(" -> ") == 1
     assert summary(tmp_path)["epochs"] == 6
 
 

@@ -65,7 +65,8 @@ def _further_copy(maker: Callable[[], ForwardingWrapper]) -> ForwardingWrapper:
 
 
 def _last_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+    said = f"{type(error).__name__}: {error}".partition("\n  In call to configurable")[0]
+    return said.strip().splitlines()[-1]
 
 
 def build_pool(
