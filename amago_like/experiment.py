@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from amago_like.agent import BaseAgent
-from amago_like.agent.blueprint import Blueprint, has_new_masks
+from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import loss_through
 from amago_like.compat.experiment import AmagoAliases
 from amago_like.compat.losses import LossParts
+from amago_like.compat.masks import refuse_new_masks, see_masks_as_stored
 from amago_like.contract import LossOutput, State
 from amago_like.engine.acting.ahead import AheadCollector, describe_second_core
 from amago_like.engine.acting.collection import Collector
@@ -59,7 +60,6 @@ from amago_like.envs.makers import EnvMaker, SpacesOnly, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
-from amago_like.envs.wrappers.base import ignore_masks
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_json
 from amago_like.hardware import available_cores
@@ -256,6 +256,7 @@ class Experiment(AmagoAliases):
                 on_failure.callback(folder.release_start_number, self.start_number)
             self.start_number = ranks.from_main(self.start_number)
             self._unused = UnusedBindings(folder.starts / str(self.start_number))
+            see_masks_as_stored(folder, ranks)
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
@@ -303,11 +304,8 @@ class Experiment(AmagoAliases):
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
-        flat = envs.single_observation_space, envs.single_action_space
-        continues = self.resume or self.process_role.follows
-        if self.ranks.any(continues and has_new_masks(self.folder.blueprint, *flat)):
-            ignore_masks()
-            return Experiment.init_envs(self)
+        if self.resume or self.process_role.follows:
+            refuse_new_masks(self.folder, envs.single_observation_space, envs.single_action_space)
         if not isinstance(envs.stepper, DeferredEnvs):
             envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:

@@ -81,6 +81,10 @@ def _exiting_if_stuck() -> Iterator[None]:
             theirs.shutdown(socket.SHUT_WR)  # forks hold copies of it, so closing is not enough
 
 
+# A signal to a fork, an env's own too, must not pass for one to this process.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
 class RestartLimit:
     """Lets a helper be replaced, unless it keeps dying."""
 
@@ -116,7 +120,6 @@ def follow_parent(_worker_index: int = 0) -> None:
     Ctrl-C and Slurm signal a whole process group, and the parent needs its helpers while it
     finishes its step and saves.
     """
-    signal.set_wakeup_fd(-1)
     for number in STOP_SIGNALS:
         # A handler that does nothing, since an ignored signal would be inherited through exec.
         signal.signal(number, lambda *_: None)

@@ -1,6 +1,7 @@
 """`train`, and the `Run` that it returns."""
 
 import functools
+import inspect
 import os
 import secrets
 import sys
@@ -82,9 +83,11 @@ class Run:
         **flags: Any,
     ) -> dict[str, Any]:
         """What `amago-like evaluate --json` prints. It takes that command's flags too."""
-        if flags.get("env") is None:
-            flags |= self._env
-        flags["env_kwargs"] = _plain(flags.get("env_kwargs"))
+        env, kwargs = _nameable(flags.get("env"), _plain(dict(flags.get("env_kwargs") or {})))
+        if env is None:
+            flags, kwargs = flags | self._env, self._env.get("env_kwargs", {}) | kwargs
+        flags |= {name: _listed(flags.get(name, ())) for name in ("config", "bind")}
+        flags |= {"env": env, "env_kwargs": kwargs}
         with _own_settings():
             return evaluate_run(self.path, episodes=episodes, settings=_keyed(settings), **flags)
 
@@ -99,6 +102,9 @@ class Run:
 
     def report(self, out: PathLike | None = None, **flags: Any) -> Path:
         """As `amago-like report` does, by default into the run's `report/`. Returns the page."""
+        flags["formats"] = flags.pop("format", flags.get("formats", ()))
+        if (given := flags.pop("reference", None)) is not None:
+            flags["references"] = given if isinstance(given, Mapping) else {"reference": given}
         return write_report([self.path], Path(out or self.path / "report"), **flags)[0]
 
     def __fspath__(self) -> str:
@@ -147,8 +153,8 @@ def train(  # type: ignore[misc]
     """
     env, env_kwargs = _nameable(env, _plain(dict(env_kwargs or {})))
     request = TrainRequest(
-        config=[config] if isinstance(config, str | os.PathLike) else config,
-        bind=[bind] if isinstance(bind, str) else bind,
+        config=_listed(config),
+        bind=_listed(bind),
         env=env,
         env_kwargs=env_kwargs,
         settings=_keyed(settings),
@@ -161,6 +167,7 @@ def train(  # type: ignore[misc]
         for run, folder in zip(runs, launch(request, started_at), strict=True):
             run.path = folder.path.absolute()  # an actor or another rank may not see a run there
             run._env = {} if env is None or isinstance(env, str) else {"maker": env}
+            run._env["env_kwargs"] = {} if resume else env_kwargs
     return runs[0] if seeds is None else runs
 
 
@@ -173,6 +180,10 @@ def _own_settings() -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         torch.set_float32_matmul_precision(precision)
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else given
 
 
 def _keyed(settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -196,8 +207,12 @@ def _plain(value: Any) -> Any:
 
 def _nameable(env: Env | None, kwargs: dict[str, Any]) -> tuple[Env | None, dict[str, Any]]:
     """By name and arguments where that is possible, so that a run can make its env again."""
-    if isinstance(env, functools.partial) and not env.args:
-        kwargs, env = _plain(env.keywords) | kwargs, env.func
+    if isinstance(env, functools.partial):
+        parameters = inspect.signature(env.func).parameters.values()
+        names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+        if len(names) >= len(env.args) and all(p.kind is not p.POSITIONAL_ONLY for p in parameters):
+            by_name = dict(zip(names, env.args, strict=False)) | env.keywords
+            kwargs, env = _plain(by_name) | kwargs, env.func
     module, name = getattr(env, "__module__", ""), getattr(env, "__name__", "")
     importable = module != "__main__" and getattr(sys.modules.get(module), name, 0) is env
     if hasattr(env, "step") and not isinstance(env, type):

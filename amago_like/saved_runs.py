@@ -12,11 +12,12 @@ import gin
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
+from amago_like.engine.checkpoints.saved_settings import env_kwargs_of
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
 from amago_like.envs import AMAGOEnv
-from amago_like.envs.makers import EnvMaker, listed, with_arguments
+from amago_like.envs.makers import EnvMaker, listed, unless_bound, with_arguments
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError, import_extra, warn
@@ -113,7 +114,7 @@ def _options(folder: Path, env: EnvMaker | None, maker: EnvMaker | None) -> dict
     train_makers, val_makers = (options.pop(f"make_{kind}_env", None) for kind in ("train", "val"))
     makers = env or val_makers or maker or train_makers
     if env and env not in (train_makers, val_makers):
-        options.pop("env_kwargs", None)
+        options["env_kwargs"] = None
     try:
         envs = listed(gin_state.resolve(makers), "The env") if makers else ()
     except ValueError as error:
@@ -160,7 +161,10 @@ def evaluate_run(
     description, weights = open_run(folder, checkpoint)
     blueprint = _configure(description, env or maker, config, bind, settings or {})
     options = _options(folder, env, maker)
-    kwargs = (options.pop("env_kwargs", None) or {}) | dict(env_kwargs or {})
+    own = options.pop("env_kwargs", {})  # None for another env than the run's
+    kwargs = (own or {}) | dict(env_kwargs or {})
+    kwargs = kwargs if own is None else env_kwargs_of(RunFolder(folder), kwargs)
+    kwargs = unless_bound(kwargs, options["makers"][0], [*bind, *(settings or ())])
     makers = listed(with_arguments(options.pop("makers"), kwargs), "The env")
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
         run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]

@@ -15,6 +15,8 @@ from amago_like import Experiment, Run, load_config, load_policy, train
 from amago_like.cli import main
 from amago_like.errors import ConfigError
 from amago_like.nets.traj_encoders import GRUTrajEncoder, LSTMTrajEncoder
+from amago_like.report.aggregates import task_of
+from amago_like.report.runs import read_run
 from amago_like.settings import gin_state
 from tests.support import TINY, same_weights
 
@@ -102,6 +104,10 @@ def test_an_agents_short_name_brings_its_config(tmp_path):
     run = train(PAYS, settings=settings, run_dir=tmp_path / "a")
     assert isinstance(run.policy().agent.traj_encoder, LSTMTrajEncoder)
     assert recorded(run, "Experiment.exploration_wrapper_type") is None
+    bound = train(
+        PAYS, settings=BRIEF, bind="Experiment.agent_type = 'ppo'", run_dir=tmp_path / "c"
+    )
+    assert type(bound.policy().agent) is type(run.policy().agent)
     tuned = train(PAYS, settings=BRIEF, init_from=run, run_dir=tmp_path / "b")
     assert tuned.policy().agent.describe() == run.policy().agent.describe()
     with pytest.raises(ConfigError, match="one of: .*gru, identity, lstm"):
@@ -213,6 +219,25 @@ def test_a_resume_needs_only_the_folder_and_forgets_no_binding(tmp_path, capsys)
     own.write_text("Agent.gamma = 0.8\n")  # the file alone says what it holds
     command("train", *configs, *place, "--resume")
     assert recorded(run, "Agent.gamma") == 0.5 and recorded(run, "Agent.tau") != 0.2
+
+
+def test_env_arguments_are_merged_and_a_commands_own_binding_wins(quick):
+    run = quick(Pays, env_kwargs={"delay": 3, "name": np.arange(2), "loud": np.inf})
+    assert Run(run.path).evaluate(1)["score"] == run.evaluate(1, env=Pays)["score"] == 3.5
+    assert run.evaluate(1, bind="Pays.delay = 5")["score"] == 5.5
+    more = {"run_dir": run, "resume": True}
+    assert train(**more, settings={"epochs": 2}, env_kwargs={"loud": False}).score == 3
+    assert train(**more, settings={"epochs": 3, "Pays.delay": 4}).score == 4
+    odd = quick(Pays, "odd", env_kwargs={"name": object()})
+    assert odd.evaluate(1)["score"] == 2
+    with pytest.raises(ConfigError, match="could not record its env's argument 'name'"):
+        Run(odd.path).evaluate(1)
+
+
+def test_a_partials_arguments_name_its_task(quick):
+    runs = quick(functools.partial(Pays, 3), "a"), quick(name="b", settings={"Pays.delay": 3})
+    assert {task_of(read_run(run.path, "")) for run in runs} == {f"{PAYS} (delay=3)"}
+    assert runs[0].report(format="svg", reference=1).with_name("scores.csv").exists()
 
 
 def test_a_new_limit_replaces_only_the_one_that_was_met(quick):

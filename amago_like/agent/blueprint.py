@@ -104,14 +104,6 @@ class Blueprint:
             raise FormatError(f"{path} does not describe a policy ({error!r}).") from error
 
 
-def has_new_masks(description: Path, observes: spaces.Dict, acts: spaces.Space) -> bool:
-    """A mask is one more observation, which a stored run's weights and data have no place for."""
-    if not (action_codec(acts).is_masked_in(observes) and description.is_file()):
-        return False
-    stored = ObservationCodec(build_space(read_json(description)["observation_space"])).space
-    return not action_codec(acts).is_masked_in(stored)
-
-
 def to_json_value(value: Any) -> Any:
     """Classes and functions are saved by name; what has no name is marked as lost."""
     if gin_state.is_reference(value):

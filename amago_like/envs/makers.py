@@ -3,7 +3,8 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -81,6 +82,13 @@ def with_arguments(
         given = {id(maker): functools.partial(_make, maker, kwargs) for maker in makers}
         return [given[id(maker)] for maker in makers]
     return functools.partial(_make, listed(makers, "The env")[0], kwargs)
+
+
+def unless_bound(kwargs: Mapping[str, Any], makers: object, typed: Iterable[str]) -> dict[str, Any]:
+    """Those that no binding among `typed` overrides, since a command's bindings come last."""
+    name = makers.rpartition(":")[2] if isinstance(makers, str) else getattr(makers, "__name__", "")
+    bound = re.findall(rf"\b{re.escape(name)}\.(\w+)", "\n".join(typed)) if name else []
+    return {key: value for key, value in kwargs.items() if key not in bound}
 
 
 class SpacesOnly(gym.Env):

@@ -58,6 +58,7 @@ class Remembered:
         saved[EXPERIMENT] = _beyond_gin(folder) | saved.get(EXPERIMENT, {})
         again = {"default", *map(source_of_config, configs)}
         dropped = _no_longer_meant(folder, saved.get(EXPERIMENT, {}), given)
+        self.keeps_env_kwargs = "env_kwargs" not in dropped
         self.rows: list[tuple[str, Any, str]] = []
         for (scope, owner), values in saved.items():
             for name, value in values.items():

@@ -1,7 +1,7 @@
 """Which recipe a command starts from, and where the choices of `auto` come from."""
 
 import os
-import tempfile
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,12 +12,14 @@ import gin
 
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.blueprint import Blueprint, from_json_value
-from amago_like.engine.checkpoints.saved_settings import settings_by_source
+from amago_like.engine.checkpoints.reading import as_on_main
+from amago_like.engine.checkpoints.saved_settings import env_kwargs_of, settings_by_source
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import EXPORTED_DESCRIPTION, RunFolder
 from amago_like.engine.run.options import Options
+from amago_like.envs.makers import unless_bound
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike, atomic_write
+from amago_like.files import PathLike
 from amago_like.recipe.choices import ADJUSTED, Choice, adjust, choose, is_set_on_agent
 from amago_like.recipe.earlier import Remembered, adopt_architecture, blueprint_of
 from amago_like.registry import get_agent_cls
@@ -57,18 +59,10 @@ def resolve_with_recipe(
 
 
 def _as_on_main(folder: RunFolder, copies: ExitStack) -> RunFolder:
-    """Another rank may not share the main one's disk, so it reads a copy of the run's records."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return folder
     with _plan() as plan:
-        records = plan.ranks.on_main(folder.records)
-    if plan.ranks.is_main:
-        return folder
-    copy = Path(copies.enter_context(tempfile.TemporaryDirectory()))
-    for name, content in records.items():
-        with atomic_write(copy / name) as file:
-            file.write(content)
-    return RunFolder(copy)
+        return copies.enter_context(as_on_main(folder, plan.ranks))
 
 
 def _resolve(
@@ -97,6 +91,7 @@ def _resolve(
     is_auto = AUTO in (*configs, *shipped) or (remembered and remembered.used_auto)
     recipe, remark = (AUTO, "") if is_auto else _recipe_for(shipped, remembered)
     resolve(recipe)
+    _settle_env_kwargs(remembered, [*bindings, *(settings or ())])
     if _bound("data_from") is not None and not is_users(_STEPS):
         with gin_state.attributed_to("implied by data"):
             bind(_STEPS, 0)
@@ -111,6 +106,16 @@ def _resolve(
             console.say(line)
     if source is not None:
         adopt_architecture(source, str(path))
+
+
+def _settle_env_kwargs(remembered: Remembered | None, typed: Sequence[str]) -> None:
+    given: Any = _bound("env_kwargs") or {}
+    if isinstance(given, dict):
+        keeps = remembered and remembered.keeps_env_kwargs
+        merged = env_kwargs_of(remembered.folder, given) if remembered and keeps else given
+        if (kwargs := unless_bound(merged, _bound("make_train_env"), typed)).keys() != given.keys():
+            with gin_state.attributed_to(gin_state.source_of("Experiment.env_kwargs") or "flag"):
+                bind("Experiment.env_kwargs", kwargs or None)
 
 
 def _listed(heading: str, items: Sequence[str]) -> str:
@@ -155,10 +160,14 @@ def _method_config(
     source: Blueprint | None, remembered: Remembered | None, layers: Mapping[str, Any]
 ) -> str | None:
     """That of an agent which is asked for by its short name, or whose weights are adopted."""
-    named = str((layers["settings"] or {}).get("Experiment.agent_type")).lower()
-    if source is not None and remembered is None and _bound("agent_type") is None:
-        named = next((name for name in _METHODS if get_agent_cls(name) is source.agent_type), "")
-    return named if named in _METHODS else None
+    agent = _bound("agent_type")
+    by_name = re.search(r"agent_type\s*=\s*[\"']", "\n".join(layers["bindings"]))
+    if agent is None and source is not None and remembered is None:
+        agent = source.agent_type
+    elif not (by_name or "Experiment.agent_type" in (layers["settings"] or ())):
+        return None  # a class that is bound in gin comes with settings of the user's own
+    agent = getattr(agent, "func", agent)
+    return next((name for name in _METHODS if get_agent_cls(name) is agent), None)
 
 
 def _plan() -> Experiment:
@@ -185,7 +194,10 @@ def _recipe_for(shipped: set[str], remembered: Remembered | None) -> tuple[str |
         if is_set_on_agent(name):
             return POPGYM, f"Agent.{name} is set, which the agent of {AUTO} does not use"
     with _plan() as plan:
-        earlier = _earlier_run(plan)
+        return plan.ranks.on_main(lambda: _recipe_after(_earlier_run(plan)))
+
+
+def _recipe_after(earlier: RunFolder | None) -> tuple[str, str]:
     if earlier is None or _used_auto(earlier):
         return AUTO, ""
     return POPGYM, f"{earlier.path} was not trained with {AUTO}"

@@ -1,5 +1,6 @@
 """Methods compared over tasks and seeds, as Agarwal et al. (2021) recommend."""
 
+import ast
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -71,9 +72,13 @@ def _is_envs(run: Run, key: str) -> bool:
 
 def task_of(run: Run) -> str:
     """The env, with the arguments that the user gave it."""
-    arguments = [f"{key}={text}" for key, text in sorted(run.chosen.items()) if _is_envs(run, key)]
-    if (kwargs := run.settings.get("Experiment.env_kwargs", "None")) != "None":
-        arguments.append(re.sub(r"'(\w+)': ", r"\1=", kwargs)[1:-1])
+    given = {k.rpartition(".")[2]: text for k, text in run.chosen.items() if _is_envs(run, k)}
+    kwargs = run.settings.get("Experiment.env_kwargs", "None")
+    try:
+        given |= {key: repr(value) for key, value in (ast.literal_eval(kwargs) or {}).items()}
+    except (AttributeError, SyntaxError, TypeError, ValueError):  # it has references of gin's
+        given["env_kwargs"] = kwargs
+    arguments = [f"{key}={given[key]}" for key in sorted(given, key=str)]
     return (_env_of(run) or "no env") + (f" ({', '.join(arguments)})" if arguments else "")
 
 

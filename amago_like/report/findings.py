@@ -68,16 +68,18 @@ def _is_stuck(run: Run) -> bool:
 
 def _no_reward(run: Run) -> Iterator[str]:
     low, high = run.extremes.get(TRAINING_RETURN, (0, 0))
+    all_alike = low == high and len(run.series.get(TRAINING_RETURN, ())) > 2
     if (
         (rewards := _reward_range(run))
         and rewards[0] == rewards[1]
-        and (low == high or not rewards[0])
+        and (all_alike or not rewards[0])
     ):
+        noise = {"Agent": "EpsilonGreedy.eps_end"}.get(of := _of_agent(run), f"{of}.entropy_coeff")
         seen = f"Every reward was {figure(rewards[0])}, and no episode did better than another"
         yield (
             f"{seen if rewards[0] else 'No reward was ever seen'}, so there was nothing to learn "
             "from. Check that the env pays, start it nearer to its goal with --env-kwargs, or "
-            "explore for longer with a higher Experiment.max_minutes and EpsilonGreedy.eps_end."
+            f"explore for longer with a higher Experiment.max_minutes and {noise}."
         )
 
 

@@ -181,17 +181,14 @@ def _read_settings(run: Run, path: Path) -> None:
 
 
 def _read_sources(run: Run, path: Path) -> None:
-    try:
-        by_source = settings_by_source(RunFolder(run.path))
-    except (AttributeError, KeyError, TypeError) as error:
-        raise FormatError(f"{path} is not a record of settings.") from error
-    for source, values in by_source.items():
+    for source, values in settings_by_source(RunFolder(run.path)).items():
         if source.startswith("recipe "):
             run.chosen["Recipe"] = source.removeprefix("recipe ")
         elif not source.startswith(("default", PROBE, "implied ")):
             for key, value in values.items():  # it has some that gin cannot write
-                if key == "Experiment.env_kwargs":
-                    run.settings.setdefault(key, json.dumps(value))
+                if key == "Experiment.env_kwargs" and isinstance(value, dict):
+                    with suppress(KeyError, TypeError, ValueError):
+                        run.settings.setdefault(key, repr(dict(value["dict"])))
                 run.chosen[key] = run.settings.get(key, json.dumps(value))
 
 

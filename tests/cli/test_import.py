@@ -35,11 +35,8 @@ def imported(tmp_path, content, *flags, name="log.csv"):
 
 def assert_is_the_clean_data(episodes):
     first, second = episodes
-    assert first.obs["stock"][:, 0].tolist() == [1200.5, 3, 4] and first.obs["day"].tolist() == [
-        0,
-        1,
-        0,
-    ]
+    assert first.obs["stock"][:, 0].tolist() == [1200.5, 3, 4]
+    assert first.obs["day"].tolist() == [0, 1, 0]
     assert first.rl2s.tolist() == [[0, 0], [1, -0.75], [2, 0]] and first.truncated
     assert second.obs["stock"][:, 0].tolist() == [7, 8, 8]
     assert second.rl2s.tolist() == [[0, 0], [-1.5, 1], [0, -1]] and second.terminated
@@ -123,6 +120,29 @@ def test_d4rls_layout_is_mended_and_a_bad_episode_is_named(tmp_path, capsys, nam
     )
     assert cut.rews[:, 0].tolist() == [3, 4, 5][: 2 + has_next] and cut.truncated
     assert "Episode 2: The rewards hold NaN" in capsys.readouterr().err
+
+
+def test_a_log_that_stops_in_mid_episode_gains_no_terminal_state(tmp_path):
+    rows = [(1, 0), (1, 1), (2, 0), (2, 0), (3, 0), (3, 0)]
+    text = "id,x,a,r,cut\n" + "".join(f"{name},0,1,0,{cut}\n" for name, cut in rows)
+    flags = ["--observations", "x", "--actions", "a", "--reward", "r", "--episode", "id"]
+    episodes = imported(tmp_path, text, *flags, "--truncated", "cut")
+    assert [one.terminated for one in episodes] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"), [("mon", "EUR 1.5", "is not a number"), ("b,8,tue", "b,8,N/A", "row 5")]
+)
+def test_dirt_is_no_category(tmp_path, capsys, old, new, said):
+    assert imported(tmp_path, CLEAN.replace(old, new), *COLUMNS) is None
+    assert said in capsys.readouterr().err
+
+
+def test_d4rls_names_may_have_capitals(tmp_path):
+    steps = np.arange(4.0)
+    arrays = {"Observations": steps, "Next_Observations": steps + 1, "Timeouts": steps % 2}
+    np.savez(tmp_path / "log.npz", Actions=steps, Rewards=steps, **arrays)
+    assert list(map(len, imported(tmp_path, None, name="log.npz"))) == [2, 2]
 
 
 def test_a_pickle_in_an_npz_is_never_loaded(tmp_path, capsys):

@@ -283,10 +283,13 @@ def test_two_hosts_with_their_own_folders_train_and_resume(tmp_path):
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))) or on_both("true").returncode:
         pytest.skip("needs network namespaces")
     for epochs in (2, 4):
-        arguments = train_arguments("run", "--resume", epochs=epochs)
+        arguments = train_arguments("run", "--resume", epochs=epochs, agent_type="@Agent")
         done = on_both(sys.executable, "-m", "amago_like", "train", *arguments)
         assert done.returncode == 0, done.stdout + done.stderr
         outcome = summary(tmp_path / "a/run")
         assert (outcome["world_size"], outcome["gradient_steps"]) == (2, 4 * epochs)
     assert "Resuming" in done.stdout and not list((tmp_path / "b").rglob("*.pt"))
     assert stored(tmp_path / "a/run") and stored(tmp_path / "b/run")
+    arguments = train_arguments("tuned", "--init-from", "run", epochs=1)
+    done = on_both(sys.executable, "-m", "amago_like", "train", *arguments)
+    assert done.returncode == 0, done.stdout + done.stderr

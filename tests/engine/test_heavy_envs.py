@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import json
+import multiprocessing
 import signal
 import sys
 import time
@@ -75,7 +76,7 @@ def test_at_most_one_env_is_built_and_never_stepped(experiment, tmp_path):
     (run := experiment("Speedups.second_core = True", make_train_env=Watched)).learn()
     assert never_stepped() == 1
     options = {"run_name": run.run_name, "resume": True, "start_collecting_at_epoch": float("inf")}
-    experiment(make_train_env=Watched, val_interval=None, epochs=4, **options).learn()
+    experiment(make_train_env=[Watched] * 4, val_interval=None, epochs=4, **options).learn()
     assert len(Watched.copies) == 1
     never_stepped()
     assert Run(run.folder.path).evaluate(1)["score"] == 6
@@ -116,6 +117,16 @@ def test_a_second_copy_that_fails_names_the_setting(tmp_path):
 def test_an_env_that_exits_is_an_error(experiment, where):
     with pytest.raises(EnvError, match=r"called sys.exit\(0\), in .*test_heavy_envs.py, line"):
         experiment(make_train_env=Quits, env_kwargs={"where": where}).learn()
+
+
+def test_a_signal_to_an_envs_own_process_is_not_heard_by_the_run(experiment):
+    def descriptor_in_a_fork():
+        sys.exit(signal.set_wakeup_fd(-1) != -1)
+
+    with experiment().stopper.request.listening():
+        (child := multiprocessing.get_context("fork").Process(target=descriptor_in_a_fork)).start()
+        child.join()
+    assert child.exitcode == 0
 
 
 @pytest.mark.extras

@@ -153,10 +153,12 @@ def test_a_run_that_began_without_masks_resumes_and_evaluates(experiment):
     options = {"run_name": "old", "epochs": 1, "train_timesteps_per_epoch": 8}
     run = experiment(make_train_env=lambda: AMAGOEnv(Lenient(), find_masks=False), **options)
     run.learn()
-    with pytest.warns(AmagoWarning, match="so it goes on without them"):
-        assert experiment(make_train_env=Lenient, resume=True, **options).resumed
     with pytest.raises(ConfigError, match="AMAGOEnv.find_masks = False"):
-        experiment("AMAGOEnv.find_masks = True", make_train_env=Lenient, resume=True, **options)
+        experiment(make_train_env=Lenient, resume=True, **options)
+    (run.folder.ckpts / "settings.json").unlink()  # as in the first release
+    assert experiment(make_train_env=Lenient, resume=True, **options).resumed
+    experiment(make_train_env=Lenient, **options).load_checkpoint(0)
+    assert "action_mask" in experiment(make_train_env=Lenient).train_envs.obs
     gin.clear_config()
     assert evaluate_run(run.folder.path, env=Lenient, episodes=2)["score"] > 0
     with pytest.warns(AmagoWarning, match="ignores action_mask"):

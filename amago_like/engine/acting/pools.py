@@ -91,8 +91,12 @@ def build_pool(
     if levels is not None:
         count = min(count, math.ceil(len(levels) / ranks.count))
     each = one_maker_each(makers, count, setting)
-    each, tasks = each[:1] if first_only else each, len(listed(makers, setting))
-    each[tasks:] = (functools.partial(_further_copy, maker) for maker in each[tasks:])
+    each, given = each[:1] if first_only else each, list(listed(makers, setting))
+    tasks = [given.index(given[index % len(given)]) for index in range(len(each))]
+    for index, task in enumerate(tasks):
+        each[index] = (
+            each[index] if task == index else functools.partial(_further_copy, each[index])
+        )
     if levels is not None:
         firsts = (levels.start + ranks.rank + row * ranks.count for row in range(count))
         each = [
@@ -105,14 +109,14 @@ def build_pool(
         each = [functools.partial(_wrapped, exploration, maker) for maker in each]
         exploration = None
 
-    def build() -> Stepper:
+    def build(some: Sequence[Callable[[], ForwardingWrapper]]) -> Stepper:
         with refusing_exit():
             if experiment.env_mode == "async" and not first_only:
-                return WorkerProcesses(each, seed, experiment.async_env_mp_context)
-            return EnvGroup(each)
+                return WorkerProcesses(some, seed, experiment.async_env_mp_context)
+            return EnvGroup(some)
 
     with refusing_exit():
-        stepper = DeferredEnvs(each[:tasks] * (count // tasks), build) if deferred else build()
+        stepper = DeferredEnvs(each, tasks, build) if deferred else build(each)
     if not vectorized and (rows := max(shape.rows for shape in stepper.shapes)) > 1:
         stepper.close()
         raise ConfigError(
@@ -145,15 +149,6 @@ def validation_pool(run: ActingHost, makers: Makers, seed: int, lender: EnvPool 
         envs.reset()
         on_failure.pop_all()
     return envs
-
-
-def may_interrupt(envs: EnvPool, longest_episode: int) -> bool:
-    """Borrowed envs first get to end some training episodes, which each validation cuts short."""
-    if not isinstance(envs.stepper, BorrowedEnvs):
-        return True
-    lender = envs.stepper.lender
-    ended = lender.episodes_since_reset >= 2 * lender.num_envs
-    return not lender.needs_reset and (ended or lender.time_idxs.max() >= longest_episode)
 
 
 def pooled_metrics(experiment: ActingHost, histories: Histories) -> dict[str, float]:

@@ -24,6 +24,8 @@ from amago_like.files import (
 
 __all__: list[str] = []
 
+_NOT_LISTED = ("Experiment.seed", "AMAGOEnv.find_masks")  # each has a check of its own
+
 
 @runtime_checkable
 class Stateful(Protocol):
@@ -125,7 +127,7 @@ class Checkpointer:
         changes = [
             f"{name}: {before.get(name, 'unset')} -> {self._settings.get(name, 'unset')}"
             for name in sorted(before.keys() | self._settings.keys())
-            if before.get(name) != self._settings.get(name) and name != "Experiment.seed"
+            if before.get(name) != self._settings.get(name) and name not in _NOT_LISTED
         ]
         try:
             if reason := misfit(self._agent, checkpoint.agent):

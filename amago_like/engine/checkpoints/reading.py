@@ -1,6 +1,9 @@
 """Finding and reading checkpoints. It needs no agent, so it can come before anything is built."""
 
 import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +11,7 @@ from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, FormatError, warn
-from amago_like.files import NewerFormatError, check_version, read_tensors
+from amago_like.files import NewerFormatError, atomic_write, check_version, read_tensors
 
 __all__: list[str] = []
 
@@ -78,6 +81,20 @@ class CheckpointReader(NamedTuple):
         except FormatError as error:
             warn(f"{error} The next best policy will replace it.")
         return -math.inf
+
+
+@contextmanager
+def as_on_main(folder: RunFolder, ranks: Ranks) -> Iterator[RunFolder]:
+    """Another rank may not share the main one's disk, so it gets a copy of the run's records."""
+    records = ranks.on_main(folder.records) if ranks.count > 1 else {}
+    if ranks.is_main:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name, content in records.items():
+            with atomic_write(copy / name) as file:
+                file.write(content)
+        yield RunFolder(copy)
 
 
 def _read(place: Path) -> Checkpoint:

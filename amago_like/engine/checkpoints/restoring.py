@@ -46,14 +46,13 @@ def resume(run: RestoringHost, newest: Checkpoint | None) -> None:
         # A better policy may have been found after that checkpoint was written.
         on_disk = CheckpointReader(run.folder, run.ranks).best_score()
         progress.best_score = max(progress.best_score, on_disk)
+    run.data.make_room()  # before any write, since a full disk may be why the run stopped
     if not run.owns_folder:
         return
     if progress.frames.total() and progress.batches:
         run.data.on_resume()
-    # These come before any write, since a full disk may be why the run stopped.
     run.checkpointer.remove_leftovers()
     run.checkpointer.prune(progress.epoch if newest and newest.place != run.folder.best else -1)
-    run.data.make_room()
     if newest is None or newest.place == run.folder.best:
         _keep_later_policies(run, newest is not None)
     if newest is not None and (outcome := summary_at(progress, run.folder)):

@@ -4,15 +4,15 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
 import gin
 
-from amago_like.agent.blueprint import Blueprint, to_json_value
-from amago_like.errors import FormatError
+from amago_like.agent.blueprint import Blueprint, from_json_value, to_json_value
+from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json, write_json, write_text
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import EXPERIMENT
@@ -61,6 +61,21 @@ def settings_by_source(folder: "RunFolder") -> dict[str, dict[str, Any]]:
     except (AttributeError, KeyError, TypeError) as error:
         raise FormatError(f"{path} is not the record of a run's settings ({error!r}).") from error
     return grouped
+
+
+def env_kwargs_of(folder: "RunFolder", given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's own, with `given` on top. settings.gin lacks them all if gin cannot write one."""
+    key = "Experiment.env_kwargs"
+    record = next((one[key] for one in settings_by_source(folder).values() if key in one), None)
+    pairs = record["dict"] if isinstance(record, dict) and "dict" in record else []
+    for name, value in pairs:
+        if name not in given and '{"unsaved":' in json.dumps(value):
+            raise ConfigError(
+                f"The run could not record its env's argument '{name}'. Give it again."
+            )
+    return {name: from_json_value(value) for name, value in pairs if name not in given} | dict(
+        given
+    )
 
 
 def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.callbacks.base import CallbackHost
-from amago_like.engine.checkpoints.reading import CheckpointReader
+from amago_like.engine.checkpoints.reading import CheckpointReader, as_on_main
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
@@ -36,9 +36,10 @@ class TransferHost(CallbackHost, Protocol):
 
 
 def start_from(run: TransferHost, source: RunFolder) -> None:
-    path, theirs = source.weights_to_adopt(), None
-    with suppress(ConfigError):  # without a description, the weights must fit as they are
-        theirs = Blueprint.read(file) if (file := source.description) else None
+    path, theirs = run.ranks.on_main(source.weights_to_adopt), None
+    # Without a description, the weights must fit as they are.
+    with suppress(ConfigError), as_on_main(source, run.ranks) as copy:
+        theirs = Blueprint.read(file) if (file := copy.description) else None
     if theirs is None or not (differences := list(_differences(theirs, run.blueprint))):
         return run.load_checkpoint_from_path(path, False)
     with torch.random.fork_rng(devices=[]):

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import math
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -49,22 +50,22 @@ def describe_run(run: RunView, options: Options, env_summary: str, speed: list[s
         "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
         f"context {agent.context:,}",
         "Replay": run.data.get_description(),
-        **_space(run, options),
+        "Space": _describe_space(run, options),
         "Epoch": f"{steps:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {precision}",
     } | ({"Speed": "; ".join(speed)} if speed else {})
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
 
 
-def _space(run: RunView, options: Options) -> dict[str, str]:
-    if (limits := run.data.space_limits()) is None:
-        return {}
+def _describe_space(run: RunView, options: Options) -> str:
     leaves: list[Any] = [run.policy.rl2_space, *run.policy.obs_space.values()]
     step = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+    epoch = step * options.train_timesteps_per_epoch * options.parallel_actors * options.collects
     batch = step * run.size_of_batches.timesteps_at_most(options.max_seq_len)
-    sizes = (tqdm.format_sizeof(size, "B").replace(".0B", "B") for size in (step, batch, *limits))
-    text = "{} a step, {} a batch; replay takes at most {} of memory and {} of disk"
-    return {"Space": text.format(*sizes)}
+    text, limits = "{} a step, {} an epoch, {} a batch", run.data.space_limits() or ()
+    text += "; replay takes at most {} of memory and {} of disk" * bool(limits)
+    sizes = (tqdm.format_sizeof(size, "B") for size in (step, epoch, batch, *limits))
+    return text.format(*(re.sub(r"\.0+B", "B", size) for size in sizes))
 
 
 def describe_envs(envs: EnvPool, mode: str) -> str:

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from amago_like.engine.acting.pools import may_interrupt
 from amago_like.engine.acting.second_core import BackgroundValidator, Parts, Validation
 from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
@@ -25,6 +24,7 @@ from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.budget import EvaluationBudget
 from amago_like.engine.run.options import Options
 from amago_like.engine.run.schedule import Interval
+from amago_like.envs.vector.stand_ins import BorrowedEnvs
 from amago_like.errors import warn
 from amago_like.loading import Batch
 from amago_like.seeding import seed_torch
@@ -261,7 +261,8 @@ class EpochLoop:
     def _validation_due(self) -> bool:
         affordable = self._budget.allows_validation(self._progress.updates)
         if self._options.validates:
-            affordable &= may_interrupt(self._run.val_envs, self._run.evaluator.max_episode_steps)
+            if isinstance(envs := getattr(self._run.val_envs, "stepper", None), BorrowedEnvs):
+                affordable &= envs.may_interrupt(self._run.evaluator.max_episode_steps)
             affordable = self._ranks.from_main(affordable)  # ranks differ in clocks and episodes
         return affordable and self._validations.due(self._progress, self._ranks)
 

@@ -43,7 +43,7 @@ class EnvPool:
         counted: (N,) marks; the episodes of other rows are neither scored nor saved.
         weights_version: Stamped on trajectories as they begin.
         needs_reset: The envs have not been reset yet, or another pool has stepped them since.
-        episodes_since_reset: Those that have ended, over all envs.
+        episodes_ended: Over all envs, scored or not.
         tally: Of the steps that are recorded.
         on_cut: Is shown each trajectory as it is cut, after its row, and may add notes.
     """
@@ -80,7 +80,7 @@ class EnvPool:
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
         self._named_at_step = [0] * count
-        self._was_reset, self.needs_reset, self.episodes_since_reset = False, True, 0
+        self._was_reset, self.needs_reset, self.episodes_ended = False, True, 0
         self._pending_call: tuple[Any, ...] = ()
         self.reset_stats()
 
@@ -124,7 +124,7 @@ class EnvPool:
         seeds = [None if seed is None else short_seed(derive_seed(seed, i)) for i in envs]
         if self._exploration and seed is not None:
             self._exploration.reseed(seed)
-        self._was_reset, self.needs_reset, self.episodes_since_reset = True, False, 0
+        self._was_reset, self.needs_reset = True, False
         with refusing_exit():
             self._rename(self._stepper.reset(seeds))
         self._refuse_invalid(self.obs)
@@ -169,7 +169,7 @@ class EnvPool:
             if any_ended or due.any():
                 self._cut(np.flatnonzero(ended | due))
         if any_ended:
-            self.episodes_since_reset += int(ended.sum())
+            self.episodes_ended += int(ended.sum())
             self._rename(events)
             self._begin_episodes(ended)
         if arrays.only_reset.any():

@@ -1,11 +1,12 @@
 """Steppers that have no envs of their own: not yet, or because they borrow another pool's."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from amago_like.envs.vector.group import EnvGroup, StepArrays, StepEvents, Stepper
-from amago_like.envs.vector.pool import EnvPool
+from amago_like.envs.vector.group import StepArrays, StepEvents, Stepper
+from amago_like.envs.vector.pool import EnvPool, require_same_spaces
 from amago_like.envs.wrappers.base import ForwardingWrapper
 
 __all__: list[str] = []
@@ -17,18 +18,27 @@ class DeferredEnvs:
     """Builds its envs when they are first used, which a learner's never are.
 
     Args:
-        makers: One for each env. Each distinct one is built once, alone, for its spaces and name.
-        build: Makes the real stepper.
+        makers: One for each env.
+        tasks: For each, the index of the first that is the same task. Only those are built now,
+            for their spaces and names, and closed again.
+        build: Makes a real stepper.
     """
 
-    def __init__(self, makers: Sequence[Maker], build: Callable[[], Stepper]) -> None:
-        shapes, names = {}, {}
-        for maker in dict.fromkeys(makers):
-            with closing(EnvGroup([maker])) as one:
-                one.attach()
-                shapes[maker], names[maker] = one.shapes[0], one.reset([0]).names[0][2]
-        self.shapes, self.names = [shapes[m] for m in makers], [names[m] for m in makers]
-        self._build, self._exploration_steps = build, 0
+    def __init__(
+        self,
+        makers: Sequence[Maker],
+        tasks: Sequence[int],
+        build: Callable[[Sequence[Maker]], Stepper],
+    ) -> None:
+        firsts = sorted(set(tasks))
+        with closing(build([makers[index] for index in firsts])) as some:
+            for shape in some.shapes[1:]:
+                require_same_spaces(some.shapes[0], shape)
+            some.attach()
+            events = some.reset([0] * len(firsts)) or StepEvents()
+        self.shapes = [some.shapes[firsts.index(task)] for task in tasks]
+        self.names = [events.names[firsts.index(task)][2] for task in tasks]
+        self._build, self._exploration_steps = functools.partial(build, makers), 0
         self._real: Stepper | None = None
 
     def attach(self) -> StepArrays:
@@ -72,12 +82,20 @@ class BorrowedEnvs:
 
     def __init__(self, lender: EnvPool) -> None:
         self.lender, self.shapes = lender, lender.stepper.shapes
+        self._lent_at = 0, 0
+
+    def may_interrupt(self, longest_episode: int) -> bool:
+        """The lender first gets to end some episodes, since each borrowing cuts one short."""
+        lender, (steps, episodes) = self.lender, self._lent_at
+        ended = lender.episodes_ended - episodes >= 2 * lender.num_envs
+        return ended or lender.steps - steps >= longest_episode
 
     def attach(self) -> StepArrays:
         return self.lender.arrays
 
     def reset(self, seeds: Sequence[int | None]) -> StepEvents | None:
         self.lender.needs_reset = True
+        self._lent_at = self.lender.steps, self.lender.episodes_ended
         return self.lender.stepper.reset(seeds)
 
     def step(self) -> StepEvents | None:

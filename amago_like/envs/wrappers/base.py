@@ -12,10 +12,9 @@ from amago_like.envs.wrappers.forwarding import ForwardingWrapper
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX, LoggedObservations, logged_keys
 from amago_like.envs.wrappers.masks import WithActionMask, key_of_masks
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, SameStepVectorEnv
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
-from amago_like.settings import Size, configurable, gin_state
-from amago_like.settings.config_files import bind
+from amago_like.settings import Size, configurable
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 
 __all__ = ["AMAGO_ENV_LOG_PREFIX", "AMAGOEnv"]
@@ -175,15 +174,3 @@ class AMAGOEnv(ForwardingWrapper):
         obs = self.observation_codec.encode(observation, self._batch_size)
         self.action_mask = obs[ACTION_MASK] if self.is_masked else None
         return Timestep(obs, action, reward, self.step_count.copy(), terminal, self.batched_envs)
-
-
-def ignore_masks() -> None:
-    """For the envs that are built from now on, in a run that began without them."""
-    if "find_masks" in gin_state.bound(AMAGOEnv):
-        raise ConfigError(
-            "This run began without the env's action masks. To go on without them, set "
-            "AMAGOEnv.find_masks = False, and no mask_key."
-        )
-    warn("This run began without the env's action masks, so it goes on without them.")
-    with gin_state.attributed_to("implied by the run's start"):
-        bind("AMAGOEnv.find_masks", False)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError, RunError, warn
-from amago_like.files import PathLike, require_writable
+from amago_like.files import PARTIAL_SUFFIX, PathLike, require_writable
 from amago_like.hardware import memory_bytes
 from amago_like.hindsight import FrozenTraj, NoOpRelabeler
 from amago_like.loading.batch import Batch, BatchSize, RLData
@@ -26,7 +26,7 @@ from amago_like.loading.replay.mirror import DeviceMirror
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
 from amago_like.loading.replay.store import TrajectoryStore
-from amago_like.loading.replay.writer import FILES_PER_BUFFER, TrajectoryWriter
+from amago_like.loading.replay.writer import FILES_PER_BUFFER, SHARD_BYTES, TrajectoryWriter
 from amago_like.settings import Count, Fraction, Size, configurable
 
 __all__ = ["DiskTrajDataset"]
@@ -119,7 +119,7 @@ class DiskTrajDataset(RLDataset):
         return f"the newest {self.dset_max_size:,} trajectories, in {self.fifo_path}"
 
     def space_limits(self) -> tuple[int, int]:
-        return self._store_limits[0], self.dset_max_bytes or free_bytes(self._folders[0]) // 2
+        return self._store_limits[0], self.dset_max_bytes or self._store.quota.room()
 
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
@@ -213,6 +213,9 @@ class DiskTrajDataset(RLDataset):
 
     def make_room(self) -> None:
         if self.has_edit_rights:
+            if free_bytes(self._folders[0]) < SHARD_BYTES:  # no live writer could finish its file
+                for partial in self._folders[0].glob(f".*{PARTIAL_SUFFIX}"):
+                    partial.unlink(missing_ok=True)
             self._store.refresh(self.dset_max_size, self.dset_max_bytes)
 
     def on_resume(self) -> None:

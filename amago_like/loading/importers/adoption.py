@@ -69,6 +69,13 @@ def adopt_episodes(
     if (done := Path(data.protected_path).with_name(stem)).exists():
         return
     theirs, buffer = spaces_of(source), Buffer.at(Path(source))
+    same = theirs and all(map(same_space, theirs, (observation_space, action_space)))
+    if not same and (record := Path(source, RECORD)).is_file():
+        for name, words in read_json(record).get("categories", {}).items():
+            warn(
+                f"The env gets the words of '{name}' as {dict(enumerate(words))}. If it numbers "
+                "them otherwise, put its numbers in the log."
+            )
     shards = (shard for folder in buffer.folders for *_, shard in buffer.read(folder))
     episodes = (replace(one, extras={}, notes={}) for s in shards for one in s.trajectories())
     try:

@@ -81,12 +81,13 @@ class Table:
         return cells.str.lower().str.replace("\N{MINUS SIGN}", "-")
 
     def categories(self, name: str) -> list[str] | None:
-        """Its distinct words, if none of its cells begins as a number does."""
+        """Its distinct words, if none of its cells begins as a number does or holds a decimal."""
         if not self.is_text(name):
             return None
-        words = sorted(set(self.text(name).unique()) - {""})
+        words = sorted(set(self.text(name).unique()) - {"", "nan", "n/a", "null"})
         are_flags = set(words) <= {*_FLAGS, *_MISSING}
-        return None if are_flags or any(re.match(r"\W*\d", word) for word in words) else words
+        are_numbers = any(re.search(r"^\W*\d|\d[.,]\d", word) for word in words)
+        return None if are_flags or are_numbers else words
 
     def numbers(self, name: str) -> np.ndarray:
         """(rows, width) in float64, with NaN for an empty cell. A category is its index."""

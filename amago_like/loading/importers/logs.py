@@ -1,5 +1,6 @@
 """Logs with a row for each step, from CSV, Parquet, npz or HDF5, as a folder of trajectories."""
 
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -121,7 +122,8 @@ def _from_arrays(path: Path, columns: Columns) -> Arrays:
     """D4RL's names are the defaults."""
     with _opened_arrays(path) as file:
         present = list(file)
-        parts = [name for name in present if name.startswith("observations/")]
+        known = [name.casefold() for name in present]
+        parts = [name for name in present if name.casefold().startswith("observations/")]
         columns.observations = columns.observations or parts or ["observations"]
         columns.actions, columns.reward = (
             columns.actions or ["actions"],
@@ -129,8 +131,9 @@ def _from_arrays(path: Path, columns: Columns) -> Arrays:
         )
         for flag, usual in _D4RL.items():
             if getattr(columns, flag) is None:
-                setattr(columns, flag, next((name for name in usual if name in present), None))
-        if columns.observations == ["observations"] and "next_observations" in present:
+                setattr(columns, flag, next((name for name in usual if name in known), None))
+        is_usual = [name.casefold() for name in columns.observations] == ["observations"]
+        if is_usual and "next_observations" in known:
             columns.following = "next_observations"
         names = [*columns.values, *filter(None, [columns.episode, columns.following])]
         places = find_names(names, present, path)
@@ -215,7 +218,7 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
     assert columns.observations and columns.actions and columns.reward
     rewards = arrays[columns.reward]
     actions = np.hstack([arrays[name].reshape(len(rewards), -1) for name in columns.actions]) * 1.0
-    keys = {name: name.removeprefix("observations/") for name in columns.observations}
+    keys = {name: re.sub("(?i)^observations/", "", name) for name in columns.observations}
     leaves = {name: _observation_space(arrays[name], columns.categories.get(name)) for name in keys}
     is_flat = len(keys) == 1 and arrays[columns.observations[0]][0].size > 1
     seen = spaces.Dict([(keys[name], leaf) for name, leaf in leaves.items()])
@@ -241,8 +244,10 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
                 key: np.concatenate([x, arrays[columns.following][rows[-1:]]])
                 for key, x in obs.items()
             }
-        if columns.terminated or columns.truncated:
-            ended = terminal[rows].any() if columns.terminated else not limited[rows].any()
+        if columns.terminated:
+            ended = terminal[rows].any()
+        elif limited.any():  # the log itself may stop in mid-episode
+            ended = not limited[rows].any() and rows[-1] + 1 < len(rewards)
         else:  # the longest episodes are taken to have met a time limit
             ended = len(rows) < longest
         return Episode(

@@ -87,9 +87,12 @@ class DiskQuota:
     def remove(self, file: Path) -> None:
         self._used -= self._sizes.pop(file, 0)
 
+    def room(self) -> int:
+        return self._limit or max(1, self._used, (self._used + free_bytes(self._path)) // 2)
+
     @property
     def limit(self) -> int:
-        self._limit = self._limit or max(1, self._used, (self._used + free_bytes(self._path)) // 2)
+        self._limit = self.room()
         return self._limit
 
     def uncompressed_limit(self, uncompressed_bytes: int) -> int | None:
