@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from amago_like.agent.blueprint import Blueprint
+from amago_like.agent.blueprint import Blueprint, blaming
 from amago_like.compat.adapters import ACT
 from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
@@ -154,7 +154,9 @@ def load_policy(
     """
     description, weights = RunFolder(run).policy_files(checkpoint)
     rows = checked("num_envs", num_envs, Size | None)
-    policy = Policy(Blueprint.read(description), torch.device(device), sample, rows)
+    place = torch.device(device)
+    with blaming(description if place.type == "cpu" else None):
+        policy = Policy(Blueprint.read(description), place, sample, rows)
     load_weights(policy.agent, read_weights(weights)[0], weights)
     return policy
 

@@ -98,7 +98,7 @@ def damage(path: Path, data: bytes, rng: random.Random) -> bytes:
 
 def act_once(file: Path) -> None:
     policy = load_policy(file.parent)
-    policy.act(policy.blueprint.observation_space.sample())
+    policy.act(policy._blueprint.observation_space.sample())
 
 
 def plan_resume(file: Path) -> None:
@@ -136,7 +136,7 @@ def fuzz(name: str, folder: Path, rng: random.Random, goes_on: Callable[[int], b
                 outcomes["refused"] += 1
         except BaseException as error:  # noqa: BLE001  (it is what this looks for)
             frames = [f for f in traceback.extract_tb(error.__traceback__) if "amago_like" in f[0]]
-            kind = f"{type(error).__name__} in {frames[-1].name}"
+            kind = f"{type(error).__name__} in {frames[-1].name if frames else read.__name__}"
             if kind not in outcomes:
                 (folder / f"{kind} {file.name}").write_bytes(damaged)
                 print(f"{name}: {kind}: {str(error)[:200]!r}")

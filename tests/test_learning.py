@@ -191,6 +191,7 @@ def test_offline_training_beats_cloning_on_random_play(experiment, tmp_path, bin
 @pytest.mark.parametrize(
     "make", [lambda: MaskedRecall(True), lambda: AMAGOEnv(MaskedRecall(False), mask_key="legal")]
 )
+@pytest.mark.filterwarnings("ignore:These settings have had no effect")  # those of the other agent
 @pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
 def test_recall_is_learned_without_ever_taking_a_masked_action(experiment, make, agent):
     options = {"env": make, "encoder": "rnn", "agent": agent, "epochs": 60}

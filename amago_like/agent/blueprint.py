@@ -4,6 +4,8 @@ import functools
 import inspect
 import math
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,14 @@ from amago_like.files import check_version, read_json
 from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
 from amago_like.settings import gin_state
+from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.description import build_space, describe_space
 
 __all__: list[str] = []
 
 FORMAT_VERSION = 1
+_LONGEST = 2**40
 
 
 @dataclass
@@ -39,11 +43,12 @@ class Blueprint:
     max_seq_len: int
     action_repeat: int = 1
     bindings: gin_state.Bindings | None = None
+    path: Path | None = None  # of the file that it was read from
 
     def build(self) -> BaseAgent:
         """With the saved bindings if there are any; else with gin's, which are then saved."""
         if self.bindings is not None:
-            with gin_state.only(self.bindings):
+            with gin_state.only(self.bindings), blaming(self.path):
                 return self._build()
         with gin_state.recording() as used:
             agent = self._build()
@@ -87,7 +92,7 @@ class Blueprint:
     @classmethod
     def read(cls, path: Path) -> "Blueprint":
         saved = read_json(path)
-        try:
+        with blaming(path):
             check_version(path, saved.get("format_version"), FORMAT_VERSION)
             types = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
             agent_type, tstep_type, traj_type = (from_json_value(saved[key]) for key in types)
@@ -98,10 +103,25 @@ class Blueprint:
             observes, acts = (
                 build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
             )
-            lengths = saved["max_seq_len"], saved["action_repeat"]
-            return cls(observes, acts, agent_type, tstep_type, traj_type, *lengths, bindings)
-        except (AttributeError, KeyError, TypeError) as error:
-            raise FormatError(f"{path} does not describe a policy ({error!r}).") from error
+            lengths = [checked(key, saved[key], Size) for key in ("max_seq_len", "action_repeat")]
+            if max(lengths) > _LONGEST:
+                raise ValueError(f"{max(lengths)} steps are too many")
+            kinds = agent_type, tstep_type, traj_type
+            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
+
+
+@contextmanager
+def blaming(path: Path | None) -> Iterator[None]:
+    """Whatever goes wrong in following a saved description is reported as that file's fault."""
+    try:
+        yield
+    except Exception as error:
+        if path is None or isinstance(error, ConfigError):
+            raise
+        said = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise FormatError(
+            f"{path} does not describe a policy that can be built ({said})."
+        ) from error
 
 
 def to_json_value(value: Any) -> Any:

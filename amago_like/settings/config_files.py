@@ -253,15 +253,16 @@ def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) ->
         gin.parse_config(source, skip_unknown)
     except SyntaxError as error:
         place = f"{error.filename}, line {error.lineno}" if error.filename else where
+        said = error.msg.partition("\n")[0]
         raise ConfigError(
-            f"{place}: cannot read '{(error.text or '').strip()}': {error.msg} "
+            f"{place}: cannot read '{(error.text or '').strip()}': {said} "
             "Write Class.setting = value, with text in straight quotes and classes as @Name."
         ) from error
     except tokenize.TokenError as error:
         raise ConfigError(f"{where}: a bracket or quote is never closed.") from error
     except RecursionError as error:
         raise ConfigError(f"{where}: a config includes itself.") from error
-    except (ValueError, KeyError, ImportError, OSError) as error:
+    except (ValueError, KeyError, TypeError, ImportError, OSError) as error:
         problem = str(error).splitlines()[0]
         if place_match := re.search(r'In file "(.+)", line (\d+)', str(error)):
             where = "{}, line {}".format(*place_match.groups())

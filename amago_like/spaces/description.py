@@ -63,6 +63,8 @@ def build_space(description: dict[str, Any]) -> spaces.Space:
     if kind == "Tokens":
         return Tokens(description["words"], description["vocabulary"])
     shape, dtype = tuple(description["shape"]), description["dtype"]
+    if len(shape) > 1 and 0 in shape:
+        raise ValueError(f"an array of the shape {shape} holds nothing")
     low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
     return spaces.Box(low, high, shape, dtype)
 

@@ -98,8 +98,8 @@ def test_sizes_are_checked_before_anything_is_loaded(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     newer = tmp_path / "new.safetensors"
-    safetensors.numpy.save_file({"x": np.zeros(1)}, newer, {"amago_like_trajectories": "2"})
-    with pytest.raises(FormatError, match="new.safetensors has format version 2.*Upgrade"):
+    safetensors.numpy.save_file({"x": np.zeros(1)}, newer, {"amago_like_trajectories": "3"})
+    with pytest.raises(FormatError, match="new.safetensors has format version 3.*Upgrade"):
         read_trajectories(newer)
 
 

@@ -313,7 +313,8 @@ def refusing_exit() -> Iterator[None]:
     except Terminated:
         raise
     except SystemExit as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
+        frames = traceback.extract_tb(error.__traceback__)
+        place = next(one for one in reversed(frames) if one.name != "exit")  # wandb wraps that
         raise EnvError(
             f"An env called sys.exit({error.code!r}), in {place.filename}, line {place.lineno}."
         ) from error

@@ -47,7 +47,7 @@ class DiskTrajDataset(RLDataset):
         dset_max_bytes: A further limit on `fifo`, counting uncompressed bytes. Without one, its
             files take at most half of the disk that was free for them.
         cache_bytes: This much is held in memory; the rest is read from disk as it is sampled.
-            None is 2 GiB, or a quarter of this process's share of the memory if that is less.
+            The default is held to a quarter of this process's share of the memory.
         max_file_bytes: A file that is, or unpacks to, more than this is skipped unread.
         weight_by_length: Pick a trajectory in proportion to how many windows long it is (at
             least one), so that the steps of long episodes are not sampled less than others.
@@ -68,7 +68,7 @@ class DiskTrajDataset(RLDataset):
         dset_min_size: Count = 1,
         relabeler: Callable[[FrozenTraj], FrozenTraj] | None = None,
         dset_max_bytes: Size | None = None,
-        cache_bytes: Count | None = None,
+        cache_bytes: Count = _USUAL_CACHE_BYTES,
         max_file_bytes: Size = MAX_FILE_BYTES,
         weight_by_length: bool = False,
         sample_open_episodes: bool = False,
@@ -91,8 +91,8 @@ class DiskTrajDataset(RLDataset):
         self.fifo_path = get_path_to_trajs(dset_root, dset_name, fifo=True)
         self.protected_path = get_path_to_trajs(dset_root, dset_name, fifo=False)
         self._folders = (Path(self.fifo_path), Path(self.protected_path))
-        if cache_bytes is None:
-            cache_bytes = min(_USUAL_CACHE_BYTES, memory_bytes() // 4)
+        if cache_bytes == _USUAL_CACHE_BYTES:
+            cache_bytes = min(cache_bytes, memory_bytes() // 4)
         self._store_limits = (cache_bytes, max_file_bytes)
         self._store = TrajectoryStore(*self._folders, *self._store_limits)
         self.arrivals = self._store.arrivals
