@@ -251,9 +251,9 @@ def test_a_run_is_probed_once_and_its_settings_repeat_it(tmp_path, capsys):
 def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
     brief(f"{HERE}:Echo", tmp_path, config=["popgym"])
     (tmp_path / "ckpts/settings.json").unlink()  # as in the first release
-    brief(f"{HERE}:Echo", tmp_path, "Experiment.epochs = 6", resume=True)
-    said = capsys.readouterr()
-    assert "Probe" not in said.out and said.err.count(" -> ") == 1
+    with pytest.warns(UserWarning, match=r"checkpoint:\n  Experiment.epochs: 5 -> 6$"):
+        brief(f"{HERE}:Echo", tmp_path, "Experiment.epochs = 6", resume=True)
+    assert "Probe" not in capsys.readouterr().out
     assert summary(tmp_path)["epochs"] == 6
 
 
