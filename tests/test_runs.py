@@ -234,6 +234,14 @@ def test_env_arguments_are_merged_and_a_commands_own_binding_wins(quick):
         Run(odd.path).evaluate(1)
 
 
+def test_a_binding_means_this_calls_env_whatever_else_has_its_name(quick):
+    def namesake(module):
+        return type("TwoRooms", (Pays,), {"__module__": module, "__init__": Pays.__init__})
+
+    for delay, module in enumerate(["one", "other"], 3):
+        assert quick(namesake(module), module, settings={"TwoRooms.delay": delay}).score == delay
+
+
 def test_a_partials_arguments_name_its_task(quick):
     runs = quick(functools.partial(Pays, 3), "a"), quick(name="b", settings={"Pays.delay": 3})
     assert {task_of(read_run(run.path, "")) for run in runs} == {f"{PAYS} (delay=3)"}

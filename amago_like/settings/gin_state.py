@@ -26,6 +26,7 @@ Sources = dict[tuple[str, str], dict[str, str]]
 PYTHON = "Python"
 _get_bindings = gin_config._get_bindings
 _listeners: set[Callable[[str, str], None]] = set()
+_declared_names: set[str] = set()
 
 
 def configurable(module: str) -> Callable[[T], T]:
@@ -264,6 +265,8 @@ def only(bindings: Bindings) -> Iterator[None]:
 def isolated() -> Iterator[None]:
     """The block starts with nothing bound, and what it binds, imports or builds is forgotten."""
     imports, places = set(gin_config._IMPORTS), list(gin_config._LOCATION_PREFIXES)
+    entries = gin_config._REGISTRY._selector_map
+    declared = {name: entries.pop(name) for name in _declared_names & entries.keys()}
     try:
         with gin.unlock_config(), only({}), _swapped(gin_config._SINGLETONS, {}):
             gin_config._IMPORTS.clear()
@@ -272,6 +275,9 @@ def isolated() -> Iterator[None]:
         gin_config._IMPORTS.clear()
         gin_config._IMPORTS.update(imports)
         gin_config._LOCATION_PREFIXES[:] = places
+        for name in _declared_names:
+            entries.pop(name, None)
+        entries.update(declared)
 
 
 def is_configurable(target: object) -> bool:
@@ -283,6 +289,9 @@ def declare_env(maker: Callable[..., Any]) -> None:
     if maker not in gin_config._INVERSE_REGISTRY:
         with gin.unlock_config(), gin.config.interactive_mode():  # a notebook may define it again
             gin.register(maker)
+    # Its bare name then means this env, even if a built-in or an earlier call's env has it too.
+    gin_config._REGISTRY._selector_map[maker.__name__] = gin_config._INVERSE_REGISTRY[maker]
+    _declared_names.add(maker.__name__)
 
 
 @contextmanager

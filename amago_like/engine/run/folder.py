@@ -83,7 +83,7 @@ class RunFolder:
             if (epoch := path.stem.rpartition("_")[2]).isdecimal() and int(epoch) > after_epoch:
                 names[path] = path.name
         for path, name in (names | {self.blueprint: self.blueprint.name}).items():
-            if path.exists():
+            if path.is_file():
                 with atomic_write(kept / name) as file:
                     file.write(path.read_bytes())
         return kept if kept.exists() else None

@@ -34,9 +34,9 @@ def test_reaching_the_hidden_goal_in_one_of_two_attempts():
         observation = observations["observation"][0]
         assert terminated[0] == truncated[0] == (step == 999)
     assert starts == [0, 500]
-    assert env.special_history.data == {
-        "reach-v3": {"Trial 0 Success": [1], "Trial 1 Success": [0], "Total Successes": [1]}
-    }
+    logged = env.special_history.data["reach-v3"]  # beside the numbers in Meta-World's own info
+    ours = {name: values for name, values in logged.items() if name.startswith(("Trial", "Total"))}
+    assert ours == {"Trial 0 Success": [1], "Trial 1 Success": [0], "Total Successes": [1]}
 
 
 def test_actors_share_the_variants_and_the_splits_do_not():
