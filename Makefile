@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS_VENV ?= .venv-extras
 EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,onnx,pusht,ray,report,sweep,tables,tensorboard,video
-# Two test processes at a time, each with one thread.
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -q -n 2
+# Two test processes at a time, each with one thread. Their many children need cached bytecode.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1)/bin/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-extras test-graphs test-gpu lint reference
 
@@ -39,6 +39,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 # Apart from the first, because MiniHack and Meta-World hold Gymnasium and MuJoCo back.
 $(EXTRAS_VENV)/.installed: pyproject.toml constraints.txt constraints-extras.txt
 	$(PYTHON) -m venv $(EXTRAS_VENV)
-	$(EXTRAS_VENV)/bin/pip install -q -c constraints-extras.txt \
+	$(EXTRAS_VENV)/bin/pip install -q --no-compile -c constraints-extras.txt \
 		-e '.[$(EXTRAS)]' 'minari[create]' gym ipykernel nbclient
 	touch $@

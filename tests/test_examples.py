@@ -26,6 +26,7 @@ def trained_runs(folder):
 @pytest.mark.parametrize(
     "script", sorted(ROOT.glob("examples/custom_*.py")), ids=lambda path: path.stem
 )
+@pytest.mark.extras
 def test_an_example_trains(launch, tmp_path, script):
     launch(
         script, *(FLAGS.split() if "add_common_cli" in script.read_text() else BINDINGS), fork=True

@@ -109,6 +109,7 @@ def test_spawned_env_workers_get_the_bindings(run):
     """)
 
 
+@pytest.mark.extras
 def test_any_module_may_be_imported_first_and_the_rest_is_then_found(run):
     """It forks for each, so that other packages are imported once."""
     run(f"""

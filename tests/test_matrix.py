@@ -75,6 +75,7 @@ def test_it_runs_on_two_ranks(method, train, tmp_path):
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "video"])
+@pytest.mark.extras
 def test_it_runs_as_actor_and_learner(method, train, tmp_path):
     flags = [*as_flags(METHODS[method]), "--bind=Pacing.max_replay_ratio = 1"]
     actor = train("run", *flags, "--mode=collect", "--bind=Pacing.restart_seconds = 1")

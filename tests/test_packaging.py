@@ -1,9 +1,12 @@
 import shutil
 import zipfile
 
+import pytest
+
 from tests.support import ROOT, summary
 
 
+@pytest.mark.extras
 def test_a_wheel_holds_the_configs_and_trains_outside_the_checkout(launch, tmp_path):
     source = tmp_path / "source"
     for folder in ("amago_like", "gin_configs"):

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 
 from amago_like.bench.counting import count_launches
@@ -7,6 +8,7 @@ from amago_like.bench.measure import measure_case
 from amago_like.cli import main
 
 
+@pytest.mark.extras
 def test_bench_reports_rates_beside_their_limits(launch):
     output = launch(
         "-m", "amago_like", "bench", "load", "context-512", "collect-small-a", "--json"
@@ -18,6 +20,7 @@ def test_bench_reports_rates_beside_their_limits(launch):
     assert report["yardsticks"]["Gymnasium async frames/s"] > 0
 
 
+@pytest.mark.extras
 def test_the_recipes_cases_count_launches():
     yardsticks = {"float32 matmul GFLOP/s": 100}
     update, act = (measure_case(name, yardsticks, []) for name in ("recipe-update", "recipe-act"))

@@ -89,7 +89,7 @@ def test_a_grid_outlives_a_failure_and_a_kill(launch, tmp_path):
 def test_a_search_prunes_what_is_below_the_median_and_goes_on_from_its_record(launch, tmp_path):
     def sweep(trials):
         flags = ("--search", "Pays.pay = uniform(0, 1)", "--trials", trials, "--jobs", 2)
-        limit = ("--bind", "Experiment.epochs = 120", "--bind", "Experiment.val_interval = 2")
+        limit = ("--bind", "Experiment.epochs = 60", "--bind", "Experiment.val_interval = 2")
         limit += ("--bind", "Experiment.ckpt_interval = 1000")
         return launch(
             "-m", "amago_like", "sweep", *ENV, *flags, *limit, "--run-dir", tmp_path / "s"

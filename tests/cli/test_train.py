@@ -138,6 +138,7 @@ def make(limit=500):
 """
 
 
+@pytest.mark.extras
 def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tmp_path):
     (tmp_path / "my_env.py").write_text(MY_ENV)
     (tmp_path / "mine.gin").write_text(
@@ -150,9 +151,6 @@ def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tm
     assert json.loads(path.read_text())["score"] == 3
 
 
-NEED_EXTRAS = ("minigrid_memory", "minigrid_memory_s11", "offline_minari")
-NEED_EXTRAS += tuple(name for name in shipped_names() if "dmc" in name or "video" in name)
-NEED_EXTRAS += ("dagger_minihack",)
 # What the configs that are bases for others leave to the user.
 MISSING = {
     "dagger": ["Experiment.make_train_env = @FogMaze", "DAgger.oracle_type = @ExploringOracle"],
@@ -160,10 +158,8 @@ MISSING = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.extras] * (n in NEED_EXTRAS)) for n in shipped_names()],
-)
+@pytest.mark.extras
+@pytest.mark.parametrize("name", shipped_names())
 def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     if name == "dreamer_dmc_pixels_gpu":

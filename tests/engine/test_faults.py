@@ -147,6 +147,7 @@ def test_ctrl_c_saves_even_when_the_reader_of_the_output_has_gone(tmp_path):
     assert summary(run)["stopped_by"] == "SIGINT"
 
 
+@pytest.mark.extras
 def test_an_error_in_training_ends_a_script_that_has_loader_workers(launch, tmp_path):
     program = f"""
 import amago_like

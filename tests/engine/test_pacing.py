@@ -20,6 +20,7 @@ def actor_rows(run, number, key=None):
     return metric_rows(run, key, f"actors/metrics-{number}.jsonl")
 
 
+@pytest.mark.extras
 def test_actors_may_start_first_and_wait_for_a_slower_learner(train, tmp_path):
     run, flags = tmp_path / "run", ("--seed", 0, *BOUNDS)
     actors = [train(run, "--mode", "collect", *flags) for _ in range(2)]
@@ -45,6 +46,7 @@ def test_actors_may_start_first_and_wait_for_a_slower_learner(train, tmp_path):
     assert actor_rows(run, 0, "time/waiting (seconds)")
 
 
+@pytest.mark.extras
 def test_the_learner_may_start_first_and_waits_for_slower_actors_that_come_and_go(train, tmp_path):
     run, slow = tmp_path / "run", ("--bind", "Noise.step_seconds = 0.002", *BOUNDS)
     learner = train(run, "--mode", "learn", *BOUNDS, epochs=25)
@@ -61,6 +63,7 @@ def test_the_learner_may_start_first_and_waits_for_slower_actors_that_come_and_g
     assert all(row[RATIO] <= 2 for row in metric_rows(run, RATIO))
 
 
+@pytest.mark.extras
 def test_one_command_supervises_the_group_and_leaves_no_process(train, tmp_path):
     run = tmp_path / "run"
     learner = train(run, "--actors", 2, *BOUNDS, epochs=10**6, ckpt_interval=100)

@@ -35,6 +35,7 @@ def test_two_ranks_make_the_update_of_one_process_on_the_joined_batch(launch, tm
         torch.testing.assert_close(weights, alone, rtol=1e-4, atol=2e-6)
 
 
+@pytest.mark.extras
 def test_a_run_moves_between_two_ranks_and_one(launch, train, tmp_path):
     run = tmp_path / "run"
     launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
@@ -91,6 +92,7 @@ def test_a_dead_rank_ends_the_run_with_a_message(train, tmp_path):
     assert "lost contact with another rank" in output and "Traceback" not in output
 
 
+@pytest.mark.extras
 def test_ranks_save_and_stop_when_their_launcher_is_killed(launch, tmp_path):
     run = tmp_path / "run"
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]

@@ -133,6 +133,7 @@ FATES = {"died": lambda: os._exit(3), "gave nothing": threading.Event().wait, "z
 
 @pytest.mark.parametrize("where", ["__init__", "step"])
 @pytest.mark.parametrize("fate", FATES)
+@pytest.mark.extras
 def test_an_env_that_cannot_work_in_a_fork_is_stepped_here(forked, monkeypatch, fate, where):
     home = os.getpid()
 
@@ -292,6 +293,7 @@ def test_ranks_save_when_one_is_stopped_as_it_waits(launch, tmp_path):
     assert summary(tmp_path / "run")["gradient_steps"] == 8
 
 
+@pytest.mark.extras
 def test_ctrl_c_saves_and_a_kill_leaves_no_fork_behind(launch, tmp_path):
     flags = ("--bind", AHEAD, "--bind", PACED)
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):

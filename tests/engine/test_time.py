@@ -18,6 +18,7 @@ def evaluation_share(run):
     return run.outcome["seconds_by_activity"]["evaluation"] / run.outcome["wall_seconds"]
 
 
+@pytest.mark.extras
 def test_evaluation_keeps_to_its_share_and_leaves_training_as_it_was(experiment):
     options = {"make_train_env": SLOW, "val_interval": 1, "epochs": 12, "ckpt_interval": None}
     (free := experiment("Evaluator.final_episodes = 40", **options)).learn()
@@ -86,6 +87,7 @@ class Forgets(Experiment):
 
 
 @pytest.mark.parametrize("falls_back", [True, False])
+@pytest.mark.extras
 def test_a_run_that_lost_its_task_ends_with_its_best_policy(experiment, falls_back):
     bindings = (f"Evaluator.end_with_best = {falls_back}", "Evaluator.final_episodes = 100")
     options = {"make_train_env": lambda: Recall(delay=0), "sample_actions_val": False}

@@ -150,6 +150,7 @@ def test_a_vector_envs_last_infos_are_logged(experiment, mode):
     ],
     ids=["agent", "auto", "ppo", "dreamer"],
 )
+@pytest.mark.extras
 def test_predicted_returns_come_to_the_real_ones_in_the_envs_units(tmp_path, method, probe_seed):
     settings = {"epochs": 9, "train_batches_per_epoch": 16, "learning_rate": 0.01}
     settings |= {"val_interval": None, "lr_warmup_steps": 0}

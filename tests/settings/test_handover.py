@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import CHILD_ENVIRONMENT, TINY, stored
 
 NOTEBOOK = """
@@ -46,6 +48,7 @@ amago_like.train("Paying-v0", config=sys.argv[1], run_dir=sys.argv[2], settings=
 """
 
 
+@pytest.mark.extras
 def test_what_a_notebook_defines_reaches_spawned_workers_and_actors(tmp_path):
     command = [sys.executable, "-c", NOTEBOOK, TINY, tmp_path / "run"]
     done = subprocess.run(

@@ -92,6 +92,7 @@ def test_tables_leave_with_their_trajectories(dreamer):
     assert not list(buffer.glob("latents/*"))
 
 
+@pytest.mark.extras
 def test_it_trains_on_two_ranks_then_resumes_with_an_actor(train, tmp_path):
     run, settings = tmp_path / "run", {"train_ratio": 2, "action_repeat": 2}
     flags = (*as_flags(DREAMER), "--resume", "--seed=0")
