@@ -15,6 +15,7 @@ INCIDENTAL = re.compile(
     r"Experiment\.(seed|run_name|ckpt_base_dir|resume|steps_per_run|verbose|log_to_\w+|wandb_\w+)"
     r"|Evaluator\.(random|reference)_score"
 )
+_MOST_VALUES_IN_A_NAME = 3
 
 
 @dataclass(eq=False)
@@ -69,6 +70,24 @@ def _shared_name(runs: list[Run]) -> str:
     return re.sub(r"([-_./ ]+s|[-_./ ]*seed)?[-_./ =]*\d*$", "", start)
 
 
+def _describe_trials(trials: list[Group]) -> None:
+    """A sweep's folders are only numbered, so their names get the values that it varied."""
+    chosen = [group.runs[0].chosen for group in trials]
+    varied = [
+        key
+        for key in sorted({key for own in chosen for key in own})
+        if len({own.get(key) for own in chosen}) > 1 and not INCIDENTAL.fullmatch(key)
+    ]
+    for group, own in zip(trials, chosen, strict=True):
+        values = [
+            re.sub(r"^@([a-z_]+\.)*", "", text)
+            if (text := own.get(key, "unset")).startswith("@")
+            else f"{key.rpartition('.')[2]}={text}"
+            for key in varied
+        ]
+        group.name += f": {', '.join(values)}" * (0 < len(values) <= _MOST_VALUES_IN_A_NAME)
+
+
 def group_runs(runs: list[Run]) -> list[Group]:
     def identity(run: Run) -> Hashable:
         return (run.label, frozenset(_settings(run).items())) if run.settings else run
@@ -80,6 +99,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
     for group in groups:
         if len(group.runs) > 1 and (not group.name or uses[group.name] > 1):
             group.name = f"{group.runs[0].name}, …"
+    _describe_trials([group for group in groups if re.fullmatch(r"trial-\d+", group.name)])
     labels = Counter(group.runs[0].label for group in groups)
     for group in groups:
         if (label := group.runs[0].label) is not None:

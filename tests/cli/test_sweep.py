@@ -8,6 +8,8 @@ import gymnasium as gym
 import pytest
 
 from amago_like.cli import main
+from amago_like.report.groups import group_runs
+from amago_like.report.runs import find_runs
 from amago_like.sweeps.axes import Axis, parse_axis
 from tests.support import TINY, is_gone, wait_until
 
@@ -82,6 +84,8 @@ def test_a_grid_outlives_a_failure_and_a_kill(launch, tmp_path):
     assert rows == failed + [(pay, seed, "finished", f"{pay}.0") for pay in "12" for seed in "01"]
     assert "could not convert" in results(folder)[0]["error"]
     assert (folder / "trial-1/seed-0/summary.json").stat().st_mtime_ns == done
+    names = [group.name for group in group_runs(find_runs([folder], (), None))]
+    assert names[-2:] == ["trial-1: pay=1", "trial-2: pay=2"]
     assert "holds another sweep: its bind was" in sweep("--bind", "Agent.tau = 1").finish(2)
 
 

@@ -1,5 +1,6 @@
 """Saving and restoring everything that has state."""
 
+import re
 import secrets
 import shutil
 from collections import OrderedDict
@@ -125,7 +126,7 @@ class Checkpointer:
         # A setting that the checkpoint lacks, as one from an earlier release may, had its default.
         before = self._defaults | checkpoint.settings
         changes = [
-            f"{name}: {before.get(name, 'unset')} -> {self._settings.get(name, 'unset')}"
+            f"{name}: {_shown(before.get(name))} -> {_shown(self._settings.get(name))}"
             for name in sorted(before.keys() | self._settings.keys())
             if before.get(name) != self._settings.get(name) and name not in _NOT_LISTED
         ]
@@ -158,3 +159,8 @@ def _require_plain(name: str, value: Any) -> None:
             f"The state_dict of the {name} holds a {type(value).__name__}. Checkpoints take only "
             "tensors, Python numbers, text, lists and dicts."
         )
+
+
+def _shown(setting: str | None) -> str:
+    """JSON has no infinity, so one is stored as an object."""
+    return re.sub(r'{"float": "(.+?)"}', r"\1", setting or "unset")
