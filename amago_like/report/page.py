@@ -228,7 +228,8 @@ def render(
     if len(groups) > 1:
         parts["Settings"] = _settings(groups)
 
-    title = ", ".join(shortened(group.name, 60) for group in groups[:3])
+    names = (re.sub(r"^(trial-\d+): .*", r"\1", group.name) for group in groups[:3])
+    title = ", ".join(shortened(name, 60) for name in names)
     title += f" and {len(groups) - 3} more" * (len(groups) > 3)
     count = f"{len(runs)} run{'s' * (len(runs) > 1)}"
     written = f"{count}, as of {time.strftime('%Y-%m-%d %H:%M %Z')}. amago_like {__version__}"
