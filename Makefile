@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS_VENV ?= .venv-extras
-EXTRAS = dev,dmc,envs,gymnax,hub,metaworld,minihack,offline,onnx,pusht,ray,report,sweep,tables,tensorboard,video
+EXTRAS = crafter,dev,dmc,envpool,envs,gymnax,hub,lerobot,memory-maze,metaworld,minihack,offline,onnx,pusht,ray,report,sweep,tables,tensorboard,video,xland
 # Two test processes at a time, each with one thread. Their many children need cached bytecode.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1)/bin/python -m pytest -q -n 2 --dist worksteal
 

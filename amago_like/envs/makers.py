@@ -23,9 +23,12 @@ EnvMaker = str | Callable[[], Any]
 def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
     """`gymnasium.make`, with the provider imported and a short error for a bad id.
 
-    "module:name" may also name a class or function that makes an env.
+    "module:name" may also name a class or function that makes an env, and "envpool:ID" names a task
+    of EnvPool.
     """
     module, _, name = env_id.rpartition(":")
+    if module == "envpool":
+        return importlib.import_module("amago_like.envs.builtin.envpool_envs").make(name, **kwargs)
     try:
         if module.startswith("."):
             raise ImportError("its module must be named in full")

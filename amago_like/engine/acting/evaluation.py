@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
@@ -60,6 +60,7 @@ class Evaluator:
             one, the run ends with its weights. A resume goes on from them.
         random_score, reference_score: Lines on a report's charts: the score of random play, which
             the probe of `auto` measures, and one of your own, such as a hand-written rule's.
+        derive_metrics: From an evaluation's metrics to further ones, such as `crafter_score`.
 
     Attributes:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.
@@ -79,7 +80,9 @@ class Evaluator:
         end_with_best: bool = False,
         random_score: float | None = None,
         reference_score: float | None = None,
+        derive_metrics: Callable[[dict[str, float]], dict[str, float]] | None = None,
     ) -> None:
+        self.derive_metrics = derive_metrics
         self.random_score, self.reference_score = random_score, reference_score
         self.max_time_share, self.end_with_best = max_time_share, end_with_best
         self.expected_final_seconds, self._last_start_at = 0.0, math.inf
@@ -203,7 +206,9 @@ class Evaluator:
         self._keep_scores(histories)
         scored = itertools.chain.from_iterable(history.data.values() for history in histories[0])
         frames = (envs.steps - first_step) * envs.num_envs
-        return pooled_metrics(run, histories) | {
+        metrics = pooled_metrics(run, histories)
+        metrics |= self.derive_metrics(metrics) if self.derive_metrics else {}
+        return metrics | {
             "Episodes": run.ranks.sum(sum(map(len, scored))),
             "Unfinished Episodes": run.ranks.sum(cut_short),
             "Env FPS (per_process)": frames / (time.perf_counter() - start),

@@ -7,7 +7,7 @@ env that needs it is built.
 import importlib
 import pkgutil
 
-_HELPERS = ("drawing", "terrain")
+_HELPERS = ("drawing", "envpool_envs", "terrain")
 __all__ = [found.name for found in pkgutil.iter_modules(__path__) if found.name not in _HELPERS]
 
 for _name in __all__:

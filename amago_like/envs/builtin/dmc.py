@@ -16,7 +16,7 @@ from amago_like.settings.checks import suggestion
 
 __all__ = ["DeepMindControl"]
 
-_GL_ADVICE = "Without a screen, set MUJOCO_GL to egl (a GPU) or osmesa (needs libosmesa6)."
+GL_ADVICE = "Without a screen, set MUJOCO_GL to egl (a GPU) or osmesa (needs libosmesa6)."
 
 
 @configurable("envs.builtin.dmc")
@@ -82,7 +82,7 @@ class DeepMindControl(gym.Env):
         try:
             return self._env.physics.render(self._side, self._side, self._camera).copy()
         except errors as error:
-            raise ConfigError(f"DeepMind Control cannot draw: {error} {_GL_ADVICE}") from error
+            raise ConfigError(f"DeepMind Control cannot draw: {error} {GL_ADVICE}") from error
 
     def close(self) -> None:
         self._env.close()

@@ -15,6 +15,14 @@ from amago_like.settings.checks import suggestion
 __all__ = ["GymnaxCompatibility"]
 
 
+def import_jax(extra: str) -> Any:
+    """Each rank's JAX sees only that rank's GPU."""
+    jax = import_extra("jax", extra)
+    if "LOCAL_RANK" in os.environ and jax.config.read("jax_cuda_visible_devices") == "all":
+        jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
+    return jax
+
+
 @configurable("envs.builtin.gymnax_envs")
 class GymnaxCompatibility(VectorEnv):
     """Steps `num_envs` copies in one compiled call, with NumPy arrays in and out.
@@ -35,9 +43,7 @@ class GymnaxCompatibility(VectorEnv):
         self, env: Any, num_envs: Size = 1, params: Any = None, seed: Count | None = None
     ) -> None:
         gymnax = import_extra("gymnax", "gymnax")
-        self._jax = jax = import_extra("jax", "gymnax")
-        if "LOCAL_RANK" in os.environ and jax.config.read("jax_cuda_visible_devices") == "all":
-            jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])
+        self._jax = jax = import_jax("gymnax")
         if isinstance(env, str):
             if env not in gymnax.registered_envs:
                 hint = suggestion(env, gymnax.registered_envs)

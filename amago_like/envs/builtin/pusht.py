@@ -32,20 +32,30 @@ class PushT(gym.Env):
         max_steps: Time limit, which truncates.
         goal_steps: Steps of the scripted rollout whose final state is the goal.
         goals: False drops the goal and gives episodes of exactly `max_steps`, for recording data.
+        proprio: Also observe the disc's position and velocity as `proprio`, and its position in the
+            goal as `goal_proprio`.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
     render_mode = "rgb_array"
 
     def __init__(
-        self, side: Size = 96, max_steps: Size = 50, goal_steps: Size = 25, goals: bool = True
+        self,
+        side: Size = 96,
+        max_steps: Size = 50,
+        goal_steps: Size = 25,
+        goals: bool = True,
+        proprio: bool = False,
     ) -> None:
         import_extra("gym_pusht.envs", "pusht")
         size = {"observation_width": side, "observation_height": side}
         self._world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="pixels", **size).unwrapped
         self.max_steps, self.goal_steps, self.goals = max_steps, goal_steps, goals
         image = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        self.observation_space = spaces.Dict(dict.fromkeys(["image", "goal"][: 1 + goals], image))
+        leaves: dict[str, spaces.Space] = dict.fromkeys(["image", "goal"][: 1 + goals], image)
+        for key, width in [("proprio", 4), ("goal_proprio", 2)][: proprio * (1 + goals)]:
+            leaves[key] = spaces.Box(-np.inf, np.inf, (width,))
+        self.observation_space, self.proprio = spaces.Dict(leaves), proprio
         self.action_space = spaces.Box(-1, 1, (2,))
 
     @property
@@ -94,8 +104,12 @@ class PushT(gym.Env):
         return self._observe(), float(won), won, truncated, info
 
     def _observe(self) -> dict[str, np.ndarray]:
-        goal = {"goal": self._goal_image.copy()} if self.goals else {}
-        return {"image": self._image} | goal
+        seen = {"image": self._image} | ({"goal": self._goal_image.copy()} if self.goals else {})
+        if self.proprio:
+            seen["proprio"] = np.array([*self.pusher, *self._world.agent.velocity], np.float32)
+        if self.proprio and self.goals:
+            seen["goal_proprio"] = self._goal[:2].astype(np.float32)
+        return seen
 
     def render(self) -> Any:
         return self._image

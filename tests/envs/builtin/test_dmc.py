@@ -1,5 +1,3 @@
-import ctypes.util
-
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -34,7 +32,6 @@ def train_from_pixels(launch, folder, backend):
     return launch(ROOT / "examples/train.py", *flags, MUJOCO_GL=backend)
 
 
-@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
 def test_the_published_pixel_config_trains(launch, tmp_path):
     train_from_pixels(launch, tmp_path / "run", "osmesa").finish()
     assert summary(tmp_path / "run")["gradient_steps"] == 2
