@@ -32,3 +32,10 @@ def test_an_example_trains(launch, tmp_path, script):
         script, *(FLAGS.split() if "add_common_cli" in script.read_text() else BINDINGS), fork=True
     ).finish()
     assert len(trained_runs(tmp_path)) == 1
+
+
+@pytest.mark.extras
+def test_a_clone_is_fine_tuned_on_ray(launch, tmp_path):
+    flags = ["--folder=runs", "--updates=2", "--frames=2000"]
+    output = launch(ROOT / "examples/finetune_cloned.py", *flags).finish()
+    assert "fine-tuned" in output and len(trained_runs(tmp_path)) == 2

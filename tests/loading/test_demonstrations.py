@@ -48,6 +48,36 @@ def test_nested_observations_may_be_listed_or_stacked(tmp_path):
     np.testing.assert_equal([t.obs for t in read_trajectories(tmp_path)], [expected] * 2)
 
 
+JOINED = spaces.Dict(
+    aim=spaces.Box(0, 10, (1,)), keys=spaces.Tuple([CHOICE, spaces.MultiBinary(1)])
+)
+
+
+def test_nested_actions_may_be_listed_or_stacked(tmp_path):
+    listed = [{"keys": (5, [1]), "aim": [2.5]}, {"aim": [10], "keys": (6, [0])}]
+    stacked = {"aim": np.array([[2.5], [10]]), "keys": (np.array([5, 6]), np.array([[1], [0]]))}
+    with DemonstrationWriter(tmp_path, LINE, JOINED) as writer:
+        for actions in (listed, stacked):
+            writer.add(**GOOD | {"actions": actions})
+    stored = [one.actions.tolist() for one in read_trajectories(tmp_path)]
+    assert stored == [[[-0.5, 1, 0, 1], [1, 0, 1, 0]]] * 2
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        ([{"aim": [1]}] * 2, "needs the parts"),
+        ([[1, 5, 0]] * 2, "needs the parts"),
+        ({"aim": [[1]], "keys": ([5, 6], [[0], [1]])}, r"have \[1, 2\] steps"),
+        ([{"aim": [1], "keys": (7, [0])}] * 2, "step 0.*outside"),
+    ],
+)
+def test_bad_nested_actions_are_refused(tmp_path, actions, message):
+    writer = DemonstrationWriter(tmp_path, LINE, JOINED)
+    with writer, pytest.raises(ConfigError, match=message):
+        writer.add(**GOOD | {"actions": actions})
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

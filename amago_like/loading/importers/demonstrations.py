@@ -11,6 +11,7 @@ from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.files import PathLike, require_writable
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
+from amago_like.spaces.actions import ActionCodec, JoinedActions
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["DemonstrationWriter"]
@@ -36,13 +37,11 @@ class EpisodeCodec:
     ) -> None:
         self.observations = ObservationCodec(observation_space)
         self.actions = action_codec(action_space)
-        if isinstance(action_space, spaces.Dict | spaces.Tuple):
-            raise ConfigError("Recorded episodes with Dict or Tuple actions cannot be imported.")
         self.clip_actions = clip_actions
 
     def encode(self, observations: Any, actions: Any, rewards: Any, **facts: Any) -> Trajectory:
         """`facts` are further fields of `Trajectory`."""
-        stored = self.encode_actions(_numbers("actions", actions))
+        stored = self.encode_actions(actions)
         rewards = _numbers("rewards", rewards)
         if rewards.shape not in ((len(stored),), (len(stored), 1)):
             raise ConfigError(
@@ -84,8 +83,25 @@ class EpisodeCodec:
             observations, space = next(iter(parts), ()), _first_part(space)
         return len(list(observations)) if np.iterable(observations) else 0
 
-    def encode_actions(self, actions: np.ndarray) -> np.ndarray:
-        space = self.actions.env_space
+    def encode_actions(self, actions: Any) -> np.ndarray:
+        return self._stored(self.actions, actions)
+
+    def _stored_parts(self, codec: JoinedActions, actions: Any) -> np.ndarray:
+        """From a list of actions, or from their parts stacked as a vector env takes them."""
+        try:
+            stacked = isinstance(actions, Mapping | tuple)
+            columns = [actions[k] if stacked else [one[k] for one in actions] for k in codec.keys]
+        except (LookupError, TypeError) as error:
+            raise ConfigError(f"Each action needs the parts {codec.keys}.") from error
+        parts = [self._stored(*pair) for pair in zip(codec.parts, columns, strict=True)]
+        if len(lengths := {len(part) for part in parts}) > 1:
+            raise ConfigError(f"The parts of the actions have {sorted(lengths)} steps.")
+        return np.hstack(parts)
+
+    def _stored(self, codec: ActionCodec, given: Any) -> np.ndarray:
+        if isinstance(codec, JoinedActions):
+            return self._stored_parts(codec, given)
+        space, actions = codec.env_space, _numbers("actions", given)
         if actions.ndim == 0 or len(actions) == 0:
             raise ConfigError("An episode needs a sequence of at least one action.")
         if actions[0].squeeze().shape != tuple(size for size in space.shape if size != 1):
@@ -94,7 +110,7 @@ class EpisodeCodec:
                 "Give actions as the env's step takes them."
             )
         actions = actions.reshape(len(actions), *space.shape)
-        chosen = self.actions.from_env(actions)
+        chosen = codec.from_env(actions)
         if isinstance(space, spaces.Box):
             slack = _ROUNDING * (space.high.astype(float) - space.low)
             outside = (actions < space.low - slack) | (actions > space.high + slack)
@@ -106,7 +122,7 @@ class EpisodeCodec:
         if outside.any():
             step = np.argwhere(outside)[0, 0]
             raise ConfigError(f"The action at step {step}, {actions[step]}, is outside {space}.")
-        return self.actions.to_stored(chosen)
+        return codec.to_stored(chosen)
 
     def encode_observations(self, observations: Any, count: int) -> Arrays:
         codec = self.observations
