@@ -169,3 +169,7 @@ def check_version(path: Path, found: Any, supported: int) -> None:
             f"{path} has format version {found}; this release reads up to {supported}. "
             "Upgrade amago_like."
         )
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amago_like")

@@ -9,6 +9,7 @@ from amago_like.loading.datasets.stream import StreamDataset
 from amago_like.loading.formats import get_path_to_trajs, load_traj_from_disk, read_trajectories
 from amago_like.loading.importers.demonstrations import DemonstrationWriter
 from amago_like.loading.importers.minari import MinariDataset, export_to_minari
+from amago_like.loading.lerobot import LeRobotDataset, LeRobotReader
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 
@@ -19,6 +20,8 @@ __all__ = [
     "DemonstrationWriter",
     "DiskTrajDataset",
     "DoNothingDataset",
+    "LeRobotDataset",
+    "LeRobotReader",
     "MinariDataset",
     "MixtureOfDatasets",
     "RLData",

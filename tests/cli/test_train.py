@@ -9,7 +9,7 @@ from amago_like.api import TrainRequest, configure
 from amago_like.cli import main
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
-from tests.support import TINY, same_weights, summary, train_arguments
+from tests.support import ROOT, TINY, same_weights, summary, train_arguments
 
 
 @pytest.fixture(autouse=True)
@@ -151,21 +151,36 @@ def test_a_users_env_in_the_working_directory_reaches_spawned_workers(launch, tm
     assert json.loads(path.read_text())["score"] == 3
 
 
+ROBOT_DATA = [
+    f"LeRobotReader.source = {str(ROOT / 'tests/loading/lerobot_samples/v2-video')!r}",
+    "LeRobotReader.camera = 'top'",
+]
 # What the configs that are bases for others leave to the user.
 MISSING = {
     "dagger": ["Experiment.make_train_env = @FogMaze", "DAgger.oracle_type = @ExploringOracle"],
     "video": ["ClipDataset.source = @RecordedClips()", "RecordedClips.make_env = @PointGoal"],
+    "lerobot_cloning": ROBOT_DATA,
+    "video_bridge_gpu": ROBOT_DATA,
 }
+# What the samples' short episodes, and a CPU, allow.
+SHORTER = {
+    "video_bridge_gpu": ["VideoWorldModel.num_hist = 3", "Experiment.batches_per_update = 1"],
+    "dreamer_crafter_gpu": [
+        *("Experiment.max_seq_len = 3", "Experiment.traj_save_len = 3"),
+        *("Experiment.train_timesteps_per_epoch = 4", "Experiment.mixed_precision = 'no'"),
+        "DreamerAgent.horizon = 2",
+    ],
+    "dreamer_gpu": ["Experiment.train_timesteps_per_epoch = 50", "Experiment.max_seq_len = 7"],
+}
+NEED_OPENGL = ("dreamer_dmc_pixels_gpu", "dreamer_memory_maze_gpu")  # their envs' tests run them
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", [name for name in shipped_names() if name not in NEED_OPENGL])
 def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    if name == "dreamer_dmc_pixels_gpu":
-        pytest.skip("needs OpenGL, so test_dmc.py runs it in a process of its own")
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
-    steps = {"tmaze_1000": 1001, "dagger": 8, "video": 0}
+    steps = {"tmaze_1000": 1001, "dagger": 8, "video": 0, "lerobot": 0}
     brief += [
         f"train_timesteps_per_epoch = {steps.get(name, steps.get(name.partition('_')[0], 500))}",
         *("val_interval = None", "val_timesteps_per_epoch = 0", "target_score = None"),
@@ -182,11 +197,11 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     small = ["pendulum_dataset.episodes = 5", "RecordedClips.episodes = 2"]
     small += ["RecordedClips.max_steps = 15", "DAgger.demonstrations = 2"]
     small += ["EvaluationSuite.episodes = 1", "EvaluationSuite.final_episodes = 1"]
-    small += ["MiniHack.max_steps = 30", *MISSING.get(name, [])]
+    small += ["MiniHack.max_steps = 30", *MISSING.get(name, []), *SHORTER.get(name, [])]
     small += ["PointGoal.pixels = True"] * (name == "video")
     flags += [f"--bind={line}" for line in small]
     flags += ["--env", "CartPole-v1"] * (
-        name in ("amago", "auto", "dreamer", "gpu", "popgym", "ppo")
+        name in ("amago", "auto", "dreamer", "dreamer_gpu", "gpu", "popgym", "ppo")
     )
     assert main(["train", *flags]) == 0
     assert summary("run")["gradient_steps"] == 2

@@ -39,6 +39,11 @@ def spaces_of(source: PathLike) -> Spaces | None:
                 return build_space(record["observation_space"]), build_space(record["action_space"])
             except (AttributeError, KeyError, TypeError) as error:
                 raise FormatError(f"{path} does not describe spaces ({error!r}).") from error
+    if Path(source, "meta", "info.json").is_file():
+        raise ConfigError(
+            f"{source} is a LeRobot dataset, which is read where it lies. In place of --data, give "
+            "--config lerobot_cloning, and bind LeRobotReader.source to it."
+        )
     if Path(source).is_file():
         raise ConfigError(f"{source} is a file. Make a folder of it with `amago-like import`.")
     Buffer.at(Path(source))
@@ -104,6 +109,8 @@ def _fitted(
         if theirs is not None and not same_actions:
             logged = action_codec(theirs[1])
             actions = logged.to_env(logged.from_stored(episode.actions))
+            if {type(theirs[1]), type(ours[1])} & {spaces.Dict, spaces.Tuple}:
+                raise ConfigError(f"Its actions are {theirs[1]}, and the env's {ours[1]}.")
             if not isinstance(ours[1], spaces.Box):  # scaling has left them a rounding error off
                 actions = np.where(
                     np.abs(actions - actions.round()) < 1e-3, actions.round(), actions

@@ -15,7 +15,7 @@ from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.methods.video.cache import FEATURES, PICTURES
-from amago_like.methods.video.clip_data import GOAL, IMAGE, ClipData
+from amago_like.methods.video.clip_data import GOAL, GOAL_PROPRIO, IMAGE, PROPRIO, ClipData
 from amago_like.methods.video.encoders import DinoEncoder, PatchEncoder
 from amago_like.methods.video.evaluation import PlanningEvaluator
 from amago_like.methods.video.networks import FrameDecoder, FramePredictor
@@ -24,7 +24,7 @@ from amago_like.nets.layers.frames import Frames
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent
-from amago_like.settings import Size, configurable
+from amago_like.settings import NonNegative, Size, configurable
 
 __all__ = ["VideoWorldModel"]
 
@@ -35,10 +35,21 @@ _DECODED_FRAMES = 8  # of a batch; the decoder should cost little beside the pre
 class _MPCState(NamedTuple):
     """All zeros at an episode's start. Actions are standardised, one for each env step."""
 
-    frames: Tensor  # (N, num_hist, P, C) features, the newest last
+    frames: Tensor  # (N, num_hist, P, C+D) features, the newest last
     actions: Tensor  # (N, (num_hist - 1) x frame_skip, A) executed between those frames
     plans: Tensor  # (N, horizon x frame_skip, A) not yet executed, padded with zeros
     steps: Tensor  # (N,) env steps into the episode
+
+
+def _proprio_size(space: spaces.Dict) -> int:
+    own, goal = (space[key].shape if key in space.spaces else () for key in (PROPRIO, GOAL_PROPRIO))
+    if not own or len(own) > 1 or len(goal or ()) > 1 or (goal or ()) > own:
+        raise ConfigError(
+            f"VideoWorldModel.proprio_weight needs a vector '{PROPRIO}' in the observation, and "
+            f"any '{GOAL_PROPRIO}' no longer than it; there is {space}. Without an env, set the "
+            "source's proprio_key."
+        )
+    return own[0]
 
 
 @register_agent("video")
@@ -55,6 +66,8 @@ class VideoWorldModel(BaseAgent):
         decoder: Also train a `FrameDecoder`, to visualise predictions.
         rollout_steps: Length of the open-loop rollout for the held-out error, in model steps.
         image_key: The observation key of the current frame.
+        proprio_weight: Above 0, the observation `proprio` is predicted too. This weighs its mean
+            squared error beside the features', in the loss and in the distance to `goal_proprio`.
 
     Attributes:
         planner: The `MPC`. It may be replaced between episodes.
@@ -67,6 +80,7 @@ class VideoWorldModel(BaseAgent):
     feature_mean: Tensor
     feature_std: Tensor
     action_scales: Tensor  # (4, A): mean, standard deviation, minimum and maximum
+    proprio_scales: Tensor  # (2, D): mean and standard deviation
 
     def __init__(
         self,
@@ -82,6 +96,7 @@ class VideoWorldModel(BaseAgent):
         decoder: bool = False,
         rollout_steps: Size = 4,
         image_key: str = IMAGE,
+        proprio_weight: NonNegative = 0.0,
     ) -> None:
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
@@ -90,13 +105,20 @@ class VideoWorldModel(BaseAgent):
         self.image_key, self.planner = image_key, MPC()
         self.encoder = encoder = encoder_type()  # type: ignore[call-arg]
         shape = (encoder.grid**2, encoder.width)
-        self.predictor = FramePredictor(num_hist, *shape, frame_skip * self.action_dim)
+        self.proprio_weight = proprio_weight
+        self.proprio_size = size = _proprio_size(obs_space) if proprio_weight else 0
+        self.predictor = FramePredictor(
+            num_hist, *shape, frame_skip * self.action_dim, proprio_size=size
+        )
         self.decoder = FrameDecoder(encoder.grid, encoder.width, encoder.side) if decoder else None
         self.register_buffer("fitted", torch.tensor(False))
         self.register_buffer("feature_mean", torch.zeros(shape))
         self.register_buffer("feature_std", torch.ones(()))
         unscaled = torch.tensor([[0.0], [1], [-1], [1]]).repeat(1, self.action_dim)
         self.register_buffer("action_scales", unscaled)
+        self.register_buffer(
+            "proprio_scales", unscaled[:2, :1].repeat(1, size), persistent=size > 0
+        )
 
     def init_encoders(self) -> None:
         """The patch encoder and the predictor take their place."""
@@ -117,7 +139,9 @@ class VideoWorldModel(BaseAgent):
         if self.fitted:
             return
         count, sums, squares, pictures = 0, torch.zeros(()), torch.zeros(()), torch.zeros(())
+        proprio = []
         for batch in batches:
+            proprio += [batch.obs[PROPRIO].flatten(0, 1)] if self.proprio_size else []
             features = batch.obs[FEATURES].flatten(0, 1).double()
             count += len(features)
             sums, squares = sums + features.sum(0), squares + features.square().sum(0)
@@ -127,35 +151,53 @@ class VideoWorldModel(BaseAgent):
         self.feature_std.copy_((squares / count - mean**2).mean().clamp(min=1e-12).sqrt())
         if self.decoder is not None:
             self.decoder.background.copy_(pictures / count)
+        if proprio:
+            std, mean = torch.std_mean(torch.cat(proprio), 0, correction=0)
+            self.proprio_scales.copy_(torch.stack([mean, std.where(std > _MIN_STD, 1)]))
         each = torch.tensor(actions).view(-1, self.action_dim)
         spread = each.std(0, correction=0).clamp(min=_MIN_STD)
         self.action_scales.copy_(torch.stack([each.mean(0), spread, each.amin(0), each.amax(0)]))
         self.fitted.fill_(True)
 
-    def _scaled(self, features: Tensor) -> Tensor:
-        return (features.float() - self.feature_mean) / self.feature_std
+    def _scaled(self, features: Tensor, proprio: Tensor | None = None) -> Tensor:
+        """(..., P, C) and (..., D) to (..., P, C+D). A goal's `proprio` may stop short of D."""
+        features = (features.float() - self.feature_mean) / self.feature_std
+        if proprio is None or not self.proprio_size:
+            return features
+        mean, std = self.proprio_scales[:, : proprio.shape[-1]]
+        copies = ((proprio.float() - mean) / std).unsqueeze(-2).expand(*features.shape[:-1], -1)
+        return torch.cat([features, copies], -1)
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(B, L, P, C) features and (B, L-1, frame_skip x A) actions, both standardised."""
+        """(B, L, P, C+D) features and (B, L-1, frame_skip x A) actions, both standardised."""
         mean, std = self.action_scales[:2].repeat(1, self.frame_skip)
-        return self._scaled(batch.obs[FEATURES]), (batch.actions - mean) / std
+        features = self._scaled(batch.obs[FEATURES], batch.obs.get(PROPRIO))
+        return features, (batch.actions - mean) / std
+
+    def _visual(self, features: Tensor) -> Tensor:
+        return features[..., : self.encoder.width]
 
     # Learning
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         features, actions = self._inputs(batch)
-        before, after = features[:, :-1], features[:, 1:]
-        loss = F.mse_loss(self.predictor(before, actions), after)
+        visual, predicted = self._visual(features), self.predictor(features[:, :-1], actions)
+        loss = F.mse_loss(self._visual(predicted), after := visual[:, 1:])
         metrics = {"Prediction Loss": loss}
         if log_step or not self.training:
-            metrics["Copy Loss"] = F.mse_loss(before, after)
+            metrics["Copy Loss"] = F.mse_loss(visual[:, :-1], after)
             metrics["Skill"] = 1 - loss.detach() / metrics["Copy Loss"]
         if not self.training and len(actions) > 1:
-            swapped = self.predictor(before, actions.roll(1, 0))
-            metrics["Shuffled Action Loss"] = F.mse_loss(swapped, after)
+            swapped = self.predictor(features[:, :-1], actions.roll(1, 0))
+            metrics["Shuffled Action Loss"] = F.mse_loss(self._visual(swapped), after)
+        if size := self.proprio_size:
+            metrics["Proprio Loss"] = F.mse_loss(
+                predicted[:, :, 0, -size:], features[:, 1:, 0, -size:]
+            )
+            loss = loss + self.proprio_weight * metrics["Proprio Loss"]
         if self.decoder is not None:
             pictures = batch.obs[PICTURES][:_DECODED_FRAMES, -1] / 255
-            decoded = self.decoder(features[:_DECODED_FRAMES, -1]).float()
+            decoded = self.decoder(visual[:_DECODED_FRAMES, -1]).float()
             metrics["Decoder Loss"] = F.mse_loss(decoded, pictures)
             loss = loss + metrics["Decoder Loss"]
         return LossOutput(loss, metrics, {})
@@ -164,7 +206,7 @@ class VideoWorldModel(BaseAgent):
         """Mean squared error at each step of an open-loop rollout from the first frame."""
         features, actions = self._inputs(batch)
         errors = (self.predictor.rollout(features[:, :1], actions) - features[:, 1:]).square()
-        by_step = enumerate(errors.mean((0, 2, 3)), 1)
+        by_step = enumerate(self._visual(errors).mean((0, 2, 3)), 1)
         return {f"{steps}-Step Error": error for steps, error in by_step}
 
     def make_optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -173,7 +215,7 @@ class VideoWorldModel(BaseAgent):
         return {"decoder": torch.optim.Adam(self.decoder.parameters(), self.decoder.learning_rate)}
 
     def outer_layers(self) -> list[Tensor]:
-        return [self.predictor.places, self.predictor.head.weight]
+        return [self.predictor.places, *(head.weight for head in self.predictor.heads)]
 
     def get_grad_norms(self) -> dict[str, Tensor]:
         return {"Predictor Grad Norm": grad_norm(self.predictor)}
@@ -186,7 +228,7 @@ class VideoWorldModel(BaseAgent):
         assert self.decoder is not None
         features, actions = self._inputs(batch)
         frames = torch.cat([features[:, :1], self.predictor.rollout(features[:, :1], actions)], 1)
-        decoded = self.decoder(frames.flatten(0, 1)).float().clamp(0, 1)
+        decoded = self.decoder(self._visual(frames).flatten(0, 1)).float().clamp(0, 1)
         return batch.obs[PICTURES] / 255, decoded.unflatten(0, frames.shape[:2])
 
     # Acting
@@ -201,8 +243,9 @@ class VideoWorldModel(BaseAgent):
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> _MPCState:
         skip, zeros = self.frame_skip, self.feature_mean.new_zeros
+        patches, width = self.feature_mean.shape
         return _MPCState(
-            zeros((batch_size, self.num_hist, *self.feature_mean.shape), device=device),
+            zeros((batch_size, self.num_hist, patches, width + self.proprio_size), device=device),
             zeros((batch_size, (self.num_hist - 1) * skip, self.action_dim), device=device),
             zeros((batch_size, self.planner.horizon * skip, self.action_dim), device=device),
             zeros(batch_size, dtype=torch.long, device=device),
@@ -227,27 +270,36 @@ class VideoWorldModel(BaseAgent):
                 plans[row] = 0
                 continue
             if step % skip == 0 and -step % period < self.num_hist * skip:  # the next plan reads it
-                frames[row] = torch.cat([frames[row, 1:], self._encode(obs, self.image_key, row)])
+                now = self._encode(obs, self.image_key, PROPRIO, row)
+                frames[row] = torch.cat([frames[row, 1:], now])
             if step % period == 0:
                 empty = max(0, self.num_hist - 1 - step // skip)
                 history = frames[row, empty:], actions[row, empty * skip :], plans[row].clone()
-                plans[row] = self._plan(*history, self._encode(obs, GOAL, row)[0])
+                plans[row] = self._plan(*history, self._encode(obs, GOAL, GOAL_PROPRIO, row)[0])
         action, (mean, std) = plans[:, :1], self.action_scales[:2]
         actions, plans = torch.cat([actions, action], 1)[:, 1:], F.pad(plans[:, 1:], (0, 0, 0, 1))
         state = _MPCState(frames, actions, plans, steps + 1)
         return ActOutput((action * std + mean).clamp(-1, 1), state, {})
 
-    def _encode(self, obs: Observations, key: str, row: int) -> Tensor:
-        """One env's (1, P, C) standardised features."""
+    def _encode(self, obs: Observations, key: str, proprio_key: str, row: int) -> Tensor:
+        """One env's (1, P, C+D) standardised features."""
         frame = Frames(self.obs_space[key].shape or ())(obs[key][row, -1:])
-        return self._scaled(self.encoder(frame))
+        proprio = obs[proprio_key][row, -1:] if proprio_key in obs else None
+        return self._scaled(self.encoder(frame), proprio)
 
     def _plan(self, frames: Tensor, actions: Tensor, warm_start: Tensor, goal: Tensor) -> Tensor:
+        # With these, the mean over all channels is the sum of the two mean squared errors.
+        total, visual = goal.shape[-1], self.encoder.width
+        weights = goal.new_full((total,), self.proprio_weight * total / max(1, total - visual))
+        weights[:visual] = total / visual
+        goal = goal * (scales := weights.sqrt())
+
         def cost(plans: Tensor) -> Tensor:
             count, width = len(plans), self.frame_skip * self.action_dim
             joined = torch.cat([actions.expand(count, -1, -1), plans], 1).view(count, -1, width)
             predicted = self.predictor.rollout(frames.expand(count, -1, -1, -1), joined)
-            return self.planner.cost(predicted, goal)
+            predicted = predicted[..., :total]
+            return self.planner.cost(predicted * scales if total > visual else predicted, goal)
 
         mean, std, low, high = self.action_scales
         return self.planner.search(cost, warm_start, (low - mean) / std, (high - mean) / std)

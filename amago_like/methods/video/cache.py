@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike, atomic_write, require_writable, write_json
+from amago_like.files import PathLike, atomic_write, cache_home, require_writable, write_json
 from amago_like.methods.video.encoders import PatchEncoder
 from amago_like.methods.video.sources import Clip
 
@@ -36,9 +35,7 @@ class FeatureCache:
     """
 
     def __init__(self, root: PathLike | None, encoder: PatchEncoder, frame_skip: int) -> None:
-        if root is None:
-            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-            root = Path(home, "amago_like", "features")
+        root = cache_home() / "features" if root is None else root
         key = encoder.signature | {"frame_skip": frame_skip, "format_version": FORMAT_VERSION}
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         self.folder, self._encoder = Path(root).expanduser() / digest[:16], encoder

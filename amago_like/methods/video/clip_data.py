@@ -1,9 +1,11 @@
 """What the datasets of clips share. Lengths count the model's steps, of `frame_skip` frames."""
 
 import functools
+import math
+import random
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from amago_like.experiment import Experiment
 from amago_like.loading import Batch, RLData, RLDataset
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.loading.protocols import RunSettings
+from amago_like.methods.video.cache import FEATURES, PICTURES
 from amago_like.spaces import action_codec
 
 if TYPE_CHECKING:
@@ -21,12 +24,33 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-IMAGE, GOAL = "image", "goal"
+T = TypeVar("T")
+IMAGE, GOAL, PROPRIO, GOAL_PROPRIO = "image", "goal", "proprio", "goal_proprio"
+
+
+class RawWindow(NamedTuple):
+    """One that is not yet encoded, of L steps."""
+
+    frames: torch.Tensor  # (L+1, height, width, 1 or 3) uint8
+    actions: np.ndarray  # (L, frame_skip x A) in stored form
+    proprio: np.ndarray | None  # (L+1, D)
+
+    def cut(self, start: int, length: int) -> "RawWindow":
+        kept = slice(start, start + length + 1)
+        proprio = None if self.proprio is None else self.proprio[kept]
+        return RawWindow(self.frames[kept], self.actions[start : start + length], proprio)
 
 
 def strided_starts(steps: int, length: int) -> range:
     """Neighbouring windows share a frame, and no transition."""
     return range(0, steps - length + 1, length)
+
+
+def to_swap_actions(windows: Sequence[T], rows: int) -> list[list[T]]:
+    """Shuffled batches of about `rows`, and at least two, so that their rows can swap actions."""
+    random.Random(0).shuffle(mixed := list(windows))
+    count = min(math.ceil(len(mixed) / rows), len(mixed) // 2 or len(mixed))
+    return [mixed[first::count] for first in range(count)]
 
 
 def join_actions(actions: np.ndarray, frame_skip: int) -> np.ndarray:
@@ -50,9 +74,14 @@ def as_batch(obs: Mapping[str, Any], actions: np.ndarray) -> Batch:
     )
 
 
-def spaces_for(frame_shape: Sequence[int], actions: Space) -> tuple[Space, Space]:
+def spaces_for(
+    frame_shape: Sequence[int], actions: Space, proprio: np.ndarray | None
+) -> tuple[Space, Space]:
     picture = spaces.Box(0, 255, tuple(frame_shape), np.uint8)
-    return spaces.Dict({IMAGE: picture, GOAL: picture}), actions
+    leaves: dict[str, Space] = {IMAGE: picture, GOAL: picture}
+    if proprio is not None:
+        leaves[PROPRIO] = spaces.Box(-np.inf, np.inf, proprio.shape[-1:])
+    return spaces.Dict(leaves), actions
 
 
 def bounds_of(actions: np.ndarray) -> spaces.Box:
@@ -137,6 +166,30 @@ class ClipData(RLDataset):
                 "set the dataset's action_bounds."
             )
         return codec.to_stored(chosen)
+
+    def _proprio_of(self, name: str, given: np.ndarray | None, frames: int) -> np.ndarray | None:
+        """(frames, D) float32, or None if the model takes none."""
+        if not (size := self._agent.proprio_size):
+            return None
+        if given is None or given.shape != (frames, size) or not np.isfinite(given).all():
+            found = "none" if given is None else given.shape
+            raise ConfigError(
+                f"{name} needs ({frames}, {size}) finite numbers of proprioception, and has "
+                f"{found}. Without any, set VideoWorldModel.proprio_weight = 0."
+            )
+        return given.astype(np.float32)
+
+    def _rows(self, size: BatchSize) -> int:
+        return size.rows or math.ceil(size.timesteps / self._agent.num_hist)
+
+    def _encoded(self, windows: Sequence[RawWindow]) -> Batch:
+        encoder, frames = self._agent.encoder, torch.cat([one.frames for one in windows])
+        pictures = encoder.resize(frames.to(self._device))
+        flat = {FEATURES: encoder(pictures), PICTURES: pictures}
+        obs = {name: rows.unflatten(0, (len(windows), -1)).cpu() for name, rows in flat.items()}
+        if self._agent.proprio_size:
+            obs[PROPRIO] = torch.stack([torch.as_tensor(one.proprio) for one in windows])
+        return as_batch(obs, np.stack([one.actions for one in windows]))
 
     def _too_short(self, name: str, frames: int, length: int) -> str:
         needed = length * self._agent.frame_skip + 1

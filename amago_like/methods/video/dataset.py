@@ -21,6 +21,7 @@ from amago_like.loading.protocols import RunSettings
 from amago_like.methods.video.cache import FEATURES, PICTURES, FeatureCache, read_rows
 from amago_like.methods.video.clip_data import (
     IMAGE,
+    PROPRIO,
     ClipData,
     as_batch,
     bounds_of,
@@ -28,6 +29,7 @@ from amago_like.methods.video.clip_data import (
     join_actions,
     spaces_for,
     strided_starts,
+    to_swap_actions,
 )
 from amago_like.methods.video.sources import Clip, ClipSource, SourceRun
 from amago_like.seeding import derive_seed
@@ -104,18 +106,20 @@ class ClipDataset(ClipData):
     def _spaces(self) -> tuple[spaces.Space, spaces.Space]:
         first = next(self._clips())
         width = first.actions.shape[1]
-        actions = self.source.action_space() or spaces.Box(-1, 1, (width,))
+        actions = (known := self.source.action_space()) or spaces.Box(-1, 1, (width,))
         if self.action_bounds is not None:
             actions = box_between(self.action_bounds, width)
-        elif self.source.in_env_units:
+        elif self.source.in_env_units and known is None:
             alike = [clip.actions for clip in self._clips() if clip.actions.shape[1] == width]
             actions = bounds_of(np.concatenate(alike)) if len(first.actions) else actions
-        return spaces_for(first.read_frames().shape[1:], actions)
+        return spaces_for(first.read_frames().shape[1:], actions, first.proprio)
 
     def expect_agent(self, agent: nn.Module) -> None:
         super().expect_agent(agent)
         self._match_image_key()
         model, ranks = self._agent, self._ranks
+        if model.proprio_size:
+            self.source.proprio_key = self.source.proprio_key or PROPRIO
         cache = FeatureCache(self.cache_dir, model.encoder, model.frame_skip)
         self._cache_folder = cache.folder
         if ranks.count > 1:  # share the work first; on one disk nothing is then left to do
@@ -129,6 +133,7 @@ class ClipDataset(ClipData):
             if room > 0:
                 clip.in_memory[name] = read_rows(clip.path, name, 0, len(clip.actions) + 1)
                 room -= clip.in_memory[name].nbytes
+        self._names += [PROPRIO] * bool(model.proprio_size)
         some = self.training[:: math.ceil(len(self.training) / _CLIPS_FOR_STATISTICS)]
         everything = (as_batch(*self._cut([(c, 0)], len(c.actions))) for c in some)
         model.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
@@ -147,11 +152,14 @@ class ClipDataset(ClipData):
         kept, short, agent = [], [], self._agent
         for clip in self._console.counting(self._clips(), "Encoding", "clips"):
             actions = self._stored_form(clip.name, clip.actions, self.source.in_env_units)
+            proprio = self._proprio_of(clip.name, clip.proprio, len(actions) + 1)
             path = cache.fill(clip, self._device)
             if len(actions) < agent.num_hist * agent.frame_skip:
                 short.append(self._too_short(clip.name, len(actions) + 1, agent.num_hist))
             else:
                 kept.append(_Cached(path, clip.episode, join_actions(actions, agent.frame_skip)))
+                if proprio is not None:
+                    kept[-1].in_memory[PROPRIO] = proprio[:: agent.frame_skip]
         if not kept:
             raise ConfigError(f"{short[0]} No clip is long enough: lower num_hist or frame_skip.")
         if short and self._is_main:
@@ -161,7 +169,7 @@ class ClipDataset(ClipData):
 
     def _split(self, clips: list[_Cached]) -> None:
         episodes = sorted({clip.episode for clip in clips}, key=derive_seed)
-        count = max(self.holds_out, round(self.held_out_share * len(episodes)))
+        count = max(int(self.holds_out), round(self.held_out_share * len(episodes)))
         if count >= len(episodes):
             raise ConfigError(
                 f"Holding out {count} of {len(episodes)} episodes leaves none to train on. Add "
@@ -185,9 +193,6 @@ class ClipDataset(ClipData):
         }
         return obs, np.stack([clip.actions[start : start + length] for clip, start in places])
 
-    def _rows(self, size: BatchSize) -> int:
-        return size.rows or math.ceil(size.timesteps / self._agent.num_hist)
-
     def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
         rows, length, places = self._rows(size), self._agent.num_hist, []
         starts = random.Random(derive_seed(seed, number))
@@ -206,9 +211,8 @@ class ClipDataset(ClipData):
         places = [
             (clip, start) for clip in clips for start in strided_starts(len(clip.actions), length)
         ]
-        random.Random(0).shuffle(places)  # so that a batch's rows can swap their actions
-        count = min(math.ceil(len(places) / self._rows(size)), len(places) // 2 or len(places))
-        return (as_batch(*self._cut(places[first::count], length)) for first in range(count))
+        batches = to_swap_actions(places, self._rows(size))
+        return (as_batch(*self._cut(some, length)) for some in batches)
 
     def batch_to_show(self, size: BatchSize, seed: int) -> Batch:
         clips = sorted(self.held_out or self.training, key=lambda clip: -len(clip.actions))

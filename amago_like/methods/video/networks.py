@@ -21,6 +21,7 @@ class FramePredictor(nn.Module):
         d_ff: Hidden width of the feed-forward layers.
         dropout: Dropout rate in the Transformer blocks.
         residual: Predict the change in features, with a zero-initialised head.
+        proprio_size: D further channels, the same in every patch. The agent passes it.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class FramePredictor(nn.Module):
         d_ff: Size = 256,
         dropout: Fraction = 0.0,
         residual: bool = True,
+        proprio_size: int = 0,
     ) -> None:
         super().__init__()
         self.num_hist, self.residual = num_hist, residual
@@ -46,20 +48,31 @@ class FramePredictor(nn.Module):
             Block(d_model, n_heads, d_ff, d_head, dropout) for _ in range(n_layers)
         )
         self.norm, self.head = nn.LayerNorm(d_model), nn.Linear(d_model, channels)
-        for parameter in self.head.parameters() if residual else ():
+        self.channels, self.heads = channels, [self.head]
+        if proprio_size:
+            self.from_proprio = nn.Linear(proprio_size, d_model)
+            self.proprio_head = nn.Linear(d_model, proprio_size)
+            self.heads.append(self.proprio_head)
+        for parameter in nn.ModuleList(self.heads).parameters() if residual else ():
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        """(B, T, P, C) frames and the (B, T, A) actions taken at them, to each one's next frame."""
-        _, frames, patches, _ = features.shape
-        x = self.from_features(features) + self.from_actions(actions)[:, :, None]
+        """(B, T, P, C+D) frames and the (B, T, A) actions taken at them, to each next frame."""
+        _, frames, patches, width = features.shape
+        shared = self.from_actions(actions)
+        if has_proprio := width > self.channels:
+            shared = shared + self.from_proprio(features[:, :, 0, self.channels :])
+        x = self.from_features(features[..., : self.channels]) + shared[:, :, None]
         x, may_attend = (x + self.places[:frames]).flatten(1, 2), None
         if frames > 1:
             times = torch.arange(frames * patches, device=x.device) // patches
             may_attend = times[:, None] >= times
         for block in self.blocks:
             x = block(x, may_attend)
-        output = self.head(self.norm(x)).view(features.shape)
+        output = self.head(x := self.norm(x).unflatten(1, (frames, patches)))
+        if has_proprio:
+            proprio = self.proprio_head(x.mean(2, keepdim=True))
+            output = torch.cat([output, proprio.expand(-1, -1, patches, -1)], -1)
         return features + output if self.residual else output.float()
 
     def rollout(self, seen: Tensor, actions: Tensor) -> Tensor:

@@ -49,6 +49,7 @@ class Clip:
         fingerprint: Changes whenever the frames do.
         actions: (L-1, A).
         read_frames: Gives (L, height, width, 1 or 3) uint8. It is called only to fill the cache.
+        proprio: (L, D) proprioception, such as joint angles, if there is any.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Clip:
     fingerprint: str
     actions: np.ndarray
     read_frames: Callable[[], np.ndarray]
+    proprio: np.ndarray | None = None
 
 
 class SourceRun(Protocol):
@@ -78,6 +80,7 @@ class ClipSource(ABC):
 
     in_env_units = False
     image_key: str | None = None
+    proprio_key: str | None = None
 
     def prepare(self, experiment: SourceRun, held_out: bool) -> None:  # noqa: B027
         """Runs on every rank before anything is read. `held_out`: it is for validation."""
@@ -109,6 +112,12 @@ def _frames_in(obs: Arrays, key: str | None, name: str) -> np.ndarray:
     return frames
 
 
+def _proprio_in(obs: Arrays, key: str | None, name: str) -> np.ndarray | None:
+    if key is not None and key not in obs:
+        raise ConfigError(f"{name} has no proprioception '{key}' among {list(obs)}.")
+    return None if key is None else obs[key].reshape(len(obs[key]), -1).copy()
+
+
 @configurable("methods.video")
 class TrajectoryClips(ClipSource):
     """Stored trajectories, each a clip.
@@ -116,10 +125,14 @@ class TrajectoryClips(ClipSource):
     Args:
         folder: A folder of trajectory files, a replay buffer, or a run folder.
         image_key: Observation key of the frames. The default is "image", or else the only image.
+        proprio_key: That of the proprioception. A run with an env defaults to "proprio".
     """
 
-    def __init__(self, folder: PathLike, image_key: str | None = None) -> None:
-        self.folder, self.image_key = Path(folder).expanduser(), image_key
+    def __init__(
+        self, folder: PathLike, image_key: str | None = None, proprio_key: str | None = None
+    ) -> None:
+        self.folder = Path(folder).expanduser()
+        self.image_key, self.proprio_key = image_key, proprio_key
 
     def clips(self) -> Iterator[Clip]:
         unfinished: dict[tuple[int, str], str] = {}  # episodes, by the time and frame of their cut
@@ -132,7 +145,8 @@ class TrajectoryClips(ClipSource):
                 episode = unfinished.pop((one.start_time, _fingerprint(frames[0])), fingerprint)
                 if not (one.terminated or one.truncated):
                     unfinished[one.start_time + len(one), _fingerprint(frames[-1])] = episode
-                yield Clip(name, episode, fingerprint, one.actions.copy(), frames.copy)
+                proprio = _proprio_in(one.obs, self.proprio_key, name)
+                yield Clip(name, episode, fingerprint, one.actions.copy(), frames.copy, proprio)
 
 
 @configurable("methods.video")
@@ -241,10 +255,14 @@ class MinariClips(ClipSource):
     Args:
         dataset_id: The dataset's Minari id, or its folder.
         image_key: Observation key of the frames. The default is "image", or else the only image.
+        proprio_key: That of the proprioception. A run with an env defaults to "proprio".
     """
 
-    def __init__(self, dataset_id: Any, image_key: str | None = None) -> None:
-        self._source, self.image_key = open_minari(dataset_id), image_key
+    def __init__(
+        self, dataset_id: Any, image_key: str | None = None, proprio_key: str | None = None
+    ) -> None:
+        self._source = open_minari(dataset_id)
+        self.image_key, self.proprio_key = image_key, proprio_key
 
     def action_space(self) -> spaces.Space:
         return self._source.action_space
@@ -259,7 +277,8 @@ class MinariClips(ClipSource):
             except ConfigError as error:
                 raise FormatError(f"{name}: {error}") from error
             frames = _frames_in(one.obs, self.image_key, name)
-            yield Clip(name, name, _fingerprint(frames), one.actions.copy(), frames.copy)
+            proprio = _proprio_in(one.obs, self.proprio_key, name)
+            yield Clip(name, name, _fingerprint(frames), one.actions.copy(), frames.copy, proprio)
 
 
 @configurable("methods.video")
@@ -268,7 +287,7 @@ class VideoClips(ClipSource):
 
     Args:
         folder: Searched recursively. Beside `x.mp4` of L frames lies `x.npy`, with (L-1, A)
-            actions as the env takes them.
+            actions as the env takes them, and perhaps `x.proprio.npy`, with (L, D).
     """
 
     in_env_units = True
@@ -281,20 +300,23 @@ class VideoClips(ClipSource):
             if path.suffix.lower() in _VIDEO_SUFFIXES and not path.name.startswith("."):
                 digest = hashlib.sha256(path.read_bytes()).hexdigest()
                 frames = functools.partial(_read_video, path)
-                yield Clip(str(path), digest, digest, _read_actions(path), frames)
+                if not (actions := path.with_suffix(".npy")).is_file():
+                    raise ConfigError(
+                        f"{path} has no actions. Save them with numpy.save as {actions}."
+                    )
+                states = path.with_suffix(".proprio.npy")
+                proprio = _read_rows(states) if states.is_file() else None
+                yield Clip(str(path), digest, digest, _read_rows(actions), frames, proprio)
 
 
-def _read_actions(video: Path) -> np.ndarray:
-    path = video.with_suffix(".npy")
-    if not path.is_file():
-        raise ConfigError(f"{video} has no actions. Save them with numpy.save as {path}.")
+def _read_rows(path: Path) -> np.ndarray:
     try:
-        actions = np.load(path, allow_pickle=False).astype(np.float32)
+        rows = np.load(path, allow_pickle=False).astype(np.float32)
     except (AttributeError, EOFError, OSError, ValueError) as error:
         raise FormatError(f"{path} is not an array of numbers: {error}") from error
-    if actions.ndim not in (1, 2) or not np.isfinite(actions).all():
-        raise FormatError(f"{path} must hold (steps, A) finite numbers; it is {actions.shape}.")
-    return actions[:, None] if actions.ndim == 1 else actions
+    if rows.ndim not in (1, 2) or not np.isfinite(rows).all():
+        raise FormatError(f"{path} must hold (steps, A) finite numbers; it is {rows.shape}.")
+    return rows[:, None] if rows.ndim == 1 else rows
 
 
 def _read_video(path: Path) -> np.ndarray:

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch, StreamDataset
 from amago_like.loading.datasets.base import BatchSize
-from amago_like.methods.video.cache import FEATURES, PICTURES, require_matching
+from amago_like.methods.video.cache import require_matching
 from amago_like.methods.video.clip_data import (
+    PROPRIO,
     ClipData,
-    as_batch,
+    RawWindow,
     bounds_of,
     box_between,
     join_actions,
@@ -31,13 +32,19 @@ __all__ = ["ClipStream"]
 _BATCHES_FOR_STATISTICS = 8
 
 
+class _Item(NamedTuple):
+    frames: torch.Tensor  # (B, L, height, width, 1 or 3) uint8
+    actions: np.ndarray  # (B, L-1, A)
+    proprio: np.ndarray | None  # (B, L, D)
+
+
 @configurable("methods.video")
 class ClipStream(ClipData, StreamDataset):
     """A `StreamDataset` of clips. Windows are cut first, and then encoded; nothing is cached.
 
     Args:
-        loader: An iterable of dicts: `frames`, (B, L, ...) images as uint8 or from 0 to 1, and
-            `actions`, (B, L-1, A) as the env takes them.
+        loader: An iterable of dicts: `frames`, (B, L, ...) images as uint8 or from 0 to 1;
+            `actions`, (B, L-1, A) as the env takes them; and perhaps `proprio`, (B, L, D).
         action_bounds: (low, high) of those actions, for a run without the env. The default is their
             range in the first batches.
     """
@@ -46,7 +53,7 @@ class ClipStream(ClipData, StreamDataset):
         StreamDataset.__init__(self, loader)
         self.action_bounds = action_bounds
 
-    def _first_items(self) -> Iterable[tuple[torch.Tensor, np.ndarray]]:
+    def _first_items(self) -> Iterable[_Item]:
         with borrowed_globals(0):
             items = list(itertools.islice(self._start(), _BATCHES_FOR_STATISTICS))
         if not items:
@@ -54,18 +61,18 @@ class ClipStream(ClipData, StreamDataset):
         return map(self._unpack, items)
 
     def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
-        frames, actions = zip(*self._first_items(), strict=True)
+        frames, actions, proprio = zip(*self._first_items(), strict=True)
         seen = np.concatenate([some.reshape(-1, some.shape[-1]) for some in actions])
         given = self.action_bounds and box_between(self.action_bounds, seen.shape[1])
-        return spaces_for(frames[0].shape[2:], given or bounds_of(seen))
+        return spaces_for(frames[0].shape[2:], given or bounds_of(seen), proprio[0])
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)
-        batches = [self._cut(*item, [0] * len(item[0]), None) for item in self._first_items()]
+        batches = [self._cut(item, [0] * len(item.frames), None) for item in self._first_items()]
         actions = torch.cat([batch.actions.flatten(0, 1) for batch in batches])
         self._agent.fit_scales(batches, actions.numpy())
 
-    def _unpack(self, item: Any) -> tuple[torch.Tensor, np.ndarray]:
+    def _unpack(self, item: Any) -> _Item:
         if not (isinstance(item, Mapping) and {"frames", "actions"} <= item.keys()):
             raise ConfigError("Each item of the loader must be a dict of 'frames' and 'actions'.")
         frames, actions = (torch.as_tensor(item[key]).cpu() for key in ("frames", "actions"))
@@ -79,8 +86,9 @@ class ClipStream(ClipData, StreamDataset):
             if not (frames.min() >= 0 and frames.max() <= 1):
                 raise ConfigError("The loader's frames must be uint8, or lie from 0 to 1.")
             frames = (frames * 255).round().byte()
-        pictures = Frames(tuple(frames.shape[2:]))(frames)
-        return pictures.unflatten(0, frames.shape[:2]), actions.float().numpy()
+        pictures = Frames(tuple(frames.shape[2:]))(frames).unflatten(0, frames.shape[:2])
+        proprio = torch.as_tensor(item[PROPRIO]).float().cpu().numpy() if PROPRIO in item else None
+        return _Item(pictures, actions.float().numpy(), proprio)
 
     def _steps_in(self, frames: torch.Tensor) -> int:
         if (steps := (frames.shape[1] - 1) // self._agent.frame_skip) < self._agent.num_hist:
@@ -88,28 +96,25 @@ class ClipStream(ClipData, StreamDataset):
             raise ConfigError(self._too_short(name, frames.shape[1], self._agent.num_hist))
         return steps
 
-    def _cut(
-        self, frames: torch.Tensor, actions: np.ndarray, starts: list[int], length: int | None
-    ) -> Batch:
-        agent, skip = self._agent, self._agent.frame_skip
-        length = length or self._steps_in(frames)
-        spans = [(row, start * skip, (start + length) * skip) for row, start in enumerate(starts)]
-        kept = torch.cat([frames[row, first : last + 1 : skip] for row, first, last in spans])
-        pictures = agent.encoder.resize(kept.to(self._device))
-        obs = {FEATURES: agent.encoder(pictures), PICTURES: pictures}
-        stored = (self._stored_form("The loader", actions[r, a:b], True) for r, a, b in spans)
-        return as_batch(
-            {name: values.unflatten(0, (len(spans), -1)).cpu() for name, values in obs.items()},
-            np.stack([join_actions(own, skip) for own in stored]),
-        )
+    def _cut(self, item: _Item, starts: list[int], length: int | None) -> Batch:
+        skip, windows = self._agent.frame_skip, []
+        span = (length or self._steps_in(item.frames)) * skip
+        for row, start in enumerate(starts):
+            first, frames = start * skip, item.frames[row]
+            kept = slice(first, first + span + 1, skip)
+            actions = self._stored_form("The loader", item.actions[row, first : first + span], True)
+            given = None if item.proprio is None else item.proprio[row]
+            proprio = self._proprio_of("Each clip of the loader", given, len(frames))
+            proprio = None if proprio is None else proprio[kept]
+            windows.append(RawWindow(frames[kept], join_actions(actions, skip), proprio))
+        return self._encoded(windows)
 
     def to_batch(self, item: Any, seed: int) -> Batch:
-        frames, actions = self._unpack(item)
-        length, rng = self._agent.num_hist, random.Random(seed)
-        starts = [rng.randint(0, self._steps_in(frames) - length) for _ in frames]
-        return self._cut(frames, actions, starts, length)
+        clips, length, rng = self._unpack(item), self._agent.num_hist, random.Random(seed)
+        starts = [rng.randint(0, self._steps_in(clips.frames) - length) for _ in clips.frames]
+        return self._cut(clips, starts, length)
 
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
-        for frames, actions in map(self._unpack, self._start()):
-            for start in strided_starts(self._steps_in(frames), length):
-                yield self._cut(frames, actions, [start] * len(frames), length)
+        for item in map(self._unpack, self._start()):
+            for start in strided_starts(self._steps_in(item.frames), length):
+                yield self._cut(item, [start] * len(item.frames), length)

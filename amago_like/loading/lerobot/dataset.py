@@ -1,0 +1,153 @@
+"""A LeRobot dataset as offline data for the sequence agents."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Protocol, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from amago_like.errors import ConfigError
+from amago_like.loading.batch import Batch, BatchSize, RLData, RLData_pad_collate, window_bounds
+from amago_like.loading.datasets.base import RLDataset
+from amago_like.loading.lerobot.order import EpisodeOrder
+from amago_like.loading.lerobot.reader import ACTION, REWARD, LeRobotReader, RobotEpisode
+from amago_like.loading.protocols import RunSettings
+from amago_like.seeding import derive_seed
+from amago_like.settings import Count, Size, configurable
+from amago_like.spaces import action_codec
+from amago_like.trajectory import build_rl2s
+
+__all__ = ["LeRobotDataset"]
+
+
+class _Spaces(Protocol):
+    @property
+    def action_space(self) -> spaces.Space: ...
+
+
+class _BuiltRun(Protocol):
+    @property
+    def blueprint(self) -> _Spaces: ...
+
+
+@configurable("loading")
+class LeRobotDataset(RLDataset):
+    """Windows are decoded as they are sampled. Rewards are "next.reward", or else 0.
+
+    Args:
+        reader: The `LeRobotReader`. By default, one with its gin bindings.
+        image_key, proprio_key: The observation keys that the frames and the state go under.
+        side: Without an env, the height and width that frames are resized to. With one, they take
+            the size of its image.
+        held_out_episodes: The most that are kept for the validation loss.
+    """
+
+    def __init__(
+        self,
+        reader: LeRobotReader | None = None,
+        image_key: str = "image",
+        proprio_key: str = "proprio",
+        side: Size = 96,
+        held_out_episodes: Count = 16,
+    ) -> None:
+        self.reader = reader or LeRobotReader()
+        super().__init__("lerobot")
+        self.image_key, self.proprio_key = image_key, proprio_key
+        self._hold_out, self.holds_out = held_out_episodes, held_out_episodes > 0
+        rows = self.reader.rows(self.reader.episodes[0])
+        self._leaves: dict[str, spaces.Box] = {}
+        self._leaves[image_key] = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        if self.reader.state:
+            self._leaves[proprio_key] = spaces.Box(
+                -np.inf, np.inf, rows[self.reader.state][0].shape
+            )
+        self._action_width, self._held_out = rows[ACTION].shape[1], list[Batch]()
+
+    @property
+    def save_new_trajs_to(self) -> None:
+        return None
+
+    def get_description(self) -> str:
+        reader, frames = self.reader, sum(one.frames for one in self.reader.episodes)
+        return f"{len(reader.episodes):,} episodes ({frames:,} frames) of {reader.name}"
+
+    def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        return spaces.Dict(dict(self._leaves)), self.reader.action_space()
+
+    def configure_from_experiment(self, experiment: RunSettings) -> None:
+        super().configure_from_experiment(experiment)
+        self._run = cast(_BuiltRun, experiment)
+        self._order = EpisodeOrder(self.reader, self.max_seq_len, 2, self._hold_out)
+
+    def expect_spaces(self, rl2_space: spaces.Dict) -> None:
+        wanted = cast(dict[str, spaces.Box], dict(cast(spaces.Dict, rl2_space["obs"])))
+        for key, leaf in wanted.items():
+            own, is_image = self._leaves.get(key), key == self.image_key
+            if own is None:
+                raise ConfigError(
+                    f"The env observes '{key}', and the data has {list(self._leaves)}. Set "
+                    "LeRobotDataset.image_key and proprio_key to the env's names."
+                )
+            if leaf.shape[2 * is_image :] != own.shape[2 * is_image :] or (
+                is_image and leaf.dtype != np.uint8
+            ):
+                raise ConfigError(f"The env's '{key}' is {leaf}, and the data's is like {own}.")
+        self._leaves = wanted
+
+    def expect_agent(self, agent: torch.nn.Module) -> None:
+        super().expect_agent(agent)
+        self._codec = action_codec(space := self._run.blueprint.action_space)
+        if self._codec.width != self._action_width or space.shape is None:
+            raise ConfigError(f"The data has {self._action_width} numbers an action, not {space}.")
+
+    def _cut(self, episode: RobotEpisode, start: int, stop: int) -> RLData:
+        """The last row has no frame after it, so it gives only its observation."""
+        rows, steps, obs = self.reader.rows(episode), range(start, stop + 1), {}
+        for key, leaf in self._leaves.items():
+            if key == self.image_key:
+                obs[key] = self.reader.frames(episode, steps, leaf.shape[:2])
+            else:
+                obs[key] = rows[str(self.reader.state)][steps].astype(leaf.dtype)
+        actions = self._codec.to_stored(self._codec.from_env(rows[ACTION]))
+        rl2s = torch.tensor(build_rl2s(rows.get(REWARD, np.zeros(len(actions))), actions)[steps])
+        return RLData(
+            {key: torch.tensor(values) for key, values in obs.items()},
+            rews=rl2s[1:, :1],
+            dones=torch.zeros(stop - start),
+            actions=rl2s[1:, 1:],
+            time_idxs=torch.tensor(steps),
+            rl2s=rl2s,
+        )
+
+    def _window(self, episode: RobotEpisode, draw: float) -> RLData:
+        bounds = window_bounds(episode.frames - 1, self.max_seq_len, self.padded_sampling, draw)
+        return self._cut(episode, *map(int, bounds))
+
+    def sample_random_trajectory(self) -> RLData:
+        episode = random.choice(self._order.training)
+        return self._cut(episode, 0, episode.frames - 1)
+
+    def _batch(self, episodes: Iterator[RobotEpisode], rows: int, seed: int) -> Batch:
+        rng, chosen = random.Random(seed), itertools.islice(episodes, rows)
+        return RLData_pad_collate([self._window(one, rng.random()) for one in chosen])
+
+    def _rows(self, size: BatchSize) -> int:
+        return size.rows or max(size.MIN_ROWS, size.timesteps // self.max_seq_len)
+
+    def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
+        places = itertools.count(number * self._rows(size))
+        episodes = (self._order.at(seed, place) for place in places)
+        return self._batch(episodes, self._rows(size), derive_seed(seed, number))
+
+    def sample_batch(self, size: BatchSize, seed: int) -> Batch:
+        return self.numbered_batch(size, seed, 0)
+
+    def held_out_batches(self, size: BatchSize, count: int) -> Iterator[Batch]:
+        """They are kept, since their files would have left the cache by the next validation."""
+        episodes = itertools.cycle(self._order.held_out or self._order.training)
+        if len(self._held_out) != count:
+            self._held_out = [self._batch(episodes, self._rows(size), k) for k in range(count)]
+        return iter(self._held_out)
