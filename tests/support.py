@@ -145,8 +145,12 @@ class Child:
         return self.output
 
     def wait_for(self, condition, seconds=120):
-        wait_until(lambda: condition() or self.process.poll() is not None, seconds)
-        assert condition(), self.output
+        def holds():  # it may hold only for a moment, so it is not asked again
+            has_ended, met = self.process.poll() is not None, condition()
+            assert met or not has_ended, self.output
+            return met
+
+        wait_until(holds, seconds)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
