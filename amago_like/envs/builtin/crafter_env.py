@@ -57,6 +57,10 @@ class Crafter(gym.Env):
 
 @configurable("envs.builtin.crafter_env")
 def crafter_score(metrics: Mapping[str, float]) -> dict[str, float]:
-    """For `Evaluator.derive_metrics`: the geometric mean of the success rates, in percent."""
+    """For `Evaluator.derive_metrics`: the geometric mean of the success rates, in percent.
+
+    Args:
+        metrics: Those of an evaluation. The evaluator passes them.
+    """
     rates = [100 * rate for key, rate in metrics.items() if re.match("Average Achievement ", key)]
     return {"Crafter Score": float(np.expm1(np.log1p(rates).mean()))} if rates else {}
