@@ -144,6 +144,16 @@ def hub(monkeypatch):
         server.shutdown()
 
 
+def test_eviction_spares_other_files_in_the_cache_folder(hub, tmp_path):
+    other = tmp_path / "models--owner--name" / "snapshots" / "model.safetensors"
+    other.parent.mkdir(parents=True)
+    other.write_bytes(b"weights")
+    data = LeRobotReader("samples/v2-video", "top", cache_dir=tmp_path, cache_bytes=1)
+    for episode in data.episodes[:2]:
+        data.frames(episode, range(1))
+    assert other.exists() and len(list(tmp_path.rglob("*.mp4"))) == 1
+
+
 def test_only_what_is_read_is_fetched_and_the_cache_stays_within_its_limit(hub, tmp_path):
     def cached():
         return sum(path.stat().st_size for path in tmp_path.glob("*/[!.]*/**/*") if path.is_file())

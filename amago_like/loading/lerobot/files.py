@@ -12,6 +12,8 @@ from amago_like.files import PathLike, cache_home, require_writable
 __all__: list[str] = []
 
 INFO = "meta/info.json"
+# Only in folders named owner--name--commit, so never a user's own files; nor the client's .cache.
+_FETCHED = f"*--*--{'[0-9a-f]' * 40}/[!.]*/**/*.*"
 _SLACK = 0.1  # of the cache is freed at a time, since finding the oldest files takes a scan
 
 
@@ -79,7 +81,7 @@ class HubFiles(FolderFiles):
 
     def _evict(self) -> None:
         found = []
-        for path in self._cache.glob("*--*--*/[!.]*/**/*.*"):  # not the client's own .cache
+        for path in self._cache.glob(_FETCHED):
             with suppress(FileNotFoundError):
                 if path.is_file():
                     found.append(((facts := path.stat()).st_mtime_ns, facts.st_size, path))
