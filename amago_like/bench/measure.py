@@ -230,7 +230,7 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
     with (
         tempfile.TemporaryDirectory() as folder,
         Experiment(
-            make_train_env=case.env if case.env == "CartPole-v1" else free_env,
+            make_train_env=free_env if case.env in ("discrete", "continuous") else case.env,
             ckpt_base_dir=folder,
             max_seq_len=case.context,
             parallel_actors=case.envs,

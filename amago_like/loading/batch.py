@@ -136,6 +136,10 @@ class BatchSize:
         too_short = self.rows is None and timesteps < self.timesteps
         return too_short or rows < (self.rows or self.MIN_ROWS)
 
+    def rows_of(self, window: int) -> int:
+        """For windows that all have this many timesteps."""
+        return self.rows or max(self.MIN_ROWS, self.timesteps // window)
+
     def timesteps_at_most(self, window: int) -> int:
         """Roughly, for a number of rows that is not fixed."""
         return self.rows * window if self.rows else self.timesteps

@@ -172,7 +172,7 @@ SHORTER = {
     ],
     "dreamer_gpu": ["Experiment.train_timesteps_per_epoch = 50", "Experiment.max_seq_len = 7"],
 }
-NEED_OPENGL = ("dreamer_dmc_pixels_gpu", "dreamer_memory_maze_gpu")  # their envs' tests run them
+NEED_OPENGL = ("dreamer_dmc_pixels_gpu", "dreamer_memory_maze_gpu")  # see test_opengl_configs.py
 
 
 @pytest.mark.extras

@@ -1,6 +1,8 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformAction
 
 from amago_like.errors import ConfigError
 from amago_like.loading import DemonstrationWriter, DiskTrajDataset, read_trajectories
@@ -109,3 +111,14 @@ def test_box_actions_outside_the_space_are_clipped_only_on_request(tmp_path):
     with DemonstrationWriter(tmp_path, LINE, box, clip_actions=True) as writer:
         writer.add(**episode)
     assert read_trajectories(tmp_path)[0].actions.tolist() == [[0], [1]]
+
+
+def test_a_run_with_other_nested_actions_is_refused_as_data(experiment):
+    def acting_in(space):
+        return lambda: TransformAction(gym.make("CartPole-v1"), lambda _: 0, space)
+
+    source = experiment(make_train_env=acting_in(JOINED), epochs=2)
+    source.learn()
+    other = acting_in(spaces.Dict(aim=JOINED["aim"]))
+    with pytest.raises(ConfigError, match="Its actions are Dict"):
+        experiment(make_train_env=other, data_from=source.folder.path, run_name="other")

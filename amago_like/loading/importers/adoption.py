@@ -107,10 +107,10 @@ def _fitted(
         obs = codec.encode_observations(_matched(episode.obs, order, flat), len(episode) + 1)
         rl2s = episode.rl2s
         if theirs is not None and not same_actions:
-            logged = action_codec(theirs[1])
-            actions = logged.to_env(logged.from_stored(episode.actions))
             if {type(theirs[1]), type(ours[1])} & {spaces.Dict, spaces.Tuple}:
                 raise ConfigError(f"Its actions are {theirs[1]}, and the env's {ours[1]}.")
+            logged = action_codec(theirs[1])
+            actions = logged.to_env(logged.from_stored(episode.actions))
             if not isinstance(ours[1], spaces.Box):  # scaling has left them a rounding error off
                 actions = np.where(
                     np.abs(actions - actions.round()) < 1e-3, actions.round(), actions

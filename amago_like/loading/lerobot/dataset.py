@@ -134,13 +134,10 @@ class LeRobotDataset(RLDataset):
         rng, chosen = random.Random(seed), itertools.islice(episodes, rows)
         return RLData_pad_collate([self._window(one, rng.random()) for one in chosen])
 
-    def _rows(self, size: BatchSize) -> int:
-        return size.rows or max(size.MIN_ROWS, size.timesteps // self.max_seq_len)
-
     def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
-        places = itertools.count(number * self._rows(size))
-        episodes = (self._order.at(seed, place) for place in places)
-        return self._batch(episodes, self._rows(size), derive_seed(seed, number))
+        rows = size.rows_of(self.max_seq_len)
+        episodes = (self._order.at(seed, place) for place in itertools.count(number * rows))
+        return self._batch(episodes, rows, derive_seed(seed, number))
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         return self.numbered_batch(size, seed, 0)
@@ -149,5 +146,6 @@ class LeRobotDataset(RLDataset):
         """They are kept, since their files would have left the cache by the next validation."""
         episodes = itertools.cycle(self._order.held_out or self._order.training)
         if len(self._held_out) != count:
-            self._held_out = [self._batch(episodes, self._rows(size), k) for k in range(count)]
+            rows = size.rows_of(self.max_seq_len)
+            self._held_out = [self._batch(episodes, rows, k) for k in range(count)]
         return iter(self._held_out)

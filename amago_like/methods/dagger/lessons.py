@@ -144,7 +144,7 @@ class PlanReplay(LessonReplay):
         return self._gather_batch(size, seed)
 
     def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
-        rows = BatchSize(size.rows or max(size.MIN_ROWS, size.timesteps))
+        rows = BatchSize(size.rows_of(1))
         return sampler.sample(rows, sampler.draws(seed, floor=1), self.plan_length, "any step")
 
     def _batch_of(self, windows: Windows) -> Batch | None:

@@ -113,7 +113,8 @@ class LeRobotStream(ClipData):
 
     @functools.cached_property
     def _held_out(self) -> Sequence[RawWindow]:
-        return [self._opening(one) for one in self._order.held_out or self._order.training[:32]]
+        episodes = self._order.held_out or self._order.training[:_EPISODES_FOR_STATISTICS]
+        return [self._opening(one) for one in episodes]
 
     def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
         rows, length, windows = self._rows(size), self._agent.num_hist, []
