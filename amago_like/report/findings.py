@@ -1,5 +1,6 @@
 """Why a run may not be learning, from what it has logged. docs/troubleshooting.md explains each."""
 
+import math
 import statistics
 from collections.abc import Iterator
 
@@ -57,13 +58,20 @@ def _is_stuck(run: Run) -> bool:
         return False
     if run.reached.gradient_steps < _FEWEST_UPDATES:
         return False
-    start = run.setting("Evaluator.random_score")
-    if start is None and run.settings.get("Evaluator.metric", "None") == "None":
-        start = next((y for _, y in run.series.get(TRAINING_RETURN, ())), None)
+    start, margin = run.setting("Evaluator.random_score"), _margin_of(run, -1)
+    start_margin = margin  # it is not logged, but is no smaller
+    by_return = run.settings.get("Evaluator.metric", "None") == "None"
+    if start is None and by_return and TRAINING_RETURN in run.series:
+        start = run.series[TRAINING_RETURN][0][1]
+        start_margin *= max(1, math.sqrt((_late(run, "val/Episodes") or 0) / _first_episodes(run)))
     late = statistics.fmean(scores[len(scores) // 2 :])
-    # The start has an error too, which is not known but is no smaller.
-    bar = (scores[0] if start is None else start) + 2 * _margin_of(run, -1)
-    return max(late, scores[-1]) <= bar
+    return max(late, scores[-1]) <= (scores[0] if start is None else start) + start_margin + margin
+
+
+def _first_episodes(run: Run) -> float:
+    """About how many the first training return is the mean of; infinite if that is not known."""
+    lengths = run.series.get(f"train-rollout/{EPISODE_LENGTH}", ())
+    return next((max(1, at.total_frames / max(1, steps)) for at, steps in lengths), math.inf)
 
 
 def _no_reward(run: Run) -> Iterator[str]:
