@@ -80,6 +80,8 @@ FIRST_VIDEO = "videos/chunk-000/observation.images.top/episode_000000.mp4"
         ("meta/info.json", cut_short, "info.json of .* cannot be read"),
         ("meta/info.json", edit_info(codebase_version="v1.6"), "format v1.6"),
         ("meta/info.json", edit_info(data_path="../x.parquet"), "outside itself"),
+        ("meta/info.json", edit_info(total_episodes="n/a"), "info.json of .* cannot be read"),
+        ("meta/info.json", edit_info(total_episodes=np.inf), "info.json of .* cannot be read"),
         ("meta/info.json", edit_info(fps=60), "lacks frame 1 of episode 0"),
         ("data/chunk-000/episode_000000.parquet", cut_short, "000.parquet of .* cannot be read"),
         (FIRST_VIDEO, Path.unlink, "lacks its file videos"),

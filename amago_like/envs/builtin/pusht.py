@@ -48,8 +48,9 @@ class PushT(gym.Env):
         proprio: bool = False,
     ) -> None:
         import_extra("gym_pusht.envs", "pusht")
-        size = {"observation_width": side, "observation_height": side}
-        self._world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="pixels", **size).unwrapped
+        self._world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="state").unwrapped
+        self._world._get_coverage = float  # the reward of its own task, which is slow and unused
+        self._side = side
         self.max_steps, self.goal_steps, self.goals = max_steps, goal_steps, goals
         image = spaces.Box(0, 255, (side, side, 3), np.uint8)
         leaves: dict[str, spaces.Space] = dict.fromkeys(["image", "goal"][: 1 + goals], image)
@@ -77,21 +78,21 @@ class PushT(gym.Env):
 
     def _move(self, action: Any) -> None:
         target = (self.pusher + _REACH * np.clip(action, -1, 1)).clip(0, _ARENA)
-        self._image = self._world.step(target)[0]
+        self._world.step(target)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         self._steps = 0
         while True:
             start = int(self.np_random.integers(2**31))
-            self._image, _ = self._world.reset(seed=start)
+            self._world.reset(seed=start)
             if not self.goals:
                 return self._observe(), {}
             poker = PokingOracle(self)
             for _ in range(self.goal_steps):
                 self._move(poker.act(None))
-            self._goal, self._goal_image = self._pose(), self._image
-            self._image, _ = self._world.reset(seed=start)
+            self._goal, self._goal_image = self._pose(), self.render()
+            self._world.reset(seed=start)
             if not self._is_at_goal():
                 return self._observe(), {}
 
@@ -104,7 +105,7 @@ class PushT(gym.Env):
         return self._observe(), float(won), won, truncated, info
 
     def _observe(self) -> dict[str, np.ndarray]:
-        seen = {"image": self._image} | ({"goal": self._goal_image.copy()} if self.goals else {})
+        seen = {"image": self.render()} | ({"goal": self._goal_image.copy()} if self.goals else {})
         if self.proprio:
             seen["proprio"] = np.array([*self.pusher, *self._world.agent.velocity], np.float32)
         if self.proprio and self.goals:
@@ -112,7 +113,13 @@ class PushT(gym.Env):
         return seen
 
     def render(self) -> Any:
-        return self._image
+        """gym-pusht's own pixels, without the transposed copy that takes most of its time."""
+        import cv2
+
+        screen = self._world._draw()
+        whole = np.frombuffer(screen.get_buffer(), np.uint8).reshape(_ARENA, _ARENA, 4)
+        rgb = [bits // 8 for bits in screen.get_shifts()[:3]]
+        return cv2.resize(whole, (self._side, self._side)).take(rgb, -1)
 
     def close(self) -> None:
         self._world.close()

@@ -72,9 +72,9 @@ class LeRobotReader:
             self._columns = [ACTION, *filter(None, [self.state]), *features.keys() & {REWARD}]
             if missing := [name for name in self._columns if name not in features]:
                 raise ConfigError(f"{self.name} has no '{missing[0]}', only {list(features)}.")
-            count = min(max_episodes or info["total_episodes"], info["total_episodes"])
+            total = max(0, int(info["total_episodes"]))
         listed = self._episodes_of_v3() if version.startswith("v3.") else self._episodes_of_v2()
-        self.episodes = list(itertools.islice(listed, count))
+        self.episodes = list(itertools.islice(listed, min(max_episodes or total, total)))
         if not self.episodes:
             raise ConfigError(f"{self.name} has no episodes.")
 
@@ -89,7 +89,7 @@ class LeRobotReader:
     def _opened(self, name: str) -> Iterator[BinaryIO]:
         """Whatever goes wrong in reading it is reported under its name."""
         av, arrow = (import_extra(module, "lerobot") for module in ("av", "pyarrow"))
-        damage = (AttributeError, LookupError, OSError, TypeError, ValueError)
+        damage = (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError)
         try:
             with self.files.open(name) as file:
                 yield file

@@ -40,3 +40,12 @@ def test_a_pusht_goal_is_reached_by_the_actions_that_made_it(monkeypatch):
             assert not np.array_equal(observation["image"], observation["goal"])
             steps = [env.step(action) for action in taken[-env.goal_steps :]]
             assert steps[-1][2] and np.array_equal(steps[-1][0]["image"], observation["goal"])
+
+
+@pytest.mark.extras
+def test_pusht_shows_the_very_pixels_of_the_original():
+    with PushT(side=40) as env:
+        for observation, *_ in env.reset(seed=0), env.step([1, -1]):
+            assert observation["image"].flags.c_contiguous
+        original = env._world._get_img(env._world._draw(), 40, 40)
+        assert np.array_equal(observation["image"], original)
