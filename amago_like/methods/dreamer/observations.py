@@ -9,7 +9,15 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.methods.dreamer.layers import BlockLinear, NormAct, head, initialised, stack
+from amago_like.methods.dreamer.layers import (
+    BlockLinear,
+    Layer,
+    NormAct,
+    head,
+    initialised,
+    linear,
+    stack,
+)
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.nets.layers.activations import symlog
 from amago_like.nets.layers.calibration import InputRescale
@@ -78,12 +86,17 @@ class ObservationSpec(nn.Module):
         return torch.cat(parts, -1)
 
     def stages(self, size: DreamerSize) -> list[tuple[int, int, int]]:
-        """The (height, width, channels) of the image, and after each halving."""
+        """The (height, width, channels) of the image, and after each stage of the CNN."""
+        if any(side % size.patch for side in self.image_size):
+            raise ConfigError(
+                f"DreamerSize.patch ({size.patch}) must divide the images' size {self.image_size}."
+            )
         shapes = [(*self.image_size, sum(self.image_channels))]
         for depth in _STAGE_DEPTHS:
             height, width, _ = shapes[-1]
             if len(shapes) == 1 or min(height, width) > _SMALLEST_SIDE:
-                shapes.append((-(-height // 2), -(-width // 2), depth * size.conv_depth))
+                stride = max(2, size.patch) if len(shapes) == 1 else 2
+                shapes.append((-(-height // stride), -(-width // stride), depth * size.conv_depth))
         return shapes
 
 
@@ -91,15 +104,27 @@ def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
     return initialised(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2), inputs * kernel**2)
 
 
+def _to_patches(image: Tensor, side: int) -> Tensor:
+    """(n, height, width, channels) to (n, height / side, width / side, side² x channels)"""
+    return image.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3).flatten(3)
+
+
+def _from_patches(patches: Tensor, side: int) -> Tensor:
+    return patches.unflatten(3, (side, side, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+
 class Encoder(nn.Module):
     """Maps (n, ...) observations to (n, `width`)."""
 
     def __init__(self, spec: ObservationSpec, size: DreamerSize) -> None:
         super().__init__()
-        self.spec, self.width = spec, 0
+        self.spec, self.width, self._patch = spec, 0, size.patch
         if spec.image_keys:
             stages = spec.stages(size)
             channels = [shape[2] for shape in stages]
+            if size.patch > 1:
+                colours, *channels = channels
+                self.from_patches = Layer(size.patch**2 * colours, channels[0])
             pairs = zip(channels, channels[1:], strict=False)
             self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
             self.activations = nn.ModuleList(map(NormAct, channels[1:]))
@@ -112,6 +137,8 @@ class Encoder(nn.Module):
         parts = []
         if self.spec.image_keys:
             x = self.spec.image(obs) - 0.5
+            if self._patch > 1:
+                x = self.from_patches(_to_patches(x, self._patch))
             for convolve, activate in zip(self.convolutions, self.activations, strict=True):
                 pooled = F.max_pool2d(convolve(x.movedim(-1, 1)), 2, ceil_mode=True)
                 x = activate(pooled.movedim(1, -1))
@@ -124,14 +151,18 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, spec: ObservationSpec, size: DreamerSize) -> None:
         super().__init__()
-        self.spec, self._split = spec, [size.latent, size.memory]
+        self.spec, self._split, self._patch = spec, [size.latent, size.memory], size.patch
         if spec.image_keys:
             self._stages = stages = spec.stages(size)[::-1]
             self._cells = int(np.prod(stages[0]))
             whole_blocks = -(-self._cells // size.groups) * size.groups
             self.from_memory = BlockLinear(size.memory, whole_blocks, size.groups)
             self.from_latent = head(size.latent, 2 * size.units, 1, self._cells)
-            channels = [shape[2] for shape in stages]
+            if size.patch > 1:
+                self._stages = stages[:-1]
+                inputs, outputs = stages[-2][2], size.patch**2 * stages[-1][2]
+                self.to_patches = nn.Sequential(NormAct(inputs), linear(inputs, outputs))
+            channels = [shape[2] for shape in self._stages]
             pairs = zip(channels, channels[1:], strict=False)
             self.activations = nn.ModuleList(map(NormAct, channels[:-1]))
             self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
@@ -147,6 +178,8 @@ class Decoder(nn.Module):
         layers = zip(self.activations, self.convolutions, self._stages[1:], strict=True)
         for activate, convolve, shape in layers:
             x = convolve(F.interpolate(activate(x).movedim(-1, 1), shape[:2])).movedim(1, -1)
+        if self._patch > 1:
+            x = _from_patches(self.to_patches(x), self._patch)
         return x.float().sigmoid()
 
     def errors(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:

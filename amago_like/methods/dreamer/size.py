@@ -34,6 +34,8 @@ class DreamerSize:
         groups: Number of blocks in the block-diagonal GRU. It must divide `memory`.
         layers: Hidden layers of the actor, the critic, and the vector encoder and decoder.
         kernel: Kernel size of the convolutions. It must be odd.
+        patch: Above 1, the CNNs' outermost stage is a linear map of patches of this many pixels
+            square, which costs far less than a convolution at full resolution.
     """
 
     def __init__(
@@ -47,7 +49,9 @@ class DreamerSize:
         groups: Size | None = None,
         layers: Size | None = None,
         kernel: Size | None = None,
+        patch: Size = 1,
     ) -> None:
+        self.patch = patch
         given = (memory, units, classes, conv_depth, variables, groups, layers, kernel)
         chosen = [own or usual for own, usual in zip(given, _PRESETS[preset], strict=True)]
         self.memory, self.units, self.classes, self.conv_depth = chosen[:4]

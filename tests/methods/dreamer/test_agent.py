@@ -11,6 +11,7 @@ from amago_like.envs.builtin.point import PointGoal
 from amago_like.errors import ConfigError
 from amago_like.loading import StreamDataset
 from amago_like.methods.dreamer import agent as agent_module
+from amago_like.methods.dreamer import observations
 from amago_like.methods.dreamer import rssm as rssm_module
 from tests.probes import Noise
 from tests.support import (
@@ -119,6 +120,24 @@ def test_any_mix_of_observations_trains_and_acts_after_loading(dreamer, decoder,
     assert len(run.learner.optimizers["optimizer"].state) == len(run.policy.trainable_params)
     gin.clear_config()
     assert load_policy(run.folder.path).act(EVERYTHING.sample()) in range(3)
+
+
+def test_a_patch_of_the_image_is_one_cell_of_the_cnns(dreamer):
+    image = torch.arange(24).view(1, 2, 4, 3)
+    patches = observations._to_patches(image, 2)
+    assert patches[0, 0, 1].tolist() == [6, 7, 8, 9, 10, 11, 18, 19, 20, 21, 22, 23]
+    assert torch.equal(observations._from_patches(patches, 2), image)
+
+    def seeing(*size):
+        return lambda: Noise(spaces.Dict(image=spaces.Box(0, 255, (*size, 3), np.uint8)))
+
+    run = dreamer("DreamerSize.patch = 4", make_train_env=seeing(12, 20), epochs=1)
+    run.learn()
+    assert len(run.learner.optimizers["optimizer"].state) == len(run.policy.trainable_params)
+    truth, predicted = run.policy.predict_images(collate(stored(run.folder.path)[:2]))
+    assert predicted.shape == truth.shape
+    with pytest.raises(ConfigError, match=r"patch \(4\) must divide .* \(13, 18\)"):
+        dreamer(make_train_env=seeing(13, 18), run_name="uneven")
 
 
 def test_predictions_see_only_actions_after_five_steps(dreamer):
