@@ -131,16 +131,18 @@ def _divergence(run: Run) -> Iterator[str]:
 def _lost_ground(run: Run) -> Iterator[str]:
     if len(points := run.series.get(SCORE, [])) < 2 or run.final_score is None:
         return
+    # A video world model is validated by its skill, and scored at last by the goals it reaches.
+    last = points[-1][1] if "val/Skill" in run.series else run.final_score
     best = max(range(len(points)), key=lambda index: points[index][1])
     (moment, score), lowest = points[best], run.extremes[SCORE][0]
     # The best of many is lucky, so it must lead by twice the margins.
     noise = 2 * (_margin_of(run, best) + _margin_of(run, -1))
-    lead = score - run.final_score
+    lead = score - last
     is_lucky = run.settings.get("Evaluator.end_with_best") == "True"  # it was scored again
     if lead > max(noise, _SHARE_LOST * (score - lowest)) and not (is_lucky and lead < 2 * noise):
         yield (
             f"The best checkpoint scored {figure(score)} at update {moment.gradient_steps:,.0f}, "
-            f"well above the last one's {figure(run.final_score)}. Use --checkpoint best, and try "
+            f"well above the last one's {figure(last)}. Use --checkpoint best, and try "
             "Evaluator.end_with_best = True or a lower Experiment.learning_rate."
         )
 

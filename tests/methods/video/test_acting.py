@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from amago_like import Run
 from amago_like.contract import StepInput
 from amago_like.methods.video import MPC
 from amago_like.methods.video.clip_data import as_batch
+from tests.probes import Slider
 
 
 @pytest.fixture
@@ -55,3 +57,11 @@ def test_the_loss_returns_its_metrics(agent):
     loss, metrics, updates = agent.loss(as_batch({"features": steps}, torch.zeros(1, 2, 1).numpy()))
     assert loss.item() == metrics["Prediction Loss"].item() == pytest.approx(5, rel=1e-4)
     assert updates == agent.update_info == {}
+
+
+def test_few_goals_reached_are_not_taken_for_a_fall_in_skill(video):
+    quick = {"train_batches_per_epoch": 20, "learning_rate": 5e-3, "epochs": 2, "val_interval": 1}
+    run = video(make_train_env=lambda: Slider((1,)), **quick)  # too short to reach any
+    run.learn()
+    assert run.outcome["score"] == 0 and run.outcome["final_evaluation"]["Skill"] > 0.1
+    assert not Run(run.folder.path).findings
