@@ -3,6 +3,7 @@
 from amago_like.methods.video.agent import VideoWorldModel
 from amago_like.methods.video.dataset import ClipDataset
 from amago_like.methods.video.encoders import DinoEncoder, PatchEncoder, PixelEncoder
+from amago_like.methods.video.keypoints import Keypoints
 from amago_like.methods.video.lerobot import LeRobotClips, LeRobotStream
 from amago_like.methods.video.networks import FrameDecoder, FramePredictor
 from amago_like.methods.video.planning import CEM, MPC, GradientDescent
@@ -27,6 +28,7 @@ __all__ = [
     "FrameDecoder",
     "FramePredictor",
     "GradientDescent",
+    "Keypoints",
     "LeRobotClips",
     "LeRobotStream",
     "MinariClips",

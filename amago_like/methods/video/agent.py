@@ -18,17 +18,18 @@ from amago_like.methods.video.cache import FEATURES, PICTURES
 from amago_like.methods.video.clip_data import GOAL, GOAL_PROPRIO, IMAGE, PROPRIO, ClipData
 from amago_like.methods.video.encoders import DinoEncoder, PatchEncoder
 from amago_like.methods.video.evaluation import PlanningEvaluator
+from amago_like.methods.video.keypoints import Keypoints
 from amago_like.methods.video.networks import FrameDecoder, FramePredictor
 from amago_like.methods.video.planning import MPC
 from amago_like.nets.layers.frames import Frames
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent
-from amago_like.settings import NonNegative, Size, configurable
+from amago_like.settings import Count, NonNegative, Size, configurable
 
 __all__ = ["VideoWorldModel"]
 
-_MIN_STD = 1e-6
+_MIN_STD, _SMALL_ERROR = 1e-6, 0.01
 _DECODED_FRAMES = 8  # of a batch; the decoder should cost little beside the predictor
 
 
@@ -39,6 +40,11 @@ class _MPCState(NamedTuple):
     actions: Tensor  # (N, (num_hist - 1) x frame_skip, A) executed between those frames
     plans: Tensor  # (N, horizon x frame_skip, A) not yet executed, padded with zeros
     steps: Tensor  # (N,) env steps into the episode
+
+
+def _mean_size(errors: Tensor) -> Tensor:
+    """The mean of each row's root mean square, which is smoothed at 0."""
+    return (errors.square().mean(-1) + _SMALL_ERROR**2).sqrt().mean()
 
 
 def _proprio_size(space: spaces.Dict) -> int:
@@ -68,6 +74,7 @@ class VideoWorldModel(BaseAgent):
         image_key: The observation key of the current frame.
         proprio_weight: Above 0, the observation `proprio` is predicted too. This weighs its mean
             squared error beside the features', in the loss and in the distance to `goal_proprio`.
+        keypoints: Above 0, this many learned `Keypoints` are predicted in place of the features.
 
     Attributes:
         planner: The `MPC`. It may be replaced between episodes.
@@ -97,6 +104,7 @@ class VideoWorldModel(BaseAgent):
         rollout_steps: Size = 4,
         image_key: str = IMAGE,
         proprio_weight: NonNegative = 0.0,
+        keypoints: Count = 0,
     ) -> None:
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
@@ -107,10 +115,12 @@ class VideoWorldModel(BaseAgent):
         shape = (encoder.grid**2, encoder.width)
         self.proprio_weight = proprio_weight
         self.proprio_size = size = _proprio_size(obs_space) if proprio_weight else 0
+        self.keypoints = Keypoints(keypoints, encoder.grid, encoder.width) if keypoints else None
+        self._tokens, self._channels = (1, 2 * keypoints) if keypoints else shape
         self.predictor = FramePredictor(
-            num_hist, *shape, frame_skip * self.action_dim, proprio_size=size
+            num_hist, self._tokens, self._channels, frame_skip * self.action_dim, proprio_size=size
         )
-        self.decoder = FrameDecoder(encoder.grid, encoder.width, encoder.side) if decoder else None
+        self.decoder = FrameDecoder(encoder.grid, self._channels, encoder.side) if decoder else None
         self.register_buffer("fitted", torch.tensor(False))
         self.register_buffer("feature_mean", torch.zeros(shape))
         self.register_buffer("feature_std", torch.ones(()))
@@ -125,7 +135,8 @@ class VideoWorldModel(BaseAgent):
 
     def describe(self) -> str:
         grid, name = self.encoder.grid, type(self.encoder).__name__
-        return f"VideoWorldModel on {grid}x{grid} features of a {name}"
+        points = f"{self._channels // 2} keypoints in " if self.keypoints else ""
+        return f"VideoWorldModel on {points}{grid}x{grid} features of a {name}"
 
     @property
     def context(self) -> int:
@@ -160,8 +171,13 @@ class VideoWorldModel(BaseAgent):
         self.fitted.fill_(True)
 
     def _scaled(self, features: Tensor, proprio: Tensor | None = None) -> Tensor:
-        """(..., P, C) and (..., D) to (..., P, C+D). A goal's `proprio` may stop short of D."""
+        """(..., P, C) and (..., D) to (..., P, C+D). A goal's `proprio` may stop short of D.
+
+        With keypoints, from here on P is 1 and C is their coordinates.
+        """
         features = (features.float() - self.feature_mean) / self.feature_std
+        if self.keypoints is not None:
+            features = self.keypoints(features)
         if proprio is None or not self.proprio_size:
             return features
         mean, std = self.proprio_scales[:, : proprio.shape[-1]]
@@ -175,12 +191,13 @@ class VideoWorldModel(BaseAgent):
         return features, (batch.actions - mean) / std
 
     def _visual(self, features: Tensor) -> Tensor:
-        return features[..., : self.encoder.width]
+        return features[..., : self._channels]
 
     # Learning
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
-        features, actions = self._inputs(batch)
+        attached, actions = self._inputs(batch)
+        features = attached.detach()  # keypoints that never moved would be the easiest to predict
         visual, predicted = self._visual(features), self.predictor(features[:, :-1], actions)
         loss = F.mse_loss(self._visual(predicted), after := visual[:, 1:])
         metrics = {"Prediction Loss": loss}
@@ -195,6 +212,13 @@ class VideoWorldModel(BaseAgent):
                 predicted[:, :, 0, -size:], features[:, 1:, 0, -size:]
             )
             loss = loss + self.proprio_weight * metrics["Proprio Loss"]
+        if self.keypoints is not None:
+            # Contacts give a few large errors, which would rule a squared loss.
+            errors = predicted[:, :, 0] - features[:, 1:, 0]
+            points, proprio = errors.split([self._channels, size], -1)
+            loss = _mean_size(points) + (self.proprio_weight * _mean_size(proprio) if size else 0)
+            metrics["Keypoint Loss"] = self.keypoints.loss(self._visual(attached))
+            loss = loss + metrics["Keypoint Loss"]
         if self.decoder is not None:
             pictures = batch.obs[PICTURES][:_DECODED_FRAMES, -1] / 255
             decoded = self.decoder(visual[:_DECODED_FRAMES, -1]).float()
@@ -215,7 +239,8 @@ class VideoWorldModel(BaseAgent):
         return {"decoder": torch.optim.Adam(self.decoder.parameters(), self.decoder.learning_rate)}
 
     def outer_layers(self) -> list[Tensor]:
-        return [self.predictor.places, *(head.weight for head in self.predictor.heads)]
+        heads = self.predictor.heads + ([self.keypoints.head] if self.keypoints else [])
+        return [self.predictor.places, *(head.weight for head in heads)]
 
     def get_grad_norms(self) -> dict[str, Tensor]:
         return {"Predictor Grad Norm": grad_norm(self.predictor)}
@@ -243,9 +268,9 @@ class VideoWorldModel(BaseAgent):
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> _MPCState:
         skip, zeros = self.frame_skip, self.feature_mean.new_zeros
-        patches, width = self.feature_mean.shape
+        frame = (self._tokens, self._channels + self.proprio_size)
         return _MPCState(
-            zeros((batch_size, self.num_hist, patches, width + self.proprio_size), device=device),
+            zeros((batch_size, self.num_hist, *frame), device=device),
             zeros((batch_size, (self.num_hist - 1) * skip, self.action_dim), device=device),
             zeros((batch_size, self.planner.horizon * skip, self.action_dim), device=device),
             zeros(batch_size, dtype=torch.long, device=device),
@@ -289,7 +314,7 @@ class VideoWorldModel(BaseAgent):
 
     def _plan(self, frames: Tensor, actions: Tensor, warm_start: Tensor, goal: Tensor) -> Tensor:
         # With these, the mean over all channels is the sum of the two mean squared errors.
-        total, visual = goal.shape[-1], self.encoder.width
+        total, visual = goal.shape[-1], self._channels
         weights = goal.new_full((total,), self.proprio_weight * total / max(1, total - visual))
         weights[:visual] = total / visual
         goal = goal * (scales := weights.sqrt())

@@ -88,10 +88,14 @@ class ClipDataset(ClipData):
         self._ranks, self._console = run.ranks, run.console
         self._prepare = functools.partial(self.source.prepare, run, held_out=self._is_val_dataset)
 
-    def _clips(self) -> Iterator[Clip]:
-        if not self._prepared:  # it may take long, so errors in other settings are raised first
+    def _prepare_once(self) -> None:
+        """It may take long, so it waits until errors in other settings have been raised."""
+        if not self._prepared:
             self._prepare()
             self._prepared = True
+
+    def _clips(self) -> Iterator[Clip]:
+        self._prepare_once()
         clip = None
         for clip in self.source.clips():
             yield clip
@@ -122,6 +126,7 @@ class ClipDataset(ClipData):
             self.source.proprio_key = self.source.proprio_key or PROPRIO
         cache = FeatureCache(self.cache_dir, model.encoder, model.frame_skip)
         self._cache_folder = cache.folder
+        self._prepare_once()  # or its time would count in the encoding's progress bar
         if ranks.count > 1:  # share the work first; on one disk nothing is then left to do
             for mine in itertools.islice(self._clips(), ranks.rank, None, ranks.count):
                 cache.fill(mine, self._device)
