@@ -4,6 +4,7 @@ python benchmarks/baselines.py minihack
 python benchmarks/baselines.py maze
 python benchmarks/baselines.py wall
 python benchmarks/baselines.py pusht
+python benchmarks/baselines.py crafter
 """
 
 import argparse
@@ -15,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from amago_like import load_config
+from amago_like.envs.builtin.crafter_env import Crafter, crafter_score
 from amago_like.envs.builtin.fog_maze import ExploringOracle, FogMaze
 from amago_like.envs.builtin.minihack_envs import MiniHack
 from amago_like.envs.builtin.pusht import PushT
@@ -67,8 +69,25 @@ def pusht() -> None:
         show("random", env, at_random(env.action_space), range(50))
 
 
+def crafter() -> None:
+    env, returns, endings = Crafter(), [], []
+    policy = at_random(env.action_space)
+    for level in range(100):
+        env.reset(seed=level)
+        steps = [env.step(policy(None))]
+        while not (steps[-1][2] or steps[-1][3]):
+            steps.append(env.step(policy(None)))
+        returns.append(sum(step[1] for step in steps))
+        endings.append(steps[-1][4])
+    rates = {
+        f"Average {key.partition(' ')[2]}": np.mean([info[key] for info in endings])
+        for key in endings[0]
+    }
+    print(f"random: a return of {np.mean(returns):.2f} on 100 levels", crafter_score(rates))
+
+
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (minihack, maze, wall, pusht)}
+    tasks = {task.__name__: task for task in (minihack, maze, wall, pusht, crafter)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("task", choices=tasks)
     tasks[parser.parse_args().task]()

@@ -6,8 +6,10 @@
     python benchmarks/scores.py signature    AMAGO's demonstrations, each beside a control
     python benchmarks/scores.py harder       three of those at a larger size
     python benchmarks/scores.py dreamer      Dreamer's tasks, seeds 0 to 2
-    python benchmarks/scores.py dagger       the maze with seeds 0 to 2, and MiniHack
+    python benchmarks/scores.py crafter      Dreamer and PPO on the same number of frames
+    python benchmarks/scores.py dagger       the maze, seeds 0 to 2
     python benchmarks/scores.py video        the world model in two rooms, and on PushT
+    python benchmarks/scores.py pusht        what it takes to plan on PushT
 
 Runs that have already finished in --folder are not repeated.
 """
@@ -67,6 +69,9 @@ class Run:
     column: str
     flags: tuple[str, ...]
     launcher: tuple[str, ...] = ()
+
+    def place_in(self, folder: Path) -> Path:
+        return folder / "".join(c if c.isalnum() else "-" for c in f"{self.row} {self.column}")
 
 
 def _popgym(task: str) -> tuple[str, ...]:
@@ -135,9 +140,23 @@ def dreamer() -> list[Run]:
     ]
 
 
+def crafter() -> list[Run]:
+    same = (
+        *("Experiment.make_train_env = @Crafter", "Evaluator.derive_metrics = @crafter_score"),
+        *("Experiment.budget = '200000 frames'", "Experiment.val_interval = '50000 frames'"),
+        *("Experiment.sample_actions_val = True", "Evaluator.val_episodes = 16"),
+        *("PPOAgent.gamma = 0.97", "Experiment.parallel_actors = 32"),
+    )
+    return [
+        Run("dreamer_crafter", "seed 0", ("--config=dreamer_crafter", "--seed=0")),
+        Run("ppo", "seed 0", ("--config=ppo", "--seed=0", *(f"--bind={s}" for s in same))),
+    ]
+
+
 def dagger() -> list[Run]:
-    runs = [("dagger_maze", seed) for seed in range(3)] + [("dagger_minihack", 0)]
-    return [Run(name, f"seed {n}", (f"--config={name}", f"--seed={n}")) for name, n in runs]
+    return [
+        Run("dagger_maze", f"seed {n}", ("--config=dagger_maze", f"--seed={n}")) for n in range(3)
+    ]
 
 
 def video() -> list[Run]:
@@ -149,8 +168,28 @@ def video() -> list[Run]:
     ]
 
 
+def pusht() -> list[Run]:
+    small = ["RecordedClips.episodes = 1200", "Experiment.budget = '2000 updates'"]
+    changes = {
+        "keypoints": ("video_pusht_keypoints", []),
+        "keypoints, small": ("video_pusht_keypoints", small),
+        "DINOv2 and proprioception": (
+            "video_pusht",
+            ["PushT.proprio = True", "VideoWorldModel.proprio_weight = 0.2"],
+        ),
+        "keypoints in DINOv2, small": (
+            "video_pusht_keypoints",
+            [*small, "VideoWorldModel.encoder_type = @DinoEncoder"],
+        ),
+    }
+    return [
+        Run(name, "seed 0", (f"--config={config}", "--seed=0", *(f"--bind={s}" for s in settings)))
+        for name, (config, settings) in changes.items()
+    ]
+
+
 def train(run: Run, folder: Path) -> dict[str, Any]:
-    place = folder / "".join(c if c.isalnum() else "-" for c in f"{run.row} {run.column}")
+    place = run.place_in(folder)
     if not (place / "summary.json").exists():
         shutil.rmtree(place, ignore_errors=True)
         command = [sys.executable, *run.launcher, str(HERE.parent / "examples" / "train.py")]
@@ -209,8 +248,10 @@ def main() -> None:
             signature,
             harder,
             dreamer,
+            crafter,
             dagger,
             video,
+            pusht,
         )
     }
     parser = argparse.ArgumentParser(
