@@ -73,7 +73,10 @@ def test_they_follow_the_slow_thing_where_whole_features_mislead(video, count, l
         *(*POINTS, f"VideoWorldModel.keypoints = {count}", *planner, *more),
         make_train_env=lambda: FlickeringSlider((6,)),
         dataset=clips,
-        **{"train_batches_per_epoch": 100, "batch_size": 24, "learning_rate": 1e-2, "epochs": 2},
+        train_batches_per_epoch=100,
+        batch_size=24,
+        learning_rate=1e-2,
+        epochs=2,
     )
     run.learn()
     assert lowest <= run.outcome["score"] <= highest
