@@ -10,6 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+import amago_like
 from amago_like import Experiment
 from amago_like.agent.auto import AutoAgent
 from amago_like.api import TrainRequest, configure, launch
@@ -255,6 +256,18 @@ def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
         brief(f"{HERE}:Echo", tmp_path, "Experiment.epochs = 6", resume=True)
     assert "Probe" not in capsys.readouterr().out
     assert summary(tmp_path)["epochs"] == 6
+
+
+def test_an_unlimited_count_of_epochs_is_the_same_after_a_resume(tmp_path):
+    def start(updates, **options):
+        settings = {"budget": f"{updates} updates", "train_batches_per_epoch": 1}
+        settings |= {"Evaluator.final_episodes": 1, "val_interval": None}
+        amago_like.train(f"{HERE}:Echo", settings=settings, run_dir=tmp_path, **options)
+
+    start(1, config="popgym")
+    (tmp_path / "ckpts/settings.json").unlink()  # as in the first release
+    with pytest.warns(UserWarning, match=r"checkpoint:\n  Experiment.budget: [^\n]*$"):
+        start(2, resume=True)
 
 
 def test_seeds_that_had_not_begun_follow_those_that_had(tmp_path):

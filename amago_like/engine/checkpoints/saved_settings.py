@@ -130,7 +130,7 @@ def prefix_of(scope: str, owner: str) -> str:
 
 
 def _as_text(value: Any) -> str:
-    plain = to_json_value(value)
+    plain = to_json_value(math.inf if isinstance(value, float) and value == _FOREVER else value)
     if isinstance(plain, dict) and "name" in plain:
         return f"@{plain['name']}"
     return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
