@@ -65,6 +65,21 @@ def test_nested_actions_may_be_listed_or_stacked(tmp_path):
     assert stored == [[[-0.5, 1, 0, 1], [1, 0, 1, 0]]] * 2
 
 
+def test_a_tuple_of_steps_is_not_taken_for_the_parts(tmp_path):
+    def stored(space, actions):
+        folder, steps = tmp_path / str(len(list(tmp_path.iterdir()))), len(actions)
+        with DemonstrationWriter(folder, LINE, space) as writer:
+            writer.add([[0]] * (steps + 1), actions, [0] * steps, terminated=True)
+        return next(iter(read_trajectories(folder))).actions.tolist()
+
+    pair, steps = spaces.Tuple([CHOICE, CHOICE]), [(5, 6), (5, 5), (6, 5)]
+    assert stored(pair, tuple(steps)) == stored(pair, steps)
+    named = [{"aim": [2], "keys": (5, [1])}] * 2
+    assert stored(JOINED, tuple(named)) == stored(JOINED, named)
+    with pytest.raises(ConfigError, match="may be steps or parts"):
+        stored(pair, tuple(steps[:2]))
+
+
 @pytest.mark.parametrize(
     ("actions", "message"),
     [

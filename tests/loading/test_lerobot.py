@@ -239,6 +239,23 @@ def test_a_window_for_cloning_is_aligned_and_in_the_envs_units(experiment):
         experiment(dataset=LeRobotDataset(reader(), "pixels"), make_train_env=Arm)
 
 
+def test_actions_that_the_env_cannot_take_are_reported(experiment):
+    def sample(space, name):
+        env = type("Narrow", (Arm,), {"action_space": space})
+        dataset = LeRobotDataset(reader("v2-image"), "pixels", "joints")
+        options = {"make_train_env": env, "train_timesteps_per_epoch": 0, "run_name": name}
+        return dataset.sample_batch(experiment(dataset=dataset, **options).size_of_batches, 0)
+
+    with pytest.warns(UserWarning, match="Episode .* is outside .* clipped"):
+        assert sample(gym.spaces.Box(-1, 1, (2,)), "box").actions[:, 0].max() == 1
+    with pytest.raises(ConfigError, match="Episode .* is outside MultiDiscrete"):
+        sample(gym.spaces.MultiDiscrete([9, 9]), "discrete")
+
+
+def test_the_state_can_be_left_out():
+    assert list(LeRobotDataset(reader(), proprio_key=None).env_spaces()[0]) == ["image"]
+
+
 def clone(folder, epochs, env=None, more=(), **options):
     settings = {"LeRobotReader.source": str(SAMPLES / "v3-video"), "LeRobotReader.camera": "top"}
     settings |= {"budget": None, "epochs": epochs, "max_seq_len": 2, "batch_size": 8}

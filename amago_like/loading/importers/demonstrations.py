@@ -89,7 +89,7 @@ class EpisodeCodec:
     def _stored_parts(self, codec: JoinedActions, actions: Any) -> np.ndarray:
         """From a list of actions, or from their parts stacked as a vector env takes them."""
         try:
-            stacked = isinstance(actions, Mapping | tuple)
+            stacked = _is_stacked(codec, actions)
             columns = [actions[k] if stacked else [one[k] for one in actions] for k in codec.keys]
         except (LookupError, TypeError) as error:
             raise ConfigError(f"Each action needs the parts {codec.keys}.") from error
@@ -148,6 +148,18 @@ class EpisodeCodec:
         if (invalid := codec.find_invalid(arrays)) is not None:
             raise ConfigError(f"Step {invalid[0]} has {invalid[1]}.")
         return arrays
+
+
+def _is_stacked(codec: JoinedActions, actions: Any) -> bool:
+    """A tuple may also hold the steps, as `zip` gives them."""
+    parts = len(codec.keys)
+    if not (isinstance(codec.env_space, spaces.Tuple) and isinstance(actions, tuple)):
+        return isinstance(actions, Mapping)
+    if len(actions) == parts and all(type(x) is tuple and len(x) == parts for x in actions):
+        raise ConfigError(
+            f"{parts} tuples of {parts} may be steps or parts of actions. Give a list of the steps."
+        )
+    return len(actions) == parts
 
 
 def _first_part(space: Any) -> Any:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 from amago_like.loading.batch import Batch, BatchSize, RLData, RLData_pad_collate, window_bounds
 from amago_like.loading.datasets.base import RLDataset
+from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.lerobot.order import EpisodeOrder
 from amago_like.loading.lerobot.reader import ACTION, REWARD, LeRobotReader, RobotEpisode
 from amago_like.loading.protocols import RunSettings
 from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Size, configurable
-from amago_like.spaces import action_codec
 from amago_like.trajectory import build_rl2s
 
 __all__ = ["LeRobotDataset"]
@@ -40,6 +40,7 @@ class LeRobotDataset(RLDataset):
     Args:
         reader: The `LeRobotReader`. By default, one with its gin bindings.
         image_key, proprio_key: The observation keys that the frames and the state go under.
+            A `proprio_key` of None leaves the state out.
         side: Without an env, the height and width that frames are resized to. With one, they take
             the size of its image.
         held_out_episodes: The most that are kept for the validation loss.
@@ -49,7 +50,7 @@ class LeRobotDataset(RLDataset):
         self,
         reader: LeRobotReader | None = None,
         image_key: str = "image",
-        proprio_key: str = "proprio",
+        proprio_key: str | None = "proprio",
         side: Size = 96,
         held_out_episodes: Count = 16,
     ) -> None:
@@ -60,7 +61,7 @@ class LeRobotDataset(RLDataset):
         rows = self.reader.rows(self.reader.episodes[0])
         self._leaves: dict[str, spaces.Box] = {}
         self._leaves[image_key] = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        if self.reader.state:
+        if self.reader.state and proprio_key:
             self._leaves[proprio_key] = spaces.Box(
                 -np.inf, np.inf, rows[self.reader.state][0].shape
             )
@@ -99,9 +100,22 @@ class LeRobotDataset(RLDataset):
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)
-        self._codec = action_codec(space := self._run.blueprint.action_space)
-        if self._codec.width != self._action_width or space.shape is None:
+        space = self._run.blueprint.action_space
+        self._codec = EpisodeCodec(spaces.Dict(dict(self._leaves)), space, clip_actions=False)
+        if self._codec.actions.width != self._action_width or space.shape is None:
             raise ConfigError(f"The data has {self._action_width} numbers an action, not {space}.")
+
+    def _stored_actions(self, episode: RobotEpisode, actions: np.ndarray) -> np.ndarray:
+        space = self._codec.actions.env_space
+        try:
+            return self._codec.encode_actions(actions.reshape(len(actions), *space.shape))
+        except ConfigError as error:
+            problem = f"Episode {episode.number} of {self.reader.name}: {error}"
+            if self._codec.clip_actions or not isinstance(space, spaces.Box):
+                raise ConfigError(problem) from error
+        warn(f"{problem} Such actions are clipped. Are the data and the env in the same units?")
+        self._codec.clip_actions = True
+        return self._stored_actions(episode, actions)
 
     def _cut(self, episode: RobotEpisode, start: int, stop: int) -> RLData:
         """The last row has no frame after it, so it gives only its observation."""
@@ -111,7 +125,7 @@ class LeRobotDataset(RLDataset):
                 obs[key] = self.reader.frames(episode, steps, leaf.shape[:2])
             else:
                 obs[key] = rows[str(self.reader.state)][steps].astype(leaf.dtype)
-        actions = self._codec.to_stored(self._codec.from_env(rows[ACTION]))
+        actions = self._stored_actions(episode, rows[ACTION])
         rl2s = torch.tensor(build_rl2s(rows.get(REWARD, np.zeros(len(actions))), actions)[steps])
         return RLData(
             {key: torch.tensor(values) for key, values in obs.items()},
