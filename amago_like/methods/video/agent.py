@@ -52,8 +52,8 @@ def _proprio_size(space: spaces.Dict) -> int:
     if not own or len(own) > 1 or len(goal or ()) > 1 or (goal or ()) > own:
         raise ConfigError(
             f"VideoWorldModel.proprio_weight needs a vector '{PROPRIO}' in the observation, and "
-            f"any '{GOAL_PROPRIO}' no longer than it; there is {space}. Without an env, set the "
-            "source's proprio_key."
+            f"any '{GOAL_PROPRIO}' no longer than it; there is {space}. Without an env, the data "
+            "must have proprioception."
         )
     return own[0]
 
@@ -324,7 +324,9 @@ class VideoWorldModel(BaseAgent):
             joined = torch.cat([actions.expand(count, -1, -1), plans], 1).view(count, -1, width)
             predicted = self.predictor.rollout(frames.expand(count, -1, -1, -1), joined)
             predicted = predicted[..., :total]
-            return self.planner.cost(predicted * scales if total > visual else predicted, goal)
+            if total > visual:  # a copy, since autograd cannot save a tensor of inference mode
+                predicted = predicted * scales.clone()
+            return self.planner.cost(predicted, goal)
 
         mean, std, low, high = self.action_scales
         return self.planner.search(cost, warm_start, (low - mean) / std, (high - mean) / std)

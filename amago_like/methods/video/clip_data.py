@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+import gin
 import numpy as np
 import torch
 from gymnasium import Space, spaces
@@ -74,16 +75,6 @@ def as_batch(obs: Mapping[str, Any], actions: np.ndarray) -> Batch:
     )
 
 
-def spaces_for(
-    frame_shape: Sequence[int], actions: Space, proprio: np.ndarray | None
-) -> tuple[Space, Space]:
-    picture = spaces.Box(0, 255, tuple(frame_shape), np.uint8)
-    leaves: dict[str, Space] = {IMAGE: picture, GOAL: picture}
-    if proprio is not None:
-        leaves[PROPRIO] = spaces.Box(-np.inf, np.inf, proprio.shape[-1:])
-    return spaces.Dict(leaves), actions
-
-
 def bounds_of(actions: np.ndarray) -> spaces.Box:
     low, high = actions.min(0), actions.max(0)
     return spaces.Box(low, np.where(high > low, high, low + 1), dtype=np.float32)
@@ -134,6 +125,10 @@ class ClipData(RLDataset):
         run = cast(Experiment, experiment)
         self._device, self._is_val_dataset = run.DEVICE, self is not run.data
         self._is_main, self._has_env = run.ranks.is_main, run.has_env
+        # The spaces are needed before the agent can be built.
+        bound = gin.get_bindings("methods.video.VideoWorldModel", resolve_references=False)
+        given = bound | getattr(run.agent_type, "keywords", {})
+        self._wants_proprio = bool(given.get("proprio_weight"))
         self._validates = run.held_out_data is not None
         self._env_actions = functools.partial(_env_actions, run)  # known once the envs exist
         super().configure_from_experiment(experiment)
@@ -148,6 +143,16 @@ class ClipData(RLDataset):
                 warn(f"There will be no planning in the env: {reason}.")
             if not self._validates:
                 warn("No data is held out, so there is no validation. Set Experiment.val_dataset.")
+
+    def _spaces_for(
+        self, frame_shape: Sequence[int], actions: Space, proprio: np.ndarray | None
+    ) -> tuple[Space, Space]:
+        """For a run without an env. The policy will ask for only what the model reads."""
+        picture = spaces.Box(0, 255, tuple(frame_shape), np.uint8)
+        leaves: dict[str, Space] = {IMAGE: picture, GOAL: picture}
+        if proprio is not None and self._wants_proprio:
+            leaves[PROPRIO] = leaves[GOAL_PROPRIO] = spaces.Box(-np.inf, np.inf, proprio.shape[-1:])
+        return spaces.Dict(leaves), actions
 
     def _stored_form(self, name: str, actions: np.ndarray, in_env_units: bool) -> np.ndarray:
         codec = self._codec

@@ -27,7 +27,6 @@ from amago_like.methods.video.clip_data import (
     bounds_of,
     box_between,
     join_actions,
-    spaces_for,
     strided_starts,
     to_swap_actions,
 )
@@ -85,6 +84,8 @@ class ClipDataset(ClipData):
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
         run = cast(SourceRun, experiment)
+        if self._wants_proprio:
+            self.source.proprio_key = self.source.proprio_key or PROPRIO
         self._ranks, self._console = run.ranks, run.console
         self._prepare = functools.partial(self.source.prepare, run, held_out=self._is_val_dataset)
 
@@ -116,7 +117,7 @@ class ClipDataset(ClipData):
         elif self.source.in_env_units and known is None:
             alike = [clip.actions for clip in self._clips() if clip.actions.shape[1] == width]
             actions = bounds_of(np.concatenate(alike)) if len(first.actions) else actions
-        return spaces_for(first.read_frames().shape[1:], actions, first.proprio)
+        return self._spaces_for(first.read_frames().shape[1:], actions, first.proprio)
 
     def expect_agent(self, agent: nn.Module) -> None:
         super().expect_agent(agent)

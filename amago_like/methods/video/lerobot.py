@@ -17,7 +17,6 @@ from amago_like.loading.lerobot.reader import ACTION, LeRobotReader, RobotEpisod
 from amago_like.methods.video.clip_data import (
     ClipData,
     RawWindow,
-    spaces_for,
     strided_starts,
     to_swap_actions,
 )
@@ -79,7 +78,8 @@ class LeRobotStream(ClipData):
     def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         reader, first = self.reader, self.reader.episodes[0]
         proprio = reader.rows(first).get(reader.state or "")
-        return spaces_for(reader.frames(first, range(1)).shape[1:], reader.action_space(), proprio)
+        shape = reader.frames(first, range(1)).shape[1:]
+        return self._spaces_for(shape, reader.action_space(), proprio)
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)

@@ -125,7 +125,7 @@ class TrajectoryClips(ClipSource):
     Args:
         folder: A folder of trajectory files, a replay buffer, or a run folder.
         image_key: Observation key of the frames. The default is "image", or else the only image.
-        proprio_key: That of the proprioception. A run with an env defaults to "proprio".
+        proprio_key: That of the proprioception. The default is "proprio".
     """
 
     def __init__(
@@ -255,7 +255,7 @@ class MinariClips(ClipSource):
     Args:
         dataset_id: The dataset's Minari id, or its folder.
         image_key: Observation key of the frames. The default is "image", or else the only image.
-        proprio_key: That of the proprioception. A run with an env defaults to "proprio".
+        proprio_key: That of the proprioception. The default is "proprio".
     """
 
     def __init__(

@@ -20,7 +20,6 @@ from amago_like.methods.video.clip_data import (
     bounds_of,
     box_between,
     join_actions,
-    spaces_for,
     strided_starts,
 )
 from amago_like.nets.layers.frames import Frames
@@ -64,7 +63,7 @@ class ClipStream(ClipData, StreamDataset):
         frames, actions, proprio = zip(*self._first_items(), strict=True)
         seen = np.concatenate([some.reshape(-1, some.shape[-1]) for some in actions])
         given = self.action_bounds and box_between(self.action_bounds, seen.shape[1])
-        return spaces_for(frames[0].shape[2:], given or bounds_of(seen), proprio[0])
+        return self._spaces_for(frames[0].shape[2:], given or bounds_of(seen), proprio[0])
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)

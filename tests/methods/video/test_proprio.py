@@ -101,3 +101,18 @@ def test_it_stays_beside_its_frame_when_frames_are_skipped(dark, tmp_path, sourc
 def test_an_env_without_it_is_named(dark):
     with pytest.raises(ConfigError, match="needs a vector 'proprio'"):
         dark(1, make_train_env=Slider)
+
+
+def test_gradient_descent_plans_with_it(dark):
+    search = ("MPC.search_type = @GradientDescent", "GradientDescent.iterations = 2")
+    run = dark(1, *search, dataset=recorded(), epochs=1)
+    run.learn()
+    assert run.outcome["final_evaluation"]["Episodes"] == 2
+
+
+@pytest.mark.parametrize(("weight", "more"), [(0, []), (1, ["goal_proprio", "proprio"])])
+@pytest.mark.parametrize("from_an_env", [False, True])
+def test_without_an_env_the_policy_asks_for_what_it_reads(dark, weight, more, from_an_env):
+    data = recorded() if from_an_env else from_a_loader(None, np.ones((9, 2)))
+    agent = dark(weight, dataset=data, make_train_env=None).policy
+    assert sorted(agent.obs_space) == sorted(["goal", "image", *more])
