@@ -258,7 +258,7 @@ def test_a_run_of_popgym_resumes_without_naming_it(tmp_path, capsys):
     assert summary(tmp_path)["epochs"] == 6
 
 
-def test_an_unlimited_count_of_epochs_is_the_same_after_a_resume(tmp_path):
+def test_an_unlimited_count_of_epochs_is_the_same_after_a_resume(tmp_path, capsys):
     def start(updates, **options):
         settings = {"budget": f"{updates} updates", "train_batches_per_epoch": 1}
         settings |= {"Evaluator.final_episodes": 1, "val_interval": None}
@@ -266,8 +266,9 @@ def test_an_unlimited_count_of_epochs_is_the_same_after_a_resume(tmp_path):
 
     start(1, config="popgym")
     (tmp_path / "ckpts/settings.json").unlink()  # as in the first release
-    with pytest.warns(UserWarning, match=r"checkpoint:\n  Experiment.budget: [^\n]*$"):
-        start(2, resume=True)
+    start(2, resume=True)
+    changes = [line for line in capsys.readouterr().err.splitlines() if " -> " in line]
+    assert changes == ["  Experiment.budget: '1 updates' -> '2 updates'"]
 
 
 def test_seeds_that_had_not_begun_follow_those_that_had(tmp_path):
