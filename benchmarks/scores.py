@@ -182,10 +182,11 @@ def pusht() -> list[Run]:
             [*small, "VideoWorldModel.encoder_type = @DinoEncoder"],
         ),
     }
-    return [
+    runs = [
         Run(name, "seed 0", (f"--config={config}", "--seed=0", *(f"--bind={s}" for s in settings)))
         for name, (config, settings) in changes.items()
     ]
+    return [*runs, Run("keypoints", "seed 1", ("--config=video_pusht_keypoints", "--seed=1"))]
 
 
 def train(run: Run, folder: Path) -> dict[str, Any]:
