@@ -171,7 +171,10 @@ def video() -> list[Run]:
 def pusht() -> list[Run]:
     small = ["RecordedClips.episodes = 1200", "Experiment.budget = '2000 updates'"]
     changes = {
-        "keypoints": ("video_pusht_keypoints", []),
+        "keypoints, smaller search": (
+            "video_pusht_keypoints",
+            ["CEM.samples = 300", "CEM.elites = 20", "CEM.iterations = 6"],
+        ),
         "keypoints, small": ("video_pusht_keypoints", small),
         "DINOv2 and proprioception": (
             "video_pusht",
@@ -215,9 +218,9 @@ def table(results: list[dict[str, Any]]) -> str:
     for result in results:
         cell = f"{result['score']:.3g} after {result['seconds']:.1f} s"
         cells.setdefault(result["row"], {})[result["column"]] = cell
-    columns = list(next(iter(cells.values())))
+    columns = list(dict.fromkeys(result["column"] for result in results))
     rows = [["", *columns], ["---"] * (1 + len(columns))]
-    rows += [[name, *by_column.values()] for name, by_column in cells.items()]
+    rows += [[name, *(row.get(column, "") for column in columns)] for name, row in cells.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
