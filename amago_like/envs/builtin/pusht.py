@@ -48,8 +48,9 @@ class PushT(gym.Env):
         proprio: bool = False,
     ) -> None:
         import_extra("gym_pusht.envs", "pusht")
-        self._world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="state").unwrapped
-        self._world._get_coverage = float  # the reward of its own task, which is slow and unused
+        world: Any = make_by_id("gym_pusht/PushT-v0", obs_type="state").unwrapped
+        world._get_coverage = float  # the reward of its own task, which is slow and unused
+        self._world: Any = world
         self._side = side
         self.max_steps, self.goal_steps, self.goals = max_steps, goal_steps, goals
         image = spaces.Box(0, 255, (side, side, 3), np.uint8)
