@@ -8,11 +8,11 @@ import pytest
 from amago_like import __version__
 from amago_like.cli import data
 from amago_like.loading.replay.writer import Format
-from tests.released.pin import COMMANDS
 from tests.support import ROOT
 
 MAIN = ("-c", "import sys; from amago_like.cli import main; sys.exit(main())")
 MODULE = ("-m", "amago_like")
+COMMANDS = ("train", "evaluate", "sweep", "report", "export", "import", "data", "bench")
 SCRIPT = (shutil.which("amago-like", path=sysconfig.get_path("scripts")),)
 
 

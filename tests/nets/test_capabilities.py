@@ -16,7 +16,7 @@ from amago_like.nets.ff import SigmaReparam
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
 from amago_like.nets.traj_encoders import FFTrajEncoder, GRUTrajEncoder, TformerTrajEncoder
 from amago_like.nets.tstep_encoders import FFTstepEncoder, TstepEncoder
-from tests.released.pin import TRACED, tiny_experiment
+from tests.released.traces import TRACED, tiny_experiment
 
 OBS = spaces.Dict(observation=spaces.Box(-1, 1, (2,)))
 RL2 = spaces.Box(-np.inf, np.inf, (3,))
