@@ -14,7 +14,12 @@ from typing import Any, Literal
 
 from amago_like import multiseed
 from amago_like.cluster import train_on_ray
-from amago_like.engine.logging.reporting import Console, describe_scores, print_line
+from amago_like.engine.logging.reporting import (
+    Console,
+    describe_sample,
+    describe_scores,
+    print_line,
+)
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Backends, Role
 from amago_like.envs.makers import EnvMaker
@@ -125,6 +130,7 @@ def configure(request: TrainRequest) -> None:
 
 def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
     """Refuse to train over another run, or beside a live one."""
+    folder.refuse_foreign_files()
     folder.refuse_to_overwrite(resume)
     require_writable(folder.ckpts)
     lock_folder(folder.ckpts / "lock", folder.path, cleanup)
@@ -221,6 +227,10 @@ def _train_with(request: TrainRequest, bindings: Sequence[str]) -> None:
 
 def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    if outcome.get("episodes"):  # the summary of an earlier release has no count
+        score += f" ({describe_sample(outcome['interval'], outcome['episodes'])})"
+    if outcome.get("sampled_actions"):
+        score += ", with sampled actions,"
     if outcome["stopped_by"] == "steps_per_run":
         return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
     seconds = outcome.get("wall_seconds", outcome["seconds"])  # an earlier release's has none

@@ -26,10 +26,11 @@ from amago_like.engine.acting.pools import build_pool, validation_pool
 from amago_like.engine.acting.rollout import PolicyRunner
 from amago_like.engine.acting.second_core import may_fork_validation, why_not_ahead
 from amago_like.engine.acting.worker import RolloutWorker
+from amago_like.engine.callbacks.averaging import EMA
 from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import CheckpointReader
-from amago_like.engine.checkpoints.restoring import restore, resume, warn_of_reuse
+from amago_like.engine.checkpoints.restoring import restore, resume
 from amago_like.engine.checkpoints.saved_settings import (
     default_settings,
     describe_settings,
@@ -56,6 +57,7 @@ from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
+from amago_like.envs.exploration import FULLY_ANNEALED
 from amago_like.envs.makers import EnvMaker, SpacesOnly, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
@@ -68,6 +70,8 @@ from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import adopt_episodes, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable
+from amago_like.settings.config_files import is_users
+from amago_like.settings.stored import mark_as_own
 from amago_like.settings.usage import UnusedBindings
 
 if TYPE_CHECKING:
@@ -115,7 +119,8 @@ class Experiment(AmagoAliases):
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
         self.progress, self.tracker = Progress(), Tracker(None)
-        self.started = self.resumed = self.defers_train_envs = self._reuses_folder = False
+        self.started = self.resumed = self.defers_train_envs = False
+        self._has_folder = self._continues = False
         self.start_number = 0
         self._pools: list[EnvPool] = []
         self._loss_parts: LossParts | None = None
@@ -240,6 +245,9 @@ class Experiment(AmagoAliases):
         self.run_name = folder.path.name if self.run_name is None else self.run_name
         self.console = Console(self.verbose and ranks.is_main)
         self.stopper = Stopper(self.progress, ranks)
+        if self.average_weights and not any(isinstance(one, EMA) for one in self.callbacks):
+            self.callbacks = [EMA(), *self.callbacks]
+        ranks.on_main(folder.refuse_foreign_files)
         require_writable(folder.path)
         with ranks.translate_distributed_errors(), ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -247,7 +255,6 @@ class Experiment(AmagoAliases):
             resuming = self.resume and not self.process_role.follows
             if resuming and self.owns_folder:
                 on_failure.enter_context(summary.noting_failure(folder, summary.if_paused))
-            self._reuses_folder = not resuming and self.owns_folder and folder.has_trained()
             # Read first, since the envs and the data need its seed.
             newest = CheckpointReader(folder, ranks).newest() if resuming else None
             self.seed = newest.seed if newest and not self.seed_was_given else self.run_seed
@@ -271,6 +278,7 @@ class Experiment(AmagoAliases):
             self.resumed = newest is not None
             if self.init_from is not None and newest is None:
                 start_from(self, RunFolder(self.init_from))
+                self._skip_first_exploration()
             for dataset in self.datasets:
                 dataset.expect_agent(self.policy)
             self.speedups.prepare_data(self.data, self.DEVICE)
@@ -281,6 +289,13 @@ class Experiment(AmagoAliases):
         self.started = True
         if self.verbose:
             self.summary(env_summary=env_summary)
+
+    def _skip_first_exploration(self) -> None:
+        """An adopted policy acts as it did, unless the user says how much to explore at first."""
+        firsts = ("EpsilonGreedy.eps_start", "BilevelEpsilonGreedy.eps_start_start")
+        if not any(map(is_users, firsts)):
+            self.progress.steps_per_env = FULLY_ANNEALED
+            self.train_envs.set_exploration_steps(FULLY_ANNEALED)
 
     def init_dsets(self) -> RLDataset:
         self.dataset = self.data
@@ -442,8 +457,8 @@ class Experiment(AmagoAliases):
             self.checkpointer.register(f"interval of {name}", callback.interval)
 
     def init_logger(self) -> None:
-        if self.owns_folder:
-            write_settings(self.folder, self)
+        if self.owns_folder and (self.resume or not self.folder.holds_results()):
+            self._record_settings()
         if self.log_to_tensorboard and self.owns_folder:
             self.tracker.start_tensorboard(self.folder.path / "tensorboard", self.progress.updates)
         if self.log_to_wandb:
@@ -456,6 +471,30 @@ class Experiment(AmagoAliases):
                 group=self.wandb_group_name,
                 config=self.settings,
             )
+
+    def _record_settings(self) -> None:
+        write_settings(self.folder, self)
+        mark_as_own(self.folder.settings_records)
+
+    def _take_folder(self) -> None:
+        """Refuse to write among an earlier run's results, unless this run goes on from them."""
+        if self._has_folder or not self.owns_folder:
+            return
+        if self.folder.holds_results() and not self.resume:
+            if not self._continues:
+                raise ConfigError(
+                    f"{self.folder.path} already holds a run, whose buffer and policies this one "
+                    "would mix with its own. Set resume=True or call load_checkpoint to continue "
+                    "it, or choose another run_name."
+                )
+            if not any(self.progress.position):  # it took only weights, and counts epochs anew
+                self.folder.keep_policies(self.start_number, after_epoch=-1)
+            self._record_settings()
+        self._has_folder = True
+
+    def _continue_from(self, path: PathLike) -> None:
+        """Loading one of the folder's own checkpoints makes this run its continuation."""
+        self._continues |= Path(path).resolve().is_relative_to(self.folder.path.resolve())
 
     @property
     def _speed_summary(self) -> list[str]:
@@ -477,6 +516,7 @@ class Experiment(AmagoAliases):
         started_at, self.started_at = self.started_at or time.monotonic(), None
         if not self.started:
             self.start()
+        self.ranks.on_main(self._take_folder)
         limits = Limits(self.epochs, self.budget, self.max_minutes, self.steps_per_run, started_at)
         with (
             self.tracker.watching(),
@@ -501,17 +541,14 @@ class Experiment(AmagoAliases):
     def _run_epochs(self) -> dict[str, float]:
         with ExitStack() as stack:
             if self.owns_folder:
-                if self._reuses_folder and not any(self.progress.position):
-                    warn_of_reuse(self)
-                self._reuses_folder = False
                 self.folder.summary.unlink(missing_ok=True)  # a kill must not leave a stale one
                 noting = summary.noting_failure(self.folder, lambda _: self._summarize({}))
                 stack.enter_context(noting)
             return EpochLoop(self, self, self._may_fork_validation).run(self.always_score)
 
     def _summarize(self, final: dict[str, float]) -> dict[str, Any]:
-        score, logged = self.evaluator.final_score(final), self.tracker.state_dict()["bytes"]
-        return summary.summarize_run(self, self, score, final, logged)
+        logged = self.tracker.state_dict()["bytes"]
+        return summary.summarize_run(self, self, self.evaluator, final, logged)
 
     def collect_new_training_data(self) -> None:
         metrics = self.collector.collect()
@@ -644,6 +681,8 @@ class Experiment(AmagoAliases):
     # Saving and loading. Only the run folder's owner writes.
 
     def save_checkpoint(self) -> None:
+        self._take_folder()
+        self._note_way_of_acting()
         self.flush_trajectories()
         self.learner.settle()
         if self.owns_folder:
@@ -655,16 +694,25 @@ class Experiment(AmagoAliases):
 
     def write_latest_policy(self) -> None:
         if self.owns_folder:
+            self._take_folder()
+            self._note_way_of_acting()
             self.checkpointer.write_blueprint()
             self.rollout_worker.weights.publish(self.policy, self.pacing.own_status())
 
+    def _note_way_of_acting(self) -> None:
+        """A saved policy samples if it was scored so, unless a script fixed the way to score."""
+        if self.always_score or self.sample_actions_val is None:
+            self.blueprint.sample_actions = self.evaluator.samples_actions
+
     def read_latest_policy(self) -> None:
+        self._continue_from(self.folder.latest)
         self.pacing.on_learner_status(self.rollout_worker.load_weights())
 
     def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
         """With the training state, `learn` goes on from the epoch after `epoch`."""
         if resume_training_state:
             restore(self, CheckpointReader(self.folder, self.ranks).of_epoch(epoch))
+            self._continue_from(self.folder.state_of(epoch))
         else:
             self.load_checkpoint_from_path(self.folder.weights_of(epoch), False)
             self.epoch = epoch
@@ -675,11 +723,13 @@ class Experiment(AmagoAliases):
             epoch = self.progress.next_epoch
             restore(self, CheckpointReader(self.folder, self.ranks).at(Path(path)))
             self.epoch = epoch
+            self._continue_from(path)
             return
         state = self.policy.adopt_weights(
             CheckpointReader(self.folder, self.ranks).weights_at(Path(path))
         )
         load_weights(self.policy, state, Path(path))
+        self._continue_from(path)
         self.policy.on_checkpoint_loaded(is_resume=False)
         for callback in self.callbacks:
             callback.on_new_weights(self)

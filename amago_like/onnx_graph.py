@@ -70,6 +70,7 @@ class _Step(nn.Module):
     def __init__(self, agent: BaseAgent, blueprint: Blueprint) -> None:
         super().__init__()
         self.agent, self._repeat = agent, blueprint.action_repeat
+        self._samples = blueprint.sample_actions
         self.inputs = dict(ObservationCodec(blueprint.observation_space).space)
         codec = action_codec(blueprint.action_space)
         self.actions = dict(_leaves(codec.env_space))
@@ -103,7 +104,7 @@ class _Step(nn.Module):
         )
         before = tree_unflatten(leaves, self._layout)
         chosen, after, _ = ACT.method_of(self.agent)(
-            step, before, torch.zeros(1, dtype=torch.bool), False
+            step, before, torch.zeros(1, dtype=torch.bool), self._samples
         )
         chosen = chosen.flatten().float()
         flat_after = [leaf.flatten().float() for leaf in tree_flatten(after)[0] if leaf is not None]

@@ -16,6 +16,7 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.files import PathLike, require_writable
 from amago_like.onnx_graph import write_onnx
+from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 from amago_like.spaces.masks import MaskReader, row_of
@@ -142,21 +143,24 @@ def load_policy(
     run: PathLike,
     checkpoint: int | str = "latest",
     device: str | torch.device = "cpu",
-    sample: bool = False,
+    sample: bool | None = None,
     num_envs: int | None = None,
 ) -> Policy:
     """Open a run folder or an export. Import the modules of your own encoders or agents first.
 
     Args:
         checkpoint: Of a run: "latest", "best" (by validation), or a saved epoch.
-        sample: Draw actions from the policy, instead of taking the most likely.
+        sample: Draw actions from the policy, instead of taking the most likely. None acts in the
+            way that the run was scored.
         num_envs: Act in a batch of this many envs.
     """
     description, weights = RunFolder(run).policy_files(checkpoint)
     rows = checked("num_envs", num_envs, Size | None)
     place = torch.device(device)
-    with blaming(description if place.type == "cpu" else None):
-        policy = Policy(Blueprint.read(description), place, sample, rows)
+    with gin_state.TURN, blaming(description if place.type == "cpu" else None):
+        blueprint = Blueprint.read(description)
+        sample = blueprint.sample_actions if sample is None else sample
+        policy = Policy(blueprint, place, sample, rows)
     load_weights(policy.agent, read_weights(weights)[0], weights)
     return policy
 

@@ -24,7 +24,7 @@ from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.report.writing import glance, write_report
-from amago_like.saved_runs import evaluate_run, open_run
+from amago_like.saved_runs import evaluate_run
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
 
@@ -71,9 +71,7 @@ class Run:
 
     def policy(self, checkpoint: Checkpoint = "latest", **options: Any) -> Policy:
         """The options are those of `load_policy`."""
-        with _own_settings():
-            open_run(self.path, checkpoint)
-            return load_policy(self.path, checkpoint, **options)
+        return load_policy(self.path, checkpoint, **options)
 
     def evaluate(
         self,
@@ -96,7 +94,6 @@ class Run:
     ) -> Path:
         """As `amago-like export` does. Returns the folder."""
         with _own_settings():
-            open_run(self.path, checkpoint)
             export_policy(self.path, folder, checkpoint, format)
         return Path(folder)
 
@@ -143,7 +140,8 @@ def train(  # type: ignore[misc]
 ) -> Run | list[Run]:
     """Do what `amago-like train` does, with its flags. With `seeds`, it returns a run for each.
 
-    It ignores whatever gin has bound, and leaves that as it was.
+    It ignores whatever gin has bound, and leaves that as it was. Calls from several threads take
+    turns.
 
     Args:
         env: An id, a class, a function or a partial; or a list of them.
@@ -173,13 +171,15 @@ def train(  # type: ignore[misc]
 
 @contextmanager
 def _own_settings() -> Iterator[None]:
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    try:
-        with gin_state.isolated(), borrowed_globals(secrets.randbits(63)), plain_warnings():
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
+    """Run a block as if it had the process to itself, and leave the process as it was."""
+    with gin_state.TURN:
+        threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+        try:
+            with gin_state.isolated(), borrowed_globals(secrets.randbits(63)), plain_warnings():
+                yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.set_float32_matmul_precision(precision)
 
 
 def _listed(given: Any) -> Sequence[Any]:

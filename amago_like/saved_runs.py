@@ -12,8 +12,10 @@ import gin
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
+from amago_like.engine.checkpoints.opening import stored_settings
 from amago_like.engine.checkpoints.saved_settings import env_kwargs_of
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
+from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
 from amago_like.envs import AMAGOEnv
@@ -22,7 +24,7 @@ from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike, require_writable
+from amago_like.files import PathLike, read_json, require_writable
 from amago_like.intervals import interval_of_mean
 from amago_like.loading import DoNothingDataset
 from amago_like.report.drawing import check_chart_file, draw_attention
@@ -31,9 +33,9 @@ from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import (
     ENV_KEYS,
     EXPERIMENT,
-    load_saved_settings,
     resolve_settings,
 )
+from amago_like.settings.stored import Command
 from amago_like.spaces import ActionRange
 from amago_like.spaces.description import same_space
 
@@ -48,14 +50,11 @@ _KEPT = (
 _VIDEO_WRITERS = {".gif": "PIL", ".mp4": "av"}
 
 
-def open_run(run: Path, checkpoint: int | str) -> tuple[Path, Path]:
-    """Load the run's settings, and with them its imports. Returns its description and weights."""
-    folder = RunFolder(run)
-    files = folder.policy_files(checkpoint)
+def _load_settings(folder: RunFolder, command: Command) -> None:
+    """Make the run's settings gin's only ones. An export has none."""
     gin.clear_config()
-    if folder.settings.exists():
-        load_saved_settings(folder.settings)
-    return files
+    if any(path.exists() for path in folder.settings_records):
+        stored_settings(folder, command).load()
 
 
 class _Replay(Experiment):
@@ -109,7 +108,7 @@ def _options(folder: Path, env: EnvMaker | None, maker: EnvMaker | None) -> dict
     bindings = gin_state.current_bindings()
     given = bindings.pop(("", gin_state.gin_name(Experiment)), {})
     gin_state.install(bindings)
-    options = {"env_mode": "sync", "sample_actions_val": (folder / "ckpts").exists()}
+    options = {"env_mode": "sync", "sample_actions_val": (folder / "ckpts").exists() or None}
     options |= {name: given[name] for name in _KEPT if name in given}
     train_makers, val_makers = (options.pop(f"make_{kind}_env", None) for kind in ("train", "val"))
     makers = env or val_makers or maker or train_makers
@@ -122,6 +121,12 @@ def _options(folder: Path, env: EnvMaker | None, maker: EnvMaker | None) -> dict
     if not envs:
         raise ConfigError(f"{folder} names no env. Give --env ID, or --env module:Class.")
     return gin_state.resolve(options) | {"makers": list(dict.fromkeys(envs))}
+
+
+def _usual_episode_length(folder: RunFolder) -> int | None:
+    """Return the length of the run's longest episode, if its summary has that."""
+    length = read_json(folder.summary).get("longest_episode") if folder.summary.exists() else None
+    return length if isinstance(length, int) and length > 0 else None
 
 
 def _check_video(path: Path) -> None:
@@ -158,9 +163,14 @@ def evaluate_run(
     checked("--first-level", first_level, Count)
     if video is not None:
         _check_video(Path(video))
-    description, weights = open_run(folder, checkpoint)
+    description, weights = RunFolder(folder).policy_files(checkpoint)
+    given = {**(settings or {}), "Experiment.env_kwargs": env_kwargs}
+    given |= dict.fromkeys(ENV_KEYS, env) if env else {}
+    _load_settings(RunFolder(folder), Command.of(config, bind, given))
     blueprint = _configure(description, env or maker, config, bind, settings or {})
     options = _options(folder, env, maker)
+    if options["sample_actions_val"] is None:
+        options["sample_actions_val"] = blueprint.sample_actions
     own = options.pop("env_kwargs", {})  # None for another env than the run's
     kwargs = (own or {}) | dict(env_kwargs or {})
     kwargs = kwargs if own is None else env_kwargs_of(RunFolder(folder), kwargs)
@@ -172,6 +182,9 @@ def evaluate_run(
         run.verbose, run.seed = False, 0
         run.action_repeat, run.exploration_wrapper_type = blueprint.action_repeat, None
         run.start()
+        run.console = Console(True)  # for a bar
+        if own is not None and not (env_kwargs or config or bind or settings):
+            run.evaluator.usual_episode_length = _usual_episode_length(RunFolder(folder))
         load_weights(run.policy, read_weights(weights)[0], weights)
         camera = EpisodeVideos(max_steps=run.evaluator.max_episode_steps)
         if video is not None:

@@ -57,6 +57,7 @@ def own_caches(tmp_path_factory):
     variables = {
         "HF_HOME": os.environ.get("HF_HOME", os.path.join(home, "huggingface")),
         "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
+        "XDG_STATE_HOME": str(tmp_path_factory.mktemp("state")),
         "WANDB_DATA_DIR": str(tmp_path_factory.mktemp("wandb")),
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from torch import nn
@@ -33,7 +35,10 @@ _LONGEST = 2**40
 
 @dataclass
 class Blueprint:
-    """Spaces are the env's own. `bindings` holds each gin value that building the agent used."""
+    """Spaces are the env's own. `bindings` holds each gin value that building the agent used.
+
+    `sample_actions` says that the policy was scored with sampled actions, and so acts by them.
+    """
 
     observation_space: spaces.Space
     action_space: spaces.Space
@@ -44,6 +49,7 @@ class Blueprint:
     action_repeat: int = 1
     bindings: gin_state.Bindings | None = None
     path: Path | None = None  # of the file that it was read from
+    sample_actions: bool = False
 
     def build(self) -> BaseAgent:
         """With the saved bindings if there are any; else with gin's, which are then saved."""
@@ -86,6 +92,7 @@ class Blueprint:
             "traj_encoder_type": to_json_value(self.traj_encoder_type),
             "max_seq_len": self.max_seq_len,
             "action_repeat": self.action_repeat,
+            "sample_actions": self.sample_actions,
             "settings": settings,
         }
 
@@ -107,7 +114,8 @@ class Blueprint:
             if max(lengths) > _LONGEST:
                 raise ValueError(f"{max(lengths)} steps are too many")
             kinds = agent_type, tstep_type, traj_type
-            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
+            sample = checked("sample_actions", saved.get("sample_actions", False), bool)
+            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path, sample)
 
 
 @contextmanager
@@ -187,7 +195,7 @@ class _Unsaved:
 
 
 def _find(module: str, name: str) -> Any:
-    """Only among networks and configurables already imported: a file must not pick code to run."""
+    """Look only among imported networks and configurables: a file must not pick code to run."""
     candidates = list(gin_state.registered().values())
     parents: list[type] = [nn.Module, PolicyOutput]
     while parents:
@@ -197,8 +205,13 @@ def _find(module: str, name: str) -> Any:
         candidates.append(getattr(sys.modules[module], name, None))
     for candidate in candidates:
         named_so = getattr(candidate, "__qualname__", None) == name
-        if named_so and module in spellings(candidate.__module__):
+        # A wrapper such as `KAttempts` would make whatever env its argument names.
+        is_wrapper = isinstance(candidate, type) and issubclass(candidate, gym.Wrapper)
+        if named_so and not is_wrapper and module in spellings(candidate.__module__):
             return candidate
     if module in sys.modules and module != "__main__":
         return _Unsaved(f"{module}.{name}")
-    raise ConfigError(f"This policy uses {name} from {module}. Import or define that first.")
+    raise ConfigError(
+        f"This policy uses {name} from {module}. Import or define that first; on the command line, "
+        f"add --import {shlex.quote(module)}."
+    )

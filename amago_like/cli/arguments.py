@@ -16,6 +16,26 @@ def add_bind(parser: argparse.ArgumentParser, meaning: str = "a setting, applied
     parser.add_argument("--bind", action="append", default=[], metavar="'A.b = v'", help=meaning)
 
 
+def _import_line(module: str) -> str:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise argparse.ArgumentTypeError(f"{module!r} is not the name of a module")
+    return f"import {module}"
+
+
+class _Import(argparse.Action):
+    """Imports go before the other bindings, which may name what they define."""
+
+    def __call__(self, _: Any, flags: argparse.Namespace, line: Any, option: Any = None) -> None:
+        flags.bind = [line, *flags.bind]
+
+
+def add_import(parser: argparse.ArgumentParser) -> None:
+    """Add --import, which is short for --bind 'import MODULE'."""
+    meaning = "import a module whose env, network or agent the run uses"
+    options: dict[str, Any] = {"dest": "bind", "default": [], "type": _import_line}
+    parser.add_argument("--import", action=_Import, metavar="MODULE", help=meaning, **options)
+
+
 def _keyword(text: str) -> tuple[str, Any]:
     """A value is a Python literal, true, false or none in any case, or else text."""
     name, equals, value = (part.strip() for part in text.partition("="))

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from amago_like.cli.arguments import add_bind, add_env_kwargs, add_saved_run
+from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, add_saved_run
 
 __all__: list[str] = []
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object")
     add("--config", action="append", default=[], metavar="X", help="a gin file, or a shipped one")
     add_bind(parser)
+    add_import(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -39,13 +40,10 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _describe(result: dict[str, Any]) -> str:
-    from amago_like.engine.logging.reporting import describe_scores
+    from amago_like.engine.logging.reporting import describe_sample, describe_scores
 
     def line(name: str, own: dict[str, Any]) -> str:
-        spread = (
-            "95% interval {:.4g} to {:.4g}, ".format(*own["interval"]) if own["interval"] else ""
-        )
-        return f"{name}: {own['score']:.4g} ({spread}{own['episodes']} episodes)"
+        return f"{name}: {own['score']:.4g} ({describe_sample(own['interval'], own['episodes'])})"
 
     by_env = result["by_env"] if len(result["by_env"]) > 1 else {}
     lines = [describe_scores(result["metrics"]), *(line(*item) for item in by_env.items())]

@@ -2,7 +2,7 @@
 
 import argparse
 
-from amago_like.cli.arguments import add_saved_run, user_path
+from amago_like.cli.arguments import add_import, add_saved_run, user_path
 
 __all__: list[str] = []
 
@@ -14,14 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=formats, default=formats[0], help="default: %(default)s"
     )
+    add_import(parser)
 
 
 def run(flags: argparse.Namespace) -> None:
     from amago_like.engine.logging.reporting import print_line
     from amago_like.policy import export_policy
-    from amago_like.saved_runs import open_run
+    from amago_like.settings.config_files import load_config
 
-    open_run(flags.folder, flags.checkpoint)
+    load_config(bindings=flags.bind)
     export_policy(flags.folder, flags.out, flags.checkpoint, flags.format)
     if flags.format == "onnx":
         print_line(f"Wrote {flags.out / 'policy.onnx'}. Each episode starts from a state of zeros.")

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from amago_like.cli.arguments import add_bind, add_env_kwargs, user_path
+from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, user_path
 from amago_like.settings.config_files import shipped_names
 
 __all__: list[str] = []
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_kwargs(parser)
     add("--data", type=user_path, metavar="DIR", help="learn from imported logs, or a run's buffer")
     add_bind(parser)
+    add_import(parser)
     add("--run-dir", type=user_path, metavar="DIR", help="default: a new folder under runs/")
     add("--seed", type=int, metavar="N")
     add("--seeds", type=int, nargs="+", metavar="N", help="train each in turn, into DIR/seed-N")

@@ -20,6 +20,7 @@ __all__ = [
     "QuietEpsilonGreedy",
 ]
 
+FULLY_ANNEALED = 2**50  # a `global_step` by which every schedule has reached its end
 _Explored = ForwardingWrapper | SimpleNamespace  # the latter stands for a whole `EnvPool`
 
 
@@ -239,6 +240,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
             self._just_resumed &= len(self._latest) < min(32, self.batched_envs)
 
     def current_eps(self, local_step: np.ndarray) -> np.ndarray:
+        self._clock_has_run |= self.global_step >= FULLY_ANNEALED
         # A resumed run's steps count as annealing only once its returns show that they were.
         steps = (self.global_step - self._waited) * (self._clock_has_run or self._just_resumed)
         trained = min(1.0, max(0, steps) / max(1, self.steps_anneal))

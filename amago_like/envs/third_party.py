@@ -16,6 +16,11 @@ __all__: list[str] = []
 _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
 
 
+def is_known_id(env_id: str) -> bool:
+    """Whether an id is registered already, or belongs to one of this package's extras."""
+    return env_id in gym.registry or env_id.startswith(tuple(_PROVIDERS))
+
+
 def import_provider(env_id: str) -> None:
     """Gymnasium 1.0 dropped its plugins, so an id is unknown until its package is imported."""
     if env_id in gym.registry:

@@ -40,6 +40,8 @@ def choose(plan: Experiment) -> list[Choice]:
     if plan.make_train_env is None:
         return []
     even = list(_for_lists_of_envs(plan))
+    if not plan.collects:  # such a run steps its env only to be scored
+        return even
     found = probe(plan)
     choices = [*_memory(found, plan), *_actions(found), *_speed(found, plan), *even]
     if (score := found.random_score) is not None and not is_users("Evaluator.metric"):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import gin
@@ -19,13 +18,14 @@ from amago_like.settings.config_files import (
     PROBE,
     SETTINGS,
     bind,
-    load_saved_settings,
     source_of_config,
 )
+from amago_like.settings.stored import StoredSettings
 
 __all__: list[str] = []
 
 LIMITS = ("epochs", "budget", "max_minutes", "target_score")
+_STEPS = "train_timesteps_per_epoch"
 _UNRECORDED = "an earlier start"
 # A learner has these for its role, and the last is a copy of the agent's.
 _SET_BY_THE_RUN = ("start_collecting_at_epoch", "always_save_latest", "critic_loss_weight")
@@ -38,7 +38,9 @@ _SHAPING_AN_AGENT = {
 
 
 class Remembered:
-    """The user's own settings of a run, each in the layer that it first came from.
+    """The settings of a run, each in the layer that it first came from.
+
+    Its recipe's are among them, so a run goes on as it began even if the recipe has changed.
 
     Args:
         configs: Those that are given again. They alone say what they hold, so that a line that
@@ -47,15 +49,23 @@ class Remembered:
     """
 
     def __init__(
-        self, folder: RunFolder, configs: Collection[PathLike], given: dict[str, Any]
+        self,
+        folder: RunFolder,
+        stored: StoredSettings,
+        configs: Collection[PathLike],
+        given: dict[str, Any],
     ) -> None:
         sources = {key: s for s, values in settings_by_source(folder).items() for key in values}
         self.folder, self.used_auto = folder, "recipe auto" in sources.values()
-        files = {Path(s.removeprefix("file ")) for s in sources.values() if s.startswith("file ")}
         with gin_state.isolated():
-            load_saved_settings(folder.settings, beside=files)
+            stored.load()
             saved, self._imports = gin_state.current_bindings(), gin_state.imported_modules()
         saved[EXPERIMENT] = _beyond_gin(folder) | saved.get(EXPERIMENT, {})
+        if "Experiment.average_weights" not in sources:  # earlier, only a callback asked for that
+            callbacks = repr(saved[EXPERIMENT].get("callbacks"))
+            saved[EXPERIMENT]["average_weights"] = "EMA()" in callbacks
+        has_data = saved[EXPERIMENT].get("data_from") is not None
+        self.collects_beside_data = has_data and saved[EXPERIMENT].get(_STEPS) != 0
         again = {"default", *map(source_of_config, configs)}
         dropped = _no_longer_meant(folder, saved.get(EXPERIMENT, {}), given)
         self.keeps_env_kwargs = "env_kwargs" not in dropped
@@ -64,7 +74,7 @@ class Remembered:
             for name, value in values.items():
                 key = f"{prefix_of(scope, owner)}.{name}"
                 source = sources.get(key, _UNRECORDED)
-                derived = source.startswith(("recipe ", PROBE, "implied ")) or source in again
+                derived = source.startswith((PROBE, "implied ")) or source in again
                 if (scope, owner) == EXPERIMENT:
                     by_hand = source not in (gin_state.PYTHON, _UNRECORDED)
                     derived |= name in dropped or (name in _SET_BY_THE_RUN and not by_hand)
@@ -77,7 +87,7 @@ class Remembered:
         def apply() -> None:
             gin.parse_config([f"import {module}" for module in self._imports], skip_unknown=True)
             for key, value, source in self.rows:
-                if source.startswith(("file ", "config ", _UNRECORDED)) == of_configs:
+                if source.startswith(("recipe ", "file ", "config ", _UNRECORDED)) == of_configs:
                     with gin_state.attributed_to(source):
                         bind(key, value)
 

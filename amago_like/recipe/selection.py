@@ -12,12 +12,14 @@ import gin
 
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.blueprint import Blueprint, from_json_value
+from amago_like.engine.checkpoints.opening import stored_settings
 from amago_like.engine.checkpoints.reading import as_on_main
 from amago_like.engine.checkpoints.saved_settings import env_kwargs_of, settings_by_source
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import EXPORTED_DESCRIPTION, RunFolder
 from amago_like.engine.run.options import Options
 from amago_like.envs.makers import unless_bound
+from amago_like.errors import FormatError
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike
 from amago_like.recipe.choices import ADJUSTED, Choice, adjust, choose, is_set_on_agent
@@ -27,11 +29,12 @@ from amago_like.settings import gin_state
 from amago_like.settings.config_files import (
     ENV_KEYS,
     PROBE,
+    SETTINGS,
     bind,
-    is_users,
     resolve_settings,
     suggest_settings,
 )
+from amago_like.settings.stored import Command
 
 __all__: list[str] = []
 
@@ -79,8 +82,9 @@ def _resolve(
         gin.clear_config()
         return resolve_settings(recipe=recipe, **layers)
 
-    layers["envs"] = _envs_on_record(flags)
-    shipped, remembered = resolve(), _remembered(own, shared)
+    command = Command.of(own, bindings, {**flags, **(settings or {})})
+    layers["envs"] = _envs_on_record(flags, command)
+    shipped, remembered = resolve(), _remembered(own, command, shared)
     path = _bound("init_from")
     source = None if path is None else blueprint_of(shared(RunFolder(str(path))))
     if not shipped - _ADD_ONS and (method := _method_config(source, remembered, layers)):
@@ -92,9 +96,8 @@ def _resolve(
     recipe, remark = (AUTO, "") if is_auto else _recipe_for(shipped, remembered)
     resolve(recipe)
     _settle_env_kwargs(remembered, [*bindings, *(settings or ())])
-    if _bound("data_from") is not None and not is_users(_STEPS):
-        with gin_state.attributed_to("implied by data"):
-            bind(_STEPS, 0)
+    if _bound("data_from") is not None and not (remembered and remembered.collects_beside_data):
+        _learn_from_data_alone(command)
     lines = [f"Starting from the recipe {POPGYM}, since {remark}."] if remark else []
     if remembered and (kept := remembered.describe()):
         lines.append(_listed("As in the run so far:", kept))
@@ -106,6 +109,16 @@ def _resolve(
             console.say(line)
     if source is not None:
         adopt_architecture(source, str(path))
+
+
+def _learn_from_data_alone(command: Command) -> None:
+    """With data, a run collects only if the user's own lines say so, whatever a config would."""
+    if _STEPS in command.keys or gin_state.source_of(_STEPS) in ("--bind", SETTINGS):
+        return
+    with gin_state.attributed_to("implied by data"):
+        bind(_STEPS, 0)
+        if _bound("train_ratio") is not None and "Experiment.train_ratio" not in command.keys:
+            bind("Experiment.train_ratio", None)
 
 
 def _settle_env_kwargs(remembered: Remembered | None, typed: Sequence[str]) -> None:
@@ -135,7 +148,7 @@ def _fit_to_env(plan: Experiment) -> list[str]:
 
 
 def _remembered(
-    configs: Sequence[PathLike], shared: Callable[[RunFolder], RunFolder]
+    configs: Sequence[PathLike], command: Command, shared: Callable[[RunFolder], RunFolder]
 ) -> Remembered | None:
     """With only the new command's settings bound."""
     if not _bound("resume") or (name := _bound("run_name")) is None:
@@ -145,15 +158,21 @@ def _remembered(
     parent = own.path.parent if own.path.name.startswith("seed-") else own.path
     candidates = [own, *map(RunFolder, sorted(parent.glob("seed-*")))]
     folder = shared(next((one for one in candidates if one.settings.is_file()), own))
-    given = gin_state.bound(Experiment)
-    return Remembered(folder, configs, given) if folder.settings.is_file() else None
+    if not folder.settings.is_file():
+        return None
+    stored = stored_settings(folder, command)
+    return Remembered(folder, stored, configs, gin_state.bound(Experiment))
 
 
-def _envs_on_record(flags: Mapping[str, object]) -> list[object]:
+def _envs_on_record(flags: Mapping[str, object], command: Command) -> list[object]:
     """A resume may bind the arguments of an env that only its folder names."""
+    if "Experiment.resume" not in flags or ENV_KEYS[0] in command.keys:
+        return []
     place = [str(flags.get(f"Experiment.{name}")) for name in ("ckpt_base_dir", "run_name")]
-    record = settings_by_source(RunFolder(Path(*place))) if "Experiment.resume" in flags else {}
-    return [values.get(key) for values in record.values() for key in ENV_KEYS]
+    folder = RunFolder(Path(*place))
+    stored_settings(folder, command)  # which refuses an env that may not be imported
+    keys = [key for key in ENV_KEYS if key not in command.keys]
+    return [values.get(key) for values in settings_by_source(folder).values() for key in keys]
 
 
 def _method_config(
@@ -224,6 +243,12 @@ def _used_auto(folder: RunFolder) -> bool:
     return f"recipe {AUTO}" in by_source or AutoAgent.__name__ in str(agents)
 
 
+def _is_a_choice(key: str, value: object) -> bool:
+    """A record may be someone else's, and an env or a longer text could name code to run."""
+    is_word = isinstance(value, str) and value.isidentifier()
+    return key not in ENV_KEYS and (is_word or isinstance(value, int | float | type | None))
+
+
 def _choices_for(plan: Experiment) -> tuple[list[Choice], bool]:
     """And whether they are new. A run is probed once: actors and later starts read them back."""
     earlier = _earlier_run(plan)
@@ -234,6 +259,8 @@ def _choices_for(plan: Experiment) -> tuple[list[Choice], bool]:
     ]
     if earlier is None or not saved:
         return choose(plan), True
+    if not all(_is_a_choice(*item) for one in saved for item in one.settings.items()):
+        raise FormatError(f"The record in {earlier.path} has a choice that no probe makes.")
     if plan.run_name is not None and earlier.path == plan.folder.path:
         return saved, False
     # Adopted weights need the network that they came from, but the env may be another.

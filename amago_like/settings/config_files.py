@@ -172,15 +172,20 @@ def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
     resolve_settings(configs=configs, from_python=bindings)
 
 
-def load_saved_settings(path: Path, beside: Iterable[Path] = ()) -> None:
-    """A run's own. What only the script that trained it had defined is skipped.
-
-    Modules are also looked for `beside` these files.
-    """
+def apply_stored(text: str, where: str, folders: Iterable[Path]) -> None:
+    """Parse a run's own settings, whose modules may lie in `folders`. Unknown names are skipped."""
     load_config()
-    for file in beside:
-        _make_importable(file.parent)
-    _parse(_open_text(str(path)), str(path), skip_unknown=True)
+    for folder in folders:
+        _make_importable(folder)
+    _parse(text, where, skip_unknown=True)
+
+
+def read_config(path: Path) -> str:
+    """Return a gin file's text, without applying it."""
+    before = list(_opened)
+    text = _open_text(str(path)).getvalue()
+    _opened[:] = before
+    return text
 
 
 def bind(key: str, value: Any) -> None:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ Bindings = dict[tuple[str, str], dict[str, Any]]
 # The same keys -> argument -> where its value came from
 Sources = dict[tuple[str, str], dict[str, str]]
 PYTHON = "Python"
+# gin's tables and the global generators belong to the whole process, so threads take turns.
+TURN = threading.RLock()
 _get_bindings = gin_config._get_bindings
 _listeners: set[Callable[[str, str], None]] = set()
 _declared_names: set[str] = set()
@@ -303,6 +306,16 @@ def recording() -> Iterator[Bindings]:
         used.update(gin_config._OPERATIVE_CONFIG)
         for key, values in used.items():
             before[key] = before.get(key, {}) | values
+        for key in [key for key in used if _inherits_constructor(key[1])]:
+            # Its defaults are its parent's, and binding them would hide the parent's bindings.
+            used[key] = {k: v for k, v in used[key].items() if k in gin_config._CONFIG.get(key, ())}
+
+
+def _inherits_constructor(name: str) -> bool:
+    cls = gin_config._REGISTRY[name].wrapped
+    parents = cls.__mro__[1:] if isinstance(cls, type) else ()
+    constructor = inspect.unwrap(cls.__init__)
+    return any(inspect.unwrap(parent.__init__) is constructor for parent in parents)  # type: ignore[misc]
 
 
 @functools.cache

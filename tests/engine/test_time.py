@@ -101,6 +101,7 @@ def test_a_run_that_lost_its_task_ends_with_its_best_policy(experiment, falls_ba
 def test_a_lucky_validation_does_not_replace_the_final_policy(experiment):
     run = experiment("Evaluator.end_with_best = True", "Evaluator.final_episodes = 50")
     run.progress.best_score = 1e6
+    run.write_latest_policy()
     run.checkpointer.save_as_best(0)
     run.learn()
     ended, best = (load_policy(run.folder.path, one).agent for one in ("latest", "best"))

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from amago_like.engine.acting.cutoff import USUAL_STEP_LIMIT, StuckEpisodes, step_limit
 from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
 from amago_like.engine.learning.held_out import LOSS, held_out_means
 from amago_like.engine.logging.reporting import MARGIN
@@ -25,13 +26,17 @@ __all__ = ["Evaluator"]
 
 _NO_LIMIT = 2**62
 _COUNTS = ("Episodes", "Unfinished Episodes")
+# A trial plays the episodes that start within this many steps, so its cost is not up to the clock.
+_TRIAL_STEPS = 100
+_FIRST_COMPARISON = 256  # updates before a validation first tries sampled actions
 
 
 class EvaluationHost(ActingHost, Protocol):
     """The `Experiment`, as far as the built-in evaluators use it."""
 
     val_timesteps_per_epoch: int | None
-    sample_actions_val: bool
+    sample_actions_val: bool | None
+    make_val_env: EnvMaker | Sequence[EnvMaker] | None
 
     @property
     def has_env(self) -> bool: ...
@@ -51,12 +56,14 @@ class Evaluator:
         val_episodes: Episodes a validation, if `val_timesteps_per_epoch` is None. None: one an env.
         final_episodes: Episodes behind the score in summary.json.
         max_episode_steps: An episode still going after this many steps, and after the step
-            budget, is scored as it stands, with a warning.
+            budget, is scored as it stands. None plays out a declared time limit; without one it
+            waits 10,000 steps, or less for a policy whose moves have stopped changing anything.
         metric: A metric that the envs log, such as "Success", to score by in place of the return.
         held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
-        max_time_share: Of the wall time, the most that evaluation may take. Validations are then
-            skipped, and the final evaluation plays fewer episodes, but at least one in each env.
-        end_with_best: If the policy of the best validation, scored afresh, clearly beats the final
+        max_time_share: Of the wall time, the most that validations may take; others are skipped.
+            Under `max_minutes`, the final evaluation then plays as many episodes as there is time
+            for, but at least one in each env.
+        end_with_best: If the policy of the best validation, scored afresh, clearly beats the last
             one, the run ends with its weights. A resume goes on from them.
         random_score, reference_score: Lines on a report's charts: the score of random play, which
             the probe of `auto` measures, and one of your own, such as a hand-written rule's.
@@ -66,6 +73,8 @@ class Evaluator:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.
         last_validation: What `Experiment.evaluate_val` found, unless an override took its place.
         episode_scores: By env name, those behind the last `play`, over all ranks.
+        usual_episode_length: The longest that episodes lasted in training, for a process that
+            evaluates a saved run in its own env.
     """
 
     def __init__(
@@ -73,7 +82,7 @@ class Evaluator:
         experiment: EvaluationHost,
         val_episodes: Size | None = None,
         final_episodes: Count = 100,
-        max_episode_steps: Size = 10_000,
+        max_episode_steps: Size | None = None,
         metric: str | None = None,
         held_out_batches: Size = 16,
         max_time_share: Share | None = None,
@@ -91,7 +100,18 @@ class Evaluator:
         self.last_validation: dict[str, float] | None = None
         self.experiment = experiment
         self.val_episodes, self.final_episodes = val_episodes, final_episodes
-        self.max_episode_steps = max_episode_steps
+        self.max_episode_steps = max_episode_steps or USUAL_STEP_LIMIT
+        self._has_own_limit = max_episode_steps is not None
+        self.usual_episode_length: int | None = None
+        self._is_deciding = False
+
+    @property
+    def samples_actions(self) -> bool:
+        """Whether actions are sampled, as `sample_actions_val` says or `choose_actions` found."""
+        run = self.experiment
+        if run.sample_actions_val is None:
+            return run.progress.sampling_is_better
+        return run.sample_actions_val
 
     def score(self, metrics: dict[str, float]) -> float | None:
         """The one figure that targets and the best checkpoint go by. Higher is better."""
@@ -131,8 +151,12 @@ class Evaluator:
         if episodes is None and run.val_timesteps_per_epoch is None:
             episodes = run.val_envs.num_envs * run.ranks.count
         seed = run.seed_for("val", run.progress.epoch, run.progress.updates)
+        if run.progress.updates >= _FIRST_COMPARISON and self.is_choice_stale:
+            self.choose_actions()
         held_out, start = self.held_out(), time.monotonic()
-        if played := self.play(run.val_envs, seed, run.val_timesteps_per_epoch, episodes):
+        with self.deciding():
+            played = self.play(run.val_envs, seed, run.val_timesteps_per_epoch, episodes)
+        if played:
             # Envs play side by side, so the time goes by the episodes of each.
             envs = run.val_envs.num_envs * run.ranks.count
             rounds, needed = (
@@ -145,10 +169,62 @@ class Evaluator:
         run = self.experiment
         if not run.has_env:
             return self.held_out()
-        seed = run.seed_for("final", run.progress.epoch, run.progress.updates)
+        purpose = "confirmation" if self._is_deciding else "final"
+        seed = run.seed_for(purpose, run.progress.epoch, run.progress.updates)
         return self.held_out() | self._with_margin(
             self.play(run.val_envs, seed, None, self.final_episodes)
         )
+
+    def trial(self) -> dict[str, float]:
+        """Play a short evaluation for choosing between policies, which all get the same seed."""
+        run = self.experiment
+        seed = run.seed_for("trial", run.progress.epoch, run.progress.updates)
+        episodes = max(self.final_episodes, run.val_envs.num_envs * run.ranks.count)
+        with self.deciding():
+            return self._with_margin(self.play(run.val_envs, seed, _TRIAL_STEPS, episodes))
+
+    def clearly_beats(self, metrics: dict[str, float], others: dict[str, float]) -> bool:
+        """Whether one evaluation is ahead of another by more than chance would explain."""
+        score, other_score = self.score(metrics), self.score(others)
+        if score is None or other_score is None:
+            return False
+        margin = math.hypot(metrics.get(MARGIN, math.inf), others.get(MARGIN, math.inf))
+        ends_more = metrics.get(_COUNTS[1], 0) < others.get(_COUNTS[1], 0)
+        return score > other_score + (0 if ends_more else margin)
+
+    @property
+    def is_choice_stale(self) -> bool:
+        """Greedy actions are questioned each time the updates double, and sampled ones always."""
+        progress = self.experiment.progress
+        return progress.sampling_is_better or progress.updates >= 2 * progress.actions_compared_at
+
+    def choose_actions(self) -> dict[str, float]:
+        """Use sampled actions from now on if they clearly beat greedy ones, unless that is set.
+
+        Returns the trial of the winner, which is empty if there was nothing to choose.
+        """
+        run, progress = self.experiment, self.experiment.progress
+        if run.sample_actions_val is not None or not run.has_env:
+            return {}
+        before, trials = progress.sampling_is_better, {}
+        for sample in (False, True):
+            progress.sampling_is_better = sample
+            trials[sample] = self.trial()
+        if not all(trials.values()):  # one was cut short
+            progress.sampling_is_better = before
+            return {}
+        progress.sampling_is_better = self.clearly_beats(trials[True], trials[False])
+        progress.actions_compared_at = progress.updates
+        return trials[progress.sampling_is_better]
+
+    @contextmanager
+    def deciding(self) -> Iterator[None]:
+        """The block's episodes steer the run, so they get other seeds than the final score's."""
+        before, self._is_deciding = self._is_deciding, True
+        try:
+            yield
+        finally:
+            self._is_deciding = before
 
     def _with_margin(self, played: dict[str, float]) -> dict[str, float]:
         margin = half_width_of_means(list(self.episode_scores.values())) if played else None
@@ -173,33 +249,13 @@ class Evaluator:
         seed_torch(seed)
         envs.reset(seed=seed)
         left = self._shares(envs.num_envs, episodes) * (timesteps != 0)
-        envs.counted[:] = left > 0
-        deadline = first_step + (timesteps or _NO_LIMIT)
-        longest = max(self.max_episode_steps, timesteps or 0)
-        histories: Histories = ([], [])
-        hidden_state, cut_short = None, 0
-        while envs.counted.any() and not run.stopper.stop_requested:
-            # Until an episode ends, or one of the two limits falls due.
-            steps = longest - int(envs.time_idxs[envs.counted].max())
-            steps = min(steps, deadline - envs.steps) if envs.steps < deadline else steps
-            hidden_state, (returns, specials) = run.interact(
-                envs, steps, hidden_state, episodes=1, sample=run.sample_actions_val, **options
-            )
-            left -= [any(history.data.values()) for history in envs.return_histories]
-            times = envs.time_idxs[:, 0]
-            for row in np.flatnonzero(envs.counted & (times >= longest)):
-                returns[row].add_score(envs.env_names[row], float(envs.running_returns[row]))
-                left[row], cut_short = 0, cut_short + 1
-            may_start = envs.steps < deadline and time.monotonic() < self._last_start_at
-            envs.counted &= (left > 0) & ((times > 0) | may_start)
-            histories[0].extend(history for history in returns if history.data)
-            histories[1].extend(history for history in specials if history.data)
+        histories, cut_short = self._play_shares(envs, left, timesteps, options)
         abandoned, envs.counted[:] = bool(envs.counted.any()), True
-
-        if cut_short:
+        if cut_short and not self._is_deciding:
             warn(
-                f"{cut_short} evaluation episodes had not ended after {longest} steps, and were "
-                "scored as they stood. Add a time limit, or raise Evaluator.max_episode_steps."
+                f"{len(cut_short)} evaluation episodes had not ended after {min(cut_short)} steps "
+                "or more, since the policy was stuck or the env has no end. They were scored as "
+                "they stood. A time limit, or Evaluator.max_episode_steps, sets their length."
             )
         if run.ranks.any(abandoned):  # only the short episodes have ended
             return {}
@@ -210,9 +266,67 @@ class Evaluator:
         metrics |= self.derive_metrics(metrics) if self.derive_metrics else {}
         return metrics | {
             "Episodes": run.ranks.sum(sum(map(len, scored))),
-            "Unfinished Episodes": run.ranks.sum(cut_short),
+            "Unfinished Episodes": run.ranks.sum(len(cut_short)),
             "Env FPS (per_process)": frames / (time.perf_counter() - start),
         }
+
+    def _play_shares(
+        self, envs: EnvPool, left: np.ndarray, timesteps: int | None, options: dict[str, Any]
+    ) -> tuple[Histories, list[int]]:
+        """Play `left` episodes in each env. Also return the lengths of those that were cut short.
+
+        Envs are still marked as `counted` afterwards if the run stopped in their episodes.
+        """
+        run, sample = self.experiment, self.samples_actions
+        deadline = envs.steps + (timesteps or _NO_LIMIT)
+        longest = max(self._step_limit(envs), timesteps or 0)
+        stuck = StuckEpisodes(envs, self._usual_length(envs))
+        histories: Histories = ([], [])
+        hidden_state, cut_short = None, []
+        envs.counted[:] = left > 0
+        total = int(left.sum()) if timesteps is None else None
+        with run.console.counting_episodes(total, shown=not self._is_deciding) as count:
+            while envs.counted.any() and not run.stopper.stop_requested:
+                # Until an episode ends, or one of the limits falls due.
+                steps = longest - int(envs.time_idxs[envs.counted].max())
+                steps = min(steps, stuck.steps_until_next_look())
+                steps = min(steps, deadline - envs.steps) if envs.steps < deadline else steps
+                hidden_state, (returns, specials) = run.interact(
+                    envs, steps, hidden_state, episodes=1, sample=sample, **options
+                )
+                ended = np.array([any(history.data.values()) for history in envs.return_histories])
+                times = envs.time_idxs[:, 0]
+                cut = envs.counted & ((times >= longest) | stuck.look())
+                for row in np.flatnonzero(cut):
+                    returns[row].add_score(envs.env_names[row], float(envs.running_returns[row]))
+                    cut_short.append(int(times[row]))
+                left -= ended | cut
+                count(int((ended | cut).sum()))
+                histories[0].extend(history for history in returns if history.data)
+                histories[1].extend(history for history in specials if history.data)
+                may_start = envs.steps < deadline and time.monotonic() < self._last_start_at
+                envs.counted &= ~cut & (left > 0) & ((times > 0) | may_start)
+                if may_start and left.any() and not envs.counted.any():
+                    # An env whose episode was cut still owes its others, and envs reset together.
+                    envs.reset()
+                    envs.counted[:], hidden_state = left > 0, None
+        return histories, cut_short
+
+    def _step_limit(self, envs: EnvPool) -> int:
+        if self._has_own_limit:
+            return self.max_episode_steps
+        seen = max(self.experiment.progress.longest_episode, self.usual_episode_length or 0)
+        return step_limit(envs, seen)
+
+    def _usual_length(self, envs: EnvPool) -> int | None:
+        """Return how long episodes last in training, if that says anything about these envs."""
+        run = self.experiment
+        if self._has_own_limit:
+            return None
+        is_as_trained = run.make_val_env is None and envs is vars(run).get("val_envs")
+        if is_as_trained and run.process_role.collects:
+            return run.progress.longest_episode or run.progress.frames.total()
+        return self.usual_episode_length
 
     def play_levels(self, makers: EnvMaker | Sequence[EnvMaker], levels: range) -> dict[str, float]:
         """Each maker's env plays the episodes that these seeds give. Nothing, if cut short."""

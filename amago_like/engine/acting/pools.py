@@ -152,9 +152,11 @@ def validation_pool(run: ActingHost, makers: Makers, seed: int, lender: EnvPool 
 
 
 def pooled_metrics(experiment: ActingHost, histories: Histories) -> dict[str, float]:
-    """Over the episodes of all ranks. Every rank must call it."""
-    returns, specials = zip(*experiment.ranks.gather(histories), strict=True)
-    return experiment.policy_metrics(
-        [history for mine in returns for history in mine],
-        [history for mine in specials for history in mine],
-    )
+    """Summarize the episodes of all ranks, and note the longest. Every rank must call it."""
+    by_rank = experiment.ranks.gather(histories)
+    returns = [history for mine, _ in by_rank for history in mine]
+    specials = [history for _, mine in by_rank for history in mine]
+    lengths = [length for history in returns for length in getattr(history, "lengths", ())]
+    progress = experiment.progress
+    progress.longest_episode = max([progress.longest_episode, *lengths])
+    return experiment.policy_metrics(returns, specials)

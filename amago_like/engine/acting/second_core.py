@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
@@ -71,11 +72,14 @@ class Validation(NamedTuple):
     episode_scores: dict[str, list[float]]
     seconds: float
     expected_final_seconds: float
+    choice_of_actions: tuple[bool, int]
 
 
 class _Request(NamedTuple):
     weights: Snapshot
     epoch: int
+    longest_episode: int
+    frames: Counter[str]
 
 
 class _Result(NamedTuple):
@@ -83,6 +87,7 @@ class _Result(NamedTuple):
     episode_scores: dict[str, list[float]]
     seconds: float
     expected_final_seconds: float
+    choice_of_actions: tuple[bool, int]
 
 
 class BackgroundValidator:
@@ -105,7 +110,8 @@ class BackgroundValidator:
     def begin(self, parts: Parts) -> None:
         run = self._run
         weights = Snapshot.of(run.policy, LearnerStatus(run.progress.updates))
-        self._fork.ask(_Request(weights, run.progress.epoch))
+        progress = run.progress
+        self._fork.ask(_Request(weights, progress.epoch, progress.longest_episode, progress.frames))
         self._pending, self._began_at = (weights, parts), time.monotonic()
 
     def finished(self) -> Validation | None:
@@ -133,9 +139,11 @@ def _serving(evaluator: Evaluator, pulse: Pulse) -> Iterator[Callable[[_Request]
         start = time.monotonic()
         request.weights.load_into(run.policy)
         run.progress.epoch, run.progress.updates = request.epoch, request.weights.status.updates
+        run.progress.longest_episode, run.progress.frames = request.longest_episode, request.frames
         metrics = evaluator.validate()
         times = time.monotonic() - start, evaluator.expected_final_seconds
-        return _Result(metrics, evaluator.episode_scores, *times)
+        choice = run.progress.sampling_is_better, run.progress.actions_compared_at
+        return _Result(metrics, evaluator.episode_scores, *times, choice)
 
     with closing(run.val_envs):
         yield validate

@@ -117,7 +117,7 @@ class EpisodeVideos(Callback):
                 frames.append(camera())
                 return bool(run.stopper.request)
 
-            sample = run.sample_actions_train if training else run.sample_actions_val
+            sample = run.sample_actions_train if training else run.evaluator.samples_actions
             run.rollouts.run(envs, self.max_steps, None, sample, after_step)
         return Video(np.stack(frames))
 

@@ -54,7 +54,7 @@ class Checkpointer:
             path.mkdir(parents=True, exist_ok=True)
         self._blueprint, self._settings, self._defaults = blueprint, settings, defaults
         self._parts: dict[str, Stateful] = {}
-        self._blueprint_written = False
+        self._written_sampling: bool | None = None
 
     def register(self, name: str, part: object) -> None:
         """Include `part` if it has state. Parts are restored in the order they were registered."""
@@ -63,9 +63,9 @@ class Checkpointer:
 
     def write_blueprint(self) -> None:
         """Called before weights are saved, so that opening an old run does not overwrite it."""
-        if not self._blueprint_written:
+        if self._written_sampling != self._blueprint.sample_actions:
             write_json(self._folder.blueprint, self._blueprint.to_json())
-            self._blueprint_written = True
+            self._written_sampling = self._blueprint.sample_actions
 
     def save(self, epoch: int, seed: int) -> None:
         if not self._writes():

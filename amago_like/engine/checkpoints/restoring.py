@@ -1,6 +1,5 @@
 """Puts a newly built run where a checkpoint left off."""
 
-import sys
 from typing import Protocol
 
 from amago_like.engine.callbacks.base import CallbackHost, by_checkpoint_name
@@ -69,13 +68,3 @@ def _keep_later_policies(run: RestoringHost, from_best: bool) -> None:
             f"{run.folder.states} has no whole checkpoint, so the run {fate}. The policies that "
             f"it will replace are kept in {kept}."
         )
-
-
-def warn_of_reuse(run: RestoringHost) -> None:
-    """Before a fresh run trains in the folder of an earlier one."""
-    kept = run.folder.keep_policies(run.start_number, after_epoch=sys.maxsize)
-    warn(
-        f"{run.folder.path} already holds a run. This one starts afresh, but learns from that "
-        "one's replay buffer, appends to its metrics and replaces its checkpoints; its best and "
-        f"latest policies are kept in {kept}. Set resume=True to continue it, or another run_name."
-    )

@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 _NOT_COMPARED = (
     *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
     *("resume", "init_from", "max_minutes", "steps_per_run", "data_from"),
-    *("rank_timeout_minutes", "actor_gpus"),
+    *("rank_timeout_minutes", "actor_gpus", "average_weights"),
 )
 _FOREVER = 1e300  # gin cannot write infinity
 _OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO, TypeVar
 
@@ -138,6 +138,16 @@ class Console:
         return tqdm(items, work, **shown | _bar_options())
 
     @contextmanager
+    def counting_episodes(self, total: int | None, shown: bool) -> Iterator[Callable[[int], Any]]:
+        """Yield a function that counts finished episodes, with a bar if they take a while."""
+        if not (self._enabled and shown):
+            yield lambda _: None
+            return
+        options = {"unit": " episodes", "delay": 2, "leave": False} | _bar_options()
+        with tqdm(desc="Evaluating", total=total, **options) as bar:
+            yield bar.update
+
+    @contextmanager
     def showing_progress(self, share_done: Callable[[], float]) -> Iterator[None]:
         if not self._enabled:
             yield
@@ -192,6 +202,14 @@ def describe_scores(metrics: dict[str, float]) -> str:
     if len(names) > _MAX_SCORE_LINES:
         lines.append(f"  and {len(names) - _MAX_SCORE_LINES} more in summary.json")
     return "\n".join(lines)
+
+
+def describe_sample(interval: Sequence[float] | None, episodes: int) -> str:
+    """Say how many episodes a score rests on, and how far it can be trusted."""
+    count = f"{episodes:,} episode" if episodes == 1 else f"{episodes:,} episodes"
+    if interval is None:
+        return count
+    return f"95% interval {interval[0]:.4g} to {interval[1]:.4g}, {count}"
 
 
 def with_score(metrics: dict[str, float], score: float | None) -> dict[str, float]:

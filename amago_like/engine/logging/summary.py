@@ -13,6 +13,7 @@ import torch
 from termcolor import colored
 from tqdm import tqdm
 
+from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.options import Options
 from amago_like.engine.run.schedule import Progress
@@ -22,6 +23,7 @@ from amago_like.envs import EnvPool
 from amago_like.errors import FormatError, RunError, warn
 from amago_like.files import NewerFormatError, check_version, read_json, write_json
 from amago_like.hardware import peak_memory_mb
+from amago_like.intervals import interval_of_mean
 from amago_like.version import __version__
 
 __all__: list[str] = []
@@ -100,13 +102,20 @@ def _position(progress: Progress) -> dict[str, int]:
 def summarize_run(
     run: RunView,
     options: Options,
-    score: float | None,
+    evaluator: Evaluator,
     final_metrics: dict[str, float],
     metrics_bytes: int,
 ) -> Outcome:
+    score = evaluator.final_score(final_metrics)
+    episodes = int(final_metrics.get("Episodes", 0))
+    groups = [scores for scores in evaluator.episode_scores.values() if scores]
     return {
         "format_version": SUMMARY_VERSION,
         "score": score,
+        "interval": interval_of_mean(groups) if episodes and groups else None,
+        "episodes": episodes,
+        "sampled_actions": evaluator.samples_actions,
+        "longest_episode": run.progress.longest_episode if run.process_role.collects else None,
         "seconds": run.progress.clock.seconds,
         "wall_seconds": run.stopper.elapsed,
         **_position(run.progress),

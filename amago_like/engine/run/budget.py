@@ -17,7 +17,7 @@ _MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
 
 
 class EvaluationBudget:
-    """Holds evaluation to `Evaluator.max_time_share`, and keeps time free for the final one.
+    """Holds validation to `Evaluator.max_time_share`, and keeps time for the final evaluation.
 
     Evaluation has no effect on training, so a seed still gives the same weights at each update.
     """
@@ -56,26 +56,35 @@ class EvaluationBudget:
         self._reserve()
 
     @contextmanager
-    def final_evaluation(self) -> Iterator[None]:
+    def confirmation(self) -> Iterator[None]:
+        """Limit the episodes that confirm a target to what the share and the time limit allow."""
+        with self._starting_episodes_for(min(self._spare_seconds(), self._seconds_left())):
+            yield
+
+    @contextmanager
+    def until_time_is_up(self) -> Iterator[None]:
+        """Play all the episodes that are asked for, unless the run's time limit comes first."""
+        with self._starting_episodes_for(self._seconds_left()):
+            yield
+
+    def _seconds_left(self) -> float:
+        if self._share is None:
+            return math.inf
+        return self._stopper.max_seconds - self._stopper.elapsed
+
+    @contextmanager
+    def _starting_episodes_for(self, seconds: float) -> Iterator[None]:
         """Each env plays one episode, and more only while they are expected to end in time."""
         start = time.monotonic()
-        if (seconds := self._spare_seconds()) < math.inf:
-            left = self._stopper.max_seconds - self._stopper.elapsed
-            seconds = min(seconds, left - self._for_best)
         with self._evaluator.starting_episodes_for(seconds - self._validation_seconds):
             yield
         self._spent += time.monotonic() - start
         self._reserve()
-
-    @property
-    def _for_best(self) -> float:
-        """Seconds to score the best policy, should the run end with that."""
-        return self._validation_seconds * self._evaluator.end_with_best
 
     def _reserve(self) -> None:
         limit, expected = self._stopper.max_seconds, self._evaluator.expected_final_seconds
         if self._share is not None:
             spare = max(self._share * limit - self._spent, self._validation_seconds)
             expected = min(expected or spare, spare)
-        expected += self._for_best
+        expected += 2 * self._validation_seconds * self._evaluator.end_with_best  # for its trials
         self._stopper.reserve(min(expected, _MOST_RESERVED * limit) if limit < math.inf else 0.0)

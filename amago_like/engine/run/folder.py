@@ -30,6 +30,7 @@ class RunFolder:
         self.ckpts = self.path / "ckpts"
         self.config = self.ckpts / "config.txt"
         self.settings = self.ckpts / "settings.gin"
+        self.settings_records = [self.settings, self.ckpts / "settings.json"]
         self.blueprint = self.ckpts / "policy.json"
         self.latest = self.ckpts / "latest" / "policy.pt"
         self.best = self.ckpts / "best"
@@ -62,13 +63,30 @@ class RunFolder:
 
     def records(self) -> dict[Path, bytes]:
         """By their place in the folder, the small files that say how it was trained."""
-        files = [self.settings, self.ckpts / "settings.json", self.summary, self.description]
+        files = [*self.settings_records, self.summary, self.description]
         found = {file: file.read_bytes() for file in files if file and file.is_file()}
         found |= dict.fromkeys(self.states_by_epoch().values(), b"")  # only their names
         return {file.relative_to(self.path): content for file, content in found.items()}
 
     def has_trained(self) -> bool:
         return self.latest.exists() or self.best.exists() or any(self.weights.glob("*.pt"))
+
+    def holds_results(self) -> bool:
+        """Whether a run has saved a policy or an outcome here."""
+        return self.has_trained() or self.summary.exists()
+
+    def refuse_foreign_files(self) -> None:
+        """Refuse a folder that no run has used, if a run would write over files in it."""
+        if any(path.exists() for path in (self.starts, self.settings, self.blueprint)):
+            return
+        logs = [self.summary, self.metrics, self.metrics.with_suffix(".abandoned.jsonl")]
+        records = [self.config, *self.settings_records]
+        for path in [*logs, *records, *self.best.glob("*.pt")]:
+            if path.exists():
+                raise ConfigError(
+                    f"{path} was not written by a run, and this one would replace it. Move it, or "
+                    "choose another folder for the run."
+                )
 
     def has_lost_checkpoints(self) -> bool:
         """For a run that has none. A kill in the first can leave one file of weights, no more."""

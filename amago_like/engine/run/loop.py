@@ -1,6 +1,7 @@
 """The epoch loop, which every method shares."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -74,30 +75,29 @@ class EpochLoop:
 
     def run(self, always_score: bool) -> Metrics:
         """Returns the final evaluation, which is empty if there was none."""
-        run, stopper, confirmed = self._run, self._stopper, Metrics()
+        run, stopper = self._run, self._stopper
         progress_bar = run.console.showing_progress(lambda: stopper.share_done)
         with progress_bar, self._progress.clock.running(), ExitStack() as self._helpers:
             if self._options.learns and not run.process_role.collects:
                 self._publish()  # for actors to start from
             while not stopper.should_stop():
                 self._progress.begin_epoch()
-                confirmed = self._epoch()
+                self._epoch()
         run.flush_trajectories()
-        return {} if run.process_role.follows else self._finish(confirmed, always_score)
+        return {} if run.process_role.follows else self._finish(always_score)
 
-    def _epoch(self) -> Metrics:
-        """Returns the evaluation that confirmed the target score, if one did."""
+    def _epoch(self) -> None:
         run, options, progress, stopper = self._run, self._options, self._progress, self._stopper
         with self._saving_on_fault():
             if not progress.batches_in_epoch:  # otherwise a resumed run is already past these
                 if options.always_load_latest:
                     run.pacing.follow_learner()
-                if not stopper.reason and (confirmed := self._validate_if_due()):
-                    return confirmed
+                if not stopper.reason:
+                    self._validate_if_due()
                 if not stopper.reason and progress.epoch >= options.start_collecting_at_epoch:
                     self._collect()
             if stopper.should_stop(mid_epoch=True):
-                return {}
+                return
             ready = not run.process_role.follows and run.pacing.refresh_dataset()
         if ready and options.learns and progress.epoch >= options.start_learning_at_epoch:
             with ExitStack() as surroundings:
@@ -106,7 +106,6 @@ class EpochLoop:
                 self._train()
         if not stopper.reason:
             self._end_epoch()
-        return {}
 
     @contextmanager
     def _saving_on_fault(self) -> Iterator[None]:
@@ -175,20 +174,21 @@ class EpochLoop:
             self._checkpoint()
         self._publish()
 
-    def _finish(self, final: Metrics, always_score: bool) -> Metrics:
-        run, options, stopper = self._run, self._options, self._stopper
+    def _finish(self, always_score: bool) -> Metrics:
+        run, options, stopper, final = self._run, self._options, self._stopper, Metrics()
         if stopper.paused or (options.ckpt_interval and self._saved_at != self._progress.position):
             self._checkpoint()
         self._publish()
         scored = options.validates or (always_score and options.val_timesteps_per_epoch != 0)
         if scored and stopper.reason == "steps_per_run":  # the long evaluation waits for the end
-            final = self._validate()
-        if scored and not final and not stopper.paused:
-            with self._budget.final_evaluation():
+            self._validate()
+        if scored and not stopper.paused:
+            if stopper.reason != "target_score" and run.has_env and run.evaluator.final_episodes:
+                self._settle_policy()
+            # The policy is fixed by now, so these episodes play no part in choosing it.
+            with self._budget.until_time_is_up():
                 final = run.evaluate_final()
-            if self._fell_behind_best(final):
-                final = self._end_with_best(final)
-            elif not self._progress.has_own_scores:
+            if not self._progress.has_own_scores:
                 self._keep_if_best(run.evaluator.score(final))
         for callback in run.callbacks:
             if callback.at_end and not stopper.paused:
@@ -196,39 +196,56 @@ class EpochLoop:
         stopper.notice_late_signal()
         return final
 
-    def _fell_behind_best(self, final: Metrics) -> bool:
-        run, progress = self._run, self._progress
-        score = run.evaluator.score(final) if run.evaluator.end_with_best else None
-        if score is None or progress.has_own_scores or MARGIN not in final:
-            return False
-        return self._ranks.from_main(progress.best_score > score + final[MARGIN])
+    def _settle_policy(self) -> None:
+        """Choose the weights that the run ends with, and whether their actions are sampled."""
+        evaluator, progress, stopper = self._run.evaluator, self._progress, self._stopper
+        sampled_before, trial = evaluator.samples_actions, Metrics()
+        in_time = self._budget.until_time_is_up()
+        with progress.clock.evaluating(), stopper.ignoring_deadline(), in_time:
+            if evaluator.is_choice_stale or stopper.max_seconds == math.inf:
+                trial = evaluator.choose_actions()
+            took_best = self._has_earlier_best() and self._take_best(trial or evaluator.trial())
+        if took_best or evaluator.samples_actions != sampled_before:
+            if self._options.ckpt_interval:
+                self._checkpoint()
+            self._publish()
 
-    def _end_with_best(self, final: Metrics) -> Metrics:
-        """The best validation is the luckiest of many, so its policy must win afresh."""
-        run, path = self._run, self._run.folder.best / "policy.pt"
-        latest = copy.deepcopy(run.policy.state_dict())
+    def _has_earlier_best(self) -> bool:
+        progress = self._progress
+        exists = progress.best_score > -math.inf and not progress.has_own_scores
+        return self._run.evaluator.end_with_best and self._ranks.from_main(exists)
+
+    def _take_best(self, latest_trial: Metrics) -> bool:
+        """The best validation is the luckiest of many, so its policy must win a fresh trial."""
+        run, progress, evaluator = self._run, self._progress, self._run.evaluator
+        score = evaluator.score(latest_trial)
+        margin = latest_trial.get(MARGIN, math.inf)
+        if score is None or not self._ranks.from_main(progress.best_score > score + margin):
+            return False
+        path = run.folder.best / "policy.pt"
+        latest, sampled = copy.deepcopy(run.policy.state_dict()), progress.sampling_is_better
         load_weights(run.policy, CheckpointReader(run.folder, self._ranks).weights_at(path), path)
-        with self._budget.final_evaluation():
-            trial = run.evaluator.final()
+        best_score = evaluator.score(evaluator.choose_actions() or evaluator.trial())
         run.policy.load_state_dict(latest)
-        ours, theirs = run.evaluator.score(final), run.evaluator.score(trial)
-        wins = ours is not None and theirs is not None and theirs > ours + final[MARGIN]
-        if not self._ranks.from_main(wins):
-            return final
+        if not self._ranks.from_main(best_score is not None and best_score > score + margin):
+            progress.sampling_is_better = sampled
+            return False
         run.console.say("The policy has fallen behind the best one, which takes its place.")
         run.load_checkpoint_from_path(path, False)
-        self._checkpoint()
-        self._publish()
-        return trial
+        return True
 
-    def _validate_if_due(self) -> Metrics:
+    def _validate_if_due(self) -> None:
         if self._background is None and not self._fork_was_stuck and self._may_fork_validation():
             self._background = BackgroundValidator(self._run.evaluator)
             self._helpers.callback(self._background.close)
         if (background := self._background) is None:
-            return self._validate() if self._validation_due() else {}
-        if (validation := background.finished()) and (confirmed := self._take(validation)):
-            return confirmed
+            if self._validation_due():
+                self._validate()
+            return
+        if validation := background.finished():
+            self._take(validation)
+        if self._stopper.reason:
+            return
         if background.is_stuck:
             warn("The process that validates is stuck, so this one validates from now on.")
             background.close()
@@ -236,13 +253,13 @@ class EpochLoop:
         wanted = background.is_free and self._progress.updates
         if wanted and self._validations.due(self._progress, self._ranks):
             background.begin(copy.deepcopy(self._run.checkpointer.parts()))
-        return {}
 
-    def _take(self, validation: Validation) -> Metrics:
+    def _take(self, validation: Validation) -> None:
         """It is logged, and its policy kept if best, as of the moment that it began."""
         run, progress = self._run, self._progress
         run.evaluator.last_validation = validation.metrics
         run.evaluator.episode_scores = validation.episode_scores
+        progress.sampling_is_better, progress.actions_compared_at = validation.choice_of_actions
         score = run.evaluator.score(validation.metrics)
         self._budget.note_background_validation(
             validation.seconds, validation.expected_final_seconds
@@ -256,7 +273,7 @@ class EpochLoop:
                     self._keep_if_best(score, validation.parts)
                 finally:
                     latest.load_into(run.policy)
-            return self._confirm(score)
+            self._confirm(score)
 
     def _validation_due(self) -> bool:
         affordable = self._budget.allows_validation(self._progress.updates)
@@ -266,27 +283,25 @@ class EpochLoop:
             affordable = self._ranks.from_main(affordable)  # ranks differ in clocks and episodes
         return affordable and self._validations.due(self._progress, self._ranks)
 
-    def _validate(self) -> Metrics:
+    def _validate(self) -> None:
         with self._progress.clock.evaluating():
             with self._budget.validation():
                 score = self._validation_score()
             self._keep_if_best(score)
-            return self._confirm(score)
+            self._confirm(score)
 
-    def _confirm(self, score: float | None) -> Metrics:
-        """Stops the run at its target score, and then returns the evaluation that confirmed it."""
-        run, target, final = self._run, self._options.target_score, Metrics()
+    def _confirm(self, score: float | None) -> None:
+        """Stop the run if a validation has reached the target, and more episodes bear that out."""
+        run, target = self._run, self._options.target_score
         if score is None or target is None or score < target:
-            return {}
-        with self._budget.final_evaluation():  # a lucky validation must not end the run
+            return
+        with self._budget.confirmation(), run.evaluator.deciding():
             if self._progress.has_own_scores:
                 score = self._validation_score()
             elif run.evaluator.final_episodes:
-                score = run.evaluator.score(final := run.evaluate_final())
-        if score is None or score < target:
-            return {}
-        self._stopper.stop("target_score")
-        return final
+                score = run.evaluator.score(run.evaluate_final())
+        if score is not None and score >= target:
+            self._stopper.stop("target_score")
 
     def _validation_score(self) -> float | None:
         """The built-in validation's; or else what an override of `evaluate_val` returns or logs."""

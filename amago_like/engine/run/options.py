@@ -75,8 +75,8 @@ class Options:
     """Adds exploration noise to the actions in training envs. None adds none."""
     sample_actions_train: bool = True
     """Sample from the policy while collecting. False takes its mode."""
-    sample_actions_val: bool = True
-    """Sample from the policy while evaluating. False takes its mode."""
+    sample_actions_val: bool | None = True
+    """Sample from the policy while evaluating. False takes its mode; None, the better way."""
     force_reset_train_envs_every: Count | None = None
     """Epochs between forced resets. The unfinished episodes are stored, but not scored."""
 
@@ -176,7 +176,7 @@ class Options:
     max_minutes: Positive | None = None
     """Wall-clock limit of the command, or of one `learn`, with its final evaluation."""
     target_score: float | None = None
-    """Stop once a validation reaches this score and the final evaluation confirms it."""
+    """Stop once a validation reaches this score and further episodes confirm it."""
     keep_checkpoints: Size | None = 5
     """How many of the newest checkpoints are kept, beside the best. None keeps all."""
     resume: bool = False
@@ -192,7 +192,7 @@ class Options:
     evaluator_type: type[Evaluator] | None = None
     """Scores the policy. None is the agent's own, or `Evaluator`."""
     callbacks: Sequence[Callback] = ()
-    """Periodic work, such as `[@EMA(), @EpisodeVideos()]`."""
+    """Periodic work, such as `[@EpisodeVideos(), @ParameterDrift()]`."""
     env_kwargs: dict[str, Any] | None = None
     """Arguments for each env that `make_train_env` and `make_val_env` make."""
     data_from: PathLike | None = None
@@ -203,6 +203,8 @@ class Options:
     """How long a rank waits for the others. None: without limit, except within an update."""
     actor_gpus: Sequence[Count] | None = None
     """The GPUs that --actors take in turn; [] is the CPU. None: those that the learner leaves."""
+    average_weights: bool = False
+    """Act with a moving average of the weights: `EMA` is added to callbacks that lack it."""
 
     def __post_init__(self) -> None:
         """For `Experiment` and its subclasses."""
@@ -226,6 +228,7 @@ class Options:
         offline = not self.train_timesteps_per_epoch and self.start_collecting_at_epoch < math.inf
         if self.train_ratio is not None and offline:
             raise ConfigError("This run collects nothing, so set Experiment.train_ratio = None.")
+        self._check_budget(never_collects=offline or (bool(self.data_from) and not self.collects))
         if self.val_dataset is not None and not getattr(self.agent_type, "has_held_out_loss", True):
             raise ConfigError(
                 f"{self.agent_type.__name__} has no loss on held-out data. Leave "
@@ -240,6 +243,20 @@ class Options:
             raise ConfigError(
                 "Experiment.val_in_train_envs cannot go with make_val_env, a collector of its own, "
                 "or an exploration wrapper that wraps each env."
+            )
+
+    def _check_budget(self, never_collects: bool) -> None:
+        """Refuse a budget that the run would never use up. A follower stops with its learner."""
+        unit = Interval(self.budget).unit
+        if unit == "frame" and never_collects and not self.train_timesteps_per_epoch:
+            raise ConfigError(
+                f"Experiment.budget is {self.budget!r}, but this run collects no frames. Give it "
+                "in updates, such as '5000 updates'."
+            )
+        if unit == "update" and not self.learns and not self.always_load_latest:
+            raise ConfigError(
+                f"Experiment.budget is {self.budget!r}, but this run makes no updates. Give it "
+                "in frames, such as '1e5 frames'."
             )
 
     def follow_launcher(self) -> None:

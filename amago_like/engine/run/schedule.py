@@ -72,6 +72,9 @@ class Progress:
         trained_timesteps: Real transitions in all batches so far, over all ranks.
         file_marks, files_counted_until: Which trajectory files are in `frames`; see `Arrivals`.
         has_own_scores: `best_score` is by an override of `evaluate_val`, on a scale of its own.
+        longest_episode: The steps of the longest episode that has ended by itself.
+        sampling_is_better, actions_compared_at: Whether sampled actions beat greedy ones when the
+            evaluator last compared them, and the update at which it did.
     """
 
     epoch: int = 0
@@ -86,6 +89,9 @@ class Progress:
     best_score: float = -math.inf
     has_own_scores: bool = False
     file_marks: dict[str, float] | None = None
+    longest_episode: int = 0
+    sampling_is_better: bool = False
+    actions_compared_at: int = 0
 
     def __post_init__(self) -> None:
         self.clock = Stopwatch()

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from amago_like.envs.vector.info_averages import InfoAverages, last_of_members
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper, PolicyActions
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.time_limit import declared_time_limit
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
@@ -20,15 +21,17 @@ __all__: list[str] = []
 
 @dataclass
 class EnvShape:
-    """The spaces of one env object, and the number of sub-envs that it steps."""
+    """The spaces of one env object, the number of sub-envs that it steps, and its time limit."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
     rows: int
+    time_limit: int | None = None
 
     @classmethod
     def of(cls, env: ForwardingWrapper) -> "EnvShape":
-        return cls(env.observation_codec.env_space, env.action_codec.env_space, env.batched_envs)
+        own_spaces = env.observation_codec.env_space, env.action_codec.env_space
+        return cls(*own_spaces, env.batched_envs, declared_time_limit(env))
 
 
 class StepArrays:
