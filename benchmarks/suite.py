@@ -86,7 +86,7 @@ ABLATIONS = {
     "AutoAgent.target_entropy = None": "HalfCheetah",
     "DiskTrajDataset.sample_open_episodes = False": "HalfCheetah",
     "DiskTrajDataset.recent_share = 1": "HalfCheetah",
-    "Experiment.callbacks = []": "HalfCheetah",
+    "Experiment.average_weights = False": "HalfCheetah",
     "AutoAgent.action_memory = 0": "Battleship",
     "AutoAgent.horizon = None": "MineSweeper",
 }
