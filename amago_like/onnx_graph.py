@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -154,6 +155,8 @@ def write_onnx(agent: BaseAgent, blueprint: Blueprint, folder: Path) -> None:
     assert program is not None
     for node in program.model.graph:  # they hold stack traces, with this machine's paths
         node.metadata_props.clear()
+    for key, words in blueprint.labels.to_json().items():
+        program.model.metadata_props[key] = json.dumps(words, ensure_ascii=False)
     content = program.model_proto.SerializeToString()
     runtime.InferenceSession(content)  # which proves that it has every operator
     with atomic_write(folder / FILE_NAME) as file:

@@ -153,3 +153,19 @@ def test_mistakes_in_exporting_are_named(tmp_path):
     assert export_to_minari(folder, "a-v0", "CartPole-v1").env_spec.id == "CartPole-v1"
     with pytest.raises(ConfigError, match="exists already"):
         export_to_minari(folder, "a-v0", env)
+
+
+def test_actions_keep_their_units_in_an_env_with_other_bounds(tmp_path):
+    env = gym.make("Pendulum-v1", max_episode_steps=3)
+    source, (played,) = collect(env)
+    with DemonstrationWriter(tmp_path / "demos", env.observation_space, env.action_space) as writer:
+        writer.add(**played)
+    env.action_space = spaces.Box(-10, 10, (1,))
+    dataset = load(source, env)
+    dataset.expect_actions(env.action_space)
+    for actions in (dataset[0].actions, dataset.sample_batch(BatchSize(1), 0).actions[0]):
+        np.testing.assert_allclose(10 * actions, played["actions"], atol=1e-5)
+    exported = export_to_minari(tmp_path / "demos", "test/wide-v0", env)
+    np.testing.assert_allclose(exported[0].actions, played["actions"], atol=1e-5)
+    with pytest.raises(ConfigError, match="does not fit the env.*is outside"):
+        dataset.expect_actions(spaces.Box(5, 6, (1,)))

@@ -33,6 +33,8 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     has_edit_rights = True
     holds_out = False
     """It keeps a part from training, which `held_out_batches` gives."""
+    knows_action_units = False
+    """The action space of `env_spaces` is in an env's units, though its bounds may differ."""
     arrivals: Arrivals | None = None
     """What other processes have added, for a learner that collects nothing itself."""
 
@@ -124,6 +126,9 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
     def batch_to_show(self, size: BatchSize, seed: int) -> Batch:
         """For pictures of a model's predictions."""
         return self.sample_batch(size, seed)
+
+    def expect_actions(self, action_space: spaces.Space) -> None:
+        """Told the env's own action space, so that data with other bounds can be converted."""
 
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         """Told once the envs exist, so that data of another shape can be refused early."""

@@ -1,24 +1,27 @@
 """The default dataset: a replay buffer, with the disk as its log."""
 
+import functools
 import random
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from amago_like.errors import ConfigError, RunError, warn
+from amago_like.errors import ConfigError, FormatError, RunError, warn
 from amago_like.files import PARTIAL_SUFFIX, PathLike, require_writable
 from amago_like.hardware import memory_bytes
 from amago_like.hindsight import FrozenTraj, NoOpRelabeler
 from amago_like.loading.batch import Batch, BatchSize, RLData
 from amago_like.loading.datasets.base import RLDataset
-from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs
+from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, load_columns
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
+from amago_like.loading.logged_actions import convert_shard, needs_converting, space_as_text
+from amago_like.loading.origin import Origin, root_of
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.focus import Focus
 from amago_like.loading.replay.folder import free_bytes
@@ -32,6 +35,31 @@ from amago_like.settings import Count, Fraction, Size, configurable
 __all__ = ["DiskTrajDataset"]
 
 _USUAL_CACHE_BYTES = 2 << 30
+
+
+class _Folder(Protocol):
+    path: Path
+
+
+class _RunInFolder(Protocol):
+    @property
+    def folder(self) -> _Folder: ...
+
+
+def _fit_actions(action_space: spaces.Space, origin: Origin | None, shard: Shard) -> None:
+    """Convert a file's actions to the env's, if they were logged in another space."""
+    try:
+        if origin is not None:
+            origin.describe(shard)
+            origin.number_words_as(shard, action_space)
+        if needs_converting(shard, action_space):
+            load_columns(shard)
+            convert_shard(shard, action_space)
+            shard.columns = None  # the store decides whether it has room for them
+    except FormatError:
+        raise
+    except ConfigError as error:
+        raise ConfigError(f"{shard.path} does not fit the env. {error}") from error
 
 
 @configurable("loading")
@@ -98,6 +126,7 @@ class DiskTrajDataset(RLDataset):
         self.arrivals = self._store.arrivals
         self._writer: TrajectoryWriter | None = None
         self._burn_in, self._learns, self._has_loader_workers = 0, True, False
+        self._is_runs_own = False
 
     @property
     def store(self) -> TrajectoryStore:
@@ -124,6 +153,8 @@ class DiskTrajDataset(RLDataset):
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
         self._learns, self._has_loader_workers = experiment.learns, experiment.dloader_workers > 0
+        run_folder = cast(_RunInFolder, experiment).folder.path
+        self._is_runs_own = run_folder.resolve() == root_of(self.fifo_path)
 
     def expect_agent(self, agent: nn.Module) -> None:
         states = self._store.memory.states
@@ -151,6 +182,17 @@ class DiskTrajDataset(RLDataset):
         self._store.keep_states(states := StateTable(width, self._folders[0].with_name("latents")))
         return states
 
+    def expect_actions(self, action_space: spaces.Space) -> None:
+        origin = None if self._is_runs_own else Origin.of(self.fifo_path)
+        if origin is not None and not origin.is_run:
+            origin.labels.require_order(root_of(self.fifo_path))
+        if origin is not None and self._writer is not None:
+            # Otherwise the folder's record would be taken to describe this run's files too.
+            self._writer.action_space = space_as_text(action_space)
+        if self._store.has_files:
+            self._reopen_store()
+        self._store.fit_actions = functools.partial(_fit_actions, action_space, origin)
+
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         if type(self.relabeler) is NoOpRelabeler:  # a relabeler may reshape what is stored
             obs_space: Any = rl2_space["obs"]
@@ -164,7 +206,9 @@ class DiskTrajDataset(RLDataset):
         writer = self._writer
         if writer is not None:
             writer.flush()
-        old, self._store = self._store.memory, TrajectoryStore(*self._folders, *self._store_limits)
+        old, fit_actions = self._store.memory, self._store.fit_actions
+        self._store = TrajectoryStore(*self._folders, *self._store_limits)
+        self._store.fit_actions = fit_actions
         self._store.memory.layout, self._store.memory.derived = old.layout, old.derived
         self.arrivals = self._store.arrivals
         if old.states is not None:

@@ -132,6 +132,10 @@ class MixtureOfDatasets(RLDataset):
         for member in self.datasets:
             member.configure(items_per_epoch, max_seq_len, padded_sampling, has_edit_rights)
 
+    def expect_actions(self, action_space: spaces.Space) -> None:
+        for member in self.datasets:
+            member.expect_actions(action_space)
+
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         obs_space: Any = rl2_space["obs"]
         self._dtypes = {

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,53 +11,93 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, FormatError, warn
-from amago_like.files import PathLike, check_version, read_json, write_text
+from amago_like.errors import ConfigError, warn
+from amago_like.files import PathLike, write_text
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.datasets.disk import DiskTrajDataset
-from amago_like.loading.formats import shard_format
-from amago_like.loading.formats.shard import Shard
+from amago_like.loading.formats import files_in, read_trajectories, shard_format
+from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.survey import Buffer
+from amago_like.loading.logged_actions import convert_shard, space_as_text
+from amago_like.loading.origin import Origin
 from amago_like.loading.replay.writer import SHARD_BYTES
-from amago_like.spaces import Arrays, ObservationCodec, action_codec
-from amago_like.spaces.description import build_space, same_space
+from amago_like.spaces import Arrays, ObservationCodec
+from amago_like.spaces.labels import Labels
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
 
-FORMAT_VERSION, RECORD = 1, "import.json"
 Spaces = tuple[spaces.Space, spaces.Space]
+# The names of the copies in `protected`, and of the file beside it that says they are whole.
+_COPY = re.compile(r"from-[0-9a-f]{8}(-[0-9a-f]{16})?(-\d{6}\.safetensors)?")
 
 
-def spaces_of(source: PathLike) -> Spaces | None:
-    """Those of imported logs or of a run. A bare buffer does not tell them."""
-    for path in (Path(source, RECORD), Path(source, "ckpts", "policy.json")):
-        if path.is_file():
-            try:
-                record = read_json(path)
-                check_version(path, record.get("format_version"), FORMAT_VERSION)
-                return build_space(record["observation_space"]), build_space(record["action_space"])
-            except (AttributeError, KeyError, TypeError) as error:
-                raise FormatError(f"{path} does not describe spaces ({error!r}).") from error
-    if Path(source, "meta", "info.json").is_file():
+def spaces_of(source: PathLike, resumed_run: PathLike | None = None) -> Spaces | None:
+    """Return the spaces of imported logs or of a run. A bare buffer does not tell them.
+
+    Args:
+        resumed_run: A run that keeps its action space, if the logs' actions still lie within it.
+    """
+    earlier = None if resumed_run is None else Origin.of(resumed_run)
+    origin = Origin.of(source) if Path(source).exists() else earlier
+    if origin is None:
+        _buffer_at(Path(source))
+        return None
+    if earlier and not any(origin.labels.actions) and _holds(earlier, origin):
+        return origin.observation_space, earlier.action_space
+    return origin.observation_space, origin.action_space
+
+
+def _holds(run: Origin, logs: Origin) -> bool:
+    """Return whether the run's action space includes that of the logs."""
+    outer, inner = run.action_space, logs.action_space
+    if type(outer) is not type(inner) or outer.shape != inner.shape:
+        return False
+    if isinstance(inner, spaces.Box):
+        ends = [inner.low, inner.high]
+    elif isinstance(inner, spaces.Discrete):
+        ends = [inner.start, inner.start + inner.n - 1]
+    elif isinstance(inner, spaces.MultiDiscrete):
+        ends = [inner.start, inner.start + inner.nvec - 1]
+    else:
+        return False
+    return all(outer.contains(end) for end in ends)
+
+
+def labels_of(source: PathLike | None, run: PathLike, resumes: bool, has_env: bool) -> Labels:
+    """Return the words of a run's logs, or else those that a resumed run has recorded."""
+    if source is not None and Path(source).exists():
+        origin = Origin.of(source)
+    else:
+        origin = Origin.of(run) if resumes else None
+    if origin is None:
+        return Labels()
+    # A run that has been allowed to start in an env has no order left in doubt.
+    return replace(origin.labels, alphabetical=[]) if has_env else origin.labels
+
+
+def _buffer_at(source: Path) -> Buffer:
+    if (source / "meta" / "info.json").is_file():
         raise ConfigError(
             f"{source} is a LeRobot dataset, which is read where it lies. In place of --data, give "
             "--config lerobot_cloning, and bind LeRobotReader.source to it."
         )
-    if Path(source).is_file():
+    if source.is_file():
         raise ConfigError(f"{source} is a file. Make a folder of it with `amago-like import`.")
-    Buffer.at(Path(source))
-    return None
+    return Buffer.at(source)
 
 
-def write_shards(episodes: Iterable[Trajectory], folder: Path, stem: str) -> None:
+def write_shards(
+    episodes: Iterable[Trajectory], folder: Path, stem: str, action_space: spaces.Space
+) -> None:
     """The same episodes give the same names, so that a second try replaces a first."""
     waiting, nbytes, number = list[Trajectory](), 0, 0
     for episode in itertools.chain(episodes, [None]):
         if waiting and (episode is None or nbytes >= SHARD_BYTES):
-            path = folder / f"{stem}-{number:06d}{shard_format.SUFFIX}"
-            shard_format.write(path, [Shard.join(waiting)])
+            shard = Shard.join(waiting)
+            shard.action_space = space_as_text(action_space)
+            shard_format.write(folder / f"{stem}-{number:06d}{shard_format.SUFFIX}", [shard])
             waiting, nbytes, number = [], 0, number + 1
         if episode is not None:
             waiting.append(episode)
@@ -64,71 +105,136 @@ def write_shards(episodes: Iterable[Trajectory], folder: Path, stem: str) -> Non
 
 
 def adopt_episodes(
-    source: PathLike, observation_space: spaces.Space, action_space: spaces.Space, data: RLDataset
+    source: PathLike,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    data: RLDataset,
+    has_env: bool = True,
 ) -> None:
+    """Make the run's copies those of what `source` holds now. If that fails, the old ones stay.
+
+    Args:
+        has_env: The spaces are an env's, and not the data's own.
+    """
     if not isinstance(data, DiskTrajDataset):
         raise ConfigError(
             f"--data needs a replay buffer, and this run has a {type(data).__name__}."
         )
-    stem = "from-" + hashlib.blake2b(bytes(Path(source).resolve()), digest_size=4).hexdigest()
-    if (done := Path(data.protected_path).with_name(stem)).exists():
+    source, protected = Path(source), Path(data.protected_path)
+    prefix = "from-" + hashlib.blake2b(bytes(source.resolve()), digest_size=4).hexdigest()
+    if not source.exists() and any(protected.parent.glob(f"{prefix}*")):
+        warn(f"{source} no longer exists, so the run goes on with its copy of that data.")
         return
-    theirs, buffer = spaces_of(source), Buffer.at(Path(source))
-    same = theirs and all(map(same_space, theirs, (observation_space, action_space)))
-    if not same and (record := Path(source, RECORD)).is_file():
-        for name, words in read_json(record).get("categories", {}).items():
-            warn(
-                f"The env gets the words of '{name}' as {dict(enumerate(words))}. If it numbers "
-                "them otherwise, put its numbers in the log."
-            )
-    shards = (shard for folder in buffer.folders for *_, shard in buffer.read(folder))
-    episodes = (replace(one, extras={}, notes={}) for s in shards for one in s.trajectories())
+    buffer = _buffer_at(source)
+    if protected.resolve() in map(Path.resolve, buffer.folders):
+        return  # the run already samples from that very folder
+    ours = observation_space, action_space
+    stem = f"{prefix}-{_fingerprint(buffer, ours, has_env)}"
+    if protected.with_name(stem).exists():
+        return
     try:
-        fitted = _fitted(episodes, theirs, (observation_space, action_space))
-        write_shards(fitted, Path(data.protected_path), stem)
+        # Older releases took no fingerprint, so their copies are compared with the source.
+        if protected.with_name(prefix).exists():
+            copies = sorted(protected.glob(f"{prefix}-??????.*"))
+            if _are_copies(copies, _fitted(buffer, ours, needs_order=False)):
+                return
+        write_shards(_fitted(buffer, ours, has_env), protected, stem, action_space)
     except ConfigError as error:
+        for path in protected.glob(f"{stem}-*"):
+            path.unlink()
         raise ConfigError(f"The data in {source} does not fit the env. {error}") from error
     for problem in buffer.bad_files.values():
         warn(f"{problem} It is left out.")
-    if not any(Path(data.protected_path).glob(f"{stem}-*")):
+    if not any(protected.glob(f"{stem}-*")):
         raise ConfigError(f"There are no sound trajectories in {source}.")
-    write_text(done, f"{source}\n")
+    for path in [*protected.parent.glob("from-*"), *protected.glob("from-*")]:
+        if _COPY.fullmatch(path.name) and not path.name.startswith(stem):
+            path.unlink()
+    write_text(protected.with_name(stem), f"{source}\n")
 
 
-def _fitted(
-    episodes: Iterable[Trajectory], theirs: Spaces | None, ours: Spaces
-) -> Iterator[Trajectory]:
-    flat, size = ObservationCodec(ours[0]).space, action_codec(ours[1]).size
-    same_actions = theirs is None or same_space(theirs[1], ours[1])
-    codec = EpisodeCodec(flat, spaces.Discrete(1) if same_actions else ours[1], clip_actions=False)
-    columns = list(theirs[0].keys()) if theirs and isinstance(theirs[0], spaces.Dict) else []
-    for episode in episodes:
-        order = columns if set(columns) == set(episode.obs) else list(episode.obs)
-        obs = codec.encode_observations(_matched(episode.obs, order, flat), len(episode) + 1)
-        rl2s = episode.rl2s
-        if theirs is not None and not same_actions:
-            if {type(theirs[1]), type(ours[1])} & {spaces.Dict, spaces.Tuple}:
-                raise ConfigError(f"Its actions are {theirs[1]}, and the env's {ours[1]}.")
-            logged = action_codec(theirs[1])
-            actions = logged.to_env(logged.from_stored(episode.actions))
-            if not isinstance(ours[1], spaces.Box):  # scaling has left them a rounding error off
-                actions = np.where(
-                    np.abs(actions - actions.round()) < 1e-3, actions.round(), actions
-                )
-            stored = codec.encode_actions(actions.astype(float))
-            rl2s = np.hstack([rl2s[:, :1], np.vstack([np.zeros_like(stored[:1]), stored])])
-        if rl2s.shape[1] != 1 + size:
+def _fingerprint(buffer: Buffer, ours: Spaces, has_env: bool) -> str:
+    """Hash all that the copies depend on. Times of files are no guide, since copying sets them."""
+    facts = [has_env, *map(space_as_text, ours)]
+    if origin := buffer.origin:
+        facts += [space_as_text(origin.action_space), origin.labels.to_json()]
+    digest = hashlib.blake2b(repr(facts).encode(), digest_size=8)
+    for path in (path for folder in buffer.folders for path in files_in(folder)):
+        try:
+            digest.update(path.read_bytes())
+        except OSError as error:  # `Buffer.read` names such a file
+            digest.update(repr(error.errno).encode())
+    return digest.hexdigest()
+
+
+def _are_copies(files: list[Path], episodes: Iterable[Trajectory]) -> bool:
+    copies = (one for path in files for one in read_trajectories(path))
+    for copy, episode in itertools.zip_longest(copies, episodes):
+        if copy is None or episode is None or copy.terminated != episode.terminated:
+            return False
+        if copy.rl2s.shape != episode.rl2s.shape or copy.obs.keys() != episode.obs.keys():
+            return False
+        if not np.allclose(copy.rl2s[1:], episode.rl2s[1:], atol=1e-6):
+            return False
+        if not all(np.array_equal(copy.obs[key], episode.obs[key]) for key in copy.obs):
+            return False
+    return True
+
+
+def _fitted(buffer: Buffer, ours: Spaces, needs_order: bool) -> Iterator[Trajectory]:
+    """Yield the buffer's episodes with the observations and the actions of these spaces."""
+    flat, origin = ObservationCodec(ours[0]).space, buffer.origin
+    codec = EpisodeCodec(flat, ours[1], clip_actions=False)
+    columns: list[str] = []
+    if origin and isinstance(origin.observation_space, spaces.Dict):
+        columns = list(origin.observation_space.keys())
+    labels = origin.labels if origin and needs_order else Labels()
+    if {key.casefold() for key in flat} <= {key.casefold() for key in columns}:
+        labels = _without_unseen(labels, flat)
+    labels.require_order("It")
+    shifts = _word_shifts(origin, flat) if origin and needs_order else {}
+    for shard in (shard for folder in buffer.folders for *_, shard in buffer.read(folder)):
+        _matched(shard.trajectory(0).obs, columns, flat)  # another env shows most plainly here
+        if origin and needs_order:
+            origin.number_words_as(shard, ours[1])
+        convert_shard(shard, ours[1])
+        if (size := shard.layout[RL2S][0][0] - 1) != codec.actions.size:
             raise ConfigError(
-                f"Its actions take {rl2s.shape[1] - 1} numbers, and the env's {size}."
+                f"Its actions take {size} numbers, and the env's {codec.actions.size}."
             )
-        yield replace(episode, obs=obs, rl2s=rl2s)
+        for episode in shard.trajectories():
+            shifted = {key: episode.obs[key] + shift for key, shift in shifts.items()}
+            matched = _matched(episode.obs | shifted, columns, flat)
+            obs = codec.encode_observations(matched, len(episode) + 1)
+            yield replace(episode, obs=obs, extras={}, notes={})
 
 
-def _matched(obs: Arrays, order: list[str], flat: spaces.Dict) -> Arrays:
+def _without_unseen(labels: Labels, flat: spaces.Dict) -> Labels:
+    """The order of a column's words does not matter if the env has no such observation."""
+    seen = {key.casefold() for key in flat}
+    unseen = {key for key in labels.observations if key.casefold() not in seen}
+    return replace(labels, alphabetical=[key for key in labels.alphabetical if key not in unseen])
+
+
+def _word_shifts(origin: Origin, flat: spaces.Dict) -> dict[str, int]:
+    """Return what brings each observation's first word to the env's first choice, if not 0."""
+    logged = ObservationCodec(origin.observation_space).space
+    by_name = {key.casefold(): leaf for key, leaf in flat.items()}
+    only_leaf = next(iter(flat.values())) if len(flat) == 1 else None
+    shifts = {}
+    for key in origin.labels.observations.keys() & logged.keys():
+        own, wanted = logged[key], by_name.get(key.casefold(), only_leaf)
+        if isinstance(own, spaces.Discrete) and isinstance(wanted, spaces.Discrete):
+            shifts[key] = int(wanted.start - own.start)
+    return shifts
+
+
+def _matched(obs: Arrays, columns: list[str], flat: spaces.Dict) -> Arrays:
     """By name; or, for an env with one array, the columns joined in the order of their import."""
     by_name = {key.casefold(): array for key, array in obs.items()}
     if not (missing := [key for key in flat if key.casefold() not in by_name]):
         return {key: obs.get(key, by_name[key.casefold()]) for key in flat}
+    order = columns if set(columns) == set(obs) else list(obs)
     joined = np.hstack([obs[key].reshape(len(obs[key]), -1) for key in order])
     shape = flat[missing[0]].shape or ()
     if len(flat) == 1 and joined.shape[1] == math.prod(shape):

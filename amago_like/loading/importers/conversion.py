@@ -30,7 +30,9 @@ class _Copier:
             self._time = written_at
             for trajectory in shard.trajectories():
                 path = self._next_path(trajectory.env_name, npz_format.SUFFIX)
-                npz_format.write(path, Shard.join([trajectory]), self._target == "npz-compressed")
+                single = Shard.join([trajectory])
+                single.action_space = shard.action_space
+                npz_format.write(path, single, self._target == "npz-compressed")
             return
         if self._waiting and not self._can_share_file(shard, written_at):
             self.flush()
@@ -43,6 +45,7 @@ class _Copier:
     def _can_share_file(self, shard: Shard, written_at: float | None) -> bool:
         last = self._waiting[-1]
         alike = shard.layout == last.layout and bool(written_at) == bool(self._time)
+        alike &= shard.action_space == last.action_space
         room = len(self._waiting) < self._sources_per_file and self._waiting_bytes < SHARD_BYTES
         return alike and room and not (shard.notes or last.notes)
 
@@ -94,6 +97,8 @@ def _copy(buffer: Buffer, target: Format, out: Path) -> int:
             copied += len(shard)
             notes.update(*shard.notes.values())
         copier.flush()
+    if buffer.origin and buffer.folders != [buffer.root]:
+        buffer.origin.write(out)
     for problem in buffer.bad_files.values():
         warn(f"{problem} It is not copied.")
     if not copied:

@@ -9,14 +9,12 @@ from gymnasium import spaces
 
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.files import PathLike, require_writable
+from amago_like.loading.logged_actions import encode_actions, finite_numbers, space_as_text
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
-from amago_like.spaces.actions import ActionCodec, JoinedActions
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["DemonstrationWriter"]
-
-_ROUNDING = 1e-4  # of a Box's span: how far outside it an action may lie
 
 
 class Episode(NamedTuple):
@@ -42,22 +40,19 @@ class EpisodeCodec:
     def encode(self, observations: Any, actions: Any, rewards: Any, **facts: Any) -> Trajectory:
         """`facts` are further fields of `Trajectory`."""
         stored = self.encode_actions(actions)
-        rewards = _numbers("rewards", rewards)
+        rewards = finite_numbers("rewards", rewards)
         if rewards.shape not in ((len(stored),), (len(stored), 1)):
             raise ConfigError(
                 f"{len(stored)} actions need {len(stored)} rewards, not the shape {rewards.shape}."
             )
-        if self._count(observations) != len(stored):
-            obs = self.encode_observations(observations, len(stored) + 1)
-            return Trajectory(obs, build_rl2s(rewards, stored), **facts)
-        # The final observation is missing. Nothing is bootstrapped from a terminal one.
-        obs = self.encode_observations(observations, len(stored))
-        if facts.get("terminated"):
+        if self._count(observations) == len(stored):
+            # The final observation is missing. The last one stands in for it, so that the last
+            # action and its reward are kept.
+            obs = self.encode_observations(observations, len(stored))
             obs = {key: np.concatenate([array, array[-1:]]) for key, array in obs.items()}
-            return Trajectory(obs, build_rl2s(rewards, stored), **facts)
-        if len(stored) == 1:
-            raise ConfigError("Its one action has no observation after it, and is not terminal.")
-        return Trajectory(obs, build_rl2s(rewards, stored)[:-1], **facts)
+        else:
+            obs = self.encode_observations(observations, len(stored) + 1)
+        return Trajectory(obs, build_rl2s(rewards, stored), **facts)
 
     def encode_all(self, episodes: Iterable[Episode], **facts: Any) -> Iterator[Trajectory]:
         """A bad one is named and skipped, unless all are bad."""
@@ -84,45 +79,7 @@ class EpisodeCodec:
         return len(list(observations)) if np.iterable(observations) else 0
 
     def encode_actions(self, actions: Any) -> np.ndarray:
-        return self._stored(self.actions, actions)
-
-    def _stored_parts(self, codec: JoinedActions, actions: Any) -> np.ndarray:
-        """From a list of actions, or from their parts stacked as a vector env takes them."""
-        try:
-            stacked = _is_stacked(codec, actions)
-            columns = [actions[k] if stacked else [one[k] for one in actions] for k in codec.keys]
-        except (LookupError, TypeError) as error:
-            raise ConfigError(f"Each action needs the parts {codec.keys}.") from error
-        parts = [self._stored(*pair) for pair in zip(codec.parts, columns, strict=True)]
-        if len(lengths := {len(part) for part in parts}) > 1:
-            raise ConfigError(f"The parts of the actions have {sorted(lengths)} steps.")
-        return np.hstack(parts)
-
-    def _stored(self, codec: ActionCodec, given: Any) -> np.ndarray:
-        if isinstance(codec, JoinedActions):
-            return self._stored_parts(codec, given)
-        space, actions = codec.env_space, _numbers("actions", given)
-        if actions.ndim == 0 or len(actions) == 0:
-            raise ConfigError("An episode needs a sequence of at least one action.")
-        if actions[0].squeeze().shape != tuple(size for size in space.shape if size != 1):
-            raise ConfigError(
-                f"Each action has the shape {actions.shape[1:]}, but {space} has {space.shape}. "
-                "Give actions as the env's step takes them."
-            )
-        actions = actions.reshape(len(actions), *space.shape)
-        chosen = codec.from_env(actions)
-        if isinstance(space, spaces.Box):
-            slack = _ROUNDING * (space.high.astype(float) - space.low)
-            outside = (actions < space.low - slack) | (actions > space.high + slack)
-            outside &= not self.clip_actions
-        else:
-            counts = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else 2)
-            index = chosen.reshape(actions.shape)
-            outside = (index < 0) | (index >= counts) | (actions % 1 != 0)
-        if outside.any():
-            step = np.argwhere(outside)[0, 0]
-            raise ConfigError(f"The action at step {step}, {actions[step]}, is outside {space}.")
-        return codec.to_stored(chosen)
+        return encode_actions(self.actions, actions, self.clip_actions)
 
     def encode_observations(self, observations: Any, count: int) -> Arrays:
         codec = self.observations
@@ -150,31 +107,9 @@ class EpisodeCodec:
         return arrays
 
 
-def _is_stacked(codec: JoinedActions, actions: Any) -> bool:
-    """A tuple may also hold the steps, as `zip` gives them."""
-    parts = len(codec.keys)
-    if not (isinstance(codec.env_space, spaces.Tuple) and isinstance(actions, tuple)):
-        return isinstance(actions, Mapping)
-    if len(actions) == parts and all(type(x) is tuple and len(x) == parts for x in actions):
-        raise ConfigError(
-            f"{parts} tuples of {parts} may be steps or parts of actions. Give a list of the steps."
-        )
-    return len(actions) == parts
-
-
 def _first_part(space: Any) -> Any:
     parts = getattr(space, "spaces", [space])
     return next(iter(parts.values() if isinstance(parts, Mapping) else parts))
-
-
-def _numbers(name: str, values: Any) -> np.ndarray:
-    try:
-        array = np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"The {name} are not numbers of one shape: {error}") from error
-    if not (np.abs(array) <= np.finfo(np.float32).max).all():
-        raise ConfigError(f"The {name} hold NaN or infinite values.")
-    return array
 
 
 class DemonstrationWriter:
@@ -182,7 +117,8 @@ class DemonstrationWriter:
 
     Args:
         folder: Usually a `DiskTrajDataset`'s `protected_path`, which is never evicted from.
-        observation_space, action_space: The env's own.
+        observation_space, action_space: Those that the episodes were played in. The files record
+            the action space, so an env with other bounds gets the same actions in its own units.
         clip_actions: Clip Box actions to the space. Otherwise those outside it are refused.
     """
 
@@ -198,6 +134,7 @@ class DemonstrationWriter:
         self.env_name = env_name
         self._codec = EpisodeCodec(observation_space, action_space, clip_actions)
         self._writer = TrajectoryWriter(folder, save_trajs_as)
+        self._writer.action_space = space_as_text(self._codec.actions.env_space)
         require_writable(Path(folder))
 
     def add(self, observations: Any, actions: Any, rewards: Any, *, terminated: bool) -> None:
@@ -206,7 +143,7 @@ class DemonstrationWriter:
         Args:
             observations: The n+1 that `reset` and `step` returned: as a list, or stacked into an
                 array or into the dict or tuple of arrays that a vector env gives. With only n, the
-                last step is kept if it is terminal, and otherwise gives just its observation.
+                last of them also stands in for the final observation.
             actions: The n that `step` was given.
             rewards: The n that it returned.
             terminated: Its last `terminated` flag. Otherwise the episode counts as truncated.

@@ -19,13 +19,16 @@ from amago_like.files import PathLike
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
-from amago_like.loading.formats import read_trajectories
+from amago_like.loading.formats import files_in, inspect_file, load_columns
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
 from amago_like.loading.importers.demonstrations import Episode, EpisodeCodec
+from amago_like.loading.logged_actions import convert_shard, space_as_text
+from amago_like.loading.origin import Origin
 from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, WindowSampler
 from amago_like.settings import Size, configurable
 from amago_like.spaces import ObservationCodec, Tokens, action_codec
+from amago_like.spaces.description import same_space
 from amago_like.spaces.observations import category_bounds
 from amago_like.spaces.text import holds_text
 from amago_like.trajectory import Trajectory
@@ -46,6 +49,8 @@ class MinariDataset(RLDataset):
         relabeler: Rewrites each sampled episode before a window is cut from it.
     """
 
+    knows_action_units = True
+
     def __init__(
         self,
         dataset_id: Any,
@@ -58,11 +63,20 @@ class MinariDataset(RLDataset):
         self.dataset_id, self.relabeler = source.id, relabeler
         # Recorded actions often overshoot the space, and were clipped by the env.
         self._codec = EpisodeCodec(source.observation_space, source.action_space, clip_actions=True)
-        self._episodes = list(itertools.islice(self._read(source), max_episodes))
+        self._source, self._max_episodes = source, max_episodes
+        self._load(self._codec.actions.env_space)
+
+    def _load(self, action_space: spaces.Space) -> None:
+        """Read the episodes into memory, with their actions stored as this space stores them."""
+        source, self._action_space = self._source, action_space
+        self._episodes = list(itertools.islice(self._read(source), self._max_episodes))
         if not self._episodes:
             raise ConfigError(f"The Minari dataset '{source.id}' has no steps.")
+        logged = space_as_text(self._codec.actions.env_space)
         self._memory, index = ReplayMemory(), TrajectoryIndex()
         for episode in self._episodes:
+            episode.action_space = logged
+            convert_shard(episode, action_space)
             self._memory.admit(episode)
         index.extend(self._episodes)
         self._sampler, self._layout = WindowSampler(index), self._episodes[0].layout
@@ -91,6 +105,17 @@ class MinariDataset(RLDataset):
 
     def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         return self._codec.observations.env_space, self._codec.actions.env_space
+
+    def expect_actions(self, action_space: spaces.Space) -> None:
+        is_alike = action_codec(action_space).size == self._codec.actions.size
+        if not is_alike or same_space(action_space, self._action_space):
+            return  # `expect_spaces` refuses actions of another size
+        try:
+            self._load(action_space)
+        except ConfigError as error:
+            raise ConfigError(
+                f"The Minari dataset '{self.dataset_id}' does not fit the env. {error}"
+            ) from error
 
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         if self.relabeler is not None:  # it may reshape what is stored
@@ -183,7 +208,7 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
     Each trajectory becomes an episode, truncated unless it terminated. Text becomes its word ids.
 
     Args:
-        env: The env they came from, or its id. Files do not record their spaces.
+        env: The env they came from, or its id.
         metadata: For `minari.create_dataset_from_buffers`, such as `author` and `description`.
     """
     minari = _import_minari()
@@ -202,9 +227,9 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
         raise ConfigError(f"'{dataset_id}' is not a Minari id, such as 'cartpole/expert-v0'.")
     if (taken := minari.storage.get_dataset_path(dataset_id)).exists():
         raise ConfigError(f"The Minari dataset '{dataset_id}' exists already, in {taken}.")
-    if not Path(path).exists() or not (trajectories := read_trajectories(path)):
-        raise ConfigError(f"There are no trajectories in {path}.")
     observations, actions = ObservationCodec(env.observation_space), action_codec(env.action_space)
+    if not Path(path).exists() or not (trajectories := _read_for(Path(path), actions.env_space)):
+        raise ConfigError(f"There are no trajectories in {path}.")
     leaves = observations.space
     expected = {"actions": (actions.size,), "obs": {k: leaf.shape for k, leaf in leaves.items()}}
 
@@ -229,6 +254,23 @@ def export_to_minari(path: PathLike, dataset_id: str, env: gym.Env | str, **meta
         action_space=env.action_space,
         **({"jpeg_encoding": False} | metadata),  # Minari's default for images is lossy
     )
+
+
+def _read_for(path: Path, action_space: spaces.Space) -> list[Trajectory]:
+    """Read the trajectories in a file or a folder, with their actions converted to this space."""
+    if path.is_dir():
+        return [one for file in files_in(path) for one in _read_for(file, action_space)]
+    shard = inspect_file(path)
+    load_columns(shard)
+    try:
+        if origin := Origin.of(path.parent):
+            origin.labels.require_order("It")
+            origin.describe(shard)
+            origin.number_words_as(shard, action_space)
+        convert_shard(shard, action_space)
+    except ConfigError as error:
+        raise ConfigError(f"{path} is from another env. {error}") from error
+    return shard.trajectories()
 
 
 def _with_text_as_ids(space: spaces.Space) -> spaces.Space:

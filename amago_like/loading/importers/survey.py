@@ -1,5 +1,6 @@
 """Takes stock of a buffer's files, without changing any."""
 
+import functools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from amago_like.loading.formats import (
     shard_format,
 )
 from amago_like.loading.formats.shard import RL2S, Shard
+from amago_like.loading.origin import Origin
 
 __all__: list[str] = []
 
@@ -53,6 +55,10 @@ class Buffer:
             raise ConfigError(f"There are no trajectory files in {root}. {mend}")
         return cls(root, [root])
 
+    @functools.cached_property
+    def origin(self) -> Origin | None:
+        return Origin.of(self.root)
+
     def read(self, folder: Path) -> Iterator[tuple[Path, int, Shard]]:
         """Each sound file, oldest first, with its size and all of its rows."""
         for path in files_in(folder):
@@ -67,6 +73,8 @@ class Buffer:
             except OSError as error:
                 self.bad_files[path] = f"Cannot read {path}: {error.strerror}."
             else:
+                if self.origin:
+                    self.origin.describe(shard)
                 yield path, size, shard
 
 

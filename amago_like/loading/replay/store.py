@@ -90,6 +90,9 @@ class TrajectoryStore:
 
     No file is worth more than another in memory, so the cache admits files while it has room,
     and frees them as they are evicted.
+
+    Attributes:
+        fit_actions: Converts the actions of each file to the env's, as the file is opened.
     """
 
     def __init__(self, fifo: Path, protected: Path, cache_bytes: int, max_file_bytes: int) -> None:
@@ -103,6 +106,7 @@ class TrajectoryStore:
         self._skipped: dict[Path, tuple[int, int] | None] = {}
         self._counted: set[str] = set()  # files that were admitted once, and then dropped
         self.quota = DiskQuota(fifo)
+        self.fit_actions: Callable[[Shard], None] | None = None
         self._scanned = self._warned_of_vanishing = False
 
     def __len__(self) -> int:
@@ -185,6 +189,10 @@ class TrajectoryStore:
             self.memory.unload(shard)
             self.fifo.note_unloaded(shard)
 
+    @property
+    def has_files(self) -> bool:
+        return any(self._files.values())
+
     def scan_once(self) -> None:
         """Not done at construction, because an actor never reads the buffer."""
         if not self._scanned:
@@ -227,6 +235,8 @@ class TrajectoryStore:
         try:
             shard = inspect_file(path, self._max_file_bytes)
             self._check_layout(shard)
+            if self.fit_actions is not None:
+                self.fit_actions(shard)
             if self.cached_bytes + shard.nbytes <= self._cache_limit:
                 load_columns(shard)
         except FileNotFoundError:  # evicted by another process since the listing

@@ -43,9 +43,11 @@ class TrajectoryWriter:
     Attributes:
         token: What tells its files' names from those of other writers.
         open_store: If set, an env pool also hands it the steps of episodes that have not ended.
+        action_space: If set, each file records it. See `Shard.action_space`.
     """
 
     open_store: OpenStore | None = None
+    action_space = ""
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class TrajectoryWriter:
                 self.flush()
             if not self._waiting:
                 self._waiting_since = time.monotonic()
+            shard.action_space = self.action_space
             self._waiting.append(shard)
             if self.store is not None:
                 self.store.add(shard)
