@@ -1,6 +1,7 @@
 """Turn logs (CSV, Parquet, npz or HDF5) into data that `train --data` learns from."""
 
 import argparse
+import dataclasses
 import shlex
 
 from amago_like.cli.arguments import user_path
@@ -24,6 +25,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--terminated", metavar="NAME", help="true where an episode ends for good")
     add("--truncated", metavar="NAME", help="true where one is cut short")
     add(
+        "--ending",
+        choices=["terminated", "truncated"],
+        help="how episodes end where no column says: for good, or cut short",
+    )
+    add("--step", metavar="NAME", help="a count or a time, to sort each episode's rows by")
+    add(
+        "--row-order",
+        choices=["oldest-first", "newest-first"],
+        help="the order of the rows, where the file leaves it open",
+    )
+    add(
+        "--action-labels",
+        nargs="+",
+        action="append",
+        metavar="WORD",
+        help="actions that are words, in the env's order; repeat it for each such column",
+    )
+    add(
+        "--observation-labels",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "WORD"),
+        help="an observation that holds words, and then those in the env's order",
+    )
+    add(
         "--action-type",
         choices=["discrete", "continuous"],
         help="default: discrete for a few whole numbers",
@@ -35,9 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from amago_like.engine.logging.reporting import print_line
-    from amago_like.loading.importers.logs import Columns, import_log
+    from amago_like.loading.importers.logs import import_log
+    from amago_like.loading.importers.rows import Columns
 
-    names = ("observations", "actions", "reward", "episode", "terminated", "truncated")
-    given = {name: getattr(flags, name) for name in (*names, "action_type", "decimal")}
+    names = [option.name for option in dataclasses.fields(Columns)]
+    given = {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
     print_line("\n".join(import_log(flags.log, flags.out, Columns(**given))))
     print_line(f"To learn from it: amago-like train --data {shlex.quote(str(flags.out))}")

@@ -39,7 +39,7 @@ def assert_is_the_clean_data(episodes):
     assert first.obs["day"].tolist() == [0, 1, 0]
     assert first.rl2s.tolist() == [[0, 0], [1, -0.75], [2, 0]] and first.truncated
     assert second.obs["stock"][:, 0].tolist() == [7, 8, 8]
-    assert second.rl2s.tolist() == [[0, 0], [-1.5, 1], [0, -1]] and second.terminated
+    assert second.rl2s.tolist() == [[0, 0], [-1.5, 1], [0, -1]] and second.truncated
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def assert_is_the_clean_data(episodes):
         CLEAN.replace(",", "\t").upper(),
         "\ufeffStock log, March\r\n\r\n" + CLEAN.replace("\n", "\r\n,,,,\r\n\r\n"),
         "sep=;\n" + SEMICOLONS.replace("\n", ";\n"),
-        CLEAN.replace("b,8", CLEAN.partition("\n")[0] + "\n# the second file\nB,8").replace(
+        CLEAN.replace("b,8", CLEAN.partition("\n")[0] + "\n# the second file\nb,8").replace(
             "tue", " Tue", 1
         ),
     ],
@@ -118,7 +118,7 @@ def test_d4rls_layout_is_mended_and_a_bad_episode_is_named(tmp_path, capsys, nam
     assert (
         ended.obs["observation"][:, 0].tolist() == [0, 2, 4, 4 + 2 * has_next] and ended.terminated
     )
-    assert cut.rews[:, 0].tolist() == [3, 4, 5][: 2 + has_next] and cut.truncated
+    assert cut.rews[:, 0].tolist() == [3, 4, 5] and cut.truncated
     assert "Episode 2: The rewards hold NaN" in capsys.readouterr().err
 
 

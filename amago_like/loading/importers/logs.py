@@ -1,176 +1,130 @@
 """Logs with a row for each step, from CSV, Parquet, npz or HDF5, as a folder of trajectories."""
 
 import re
-import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, import_extra, warn
-from amago_like.files import require_writable, write_json
-from amago_like.loading.importers.adoption import FORMAT_VERSION, RECORD, write_shards
-from amago_like.loading.importers.cells import Table, find_names, read_csv, read_parquet
+from amago_like.errors import ConfigError
+from amago_like.files import require_writable
+from amago_like.loading.importers.adoption import write_shards
+from amago_like.loading.importers.cells import plain_name
 from amago_like.loading.importers.demonstrations import Episode, EpisodeCodec
-from amago_like.spaces.description import describe_space
+from amago_like.loading.importers.episodes import (
+    Span,
+    in_time_order,
+    rewards_of,
+    split,
+    terminations,
+)
+from amago_like.loading.importers.rows import (
+    Columns,
+    Log,
+    is_number,
+    read_arrays,
+    read_table,
+    refuse_gaps,
+)
+from amago_like.loading.origin import IMPORTED, Origin
+from amago_like.spaces import Arrays
+from amago_like.spaces.labels import Labels
 
 __all__: list[str] = []
 
 _MOST_INFERRED_CHOICES, _MOST_CATEGORIES = 20, 1000
-_D4RL = {
-    "terminated": ("terminals", "terminations", "dones"),
-    "truncated": ("timeouts", "truncations"),
-}
-Arrays = dict[str, np.ndarray]
+Words = dict[str, list[str]]  # by column
 
 
-@dataclass
-class Columns:
-    """The flags of `amago-like import`. A row has an observation, the next action, its reward."""
-
-    observations: Sequence[str] | None = None
-    actions: Sequence[str] | None = None
-    reward: str | None = None
-    episode: str | None = None
-    terminated: str | None = None
-    truncated: str | None = None
-    action_type: Literal["discrete", "continuous"] | None = None
-    decimal: Literal[".", ","] | None = None
-    following: str | None = None  # D4RL's next observations
-    categories: dict[str, list[str]] = field(default_factory=dict)
-
-    @property
-    def values(self) -> list[str]:
-        flags = [name for name in (self.terminated, self.truncated) if name]
-        names = [*(self.observations or ()), *(self.actions or ()), self.reward or "", *flags]
-        return list(dict.fromkeys(names))
-
-
-def _from_table(path: Path, columns: Columns) -> Arrays:
-    needed = {
-        "observations": columns.observations,
-        "actions": columns.actions,
-        "reward": columns.reward,
-    }
-    if missing := [flag for flag, given in needed.items() if not given]:
-        raise ConfigError(f"A table needs --{missing[0]}, to say which columns are meant.")
-    names = list(dict.fromkeys([*columns.values, *filter(None, [columns.episode])]))
-    if path.suffix.lower() in (".parquet", ".pq"):
-        table, separator = read_parquet(path, names), ","
-    else:
-        table, separator = read_csv(path, names)
-    if not len(table.cells):
-        raise ConfigError(f"{path} has no rows.")
-    if columns.decimal is None:
-        table.settle_decimal_mark(columns.values, may_be_comma=separator == ";")
-    table.decimal = columns.decimal or table.decimal
-    arrays = {name: table.numbers(name) for name in columns.values}
-    for name in columns.values:
-        if (words := table.categories(name)) is not None:
-            is_chosen = name in [*(columns.observations or ()), *(columns.actions or ())]
-            if not is_chosen or len(words) > _MOST_CATEGORIES:
-                raise table.refusal(table.text(name) != "", name, "is not a number")
-            columns.categories[name] = words
-    if columns.episode:
-        arrays[columns.episode + " id"] = ids = table.text(columns.episode).to_numpy(str)
-        if (ids == "").any():
-            raise table.refusal(ids == "", columns.episode, "names no episode")
-    _refuse_gaps(table, arrays, columns)
-    return arrays
-
-
-def _refuse_gaps(table: Table, arrays: Arrays, columns: Columns) -> None:
-    """Only an episode's last row may lack its action and reward: it has the final observation."""
-    is_final = np.zeros(len(table.cells), bool)
-    is_final[[rows[-1] for _, rows in _episode_rows(arrays, columns)]] = True
-    is_final &= np.isnan(arrays[(columns.actions or [""])[0]]).all(1)
-    for name in columns.values:
-        empty = np.isnan(arrays[name]).any(1) & (~is_final | (name in (columns.observations or ())))
-        if name in (columns.terminated, columns.truncated):
-            if (bad := ~np.isin(np.nan_to_num(arrays[name][:, 0]), (0, 1))).any():
-                raise table.refusal(bad, name, "is neither true nor false")
-        elif (bad := empty | (np.abs(arrays[name]) > np.finfo(np.float32).max).any(1)).any():
-            raise table.refusal(bad, name, "needs a finite number")
-
-
-@contextmanager
-def _opened_arrays(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        if path.suffix.lower() == ".npz":
-            with np.load(path, allow_pickle=False) as file:
-                yield file
-        else:
-            h5py, found = import_extra("h5py", "tables"), {}
-            with h5py.File(path, "r") as file:
-                file.visititems(
-                    lambda name, one: found.update({name: one} if hasattr(one, "dtype") else {})
-                )
-                yield found
-    except ConfigError:
-        raise
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise ConfigError(
-            f"{path} is damaged, or holds more than arrays of numbers: {error}"
-        ) from error
-
-
-def _from_arrays(path: Path, columns: Columns) -> Arrays:
-    """D4RL's names are the defaults."""
-    with _opened_arrays(path) as file:
-        present = list(file)
-        known = [name.casefold() for name in present]
-        parts = [name for name in present if name.casefold().startswith("observations/")]
-        columns.observations = columns.observations or parts or ["observations"]
-        columns.actions, columns.reward = (
-            columns.actions or ["actions"],
-            columns.reward or "rewards",
-        )
-        for flag, usual in _D4RL.items():
-            if getattr(columns, flag) is None:
-                setattr(columns, flag, next((name for name in usual if name in known), None))
-        is_usual = [name.casefold() for name in columns.observations] == ["observations"]
-        if is_usual and "next_observations" in known:
-            columns.following = "next_observations"
-        names = [*columns.values, *filter(None, [columns.episode, columns.following])]
-        places = find_names(names, present, path)
-        arrays = {name: np.asarray(file[present[i]]) for name, i in zip(names, places, strict=True)}
-    rows = len(np.atleast_1d(arrays[columns.reward]))
-    for name, array in arrays.items():
-        if array.shape[:1] != (rows,) or not rows:
+def _given_labels(log: Log, columns: Columns) -> Words:
+    """Match the lists of --action-labels and --observation-labels to their columns."""
+    given = {}
+    by_plain_name = {plain_name(name): name for name in columns.observations}
+    for name, *words in columns.observation_labels:
+        if plain_name(name) not in by_plain_name or not words:
             raise ConfigError(
-                f"{path}: '{name}' has the shape {array.shape}, for {rows:,} rewards."
+                f"--observation-labels takes one of {list(columns.observations)}, and then its "
+                f"words. It was given {[name, *words]}."
             )
-        if array.dtype.kind not in "biuf" and name != columns.episode:
-            raise ConfigError(f"{path}: '{name}' does not hold numbers.")
-    ids = {f"{columns.episode} id": arrays[columns.episode].ravel()} if columns.episode else {}
-    return {name: one[:, None] if one.ndim == 1 else one for name, one in arrays.items()} | ids
+        given[by_plain_name[plain_name(name)]] = words
+    if lists := list(columns.action_labels):
+        names = list(columns.actions)
+        if len(lists) != len(names):
+            names = [name for name in names if log.values[name].dtype.kind == "U"] or names
+        if len(lists) == 1:
+            lists *= len(names)
+        if len(lists) != len(names):
+            raise ConfigError(f"Give --action-labels once, or once for each of {names}.")
+        given |= {name: list(words) for name, words in zip(names, lists, strict=True)}
+    for name, words in given.items():
+        if len(set(words)) < len(words):
+            raise ConfigError(f"The labels of '{name}' have a word twice: {words}.")
+        if log.values[name][0].size != 1:
+            raise ConfigError(f"'{name}' has several numbers in a row, so it cannot have labels.")
+    return given
 
 
-def _flag(arrays: Arrays, name: str | None, rows: int) -> np.ndarray:
-    return np.nan_to_num(arrays[name][:, 0]) != 0 if name else np.zeros(rows, bool)
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).strip().lower()
 
 
-def _episode_rows(arrays: Arrays, columns: Columns) -> Iterator[tuple[str, np.ndarray]]:
-    """Rows keep their order, and those of several episodes may alternate."""
-    count = len(arrays[columns.reward or ""])
-    ends = _flag(arrays, columns.terminated, count) | _flag(arrays, columns.truncated, count)
-    actions = arrays[(columns.actions or [""])[0]].reshape(count, -1)
-    has_action = np.asarray(~np.isnan(actions).all(1))
-    ids = arrays.get(f"{columns.episode} id", np.zeros(count))
-    names, firsts, groups = np.unique(ids, return_index=True, return_inverse=True)
-    by_id = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
-    for group in firsts.argsort():
-        rows = by_id[group]
-        # A row with only the final observation may follow the one that is flagged.
-        flagged, acts = ends[rows], has_action[rows]
-        closes = ~acts & (flagged | np.append(False, flagged[:-1]))
-        over = ((flagged & np.append(acts[1:], True)) | closes)[:-1]
-        for number, own in enumerate(np.split(rows, 1 + np.flatnonzero(over))):
-            yield f"{names[group]}" if columns.episode else f"{number}", own
+def _alphabetical(log: Log, name: str) -> list[str]:
+    """Return a column's words, each as it is first spelled."""
+    cells = (
+        log.values[name].ravel().tolist() + log.following.get(name, np.zeros(0)).ravel().tolist()
+    )
+    spellings: dict[str, str] = {}
+    for word in dict.fromkeys(cells):
+        if word and isinstance(word, str):
+            spellings.setdefault(_folded(word), word)
+    if len(spellings) > _MOST_CATEGORIES:
+        raise ConfigError(
+            f"{log.path}: '{name}' has {len(spellings):,} different words, and the limit is "
+            f"{_MOST_CATEGORIES:,}."
+        )
+    return [spellings[key] for key in sorted(spellings)]
+
+
+def _numbered(log: Log, name: str, cells: np.ndarray, words: Sequence[str]) -> np.ndarray:
+    """Return (rows, 1) places among the words, with NaN for an empty cell."""
+    places: dict[object, int]
+    if cells.dtype.kind == "U":
+        # Letter case counts only where it tells two of the words apart.
+        places = {_folded(word): index for index, word in enumerate(words)}
+        if len(places) < len(words):
+            places = {}
+        places |= {word: index for index, word in enumerate(words)}
+    elif all(map(is_number, words)):
+        places = {float(word): index for index, word in enumerate(words)}
+    else:  # the log has numbered the words already
+        places = {index: index for index in range(len(words))}
+    distinct, which = np.unique(cells.ravel(), return_inverse=True)
+    numbers = np.full(len(distinct), np.nan)
+    for index, cell in enumerate(distinct.tolist()):
+        key = _folded(cell) if isinstance(cell, str) and cell not in places else cell
+        if key in places:
+            numbers[index] = places[key]
+        elif cell != "" and (isinstance(cell, str) or not np.isnan(cell)):
+            raise ConfigError(
+                f"{log.place(int(np.argmax(which == index)))}, column '{name}': {cell!r} is not "
+                f"among its labels, {list(words)}."
+            )
+    return numbers[which][:, None]
+
+
+def _number_words(log: Log, given: Words) -> Words:
+    """Replace the log's words by their numbers, and return the words of each such column."""
+    words = dict(given)
+    for name, cells in log.values.items():
+        if name not in words and cells.dtype.kind == "U":
+            words[name] = _alphabetical(log, name)
+    for name, own in words.items():
+        log.values[name] = _numbered(log, name, log.values[name], own)
+        if name in log.following:
+            log.following[name] = _numbered(log, name, log.following[name], own)
+    return words
 
 
 def _observation_space(array: np.ndarray, words: list[str] | None) -> spaces.Space:
@@ -183,24 +137,50 @@ def _observation_space(array: np.ndarray, words: list[str] | None) -> spaces.Spa
     return spaces.Box(-np.inf, np.inf, array.shape[1:], np.float64 if is_far else np.float32)
 
 
-def _action_space(actions: np.ndarray, columns: Columns) -> spaces.Space:
+def _action_space(
+    actions: np.ndarray, words: list[list[str] | None], columns: Columns
+) -> spaces.Space:
+    """`words` has those of each entry of an action, or None for an entry that is a number."""
     if not len(known := actions[np.isfinite(actions).all(1)]):
         raise ConfigError("The log has no actions.")
-    low, high, whole = known.min(0), known.max(0), bool((known % 1 == 0).all())
-    named = any(name in columns.categories for name in columns.actions or ())
-    inferred = named or (whole and (high - low).max() < _MOST_INFERRED_CHOICES)
-    if columns.action_type == "continuous" or not (columns.action_type or inferred):
+    low, high = known.min(0), known.max(0)
+    for entry, own in enumerate(words):
+        if own is not None:
+            low[entry], high[entry] = 0, len(own) - 1
+    is_whole, span = bool((known % 1 == 0).all()), (high - low).max()
+    kind = columns.action_type
+    if any(words) and kind == "continuous":
+        raise ConfigError("Actions that are words cannot be continuous. Drop --action-type.")
+    if any(words) or (kind is None and is_whole and span < _MOST_INFERRED_CHOICES):
+        kind = "discrete"
+    if kind is None and is_whole and len(np.unique(known)) <= _MOST_CATEGORIES:
+        raise ConfigError(
+            f"The actions in {list(columns.actions)} are whole numbers from {low.min():.0f} to "
+            f"{high.max():.0f}. Give --action-type discrete if they are ids, or --action-type "
+            "continuous if they are amounts."
+        )
+    if kind != "discrete":
         room = low == high
         return spaces.Box(np.float32(low - room), np.float32(high + room))
-    if not whole or (high - low).max() >= _MOST_CATEGORIES:
+    if not is_whole or span >= _MOST_CATEGORIES:
         raise ConfigError(
-            f"Discrete actions must be whole numbers, of at most {_MOST_CATEGORIES:,} kinds."
+            f"Discrete actions must be whole numbers that span fewer than {_MOST_CATEGORIES:,}. "
+            "List ids that lie further apart with --action-labels."
         )
-    start = np.where((low > 0) & (low < _MOST_INFERRED_CHOICES), 0, low).astype(np.int64)
-    counts = high.astype(np.int64) - start + 1
+    starts, counts = low.astype(np.int64), (high - low + 1).astype(np.int64)
     if len(counts) == 1:
-        return spaces.Discrete(int(counts[0]), start=int(start[0]))
-    return spaces.MultiDiscrete(counts, start=start)
+        return spaces.Discrete(int(counts[0]), start=int(starts[0]))
+    return spaces.MultiDiscrete(counts, start=starts)
+
+
+def _observations_of(span: Span, log: Log, keys: dict[str, str]) -> Arrays:
+    """Return an episode's observations by key, with the final one if the log has it."""
+    obs = {key: log.values[name][span.rows] for name, key in keys.items()}
+    final = {keys[name]: array[span.rows[-1:]] for name, array in log.following.items()}
+    is_known = bool(final) and not any(np.isnan(array).all() for array in final.values())
+    if is_known and len(span.acted) == len(span.rows):
+        return {key: np.concatenate([obs[key], final[key]]) for key in obs}
+    return obs
 
 
 def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
@@ -211,69 +191,49 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
         raise ConfigError(f"{path} cannot be imported. Save it as CSV, Parquet, npz or HDF5.")
     if out.is_dir() and any(out.iterdir()):
         raise ConfigError(f"{out} is not empty, and nothing is overwritten. Choose a new folder.")
-    has_arrays = path.suffix.lower() in (".npz", ".h5", ".hdf5", ".hdf")
-    arrays = (_from_arrays if has_arrays else _from_table)(path, columns)
-    if not (columns.episode or columns.terminated or columns.truncated):
-        raise ConfigError("Give --episode, --terminated or --truncated, to say where episodes end.")
-    assert columns.observations and columns.actions and columns.reward
-    rewards = arrays[columns.reward]
-    actions = np.hstack([arrays[name].reshape(len(rewards), -1) for name in columns.actions]) * 1.0
+    if path.suffix.lower() in (".npz", ".h5", ".hdf5", ".hdf"):
+        log, table = read_arrays(path, columns), None
+    else:
+        log, table = read_table(path, columns)
+    log = in_time_order(log, columns)
+    spans = split(log, columns)
+    given = _given_labels(log, columns)
+    words = _number_words(log, given)
+    if table is not None:
+        refuse_gaps(log, table, columns, [span.rows[-1] for span in spans])
+
+    parts = {name: log.values[name].reshape(len(log), -1) for name in columns.actions}
+    actions = np.hstack(list(parts.values())).astype(float)
     keys = {name: re.sub("(?i)^observations/", "", name) for name in columns.observations}
-    leaves = {name: _observation_space(arrays[name], columns.categories.get(name)) for name in keys}
-    is_flat = len(keys) == 1 and arrays[columns.observations[0]][0].size > 1
-    seen = spaces.Dict([(keys[name], leaf) for name, leaf in leaves.items()])
-    codec = EpisodeCodec(
-        seen[keys[columns.observations[0]]] if is_flat else seen,
-        _action_space(actions, columns),
-        True,
+    labels = Labels(
+        [words.get(name) for name, part in parts.items() for _ in range(part.shape[1])],
+        {key: words[name] for name, key in keys.items() if name in words},
+        [keys.get(name, name) for name in words if name not in given],
     )
-    if hidden := [key for key in seen if key.startswith("log_")]:
-        warn(f"The agent will not see '{hidden[0]}', since names that start with log_ are metrics.")
+    leaves = {key: _observation_space(log.values[n], words.get(n)) for n, key in keys.items()}
+    is_flat = len(keys) == 1 and log.values[columns.observations[0]][0].size > 1
+    seen = next(iter(leaves.values())) if is_flat else spaces.Dict(list(leaves.items()))
+    codec = EpisodeCodec(seen, _action_space(actions, labels.actions, columns), clip_actions=True)
 
-    by_episode = list(_episode_rows(arrays, columns))
-    terminal, limited = (
-        _flag(arrays, x, len(rewards)) for x in (columns.terminated, columns.truncated)
-    )
-    longest = max(len(rows) for _, rows in by_episode)
+    def episode(span: Span, terminated: bool) -> Episode:
+        obs = _observations_of(span, log, keys)
+        observations = next(iter(obs.values())) if is_flat else obs
+        rewards = rewards_of(span, log, columns)
+        return Episode(span.name, observations, actions[span.acted], rewards, terminated)
 
-    def episode(name: str, rows: np.ndarray) -> Episode:
-        obs = {keys[column]: arrays[column][rows] for column in keys}
-        acted = rows[:-1] if len(rows) > 1 and np.isnan(actions[rows[-1]]).all() else rows
-        if columns.following:
-            obs = {
-                key: np.concatenate([x, arrays[columns.following][rows[-1:]]])
-                for key, x in obs.items()
-            }
-        if columns.terminated:
-            ended = terminal[rows].any()
-        elif limited.any():  # the log itself may stop in mid-episode
-            ended = not limited[rows].any() and rows[-1] + 1 < len(rewards)
-        else:  # the longest episodes are taken to have met a time limit
-            ended = len(rows) < longest
-        return Episode(
-            name,
-            next(iter(obs.values())) if is_flat else obs,
-            actions[acted],
-            rewards[acted],
-            bool(ended),
-        )
-
-    episodes = list(codec.encode_all((episode(*one) for one in by_episode), env_name=path.stem))
+    logged = map(episode, spans, terminations(spans, log, columns))
+    episodes = list(codec.encode_all(logged, env_name=path.stem))
     require_writable(out)
-    write_shards(episodes, out / "buffer" / "protected", "imported")
-    record = {
-        "format_version": FORMAT_VERSION,
-        "observation_space": describe_space(codec.observations.env_space),
-        "action_space": describe_space(codec.actions.env_space),
-        "categories": columns.categories,
-    }
-    write_json(out / RECORD, record)  # last, so that a folder which has one is whole
+    action_space = codec.actions.env_space
+    write_shards(episodes, out / "buffer" / "protected", IMPORTED, action_space)
+    # The record comes last, so that a folder which has one is whole.
+    Origin(codec.observations.env_space, action_space, labels).write(out)
     ended = sum(one.terminated for one in episodes)
     return [
         f"Episodes      {len(episodes):,}, of which {ended:,} terminated; others were cut short",
         f"Steps         {sum(map(len, episodes)):,}",
         f"Mean return   {np.mean([one.rews.sum(dtype=float) for one in episodes]):.6g}",
-        f"Observations  {', '.join(f'{k} {list(v.shape or ())}' for k, v in seen.items())}",
-        f"Actions       {codec.actions.env_space}",
-        *(f"{name:<13} {dict(enumerate(words))}" for name, words in columns.categories.items()),
+        f"Observations  {', '.join(f'{k} {list(v.shape or ())}' for k, v in leaves.items())}",
+        f"Actions       {action_space}",
+        *(f"{name:<13} {dict(enumerate(own))}" for name, own in words.items()),
     ]
