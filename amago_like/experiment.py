@@ -56,7 +56,8 @@ from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
-from amago_like.envs.makers import EnvMaker, SpacesOnly, with_arguments
+from amago_like.envs.logged_units import acting_within
+from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
@@ -65,7 +66,7 @@ from amago_like.files import PathLike, require_writable, write_json
 from amago_like.hardware import available_cores
 from amago_like.loading import Batch, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
-from amago_like.loading.importers.adoption import adopt_episodes, spaces_of
+from amago_like.loading.importers.adoption import Spaces, adopt_episodes, labels_of, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable
 from amago_like.settings.usage import UnusedBindings
@@ -208,16 +209,30 @@ class Experiment(AmagoAliases):
         """Without an env, one that only has the spaces of the data stands in."""
         if self.make_train_env is not None:
             return with_arguments(self.make_train_env, self.env_kwargs)
-        spaces = self.data.env_spaces() if self.data_from is None else spaces_of(self.data_from)
+        return functools.partial(SpacesOnly, *self._spaces_of_data())
+
+    def _spaces_of_data(self) -> Spaces:
+        if self.data_from is None:
+            spaces = self.data.env_spaces()
+        else:
+            spaces = spaces_of(self.data_from, self.folder.path if self.resume else None)
         if spaces is None:
             raise ConfigError(NO_ENV)
-        return functools.partial(SpacesOnly, *spaces)
+        return spaces
+
+    @property
+    def _has_bounds_from_logs(self) -> bool:
+        has_logs = self.data_from is not None or self.data.knows_action_units
+        return has_logs and self.make_train_env is None
 
     @property
     def val_makers(self) -> EnvMaker | Sequence[EnvMaker]:
         if self.make_val_env is None:
             return self.train_makers
-        return with_arguments(self.make_val_env, self.env_kwargs)
+        makers = with_arguments(self.make_val_env, self.env_kwargs)
+        if self._has_bounds_from_logs:
+            return acting_within(listed(makers, "make_val_env"), self._spaces_of_data()[1])
+        return makers
 
     @property
     def policy(self) -> BaseAgent:
@@ -310,8 +325,9 @@ class Experiment(AmagoAliases):
             envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
             spaces = envs.shape.observation_space, envs.shape.action_space
-            self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data))
+            self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data, self.has_env))
         for dataset in self.datasets:
+            dataset.expect_actions(envs.shape.action_space)
             dataset.expect_spaces(envs.rl2_space)
         if self.validates or (may_lead and self.parallel_actors == 1):
             require_same_spaces(envs.shape, self.val_envs.shape)
@@ -357,7 +373,10 @@ class Experiment(AmagoAliases):
         shape = self.train_envs.shape
         observed, actions = shape.observation_space, shape.action_space
         types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
-        return Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
+        blueprint = Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
+        blueprint.labels = labels_of(self.data_from, self.folder.path, self.resume, self.has_env)
+        blueprint.bounds_from_logs = self._has_bounds_from_logs
+        return blueprint
 
     def init_model(self) -> None:
         self.blueprint = self.make_blueprint()

@@ -34,6 +34,9 @@ class Policy:
     Attributes:
         agent: The network.
         observation_space, action_space: Those of one env.
+        action_labels: If the logged actions were words, the word of each choice, in order. A
+            MultiDiscrete action has such a list, or None, for each entry.
+        observation_labels: The words, in order, of each observation that was logged as words.
     """
 
     def __init__(
@@ -48,6 +51,8 @@ class Policy:
             self.agent = blueprint.build().to(device).eval()
         self.observation_space = blueprint.observation_space
         self.action_space = blueprint.action_space
+        self.action_labels = blueprint.labels.action_labels
+        self.observation_labels = blueprint.labels.observations
         self.sample, self.num_envs = sample, num_envs
         self._blueprint, self._device, self._rows = blueprint, device, num_envs or 1
         self._observations = ObservationCodec(self.observation_space)

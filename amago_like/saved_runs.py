@@ -17,6 +17,7 @@ from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
 from amago_like.envs import AMAGOEnv
+from amago_like.envs.logged_units import acting_within
 from amago_like.envs.makers import EnvMaker, listed, unless_bound, with_arguments
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
@@ -166,6 +167,9 @@ def evaluate_run(
     kwargs = kwargs if own is None else env_kwargs_of(RunFolder(folder), kwargs)
     kwargs = unless_bound(kwargs, options["makers"][0], [*bind, *(settings or ())])
     makers = listed(with_arguments(options.pop("makers"), kwargs), "The env")
+    blueprint.labels.require_order(folder)
+    if blueprint.bounds_from_logs:
+        makers = acting_within(makers, blueprint.action_space)
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
         run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]
         run.take_role(Role.EVALUATOR)

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.description import build_space, describe_space
+from amago_like.spaces.labels import Labels
 
 __all__: list[str] = []
 
@@ -44,6 +45,8 @@ class Blueprint:
     action_repeat: int = 1
     bindings: gin_state.Bindings | None = None
     path: Path | None = None  # of the file that it was read from
+    labels: Labels = field(default_factory=Labels)
+    bounds_from_logs: bool = False  # it had no env, so its action space is only what was logged
 
     def build(self) -> BaseAgent:
         """With the saved bindings if there are any; else with gin's, which are then saved."""
@@ -87,6 +90,8 @@ class Blueprint:
             "max_seq_len": self.max_seq_len,
             "action_repeat": self.action_repeat,
             "settings": settings,
+            "bounds_from_logs": self.bounds_from_logs,
+            **self.labels.to_json(),
         }
 
     @classmethod
@@ -107,7 +112,10 @@ class Blueprint:
             if max(lengths) > _LONGEST:
                 raise ValueError(f"{max(lengths)} steps are too many")
             kinds = agent_type, tstep_type, traj_type
-            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
+            blueprint = cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
+            blueprint.labels = Labels.from_json(saved)
+            blueprint.bounds_from_logs = bool(saved.get("bounds_from_logs"))
+            return blueprint
 
 
 @contextmanager

@@ -40,6 +40,8 @@ def start_from(run: TransferHost, source: RunFolder) -> None:
     # Without a description, the weights must fit as they are.
     with suppress(ConfigError), as_on_main(source, run.ranks) as copy:
         theirs = Blueprint.read(file) if (file := copy.description) else None
+    if theirs is not None:
+        _carry_over_logs(theirs, run, source)
     if theirs is None or not (differences := list(_differences(theirs, run.blueprint))):
         return run.load_checkpoint_from_path(path, False)
     with torch.random.fork_rng(devices=[]):
@@ -50,6 +52,22 @@ def start_from(run: TransferHost, source: RunFolder) -> None:
     if run.ranks.is_main:
         warn(f"This env differs from that of {source.path}:\n  " + "\n  ".join(differences))
     run.policy.on_checkpoint_loaded(is_resume=False)
+
+
+def _carry_over_logs(theirs: Blueprint, run: TransferHost, source: RunFolder) -> None:
+    """A policy that knows only logs must not have its actions stretched or renumbered."""
+    ours = run.blueprint
+    if not ours.bounds_from_logs:
+        theirs.labels.require_order(source.path)
+    has_box = any(isinstance(part, spaces.Box) for _, part in _parts(theirs.action_space))
+    if same_space(theirs.action_space, ours.action_space):
+        ours.labels = ours.labels if ours.labels.to_json() else theirs.labels
+    elif has_box and theirs.bounds_from_logs and not ours.bounds_from_logs:
+        raise ConfigError(
+            f"{source.path} acts in its logs' {theirs.action_space}, and the env in "
+            f"{ours.action_space}. Train it with both --data and --env, to give it the env's "
+            "bounds, and start from that run."
+        )
 
 
 def _parts(space: spaces.Space, path: str = "") -> Iterator[tuple[str, Any]]:

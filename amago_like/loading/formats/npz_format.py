@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _OBS_PREFIX, _EXTRA_PREFIX = "_OBS_KEY_", "_EXTRA_KEY_"
 _FACTS = "_amago_like"  # int64: format version, truncated, weights version
 _ENV_NAME = "_env_name"  # UTF-8 bytes; the file name holds only a cleaned form
+_ACTION_SPACE = "_action_space"  # UTF-8 bytes
 
 
 def write(path: Path, shard: Shard, compressed: bool) -> None:
@@ -37,6 +38,8 @@ def write(path: Path, shard: Shard, compressed: bool) -> None:
         _FACTS: np.array(facts, np.int64),
         _ENV_NAME: np.frombuffer(trajectory.env_name.encode(), np.uint8),
     }
+    if shard.action_space:
+        arrays[_ACTION_SPACE] = np.frombuffer(shard.action_space.encode(), np.uint8)
     with atomic_write(path) as file:
         (np.savez_compressed if compressed else np.savez)(file, **arrays)  # type: ignore[arg-type]
     shard.path, shard.read = path, functools.partial(_read_rows, path)
@@ -65,12 +68,14 @@ def inspect(path: Path, max_bytes: int) -> Shard:
         times, dones = file["time_idxs"].reshape(-1), file["dones"].reshape(-1)
         facts = file[_FACTS].tolist() if _FACTS in headers else [FORMAT_VERSION, False, -1]
         stored_name = file[_ENV_NAME].tobytes().decode() if _ENV_NAME in headers else ""
+        space = file[_ACTION_SPACE].tobytes().decode() if _ACTION_SPACE in headers else ""
     check_version(path, facts[0], FORMAT_VERSION)
     if dones[:-1].any() or times[0] < 0 or (np.diff(times) != 1).any():
         raise FormatError(f"{path} does not hold consecutive steps of one episode.")
     name = stored_name or path.stem.split("_")[0]
     entry = Entry(0, length, int(times[0]), bool(dones[-1]), bool(facts[1]), facts[2], name)
-    return Shard([entry], layout, None, path, functools.partial(_read_rows, path))
+    read = functools.partial(_read_rows, path)
+    return Shard([entry], layout, None, path, read, action_space=space)
 
 
 def _read_headers(path: Path, max_bytes: int) -> Layout:

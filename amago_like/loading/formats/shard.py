@@ -47,6 +47,8 @@ class Shard:
         row, state_row: Where its rows begin in the replay buffer and in the table of recurrent
             states; 0 if they are not there.
         known_returns: What `returns` gave, once it has been asked.
+        action_space: The space that its actions were stored for, as JSON. It is empty where the
+            file does not say, as in a run's own replay.
     """
 
     entries: list[Entry]
@@ -60,6 +62,7 @@ class Shard:
     row: int = 0
     state_row: int = 0
     known_returns: np.ndarray | None = field(default=None, repr=False, compare=False)
+    action_space: str = field(default="", repr=False)
 
     @classmethod
     def join(cls, trajectories: Sequence[Trajectory]) -> "Shard":

@@ -37,6 +37,8 @@ def write(path: Path, shards: Sequence[Shard]) -> None:
     tensors = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     metadata = {_VERSION_KEY: "1", "env_names": json.dumps(list(names))}
     metadata["crc32"] = json.dumps({name: zlib.crc32(one.data) for name, one in tensors.items()})
+    if shards[0].action_space:
+        metadata["action_space"] = shards[0].action_space
     if compressed := compress(tensors):
         tensors, facts = compressed
         metadata |= {_VERSION_KEY: str(FORMAT_VERSION), "compressed": json.dumps(facts)}
@@ -111,7 +113,9 @@ def inspect(path: Path) -> Shard:
         raise FormatError(f"{path}: '{RL2S}' has the shape {shape}, so it holds no actions.")
     layout = {name: (column.shape[1:], column.dtype) for name, column in columns.items()}
     read = functools.partial(_read_rows, path, columns, 0)
-    return Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])), notes)
+    shard = Shard(entries, layout, None, path, read, dict(json.loads(metadata["crc32"])), notes)
+    shard.action_space = metadata.get("action_space", "")
+    return shard
 
 
 @retrying

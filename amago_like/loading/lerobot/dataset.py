@@ -46,6 +46,8 @@ class LeRobotDataset(RLDataset):
         held_out_episodes: The most that are kept for the validation loss.
     """
 
+    knows_action_units = True
+
     def __init__(
         self,
         reader: LeRobotReader | None = None,

@@ -17,6 +17,7 @@ from amago_like.errors import ConfigError, warn
 from amago_like.files import PathLike
 from amago_like.loading import Batch
 from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.logged_actions import convert_actions
 from amago_like.loading.protocols import RunSettings
 from amago_like.methods.video.cache import FEATURES, PICTURES, FeatureCache, read_rows
 from amago_like.methods.video.clip_data import (
@@ -33,7 +34,7 @@ from amago_like.methods.video.clip_data import (
 from amago_like.methods.video.sources import Clip, ClipSource, SourceRun
 from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Fraction, configurable
-from amago_like.spaces import Arrays
+from amago_like.spaces import Arrays, action_codec
 
 __all__ = ["ClipDataset"]
 
@@ -158,6 +159,9 @@ class ClipDataset(ClipData):
         kept, short, agent = [], [], self._agent
         for clip in self._console.counting(self._clips(), "Encoding", "clips"):
             actions = self._stored_form(clip.name, clip.actions, self.source.in_env_units)
+            # Without an env or a known space, [-1, 1] stands for whatever bounds the clips had.
+            if clip.action_space and (self._has_env or self.source.action_space()):
+                actions = convert_actions(actions, action_codec(clip.action_space), self._codec)
             proprio = self._proprio_of(clip.name, clip.proprio, len(actions) + 1)
             path = cache.fill(clip, self._device)
             if len(actions) < agent.num_hist * agent.frame_skip:

@@ -28,6 +28,7 @@ from amago_like.loading import TrajectoryWriter, read_trajectories
 from amago_like.loading.formats import buffer_folders, files_in
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.minari import open_minari
+from amago_like.loading.origin import Origin, recorded_action_space
 from amago_like.nets.layers.frames import Frames
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import Fraction, Size, configurable
@@ -50,6 +51,7 @@ class Clip:
         actions: (L-1, A).
         read_frames: Gives (L, height, width, 1 or 3) uint8. It is called only to fill the cache.
         proprio: (L, D) proprioception, such as joint angles, if there is any.
+        action_space: The space that `actions` are stored for, if they are and it is known.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Clip:
     actions: np.ndarray
     read_frames: Callable[[], np.ndarray]
     proprio: np.ndarray | None = None
+    action_space: spaces.Space | None = None
 
 
 class SourceRun(Protocol):
@@ -138,6 +141,7 @@ class TrajectoryClips(ClipSource):
         unfinished: dict[tuple[int, str], str] = {}  # episodes, by the time and frame of their cut
         folders = buffer_folders(self.folder) or filter(Path.is_dir, [self.folder])
         for path in (file for folder in folders for file in files_in(folder)):
+            logged_in = recorded_action_space(path, Origin.of(self.folder))
             for index, one in enumerate(read_trajectories(path)):
                 name = f"{path} (trajectory {index})"
                 frames = _frames_in(one.obs, self.image_key, name)
@@ -146,7 +150,8 @@ class TrajectoryClips(ClipSource):
                 if not (one.terminated or one.truncated):
                     unfinished[one.start_time + len(one), _fingerprint(frames[-1])] = episode
                 proprio = _proprio_in(one.obs, self.proprio_key, name)
-                yield Clip(name, episode, fingerprint, one.actions.copy(), frames.copy, proprio)
+                actions = one.actions.copy()
+                yield Clip(name, episode, fingerprint, actions, frames.copy, proprio, logged_in)
 
 
 @configurable("methods.video")
@@ -278,7 +283,8 @@ class MinariClips(ClipSource):
                 raise FormatError(f"{name}: {error}") from error
             frames = _frames_in(one.obs, self.image_key, name)
             proprio = _proprio_in(one.obs, self.proprio_key, name)
-            yield Clip(name, name, _fingerprint(frames), one.actions.copy(), frames.copy, proprio)
+            actions, logged_in = one.actions.copy(), codec.actions.env_space
+            yield Clip(name, name, _fingerprint(frames), actions, frames.copy, proprio, logged_in)
 
 
 @configurable("methods.video")

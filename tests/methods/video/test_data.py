@@ -2,10 +2,11 @@ import gin
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from amago_like import load_policy
 from amago_like.errors import AmagoWarning, ConfigError
-from amago_like.loading import TrajectoryWriter, export_to_minari
+from amago_like.loading import DemonstrationWriter, TrajectoryWriter, export_to_minari
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.video import (
     ClipDataset,
@@ -206,6 +207,16 @@ def test_minari_episodes(offline, folder, tmp_path, monkeypatch):
     batch = run.data.sample_batch(BatchSize(8), 0)
     torch.testing.assert_close(batch.actions[..., 0], read(batch)[1][:, :-1] / 100)
     assert run.blueprint.action_space == Slider.action_space
+
+
+def test_demonstrations_keep_their_units_in_an_env_with_other_bounds(video, tmp_path):
+    pictures, narrow = spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Box(-1, 1, (1,))
+    with DemonstrationWriter(tmp_path / "demos", spaces.Dict(image=pictures), narrow) as writer:
+        for episode in range(3):
+            frames = {"image": counter_frames(episode, 0, 6)}
+            writer.add(frames, [[0.5]] * 5, [0] * 5, terminated=False)
+    run = video(dataset=ClipDataset(TrajectoryClips(tmp_path / "demos"), cache_dir=tmp_path / "c"))
+    assert run.data.sample_batch(BatchSize(2), 0).actions.unique().tolist() == [0.5 / 2]
 
 
 def test_recorded_validation_clips_are_other_episodes(video):
