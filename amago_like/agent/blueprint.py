@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.description import build_space, describe_space
+from amago_like.spaces.labels import Labels
 
 __all__: list[str] = []
 
@@ -50,6 +51,8 @@ class Blueprint:
     bindings: gin_state.Bindings | None = None
     path: Path | None = None  # of the file that it was read from
     sample_actions: bool = False
+    labels: Labels = field(default_factory=Labels)
+    bounds_from_logs: bool = False  # it had no env, so its action space is only what was logged
 
     def build(self) -> BaseAgent:
         """With the saved bindings if there are any; else with gin's, which are then saved."""
@@ -94,6 +97,8 @@ class Blueprint:
             "action_repeat": self.action_repeat,
             "sample_actions": self.sample_actions,
             "settings": settings,
+            "bounds_from_logs": self.bounds_from_logs,
+            **self.labels.to_json(),
         }
 
     @classmethod
@@ -114,8 +119,11 @@ class Blueprint:
             if max(lengths) > _LONGEST:
                 raise ValueError(f"{max(lengths)} steps are too many")
             kinds = agent_type, tstep_type, traj_type
-            sample = checked("sample_actions", saved.get("sample_actions", False), bool)
-            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path, sample)
+            blueprint = cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
+            blueprint.sample_actions = bool(saved.get("sample_actions"))
+            blueprint.labels = Labels.from_json(saved)
+            blueprint.bounds_from_logs = bool(saved.get("bounds_from_logs"))
+            return blueprint
 
 
 @contextmanager

@@ -63,17 +63,15 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_over(experimen
     assert same_weights(kept, first.policy.state_dict())
 
 
-def test_a_second_run_in_a_folder_is_told_what_it_reuses(experiment, recwarn):
+def test_a_run_may_learn_twice_and_be_continued_but_not_begun_again(experiment):
     (first := experiment(epochs=1)).learn()
     first.epochs = 2
     first.learn()
     (loaded := experiment(run_name="run0", epochs=3)).load_checkpoint(1)
     loaded.learn()
-    assert not [one for one in recwarn if "already holds" in str(one.message)]
-    with pytest.warns(AmagoWarning, match="already holds a run.*replay buffer.*metrics"):
+    with pytest.raises(ConfigError, match="already holds a run"):
         experiment(run_name="run0", epochs=1).learn()
-    kept = weights(first.folder.ckpts / "kept/2/latest.pt")
-    assert same_weights(kept, loaded.policy.state_dict())
+    assert same_weights(weights(first.folder.latest), loaded.policy.state_dict())
 
 
 def test_the_summary_is_never_stale_and_names_a_failure(experiment, train, tmp_path):
