@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import hashlib
 import io
 import json
 import os
@@ -20,6 +21,7 @@ __all__: list[str] = []
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+OUR_MARK = "Written by amago_like"
 PASSING_ERRORS = (errno.ESTALE, errno.EIO)
 _RETRY_SECONDS = (0.01, 0.05, 0.25)
 _DAMAGE = (zipfile.BadZipFile, RuntimeError, EOFError, ValueError, LookupError, OverflowError)
@@ -28,15 +30,16 @@ T = TypeVar("T")
 
 
 @contextmanager
-def atomic_write(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, durable: bool = False, private: bool = False) -> Iterator[IO[bytes]]:
     """Write under a temporary name, then rename.
 
-    `durable` calls fsync first, so that the file also survives a power cut.
+    `durable` calls fsync first, so that the file also survives a power cut. A `private` file is
+    readable by its owner alone.
     """
     partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=open_privately if private else None) as file:
             yield file
             if durable:
                 file.flush()
@@ -49,6 +52,11 @@ def atomic_write(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
     finally:
         with suppress(FileNotFoundError, NotADirectoryError):
             partial.unlink()
+
+
+def open_privately(path: str, flags: int) -> int:
+    """An `opener` for `open`, which makes a new file readable by its owner alone."""
+    return os.open(path, flags, 0o600)
 
 
 def sync_folder(folder: Path) -> None:
@@ -96,13 +104,30 @@ def require_writable(folder: Path) -> None:
         ) from error
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
+def require_replaceable(flag: str, path: Path) -> None:
+    """Refuse to write over a picture or a video, unless it has `OUR_MARK` in its metadata."""
+    try:
+        if not os.path.lexists(path) or OUR_MARK.encode() in path.read_bytes():
+            return
+    except OSError as error:
+        raise ConfigError(f"{flag} {path} cannot be replaced: {error.strerror}.") from error
+    raise ConfigError(
+        f"{flag} {path} exists, and amago_like did not write it. Choose another name, or delete it."
+    )
+
+
+def digest(content: bytes) -> str:
+    """Return a short checksum, which tells later whether a file is still as it was written."""
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    with atomic_write(path, private=private) as file:
         file.write(text.encode())
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, content: Any, private: bool = False) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", private)
 
 
 @retrying

@@ -1,12 +1,14 @@
 """What the real client, offline, records for the service."""
 
 import struct
+import sys
 from contextlib import suppress
 
 import pytest
 
 from amago_like.engine import Callback
 from amago_like.engine.logging.tracking import Tracker
+from tests.test_secrets import Keyed
 
 BLOCK, HEADER = 32768, 7
 
@@ -59,3 +61,32 @@ def test_a_run_that_collects_nothing_is_charted_by_updates(tmp_path):
     tracker.close()
     assert [axis.step_metric for axis in records(tmp_path, "metric")] == ["gradient_steps"]
     assert [end.exit_code for end in records(tmp_path, "exit")] == [0]
+
+
+def test_the_users_open_run_is_logged_into_and_left_open(experiment, tmp_path):
+    import wandb
+
+    with wandb.init(dir=tmp_path, config={"Experiment.batch_size": "mine"}) as mine:
+        for epochs in (2, 1):
+            with experiment(log_to_wandb=True, epochs=epochs) as run:
+                run.learn()
+        assert wandb.run is mine and mine.config["Experiment.epochs"] == "1"
+        assert mine.config["Experiment.batch_size"] == "mine"
+        mine.log({"afterwards": 1})
+    keys = {key for row in records(tmp_path, "history") for i in row.item for key in i.nested_key}
+    assert {"val/Score", "afterwards"} <= keys
+    assert "*" not in [axis.glob_name for axis in records(tmp_path, "metric")]
+
+
+def test_an_experiment_that_was_never_closed_does_not_share_its_run(experiment):
+    first, second = (experiment(log_to_wandb=True) for _ in range(2))
+    assert first.tracker.wandb_run is None and second.tracker.wandb_run.name == second.run_name
+
+
+def test_no_secret_is_in_the_config_or_the_command_line(experiment, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train", "--env-kwargs", "api_key=CANARY-1"])
+    options = {"make_train_env": Keyed, "env_kwargs": {"api_key": "CANARY-1"}}
+    with experiment(log_to_wandb=True, **options) as run:
+        assert "<hidden>" in run.tracker.wandb_run.config["Experiment.env_kwargs"]
+    files = [path for path in (run.folder.path / "wandb_logs").rglob("*") if path.is_file()]
+    assert files and not [path for path in files if b"CANARY" in path.read_bytes()]

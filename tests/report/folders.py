@@ -22,3 +22,9 @@ def write_run(path, rows, seed=0, score=None, config=""):
         outcome = {"format_version": 1, "score": score, "seed": seed, "stopped_by": "budget"}
         (path / "summary.json").write_text(json.dumps(rows[-1] | outcome))
     return path
+
+
+def readable_files_with(text, folder):
+    """Those that hold the text, and that someone other than their owner may read."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.stat().st_mode & 0o077)
+    return [str(path.relative_to(folder)) for path in files if text.encode() in path.read_bytes()]

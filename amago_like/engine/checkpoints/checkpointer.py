@@ -13,13 +13,13 @@ from torch import Tensor
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.checkpoints.reading import FORMAT_VERSION, STATE_FILE, Checkpoint
+from amago_like.engine.checkpoints.saved_settings import without_secrets
 from amago_like.engine.checkpoints.weights import misfit, write_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
 from amago_like.files import (
     PARTIAL_SUFFIX,
     sync_folder,
-    write_json,
     write_tensors,
 )
 
@@ -64,7 +64,7 @@ class Checkpointer:
     def write_blueprint(self) -> None:
         """Called before weights are saved, so that opening an old run does not overwrite it."""
         if not self._blueprint_written:
-            write_json(self._folder.blueprint, self._blueprint.to_json())
+            self._blueprint.write(self._folder.blueprint)
             self._blueprint_written = True
 
     def save(self, epoch: int, seed: int) -> None:
@@ -124,7 +124,7 @@ class Checkpointer:
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         """Returns a line for each setting that has changed since it was saved."""
         # A setting that the checkpoint lacks, as one from an earlier release may, had its default.
-        before = self._defaults | checkpoint.settings
+        before = self._defaults | without_secrets(checkpoint.settings)
         changes = [
             f"{name}: {_shown(before.get(name))} -> {_shown(self._settings.get(name))}"
             for name in sorted(before.keys() | self._settings.keys())

@@ -1,10 +1,12 @@
 """A run's settings as text: to compare on a resume, and to evaluate or repeat the run by."""
 
+import ast
 import json
 import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ import gin
 from amago_like.agent.blueprint import Blueprint, from_json_value, to_json_value
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json, write_json, write_text
+from amago_like.redaction import find_secrets, note_secrets, redact
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import EXPERIMENT
 
@@ -41,11 +44,62 @@ _COPIED_FROM = {
 
 
 def write_settings(folder: "RunFolder", options: "Options") -> None:
-    """gin's operative config, a config that repeats the run, and each value with its source."""
-    write_text(folder.config, gin.operative_config_str())
-    write_text(folder.settings, settings_as_gin(options))
+    """Write gin's operative config, a config that repeats the run, and each value with its source.
+
+    A resume needs the real values, so if one is a secret, only the owner may read these files.
+    """
+    private = bool(find_secrets(_named_values(options)))
+    write_text(folder.config, gin.operative_config_str(), private)
+    write_text(folder.settings, settings_as_gin(options, keep_secrets=True), private)
     record = {"format_version": FORMAT_VERSION, "settings": _with_sources(options)}
-    write_json(folder.ckpts / "settings.json", record)
+    write_json(folder.ckpts / "settings.json", record, private)
+
+
+def note_secret_settings(options: "Options") -> None:
+    """From now on, this process keeps the run's secrets out of its errors and its logs."""
+    note_secrets(_named_values(options))
+
+
+def _named_values(options: "Options") -> list[tuple[str, Any]]:
+    own = [(option.name, getattr(options, option.name)) for option in fields(options)]
+    return own + bound_values()
+
+
+def bound_values() -> list[tuple[str, Any]]:
+    """Return each binding and used default by its name, with gin's macros replaced by values."""
+    values = []
+    for bindings in (gin_state.used_values(), gin_state.current_bindings()):
+        for (scope, owner), own in bindings.items():
+            for name, value in own.items():
+                values.append((scope if owner == "gin.macro" else name, _without_macros(value)))
+    return values
+
+
+def _without_macros(value: Any) -> Any:
+    """Other references are left alone, since following one could build an object."""
+    if gin_state.is_reference(value):
+        macro = gin_state.current_bindings().get((repr(value).removeprefix("%"), "gin.macro"), {})
+        return _without_macros(macro.get("value"))
+    if isinstance(value, dict):
+        return {key: _without_macros(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_macros(item) for item in value]
+    return value
+
+
+def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
+    """Redact settings in the form that `describe_settings` gives them, and checkpoints hold."""
+    return {key: _redact_text(key, text) for key, text in settings.items()}
+
+
+def _redact_text(key: str, text: str) -> str:
+    if key in ("observation_space", "action_space"):  # an observation may be called "token"
+        return text
+    with suppress(SyntaxError, ValueError):  # then it is the name of a class
+        if text.startswith(("{", "[")):
+            return json.dumps(redact(json.loads(text), key))
+        return repr(redact(ast.literal_eval(text), key))
+    return text
 
 
 def settings_by_source(folder: "RunFolder") -> dict[str, dict[str, Any]]:
@@ -150,24 +204,24 @@ def default_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]
     found |= {
         f"Experiment.{o.name}": o.default for o in fields(options) if o.name not in _NOT_COMPARED
     }
-    return {
-        k: _as_text(v) for k, v in found.items() if v is not MISSING and v is not Parameter.empty
-    }
+    known = {k: v for k, v in found.items() if v is not MISSING and v is not Parameter.empty}
+    return without_secrets({key: _as_text(value) for key, value in known.items()})
 
 
 def describe_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
-    """Each setting that a resumed run is compared on, as text."""
+    """Each setting that a resumed run is compared on, as text. Secrets are hidden."""
+    note_secret_settings(options)
     settings = {key: _as_text(value) for key, _, _, value in _bound(blueprint)}
     for option in fields(options):
         if option.name not in _NOT_COMPARED:
             settings[f"Experiment.{option.name}"] = _as_text(getattr(options, option.name))
     codec_space = blueprint.to_json()
-    return settings | {
+    return without_secrets(settings) | {
         name: json.dumps(codec_space[name]) for name in codec_space if "space" in name
     }
 
 
-def settings_as_gin(options: "Options") -> str:
+def settings_as_gin(options: "Options", keep_secrets: bool = False) -> str:
     """Every binding, and then the arguments that a script gave in Python, where gin can say them.
 
     gin's operative config has neither those, nor the settings of envs in worker processes.
@@ -182,12 +236,15 @@ def settings_as_gin(options: "Options") -> str:
             continue
         elif name in own or value not in (option.default, []):
             own.pop(name, None)
+            value = value if keep_secrets else redact(value, name)
             if (text := _as_gin(value, is_env=name.endswith("_env"))) is not None:
                 given.append(f"Experiment.{name} = {text}\n")
     for values in bindings.values():
         values.update(
             {name: _FOREVER for name, v in values.items() if isinstance(v, float) and v == math.inf}
         )
+        if not keep_secrets:
+            values.update({name: redact(value, name) for name, value in values.items()})
     with gin_state.only(bindings):
         return f"{gin.config_str()}\n# Set from Python\n{''.join(given)}"
 

@@ -7,6 +7,7 @@ import numbers
 import re
 import secrets
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -19,8 +20,11 @@ from torch import Tensor
 from amago_like.engine.logging.media import Histogram, Picture, Video
 from amago_like.errors import ConfigError, import_extra
 from amago_like.files import write_error, write_text
+from amago_like.redaction import redact
 
-__all__: list[str] = []
+# wandb has one current run in a process, whichever tracker or script opened it.
+_OUR_WANDB_RUNS: set[str] = set()
+_OUR_CONFIG_KEYS: defaultdict[str, set[str]] = defaultdict(set)  # by the id of a user's run
 
 
 def plain_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +63,16 @@ class History(Sequence[dict[str, Any]]):
         return self._rows[index]
 
 
+@contextmanager
+def _command_line_redacted() -> Iterator[None]:
+    """wandb sends the command line with each run, and that may hold `--env-kwargs`."""
+    typed, sys.argv = sys.argv, redact(sys.argv)
+    try:
+        yield
+    finally:
+        sys.argv = typed
+
+
 def _size(path: Path | None) -> int:
     return path.stat().st_size if path and path.exists() else 0
 
@@ -69,7 +83,9 @@ class Tracker:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._wandb_run: Any = None
-        self._wandb_has_axis = self._failed = False
+        self._owns_wandb_run = self._failed = False
+        self._wandb_axis: str | None = None
+        self._charted: set[str] = set()
         self._board: Any = None
         self._bytes_at_checkpoint = 0
         self._captured: dict[str, dict[str, Any]] | None = None
@@ -94,23 +110,41 @@ class Tracker:
             self._board.start()
 
     def start_wandb(self, folder: Path, resume: bool, **settings: Any) -> None:
+        """Log into the wandb run that the user has open, or else start one with these settings."""
         if self._path is None:
             return
         import wandb
 
-        self._wandb_has_axis = self._failed = False
+        if wandb.run is not None and wandb.run.id in _OUR_WANDB_RUNS:
+            wandb.run.finish()  # it is that of an earlier experiment, which was never closed
+        self._wandb_axis, self._charted, self._failed = None, set(), False
+        self._owns_wandb_run = wandb.run is None
+        if not self._owns_wandb_run:
+            self._join_wandb_run(wandb.run, settings.get("config", {}))
+            return
         id_file = folder / "run_id.txt"
         if not (resume and id_file.exists()):
             write_text(id_file, secrets.token_hex(4))
+        run_id = id_file.read_text()
         try:
-            self._wandb_run = wandb.init(
-                id=id_file.read_text(), resume="allow" if resume else None, dir=folder, **settings
-            )
+            with _command_line_redacted():
+                self._wandb_run = wandb.init(
+                    id=run_id, resume="allow" if resume else None, dir=folder, **settings
+                )
         except wandb.Error as error:
             raise ConfigError(
                 f"wandb did not start: {error}\nLog in, set WANDB_MODE=offline, or set "
                 "Experiment.log_to_wandb = False."
             ) from error
+        _OUR_WANDB_RUNS.add(self._wandb_run.id)
+
+    def _join_wandb_run(self, run: Any, config: dict[str, str]) -> None:
+        """Add the settings to the run's config, but keep each entry that the user has made."""
+        users_keys = set(run.config.keys()) - _OUR_CONFIG_KEYS[run.id]
+        added = {key: text for key, text in config.items() if key not in users_keys}
+        run.config.update(added, allow_val_change=True)
+        _OUR_CONFIG_KEYS[run.id].update(added)
+        self._wandb_run = run
 
     @contextmanager
     def capturing(self) -> Iterator[dict[str, dict[str, Any]]]:
@@ -128,6 +162,7 @@ class Tracker:
         if self._path is None:
             return
         row = axes | {f"{panel}/{name}": value for name, value in metrics.items()}
+        row = {redact(name): redact(value) for name, value in row.items()}
         in_json: dict[str, Any] = {}
         for name, value in row.items():
             if isinstance(value, Video | Picture):
@@ -142,7 +177,7 @@ class Tracker:
                 in_json[name] = value if finite else None
         _append(self._path, json.dumps(in_json).encode() + b"\n")
         if (wandb_run := self.wandb_run) is not None:
-            self._choose_axis(row)
+            self._choose_axis(panel, row)
             wandb_run.log({k: self._for_wandb(v, in_json.get(k)) for k, v in row.items()})
         if self._board is not None:
             step = row["gradient_steps"]
@@ -151,12 +186,14 @@ class Tracker:
                 if isinstance(value, Picture):
                     self._board.tracker.add_image(name, value.pixels, step, dataformats="HWC")
 
-    def _choose_axis(self, row: dict[str, Any]) -> None:
-        """Frames, unless updates come first: on fixed data, frames would stay at 0."""
-        moving = [name for name in ("total_frames", "gradient_steps") if row.get(name)]
-        if moving and not self._wandb_has_axis:
-            self._wandb_run.define_metric("*", step_metric=moving[0])
-            self._wandb_has_axis = True
+    def _choose_axis(self, panel: str, row: dict[str, Any]) -> None:
+        """Chart against frames, unless updates come first: on fixed data, frames stay at 0."""
+        moving = (name for name in ("total_frames", "gradient_steps") if row.get(name))
+        self._wandb_axis = self._wandb_axis or next(moving, None)
+        metrics = "*" if self._owns_wandb_run else f"{panel}/*"  # a user's charts keep their axes
+        if self._wandb_axis and metrics not in self._charted:
+            self._wandb_run.define_metric(metrics, step_metric=self._wandb_axis)
+            self._charted.add(metrics)
 
     def _for_wandb(self, value: Any, in_json: Any) -> Any:
         wandb = sys.modules["wandb"]
@@ -205,4 +242,5 @@ class Tracker:
             finishing.finish()
         if self._wandb_run is not None:
             self._wandb_run, finishing = None, self._wandb_run
-            finishing.finish(exit_code=int(self._failed))
+            if self._owns_wandb_run:
+                finishing.finish(exit_code=int(self._failed))
