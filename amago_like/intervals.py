@@ -1,50 +1,57 @@
-"""95% confidence intervals."""
+"""The 95% confidence interval that every table, chart and printed score uses.
+
+The quantiles are those of `scipy.stats.t` and `scipy.stats.beta`. They are taken from
+`scipy.special`, as those classes do, since every run would wait for `scipy.stats` to be imported.
+"""
 
 import math
 import statistics
 from collections.abc import Sequence
 
-__all__: list[str] = []
-
-_Z = statistics.NormalDist().inv_cdf(0.975)
-
-
-def student_t(degrees: int) -> float:
-    """The 97.5% quantile."""
-    from scipy.special import stdtrit  # here, so that start-up does not wait for it
-
-    return float(stdtrit(degrees, 0.975))
+Interval = tuple[float, float]
+_TAIL = 0.025
 
 
-def half_width(values: Sequence[float]) -> float | None:
-    """Half-width of Student's t interval for the mean, or None for a single value."""
-    return half_width_of_means([values])
+def interval_of_mean(groups: Sequence[Sequence[float]]) -> Interval | None:
+    """Return the interval of the unweighted mean of the groups' means.
 
-
-def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
-    """For the unweighted mean of group means, with Welch-Satterthwaite degrees of freedom."""
+    It is the Clopper-Pearson interval if every value is 0 or 1, and Student's t interval otherwise.
+    There is none if a group has a single value, since its spread is then unknown.
+    """
     if not groups or min(map(len, groups)) < 2:
         return None
-    variances = [statistics.variance(map(float, group)) / len(group) for group in groups]
-    if not (total := sum(variances)):
-        return 0.0
-    shares = zip(variances, groups, strict=True)
-    degrees = 1 / sum((variance / total) ** 2 / (len(group) - 1) for variance, group in shares)
-    return student_t(max(1, round(degrees))) * math.sqrt(total) / len(groups)
-
-
-def interval_of_mean(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:
-    """The Wilson score interval if every value is 0 or 1, and Student's t interval otherwise."""
     mean = statistics.fmean(map(statistics.fmean, groups))
-    if all(value in (0, 1) for group in groups for value in group):
-        return wilson(mean, len(groups) * min(map(len, groups)))
+    if are_successes(groups):
+        return _clopper_pearson(mean, len(groups) * min(map(len, groups)))
     width = half_width_of_means(groups)
     return None if width is None else (mean - width, mean + width)
 
 
-def wilson(rate: float, count: int) -> tuple[float, float]:
-    """The Wilson score interval for a success rate. It has a width at 0 and 1 too."""
-    shrinkage = _Z**2 / count
-    centre = (rate + shrinkage / 2) / (1 + shrinkage)
-    spread = math.sqrt(shrinkage * rate * (1 - rate) + shrinkage**2 / 4) / (1 + shrinkage)
-    return max(0.0, centre - spread), min(1.0, centre + spread)
+def are_successes(groups: Sequence[Sequence[float]]) -> bool:
+    """Return whether every value is 0 or 1."""
+    return all(value in (0, 1) for group in groups for value in group)
+
+
+def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
+    """Return half the width of the t interval, with Welch-Satterthwaite degrees of freedom."""
+    from scipy.special import stdtrit
+
+    if not groups or min(map(len, groups)) < 2:
+        return None
+    variances = [statistics.variance(map(float, group)) / len(group) for group in groups]
+    total = sum(variances)
+    if not total:
+        return 0.0
+    shares = zip(variances, groups, strict=True)
+    degrees = 1 / sum((variance / total) ** 2 / (len(group) - 1) for variance, group in shares)
+    return float(stdtrit(degrees, 1 - _TAIL)) * math.sqrt(total) / len(groups)
+
+
+def _clopper_pearson(rate: float, count: int) -> Interval:
+    """Unlike the Wilson interval, this one holds its level for as few as two trials."""
+    from scipy.special import betaincinv
+
+    successes, failures = rate * count, (1 - rate) * count
+    low = betaincinv(successes, failures + 1, _TAIL) if successes else 0
+    high = betaincinv(successes + 1, failures, 1 - _TAIL) if failures else 1
+    return float(low), float(high)

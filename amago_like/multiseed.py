@@ -8,12 +8,11 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike
-from amago_like.intervals import half_width
+from amago_like.intervals import interval_of_mean
 from amago_like.loading import DiskTrajDataset, MixtureOfDatasets
 from amago_like.report.runs import read_run
+from amago_like.report.text import describe_interval
 from amago_like.settings.gin_state import bound
-
-__all__: list[str] = []
 
 # Each is both a reason in summary.json and the name of a setting.
 _LIMITS = ("epochs", "budget", "max_minutes", "target_score")
@@ -59,7 +58,9 @@ def describe_outcome(folders: list[RunFolder]) -> str:
     runs = [read_run(folder.path, folder.path.name) for folder in folders]
     scores = [run.final_score for run in runs if run.final_score is not None]
     chart = f"To chart the runs: amago-like report {shlex.quote(str(folders[0].path.parent))}"
-    if (width := half_width(scores)) is None:
+    interval = interval_of_mean([scores])
+    if interval is None:
         return chart
-    mean = f"{statistics.fmean(scores):.4g} ± {width:.3g}"
-    return f"Score over {len(scores)} seeds: {mean} (95% interval).\n{chart}"
+    mean = statistics.fmean(scores)
+    score = f"{mean:.4g} {describe_interval(mean, interval)}"
+    return f"Score over {len(scores)} seeds: {score} (95% interval).\n{chart}"

@@ -1,31 +1,23 @@
-"""Methods compared over tasks and seeds, as Agarwal et al. (2021) recommend."""
+"""Methods compared over tasks and seeds, by the interquartile mean of Agarwal et al. (2021)."""
 
-import ast
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from amago_like.errors import ConfigError
-from amago_like.report.groups import INCIDENTAL, Group
+from amago_like.intervals import Interval, are_successes, interval_of_mean
+from amago_like.report.groups import Group
 from amago_like.report.runs import Run
 from amago_like.report.series import SCORE
 
-__all__: list[str] = []
-
-RESAMPLES = 10_000
-_OF_THE_TASK = re.compile(
-    r"Experiment\.(make_\w+_env|env_kwargs|data_from|epochs|budget|max_minutes|target_score)"
-)
-
 
 class Estimate(NamedTuple):
-    """`interval` is the 95% one. There is none unless some task has several runs."""
+    """`interval` is the 95% one. There is none unless every task has several runs."""
 
     value: float
-    interval: tuple[float, float] | None
+    interval: Interval | None
     runs: int
 
 
@@ -51,65 +43,39 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
 
 
 def estimate(by_task: list[np.ndarray], interquartile: bool) -> Estimate:
-    """With a stratified bootstrap: each task's runs are resampled among themselves."""
-    statistic = interquartile_mean if interquartile else lambda scores: scores.mean(-1)
-    scores, rng, interval = np.concatenate(by_task), np.random.default_rng(0), None
-    if len(scores) > len(by_task):
-        drawn = np.hstack([rng.choice(np.sort(own), (RESAMPLES, len(own))) for own in by_task])
-        low, high = np.percentile(statistic(drawn), [2.5, 97.5]).tolist()
-        interval = low, high
-    return Estimate(float(statistic(scores)), interval, len(scores))
+    """Return the mean over the tasks, or the interquartile mean of all their scores."""
+    scores, groups = np.concatenate(by_task), [own.tolist() for own in by_task]
+    interval = interval_of_mean(groups)
+    if not interquartile:
+        return Estimate(float(np.mean([own.mean() for own in by_task])), interval, len(scores))
+    value = float(interquartile_mean(scores))
+    if interval is not None and are_successes(groups):  # the success rate decides the IQM
+        share_cut = (len(scores) // 4) / len(scores)
+        low, high = np.clip((np.array(interval) - share_cut) / (1 - 2 * share_cut), 0, 1).tolist()
+        interval = min(low, value), max(high, value)
+    elif interval is not None:
+        interval = interval_of_mean(_pseudo_values(by_task))
+    return Estimate(value, interval, len(scores))
 
 
-def _env_of(run: Run) -> str:
-    named = run.settings.get("Experiment.make_train_env", "None")
-    return ", ".join(sorted(run.env_names)) if named == "None" else named.strip("'@")
+def _pseudo_values(by_task: list[np.ndarray]) -> list[list[float]]:
+    """Return values whose mean is the interquartile mean, and has its variance (Yuen, 1974).
 
-
-def _is_envs(run: Run, key: str) -> bool:
-    return key.rpartition(".")[0] == re.split("[:.]", _env_of(run))[-1]
-
-
-def task_of(run: Run) -> str:
-    """The env, with the arguments that the user gave it."""
-    given = {k.rpartition(".")[2]: text for k, text in run.chosen.items() if _is_envs(run, k)}
-    kwargs = run.settings.get("Experiment.env_kwargs", "None")
-    try:
-        given |= {key: repr(value) for key, value in (ast.literal_eval(kwargs) or {}).items()}
-    except (AttributeError, SyntaxError, TypeError, ValueError):  # it has references of gin's
-        given["env_kwargs"] = kwargs
-    arguments = [f"{key}={given[key]}" for key in sorted(given, key=str)]
-    return (_env_of(run) or "no env") + (f" ({', '.join(arguments)})" if arguments else "")
-
-
-def _method_names(groups: list[Group]) -> dict[Group, str]:
-    """A label, and the settings that set a group apart from others with that label."""
-    own = {
-        group: {
-            key: text
-            for key, text in (run.chosen or run.settings).items()
-            if not (INCIDENTAL.fullmatch(key) or _OF_THE_TASK.fullmatch(key) or _is_envs(run, key))
-        }
-        for group in groups
-        for run in group.runs[:1]
-    }
-    names = {}
-    for group in groups:
-        label = group.runs[0].label
-        peers = [one for one in groups if one.runs[0].label == label]
-        tasks = [task_of(one.runs[0]) for one in peers]
-        if label is not None and len(set(tasks)) == len(tasks):  # its user says that it is one
-            names[group] = label
-            continue
-        apart = [
-            f"{key.removeprefix('Experiment.')}={re.sub(r'^@([a-z_]+[.])*', '', text)}"
-            for key, text in sorted(own[group].items())
-            if any(own[peer].get(key) != text for peer in peers)
-        ]
-        told = group.name if len(apart) > 4 else ", ".join(apart) or "defaults"
-        names[group] = told if label is None else f"{label}: {told}"
-    uses = Counter((name, task_of(group.runs[0])) for group, name in names.items())
-    return {g: name if uses[name, task_of(g.runs[0])] == 1 else g.name for g, name in names.items()}
+    The outer quarters are winsorized: they are moved in to the nearest score that is kept.
+    """
+    scores = np.sort(np.concatenate(by_task))
+    cut = len(scores) // 4
+    kept = len(scores) - 2 * cut
+    # The few scores of a small middle half may lie close by chance, so fewer are moved.
+    moved = max(0, cut - 1)
+    groups = []
+    for own in by_task:
+        winsorized = own.clip(scores[moved], scores[-1 - moved])
+        weight = len(own) * len(by_task) / kept
+        groups.append(
+            (interquartile_mean(scores) + weight * (winsorized - winsorized.mean())).tolist()
+        )
+    return groups
 
 
 def key_of(run: Run, metric: str | None) -> str | None:
@@ -126,15 +92,18 @@ def compare(groups: list[Group], metric: str | None, normalize: bool) -> Compari
     """Of the finished runs: their final scores, or the last values of `metric`."""
     scores: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     marks: dict[str, list[float | None]] = {}
-    for group, method in _method_names(groups).items():
+    for group in groups:
         values = [
             run.final_score if metric is None else run.latest(key_of(run, metric) or "")
             for run in group.runs
             if run.finished
         ]
         if found := [value for value in values if value is not None]:
-            scores[method][task := task_of(run := group.runs[0])] = np.array(found)
-            own = [run.setting(f"Evaluator.{end}_score") for end in ("random", "reference")]
+            task = group.task
+            scores[group.method][task] = np.array(found)
+            own = [
+                group.runs[0].setting(f"Evaluator.{end}_score") for end in ("random", "reference")
+            ]
             if task not in marks or marks[task].count(None) > own.count(None):
                 marks[task] = [None, None] if metric else own
     ranges = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from amago_like.engine.acting.predictions import PREDICTED, REAL
-from amago_like.report.aggregates import Comparison, key_of, task_of
+from amago_like.report.aggregates import Comparison, key_of
 from amago_like.report.curves import Bundle, bundle, curve_of
 from amago_like.report.groups import Group
 from amago_like.report.runs import TRAINING_RETURN, Run, natural_order, number
@@ -55,7 +55,10 @@ class TimeChart:
 
 @dataclass
 class IntervalChart:
+    """`groups` has one group of each method, which gives its colour and its name."""
+
     comparison: Comparison
+    groups: dict[str, Group]
     title = name = "Interquartile mean"
 
 
@@ -143,37 +146,84 @@ def _time(groups: list[Group]) -> list[Chart]:
     return [TimeChart(means)] if means else []
 
 
+def _by_task(groups: list[Group]) -> dict[str, list[Group]]:
+    by_task = defaultdict(list)
+    for group in groups:
+        by_task[group.task].append(group)
+    return by_task
+
+
+def _for_each_task(
+    groups: list[Group], plan: Callable[[list[Group]], list[LineChart]]
+) -> list[LineChart]:
+    """Returns have a scale of their own in each task, so tasks never share such a chart."""
+    by_task, charts = _by_task(groups), []
+    for task, own in by_task.items():
+        for chart in plan(own):
+            if len(by_task) > 1:
+                chart.title = f"{chart.title} on {task}"
+            charts.append(chart)
+    return charts
+
+
+def _training_returns(axes: list[str], groups: list[Group]) -> list[LineChart]:
+    return _curves(groups, TRAINING_RETURN, "Training return", "Return", axes)
+
+
+def _suites(keys: list[str], groups: list[Group]) -> list[LineChart]:
+    runs, charts = [run for group in groups for run in group.runs], []
+    for key in keys:
+        if match := re.fullmatch(r"suite/(.+)/Score", key):
+            charts += _curves(groups, key, f"Suite {match[1]}", "Score", _progress_axes(runs, key))
+    return charts
+
+
+def _attempts(groups: list[Group]) -> list[LineChart]:
+    charts = []
+    for measure, y_label in (("Return", "Return"), ("Success", "Success rate")):
+        labels = (f"{measure} by attempt", ATTEMPT, y_label)
+        charts += _lines(groups, labels, partial(_by_attempt, measure))
+    return charts
+
+
+def _levels(runs: list[Run]) -> dict[str, float]:
+    """Each run measures random play for itself, so the line is drawn at their mean."""
+    levels = {}
+    for label, end in (("random play", "random"), ("reference", "reference")):
+        scores = [run.setting(f"Evaluator.{end}_score") for run in runs]
+        if known := [score for score in scores if score is not None]:
+            levels[label] = statistics.fmean(known)
+    return levels
+
+
 def score_charts(
     groups: list[Group], metric: str | None = None, references: Mapping[str, float] | None = None
 ) -> list[LineChart]:
     """Of several tasks each gets one chart, since their scores have scales of their own."""
-    by_task = defaultdict(list)
-    for group in groups:
-        by_task[task_of(group.runs[0])].append(group)
-    charts, name = [], metric or "Score"
+    by_task, charts, name = _by_task(groups), [], metric or "Score"
     for task, own in by_task.items():
         runs = [run for group in own for run in group.runs]
         axes = _progress_axes(runs, SCORE)
         title, axes = (name, [*axes, "Seconds"]) if len(by_task) == 1 else (task, axes[-1:])
-        levels = {
-            label: level
-            for label, end in (("random play", "random"), ("reference", "reference"))
-            for run in reversed(runs)
-            if metric is None and (level := run.setting(f"Evaluator.{end}_score")) is not None
-        }
+        levels = _levels(runs) if metric is None else {}
         for chart in _curves(own, metric or SCORE, title, name, axes):
             chart.levels = levels | dict(references or {})
             charts.append(chart)
     return charts
 
 
-def _diagnostics(groups: list[Group], keys: list[str]) -> list[LineChart]:
+def _predictions(groups: list[Group]) -> list[LineChart]:
     charts = _curves(
         groups, f"train-steps/{PREDICTED}", PREDICTED.capitalize(), "Return", ["Frames"]
     )
     for chart in charts:
         real = _curves(groups, f"train-steps/{REAL}", "", "", ["Frames"])
         chart.other, chart.others = "real, discounted", real[0].bundles if real else {}
+    return charts
+
+
+def _diagnostics(groups: list[Group], keys: list[str]) -> list[LineChart]:
+    charts = _for_each_task(groups, _predictions)
     for key in keys:
         if match := _DIAGNOSTIC.fullmatch(key):
             axis = "Updates" if key.startswith("train-update") else "Frames"
@@ -202,17 +252,14 @@ def plan_sections(
     keys = sorted({key for run in runs for key in run.series}, key=natural_order)
 
     learning = score_charts(groups, metric, references)
-    learning += _curves(groups, TRAINING_RETURN, "Training return", "Return", ["Frames", "Seconds"])
+    axes = ["Frames", "Seconds"] if len(_by_task(groups)) == 1 else ["Frames"]
+    learning += _for_each_task(groups, partial(_training_returns, axes))
     has_intervals = any(one.interval for one in comparison.overall.values())
     compared = has_intervals and len(comparison.tasks) * len(comparison.means) > 1
 
-    suites, attempts, losses = list[Chart](), list[Chart](), list[Chart]()
-    for key in keys:
-        if match := re.fullmatch(r"suite/(.+)/Score", key):
-            suites += _curves(groups, key, f"Suite {match[1]}", "Score", _progress_axes(runs, key))
-    for measure, y_label in (("Return", "Return"), ("Success", "Success rate")):
-        labels = (f"{measure} by attempt", ATTEMPT, y_label)
-        attempts += _lines(groups, labels, partial(_by_attempt, measure))
+    suites = _for_each_task(groups, partial(_suites, keys))
+    attempts = _for_each_task(groups, _attempts)
+    losses: list[Chart] = []
     titles = {"train-update/Loss": "Training loss", "val/Loss": "Held-out loss"}
     for key in keys:
         if key.startswith("train-update/") and "Loss" in key:
@@ -229,9 +276,8 @@ def plan_sections(
         ),
         Section(
             "Over all tasks",
-            "The mean of the middle half of a method's runs, with a 95% stratified bootstrap "
-            "interval (Agarwal et al., 2021).",
-            [IntervalChart(comparison)] * compared,
+            "The mean of the middle half of a method's runs, with its 95% interval.",
+            [IntervalChart(comparison, {group.method: group for group in groups})] * compared,
         ),
         Section("Suites", "The score on each named evaluation suite.", suites),
         Section(

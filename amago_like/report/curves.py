@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amago_like.intervals import half_width
+from amago_like.intervals import interval_of_mean
 from amago_like.report.groups import Group
 from amago_like.report.runs import Run
 
@@ -30,13 +30,13 @@ class Bundle:
     Attributes:
         averaged: How many of them are behind the mean.
         mean: Over the x range that all of the averaged runs cover; None if there is none.
-        half_widths: Of the 95% interval at each point of the mean. One run has none.
+        band: The (2, points) lower and upper ends of the 95% interval. One run has none.
     """
 
     curves: list[Curve]
     averaged: int
     mean: Curve | None
-    half_widths: np.ndarray | None = None
+    band: np.ndarray | None = None
 
 
 def curve_of(values: Mapping[float, float]) -> Curve:
@@ -63,5 +63,5 @@ def bundle(group: Group, curves: Mapping[Run, Curve]) -> Bundle:
     if len(x) > MAX_POINTS:
         x = np.linspace(start, stop, MAX_POINTS)
     values = np.array([np.interp(x, *curve) for curve in averaged])
-    widths = np.array([half_width(column) for column in values.T.tolist()])
-    return Bundle(everyone, len(averaged), Curve(x, values.mean(0)), widths)
+    band = np.array([interval_of_mean([column]) for column in values.T.tolist()]).T
+    return Bundle(everyone, len(averaged), Curve(x, values.mean(0)), band)

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 from amago_like.engine.acting.predictions import DISCOUNT, PREDICTED, REAL
 from amago_like.engine.logging.reporting import MARGIN
-from amago_like.envs.vector.histories import EPISODE_LENGTH
+from amago_like.envs.vector.histories import EPISODE_LENGTH, OVERALL_RETURN
 from amago_like.envs.vector.tally import COMMONEST, REWARDS, SATURATION
 from amago_like.report.runs import TRAINING_RETURN, Run, number
 from amago_like.report.series import SCORE
 from amago_like.report.text import figure
 
-__all__: list[str] = []
-
 _FEWEST_UPDATES = 50  # before which a run cannot be expected to have learned
+_STUCK = "The score has not risen above an untrained policy's"
 _COLLAPSED = 0.98
 _SHARE_LOST = 0.25  # of what the best validation had gained
+_CLEAR_FACTOR = 1.5  # between two returns, where all rewards have one sign
+_IMITATORS = ("CloningAgent", "DiffusionPlanner", "VideoWorldModel")
 _ENV_SHARE, _FEWEST_SECONDS = 0.6, 2.0
 
 
@@ -24,14 +25,37 @@ def findings(run: Run) -> list[str]:
     """Each is a sentence or two, with a setting to try."""
     found = list(_no_reward(run))
     if not found and _is_stuck(run):
-        found += [*_short_context(run), *_collapse(run)]
+        found += _short_context(run)
+        if not _imitates(run):
+            found += _collapse(run)
     return [*found, *_divergence(run), *_lost_ground(run), *_slow_env(run)]
 
 
+def _agent_name(run: Run) -> str:
+    return run.settings.get("Experiment.agent_type", "").rpartition(".")[2].lstrip("@")
+
+
 def _of_agent(run: Run) -> str:
-    """The class whose settings the run's agent takes."""
-    agent = run.settings.get("Experiment.agent_type", "").rpartition(".")[2].lstrip("@")
+    """Return the class whose settings the run's agent takes."""
+    agent = _agent_name(run)
     return agent if agent in ("PPOAgent", "DreamerAgent") else "Agent"
+
+
+def _is_set(run: Run, key: str) -> bool:
+    return run.settings.get(key, "None") != "None"
+
+
+def _imitates(run: Run) -> bool:
+    """Return whether the agent learns from an expert or from videos, and so needs no reward."""
+    return _agent_name(run) in _IMITATORS or _is_set(run, "Experiment.collector_type")
+
+
+def _learns_from_logged_rewards(run: Run) -> bool:
+    """The logged rewards are the env's. Fixed data or a relabeler may bring others."""
+    dataset = run.chosen.get("Experiment.dataset", "None")
+    has_data = dataset not in ("None", "null") and "DiskTrajDataset" not in dataset
+    has_data = has_data or _is_set(run, "Experiment.data_from")
+    return not (_imitates(run) or has_data or _is_set(run, "DiskTrajDataset.relabeler"))
 
 
 def _late(run: Run, key: str) -> float | None:
@@ -51,53 +75,74 @@ def _margin_of(run: Run, index: int) -> float:
     return dict(run.series.get(f"val/{MARGIN}", ())).get(moment, 0.0)
 
 
+def _untrained_score(run: Run) -> float | None:
+    """Return the score of random play, or else the lowest that was measured before any update."""
+    by_return = not _is_set(run, "Evaluator.metric")
+    random_score = run.setting("Evaluator.random_score")
+    if random_score is not None:
+        return random_score
+    if _is_set(run, "Experiment.init_from"):  # it may have been good from the start
+        return None
+    firsts = run.series[SCORE][:1]
+    if by_return and not (_imitates(run) or _is_set(run, "Experiment.make_val_env")):
+        firsts += run.series.get(TRAINING_RETURN, [])[:1]
+    return min((score for moment, score in firsts if not moment.gradient_steps), default=None)
+
+
 def _is_stuck(run: Run) -> bool:
-    """No validation of its second half was clearly better than random play, or than its start."""
+    """Return whether the score is still where an untrained policy's is.
+
+    A wide margin shows that little was measured, not that nothing was learned. So the score must
+    also lie within half a standard deviation of the episodes' scores.
+    """
     scores = [score for _, score in run.series.get(SCORE, ())]
     if not scores or run.stopped_by == "target_score":
         return False
-    if run.reached.gradient_steps < _FEWEST_UPDATES:
+    start = _untrained_score(run)
+    if start is None or run.reached.gradient_steps < _FEWEST_UPDATES:
         return False
-    start, margin = run.setting("Evaluator.random_score"), _margin_of(run, -1)
-    start_margin = margin  # it is not logged, but is no smaller
-    by_return = run.settings.get("Evaluator.metric", "None") == "None"
-    if start is None and by_return and TRAINING_RETURN in run.series:
-        start = run.series[TRAINING_RETURN][0][1]
-        start_margin *= max(1, math.sqrt((_late(run, "val/Episodes") or 0) / _first_episodes(run)))
-    late = statistics.fmean(scores[len(scores) // 2 :])
-    return max(late, scores[-1]) <= (scores[0] if start is None else start) + start_margin + margin
-
-
-def _first_episodes(run: Run) -> float:
-    """About how many the first training return is the mean of; infinite if that is not known."""
-    lengths = run.series.get(f"train-rollout/{EPISODE_LENGTH}", ())
-    return next((max(1, at.total_frames / max(1, steps)) for at, steps in lengths), math.inf)
+    margin = _margin_of(run, -1)
+    deviation = margin * math.sqrt(run.latest("val/Episodes") or 0) / 2
+    noise = min(2 * margin, deviation / 2)
+    late = max(statistics.fmean(scores[len(scores) // 2 :]), scores[-1])
+    if run.final_score is not None:
+        late = max(late, run.final_score)
+    if late > start + noise or max(scores) > start + 3 * noise:
+        return False
+    lowest, highest = _reward_range(run) or (-1, 1)
+    if lowest >= 0:
+        return late <= start * _CLEAR_FACTOR
+    return highest > 0 or late <= start / _CLEAR_FACTOR
 
 
 def _no_reward(run: Run) -> Iterator[str]:
-    low, high = run.extremes.get(TRAINING_RETURN, (0, 0))
-    all_alike = low == high and len(run.series.get(TRAINING_RETURN, ())) > 2
-    if (
-        (rewards := _reward_range(run))
-        and rewards[0] == rewards[1]
-        and (all_alike or not rewards[0])
-    ):
-        noise = {"Agent": "EpsilonGreedy.eps_end"}.get(of := _of_agent(run), f"{of}.entropy_coeff")
+    rewards = _reward_range(run)
+    if rewards is None or rewards[0] != rewards[1] or not _learns_from_logged_rewards(run):
+        return
+    keys = (TRAINING_RETURN, SCORE, f"val/{OVERALL_RETURN}")
+    outcomes = {end for key in keys for end in run.extremes.get(key, ())}
+    if rewards[0] == 0 and outcomes <= {0}:
+        seen = "No reward was ever seen"
+    elif len(outcomes) == 1 and len(run.series.get(TRAINING_RETURN, ())) > 2:
         seen = f"Every reward was {figure(rewards[0])}, and no episode did better than another"
-        yield (
-            f"{seen if rewards[0] else 'No reward was ever seen'}, so there was nothing to learn "
-            "from. Check that the env pays, start it nearer to its goal with --env-kwargs, or "
-            f"explore for longer with a higher Experiment.max_minutes and {noise}."
-        )
+    else:
+        return
+    agent = _of_agent(run)
+    noise = "EpsilonGreedy.eps_end" if agent == "Agent" else f"{agent}.entropy_coeff"
+    yield (
+        f"{seen}, so there was nothing to learn from. Check that the env pays, start it nearer to "
+        "its goal with --env-kwargs, or explore for longer with a higher Experiment.max_minutes "
+        f"and {noise}."
+    )
 
 
 def _short_context(run: Run) -> Iterator[str]:
     length = _late(run, f"train-rollout/{EPISODE_LENGTH}")
     context = run.setting("Experiment.max_seq_len")
     carries_state = _of_agent(run) != "Agent" or run.settings.get("Agent.store_states") == "True"
-    if length and context and length > context and not carries_state:
+    if length and context and round(length) > context and not carries_state:
         yield (
-            f"The score has not risen, and episodes of {length:,.0f} steps outlast the context of "
+            f"{_STUCK}, and episodes of {length:,.0f} steps outlast the context of "
             f"{context:,.0f}. If the task needs that much memory, try "
             f"Experiment.max_seq_len = {round(length)}."
         )
@@ -107,7 +152,7 @@ def _collapse(run: Run) -> Iterator[str]:
     for key, what in ((COMMONEST, "takes one action"), (SATURATION, "acts at its bounds")):
         if (share := _late(run, f"train-steps/{key}")) is not None and share > _COLLAPSED:
             yield (
-                f"The score has not risen, and the policy has collapsed: it {what} {share:.0%} of "
+                f"{_STUCK}, and the policy has collapsed: it {what} {share:.0%} of "
                 f"the time. Try a higher {_of_agent(run)}.entropy_coeff, such as 0.1."
             )
 
@@ -118,8 +163,13 @@ def _divergence(run: Run) -> Iterator[str]:
     if (skipped := run.latest("train-update/Skipped Updates")) and (
         run.settings.get("Experiment.mixed_precision") != "'fp16'"  # which skips by design
     ):
-        yield f"Values diverge: {skipped:,.0f} updates had a loss that was not finite. {advice}"
-    elif predicted is not None and real is not None and gamma and (rewards := _reward_range(run)):
+        yield (
+            f"The loss or its gradient was not finite in {skipped:,.0f} of the updates, which "
+            f"were skipped. {advice}"
+        )
+        return
+    rewards = _reward_range(run) if _learns_from_logged_rewards(run) else None
+    if predicted is not None and real is not None and gamma and rewards:
         size = max(map(abs, rewards))
         if size and abs(predicted) * (1 - gamma) > 2 * size:  # twice what any episode could bring
             yield (
@@ -140,21 +190,26 @@ def _lost_ground(run: Run) -> Iterator[str]:
     lead = score - last
     is_lucky = run.settings.get("Evaluator.end_with_best") == "True"  # it was scored again
     if lead > max(noise, _SHARE_LOST * (score - lowest)) and not (is_lucky and lead < 2 * noise):
+        keeping = "" if is_lucky else "Evaluator.end_with_best = True or "
         yield (
             f"The best checkpoint scored {figure(score)} at update {moment.gradient_steps:,.0f}, "
             f"well above the last one's {figure(last)}. Use --checkpoint best, and try "
-            "Evaluator.end_with_best = True or a lower Experiment.learning_rate."
+            f"{keeping}a lower Experiment.learning_rate."
         )
 
 
 def _slow_env(run: Run) -> Iterator[str]:
     spent, total = run.summary.get("seconds_by_activity"), run.reached.seconds
-    if isinstance(spent, dict) and total > _FEWEST_SECONDS:
-        share = sum(number(spent.get(name)) or 0 for name in ("env", "waiting")) / total
-        is_sync = run.settings.get("Experiment.env_mode") == "'sync'"
-        if share > _ENV_SHARE:
-            yield (
-                f"The env is the bottleneck: {share:.0%} of the time went in waiting for it. Try "
-                + ("Experiment.env_mode = 'async', or " if is_sync else "more cores, or ")
-                + "a higher Experiment.train_batches_per_epoch to learn more from each frame."
-            )
+    if not isinstance(spent, dict) or total <= _FEWEST_SECONDS:
+        return
+    in_env, waiting = ((number(spent.get(name)) or 0) / total for name in ("env", "waiting"))
+    if in_env + waiting <= _ENV_SHARE:
+        return
+    # Another process spends the time that this one waits on the policy's actions as well.
+    cause, share = ("The env", in_env) if in_env > _ENV_SHARE else ("Collecting", in_env + waiting)
+    is_sync = run.settings.get("Experiment.env_mode") == "'sync'"
+    faster = "Experiment.env_mode = 'async'" if is_sync and cause == "The env" else "more cores"
+    yield (
+        f"{cause} is the bottleneck: {min(share, 1):.0%} of the time went in waiting for it. Try "
+        f"{faster}, or a higher Experiment.train_batches_per_epoch to learn more from each frame."
+    )

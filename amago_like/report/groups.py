@@ -5,31 +5,52 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TypeVar
 
+from amago_like.report.naming import (
+    INCIDENTAL,
+    OFTEN_BY_TASK,
+    describe_setting,
+    method_settings,
+    task_of,
+)
 from amago_like.report.runs import Run
 
-__all__: list[str] = []
-
-# They say where a run is stored and how it is logged, not what it does.
-INCIDENTAL = re.compile(
-    r"Experiment\.(seed|run_name|ckpt_base_dir|resume|steps_per_run|verbose|log_to_\w+|wandb_\w+)"
-    r"|Evaluator\.(random|reference)_score"
-)
-_MOST_VALUES_IN_A_NAME = 3
+T = TypeVar("T")
+_MOST_VALUES_IN_A_NAME = 4
+_TRIAL = re.compile(r"trial-\d+")
 
 
 @dataclass(eq=False)
 class Group:
+    """The seeds of one method on one task.
+
+    Attributes:
+        name: It comes from the runs' folders, and no other group has it.
+        method: The name that it shares with the groups of the same method on other tasks.
+        legend: What the charts call it.
+        colour: The place of its method among all methods, which gives its colour in every chart.
+    """
+
     name: str
     runs: list[Run]
+    method: str = ""
+    legend: str = ""
+    colour: int = 0
+
+    @property
+    def task(self) -> str:
+        return task_of(self.runs[0])
 
     @property
     def label(self) -> str:
-        return self.label_for(len(self.runs))
+        return self.name + self.describe_seeds(len(self.runs))
 
-    def label_for(self, averaged: int) -> str:
-        share = f"{averaged} of " * (averaged < len(self.runs))
-        return self.name + (f" ({share}{len(self.runs)} seeds)" if len(self.runs) > 1 else "")
+    def describe_seeds(self, averaged: int) -> str:
+        if len(self.runs) == 1:
+            return ""
+        share = f"{averaged} of " if averaged < len(self.runs) else ""
+        return f" ({share}{len(self.runs)} seeds)"
 
     @property
     def averaged(self) -> list[Run]:
@@ -45,10 +66,10 @@ def _settings(run: Run) -> dict[str, str]:
     return kept
 
 
-def _split(runs: list[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
+def _split(items: list[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     parts = defaultdict(list)
-    for run in runs:
-        parts[key(run)].append(run)
+    for item in items:
+        parts[key(item)].append(item)
     return list(parts.values())
 
 
@@ -70,22 +91,57 @@ def _shared_name(runs: list[Run]) -> str:
     return re.sub(r"([-_./ ]+s|[-_./ ]*seed)?[-_./ =]*\d*$", "", start)
 
 
+def _differences(own: dict[str, str], peers: list[dict[str, str]]) -> list[str]:
+    return [
+        describe_setting(key, text)
+        for key, text in sorted(own.items())
+        if any(peer.get(key) != text for peer in peers) and not INCIDENTAL.fullmatch(key)
+    ]
+
+
 def _describe_trials(trials: list[Group]) -> None:
     """A sweep's folders are only numbered, so their names get the values that it varied."""
     chosen = [group.runs[0].chosen for group in trials]
-    varied = [
-        key
-        for key in sorted({key for own in chosen for key in own})
-        if len({own.get(key) for own in chosen}) > 1 and not INCIDENTAL.fullmatch(key)
-    ]
     for group, own in zip(trials, chosen, strict=True):
-        values = [
-            re.sub(r"^@([a-z_]+\.)*", "", text)
-            if (text := own.get(key, "unset")).startswith("@")
-            else f"{key.rpartition('.')[2]}={text}"
-            for key in varied
-        ]
-        group.name += f": {', '.join(values)}" * (0 < len(values) <= _MOST_VALUES_IN_A_NAME)
+        values = _differences(own, chosen)
+        if 0 < len(values) <= _MOST_VALUES_IN_A_NAME:
+            group.name += f": {', '.join(values)}"
+
+
+def _name_methods(groups: list[Group], label: str | None) -> None:
+    """Name the groups that have this label by the settings that set their methods apart."""
+    by_task = _split(groups, lambda group: group.task)
+    if label is not None and len(by_task) == len(groups):  # its user says that it is one method
+        for group in groups:
+            group.method = label
+        return
+    settings = {group: method_settings(group.runs[0]) for group in groups}
+    for key in {key for own in settings.values() for key in own if OFTEN_BY_TASK.fullmatch(key)}:
+        if all(len({settings[group].get(key) for group in rivals}) == 1 for rivals in by_task):
+            for own in settings.values():
+                own.pop(key, None)
+    for alike in _split(groups, lambda group: frozenset(settings[group].items())):
+        apart = _differences(settings[alike[0]], list(settings.values()))
+        name = ", ".join(apart) or "defaults"
+        if len(apart) > _MOST_VALUES_IN_A_NAME:
+            name = alike[0].name
+        elif label is not None:
+            name = f"{label}: {name}"
+        for group in alike:
+            group.method = name
+
+
+def _assign_methods(groups: list[Group]) -> None:
+    for labelled in _split(groups, lambda group: group.runs[0].label):
+        _name_methods(labelled, labelled[0].runs[0].label)
+    uses = Counter((group.method, group.task) for group in groups)
+    several_tasks = len({group.task for group in groups}) > 1
+    colours: dict[str, int] = {}
+    for group in groups:
+        if uses[group.method, group.task] > 1:  # they differ in something that gin never saw
+            group.method = group.name
+        group.legend = group.method if several_tasks or _TRIAL.match(group.name) else group.name
+        group.colour = colours.setdefault(group.method, len(colours))
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
@@ -99,11 +155,12 @@ def group_runs(runs: list[Run]) -> list[Group]:
     for group in groups:
         if len(group.runs) > 1 and (not group.name or uses[group.name] > 1):
             group.name = f"{group.runs[0].name}, …"
-    _describe_trials([group for group in groups if re.fullmatch(r"trial-\d+", group.name)])
+    _describe_trials([group for group in groups if _TRIAL.fullmatch(group.name)])
     labels = Counter(group.runs[0].label for group in groups)
     for group in groups:
         if (label := group.runs[0].label) is not None:
             group.name = label if labels[label] == 1 else f"{label}: {group.name}"
+    _assign_methods(groups)
     return groups
 
 

@@ -8,22 +8,22 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from amago_like.intervals import half_width
+from amago_like.intervals import interval_of_mean
 from amago_like.report.aggregates import Comparison, Estimate
 from amago_like.report.charts import Chart, Section, TimeChart
 from amago_like.report.drawing import colour_of
 from amago_like.report.findings import findings
 from amago_like.report.groups import Group, differing_settings
 from amago_like.report.media import Picture
+from amago_like.report.output import OPENING
 from amago_like.report.runs import Run
 from amago_like.report.series import SCORE, Moment
 from amago_like.report.tables import grid_of
-from amago_like.report.text import figure, printable, shortened
+from amago_like.report.text import describe_interval, figure, printable, shortened
 from amago_like.version import __version__
 
 __all__: list[str] = []
 
-OPENING = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="amago_like">\n'
 _NOTHING = "\N{EN DASH}"
 _STYLE = """
 * { box-sizing: border-box }
@@ -95,18 +95,20 @@ def _table(kind: str, heads: Iterable[str], rows: Iterable[_Html]) -> _Html:
     return _element("div", table, class_="table")
 
 
-def _keyed(index: int, name: str) -> _Html:
-    key = _element("span", class_="key", style=f"background: {colour_of(index)}")
+def _keyed(group: Group, name: str) -> _Html:
+    key = _element("span", class_="key", style=f"background: {colour_of(group)}")
     return _element("span", key, name)
 
 
 def _score_cells(runs: list[Run]) -> list[str]:
     """A final score and a validation are different measures, so they are never averaged."""
-    scored = {run: score for run in runs if (score := run.final_score) is not None}
+    finished = [run for run in runs if run.finished]
+    scored = {run: score for run in finished if (score := run.final_score) is not None}
     final = bool(scored)
     scored = scored or {run: score for run in runs if (score := run.latest(SCORE)) is not None}
-    mean = figure(statistics.fmean(scored.values())) if scored else _NOTHING
-    width = half_width(list(scored.values()))
+    scores = list(scored.values())
+    mean = figure(statistics.fmean(scores)) if scores else _NOTHING
+    interval = interval_of_mean([scores])
     counters = zip(*(run.reached for run in scored or runs), strict=True)
     reached = Moment(*map(statistics.fmean, counters))
     if len(runs) > 1:
@@ -117,7 +119,7 @@ def _score_cells(runs: list[Run]) -> list[str]:
         status = "running, or killed"
     return [
         mean if final or not scored else _element("span", _element("small", "so far "), mean),
-        "" if width is None else f"± {figure(width, digits=3)}",
+        "" if interval is None else describe_interval(statistics.fmean(scores), interval),
         f"{reached.total_frames:,.0f}",
         f"{reached.gradient_steps:,.0f}",
         f"{reached.seconds:,.1f}",
@@ -127,14 +129,14 @@ def _score_cells(runs: list[Run]) -> list[str]:
 
 def _scores(groups: list[Group]) -> list[_Html]:
     rows = []
-    for index, group in enumerate(groups):
-        rows.append(_row([_keyed(index, group.label), *_score_cells(group.runs)], "group"))
+    for group in groups:
+        rows.append(_row([_keyed(group, group.label), *_score_cells(group.runs)], "group"))
         for run in group.runs if len(group.runs) > 1 else ():
             rows.append(_row([run.name, *_score_cells([run])], "seed"))
     caption = "Each run's final evaluation, or its latest validation where it says “so far”."
     if any(len(group.runs) > 1 for group in groups):
         caption += (
-            " Runs that differ only in their seed are averaged, with Student's 95% interval. In "
+            " Runs that differ only in their seed are averaged, with a 95% interval. In "
             "the charts, thin lines are seeds, and the thick line and its band are their mean and "
             "interval as far as all have come. Once two have finished, only finished ones count."
         )
@@ -152,7 +154,7 @@ def _comparison(comparison: Comparison) -> list[_Html]:
     rows = (_row([name, *map(cell, cells)]) for name, cells in grid_of(comparison))
     caption = (
         f"{comparison.measure} of the finished runs: means over seeds, and the interquartile mean "
-        "(IQM) over tasks and seeds, with 95% bootstrap intervals. scores.csv and scores.tex have "
+        "(IQM) over tasks and seeds, with 95% intervals. scores.csv and scores.tex have "
         "the same figures."
     )
     return [_element("p", caption), _table("", ["Task", *comparison.means], rows)]
@@ -186,7 +188,7 @@ def _charts(section: Section, drawn: list[Drawn]) -> list[_Html]:
 def _settings(groups: list[Group]) -> list[_Html]:
     if not (differing := differing_settings(groups)):
         return [_element("p", "No setting that gin recorded differs, other than seeds and names.")]
-    heads = ["Setting", *(_keyed(index, group.name) for index, group in enumerate(groups))]
+    heads = ["Setting", *(_keyed(group, group.name) for group in groups)]
     # Another agent or encoder brings dozens of settings that the other runs simply lack.
     known = [index for index, group in enumerate(groups) if group.runs[0].settings]
     keys = sorted(differing, key=lambda key: any(differing[key][i] is None for i in known))

@@ -18,6 +18,7 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import NewerFormatError, check_version, read_json
+from amago_like.redaction import HIDDEN, find_secrets, redact
 from amago_like.report.series import LARGEST, SCORE, Moment, read_log
 from amago_like.settings.config_files import PROBE
 
@@ -30,7 +31,7 @@ _SETTING = re.compile(r"([\w./]+) = (.*)")
 
 @dataclass(eq=False)
 class Run:
-    """What a run folder says.
+    """What a run folder says, with any secrets hidden.
 
     Attributes:
         settings: Each value as the text that gin wrote.
@@ -39,6 +40,7 @@ class Run:
         extremes: The lowest and highest value of each series.
         pictures: For each key, the path of the newest GIF or PNG, as it was logged.
         problems: What was wrong with its files.
+        secrets: Those that its settings hold, to keep out of any text that comes from the run.
     """
 
     path: Path
@@ -53,6 +55,7 @@ class Run:
     env_names: set[str] = field(default_factory=set)
     reached: Moment = Moment()
     problems: list[str] = field(default_factory=list)
+    secrets: set[str] = field(default_factory=set, repr=False)
 
     @property
     def stopped_by(self) -> str | None:
@@ -71,6 +74,13 @@ class Run:
     @property
     def final_score(self) -> float | None:
         return number(self.summary.get("score"))
+
+    @property
+    def final_episodes(self) -> int | None:
+        """How many episodes are behind the final score."""
+        evaluation = self.summary.get("final_evaluation")
+        count = number(evaluation.get("Episodes")) if isinstance(evaluation, dict) else None
+        return None if count is None else int(count)
 
     def latest(self, key: str) -> float | None:
         return self.series[key][-1][1] if key in self.series else None
@@ -167,7 +177,27 @@ def read_run(path: Path, name: str, metric: str | None = None, only_summary: boo
             run.complain(f"{str(error).rstrip('.')}. It is left out.")
         except OSError as error:
             run.complain(f"Cannot read {file}: {error.strerror}. It is left out.")
+    _hide_secrets(run)
     return run
+
+
+def _hide_secrets(run: Run) -> None:
+    """The run's own files hold the real values, which a resume needs."""
+
+    def macro_value(match: re.Match[str]) -> str:
+        return run.settings.get(match[1], match[0])
+
+    def hide(text: str) -> str:
+        return redact(text, known=run.secrets)
+
+    for key, text in [*run.settings.items(), *run.chosen.items()]:
+        run.secrets |= find_secrets(f"{key} = " + re.sub(r"%([\w./]+)", macro_value, text))
+    for settings in (run.settings, run.chosen):
+        for key, text in settings.items():
+            settings[key] = hide(f"{key} = {text}").partition(" = ")[2]
+    run.env_names = set(map(hide, run.env_names))
+    run.series = {hide(key): points for key, points in run.series.items()}
+    run.extremes = {hide(key): ends for key, ends in run.extremes.items()}
 
 
 def _read_settings(run: Run, path: Path) -> None:
@@ -186,10 +216,25 @@ def _read_sources(run: Run, path: Path) -> None:
             run.chosen["Recipe"] = source.removeprefix("recipe ")
         elif not source.startswith(("default", PROBE, "implied ")):
             for key, value in values.items():  # it has some that gin cannot write
+                run.secrets |= find_secrets(value, key)
+                value = _without_positional_arguments(value)
                 if key == "Experiment.env_kwargs" and isinstance(value, dict):
                     with suppress(KeyError, TypeError, ValueError):
                         run.settings.setdefault(key, repr(dict(value["dict"])))
                 run.chosen[key] = run.settings.get(key, json.dumps(value))
+
+
+def _without_positional_arguments(value: Any) -> Any:
+    """A stored partial does not name them, so there is no telling which text is a secret."""
+    match value:
+        case {"partial": [function, list() as args, keywords]}:
+            args = [HIDDEN if isinstance(arg, str) else arg for arg in args]
+            return {"partial": _without_positional_arguments([function, args, keywords])}
+        case dict():
+            return {key: _without_positional_arguments(item) for key, item in value.items()}
+        case list():
+            return [_without_positional_arguments(item) for item in value]
+    return value
 
 
 def _moment_of(row: Any) -> Moment | None:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 
-from amago_like.report.aggregates import Comparison, Estimate, task_of
+from amago_like.report.aggregates import Comparison, Estimate
 from amago_like.report.groups import Group
 from amago_like.report.text import figure, printable
 
@@ -51,11 +51,22 @@ def scores_csv(comparison: Comparison) -> str:
 
 
 def runs_csv(groups: list[Group]) -> str:
-    head = ("run", "group", "task", "seed", "score", "frames", "updates", "seconds", "stopped_by")
+    head = (
+        "run",
+        "group",
+        "task",
+        "seed",
+        "score",
+        "frames",
+        "updates",
+        "seconds",
+        "stopped_by",
+        "episodes",
+    )
     rows = [
-        (run.name, group.name, task_of(run), run.seed, run.final_score)
+        (run.name, group.name, group.task, run.seed, run.final_score)
         + (int(run.reached.total_frames), int(run.reached.gradient_steps), run.reached.seconds)
-        + (run.stopped_by,)
+        + (run.stopped_by, run.final_episodes)
         for group in groups
         for run in group.runs
     ]
@@ -74,10 +85,14 @@ def scores_latex(comparison: Comparison) -> str:
     def text(name: str) -> str:
         return printable(name).translate(str.maketrans(_IN_LATEX))
 
+    def number(value: float) -> str:
+        digits, _, exponent = figure(value).replace(",", "{,}").partition("e")
+        return f"{digits} \\times 10^{{{int(exponent)}}}" if exponent else digits
+
     def cell(one: Estimate | None) -> str:
         if one is None:
             return "--"
-        value, *ends = (figure(x).replace(",", "{,}") for x in (one.value, *(one.interval or ())))
+        value, *ends = map(number, (one.value, *(one.interval or ())))
         return f"${value}$" + (" {{\\scriptsize $[{}, {}]$}}".format(*ends) if ends else "")
 
     head = ["Task", *map(text, comparison.means)]

@@ -1,6 +1,9 @@
 """Names and numbers as a report shows them."""
 
-__all__: list[str] = []
+import math
+import textwrap
+
+from amago_like.intervals import Interval
 
 
 def printable(text: str) -> str:
@@ -12,6 +15,19 @@ def shortened(text: str, length: int) -> str:
     """Cut in the middle, since the names of runs tend to differ at their ends."""
     half = (length - 1) // 2
     return printable(text if len(text) <= length else f"{text[:half]}…{text[-half:]}")
+
+
+def wrapped(text: str, width: int) -> str:
+    """Break a name into lines for a chart. Only one that would take over four lines is cut."""
+    return textwrap.fill(shortened(text, 4 * width), width, break_on_hyphens=False)
+
+
+def describe_interval(mean: float, interval: Interval) -> str:
+    """Return "± 0.5", or "[0.2, 1]" for an interval whose middle is not the mean."""
+    low, high = interval
+    if math.isclose(mean - low, high - mean, rel_tol=1e-6):
+        return f"± {figure(high - mean, digits=3)}"
+    return f"[{figure(low)}, {figure(high)}]"
 
 
 def figure(value: float, digits: int = 4) -> str:

@@ -8,20 +8,17 @@ from pathlib import Path
 from typing import Literal
 
 from amago_like.errors import ConfigError, import_extra, warn
-from amago_like.files import atomic_write, require_writable, write_text
+from amago_like.files import require_writable
 from amago_like.report.aggregates import compare, key_of
 from amago_like.report.charts import Chart, plan_sections, score_charts
-from amago_like.report.drawing import FORMATS, draw_all
+from amago_like.report.drawing import draw_all
 from amago_like.report.groups import group_runs
 from amago_like.report.media import newest_pictures
-from amago_like.report.page import OPENING, Drawn, render, render_glance
+from amago_like.report.output import PAGE, replace_report
+from amago_like.report.page import Drawn, render, render_glance
 from amago_like.report.runs import find_runs, read_run
 from amago_like.report.tables import runs_csv, scores_csv, scores_latex
 from amago_like.settings.checks import checked, suggestion
-
-__all__: list[str] = []
-
-PAGE = "index.html"
 
 
 def write_report(
@@ -44,7 +41,6 @@ def write_report(
         known = {re.sub(r"^val/(Average )?| in .*", "", key) for run in runs for key in run.series}
         raise ConfigError(f"No run has logged '{metric}'.{suggestion(metric, known)}")
     require_writable(out)
-    earlier = _earlier_charts(out / PAGE)
     for run in runs:
         if not run.series:
             run.complain(f"{run.name} has logged nothing to draw yet.")
@@ -58,16 +54,14 @@ def write_report(
     for problem in (problem for run in runs for problem in run.problems):
         warn(problem)
 
-    for name, kind in itertools.product(earlier, FORMATS):  # they would pass for these runs'
-        (out / name).with_suffix(f".{kind}").unlink(missing_ok=True)
+    contents = {
+        "runs.csv": runs_csv(groups).encode(),
+        "scores.csv": scores_csv(comparison).encode(),
+        "scores.tex": scores_latex(comparison).encode(),
+    }
     for name, own in zip(names, files, strict=True):
-        for kind, content in own.items():
-            with atomic_write((out / name).with_suffix(f".{kind}")) as file:
-                file.write(content)
-    write_text(out / "runs.csv", runs_csv(groups))
-    write_text(out / "scores.csv", scores_csv(comparison))
-    write_text(out / "scores.tex", scores_latex(comparison))
-    write_text(out / PAGE, render(groups, comparison, sections, drawn, pictures))
+        contents |= {f"{Path(name).stem}.{kind}": content for kind, content in own.items()}
+    replace_report(out, render(groups, comparison, sections, drawn, pictures), contents)
     return [out / name for name in (PAGE, *names)]
 
 
@@ -76,19 +70,6 @@ def glance(path: Path) -> str:
     groups = group_runs([run := read_run(path, path.name)])
     charts = score_charts(groups)[-2:-1] if importlib.util.find_spec("matplotlib") else []
     return render_glance(run, draw_all(charts, groups)[0]["png"] if charts else None)
-
-
-def _earlier_charts(page: Path) -> set[str]:
-    """The files of the report that is about to be replaced. Anyone else's page is refused."""
-    if not page.exists():
-        return set()
-    try:
-        text = page.read_text(encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {page}: {error.strerror}. Choose another --out.") from error
-    if not text.startswith(OPENING):
-        raise ConfigError(f"{page} is not a report, so it is not replaced. Choose another --out.")
-    return set(re.findall(r' title="([a-z0-9-]+\.png)"', text))
 
 
 def _file_names(charts: list[Chart]) -> list[str]:

@@ -111,3 +111,42 @@ def test_a_mistake_gets_one_line(tmp_path, capsys, arguments, message):
 def test_the_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert report(".") == 2 and "'report' extra" in capsys.readouterr().err
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["scores.csv", "scores.tex", "runs.csv", "score-by-seconds.png"])
+def test_a_file_of_the_users_is_never_replaced(tmp_path, capsys, name):
+    (tmp_path / "report").mkdir()
+    (tmp_path / "report" / name).write_text("mine")
+    assert report(write_run(tmp_path / "run", scores(1))) == 2
+    assert name in capsys.readouterr().err and contents(tmp_path / "report") == {name: b"mine"}
+
+
+def test_a_report_replaces_only_what_is_still_as_it_wrote_it(tmp_path):
+    run, out = write_run(tmp_path / "run", scores(1, 2)), tmp_path / "report"
+    assert report(run) == 0
+    for name in ("scores.tex", "index.html"):
+        written = (out / name).read_bytes()
+        (out / name).write_bytes(written + b"my note")
+        before = contents(out)
+        assert report(run) == 2 and contents(out) == before
+        (out / name).write_bytes(written)
+    mine = {"score-by-frames.pdf": b"my figure", "score-by-seconds.png": b"retouched"}
+    for name, content in mine.items():
+        (out / name).write_bytes(content)
+    assert report(write_run(tmp_path / "empty", [])) == 0
+    assert contents(out).items() > mine.items() and "score-by-frames.png" not in contents(out)
+
+
+def test_a_report_whose_page_lists_no_files_is_replaced_too(tmp_path):
+    run, out = write_run(tmp_path / "run", scores(1, 2)), tmp_path / "report"
+    assert report(run, "--format", "pdf") == 0
+    (out / "runs.csv").write_text("run,group,task,seed,score,frames,updates,seconds,stopped_by\n")
+    page = re.sub('<meta name="files".*\n', "", (out / "index.html").read_text())
+    (out / "index.html").write_text(page)
+    (out / "score-by-frames.svg").write_text("my figure")
+    assert report(run) == 0
+    assert not list(out.glob("*.pdf")) and (out / "score-by-frames.svg").read_text() == "my figure"

@@ -28,7 +28,7 @@ def test_the_mean_and_its_interval_cover_what_all_finished_seeds_do(tmp_path):
     bundle = only_bundle(charts["Score by frames"])
     assert len(bundle.curves) == 3
     assert bundle.mean.x.tolist() == [0, 100, 200] and bundle.mean.y.tolist() == [1, 2.5, 4]
-    assert bundle.half_widths == pytest.approx([12.706, 1.5 * 12.706, 2 * 12.706], rel=1e-3)
+    assert bundle.band[1] - bundle.mean.y == pytest.approx([12.706, 19.059, 25.412], rel=1e-3)
 
 
 def test_a_run_without_frames_is_charted_against_updates(tmp_path):

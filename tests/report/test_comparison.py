@@ -3,15 +3,22 @@
 import csv
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from amago_like.cli import main
-from amago_like.report.aggregates import estimate, interquartile_mean
-from amago_like.report.drawing import shown_range
+from amago_like.engine.run.folder import RunFolder
+from amago_like.multiseed import describe_outcome
+from amago_like.report.aggregates import compare, estimate, interquartile_mean
+from amago_like.report.charts import plan_sections
+from amago_like.report.drawing import draw_all, shown_range
+from amago_like.report.groups import group_runs
+from amago_like.report.runs import find_runs
 from amago_like.report.series import SCORE, read_log
+from amago_like.sweeps.ranking import describe_best
 
 
 def write_run(path, score, seed, env="a", **settings):
@@ -42,10 +49,66 @@ def test_the_interquartile_mean_by_hand():
     assert interquartile_mean(scores) == pytest.approx(stats.trim_mean(scores, 0.25))
 
 
-def test_the_bootstrap_resamples_within_tasks():
+def test_the_spread_between_tasks_is_no_part_of_an_interval():
     assert estimate([np.zeros(3), np.full(3, 100.0)], True).interval == (50, 50)
-    assert estimate([np.array([0.0, 1.0])], False) == (0.5, (0, 1), 2)
-    assert estimate([np.ones(1), np.zeros(1)], True).interval is None
+    assert estimate([np.array([1.0, 2]), np.zeros(1)], True).interval is None
+
+
+def test_every_table_gives_the_same_interval(tmp_path):
+    scores = [3.0, 4.0, 8.0]
+    for seed, score in enumerate(scores):
+        write_run(tmp_path / f"runs/seed-{seed}", score, seed)
+    low, high = stats.t.interval(0.95, 2, 5, stats.sem(scores))
+    for row in report(out := tmp_path / "out", tmp_path / "runs").values():
+        assert (float(row["low"]), float(row["high"])) == pytest.approx((low, high))
+    assert (out / "scores.tex").read_text().count(f"[{low:.4g}, {high:.4g}]") == 2
+    assert f"± {high - 5:.3g}" in (out / "index.html").read_text()
+    folders = [RunFolder(path) for path in (tmp_path / "runs").iterdir()]
+    assert f"5 ± {high - 5:.3g}" in describe_outcome(folders)
+
+
+def write_sweep(folder):
+    """Two methods on two tasks, in an order that gives no method the same place twice."""
+    trials = [("Easy-v0", 0.0, 9), ("Easy-v0", 0.5, 7), ("Hard-v0", 0.5, 3), ("Hard-v0", 0.0, 2)]
+    for number, (env, aux, score) in enumerate(trials):
+        for seed in range(2):
+            place = folder / f"trial-{number}/seed-{seed}"
+            write_run(place, score + seed, seed, env, Agent__aux=aux, Experiment__epochs=len(env))
+    return group_runs(find_runs([folder]))
+
+
+def test_a_method_has_one_name_and_one_colour_in_every_chart(tmp_path):
+    groups = write_sweep(tmp_path)
+    sections = plan_sections(groups, compare(groups, None, False))
+    charts = [chart for section in sections[:2] for chart in section.charts]
+    *curves, overall = (own["svg"].decode() for own in draw_all(charts, groups, ["svg"]))
+    assert len(curves) == 2
+    for svg in curves:
+        legend = svg.partition('id="legend_1"')[2]
+        entries = re.findall(r"(?s)stroke: (#\w+).*?<!-- (.*?) -->", legend)
+        assert sorted(entries) == [
+            ("#0072b2", "Agent.aux=0.0 (2 seeds)"),
+            ("#d55e00", "Agent.aux=0.5 (2 seeds)"),
+        ]
+    assert re.findall(r"<!-- (Agent.*) -->", overall) == ["Agent.aux=0.0", "Agent.aux=0.5"]
+    assert re.findall(r"fill: (#\w+); opacity", overall) == ["#0072b2", "#d55e00"]
+
+
+def test_a_sweeps_best_trial_is_named_for_each_task(tmp_path):
+    trials = {f"trial {n}": group.runs for n, group in enumerate(write_sweep(tmp_path))}
+    assert describe_best(trials) == [
+        "Best on Easy-v0: trial 0, with a mean of 9.5 ± 6.35 (95% interval).",
+        "Best on Hard-v0: trial 2, with a mean of 3.5 ± 6.35 (95% interval).",
+    ]
+    (line,) = describe_best({name: trials[name] for name in ("trial 0", "trial 2")})
+    assert "not ranked" in line
+
+
+def test_runs_that_are_scored_in_one_env_share_a_task(tmp_path):
+    for env in ("Easy-v0", "Hard-v0"):
+        write_run(tmp_path / env, 2, 0, env, Experiment__make_val_env="Test-v0")
+    named = [(group.task, group.method) for group in group_runs(find_runs([tmp_path]))]
+    assert named == [("Test-v0", "Easy-v0"), ("Test-v0", "Hard-v0")]
 
 
 def test_methods_are_compared_over_tasks_at_any_depth(tmp_path):
