@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from amago_like.errors import exit_status
+from amago_like.files import open_privately
 from amago_like.processes import end_with_parent
-
-__all__: list[str] = []
+from amago_like.redaction import find_secrets
 
 LOG, STOP = "train.log", "stop"
 _POLL_SECONDS = 0.2
@@ -23,13 +23,17 @@ def run_in_process(options: dict[str, Any], threads: int, home: str) -> int:
     """
     folder = Path(options["run_dir"])
     variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    command = [sys.executable, "-m", __spec__.name, json.dumps(options)]
+    command = [sys.executable, "-m", __spec__.name, str(os.getpid())]
+    private = bool(find_secrets(options))  # a traceback in the log may quote one
     with (
-        open(folder / LOG, "a") as log,
+        open(folder / LOG, "a", opener=open_privately if private else None) as log,
         subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, cwd=home
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, cwd=home
         ) as child,
     ):
+        assert child.stdin is not None
+        with child.stdin as pipe:  # any user of the machine can read a process's arguments
+            pipe.write(json.dumps(options).encode())
         while not (folder / STOP).exists():
             try:
                 return child.wait(_POLL_SECONDS)
@@ -41,6 +45,8 @@ def run_in_process(options: dict[str, Any], threads: int, home: str) -> int:
 
 if __name__ == "__main__":
     end_with_parent(cleanly=True)
+    if os.getppid() != int(sys.argv[1]):
+        sys.exit("The sweep was killed while this run was starting.")
     from amago_like.runs import train
 
-    sys.exit(exit_status(lambda: train(**json.loads(sys.argv[1]))))
+    sys.exit(exit_status(lambda: train(**json.load(sys.stdin))))

@@ -19,12 +19,23 @@ import torch
 from amago_like.api import TrainRequest, lock_folder
 from amago_like.cluster.connection import connected
 from amago_like.cluster.layout import RayCluster
+from amago_like.engine.checkpoints.saved_settings import bound_values
 from amago_like.engine.logging.reporting import print_line
 from amago_like.engine.run.folder import RunFolder, new_run_name
 from amago_like.errors import ConfigError, FormatError, RunError
-from amago_like.files import check_version, read_json, require_writable, write_json, write_text
+from amago_like.experiment import Experiment
+from amago_like.files import (
+    check_version,
+    digest,
+    read_json,
+    require_writable,
+    write_json,
+    write_text,
+)
 from amago_like.hardware import available_cores
 from amago_like.processes import StopRequest
+from amago_like.redaction import note_secrets, redact
+from amago_like.report.naming import plain_value
 from amago_like.report.runs import Run, read_run
 from amago_like.report.tables import as_csv
 from amago_like.report.text import figure
@@ -33,12 +44,12 @@ from amago_like.settings.checks import Size, checked
 from amago_like.settings.config_files import require_setting, resolve_settings
 from amago_like.sweeps.axes import parse_axis
 from amago_like.sweeps.process import LOG, STOP, run_in_process
+from amago_like.sweeps.ranking import describe_best
 from amago_like.sweeps.search import Search, Settings
-
-__all__: list[str] = []
 
 FORMAT_VERSION = 1
 _POLL_SECONDS = 1.0
+_RECORD, _RESULTS, _LOCK = "sweep.json", "results.csv", "lock"
 
 
 @dataclass
@@ -65,6 +76,7 @@ class Sweep:
             raise ConfigError("--grid and --search cannot go together. --search takes lists too.")
         if bool(search) != (checked("--trials", trials, Size | None) is not None):
             raise ConfigError("--search and --trials N go together. Give both, or neither.")
+        note_secrets([options, grid, search])
         self._axes = [parse_axis("--search" if search else "--grid", one) for one in grid or search]
         keys = [axis.key for axis in self._axes]
         if twice := [key for key in keys if keys.count(key) > 1]:
@@ -77,40 +89,83 @@ class Sweep:
         if seed is not None and seeds is not None:
             raise ConfigError("--seed and --seeds cannot go together. Drop one.")
         self._options = json.loads(json.dumps(own | {"resume": True}, default=os.fspath))
-        self._check_settings(keys)
         self.path = Path(os.path.abspath(place or Path("runs", new_run_name("sweep"))))
+        self._check_settings(keys, is_new_search=bool(search) and not self._record.exists())
         self._count, self._prunes = trials, prunes
         self._trials: list[_Trial] = []
+        self._results_digests: list[str] = []
         self._left: dict[int, list[int]] = {}  # the seeds that each trial still waits for
 
-    def _check_settings(self, keys: list[str]) -> None:
+    def _check_settings(self, keys: list[str], is_new_search: bool) -> None:
         """A mistake that every trial would meet is reported once."""
         configs, env = self._options["config"], {"Experiment.make_train_env": self._options["env"]}
         with gin_state.isolated():
             resolve_settings(configs=configs, flags=env, bindings=self._options["bind"])
             for key in keys:
                 require_setting(key)
+            note_secrets(bound_values())
+            of_task = {"Experiment.make_val_env", "Evaluator.metric"}
+            if gin_state.bound(Experiment).get("make_val_env") is None:
+                of_task.add("Experiment.make_train_env")
+        if is_new_search and (varied := of_task.intersection(keys)):
+            raise ConfigError(
+                f"--search cannot vary {min(varied)}, since it would pick the task with the "
+                "highest scores. Use --grid, or run a search for each task."
+            )
 
     # The record
+
+    @property
+    def _record(self) -> Path:
+        return self.path / _RECORD
+
+    def _refuse_users_files(self) -> None:
+        """Check, before a new sweep starts, that its files would replace nothing."""
+        taken = [*self.path.glob(_RESULTS), *self.path.glob("trial-*/seed-*")]
+        taken += [lock for lock in self.path.glob(_LOCK) if lock.stat().st_size]
+        if taken:
+            raise ConfigError(
+                f"{taken[0]} belongs to no sweep, so it is not replaced. Choose another --run-dir."
+            )
+
+    def _refuse_edited_results(self) -> None:
+        path = self.path / _RESULTS
+        if not path.is_file():
+            return
+        content = path.read_bytes()
+        is_ours = digest(content) in self._results_digests
+        if not self._results_digests:  # an earlier release recorded none
+            is_ours = content.startswith(b"trial,")
+        if not is_ours:
+            raise ConfigError(
+                f"{path} has been edited, so it is not replaced. Move it, and repeat the command."
+            )
+        self._results_digests = [digest(content)]
 
     def _open_record(self) -> None:
         if RunFolder(self.path).holds_a_run():
             raise ConfigError(f"{self.path} holds a single run. Choose another --run-dir.")
-        if not (path := self.path / "sweep.json").exists():
+        path = self._record
+        if not path.exists():
+            self._refuse_users_files()
             return
         try:
             record = read_json(path)
             check_version(path, record.get("format_version"), FORMAT_VERSION)
             self._trials = [_Trial(**one) for one in record["trials"]]
+            self._results_digests = list(record.get("results_digests", []))
             earlier = record["options"] | {"what is varied": record["varied"]}
         except (AttributeError, KeyError, TypeError) as error:
             raise FormatError(f"{path} is not the record of a sweep.") from error
+        note_secrets([earlier, [_as_bindings(trial) for trial in self._trials]])
         now = self._options | {"what is varied": self._varied}
         if changed := [name for name in now if earlier.get(name) != now[name]]:
             raise ConfigError(
                 f"{self.path} holds another sweep: its {changed[0].replace('_', '-')} was "
-                f"{earlier.get(changed[0])!r}. Repeat its command, or choose another --run-dir."
+                f"{redact(earlier.get(changed[0]))!r}. Repeat its command, or choose another "
+                "--run-dir."
             )
+        self._refuse_edited_results()
         for trial in self._trials:  # whatever made them fail may have been mended
             trial.errors.clear()
 
@@ -131,21 +186,34 @@ class Sweep:
         return run.summary if run.finished else {}
 
     def _save(self) -> None:
-        record = {"format_version": FORMAT_VERSION, "options": self._options}
-        trials = [asdict(trial) for trial in self._trials]
-        write_json(self.path / "sweep.json", record | {"varied": self._varied, "trials": trials})
+        results = self._results()
+        # The record is written first, so after a kill the table may still be the previous one.
+        self._results_digests = [*self._results_digests[-1:], digest(results.encode())]
+        record = {
+            "format_version": FORMAT_VERSION,
+            "options": self._options,
+            "varied": self._varied,
+            "trials": [asdict(trial) for trial in self._trials],
+            "results_digests": self._results_digests,
+        }
+        write_json(self._record, record, private=redact(record) != record)
+        write_text(self.path / _RESULTS, results)
+
+    def _results(self) -> str:
+        """Return the table of runs, as CSV."""
         kept = ("score", "total_frames", "gradient_steps", "wall_seconds", "stopped_by")
+        keys = [axis.key for axis in self._axes]
         rows: list[Sequence[object]] = []
-        rows.append(
-            ["trial", *(a.key for a in self._axes), "seed", "status", *kept, "run", "error"]
-        )
+        rows.append(["trial", *keys, "seed", "status", *kept, "run", "error", "episodes"])
         for (number, trial), seed in itertools.product(enumerate(self._trials), self._seeds):
             summary, error = self._summary(number, seed), trial.errors.get(str(seed))
             status = "failed" if error else "pruned" if trial.pruned else "unfinished"
-            values = [_shown(trial.settings[axis.key]) for axis in self._axes]
+            values = [plain_value(_redacted(key, trial.settings[key])) for key in keys]
             outcome = ["finished" if summary else status, *map(summary.get, kept)]
-            rows.append([number, *values, seed, *outcome, f"trial-{number}/seed-{seed}", error])
-        write_text(self.path / "results.csv", as_csv(rows))
+            episodes = summary.get("final_evaluation", {}).get("Episodes")
+            place = f"trial-{number}/seed-{seed}"
+            rows.append([number, *values, seed, *outcome, place, error, episodes])
+        return as_csv(rows)
 
     def _score(self, number: int) -> float | None:
         """The mean over its seeds, once each has one."""
@@ -203,7 +271,7 @@ class Sweep:
         running: dict[Future[int], tuple[int, int]] = {}
         with ExitStack() as stack:
             self._open_record()
-            lock_folder(self.path / "lock", self.path, stack)
+            lock_folder(self.path / _LOCK, self.path, stack)
             search = Search(self._axes, seed=len(self._trials)) if self._count else None
             launch = stack.enter_context(self._launcher(jobs))
             stack.enter_context((stop := StopRequest()).listening())
@@ -234,8 +302,7 @@ class Sweep:
             return 0
         (folder := self._folder(number, seed)).mkdir(parents=True, exist_ok=True)
         (folder / STOP).unlink(missing_ok=True)
-        own = [f"{key} = {text}" for key, text in self._trials[number].settings.items()]
-        bind = [*self._options["bind"], *own]
+        bind = [*self._options["bind"], *_as_bindings(self._trials[number])]
         return launch(self._options | {"bind": bind, "seed": seed, "run_dir": str(folder)})
 
     def _stop(self, runs: Iterable[tuple[int, int]]) -> None:
@@ -268,6 +335,7 @@ class Sweep:
                 ]
                 is_own = said and done.result() in (1, 2)
                 last_words = said[-1] if is_own else f"it ended with status {done.result()}"
+            last_words = redact(last_words)
             trial.errors[str(seed)] = last_words
             fate = f"failed: {last_words} (see {log})"
         print_line(f"Trial {number}{_describe(trial)}, seed {seed}: {fate}")
@@ -282,23 +350,28 @@ class Sweep:
     def _conclude(self) -> None:
         numbers = range(len(self._trials))
         if not any(self._summary(*one) for one in itertools.product(numbers, self._seeds)):
-            raise RunError(f"Every run failed. {self.path / 'results.csv'} says why.")
-        scores = {n: score for n in numbers if (score := self._score(n)) is not None}
-        if scores:
-            best = max(scores, key=scores.__getitem__)
-            mean = figure(scores[best])
-            print_line(f"Best: trial {best}{_describe(self._trials[best])}, with a mean of {mean}.")
+            raise RunError(f"Every run failed. {self.path / _RESULTS} says why.")
+        complete = {
+            f"trial {number}{_describe(trial)}": [self._read(number, seed) for seed in self._seeds]
+            for number, trial in enumerate(self._trials)
+            if self._score(number) is not None
+        }
+        for line in describe_best(complete):
+            print_line(line)
         if failures := sum(len(trial.errors) for trial in self._trials):
             print_line(f"Runs that failed: {failures}. The same command tries them again.")
-        print_line(f"Wrote {self.path / 'results.csv'}.")
+        print_line(f"Wrote {self.path / _RESULTS}.")
         print_line(f"To chart the runs: amago-like report {shlex.quote(str(self.path))}")
 
 
-def _shown(text: str) -> str:
-    """Without gin's quotes or its mark for a class."""
-    return text[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", text) else text.removeprefix("@")
+def _as_bindings(trial: _Trial) -> list[str]:
+    return [f"{key} = {text}" for key, text in trial.settings.items()]
+
+
+def _redacted(key: str, text: str) -> str:
+    return redact(f"{key} = {text}").partition(" = ")[2]
 
 
 def _describe(trial: _Trial) -> str:
-    settings = ", ".join(f"{key} = {text}" for key, text in trial.settings.items())
+    settings = ", ".join(redact(_as_bindings(trial)))
     return f" ({settings})" if settings else ""

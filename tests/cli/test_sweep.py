@@ -11,7 +11,8 @@ from amago_like.cli import main
 from amago_like.report.groups import group_runs
 from amago_like.report.runs import find_runs
 from amago_like.sweeps.axes import Axis, parse_axis
-from tests.support import TINY, is_gone, wait_until
+from tests.report.folders import readable_files_with
+from tests.support import ROOT, TINY, is_gone, wait_until
 
 ENV = ("--config", TINY, "--env", f"{__name__}:Pays")
 
@@ -55,12 +56,42 @@ def test_axes_keep_gins_text():
         (["--grid", "Experiment.seed = [1]"], "--seeds sets Experiment.seed"),
         (["--search", "Agent.gamma = loguniform(0, 1)", "--trials", "2"], "loguniform(low, high)"),
         (["--search", "Agent.gamma = [1]"], "--trials N go together"),
+        (["--search", "Evaluator.metric = ['a', 'b']", "--trials", "2"], "Use --grid"),
         (["--jobs", "0"], "--jobs is 0"),
     ],
 )
 def test_a_mistake_is_refused_before_any_run(tmp_path, capsys, flags, said):
     assert main(["sweep", *map(str, ENV), *flags, "--run-dir", str(tmp_path / "s")]) == 2
     assert said in capsys.readouterr().err and not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize("name", ["results.csv", "sweep.json", "lock", "trial-0/seed-0/stop"])
+def test_a_file_of_the_users_is_kept(tmp_path, capsys, name):
+    (mine := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text('{"mine": 1}')
+    assert main(["sweep", *map(str, ENV), "--run-dir", str(tmp_path)]) == 2
+    assert mine.read_text() == '{"mine": 1}' and name.split("/")[0] in capsys.readouterr().err
+
+
+def refuses(api_key, url):
+    raise ValueError(f"{api_key} was refused by {url}")
+
+
+@pytest.mark.extras
+def test_secrets_stay_out_of_the_table_and_an_edited_table_is_kept(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    flags = ["--env", f"{__name__}:refuses", "--env-kwargs", "url=db://me:SWEEP-1@db"]
+    command = ["sweep", *flags, "--grid", "refuses.api_key = ['SWEEP-2']", "--run-dir", tmp_path]
+    assert main(list(map(str, command))) == 1
+    (row,) = results(tmp_path)
+    assert "<hidden> was refused by db://me:<hidden>@db" in row["error"]
+    assert row["refuses.api_key"] == "<hidden>" and "SWEEP-" not in "".join(capsys.readouterr())
+    assert readable_files_with("SWEEP-", tmp_path) == []
+
+    edited = (tmp_path / "results.csv").read_text() + "my note\n"
+    (tmp_path / "results.csv").write_text(edited)
+    assert main(list(map(str, command))) == 2
+    assert (tmp_path / "results.csv").read_text() == edited
 
 
 @pytest.mark.extras
@@ -78,14 +109,14 @@ def test_a_grid_outlives_a_failure_and_a_kill(launch, tmp_path):
     wait_until(lambda: all(map(is_gone, others)), 20)
     done = (folder / "trial-1/seed-0/summary.json").stat().st_mtime_ns
 
-    assert "Best: trial 2 (Pays.pay = 2), with a mean of 2." in sweep().finish()
+    assert "Each trial has a task of its own" in sweep().finish()
     rows = [(row["Pays.pay"], row["seed"], row["status"], row["score"]) for row in results(folder)]
     failed = [("'=x", seed, "failed", "") for seed in "01"]
     assert rows == failed + [(pay, seed, "finished", f"{pay}.0") for pay in "12" for seed in "01"]
     assert "could not convert" in results(folder)[0]["error"]
     assert (folder / "trial-1/seed-0/summary.json").stat().st_mtime_ns == done
     names = [group.name for group in group_runs(find_runs([folder], (), None))]
-    assert names[-2:] == ["trial-1: pay=1", "trial-2: pay=2"]
+    assert names[-2:] == ["trial-1: Pays.pay=1", "trial-2: Pays.pay=2"]
     assert "holds another sweep: its bind was" in sweep("--bind", "Agent.tau = 1").finish(2)
 
 
