@@ -2,9 +2,13 @@
 
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
+
+from amago_like.redaction import redact
 
 __all__ = ["AmagoWarning", "ConfigError", "EnvError", "FormatError", "RunError"]
 
@@ -34,7 +38,7 @@ class AmagoWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, AmagoWarning, stacklevel=2)
+    warnings.warn(redact(message), AmagoWarning, stacklevel=2)
 
 
 def exit_status(work: Callable[[], object]) -> int:
@@ -44,11 +48,20 @@ def exit_status(work: Callable[[], object]) -> int:
     except (ConfigError, RunError) as error:
         # gin appends the chain of calls that led to an error.
         message = str(error).partition("\n  In call to configurable")[0]
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {redact(message)}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        said = "".join(traceback.format_exception(error))
+        if redact(said) != said:  # an env's own error may quote the key that it was given
+            sys.excepthook = _print_redacted
+        raise
     return 0
+
+
+def _print_redacted(*error: Any) -> None:
+    sys.stderr.write(redact("".join(traceback.format_exception(*error))))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

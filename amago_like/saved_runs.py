@@ -22,7 +22,7 @@ from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike, require_writable
+from amago_like.files import PathLike, require_replaceable, require_writable
 from amago_like.intervals import interval_of_mean
 from amago_like.loading import DoNothingDataset
 from amago_like.report.drawing import check_chart_file, draw_attention
@@ -128,6 +128,7 @@ def _check_video(path: Path) -> None:
     if path.suffix.lower() not in _VIDEO_WRITERS:
         raise ConfigError(f"--video {path} must end in .gif or .mp4.")
     import_extra(_VIDEO_WRITERS[path.suffix.lower()], "report")
+    require_replaceable("--video", path)
     require_writable(path.parent)
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +18,10 @@ from torch import nn
 from amago_like.agent.base import BaseAgent
 from amago_like.compat.names import spellings
 from amago_like.errors import ConfigError, FormatError
-from amago_like.files import check_version, read_json
+from amago_like.files import check_version, read_json, write_json
 from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
+from amago_like.redaction import HIDDEN, redact
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ObservationCodec, action_codec
@@ -28,6 +30,7 @@ from amago_like.spaces.description import build_space, describe_space
 __all__: list[str] = []
 
 FORMAT_VERSION = 1
+PRIVATE_SUFFIX = ".private.json"
 _LONGEST = 2**40
 
 
@@ -89,9 +92,24 @@ class Blueprint:
             "settings": settings,
         }
 
+    def to_shared_json(self) -> dict[str, Any]:
+        """Return `to_json` with secrets hidden, such as the token that an encoder was given."""
+        whole = self.to_json()
+        return whole | {key: redact(part) for key, part in whole.items() if "space" not in key}
+
+    def write(self, path: Path) -> None:
+        """Write a run's description. Any secrets go in a second file, for its owner alone."""
+        whole, shared = self.to_json(), self.to_shared_json()
+        if shared == whole:
+            path.with_suffix(PRIVATE_SUFFIX).unlink(missing_ok=True)
+        else:
+            write_json(path.with_suffix(PRIVATE_SUFFIX), whole, private=True)
+        write_json(path, shared)
+
     @classmethod
     def read(cls, path: Path) -> "Blueprint":
-        saved = read_json(path)
+        private = path.with_suffix(PRIVATE_SUFFIX)
+        saved = read_json(private if os.access(private, os.R_OK) else path)
         with blaming(path):
             check_version(path, saved.get("format_version"), FORMAT_VERSION)
             types = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
@@ -100,6 +118,10 @@ class Blueprint:
                 (scope, name): {key: from_json_value(value) for key, value in values.items()}
                 for scope, name, values in saved["settings"]
             }
+            for key, values in gin_state.current_bindings().items():
+                for name in values.keys() & bindings.get(key, {}).keys():
+                    if HIDDEN in repr(bindings[key][name]):  # the user supplies what is hidden
+                        bindings[key][name] = gin_state.resolve(values[name])
             observes, acts = (
                 build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
             )

@@ -9,10 +9,11 @@ from typing import Any
 import gin
 
 from amago_like.agent.blueprint import Blueprint, from_json_value
-from amago_like.engine.checkpoints.saved_settings import prefix_of, settings_by_source
+from amago_like.engine.checkpoints.saved_settings import bound_values, prefix_of, settings_by_source
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import PathLike, read_json
+from amago_like.redaction import find_secrets, redact
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import (
     EXPERIMENT,
@@ -86,7 +87,9 @@ class Remembered:
     def describe(self) -> list[str]:
         """Those that hold, though the new command does not give them."""
         typed = (row for row in self.rows if row[2] in ("flag", "--bind", SETTINGS))
-        return [f"{key}={value!r}" for key, value, source in typed if _holds(key, value, source)]
+        held = ((key, value) for key, value, source in typed if _holds(key, value, source))
+        known = find_secrets(bound_values())
+        return [f"{key}={redact(value, key, known)!r}" for key, value in held]
 
 
 def _beyond_gin(folder: RunFolder) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from PIL import Image
 from amago_like import load_policy
 from amago_like.cli import main
 from amago_like.envs.builtin.point import PointGoal
-from amago_like.intervals import half_width, interval_of_mean, student_t
+from amago_like.intervals import interval_of_mean
 from tests.methods.presets import VIDEO
 from tests.probes import Counter, Noise
 from tests.support import same_weights
@@ -36,10 +36,8 @@ def trained(run):
 
 
 def test_intervals_by_hand():
-    assert [student_t(n) for n in (2, 7, 30)] == pytest.approx([4.303, 2.365, 2.042], abs=2e-3)
-    assert half_width([1, 2, 3]) == pytest.approx(4.302653 / 3**0.5) and half_width([1]) is None
-    assert interval_of_mean([[1] * 10]) == pytest.approx((0.7225, 1), abs=1e-4)
-    width = student_t(4) * (2 / 3) ** 0.5 / 2
+    assert interval_of_mean([[1] * 10]) == pytest.approx((0.025**0.1, 1))
+    width = 2.776445 * (2 / 3) ** 0.5 / 2
     assert interval_of_mean([[1, 2, 3], [5, 6, 7]]) == pytest.approx((4 - width, 4 + width))
 
 
@@ -47,7 +45,7 @@ def test_the_runs_env_is_found_with_settings_that_only_its_workers_used(experime
     settings = ("Counter.lengths = (2, 4)", "WorkerProcesses.workers = 1")
     run = trained(experiment(*settings, make_train_env=Counter, env_mode="async", epochs=1))
     result = evaluate(run, "--json", "--bind", "Experiment.env_mode = 'sync'")
-    width = half_width([3, 10] * 4)
+    width = 2.364624 * (14 / 8) ** 0.5
     assert (result["score"], result["episodes"]) == (6.5, 8)
     assert result["interval"] == pytest.approx([6.5 - width, 6.5 + width])
     changes = [

@@ -72,7 +72,7 @@ def write_export(folder: Path, agent: nn.Module, blueprint: Blueprint) -> None:
     tensors = {name: value.cpu().contiguous().clone() for name, value in state.items()}
     with atomic_write(folder / EXPORTED_WEIGHTS) as file:
         file.write(safetensors.torch.save(tensors, {_KEY: str(FORMAT_VERSION)}))
-    write_json(folder / EXPORTED_DESCRIPTION, blueprint.to_json())
+    write_json(folder / EXPORTED_DESCRIPTION, blueprint.to_shared_json())
 
 
 def _read_exported(path: Path) -> dict[str, Any]:

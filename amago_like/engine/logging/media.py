@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from amago_like.errors import import_extra
-from amago_like.files import atomic_write
+from amago_like.files import OUR_MARK, atomic_write
 
 __all__ = ["Histogram", "Picture", "Video"]
 
@@ -33,11 +33,12 @@ class Video:
     def _write_gif(self, frames: list[np.ndarray], file: IO[bytes]) -> None:
         first, *rest = map(import_extra("PIL.Image", "report").fromarray, frames)
         timing = {"duration": 1000 / self.frames_per_second, "loop": 0}
-        first.save(file, "GIF", save_all=True, append_images=rest, **timing)
+        first.save(file, "GIF", save_all=True, append_images=rest, comment=OUR_MARK, **timing)
 
     def _write_mp4(self, frames: list[np.ndarray], file: IO[bytes]) -> None:
         av = import_extra("av", "report")
         with av.open(file, "w", format="mp4") as video:
+            video.metadata["comment"] = OUR_MARK
             stream = video.add_stream("h264", round(self.frames_per_second))
             stream.height, stream.width = (side + side % 2 for side in frames[0].shape[:2])
             for frame in frames:

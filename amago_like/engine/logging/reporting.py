@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
+from amago_like.redaction import redact
 
 __all__: list[str] = []
 
@@ -130,7 +131,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self._enabled:
-            print_line(text)
+            print_line(redact(text))
 
     def counting(self, items: Iterable[T], work: str, unit: str) -> Iterable[T]:
         """With a bar, if going through them takes a while."""

@@ -22,6 +22,7 @@ from amago_like.envs import EnvPool
 from amago_like.errors import FormatError, RunError, warn
 from amago_like.files import NewerFormatError, check_version, read_json, write_json
 from amago_like.hardware import peak_memory_mb
+from amago_like.redaction import redact
 from amago_like.version import __version__
 
 __all__: list[str] = []
@@ -154,7 +155,7 @@ def noting_failure(
         yield
     except Exception as error:
         if (known := outcome(folder)) is not None:
-            said = f"{type(error).__name__}: {error}".strip()
+            said = redact(f"{type(error).__name__}: {error}".strip())
             folder.summary.unlink(missing_ok=True)  # first, since the disk may be full
             with suppress(RunError):  # the error that is raised says more
                 write_json(folder.summary, known | {"stopped_by": FAILED, "error": said})

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import PRIVATE_SUFFIX
 from amago_like.engine.checkpoints.weights import EXPORTED_DESCRIPTION, EXPORTED_WEIGHTS
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, atomic_write, require_writable
 from amago_like.loading import DiskTrajDataset, RLDataset
+from amago_like.redaction import redact
 from amago_like.settings import gin_state
 
 __all__: list[str] = []
@@ -20,7 +22,7 @@ __all__: list[str] = []
 
 def new_run_name(makers: object) -> str:
     label = makers if isinstance(makers, str) else getattr(makers, "__name__", "run")
-    plain = re.sub(r"[^\w.-]+", "-", label).strip(".-")
+    plain = re.sub(r"[^\w.-]+", "-", redact(label)).strip(".-")
     return f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
@@ -63,6 +65,7 @@ class RunFolder:
     def records(self) -> dict[Path, bytes]:
         """By their place in the folder, the small files that say how it was trained."""
         files = [self.settings, self.ckpts / "settings.json", self.summary, self.description]
+        files.append(self.blueprint.with_suffix(PRIVATE_SUFFIX))
         found = {file: file.read_bytes() for file in files if file and file.is_file()}
         found |= dict.fromkeys(self.states_by_epoch().values(), b"")  # only their names
         return {file.relative_to(self.path): content for file, content in found.items()}

@@ -11,6 +11,7 @@ from amago_like.agent import Agent, BaseAgent
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.callbacks.base import Callback
+from amago_like.engine.checkpoints.saved_settings import note_secret_settings
 from amago_like.engine.distributed.launcher import launcher_options
 from amago_like.engine.learning.learner import RateSchedule
 from amago_like.engine.run.role import Role
@@ -209,6 +210,7 @@ class Options:
 
     def check_options(self) -> None:
         """Scripts edit options between construction and `start`, so all are checked again."""
+        note_secret_settings(self)
         self.follow_launcher()
         for option in fields(Options):
             value = checked(f"Experiment.{option.name}", getattr(self, option.name), option.type)
