@@ -10,6 +10,7 @@ import pytest
 from amago_like import Run, train
 from amago_like.cli import main
 from amago_like.errors import ConfigError
+from tests.support import ROOT
 
 QUICK = {
     "epochs": 1,
@@ -155,3 +156,15 @@ def test_a_module_is_imported_for_an_own_run_or_when_it_is_named(launch, tmp_pat
     command("evaluate", "r", "--import", "own_code", **other)
     assert "add --import own_code" in command("export", "r", "out", status=2)
     command("export", "r", "out", "--import", "own_code")
+
+
+def test_an_edited_sweep_runs_nothing(tmp_path, capsys):
+    sweep = shutil.copytree(ROOT / "tests/formats/v2/auto/sweep", tmp_path / "sweep")
+    record = json.loads((sweep / "sweep.json").read_text())
+    record["trials"].append({"settings": {"Agent.gamma": "0.7\nimport trap"}})
+    (sweep / "sweep.json").write_text(json.dumps(record))
+    flags = [f"--bind={line}" for line in record["options"]["bind"]]
+    flags += ["--env", record["options"]["env"], "--grid", "Agent.gamma = [0.5, 0.9]"]
+    assert main(["sweep", *flags, "--run-dir", str(sweep)]) == 2
+    assert "this command does not give" in capsys.readouterr().err
+    assert not (tmp_path / "sprung").exists()

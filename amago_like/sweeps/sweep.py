@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import re
 import shlex
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -241,7 +242,21 @@ class Sweep:
                 todo.clear()
             if search and not todo:
                 search.tell(number, self._score(number), self._trials[number].pruned)
+            if todo:
+                self._refuse_values_not_given(self._trials[number])
             yield from ((number, seed) for seed in list(todo))
+
+    def _refuse_values_not_given(self, trial: _Trial) -> None:
+        """The record may be someone else's, and its text could name code to run."""
+        given = {(axis.key, choice) for axis in self._axes for choice in axis.choices}
+        varied = {axis.key for axis in self._axes}
+        for key, text in trial.settings.items():
+            is_number = key in varied and re.fullmatch(r"[-+\d.e]+", text)
+            if (key, text) not in given and not is_number:
+                raise ConfigError(
+                    f"{self.path} has an unfinished trial with {key} = {redact(text, key)}, which "
+                    "this command does not give. Add that value, or choose another --run-dir."
+                )
 
     @contextmanager
     def _launcher(self, jobs: int) -> Iterator[Callable[[dict[str, Any]], int]]:
