@@ -8,6 +8,7 @@ from amago_like.envs import AMAGO_ENV_LOG_PREFIX, AMAGOEnv, SequenceWrapper
 from amago_like.envs.builtin.mazerunner import MazeRunnerGymEnv
 from amago_like.envs.wrappers.attempts import KAttempts
 from amago_like.errors import ConfigError
+from tests.probes import Counter
 
 
 class TwoGuesses(gym.Env):
@@ -118,3 +119,15 @@ def test_a_dictionary_keeps_its_keys():
 def test_bad_input_is_refused(make, words):
     with pytest.raises(ConfigError, match=words):
         make()
+
+
+def test_a_task_that_is_drawn_from_a_global_generator_is_repeated_too():
+    class Global(Counter):
+        def reset(self, *, seed=None, options=None):
+            self.tag = np.random.randint(10**6)
+            return super().reset(seed=seed)
+
+    env = KAttempts(Global(lengths=(1,)), k_episodes=3)
+    tags = [env.reset(seed=0)[0], env.step(0)[0], env.step(0)[0], env.reset()[0]]
+    first, second, third, next_task = (one["observation"][0] for one in tags)
+    assert first == second == third != next_task

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError
+from amago_like.seeding import borrowed_globals
 from amago_like.settings import Size, configurable
 
 __all__ = ["AttemptLoop", "KAttempts"]
@@ -122,7 +123,7 @@ class AttemptLoop(gym.Env, ABC):
 class KAttempts(AttemptLoop, gym.Wrapper):
     """Makes any env a meta-RL task: `k_episodes` attempts at whatever its `reset` draws.
 
-    Every attempt resets the env with the same seed, so the env must draw from its `np_random`.
+    Every attempt resets the env with the same seed, which also seeds the global generators.
     The observation gains the key "attempt": (1 on an attempt's first observation, the share of
     attempts that have ended). One that is not a dictionary moves under the key "observation".
 
@@ -169,9 +170,10 @@ class KAttempts(AttemptLoop, gym.Wrapper):
         self.task_seed = int(self._rng.integers(2**31))
 
     def begin_attempt(self) -> Any:
-        observation, self.reset_info = self.env.reset(
-            seed=self.task_seed, options=self.reset_options
-        )
+        with borrowed_globals(self.task_seed):
+            observation, self.reset_info = self.env.reset(
+                seed=self.task_seed, options=self.reset_options
+            )
         if not self._repeat_noise:
             # Otherwise an agent could learn a bandit's next payouts by heart.
             self.env.np_random = np.random.default_rng(self._rng.integers(2**63))
