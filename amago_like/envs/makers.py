@@ -5,15 +5,20 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 
+from amago_like.envs.ownership import Belongings
 from amago_like.envs.third_party import import_provider
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
+from amago_like.envs.wrappers.normalizers import check_normalizers
 from amago_like.errors import ConfigError
 from amago_like.settings import gin_state, usage
 from amago_like.settings.checks import suggestion
+from amago_like.settings.copies import copy_setting
 
 __all__: list[str] = []
 
@@ -40,7 +45,10 @@ def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
                 raise ImportError("it was defined in a script or notebook, which must give it")
         import_provider(name)
         # The passive checker costs a wrapper call per step; the pool checks every step anyway.
-        return gym.make(name, **{"disable_env_checker": True} | kwargs)
+        defaults = {"disable_env_checker": True}
+        # Gymnasium's own copy of these would hold their tables once for each env.
+        registered = copy_setting(gym.registry[name].kwargs) if name in gym.registry else {}
+        return gym.make(name, **defaults | registered | kwargs)
     except TypeError as error:
         if unknown := [key for key in kwargs if f"keyword argument '{key}'" in str(error)]:
             raise ConfigError(f"The env '{env_id}' takes no argument '{unknown[0]}'.") from error
@@ -69,7 +77,22 @@ def _call(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     return maker(**arguments)
 
 
-def _make(maker: EnvMaker, kwargs: Mapping[str, Any]) -> Any:
+@dataclass(eq=False)
+class _WithArguments:
+    maker: EnvMaker
+    kwargs: Mapping[str, Any]
+
+    def __call__(self) -> Any:
+        return _make(self.maker, self.kwargs, Belongings([]))
+
+
+def _make(maker: EnvMaker, kwargs: Mapping[str, Any], belongings: Belongings) -> Any:
+    if isinstance(maker, _WithArguments):
+        return _make(maker.maker, maker.kwargs, belongings)
+    if isinstance(maker, functools.partial):
+        args, keywords = belongings.copy_arguments((maker.args, maker.keywords | dict(kwargs)))
+        return maker.func(*args, **keywords)
+    kwargs = belongings.copy_arguments(dict(kwargs))
     if isinstance(maker, str):
         return make_by_id(maker, **kwargs)
     is_named = inspect.isclass(maker) or inspect.isfunction(maker)
@@ -82,9 +105,9 @@ def with_arguments(
     if not kwargs:
         return makers
     if isinstance(makers, list | tuple):
-        given = {id(maker): functools.partial(_make, maker, kwargs) for maker in makers}
+        given = {id(maker): _WithArguments(maker, kwargs) for maker in makers}
         return [given[id(maker)] for maker in makers]
-    return functools.partial(_make, listed(makers, "The env")[0], kwargs)
+    return _WithArguments(listed(makers, "The env")[0], kwargs)
 
 
 def unless_bound(kwargs: Mapping[str, Any], makers: object, typed: Iterable[str]) -> dict[str, Any]:
@@ -108,13 +131,54 @@ class SpacesOnly(gym.Env):
 
 
 def build_env(maker: EnvMaker) -> ForwardingWrapper:
-    env = _make(maker, {})
+    """Return a new env that shares no state with any other."""
+    if _builds_envs_itself(maker):
+        return maker()  # type: ignore[operator]
+    belongings = Belongings([_named_in(maker), maker])
+    env = as_amago_env(_make(maker, {}, belongings))
+    belongings.take_kept_objects(env)
+    return env
+
+
+def as_amago_env(env: Any) -> ForwardingWrapper:
+    """Wrap the env in an `AMAGOEnv`, unless it has one, and check its wrappers."""
     inner = env
     while isinstance(inner, gym.Wrapper | ForwardingWrapper) and not isinstance(inner, AMAGOEnv):
         inner = inner.env
     if not isinstance(inner, AMAGOEnv):
-        return AMAGOEnv(env)
+        inner = env = AMAGOEnv(env)
+    try:
+        check_normalizers(env, inner.allow_running_normalizers)
+    except ConfigError:
+        env.close()
+        raise
     return env if isinstance(env, ForwardingWrapper) else ForwardingWrapper(env)
+
+
+def _builds_envs_itself(maker: EnvMaker) -> bool:
+    """Whether it is a wrapper of the library's, such as DAgger's, that calls `build_env`."""
+    cls = maker.func if isinstance(maker, functools.partial) else None
+    return (
+        inspect.isclass(cls)
+        and issubclass(cls, ForwardingWrapper)
+        and not issubclass(cls, AMAGOEnv)
+    )
+
+
+def _named_in(maker: object) -> object:
+    """Return the class or function that an id stands for, and its registered arguments."""
+    if isinstance(maker, _WithArguments):
+        return _named_in(maker.maker)
+    if not isinstance(maker, str):
+        return None
+    module, _, name = maker.rpartition(":")
+    found = None
+    if module and module != "envpool" and not module.startswith("."):
+        with suppress(ImportError, gym.error.Error):  # making the env will say what is wrong
+            found = getattr(importlib.import_module(module), name, None)
+    if found is None and (spec := gym.registry.get(name)) and spec.entry_point != maker:
+        return [spec.entry_point, _named_in(spec.entry_point), spec.kwargs]
+    return found
 
 
 def listed(makers: EnvMaker | Sequence[EnvMaker], setting: str) -> Sequence[EnvMaker]:

@@ -3,11 +3,14 @@ import pytest
 from gymnasium import spaces
 
 from amago_like.envs import AMAGOEnv
-from tests.probes import Counter
+from amago_like.envs.builtin.point import PointGoal
+from tests.methods.presets import DREAMER
+from tests.probes import Counter, Noise
 from tests.support import metric_rows, stored
 
 
 class Logging(Counter):
+    metadata = {"hide_log_keys": True, "render_modes": []}
     observation_space = spaces.Dict(
         seen=Counter.observation_space,
         log_step=spaces.Box(0, 99, ()),
@@ -39,3 +42,12 @@ def test_log_keys_are_summed_over_episodes_and_hidden_from_the_agent(experiment,
 
 def test_they_can_be_left_as_inputs():
     assert len(AMAGOEnv(Logging(), hide_log_keys=False).observation_space) == 4
+
+
+def test_only_envs_whose_convention_it_is_hide_them(experiment):
+    prices = spaces.Dict(log_price=spaces.Box(-1, 1, (1,)), day=spaces.Box(0, 9, (1,)))
+    assert set(AMAGOEnv(PointGoal()).observation_space) == {"state"}
+    assert set(AMAGOEnv(Noise(prices), hide_log_keys=True).observation_space) == {"day"}
+    run = experiment(*DREAMER, make_train_env=lambda: Noise(prices))
+    assert set(run.train_envs.obs) == {"log_price", "day"}
+    assert run.policy.world.encoder.spec.vector_width == 2

@@ -1,19 +1,25 @@
+import json
+from contextlib import closing
+
 import gin
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from amago_like import load_policy
-from amago_like.envs import AMAGOEnv, Oracle
-from amago_like.errors import AmagoWarning, ConfigError, EnvError
+from amago_like.envs import AMAGOEnv, EnvPool, Oracle
+from amago_like.envs.exploration import EpsilonGreedy
+from amago_like.envs.makers import build_env
+from amago_like.envs.vector.group import EnvGroup
+from amago_like.errors import ConfigError, EnvError
 from amago_like.methods.dreamer.actors import action_distribution
-from amago_like.saved_runs import evaluate_run
 from amago_like.spaces import action_codec
 from amago_like.spaces.masks import MaskReader
 from tests.methods.presets import DAGGER, DREAMER, PPO
+from tests.probes import Counter
 from tests.support import ACTION_SPACES, stored
 
 BITS, PARTS, MIXED = spaces.MultiBinary(2), ACTION_SPACES["multidiscrete"], ACTION_SPACES["dict"]
@@ -49,11 +55,6 @@ class Strict(gym.Env):
 
 class WithMethod(Strict):
     action_masks = Strict.rules
-
-
-class Lenient(WithMethod):
-    def step(self, action):
-        return super().step((self.t + 1) % 3)
 
 
 @gin.configurable
@@ -149,17 +150,90 @@ def test_a_vector_envs_masks_follow_its_resets(experiment, mode, kind, key):
         assert (one.obs["action_mask"][:-1, :3] == expected).all()
 
 
-def test_a_run_that_began_without_masks_resumes_and_evaluates(experiment):
-    options = {"run_name": "old", "epochs": 1, "train_timesteps_per_epoch": 8}
-    run = experiment(make_train_env=lambda: AMAGOEnv(Lenient(), find_masks=False), **options)
+def test_an_override_must_say_whether_the_methods_masks_hold():
+    class Own(AMAGOEnv):
+        def inner_step(self, action):
+            return super().inner_step(action)
+
+    with pytest.raises(ConfigError, match="mask_key = 'action_masks'"):
+        Own(WithMethod())
+    assert Own(WithMethod(), mask_key="action_masks").is_masked
+
+
+class InInfo(Strict):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"action_mask": self.rules()}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": self.rules()}
+
+
+class OldWithMask(InInfo):
+    """Its first action is free, since its reset has no `info`."""
+
+    def reset(self):
+        self.is_first = True
+        return super().reset()[0]
+
+    def step(self, action):
+        action, self.is_first = (self.t + 1) % 3 if self.is_first else action, False
+        observation, reward, done, _, info = super().step(action)
+        return observation, reward, done, info
+
+
+class MaskedAtReset(InInfo):
+    def rules(self):
+        return np.arange(3) != self.forbidden
+
+    def reset(self, *, seed=None, options=None):
+        self.forbidden = 2 - getattr(self, "forbidden", 0)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        assert action != self.forbidden
+        self.t += 1
+        return self.t % 3, 1.0, self.t == 6, False, {}
+
+
+@pytest.mark.parametrize(
+    "bindings",
+    [(), PPO, DREAMER, [DAGGER[0], *DAGGER[4:], "DAgger.oracle_type = @Next"]],
+    ids=["agent", "ppo", "dreamer", "planner"],
+)
+def test_every_method_honours_a_mask_in_info(experiment, bindings):
+    run = experiment(*bindings, make_train_env=InInfo, epochs=1, train_timesteps_per_epoch=8)
     run.learn()
-    with pytest.raises(ConfigError, match="AMAGOEnv.find_masks = False"):
-        experiment(make_train_env=Lenient, resume=True, **options)
-    (run.folder.ckpts / "settings.json").unlink()  # as in the first release
-    assert experiment(make_train_env=Lenient, resume=True, **options).resumed
-    experiment(make_train_env=Lenient, **options).load_checkpoint(0)
-    assert "action_mask" in experiment(make_train_env=Lenient).train_envs.obs
-    gin.clear_config()
-    assert evaluate_run(run.folder.path, env=Lenient, episodes=2)["score"] > 0
-    with pytest.warns(AmagoWarning, match="ignores action_mask"):
-        assert load_policy(run.folder.path).act(0, action_mask=[1, 1, 1]) in range(3)
+    policy = load_policy(run.folder.path, sample=True)
+    assert [policy.act(0, action_mask=mask) for mask in np.eye(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        OldWithMask,
+        MaskedAtReset,
+        lambda: AsyncVectorEnv([InInfo] * 2),
+        *(
+            lambda mode=mode, kind=kind: SyncVectorEnv([kind] * 2, autoreset_mode=mode)
+            for mode in AutoresetMode
+            for kind in (InInfo, MaskedAtReset)
+        ),
+    ],
+)
+def test_a_mask_in_info_is_found_in_every_kind_of_env(make):
+    """The envs fail on an illegal action."""
+    with closing(EnvPool(EnvGroup([lambda: build_env(make)]), 0, EpsilonGreedy)) as pool:
+        pool.reset()
+        allowed = [pool.step(np.zeros(pool.num_envs))[0]["action_mask"].mean() for _ in range(40)]
+    assert min(allowed) == pytest.approx(2 / 3) and pool.episodes_ended >= 4
+
+
+def test_a_mask_that_the_search_misses_is_refused(experiment):
+    class Remote(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], json.loads('{"action_mask": [1, 1, 0]}')
+
+    with pytest.raises(ConfigError, match="mask_key = 'action_mask'"):
+        experiment(make_train_env=Remote).learn()
+    run = experiment("AMAGOEnv.mask_key = 'action_mask'", make_train_env=Remote)
+    assert run.train_envs.step(np.zeros(4))[0]["action_mask"].tolist() == [[1, 1, 0]] * 4

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from amago_like import ExplorationWrapper, load_policy
 from amago_like.envs import AMAGOEnv, KAttempts
-from amago_like.errors import AmagoWarning, ConfigError
+from amago_like.errors import ConfigError
 from amago_like.spaces import action_codec
 from tests.probes import Noise
 from tests.support import stored
@@ -23,7 +23,6 @@ class Reckless(ExplorationWrapper):
 )
 def test_taxis_own_masks_hold_under_any_exploration(experiment, options):
     run = experiment(
-        "AMAGOEnv.mask_key = 'action_mask'",
         make_train_env=TAXI,
         train_timesteps_per_epoch=200,
         val_interval=None,
@@ -33,11 +32,6 @@ def test_taxis_own_masks_hold_under_any_exploration(experiment, options):
     for trajectory in stored(run.folder.path):
         legal = trajectory.obs["action_mask"][:-1]
         assert not legal.all() and (legal >= trajectory.actions).all()
-
-
-def test_a_mask_in_info_that_nobody_asked_for_is_pointed_out(experiment):
-    with pytest.warns(AmagoWarning, match="AMAGOEnv.mask_key"):
-        experiment(make_train_env=TAXI)
 
 
 def test_an_illegal_action_becomes_a_uniform_legal_one_and_a_legal_one_stays():
@@ -62,7 +56,7 @@ def test_masks_in_info_pass_through_attempts_and_reach_a_saved_policy(experiment
     def make():
         return KAttempts(gym.make(TAXI, max_episode_steps=3), k_episodes=2)
 
-    run = experiment("AMAGOEnv.mask_key = 'action_mask'", make_train_env=make, epochs=1)
+    run = experiment(make_train_env=make, epochs=1)
     run.learn()
     taxi = gym.make(TAXI).unwrapped
     for trajectory in stored(run.folder.path):

@@ -26,7 +26,7 @@ class PointGoal(gym.Env):
         length: Steps after which the episode is truncated.
     """
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 16}
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 16, "hide_log_keys": True}
     render_mode = "rgb_array"
 
     def __init__(self, pixels: bool = False, length: Size = 50) -> None:

@@ -13,7 +13,7 @@ from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper, PolicyAct
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError, EnvError, warn
-from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
+from amago_like.spaces import Arrays, ObservationCodec, action_codec
 
 __all__: list[str] = []
 
@@ -167,6 +167,7 @@ class EnvGroup:
             arrays.rewards[row : row + 1] = reward
             arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
             if info:
+                env.refuse_overlooked_mask(info)
                 self._read_metrics(index, info, events)
                 self._infos[index].add(info)
             if terminated or truncated:
@@ -218,8 +219,7 @@ class EnvGroup:
             _store(env, timestep.obs, self._arrays.obs, rows)
         else:
             observation, info = direct.reset(seed=seed, options=None)
-            if not self._names[index] and ACTION_MASK in info and not env.is_masked:
-                warn(f"info['{ACTION_MASK}'] is ignored unless AMAGOEnv.mask_key names it.")
+            env.refuse_overlooked_mask(info)
             env.observation_codec.write(observation, self._arrays.obs, rows.start)
         self._names[index] = name = str(env.env_name)
         events.names += [(row, old_name, name) for row in range(rows.start, rows.stop)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from amago_like.envs.makers import EnvMaker, build_env
+from amago_like.envs.makers import EnvMaker, as_amago_env, build_env
 from amago_like.envs.vector.group import EnvGroup
 from amago_like.envs.vector.pool import UNCUT, EnvPool, PoolMember
 from amago_like.envs.wrappers.base import ForwardingWrapper
@@ -34,7 +34,7 @@ class SequenceWrapper(PoolMember):
         save_every: tuple[float, float] | None = None,
         save_trajs_as: str = "npz",
     ) -> None:
-        self.env = env = build_env(lambda: env)
+        self.env = env = as_amago_env(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         writer = None
         if save_trajs_to is not None:

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from amago_like.envs.ownership import WORKER_NAME, within_reach_of
 from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
 from amago_like.errors import ConfigError, EnvError
 from amago_like.files import write_error
@@ -26,6 +27,7 @@ from amago_like.hardware import available_cores
 from amago_like.processes import follow_parent, holding_stop_signals
 from amago_like.seeding import derive_seed, seed_globals
 from amago_like.settings import Positive, Size, configurable, handover
+from amago_like.settings.tables import copy_tables, is_table
 
 __all__ = ["WorkerProcesses"]
 
@@ -62,13 +64,16 @@ class WorkerProcesses:
         self._stop = Finalize(self, _stop, (self._pipes, self._processes), exitpriority=10)
         processes: Any = multiprocessing.get_context(context)
         forked = processes.get_start_method() == "fork"
+        # Copies that forked workers make of these tables then share one snapshot of them.
+        given = within_reach_of(makers) if forked else {}
+        self._tables = copy_tables(filter(is_table, given.values()))
         try:
             for index, share in enumerate(self._shares):
                 mine = [makers[i] for i in share]
                 ours, theirs = processes.Pipe()
                 work = (theirs, mine if forked else handover.pack(mine), derive_seed(seed, index))
                 # Not a daemon, because an env may start processes of its own.
-                process = processes.Process(target=_serve, args=work, name=f"env-worker-{index}")
+                process = processes.Process(target=_serve, args=work, name=f"{WORKER_NAME}-{index}")
                 with holding_stop_signals():
                     process.start()
                 theirs.close()

@@ -5,11 +5,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from amago_like.envs.wrappers.dialects import GymnasiumApi, refuse_step
-from amago_like.envs.wrappers.forwarding import ForwardingWrapper
-from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX, LoggedObservations, logged_keys
+from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within
+from amago_like.envs.wrappers.logged import (
+    AMAGO_ENV_LOG_PREFIX,
+    LoggedObservations,
+    asks_to_hide_log_keys,
+    logged_keys,
+)
 from amago_like.envs.wrappers.masks import WithActionMask, key_of_masks
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, SameStepVectorEnv
 from amago_like.errors import ConfigError
@@ -36,6 +42,18 @@ class PolicyActions(ForwardingWrapper):
         return self.env.step(self.codec.to_env(actions))
 
 
+class _RecordedArguments(dict[str, Any]):
+    def __deepcopy__(self, memo: object) -> "_RecordedArguments":
+        return _RecordedArguments(self)
+
+
+def _stop_copying_arguments(env: Any) -> None:
+    """Each wrapper whose `spec` is read keeps a deep copy of the arguments, tables included."""
+    for inner in envs_within(env):
+        if isinstance(spec := getattr(inner, "__dict__", {}).get("spec"), EnvSpec):
+            spec.kwargs = _RecordedArguments(spec.kwargs or {})
+
+
 @configurable("envs")
 class AMAGOEnv(ForwardingWrapper):
     """Gives an env dictionary observations, scaled actions, a name and a step count.
@@ -48,13 +66,16 @@ class AMAGOEnv(ForwardingWrapper):
         env_name: The name that metrics are logged under. The default is the env's id or class name.
         batched_envs: N, the number of sub-envs that `env` steps at once.
         mask_key: Key of the legal-action mask, in the observation or else in `info`.
-            An observation key "action_mask" and a method `action_masks` are honoured without this.
+            The key "action_mask" and a method `action_masks` are honoured without this.
         hide_log_keys: Hide scalar observations whose keys start with "log_" from the agent, and log
-            their sums over each episode.
-        find_masks: False ignores an `action_masks` method, and an observation "action_mask" that
-            is not flat with an entry for each choice. A run that began without them needs that.
+            their sums over each episode. None does so only if the env's `metadata` has
+            "hide_log_keys": True.
+        find_masks: False ignores an `action_masks` method, `info["action_mask"]`, and an
+            observation "action_mask" that is not flat with an entry for each choice.
         lossy_casts: Store an observation in its space's dtype even where that changes it, as it
             does a fraction in a uint8 image. Otherwise that is an error.
+        allow_running_normalizers: Accept wrappers such as `NormalizeObservation`, whose statistics
+            are not saved. It is set for the runs of earlier releases, which could have them.
     """
 
     _lossy_casts, _find_masks = False, True  # a subclass may assign a space before `__init__`
@@ -65,10 +86,15 @@ class AMAGOEnv(ForwardingWrapper):
         env_name: Any = None,
         batched_envs: Size = 1,
         mask_key: str | None = None,
-        hide_log_keys: bool = True,
+        hide_log_keys: bool | None = None,
         find_masks: bool = True,
         lossy_casts: bool = False,
+        allow_running_normalizers: bool = False,
     ) -> None:
+        _stop_copying_arguments(env)
+        if hide_log_keys is None:
+            hide_log_keys = asks_to_hide_log_keys(env)
+        self.allow_running_normalizers = allow_running_normalizers
         if isinstance(env, VectorEnv):
             if batched_envs not in (1, env.num_envs):
                 raise ConfigError(f"batched_envs is {batched_envs}; the env has {env.num_envs}.")
@@ -86,7 +112,9 @@ class AMAGOEnv(ForwardingWrapper):
         plain = kind.inner_step is AMAGOEnv.inner_step and kind.inner_reset is AMAGOEnv.inner_reset
         if plain and not self.resets_itself:
             env = GymnasiumApi(env)
-        found = key_of_masks(env, plain) if find_masks and mask_key is None else None
+        found = (
+            key_of_masks(env, plain, self._batch_size) if find_masks and mask_key is None else None
+        )
         self._own_observation: Callable[[Any], Any] | None = None
         if key := mask_key or found:
             env = WithActionMask(env, key, self._batch_size)
@@ -132,6 +160,17 @@ class AMAGOEnv(ForwardingWrapper):
         seen = self.observation_codec.nest({key: rows[0] for key, rows in timestep.obs.items()})
         return self._own_observation(seen) if self._own_observation else seen
 
+    def refuse_overlooked_mask(self, info: Mapping[str, Any]) -> None:
+        """The spaces are fixed by now, so a mask that shows only now cannot be added to them."""
+        if ACTION_MASK not in info or self.is_masked or not self._find_masks:
+            return
+        if self.action_codec.mask_size and info[ACTION_MASK] is not None:
+            raise ConfigError(
+                f"{self.env_name} gave info['{ACTION_MASK}'], which was not found as the env was "
+                f"built. Set AMAGOEnv.mask_key = '{ACTION_MASK}' to honour it, or "
+                "AMAGOEnv.find_masks = False to ignore it."
+            )
+
     def inner_reset(self, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         return self.env.reset(seed=seed, options=options)
 
@@ -141,6 +180,8 @@ class AMAGOEnv(ForwardingWrapper):
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[Timestep, dict]:
         observation, info = self.inner_reset(seed=seed, options=options)
+        if isinstance(info, Mapping):
+            self.refuse_overlooked_mask(info)
         count = self.batched_envs
         self.step_count = np.zeros(count, np.int64)
         no_action = np.zeros((count, self.action_size), np.float32)
@@ -162,6 +203,8 @@ class AMAGOEnv(ForwardingWrapper):
             refuse_step(self, result, count)
         if (info or self.resets_itself) and not isinstance(info, Mapping):
             refuse_step(self, result, count)
+        if info:
+            self.refuse_overlooked_mask(info)
         self.step_count = self.step_count + 1
         timestep = self._timestep(observation, stored, reward, terminated)
         if self.resets_itself:

@@ -11,6 +11,8 @@ __all__: list[str] = []
 class ForwardingWrapper(gym.Env):
     """Passes unknown attributes down the chain of wrappers, as Gymnasium did before 1.0."""
 
+    is_open = True
+
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observation_space = env.observation_space
@@ -41,6 +43,7 @@ class ForwardingWrapper(gym.Env):
         return self.env.render()
 
     def close(self) -> None:
+        self.is_open = False
         if hasattr(self.env, "close"):
             self.env.close()
 
@@ -52,3 +55,22 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield env
         seen.add(id(env))
         env = getattr(env, "__dict__", {}).get("env")
+
+
+def envs_within(env: Any) -> Iterator[Any]:
+    """Yield the env and every env inside it, under any attribute, or in a list of members."""
+    seen, waiting = {id(env)}, [env]
+    while waiting:
+        yield (outer := waiting.pop())
+        for value in getattr(outer, "__dict__", {}).values():
+            if type(value) is dict:
+                value = list(value.values())
+            holds_envs = type(value) in (list, tuple) and value and _is_env(value[0])
+            for inner in value if holds_envs else [value]:
+                if id(inner) not in seen and _is_env(inner):
+                    seen.add(id(inner))
+                    waiting.append(inner)
+
+
+def _is_env(value: object) -> bool:
+    return hasattr(type(value), "step") and hasattr(type(value), "reset")

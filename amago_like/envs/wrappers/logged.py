@@ -1,10 +1,12 @@
 """Metrics that an env reports: through `info`, or as observations hidden from the agent."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.wrappers.forwarding import envs_within
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError
 
@@ -17,6 +19,12 @@ _KEY_PREFIX = "log_"
 def as_info(metrics: dict[str, Any]) -> dict[str, Any]:
     """The `info` entries that log these metrics."""
     return {f"{AMAGO_ENV_LOG_PREFIX} {name}": value for name, value in metrics.items()}
+
+
+def asks_to_hide_log_keys(env: Any) -> bool:
+    """Whether it is this env's own convention that observations called "log_..." are metrics."""
+    metadata = (getattr(inner, "metadata", None) for inner in envs_within(env))
+    return any(isinstance(one, Mapping) and one.get("hide_log_keys") for one in metadata)
 
 
 def logged_keys(space: spaces.Space) -> list[str]:

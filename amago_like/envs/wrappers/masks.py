@@ -1,5 +1,6 @@
 """Moves an env's legal-action mask to the key, and the form, that agents and exploration read."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper, layers_of
-from amago_like.envs.wrappers.vector_adapter import RESET_INFO
-from amago_like.errors import ConfigError, warn
+from amago_like.envs.wrappers.mask_search import has_mask_in_info
+from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, RESET_INFO
+from amago_like.errors import ConfigError
 from amago_like.spaces import ACTION_MASK, action_codec
 from amago_like.spaces.masks import MaskReader, row_of
 
@@ -32,24 +34,34 @@ def _method_of(env: Any) -> Callable[[], Any] | None:
     return None
 
 
-def key_of_masks(env: Any, may_add_key: bool) -> str | None:
-    """Where an env has masks that need `WithActionMask`, though no setting names them."""
+def key_of_masks(env: Any, may_add_key: bool, rows: int | None) -> str | None:
+    """Where an env has masks that need `WithActionMask`, though no setting names them.
+
+    Args:
+        may_add_key: No override of `inner_step` or `inner_reset` would be surprised by one more
+            observation key, or could give the actions another meaning than the mask's.
+        rows: N for a batched env that resets itself, else None.
+    """
     if not (size := action_codec(env.action_space).mask_size):
         return None
     if isinstance(space := env.observation_space, spaces.Dict) and ACTION_MASK in space.spaces:
         return None if space[ACTION_MASK].shape == (size,) else ACTION_MASK
     if _method_of(env) is None:
-        return None
+        return ACTION_MASK if may_add_key and has_mask_in_info(env, rows) else None
     if not may_add_key:
-        warn(
-            f"{METHOD}() is ignored, since inner_step or inner_reset may not expect one more "
-            f"observation key. Set AMAGOEnv.mask_key = '{METHOD}'."
+        raise ConfigError(
+            f"The env has {METHOD}(), and its AMAGOEnv overrides inner_step or inner_reset. If "
+            f"those pass on the observation '{ACTION_MASK}', set AMAGOEnv.mask_key = '{METHOD}'. "
+            "To ignore the masks, set AMAGOEnv.find_masks = False."
         )
-    return METHOD if may_add_key else None
+    return METHOD
 
 
 class WithActionMask(ForwardingWrapper):
     """Copies `key` to `ACTION_MASK`: from the observation, or else from `info` or the method.
+
+    A mask that only a reset gives holds for its episode. Where `info` has no `ACTION_MASK`
+    otherwise, as at the reset of an old gym env, every action is allowed.
 
     Args:
         rows: N for a batched env that resets itself, else None.
@@ -64,6 +76,8 @@ class WithActionMask(ForwardingWrapper):
         leaves = dict(inner.spaces) if self._nested else {"observation": inner}
         self._reader, self._in_observation = MaskReader(codec), key in leaves
         self._method = _method_of(env) if key == METHOD else None
+        self._of_resets: list[Any] = [None] * (rows or 1)
+        self._steps_give_masks = False
         if self._in_observation:
             self._reader.declare(leaves.pop(key))
         leaves[ACTION_MASK] = spaces.MultiBinary(codec.mask_size)
@@ -78,19 +92,29 @@ class WithActionMask(ForwardingWrapper):
     def _leaves(self, observation: Any) -> dict[str, Any]:
         return dict(observation) if self._nested else {"observation": observation}
 
+    def _or_the_resets(self, mask: Any, row: int, is_first: bool) -> Any:
+        if is_first:
+            self._of_resets[row] = copy.deepcopy(mask)
+        elif mask is not None:
+            self._steps_give_masks = True
+        return mask if self._steps_give_masks or self._method else self._of_resets[row]
+
     def _read(self, mask: Any, ended: bool) -> np.ndarray:
-        if mask is None and not ended and self._method is None:
+        may_be_missing = ended or self._method is not None or self._key == ACTION_MASK
+        if mask is None and not may_be_missing:
             raise ConfigError(f"The action mask '{self._key}' is in neither observation nor info.")
         return self._reader.read(mask)
 
-    def _observe(self, observation: Any, info: dict, ended: bool, ask: bool = True) -> Any:
+    def _observe(self, observation: Any, in_info: Any, ended: bool, ask: bool = True) -> Any:
         leaves = self._leaves(observation)
-        mask = leaves.pop(self._key) if self._in_observation else info.get(self._key)
+        mask = leaves.pop(self._key) if self._in_observation else in_info
         if mask is None and self._method is not None and ask:
             mask = self._method()
         return leaves | {ACTION_MASK: self._read(mask, ended)}
 
-    def _observe_batch(self, observations: Any, info: dict, ended: np.ndarray) -> Any:
+    def _observe_batch(
+        self, observations: Any, info: dict, ended: np.ndarray, is_first: np.ndarray
+    ) -> Any:
         leaves, rows = self._leaves(observations), range(len(ended))
         if self._in_observation:
             batch = leaves.pop(self._key)
@@ -99,7 +123,8 @@ class WithActionMask(ForwardingWrapper):
             masks = self._method()
         else:
             infos = (info.get(RESET_INFO, info) if one else info for one in ended)
-            masks = [self._in_row(own, row) for row, own in enumerate(infos)]
+            given = (self._in_row(own, row) for row, own in enumerate(infos))
+            masks = [self._or_the_resets(one, row, is_first[row]) for row, one in enumerate(given)]
         return leaves | {ACTION_MASK: np.stack([self._read(masks[i], ended[i]) for i in rows])}
 
     def _in_row(self, info: dict, row: int) -> Any:
@@ -109,21 +134,26 @@ class WithActionMask(ForwardingWrapper):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
         if self._rows is None:
-            return self._observe(observation, info, ended=False), info
-        return self._observe_batch(observation, info, np.zeros(self._rows, bool)), info
+            in_info = self._or_the_resets(info.get(self._key), 0, is_first=True)
+            return self._observe(observation, in_info, ended=False), info
+        everywhere = np.ones(self._rows, bool)
+        return self._observe_batch(observation, info, ~everywhere, is_first=everywhere), info
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self._rows is None:
+            in_info = self._or_the_resets(info.get(self._key), 0, is_first=False)
             # A terminal state's mask is never used, and the method may not expect to be asked.
-            observation = self._observe(observation, info, terminated or truncated, not terminated)
+            observation = self._observe(
+                observation, in_info, terminated or truncated, not terminated
+            )
             return observation, reward, terminated, truncated, info
         ended = np.logical_or(terminated, truncated).reshape(-1)
-        observation = self._observe_batch(observation, info, ended)
+        observation = self._observe_batch(observation, info, ended, info.get(ONLY_RESET, ended))
         if (final := info.get("final_obs")) is not None:
             of_step = info if RESET_INFO in info else info.get("final_info", {})
             info = info | {"final_obs": (last := list(final))}
             for row in np.flatnonzero(ended).tolist():
-                own = {self._key: self._in_row(of_step, row)}
+                own = self._in_row(of_step, row)
                 last[row] = self._observe(final[row], own, ended=True, ask=False)
         return observation, reward, terminated, truncated, info

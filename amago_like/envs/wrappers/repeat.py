@@ -20,7 +20,7 @@ class ActionRepeat(ForwardingWrapper):
             raise ConfigError(
                 "Experiment.action_repeat cannot be used with batched envs, whose members end at "
                 "different frames, or with action masks, which may forbid the repeat. "
-                "AMAGOEnv.find_masks = False ignores those of an action_masks() method."
+                "AMAGOEnv.find_masks = False ignores those of an action_masks() method or of info."
             )
         self._repeat = repeat
 

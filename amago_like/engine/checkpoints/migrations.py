@@ -1,0 +1,53 @@
+"""Lets a stored policy see its env as it did in training, whatever the defaults are today."""
+
+from pathlib import Path
+from typing import Any
+
+from amago_like.agent.blueprint import blaming
+from amago_like.envs import AMAGOEnv
+from amago_like.envs.wrappers.logged import logged_keys
+from amago_like.files import read_json
+from amago_like.settings import gin_state
+from amago_like.spaces import ActionRange, ObservationCodec, action_codec
+from amago_like.spaces.description import build_space
+
+__all__: list[str] = []
+
+SOURCE = "implied by the run's start"
+
+
+def as_trained(description: Path) -> gin_state.Bindings:
+    """Return the bindings under which an env has the spaces that a policy.json describes."""
+    record, known = read_json(description), gin_state.registered()
+    with blaming(description):
+        observations = build_space(record["observation_space"])
+        actions = build_space(record["action_space"])
+        # Dreamer once left out the observations whose keys start with "log_".
+        keys_read = {
+            (scope, owner): {"input_keys": str(values["input_keys"])}
+            for scope, owner, values in record["settings"]
+            if owner.endswith(".WorldModel") and owner in known and "input_keys" in values
+        }
+    of_the_env: dict[str, Any] = {
+        "find_masks": action_codec(actions).is_masked_in(ObservationCodec(observations).space),
+        "hide_log_keys": not logged_keys(observations),
+        # The releases that did not record this allowed them.
+        "allow_running_normalizers": bool(record.get("allow_running_normalizers", True)),
+    }
+    return keys_read | {
+        ("", gin_state.gin_name(AMAGOEnv)): of_the_env,
+        ("", gin_state.gin_name(ActionRange)): {"like": actions},
+    }
+
+
+def bind_implied(implied: gin_state.Bindings) -> None:
+    """Bind those that are not bound otherwise, in place of what was implied for an earlier run."""
+    bindings, sources = gin_state.current_bindings(), gin_state.current_sources()
+    for key, own in sources.items():
+        for name in [name for name, source in own.items() if source == SOURCE]:
+            del bindings[key][name], own[name]
+    for key, values in implied.items():
+        for name in values.keys() - bindings.get(key, {}).keys():
+            bindings.setdefault(key, {})[name] = values[name]
+            sources.setdefault(key, {})[name] = SOURCE
+    gin_state.install({key: values for key, values in bindings.items() if values}, sources)

@@ -1,0 +1,222 @@
+"""Each env has its own simulator and lists, and large tables are held once."""
+
+import functools
+import itertools
+import socket
+import threading
+from pathlib import Path
+
+import gin
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium.vector import SyncVectorEnv
+
+from amago_like import train
+from amago_like.envs.makers import build_env, with_arguments
+from amago_like.errors import AmagoWarning, ConfigError
+from tests.probes import Counter
+from tests.support import TINY
+
+
+class Tank:
+    def __init__(self):
+        self.levels, self.lock = np.zeros(2), threading.Lock()
+        self.minutes = self.levels[:1]
+        self.read = lambda: self.levels[0]
+
+    def make_pump(self):
+        return Pump(self)
+
+
+@gin.configurable
+class Pump(Counter):
+    """Pays 1 for each of 8 steps, if nothing else steps its tank."""
+
+    def __init__(self, tank=None):
+        super().__init__(lengths=(50,))
+        self.tank = tank
+
+    def reset(self, *, seed=None, options=None):
+        self.tank.minutes[:] = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.tank.minutes += 1
+        observation, _, too_long, *_ = super().step(action)
+        return observation, 1.0, self.tank.read() >= 8, too_long, {}
+
+
+@gin.configurable
+class Holder(Counter):
+    def __init__(self, held=None):
+        super().__init__()
+        self.held = held
+
+
+TANK = Tank()
+
+
+def pump_of_the_module():
+    return Pump(TANK)
+
+
+def bound(value):
+    gin.bind_parameter("Pump.tank", value)
+    return Pump
+
+
+def singleton(_):
+    gin.external_configurable(Tank, module=__name__)
+    gin.parse_config("Pump.tank = @one/gin.singleton()\none/gin.singleton.constructor = @Tank")
+    return Pump
+
+
+MAKERS = {
+    "arguments": lambda tank: with_arguments(Pump, {"tank": tank}),
+    "partial": lambda tank: functools.partial(Pump, tank),
+    "closure": lambda tank: lambda: gym.wrappers.TimeLimit(Pump(tank), 99),
+    "default": lambda tank: lambda tank=tank: Pump(tank),
+    "method": lambda tank: tank.make_pump,
+    "global": lambda _: f"{__name__}:pump_of_the_module",
+    "binding": bound,
+    "singleton": singleton,
+}
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_each_env_steps_a_simulator_of_its_own(form):
+    maker = MAKERS[form](Tank())
+    envs = [build_env(maker) for _ in range(3)]
+    for env in envs:
+        env.reset()
+    for steps, env in enumerate(envs):
+        for _ in range(steps):
+            env.step([0])
+    assert [env.tank.read() for env in envs] == [0, 1, 2]
+
+
+def test_so_does_each_member_of_a_vector_env():
+    def make():
+        tank = Tank()
+        return SyncVectorEnv([lambda: Pump(tank)] * 3)
+
+    (env := build_env(make)).reset()
+    env.step([0, 0, 0])
+    assert [member.tank.read() for member in env.unwrapped.envs] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_training_and_evaluation_give_the_true_score(tmp_path, mode):
+    settings = {"env_mode": mode, "epochs": 1, "verbose": False}
+    tank = Tank()
+    given = {"env": [functools.partial(Pump, tank), tank.make_pump]}
+    if mode == "async":
+        given = {"env": Pump, "env_kwargs": {"tank": tank}}
+    run = train(**given, config=TINY, settings=settings, run_dir=tmp_path)
+    assert run.score == run.evaluate(4)["score"] == 8
+
+
+def test_a_closure_still_counts_its_envs_and_deals_out_its_own_objects():
+    ports, made, handles = itertools.count(), [], [iter([]), (x for x in "a"), (x for x in "b")]
+
+    def make():
+        made.append(Holder([next(ports), handles.pop()]))
+        return made[-1]
+
+    first, second = build_env(make), build_env(make)
+    assert [first.held[0], next(first.held[1]), second.held[0], next(second.held[1])] == [
+        *(0, "b", 1, "a")
+    ]
+    assert made == [first.unwrapped, second.unwrapped]
+
+
+def test_parts_and_methods_of_one_object_stay_together():
+    orders = []
+    first, second = (build_env(lambda: Holder((orders, orders.append))) for _ in range(2))
+    first.held[1]("one")
+    assert (first.held[0], second.held[0], orders) == (["one"], [], [])
+
+
+def test_copies_of_a_random_generator_draw_different_numbers():
+    maker = functools.partial(Holder, np.random.default_rng(0))
+    assert len({build_env(maker).held.random() for _ in range(3)}) == 3
+
+
+def test_what_cannot_be_copied_serves_one_env_at_a_time(experiment):
+    near, far = socket.socketpair()
+    with near, far:
+        tank = Tank()
+        tank.connection = near
+        options = {"make_train_env": lambda: Pump(tank), "epochs": 1}
+        for mode in ("sync", "async"):
+            with pytest.raises(ConfigError, match="share one Tank.*parallel_actors = 1"):
+                experiment(env_mode=mode, **options)
+        with pytest.warns(AmagoWarning, match="scored in those that train"):
+            run = experiment(parallel_actors=1, **options)
+        run.learn()
+        assert run.outcome["score"] == 8
+
+
+def registered(table):
+    gym.register("Holder-v0", Holder, max_episode_steps=9, kwargs={"held": table})
+    return "Holder-v0"
+
+
+def by_id(table):
+    return with_arguments(registered(None), {"held": table})
+
+
+def bound_inside(table):
+    gin.bind_parameter("Holder.held", table)
+    return lambda: gym.wrappers.TimeLimit(Holder(), 9)
+
+
+TABLE_MAKERS = {
+    "id": by_id,
+    "registered": registered,
+    "binding": bound_inside,
+    "view": lambda table: lambda: Holder(table[::2]),
+    "tensor": lambda table: functools.partial(Holder, torch.from_numpy(table)),
+}
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
+@pytest.mark.parametrize("form", TABLE_MAKERS)
+def test_a_table_is_held_once_and_a_write_stays_in_its_env(form, monkeypatch):
+    monkeypatch.setattr(gym.envs.registration, "registry", registry := dict(gym.registry))
+    monkeypatch.setattr(gym, "registry", registry)
+    table = np.ones(2_000_000)
+    maker, before = TABLE_MAKERS[form](table), psutil.Process().memory_full_info().pss
+    envs = [build_env(maker) for _ in range(8)]
+    assert all(env.held.min() == 1 for env in envs)
+    assert psutil.Process().memory_full_info().pss - before < 4 * table.nbytes
+    envs[0].held[0] = 5
+    assert (envs[0].held[0], envs[1].held[0], table[0]) == (5, 1, 1)
+    table[0] = 7
+    assert (build_env(maker).held[0], envs[1].held[0]) == (7, 1)
+
+
+def test_equal_tables_stay_apart_and_a_mapped_file_is_not_written(tmp_path):
+    mapped = np.lib.format.open_memmap(tmp_path / "prices.npy", "w+", shape=(9,))
+    tables = [np.zeros((500, 500), order="F"), np.zeros((500, 500)), mapped[2:]]
+    held = build_env(functools.partial(Holder, tables)).held
+    held[0][0, 1] = held[2][0] = 1
+    assert held[1].sum() == np.load(tmp_path / "prices.npy").sum() == 0
+
+
+@pytest.mark.extras
+def test_a_frame_is_held_once_and_a_write_stays_in_its_env():
+    frame = pytest.importorskip("pandas").DataFrame({"price": np.ones(2_000_000)})
+    before = psutil.Process().memory_info().rss
+    envs = [build_env(functools.partial(Holder, frame)) for _ in range(8)]
+    assert psutil.Process().memory_info().rss - before < 4 * frame["price"].nbytes
+    envs[0].held.loc[0, "price"] = 5
+    assert [one.loc[0, "price"] for one in (envs[0].held, envs[1].held, frame)] == [5, 1, 1]
+
+
+def test_a_large_table_stays_out_of_the_runs_records(experiment):
+    run = experiment(make_train_env=Holder, env_kwargs={"held": np.ones(200_000)})
+    assert (run.folder.ckpts / "settings.json").stat().st_size < 100_000
