@@ -85,6 +85,7 @@ __all__ = [
 
 settings.gin_state.load_library_at_lookups()
 settings.gin_state.read_amago_imports_as_ours()
+settings.gin_state.spare_tables_in_copies()
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
 

@@ -17,7 +17,6 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import loss_through
 from amago_like.compat.experiment import AmagoAliases
 from amago_like.compat.losses import LossParts
-from amago_like.compat.masks import refuse_new_masks, see_masks_as_stored
 from amago_like.contract import LossOutput, State
 from amago_like.engine.acting.ahead import AheadCollector, describe_second_core
 from amago_like.engine.acting.collection import Collector
@@ -28,6 +27,7 @@ from amago_like.engine.acting.second_core import may_fork_validation, why_not_ah
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
+from amago_like.engine.checkpoints.migrations import as_trained, bind_implied
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.restoring import restore, resume, warn_of_reuse
 from amago_like.engine.checkpoints.saved_settings import (
@@ -55,7 +55,7 @@ from amago_like.engine.run.options import NO_ENV
 from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
-from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
+from amago_like.envs import AMAGOEnv, EnvPool, ReturnHistory, SpecialMetricHistory
 from amago_like.envs.makers import EnvMaker, SpacesOnly, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
@@ -67,7 +67,7 @@ from amago_like.loading import Batch, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import adopt_episodes, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
-from amago_like.settings import configurable
+from amago_like.settings import configurable, gin_state
 from amago_like.settings.usage import UnusedBindings
 
 if TYPE_CHECKING:
@@ -256,7 +256,8 @@ class Experiment(AmagoAliases):
                 on_failure.callback(folder.release_start_number, self.start_number)
             self.start_number = ranks.from_main(self.start_number)
             self._unused = UnusedBindings(folder.starts / str(self.start_number))
-            see_masks_as_stored(folder, ranks)
+            stored = folder.blueprint
+            bind_implied(ranks.on_main(lambda: as_trained(stored) if stored.is_file() else {}))
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
@@ -304,8 +305,6 @@ class Experiment(AmagoAliases):
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
-        if self.resume or self.process_role.follows:
-            refuse_new_masks(self.folder, envs.single_observation_space, envs.single_action_space)
         if not isinstance(envs.stepper, DeferredEnvs):
             envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
@@ -357,7 +356,10 @@ class Experiment(AmagoAliases):
         shape = self.train_envs.shape
         observed, actions = shape.observation_space, shape.action_space
         types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
-        return Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
+        blueprint = Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
+        allowed = gin_state.bound(AMAGOEnv).get("allow_running_normalizers", False)
+        blueprint.allow_running_normalizers = bool(allowed)
+        return blueprint
 
     def init_model(self) -> None:
         self.blueprint = self.make_blueprint()

@@ -86,8 +86,9 @@ class Policy:
 
         Args:
             reward: The last step's. It is ignored at an episode's first step.
-            action_mask: What `action_masks()` gives, or `AMAGOEnv.mask_key` names, in any form that
-                training takes. One in the observation "action_mask" need not be passed.
+            action_mask: What `info["action_mask"]`, `action_masks()` or `AMAGOEnv.mask_key` gives,
+                in any form that training takes. One in the observation "action_mask" need not be
+                passed.
         """
         if isinstance(observation, np.ndarray | list) and self._columns and self.num_envs is None:
             observation = dict(zip(self._columns, observation, strict=True))

@@ -12,11 +12,11 @@ import gin
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
+from amago_like.engine.checkpoints.migrations import as_trained
 from amago_like.engine.checkpoints.saved_settings import env_kwargs_of
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
-from amago_like.envs import AMAGOEnv
 from amago_like.envs.makers import EnvMaker, listed, unless_bound, with_arguments
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
@@ -91,12 +91,10 @@ def _configure(
     blueprint = Blueprint.read(description)
     blueprint.bindings = _merged(blueprint.bindings or {}, changes)
     # The env is to be seen as the policy saw it, even where no settings were kept.
-    as_trained: gin_state.Bindings = {
-        ("", gin_state.gin_name(AMAGOEnv)): {"find_masks": blueprint.is_masked}
-    }
-    if ("", ranges := gin_state.gin_name(ActionRange)) not in changes:
-        as_trained["", ranges] = {"like": blueprint.action_space}
-    gin_state.install(_merged(_merged(as_trained, of_the_run), changes))
+    implied = as_trained(description)
+    if (ranges := ("", gin_state.gin_name(ActionRange))) in changes:
+        del implied[ranges]
+    gin_state.install(_merged(_merged(implied, of_the_run), changes))
     return blueprint
 
 

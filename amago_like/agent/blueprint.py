@@ -29,6 +29,7 @@ __all__: list[str] = []
 
 FORMAT_VERSION = 1
 _LONGEST = 2**40
+_LARGEST_ARRAY = 100_000  # entries; as text, a table takes many times its own size
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Blueprint:
     action_repeat: int = 1
     bindings: gin_state.Bindings | None = None
     path: Path | None = None  # of the file that it was read from
+    allow_running_normalizers: bool = False  # in its envs; see `AMAGOEnv`
 
     def build(self) -> BaseAgent:
         """With the saved bindings if there are any; else with gin's, which are then saved."""
@@ -66,11 +68,6 @@ class Blueprint:
             traj_encoder_type=self.traj_encoder_type,
         )
 
-    @property
-    def is_masked(self) -> bool:
-        flat = ObservationCodec(self.observation_space).space
-        return action_codec(self.action_space).is_masked_in(flat)
-
     def to_json(self) -> dict[str, Any]:
         settings = [
             [scope, name, {key: to_json_value(value) for key, value in values.items()}]
@@ -86,6 +83,7 @@ class Blueprint:
             "traj_encoder_type": to_json_value(self.traj_encoder_type),
             "max_seq_len": self.max_seq_len,
             "action_repeat": self.action_repeat,
+            "allow_running_normalizers": self.allow_running_normalizers,
             "settings": settings,
         }
 
@@ -107,7 +105,8 @@ class Blueprint:
             if max(lengths) > _LONGEST:
                 raise ValueError(f"{max(lengths)} steps are too many")
             kinds = agent_type, tstep_type, traj_type
-            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
+            allowed = bool(saved.get("allow_running_normalizers", True))
+            return cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path, allowed)
 
 
 @contextmanager
@@ -131,6 +130,8 @@ def to_json_value(value: Any) -> Any:
         if value.evaluate and not is_macro:
             return {"unsaved": repr(value)}
         value = gin_state.resolve(value)
+    if isinstance(value, np.ndarray) and value.size > _LARGEST_ARRAY:
+        return {"unsaved": f"an array of the shape {value.shape}"}
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):

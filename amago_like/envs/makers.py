@@ -136,7 +136,7 @@ def build_env(maker: EnvMaker) -> ForwardingWrapper:
         return maker()  # type: ignore[operator]
     belongings = Belongings([_named_in(maker), maker])
     env = as_amago_env(_make(maker, {}, belongings))
-    belongings.take_kept_objects(env)
+    belongings.take_kept_objects(env, gin_state.shared_objects())
     return env
 
 

@@ -1,10 +1,10 @@
 """The only module that reaches into gin's private tables (gin-config is pinned for that)."""
 
-import copy
 import functools
 import inspect
 import os
 import re
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from gin import config as gin_config
 from amago_like.compat.names import spellings
 from amago_like.registry import load_library
 from amago_like.settings.checks import check_arguments
+from amago_like.settings.copies import copy_setting, leaves_of
 
 __all__: list[str] = []
 
@@ -24,6 +25,7 @@ Bindings = dict[tuple[str, str], dict[str, Any]]
 # The same keys -> argument -> where its value came from
 Sources = dict[tuple[str, str], dict[str, str]]
 PYTHON = "Python"
+_EXPERIMENT = "amago_like.experiment.Experiment"
 _get_bindings = gin_config._get_bindings
 _listeners: set[Callable[[str, str], None]] = set()
 _declared_names: set[str] = set()
@@ -74,6 +76,19 @@ def read_amago_imports_as_ours() -> None:
     gin_config.ParseContext.process_import = with_our_name
 
 
+def spare_tables_in_copies() -> None:
+    """gin deep-copies the bound arguments of each call, which `copy_setting` then does instead."""
+    gin_config.copy = types.SimpleNamespace(deepcopy=copy_setting)
+
+
+def shared_objects() -> list[Any]:
+    """Return the constants, singletons and bound objects that gin may hand to many envs."""
+    constants = [value for _, value in gin_config._CONSTANTS.items()]
+    values = [dict(own) for key, own in gin_config._CONFIG.items() if key[1] != _EXPERIMENT]
+    objects = [one for one in leaves_of(values) if not is_reference(one)]
+    return [*constants, *gin_config._SINGLETONS.values(), *objects]
+
+
 def _bindings_for_call(selector: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
     for listener in _listeners:
         listener(selector, gin.current_scope_str())
@@ -88,8 +103,7 @@ def on_each_call(listener: Callable[[str, str], None]) -> None:
 
 def references_in(value: Any) -> list[tuple[str, str]]:
     """The scope and full name of each. A macro is `gin.macro`, in a scope of its own name."""
-    parts = gin_config._iterate_flattened_values(value)
-    return [part.config_key for part in parts if is_reference(part)]
+    return [part.config_key for part in leaves_of(value) if is_reference(part)]
 
 
 def foreign_entries() -> dict[str, Any]:
@@ -187,13 +201,13 @@ def is_reference(value: Any) -> bool:
 
 def is_known(value: Any) -> bool:
     """It has no reference that was skipped as unknown."""
-    parts = gin_config._iterate_flattened_values(value)
+    parts = leaves_of(value)
     return not any(isinstance(part, gin_config._UnknownConfigurableReference) for part in parts)
 
 
 def resolve(value: Any) -> Any:
     """Replace references and macros by what they stand for, as gin does at a call."""
-    return copy.deepcopy(value)
+    return copy_setting(value)
 
 
 class _SourcedValues(dict[str, Any]):

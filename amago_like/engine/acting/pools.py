@@ -11,6 +11,7 @@ from amago_like.engine.run.view import RunView
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
 from amago_like.envs.makers import EnvMaker, listed, one_maker_each
+from amago_like.envs.ownership import AlreadyInUseError
 from amago_like.envs.vector.group import EnvGroup, RetiredEnvs, Stepper
 from amago_like.envs.vector.histories import Histories
 from amago_like.envs.vector.pool import UNCUT, refusing_exit
@@ -137,7 +138,8 @@ def validation_pool(run: ActingHost, makers: Makers, seed: int, lender: EnvPool 
     try:
         envs = build_pool(run, makers, "make_val_env", seed)
     except Exception as error:
-        if lender is None or isinstance(error, ConfigError):
+        is_mistake = isinstance(error, ConfigError) and not isinstance(error, AlreadyInUseError)
+        if lender is None or is_mistake:
             raise
         warn(
             f"No more copies of the env can be built ({_last_line(error)}), so it is scored in "

@@ -25,7 +25,11 @@ from amago_like.files import (
 
 __all__: list[str] = []
 
-_NOT_LISTED = ("Experiment.seed", "AMAGOEnv.find_masks")  # each has a check of its own
+# The seed has a check of its own, and the others follow from the stored policy.
+_NOT_LISTED = (
+    *("Experiment.seed", "AMAGOEnv.find_masks", "AMAGOEnv.hide_log_keys"),
+    *("AMAGOEnv.allow_running_normalizers", "ActionRange.like"),
+)
 
 
 @runtime_checkable

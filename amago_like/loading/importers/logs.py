@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, import_extra, warn
+from amago_like.errors import ConfigError, import_extra
 from amago_like.files import require_writable, write_json
 from amago_like.loading.importers.adoption import FORMAT_VERSION, RECORD, write_shards
 from amago_like.loading.importers.cells import Table, find_names, read_csv, read_parquet
@@ -227,8 +227,6 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
         _action_space(actions, columns),
         True,
     )
-    if hidden := [key for key in seen if key.startswith("log_")]:
-        warn(f"The agent will not see '{hidden[0]}', since names that start with log_ are metrics.")
 
     by_episode = list(_episode_rows(arrays, columns))
     terminal, limited = (
