@@ -17,7 +17,6 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import loss_through
 from amago_like.compat.experiment import AmagoAliases
 from amago_like.compat.losses import LossParts
-from amago_like.compat.masks import refuse_new_masks, see_masks_as_stored
 from amago_like.contract import LossOutput, State
 from amago_like.engine.acting.ahead import AheadCollector, describe_second_core
 from amago_like.engine.acting.collection import Collector
@@ -29,6 +28,7 @@ from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.averaging import EMA
 from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
+from amago_like.engine.checkpoints.migrations import as_trained, bind_implied
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.restoring import restore, resume
 from amago_like.engine.checkpoints.saved_settings import (
@@ -56,7 +56,7 @@ from amago_like.engine.run.options import NO_ENV
 from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
-from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
+from amago_like.envs import AMAGOEnv, EnvPool, ReturnHistory, SpecialMetricHistory
 from amago_like.envs.exploration import FULLY_ANNEALED
 from amago_like.envs.logged_units import acting_within
 from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
@@ -70,7 +70,7 @@ from amago_like.loading import Batch, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import Spaces, adopt_episodes, labels_of, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
-from amago_like.settings import configurable
+from amago_like.settings import configurable, gin_state
 from amago_like.settings.config_files import is_users
 from amago_like.settings.stored import mark_as_own
 from amago_like.settings.usage import UnusedBindings
@@ -278,7 +278,8 @@ class Experiment(AmagoAliases):
                 on_failure.callback(folder.release_start_number, self.start_number)
             self.start_number = ranks.from_main(self.start_number)
             self._unused = UnusedBindings(folder.starts / str(self.start_number))
-            see_masks_as_stored(folder, ranks)
+            stored = folder.blueprint
+            bind_implied(ranks.on_main(lambda: as_trained(stored) if stored.is_file() else {}))
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
@@ -334,8 +335,6 @@ class Experiment(AmagoAliases):
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
-        if self.resume or self.process_role.follows:
-            refuse_new_masks(self.folder, envs.single_observation_space, envs.single_action_space)
         if not isinstance(envs.stepper, DeferredEnvs):
             envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
@@ -391,6 +390,8 @@ class Experiment(AmagoAliases):
         blueprint = Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
         blueprint.labels = labels_of(self.data_from, self.folder.path, self.resume, self.has_env)
         blueprint.bounds_from_logs = self._has_bounds_from_logs
+        allowed = gin_state.bound(AMAGOEnv).get("allow_running_normalizers", False)
+        blueprint.allow_running_normalizers = bool(allowed)
         return blueprint
 
     def init_model(self) -> None:

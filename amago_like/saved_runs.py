@@ -12,18 +12,18 @@ import gin
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
+from amago_like.engine.checkpoints.migrations import as_trained
 from amago_like.engine.checkpoints.opening import stored_settings
 from amago_like.engine.checkpoints.saved_settings import env_kwargs_of
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
-from amago_like.envs import AMAGOEnv
 from amago_like.envs.logged_units import acting_within
 from amago_like.envs.makers import EnvMaker, listed, unless_bound, with_arguments
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
-from amago_like.errors import ConfigError, import_extra, warn
+from amago_like.errors import ConfigError, import_extra
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, read_json, require_replaceable, require_writable
 from amago_like.intervals import interval_of_mean
@@ -38,7 +38,6 @@ from amago_like.settings.config_files import (
 )
 from amago_like.settings.stored import Command
 from amago_like.spaces import ActionRange
-from amago_like.spaces.description import same_space
 
 __all__: list[str] = []
 
@@ -66,8 +65,6 @@ class _Replay(Experiment):
     def make_blueprint(self) -> Blueprint:
         trained_in = EnvShape(self.saved.observation_space, self.saved.action_space, 1)
         require_same_spaces(trained_in, self.train_envs.shape)
-        if not same_space(here := self.train_envs.shape.action_space, self.saved.action_space):
-            warn(f"Actions in {self.saved.action_space} are stretched to fill {here}.")
         return self.saved
 
 
@@ -91,12 +88,10 @@ def _configure(
     blueprint = Blueprint.read(description)
     blueprint.bindings = _merged(blueprint.bindings or {}, changes)
     # The env is to be seen as the policy saw it, even where no settings were kept.
-    as_trained: gin_state.Bindings = {
-        ("", gin_state.gin_name(AMAGOEnv)): {"find_masks": blueprint.is_masked}
-    }
-    if ("", ranges := gin_state.gin_name(ActionRange)) not in changes:
-        as_trained["", ranges] = {"like": blueprint.action_space}
-    gin_state.install(_merged(_merged(as_trained, of_the_run), changes))
+    implied = as_trained(description)
+    if (ranges := ("", gin_state.gin_name(ActionRange))) in changes:
+        del implied[ranges]
+    gin_state.install(_merged(_merged(implied, of_the_run), changes))
     return blueprint
 
 
@@ -179,7 +174,7 @@ def evaluate_run(
     kwargs = unless_bound(kwargs, options["makers"][0], [*bind, *(settings or ())])
     makers = listed(with_arguments(options.pop("makers"), kwargs), "The env")
     blueprint.labels.require_order(folder)
-    if blueprint.bounds_from_logs:
+    if blueprint.bounds_from_logs or own is None or env_kwargs:  # its bounds may be others
         makers = acting_within(makers, blueprint.action_space)
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
         run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]

@@ -35,6 +35,7 @@ __all__: list[str] = []
 FORMAT_VERSION = 1
 PRIVATE_SUFFIX = ".private.json"
 _LONGEST = 2**40
+_LARGEST_ARRAY = 100_000  # entries; as text, a table takes many times its own size
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Blueprint:
     sample_actions: bool = False
     labels: Labels = field(default_factory=Labels)
     bounds_from_logs: bool = False  # it had no env, so its action space is only what was logged
+    allow_running_normalizers: bool = False  # in its envs; see `AMAGOEnv`
 
     def build(self) -> BaseAgent:
         """With the saved bindings if there are any; else with gin's, which are then saved."""
@@ -78,11 +80,6 @@ class Blueprint:
             traj_encoder_type=self.traj_encoder_type,
         )
 
-    @property
-    def is_masked(self) -> bool:
-        flat = ObservationCodec(self.observation_space).space
-        return action_codec(self.action_space).is_masked_in(flat)
-
     def to_json(self) -> dict[str, Any]:
         settings = [
             [scope, name, {key: to_json_value(value) for key, value in values.items()}]
@@ -99,6 +96,7 @@ class Blueprint:
             "max_seq_len": self.max_seq_len,
             "action_repeat": self.action_repeat,
             "sample_actions": self.sample_actions,
+            "allow_running_normalizers": self.allow_running_normalizers,
             "settings": settings,
             "bounds_from_logs": self.bounds_from_logs,
             **self.labels.to_json(),
@@ -145,6 +143,7 @@ class Blueprint:
             blueprint.sample_actions = bool(saved.get("sample_actions"))
             blueprint.labels = Labels.from_json(saved)
             blueprint.bounds_from_logs = bool(saved.get("bounds_from_logs"))
+            blueprint.allow_running_normalizers = bool(saved.get("allow_running_normalizers", True))
             return blueprint
 
 
@@ -169,6 +168,8 @@ def to_json_value(value: Any) -> Any:
         if value.evaluate and not is_macro:
             return {"unsaved": repr(value)}
         value = gin_state.resolve(value)
+    if isinstance(value, np.ndarray) and value.size > _LARGEST_ARRAY:
+        return {"unsaved": f"an array of the shape {value.shape}"}
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
