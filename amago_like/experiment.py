@@ -34,7 +34,6 @@ from amago_like.engine.checkpoints.restoring import restore, resume
 from amago_like.engine.checkpoints.saved_settings import (
     default_settings,
     describe_settings,
-    write_settings,
 )
 from amago_like.engine.checkpoints.transfer import start_from
 from amago_like.engine.checkpoints.weights import load_weights
@@ -50,6 +49,7 @@ from amago_like.engine.learning.speedups import Speedups
 from amago_like.engine.logging import summary
 from amago_like.engine.logging.reporting import Console, with_score
 from amago_like.engine.logging.tracking import History, Tracker, plain_metrics
+from amago_like.engine.run.claim import FolderClaim
 from amago_like.engine.run.folder import RunFolder, new_run_name
 from amago_like.engine.run.loop import EpochLoop
 from amago_like.engine.run.options import NO_ENV
@@ -72,7 +72,6 @@ from amago_like.loading.importers.adoption import Spaces, adopt_episodes, labels
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable, gin_state
 from amago_like.settings.config_files import is_users
-from amago_like.settings.stored import mark_as_own
 from amago_like.settings.usage import UnusedBindings
 
 if TYPE_CHECKING:
@@ -121,7 +120,6 @@ class Experiment(AmagoAliases):
         """What the last `learn` wrote to summary.json."""
         self.progress, self.tracker = Progress(), Tracker(None)
         self.started = self.resumed = self.defers_train_envs = False
-        self._has_folder = self._continues = False
         self.start_number = 0
         self._pools: list[EnvPool] = []
         self._loss_parts: LossParts | None = None
@@ -277,6 +275,7 @@ class Experiment(AmagoAliases):
                 self.start_number = folder.claim_start_number()
                 on_failure.callback(folder.release_start_number, self.start_number)
             self.start_number = ranks.from_main(self.start_number)
+            self._claim = FolderClaim(folder, self, self.start_number)
             self._unused = UnusedBindings(folder.starts / str(self.start_number))
             stored = folder.blueprint
             bind_implied(ranks.on_main(lambda: as_trained(stored) if stored.is_file() else {}))
@@ -477,8 +476,8 @@ class Experiment(AmagoAliases):
             self.checkpointer.register(f"interval of {name}", callback.interval)
 
     def init_logger(self) -> None:
-        if self.owns_folder and (self.resume or not self.folder.holds_results()):
-            self._record_settings()
+        if self.owns_folder:
+            self._claim.record_settings()
         if self.log_to_tensorboard and self.owns_folder:
             self.tracker.start_tensorboard(self.folder.path / "tensorboard", self.progress.updates)
         if self.log_to_wandb:
@@ -492,29 +491,9 @@ class Experiment(AmagoAliases):
                 config=self.settings,
             )
 
-    def _record_settings(self) -> None:
-        write_settings(self.folder, self)
-        mark_as_own(self.folder.settings_records)
-
     def _take_folder(self) -> None:
-        """Refuse to write among an earlier run's results, unless this run goes on from them."""
-        if self._has_folder or not self.owns_folder:
-            return
-        if self.folder.holds_results() and not self.resume:
-            if not self._continues:
-                raise ConfigError(
-                    f"{self.folder.path} already holds a run, whose buffer and policies this one "
-                    "would mix with its own. Set resume=True or call load_checkpoint to continue "
-                    "it, or choose another run_name."
-                )
-            if not any(self.progress.position):  # it took only weights, and counts epochs anew
-                self.folder.keep_policies(self.start_number, after_epoch=-1)
-            self._record_settings()
-        self._has_folder = True
-
-    def _continue_from(self, path: PathLike) -> None:
-        """Loading one of the folder's own checkpoints makes this run its continuation."""
-        self._continues |= Path(path).resolve().is_relative_to(self.folder.path.resolve())
+        if self.owns_folder:
+            self._claim.take(counts_from_zero=not any(self.progress.position))
 
     @property
     def _speed_summary(self) -> list[str]:
@@ -725,14 +704,14 @@ class Experiment(AmagoAliases):
             self.blueprint.sample_actions = self.evaluator.samples_actions
 
     def read_latest_policy(self) -> None:
-        self._continue_from(self.folder.latest)
+        self._claim.note_loaded(self.folder.latest)
         self.pacing.on_learner_status(self.rollout_worker.load_weights())
 
     def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
         """With the training state, `learn` goes on from the epoch after `epoch`."""
         if resume_training_state:
             restore(self, CheckpointReader(self.folder, self.ranks).of_epoch(epoch))
-            self._continue_from(self.folder.state_of(epoch))
+            self._claim.note_loaded(self.folder.state_of(epoch))
         else:
             self.load_checkpoint_from_path(self.folder.weights_of(epoch), False)
             self.epoch = epoch
@@ -743,13 +722,13 @@ class Experiment(AmagoAliases):
             epoch = self.progress.next_epoch
             restore(self, CheckpointReader(self.folder, self.ranks).at(Path(path)))
             self.epoch = epoch
-            self._continue_from(path)
+            self._claim.note_loaded(path)
             return
         state = self.policy.adopt_weights(
             CheckpointReader(self.folder, self.ranks).weights_at(Path(path))
         )
         load_weights(self.policy, state, Path(path))
-        self._continue_from(path)
+        self._claim.note_loaded(path)
         self.policy.on_checkpoint_loaded(is_resume=False)
         for callback in self.callbacks:
             callback.on_new_weights(self)

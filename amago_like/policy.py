@@ -13,7 +13,7 @@ from amago_like.compat.adapters import ACT
 from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
-from amago_like.errors import ConfigError, EnvError, warn
+from amago_like.errors import ConfigError, EnvError
 from amago_like.files import PathLike, require_writable
 from amago_like.onnx_graph import write_onnx
 from amago_like.settings import gin_state
@@ -59,7 +59,7 @@ class Policy:
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
         self._masked = self._actions.is_masked_in(self._observations.space)
-        self._masks = MaskReader(self._actions)
+        self._masks, self._rng = MaskReader(self._actions), np.random.default_rng(0)
         # A row of a table may be given as it stands, in the order of its import.
         leaves = dict(space) if isinstance(space := self.observation_space, spaces.Dict) else {}
         self._columns = list(leaves) * all(leaf.shape in ((), (1,)) for leaf in leaves.values())
@@ -100,8 +100,6 @@ class Policy:
             observation = dict(zip(self._columns, observation, strict=True))
         if self._masked:
             observation = self._with_mask(observation, action_mask)
-        elif action_mask is not None:
-            warn("This policy was trained without action masks, so it ignores action_mask.")
         obs = self._observations.encode(observation, self.num_envs)
         if found := self._observations.find_invalid(obs):
             raise ValueError(f"Cannot act on {found[1]}.")
@@ -111,6 +109,8 @@ class Policy:
         self._rl2[:, 0] = np.where(self._frames > 0, rewards, 0)
         if self._frames[0] % self._blueprint.action_repeat == 0:
             self._choose(obs)
+        if action_mask is not None and not self._masked and self._actions.mask_size:
+            self._replace_illegal_actions(action_mask)
         self._frames += 1
         if self.num_envs is None:
             return self._actions.to_env_list(self._action)[0]
@@ -118,15 +118,25 @@ class Policy:
 
     def _with_mask(self, observation: Any, mask: Any) -> dict[str, Any]:
         leaves = observation if isinstance(observation, dict) else {"observation": observation}
-        for_each_env = isinstance(mask, tuple) and len(mask) == self.num_envs  # from `envs.call`
         if mask is None and (mask := leaves.get(ACTION_MASK)) is None:
             raise EnvError("This policy was trained with action masks. Pass it action_mask=.")
         if not isinstance(self._observations.space[ACTION_MASK], spaces.MultiBinary):
             return leaves | {ACTION_MASK: mask}  # the network has learned from the env's own values
+        legal = self._read_masks(mask)
+        return leaves | {ACTION_MASK: legal[0] if self.num_envs is None else legal}
+
+    def _read_masks(self, mask: Any) -> np.ndarray:
+        """Return (N, entries) marks of the legal choices."""
         if self.num_envs is None:
-            return leaves | {ACTION_MASK: self._masks.read(mask)}
+            return self._masks.read(mask)[None]
+        for_each_env = isinstance(mask, tuple) and len(mask) == self.num_envs  # from `envs.call`
         rows = (mask[row] if for_each_env else row_of(mask, row) for row in range(self.num_envs))
-        return leaves | {ACTION_MASK: np.stack(list(map(self._masks.read, rows)))}
+        return np.stack(list(map(self._masks.read, rows)))
+
+    def _replace_illegal_actions(self, mask: Any) -> None:
+        """A policy that was trained without masks draws a legal action in place of its own."""
+        self._action = self._actions.make_legal(self._action, self._read_masks(mask), self._rng)
+        self._rl2[:, 1:] = self._actions.to_stored(self._action)
 
     def _choose(self, obs: Arrays) -> None:
         def as_step(array: np.ndarray) -> torch.Tensor:

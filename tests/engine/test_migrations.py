@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import NormalizeReward
 
 from amago_like import export_policy, load_policy
-from amago_like.errors import AmagoWarning, ConfigError
+from amago_like.errors import ConfigError
 from amago_like.saved_runs import evaluate_run
 from tests.methods.presets import DREAMER
 from tests.probes import Counter
@@ -58,9 +58,8 @@ def test_a_run_with_the_earlier_defaults_goes_on_under_them(experiment, tmp_path
     assert {"action_mask", "log_price"} < set(experiment(make_train_env=Market).train_envs.obs)
     export_policy(run.folder.path, tmp_path / "export")
     assert evaluate_run(tmp_path / "export", env=normalized_market, episodes=1)["score"] > 0
-    with pytest.warns(AmagoWarning, match="ignores action_mask"):
-        action = load_policy(run.folder.path).act(Market().reset()[0], action_mask=[1, 1, 1])
-    assert action in range(3)
+    policy, (observation, _) = load_policy(run.folder.path), Market().reset()
+    assert [policy.act(observation, action_mask=mask) for mask in np.eye(3)] == [0, 1, 2]
 
 
 def test_a_new_run_keeps_todays_defaults(experiment):

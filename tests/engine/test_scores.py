@@ -179,3 +179,20 @@ def test_the_choice_between_policies_has_episodes_of_its_own(experiment):
     run.checkpointer.save_as_best(0)
     run.learn()
     assert [one for one in run.purposes if one in ("trial", "final")] == ["trial", "trial", "final"]
+
+
+class Motor(Blank):
+    """Pays the amount of its one action."""
+
+    def __init__(self, high):
+        self.action_space = spaces.Box(0, high, (1,))
+
+    def step(self, action):
+        return np.float32([0]), float(action[0]), True, False, {}
+
+
+def test_an_env_with_other_bounds_gets_the_amounts_that_the_loaded_policy_gives(tmp_path):
+    options = {"env_kwargs": {"high": 1}, "config": "popgym", "run_dir": tmp_path}
+    run = train(Motor, settings=QUICK | {"sample_actions_val": False}, **options)
+    amount = run.policy().act(np.float32([0]))[0]
+    assert run.evaluate(2, env_kwargs={"high": 10})["score"] == pytest.approx(amount, abs=1e-4)

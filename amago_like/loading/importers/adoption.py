@@ -22,7 +22,7 @@ from amago_like.loading.importers.survey import Buffer
 from amago_like.loading.logged_actions import convert_shard, space_as_text
 from amago_like.loading.origin import Origin
 from amago_like.loading.replay.writer import SHARD_BYTES
-from amago_like.spaces import Arrays, ObservationCodec
+from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec
 from amago_like.spaces.labels import Labels
 from amago_like.trajectory import Trajectory
 
@@ -234,6 +234,11 @@ def _matched(obs: Arrays, columns: list[str], flat: spaces.Dict) -> Arrays:
     by_name = {key.casefold(): array for key, array in obs.items()}
     if not (missing := [key for key in flat if key.casefold() not in by_name]):
         return {key: obs.get(key, by_name[key.casefold()]) for key in flat}
+    if ACTION_MASK in missing:
+        raise ConfigError(
+            "The env gives action masks, which the agent observes, and the data has none. Import "
+            f"them as a column '{ACTION_MASK}', or set AMAGOEnv.find_masks = False."
+        )
     order = columns if set(columns) == set(obs) else list(obs)
     joined = np.hstack([obs[key].reshape(len(obs[key]), -1) for key in order])
     shape = flat[missing[0]].shape or ()
