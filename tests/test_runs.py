@@ -15,7 +15,7 @@ from amago_like import Experiment, Run, load_config, load_policy, train
 from amago_like.cli import main
 from amago_like.errors import ConfigError
 from amago_like.nets.traj_encoders import GRUTrajEncoder, LSTMTrajEncoder
-from amago_like.report.aggregates import task_of
+from amago_like.report.naming import task_of
 from amago_like.report.runs import read_run
 from amago_like.settings import gin_state
 from tests.support import TINY, same_weights
