@@ -50,8 +50,8 @@ def make_accelerator(
     # Running statistics are reduced over ranks, so rank 0's must not overwrite the others'.
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
     if timeout_minutes is not None:
-        backend = "gloo" if device == "cpu" else "nccl"
-        handlers.append(InitProcessGroupKwargs(backend, timeout=timedelta(minutes=timeout_minutes)))
+        # Accelerate chooses the back end: it refuses a named one where there is only one process.
+        handlers.append(InitProcessGroupKwargs(timeout=timedelta(minutes=timeout_minutes)))
     return Accelerator(
         cpu=on_cpu,
         mixed_precision=mixed_precision,
