@@ -18,7 +18,7 @@ import gin
 from amago_like import registry
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
-from amago_like.settings import gin_state
+from amago_like.settings import gin_state, gin_text
 from amago_like.settings.checks import checked, suggestion
 
 __all__ = ["load_config"]
@@ -160,7 +160,10 @@ def _apply(settings: Iterable[str] | Mapping[str, object], source: str) -> None:
                 bind(key, value)
         else:
             for line in settings:
-                _parse(line.strip(), f"binding {line!r}")
+                where = f"binding {line!r}"
+                text = gin_text.normalise(line).strip()
+                gin_text.refuse_split_numbers(text, where)
+                _parse(text, where)
 
 
 def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
@@ -237,12 +240,14 @@ def _open_text(path: str) -> io.StringIO:
     if (place := Path(path).resolve()) == _AUTO and _AUTO in _opened:
         return io.StringIO()  # it is the recipe, and a second reading would make it the user's
     try:
-        file = io.StringIO(Path(path).read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        content = Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    text = re.sub(r"\r\n?", "\n", gin_text.decode(content, path))
+    text = gin_text.normalise(text)
+    gin_text.refuse_split_numbers(text, path)
     _opened.append(place)
+    file = io.StringIO(text)
     file.name = path  # gin quotes it in errors
     return file
 
@@ -253,11 +258,11 @@ def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) ->
         gin.parse_config(source, skip_unknown)
     except SyntaxError as error:
         place = f"{error.filename}, line {error.lineno}" if error.filename else where
+        line = (error.text or "").strip()
         said = error.msg.partition("\n")[0]
-        raise ConfigError(
-            f"{place}: cannot read '{(error.text or '').strip()}': {said} "
-            "Write Class.setting = value, with text in straight quotes and classes as @Name."
-        ) from error
+        usual = "Write Class.setting = value, with text in straight quotes and classes as @Name."
+        cause = gin_text.cause_in(line) or f"{said} {usual}"
+        raise ConfigError(f"{place}: cannot read '{line}': {cause}") from error
     except tokenize.TokenError as error:
         raise ConfigError(f"{where}: a bracket or quote is never closed.") from error
     except RecursionError as error:
