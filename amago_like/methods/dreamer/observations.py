@@ -33,7 +33,10 @@ _SMALLEST_SIDE = 4
 
 
 class ObservationSpec(nn.Module):
-    """Joins the observations whose keys match `pattern` into one image and one vector."""
+    """Joins the observations whose keys match `pattern` into one image and one vector.
+
+    Images are enlarged to the greatest height and width among them, so that none loses detail.
+    """
 
     def __init__(self, obs_space: spaces.Dict, pattern: str) -> None:
         super().__init__()
@@ -47,10 +50,10 @@ class ObservationSpec(nn.Module):
             raise ConfigError(f"Dreamer reads no text. Leave {texts} out of WorldModel.input_keys.")
         self._pictures = pictures_in(spaces.Dict(chosen))
         shapes = {key: frames.shape for key, frames in self._pictures.items()}
-        if len({shape[:2] for shape in shapes.values()}) > 1:
-            raise ConfigError(f"Dreamer's images must be of one size, not {shapes}.")
         self.image_keys, self.image_channels = list(shapes), [s[2] for s in shapes.values()]
-        self.image_size = next((shape[:2] for shape in shapes.values()), (0, 0))
+        height = max((shape[0] for shape in shapes.values()), default=0)
+        width = max((shape[1] for shape in shapes.values()), default=0)
+        self.image_size = (height, width)
         self.vector_leaves = {key: leaf for key, leaf in chosen.items() if key not in shapes}
         self.vector_width = sum(spaces.flatdim(leaf) for leaf in self.vector_leaves.values())
         self.boxes = [
@@ -66,7 +69,13 @@ class ObservationSpec(nn.Module):
 
     def image(self, obs: Observations) -> Tensor:
         """(n, height, width, channels) from 0 to 1"""
-        return torch.cat([read(obs[key]) for key, read in self._pictures.items()], -1) / 255
+        images = []
+        for key, read in self._pictures.items():
+            image = read(obs[key]) / 255
+            if read.shape[:2] != self.image_size:
+                image = F.interpolate(image.movedim(-1, 1), self.image_size).movedim(1, -1)
+            images.append(image)
+        return torch.cat(images, -1)
 
     def vector(self, obs: Observations) -> Tensor:
         """(n, `vector_width`), squashed by symlog"""

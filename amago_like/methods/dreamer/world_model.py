@@ -58,7 +58,7 @@ class WorldModel(nn.Module):
         size: DreamerSize,
         two_hot: TwoHot,
         decoder: bool = True,
-        input_keys: str = "(?!log_).*",
+        input_keys: str = ".*",
         free_nats: NonNegative = 1.0,
         dynamics_weight: NonNegative = 1.0,
         representation_weight: NonNegative = 0.1,

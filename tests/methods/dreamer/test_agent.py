@@ -122,6 +122,24 @@ def test_any_mix_of_observations_trains_and_acts_after_loading(dreamer, decoder,
     assert load_policy(run.folder.path).act(EVERYTHING.sample()) in range(3)
 
 
+def test_images_of_two_sizes_are_both_read_whole_and_no_name_hides_an_observation(dreamer):
+    space = spaces.Dict(
+        front=spaces.Box(0, 255, (12, 32, 3), np.uint8),
+        wrist=spaces.Box(0, 255, (1, 24, 16), np.uint8),
+        log_prices=spaces.Box(-1, 1, (2,)),
+    )
+    run = dreamer(make_train_env=lambda: Noise(space), epochs=1)
+    run.learn()
+    spec, seen = run.policy.world.encoder.spec, space.sample()
+    image = spec.image({key: torch.tensor(one)[None] for key, one in seen.items()})[0]
+    pixels = (image * 255).round().numpy()
+    assert np.array_equal(pixels[::2, :, :3], seen["front"])
+    assert np.array_equal(pixels[:, ::2, 3], seen["wrist"][0])
+    assert spec.vector_width == 2 and run.outcome["gradient_steps"] == 2
+    gin.clear_config()
+    assert load_policy(run.folder.path).act(seen) in range(3)
+
+
 def test_a_patch_of_the_image_is_one_cell_of_the_cnns(dreamer):
     image = torch.arange(24).view(1, 2, 4, 3)
     patches = observations._to_patches(image, 2)
