@@ -1,13 +1,17 @@
 """The expert policy for imitation learning."""
 
+import copy
+import functools
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from amago_like.envs.wrappers.base import ForwardingWrapper
-from amago_like.errors import EnvError
+from amago_like.errors import ConfigError, EnvError
 from amago_like.hindsight import Timestep
 from amago_like.trajectory import Trajectory, build_rl2s
 
@@ -39,14 +43,79 @@ class Oracle(ABC):
         """Whether an episode that ended with this step was a success."""
         return terminated and reward > 0
 
+    def __str__(self) -> str:
+        return f"{type(self).__name__}.act"
+
+
+# A subclass of `Oracle`, or a function or method from an observation to an action.
+Expert = type[Oracle] | Callable[..., Any]
+
+
+class FunctionOracle(Oracle):
+    """An expert that is a function or a method. It does not say which episodes are successes."""
+
+    def __init__(self, env: Any, function: Callable[..., Any]) -> None:
+        super().__init__(env)
+        self._name = getattr(function, "__qualname__", repr(function))
+        self._owner: object = None
+        self._takes_observation = True
+        if _is_method_of(type(env), function):
+            # It reads the state of its env, which must be the env that is being labelled.
+            self._function = getattr(env, function.__name__)
+            self._takes_observation = bool(inspect.signature(self._function).parameters)
+        else:
+            # An object may remember, as a PID controller does, so each env has a copy of it.
+            self._function = copy.deepcopy(function)
+            self._owner = _owner_of(self._function)
+        if isinstance(self._owner, gymnasium.Env):
+            raise ConfigError(
+                f"The expert {self._name} would read another env than the {type(env).__name__} "
+                "that it labels. Make it a subclass of Oracle, which has that env as self.env."
+            )
+
+    def reset(self) -> None:
+        reset_owner = getattr(self._owner, "reset", None)
+        if callable(reset_owner):
+            reset_owner()
+
+    def act(self, observation: Any) -> Any:
+        return self._function(observation) if self._takes_observation else self._function()
+
+    def __str__(self) -> str:
+        return self._name
+
+
+def _owner_of(function: Callable[..., Any]) -> object:
+    """Return the object of a bound method. Any other callable is its own."""
+    if isinstance(function, functools.partial):
+        return _owner_of(function.func)
+    return getattr(function, "__self__", function)
+
+
+def _is_method_of(cls: type, function: Callable[..., Any]) -> bool:
+    unbound = getattr(function, "__func__", function)
+    return inspect.isfunction(unbound) and getattr(cls, unbound.__name__, None) is unbound
+
+
+def make_oracle(expert: Expert, env: Any) -> Oracle:
+    """Build the oracle of one unwrapped env."""
+    maker = expert.func if isinstance(expert, functools.partial) else expert
+    if not isinstance(maker, type):
+        return FunctionOracle(env, expert)
+    if not issubclass(maker, Oracle):
+        raise ConfigError(
+            f"oracle_type is the class {maker.__name__}, which is no subclass of Oracle. Make it "
+            f"one, or give a method of an instance, such as {maker.__name__}().act."
+        )
+    return expert(env)
+
 
 def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.ndarray | None:
     """The oracle's action in policy form."""
     if (action := oracle.act(amago_env.as_the_env_gave(latest))) is None:
         return None
     if not (codec := amago_env.action_codec).accepts(action):
-        name = type(oracle).__name__
-        raise EnvError(f"{name}.act gave {action!r}, which is not in {codec.env_space}.")
+        raise EnvError(f"{oracle} gave {action!r}, which is not in {codec.env_space}.")
     return codec.from_env(action)
 
 

@@ -83,8 +83,9 @@ class LessonCollector(Collector):
 
     def _update_statistics(self, reports: list[LevelResult]) -> None:
         for report in reports:
-            self.curriculum.note(report.task, bool(report.won))
-            self._task_names[report.task] = report.env_name
+            if report.won is not None:
+                self.curriculum.note(report.task, report.won)
+                self._task_names[report.task] = report.env_name
             self.totals.update({"Episodes": 1, "Lessons": int(report.wanted)})
             self.totals["Oracle Frames"] += report.oracle_steps
             if report.oracle_won is not None:

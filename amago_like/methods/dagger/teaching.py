@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from amago_like.envs.makers import EnvMaker, build_env
-from amago_like.envs.oracle import Oracle, as_trajectory, ask
+from amago_like.envs.oracle import Expert, FunctionOracle, as_trajectory, ask, make_oracle
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.wrappers.base import ForwardingWrapper
@@ -29,7 +29,8 @@ class DAgger:
     """Dataset aggregation: which states the oracle labels, and who acts.
 
     Args:
-        oracle_type: The expert `Oracle`, built once for each env. Offline cloning needs none.
+        oracle_type: The expert: a function or method from an observation to an action, or a
+            subclass of `Oracle`, which is built once for each env. Offline cloning needs none.
         labels: "states": the oracle labels each state that the learner visits, as in classic
             DAgger. "episodes": it replays each of the learner's levels, and its episode is stored
             if it succeeded and the learner did worse.
@@ -40,7 +41,7 @@ class DAgger:
         max_steps: Time limit for the learner and the oracle. Reaching it counts as a failure.
     """
 
-    oracle_type: type[Oracle] | None = None
+    oracle_type: Expert | None = None
     labels: Literal["episodes", "states"] = "episodes"
     efficiency: Positive = 1.5
     beta: Fraction = 0.5
@@ -54,8 +55,8 @@ class LevelResult(NamedTuple):
 
     task: int
     env_name: str
-    won: bool | None  # by the learner, if it played
-    oracle_won: bool | None  # if it played by itself
+    won: bool | None  # by the learner, if it played and that can be told
+    oracle_won: bool | None  # if it played by itself, and can tell
     oracle_steps: int = 0
     lesson: Trajectory | None = None
     wanted: bool = True  # False if the learner did as well as the lesson
@@ -66,6 +67,7 @@ class _Episode:
     timesteps: list[Timestep]
     labels: list[np.ndarray] = field(default_factory=list)
     won: bool = False
+    total_reward: float = 0.0
 
     def __len__(self) -> int:
         return len(self.timesteps) - 1
@@ -90,9 +92,10 @@ class OracleLabelWrapper(ForwardingWrapper):
                 require_same_spaces(shapes[0], shape)
                 if env.resets_itself:
                     raise ConfigError("DAgger seeds each level, so it cannot use a batched env.")
-            self._oracles = [oracle_type(env.unwrapped) for env in self._tasks]
+            self._oracles = [make_oracle(oracle_type, env.unwrapped) for env in self._tasks]
             self._cleanup = stack.pop_all()
         super().__init__(self._tasks[0])
+        self._knows_success = not isinstance(self._oracles[0], FunctionOracle)
         self._rng = np.random.default_rng()
         self._shares, self._beta = np.full(len(makers), 1 / len(makers)), 0.0
         self._reports: list[LevelResult] = []
@@ -134,6 +137,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         timestep, reward, terminated, truncated, info = self.env.step(action)
         episode = self._episode
         episode.timesteps.append(timestep)
+        episode.total_reward += float(reward[0])
         if label is not None:
             episode.labels.append(self.env.action_codec.to_stored(label))
         if terminated[0] or truncated[0]:
@@ -163,7 +167,8 @@ class OracleLabelWrapper(ForwardingWrapper):
         if over or self._label is None:  # without labels, there is no use in going on
             truncated = ~terminated
             lesson = None if label is None else episode.as_labelled_trajectory(name)
-            self._reports.append(LevelResult(self._task, name, episode.won, None, lesson=lesson))
+            won = episode.won if self._knows_success else None
+            self._reports.append(LevelResult(self._task, name, won, None, lesson=lesson))
         return timestep, reward, terminated, truncated, info
 
     def _require_same_level(self, first: Timestep) -> None:
@@ -181,10 +186,24 @@ class OracleLabelWrapper(ForwardingWrapper):
             _, _, terminated, truncated, _ = self._advance(action, action)
             if terminated[0] or truncated[0]:
                 break
+        if not self._knows_success:
+            return self._compare_returns(learner, gave_up=action is None)
         lesson = episode.as_labelled_trajectory(name) if episode.won else None
         won = None if learner is None else learner.won
         as_good = learner and won and len(learner) <= self._settings.efficiency * len(episode)
         return LevelResult(self._task, name, won, episode.won, len(episode), lesson, not as_good)
+
+    def _compare_returns(self, learner: _Episode | None, gave_up: bool) -> LevelResult:
+        """The expert's episode is trusted, and the learner wins by earning as much."""
+        episode, name = self._episode, str(self.env.env_name)
+        if gave_up:
+            return LevelResult(self._task, name, None, None, len(episode))
+        lesson = episode.as_labelled_trajectory(name)
+        if learner is None:
+            return LevelResult(self._task, name, None, None, len(episode), lesson)
+        won = learner.total_reward >= episode.total_reward
+        as_good = won and len(learner) <= self._settings.efficiency * len(episode)
+        return LevelResult(self._task, name, won, None, len(episode), lesson, not as_good)
 
     def close(self) -> None:
         self._cleanup.close()
