@@ -114,15 +114,18 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         repo, _, rest = self.path.removeprefix("/datasets/samples/").partition("/resolve/")
-        path = SAMPLES / repo / rest.partition("/")[2]
-        status = self.server.status if path.is_file() else 404
+        revision, _, name = rest.partition("/")
+        known = self.server.revisions
+        commit = revision if revision in known.values() else known.get(revision)
+        path = SAMPLES / repo / name
+        status = self.server.status if commit and path.is_file() else 404
         content = path.read_bytes() if status == 200 else b""
         self.send_response(status)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit or "")
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         self.send_header("Content-Length", len(content))
         if status == 404:
-            self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("X-Error-Code", "EntryNotFound" if commit else "RevisionNotFound")
         self.end_headers()
         return content
 
@@ -132,18 +135,107 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(monkeypatch, tmp_path):
     """The real client, against a server of our own on loopback."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "client"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.revisions = {"main": COMMIT}
         server.fetched, server.status, address = [], 200, f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # older releases have a copy in the second
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def go_offline(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def last_step_of(data):
+    episode = data.episodes[1]
+    step = episode.frames - 1
+    assert told_by(data.frames(episode, range(step, step + 1))).tolist() == [[1, step]]
+    return data.rows(episode)["action"][-1].tolist()
+
+
+def test_the_default_revision_is_the_tag_of_the_format_online_and_offline(hub, tmp_path):
+    def commit(revision=None):
+        data = LeRobotReader("samples/v2-video", "top", revision=revision, cache_dir=tmp_path)
+        return data.files.version("")[0]
+
+    assert commit() == "c"
+    hub.revisions["v2.1"] = "a" * 40
+    assert commit() == "a"
+    hub.revisions["v3.0"] = "b" * 40
+    assert (commit(), commit("main")) == ("b", "c")
+    go_offline(hub)
+    assert (commit(), commit("main"), commit("a" * 40)) == ("b", "c", "a")
+    with pytest.raises(ConfigError, match="is not cached"):
+        commit("other")
+
+
+def test_what_was_fetched_is_read_offline(hub, tmp_path, monkeypatch):
+    def read():
+        return LeRobotReader("samples/v2-video", "top", cache_dir=tmp_path / "ours")
+
+    online = last_step_of(read())
+    go_offline(hub)
+    assert last_step_of(read()) == online
+    shutil.rmtree(tmp_path / "ours" / "refs")  # as the first releases left their caches
+    assert last_step_of(read()) == online
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert last_step_of(read()) == online
+    with pytest.raises(RunError, match="Cannot fetch data/.*000003.parquet"):
+        read().rows(read().episodes[3])
+
+
+@pytest.mark.parametrize("place", ["recorded", "lerobot/samples/v2-video", "lerobot/hub", "client"])
+def test_a_copy_that_lerobot_has_is_read_offline(hub, tmp_path, place):
+    from huggingface_hub import hf_hub_download
+
+    sample = SAMPLES / "v2-video"
+    if place == "recorded":
+        shutil.copytree(sample, tmp_path / "lerobot/samples/v2-video")
+    else:
+        where = {"local_dir" if "samples" in place else "cache_dir": tmp_path / place}
+        for path in [*sample.glob("meta/*"), *sample.rglob("episode_000001.*")]:
+            name = path.relative_to(sample).as_posix()
+            hf_hub_download("samples/v2-video", name, repo_type="dataset", **where)
+    go_offline(hub)
+    data = LeRobotReader("samples/v2-video", "top", cache_dir=tmp_path / "ours")
+    assert last_step_of(data) == last_step_of(reader("v2-video"))
+
+
+@pytest.mark.parametrize("name", ["v3-video", "v3-image"])
+@pytest.mark.parametrize("listed", ["one early", "all first", "all last"])
+def test_an_episode_is_found_though_it_is_listed_under_another_table(tmp_path, name, listed):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    folder = shutil.copytree(SAMPLES / name, tmp_path / "data")
+    path = folder / "meta/episodes/chunk-000/file-000.parquet"
+    rows = pq.read_table(path).to_pylist()
+    places = [{key: row[key] for key in ("data/chunk_index", "data/file_index")} for row in rows]
+    stale = {
+        "one early": places[:1] + places[:-1],
+        "all first": places[:1] * 6,
+        "all last": places[-1:] * 6,
+    }[listed]
+    rows = [row | place for row, place in zip(rows, stale, strict=True)]
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    data = LeRobotReader(folder, "top")
+    for number, episode in enumerate(data.episodes):
+        assert data.rows(episode)["action"][:, 0].tolist() == [number] * LENGTHS[number]
+        assert told_by(data.frames(episode, range(1, 2))).tolist() == [[number, 1]]
+    with pytest.raises(FormatError, match="Episode 9 .* has 0 rows"):
+        data.rows(episode._replace(number=9))
 
 
 def test_eviction_spares_other_files_in_the_cache_folder(hub, tmp_path):
@@ -240,14 +332,17 @@ def test_a_window_for_cloning_is_aligned_and_in_the_envs_units(experiment):
 
 
 def test_actions_that_the_env_cannot_take_are_reported(experiment):
-    def sample(space, name):
+    def sample(space, name, **settings):
         env = type("Narrow", (Arm,), {"action_space": space})
-        dataset = LeRobotDataset(reader("v2-image"), "pixels", "joints")
+        dataset = LeRobotDataset(reader("v2-image"), "pixels", "joints", **settings)
         options = {"make_train_env": env, "train_timesteps_per_epoch": 0, "run_name": name}
         return dataset.sample_batch(experiment(dataset=dataset, **options).size_of_batches, 0)
 
-    with pytest.warns(UserWarning, match="Episode .* is outside .* clipped"):
-        assert sample(gym.spaces.Box(-1, 1, (2,)), "box").actions[:, 0].max() == 1
+    with pytest.raises(ConfigError, match="Episode .* is outside .*clip_actions = True"):
+        sample(gym.spaces.Box(-1, 1, (2,)), "box")
+    assert (
+        sample(gym.spaces.Box(-1, 1, (2,)), "clipped", clip_actions=True).actions[:, 0].max() == 1
+    )
     with pytest.raises(ConfigError, match="Episode .* is outside MultiDiscrete"):
         sample(gym.spaces.MultiDiscrete([9, 9]), "discrete")
 
@@ -280,6 +375,18 @@ def test_cloning_needs_no_env_and_resumes_exactly(tmp_path):
     assert same_weights(*(one.policy().agent.state_dict() for one in (whole, resumed)))
     action = whole.policy().act({"image": frame(0, 0)[:16, :16], "proprio": [0, 0, 0.5]})
     assert action in reader().action_space()
+
+
+@pytest.mark.lowest
+def test_cloning_fetches_from_the_hub_and_leaves_its_progress_bars_as_they_were(hub, tmp_path):
+    from huggingface_hub.utils import are_progress_bars_disabled
+
+    before = are_progress_bars_disabled()
+    more = {"LeRobotReader.source": "samples/v3-video", "LeRobotDataset.side": 16}
+    more["LeRobotReader.cache_dir"] = str(tmp_path / "cache")
+    assert clone(tmp_path / "run", 1, more=more).summary["gradient_steps"] == 8
+    assert any(name.endswith(".mp4") for name in hub.fetched)
+    assert are_progress_bars_disabled() == before
 
 
 def test_data_says_how_a_lerobot_folder_is_read(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError
 from amago_like.loading.batch import Batch, BatchSize, RLData, RLData_pad_collate, window_bounds
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.importers.demonstrations import EpisodeCodec
@@ -33,6 +33,14 @@ class _BuiltRun(Protocol):
     def blueprint(self) -> _Spaces: ...
 
 
+def _is_image_like(leaf: spaces.Box, own: spaces.Box) -> bool:
+    """Whether resizing is all that the data's frames need to become the env's."""
+    if own.dtype == np.uint8:
+        return leaf.dtype == np.uint8 and leaf.shape[2:] == (3,)
+    is_map = len(leaf.shape) == 2 or leaf.shape[2:] == (1,)
+    return is_map and np.issubdtype(leaf.dtype, np.floating)
+
+
 @configurable("loading")
 class LeRobotDataset(RLDataset):
     """Windows are decoded as they are sampled. Rewards are "next.reward", or else 0.
@@ -44,6 +52,7 @@ class LeRobotDataset(RLDataset):
         side: Without an env, the height and width that frames are resized to. With one, they take
             the size of its image.
         held_out_episodes: The most that are kept for the validation loss.
+        clip_actions: Clip actions that are outside the action space, in place of refusing them.
     """
 
     def __init__(
@@ -53,14 +62,19 @@ class LeRobotDataset(RLDataset):
         proprio_key: str | None = "proprio",
         side: Size = 96,
         held_out_episodes: Count = 16,
+        clip_actions: bool = False,
     ) -> None:
         self.reader = reader or LeRobotReader()
         super().__init__("lerobot")
         self.image_key, self.proprio_key = image_key, proprio_key
+        self.clip_actions = clip_actions
         self._hold_out, self.holds_out = held_out_episodes, held_out_episodes > 0
         rows = self.reader.rows(self.reader.episodes[0])
         self._leaves: dict[str, spaces.Box] = {}
-        self._leaves[image_key] = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        if self.reader.depth is None:
+            self._leaves[image_key] = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        else:
+            self._leaves[image_key] = spaces.Box(0, self.reader.depth.farthest, (side, side, 1))
         if self.reader.state and proprio_key:
             self._leaves[proprio_key] = spaces.Box(
                 -np.inf, np.inf, rows[self.reader.state][0].shape
@@ -86,22 +100,22 @@ class LeRobotDataset(RLDataset):
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
         wanted = cast(dict[str, spaces.Box], dict(cast(spaces.Dict, rl2_space["obs"])))
         for key, leaf in wanted.items():
-            own, is_image = self._leaves.get(key), key == self.image_key
+            own = self._leaves.get(key)
             if own is None:
                 raise ConfigError(
                     f"The env observes '{key}', and the data has {list(self._leaves)}. Set "
                     "LeRobotDataset.image_key and proprio_key to the env's names."
                 )
-            if leaf.shape[2 * is_image :] != own.shape[2 * is_image :] or (
-                is_image and leaf.dtype != np.uint8
-            ):
+            fits = _is_image_like(leaf, own) if key == self.image_key else leaf.shape == own.shape
+            if not fits:
                 raise ConfigError(f"The env's '{key}' is {leaf}, and the data's is like {own}.")
         self._leaves = wanted
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)
         space = self._run.blueprint.action_space
-        self._codec = EpisodeCodec(spaces.Dict(dict(self._leaves)), space, clip_actions=False)
+        observed = spaces.Dict(dict(self._leaves))
+        self._codec = EpisodeCodec(observed, space, clip_actions=self.clip_actions)
         if self._codec.actions.width != self._action_width or space.shape is None:
             raise ConfigError(f"The data has {self._action_width} numbers an action, not {space}.")
 
@@ -111,18 +125,20 @@ class LeRobotDataset(RLDataset):
             return self._codec.encode_actions(actions.reshape(len(actions), *space.shape))
         except ConfigError as error:
             problem = f"Episode {episode.number} of {self.reader.name}: {error}"
-            if self._codec.clip_actions or not isinstance(space, spaces.Box):
-                raise ConfigError(problem) from error
-        warn(f"{problem} Such actions are clipped. Are the data and the env in the same units?")
-        self._codec.clip_actions = True
-        return self._stored_actions(episode, actions)
+            if isinstance(space, spaces.Box):
+                problem += (
+                    " That is the env's space, or without an env the range in the dataset's "
+                    "statistics. If the units agree, set LeRobotDataset.clip_actions = True."
+                )
+            raise ConfigError(problem) from error
 
     def _cut(self, episode: RobotEpisode, start: int, stop: int) -> RLData:
         """The last row has no frame after it, so it gives only its observation."""
         rows, steps, obs = self.reader.rows(episode), range(start, stop + 1), {}
         for key, leaf in self._leaves.items():
             if key == self.image_key:
-                obs[key] = self.reader.frames(episode, steps, leaf.shape[:2])
+                frames = self.reader.frames(episode, steps, leaf.shape[:2])
+                obs[key] = frames.reshape(len(steps), *leaf.shape)
             else:
                 obs[key] = rows[str(self.reader.state)][steps].astype(leaf.dtype)
         actions = self._stored_actions(episode, rows[ACTION])
