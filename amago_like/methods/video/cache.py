@@ -21,10 +21,10 @@ FEATURES, PICTURES = "features", "pictures"
 
 
 def require_matching(name: str, frames: int, actions: int) -> None:
-    if actions != frames - 1:
+    if actions not in (frames - 1, frames):
         raise ConfigError(
-            f"{name} has {frames} frames and {actions} actions, but needs {frames - 1}: action t "
-            "leads from frame t to frame t+1."
+            f"{name} has {frames} frames and {actions} actions, but needs {frames - 1} or "
+            f"{frames}: action t leads from frame t to frame t+1."
         )
 
 
@@ -43,7 +43,8 @@ class FeatureCache:
         require_writable(self.folder)
         write_json(self.folder / "key.json", key)
 
-    def fill(self, clip: Clip, device: torch.device) -> Path:
+    def fill(self, clip: Clip, device: torch.device) -> tuple[Path, int]:
+        """Encode the clip unless it is cached. Return its file, and its number of frames."""
         path = self.folder / f"{clip.fingerprint}.safetensors"
         if (length := _cached_length(path)) is None:
             frames = clip.read_frames()
@@ -55,7 +56,7 @@ class FeatureCache:
             with atomic_write(path) as file:
                 file.write(safetensors.numpy.save(tensors, {"frames": str(length)}))
         require_matching(clip.name, length, len(clip.actions))
-        return path
+        return path, length
 
 
 def _cached_length(path: Path) -> int | None:

@@ -97,7 +97,8 @@ def _env_actions(run: Experiment) -> Space:
 class ClipData(RLDataset):
     """What a `VideoWorldModel` learns from."""
 
-    _warned_of_clipping = False
+    clip_actions = False
+    action_bounds: Sequence[Any] | None = None
 
     @abstractmethod
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
@@ -164,13 +165,20 @@ class ClipData(RLDataset):
             return actions
         chosen = codec.from_env(actions)
         kept = codec.to_env(chosen).reshape(actions.shape)
-        if not (self._warned_of_clipping or np.allclose(kept, actions, 1e-3, 1e-3)):
-            self._warned_of_clipping = True
-            warn(
-                f"{name} has actions outside {codec.env_space}, which are clipped. Without an env, "
-                "set the dataset's action_bounds."
-            )
-        return codec.to_stored(chosen)
+        outside = ~np.isclose(kept, actions, 1e-3, 1e-3).all(1)
+        if self.clip_actions or not outside.any():
+            return codec.to_stored(chosen)
+        space = codec.env_space
+        is_estimate = not self._has_env and self.action_bounds is None
+        if is_estimate and isinstance(space, spaces.Box) and space.is_bounded():
+            # The range of some of the data is only a scale, and no limit on the rest.
+            low, high = space.low.ravel(), space.high.ravel()
+            return 2 * (actions - low) / (high - low) - 1
+        raise ConfigError(
+            f"{name} has the action {actions[outside][0]}, which is outside {space}. Give the data "
+            f"in the env's units, or set {type(self).__name__}.clip_actions = True if the env "
+            "clips such actions."
+        )
 
     def _proprio_of(self, name: str, given: np.ndarray | None, frames: int) -> np.ndarray | None:
         """(frames, D) float32, or None if the model takes none."""

@@ -63,6 +63,7 @@ class ClipDataset(ClipData):
         cache_dir: Folder of the feature cache. The default is `~/.cache/amago_like/features`.
         memory_bytes: Bytes of features kept in RAM; the rest is read from disk as it is sampled.
         action_bounds: (low, high) of the env's actions, for a run without that env.
+        clip_actions: Clip actions that are outside the action space, in place of refusing them.
     """
 
     def __init__(
@@ -72,8 +73,10 @@ class ClipDataset(ClipData):
         cache_dir: PathLike | None = None,
         memory_bytes: Count = 4 << 30,
         action_bounds: Sequence[Any] | None = None,
+        clip_actions: bool = False,
     ) -> None:
         super().__init__()
+        self.clip_actions = clip_actions
         self.source, self.held_out_share = source, held_out_share
         self.cache_dir, self.memory_bytes = cache_dir, memory_bytes
         self.action_bounds, self.holds_out = action_bounds, held_out_share > 0
@@ -157,11 +160,12 @@ class ClipDataset(ClipData):
     def _fill(self, cache: FeatureCache) -> list[_Cached]:
         kept, short, agent = [], [], self._agent
         for clip in self._console.counting(self._clips(), "Encoding", "clips"):
-            actions = self._stored_form(clip.name, clip.actions, self.source.in_env_units)
-            proprio = self._proprio_of(clip.name, clip.proprio, len(actions) + 1)
-            path = cache.fill(clip, self._device)
+            path, frames = cache.fill(clip, self._device)
+            followed = clip.actions[: frames - 1]
+            actions = self._stored_form(clip.name, followed, self.source.in_env_units)
+            proprio = self._proprio_of(clip.name, clip.proprio, frames)
             if len(actions) < agent.num_hist * agent.frame_skip:
-                short.append(self._too_short(clip.name, len(actions) + 1, agent.num_hist))
+                short.append(self._too_short(clip.name, frames, agent.num_hist))
             else:
                 kept.append(_Cached(path, clip.episode, join_actions(actions, agent.frame_skip)))
                 if proprio is not None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.loading.lerobot.order import EpisodeOrder
@@ -30,6 +31,16 @@ _STEPS_TO_KEEP = 48  # of the model, from each episode that is held out or gives
 _EPISODES_FOR_STATISTICS = 32
 
 
+def _of_pictures(reader: LeRobotReader | None) -> LeRobotReader:
+    reader = reader or LeRobotReader()
+    if reader.depth is not None:
+        raise ConfigError(
+            f"{reader.camera} of {reader.name} is a depth camera, and the world model encodes "
+            "colour images. Set LeRobotReader.camera to a colour camera."
+        )
+    return reader
+
+
 @configurable("methods.video")
 class LeRobotClips(ClipSource):
     """Each episode is a clip. For data whose features fit on the disk; else use `LeRobotStream`.
@@ -41,7 +52,7 @@ class LeRobotClips(ClipSource):
     in_env_units = True
 
     def __init__(self, reader: LeRobotReader | None = None) -> None:
-        self.reader = reader or LeRobotReader()
+        self.reader = _of_pictures(reader)
 
     def action_space(self) -> spaces.Space:
         return self.reader.action_space()
@@ -50,7 +61,7 @@ class LeRobotClips(ClipSource):
         reader = self.reader
         for one in reader.episodes:
             rows, name = reader.rows(one), f"Episode {one.number} of {reader.name}"
-            version = reader.files.version(one.video or one.table)
+            version = reader.files.version(reader.file_of_frames(one))
             digest = hashlib.sha256(repr((version, reader.camera, *one)).encode()).hexdigest()
             frames = functools.partial(reader.frames, one, range(one.frames))
             actions, proprio = rows[ACTION][:-1], rows.get(reader.state or "")
@@ -64,11 +75,18 @@ class LeRobotStream(ClipData):
     Args:
         reader: The `LeRobotReader`. By default, one with its gin bindings.
         held_out_episodes: The most that are kept for validation. Their first frames stay in memory.
+        clip_actions: Clip actions that are outside the action space, in place of refusing them.
     """
 
-    def __init__(self, reader: LeRobotReader | None = None, held_out_episodes: Count = 32) -> None:
+    def __init__(
+        self,
+        reader: LeRobotReader | None = None,
+        held_out_episodes: Count = 32,
+        clip_actions: bool = False,
+    ) -> None:
         super().__init__()
-        self.reader = reader or LeRobotReader()
+        self.reader = _of_pictures(reader)
+        self.clip_actions = clip_actions
         self._hold_out, self.holds_out = held_out_episodes, held_out_episodes > 0
 
     def get_description(self) -> str:

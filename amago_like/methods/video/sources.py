@@ -19,7 +19,7 @@ from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import EnvMaker, build_env
-from amago_like.envs.oracle import Oracle, as_trajectory, ask
+from amago_like.envs.oracle import Expert, Oracle, as_trajectory, ask, make_oracle
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
@@ -47,7 +47,7 @@ class Clip:
         name: Where it is, for messages.
         episode: Clips that share it are on the same side of the split.
         fingerprint: Changes whenever the frames do.
-        actions: (L-1, A).
+        actions: (L-1, A), or (L, A). The last of L is dropped, since no frame follows it.
         read_frames: Gives (L, height, width, 1 or 3) uint8. It is called only to fill the cache.
         proprio: (L, D) proprioception, such as joint angles, if there is any.
     """
@@ -158,7 +158,8 @@ class RecordedClips(TrajectoryClips):
     Args:
         make_env: The env to record: an id, or a function that makes one.
         episodes: Number of episodes to record.
-        oracle_type: The behaviour policy, an `Oracle`. The default is uniform random actions.
+        oracle_type: The behaviour policy: a function from an observation to an action, or a
+            subclass of `Oracle`. The default is uniform random actions.
         persistence: Probability that the random policy repeats its last action (sticky actions).
         max_steps: Env steps after which a recorded episode is truncated.
     """
@@ -167,7 +168,7 @@ class RecordedClips(TrajectoryClips):
         self,
         make_env: EnvMaker,
         episodes: Size = 300,
-        oracle_type: type[Oracle] | None = None,
+        oracle_type: Expert | None = None,
         persistence: Fraction = 0.5,
         max_steps: Size = 1000,
     ) -> None:
@@ -188,7 +189,7 @@ class RecordedClips(TrajectoryClips):
         if partial.exists():
             shutil.rmtree(partial)
         with closing(build_env(self.make_env)) as env, TrajectoryWriter(partial) as writer:
-            oracle = self.oracle_type(env.unwrapped) if self.oracle_type else None
+            oracle = make_oracle(self.oracle_type, env.unwrapped) if self.oracle_type else None
             for number in console.counting(range(self.episodes), "Recording", "episodes"):
                 writer.write([self._play(env, oracle, first_level + number)])
         partial.rename(self.folder)
@@ -205,7 +206,7 @@ class RecordedClips(TrajectoryClips):
             elif action is None or rng.random() >= self.persistence:
                 action = codec.from_env(codec.env_space.sample())
             if action is None:
-                raise ConfigError(f"{type(oracle).__name__} gave up while clips were recorded.")
+                raise ConfigError(f"{oracle} gave up while clips were recorded.")
             timestep, _, terminated, truncated, _ = env.step(action)
             steps.append(timestep)
             over = terminated[0] or truncated[0]
@@ -262,6 +263,8 @@ class MinariClips(ClipSource):
         self, dataset_id: Any, image_key: str | None = None, proprio_key: str | None = None
     ) -> None:
         self._source = open_minari(dataset_id)
+        # A Box may have other bounds than the env's, so its actions keep their units.
+        self.in_env_units = isinstance(self._source.action_space, spaces.Box)
         self.image_key, self.proprio_key = image_key, proprio_key
 
     def action_space(self) -> spaces.Space:
@@ -278,7 +281,11 @@ class MinariClips(ClipSource):
                 raise FormatError(f"{name}: {error}") from error
             frames = _frames_in(one.obs, self.image_key, name)
             proprio = _proprio_in(one.obs, self.proprio_key, name)
-            yield Clip(name, name, _fingerprint(frames), one.actions.copy(), frames.copy, proprio)
+            actions = one.actions.copy()
+            if isinstance(space := source.action_space, spaces.Box):
+                logged = np.reshape(episode.actions, (len(actions), -1)).astype(np.float32)
+                actions = logged.clip(space.low.ravel(), space.high.ravel())
+            yield Clip(name, name, _fingerprint(frames), actions, frames.copy, proprio)
 
 
 @configurable("methods.video")
@@ -286,8 +293,8 @@ class VideoClips(ClipSource):
     """Video files, each an episode.
 
     Args:
-        folder: Searched recursively. Beside `x.mp4` of L frames lies `x.npy`, with (L-1, A)
-            actions as the env takes them, and perhaps `x.proprio.npy`, with (L, D).
+        folder: Searched recursively. Beside `x.mp4` of L frames lies `x.npy`, with L-1 or L
+            rows of actions as the env takes them, and perhaps `x.proprio.npy`, with (L, D).
     """
 
     in_env_units = True

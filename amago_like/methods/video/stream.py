@@ -43,14 +43,19 @@ class ClipStream(ClipData, StreamDataset):
 
     Args:
         loader: An iterable of dicts: `frames`, (B, L, ...) images as uint8 or from 0 to 1;
-            `actions`, (B, L-1, A) as the env takes them; and perhaps `proprio`, (B, L, D).
+            `actions`, (B, L-1, A) or (B, L, A), as the env takes them; and perhaps `proprio`,
+            (B, L, D).
         action_bounds: (low, high) of those actions, for a run without the env. The default is their
             range in the first batches.
+        clip_actions: Clip actions that are outside the action space, in place of refusing them.
     """
 
-    def __init__(self, loader: Any, action_bounds: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, loader: Any, action_bounds: Sequence[Any] | None = None, clip_actions: bool = False
+    ) -> None:
         StreamDataset.__init__(self, loader)
         self.action_bounds = action_bounds
+        self.clip_actions = clip_actions
 
     def _first_items(self) -> Iterable[_Item]:
         with borrowed_globals(0):
@@ -87,7 +92,8 @@ class ClipStream(ClipData, StreamDataset):
             frames = (frames * 255).round().byte()
         pictures = Frames(tuple(frames.shape[2:]))(frames).unflatten(0, frames.shape[:2])
         proprio = torch.as_tensor(item[PROPRIO]).float().cpu().numpy() if PROPRIO in item else None
-        return _Item(pictures, actions.float().numpy(), proprio)
+        followed = actions[:, : frames.shape[1] - 1]
+        return _Item(pictures, followed.float().numpy(), proprio)
 
     def _steps_in(self, frames: torch.Tensor) -> int:
         if (steps := (frames.shape[1] - 1) // self._agent.frame_skip) < self._agent.num_hist:

@@ -162,8 +162,10 @@ def test_a_loader_of_ones_own_is_cut_per_row_restarted_and_validated_on(video):
     torch.testing.assert_close(batches[0].actions[..., 0], steps[:, :-1] / 20)  # the Box is ±2
     run.learn()
     assert run.outcome["final_evaluation"]["Held-out Windows"] == 3 * 8 * 3
-    with pytest.raises(ConfigError, match="has 11 frames and 11 actions, but needs 10"):
-        video(dataset=loader_of(actions=11))
+    one_each = video("VideoWorldModel.num_hist = 3", dataset=loader_of(actions=11))
+    assert torch.equal(one_each.data.numbered_batch(BatchSize(1), 0, 0).actions, batches[0].actions)
+    with pytest.raises(ConfigError, match="has 11 frames and 12 actions, but needs 10 or 11"):
+        video(dataset=loader_of(actions=12))
     with pytest.raises(ConfigError, match="has 3 frames, but a window needs 4"):
         video("VideoWorldModel.num_hist = 3", dataset=loader_of(3, 2))
 
@@ -180,8 +182,12 @@ def test_video_files_with_action_arrays(offline, tmp_path):
     batch = run.data.sample_batch(BatchSize(8), 0)
     torch.testing.assert_close(batch.actions[..., 0], read(batch)[1][:, :-1] / 3.5 - 1)
     assert run.blueprint.action_space.high == 70
+    np.save(videos / "take 1.npy", np.arange(9) % 8 * 10.0)  # one for each frame
+    assert torch.equal(
+        offline(VideoClips(videos)).data.sample_batch(BatchSize(8), 0).actions, batch.actions
+    )
     for content, message in [
-        (np.zeros(9), "take 1.mp4 has 9 frames and 9 actions, but needs 8"),
+        (np.zeros(10), "take 1.mp4 has 9 frames and 10 actions, but needs 8 or 9"),
         (np.zeros((8, 2)), "take 1.mp4 has 2 numbers an action; .* has 1"),
         (np.array([{}]), "take 1.npy is not an array of numbers"),
     ]:
@@ -206,6 +212,14 @@ def test_minari_episodes(offline, folder, tmp_path, monkeypatch):
     batch = run.data.sample_batch(BatchSize(8), 0)
     torch.testing.assert_close(batch.actions[..., 0], read(batch)[1][:, :-1] / 100)
     assert run.blueprint.action_space == Slider.action_space
+    wider = offline(MinariClips("slider/counter-v0"), action_bounds=(-8, 8))
+    torch.testing.assert_close(wider.data.sample_batch(BatchSize(8), 0).actions, batch.actions / 4)
+
+
+def test_a_function_can_be_the_policy_that_is_recorded(video):
+    source = RecordedClips(lambda: Slider(goals=False), 3, oracle_type=lambda _: np.float32([1]))
+    video(dataset=ClipDataset(source))
+    assert all((clip.actions == 0.5).all() for clip in source.clips())
 
 
 def test_recorded_validation_clips_are_other_episodes(video):
@@ -217,8 +231,19 @@ def test_recorded_validation_clips_are_other_episodes(video):
 def test_action_bounds_give_the_units_and_clipping_is_never_silent(video, offline, folder):
     run = offline(TrajectoryClips(folder([5, 5])), action_bounds=(-2, [2]))
     assert run.blueprint.action_space == Slider.action_space
-    with pytest.warns(AmagoWarning, match="which are clipped"):
+    with pytest.raises(ConfigError, match="outside Box.*ClipStream.clip_actions = True"):
         video(dataset=ClipStream(loader_of().loader, (0, 0.5)), make_train_env=None)
+    clipped = ClipStream(loader_of().loader, (0, 0.5), clip_actions=True)
+    video(dataset=clipped, make_train_env=None)
+    assert clipped.numbered_batch(BatchSize(1), 0, 0).actions.max() == 1
+
+
+def test_actions_beyond_those_of_the_first_batches_keep_their_size(video):
+    first = next(loader_of().loader())
+    data = ClipStream([first] * 8 + [first | {"actions": first["actions"] * 0 + 1.8}])
+    video(dataset=data, make_train_env=None)  # the first batches range from 0 to 0.9
+    actions = [data.numbered_batch(BatchSize(1), 0, number).actions for number in range(9)]
+    torch.testing.assert_close(actions[8], torch.full_like(actions[8], 3))
 
 
 def test_training_and_planning_must_look_at_the_same_picture(video, folder):
