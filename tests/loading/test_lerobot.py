@@ -377,7 +377,6 @@ def test_cloning_needs_no_env_and_resumes_exactly(tmp_path):
     assert action in reader().action_space()
 
 
-@pytest.mark.lowest
 def test_cloning_fetches_from_the_hub_and_leaves_its_progress_bars_as_they_were(hub, tmp_path):
     from huggingface_hub.utils import are_progress_bars_disabled
 

@@ -50,7 +50,6 @@ def millimetres(depth):
     return (1000 * depth).round().astype(np.uint16)
 
 
-@pytest.mark.lowest
 @pytest.mark.parametrize(
     ("stored", "info"),
     [
@@ -68,7 +67,6 @@ def test_depth_images_are_read_in_metres(tmp_path, stored, info):
     assert small.shape == (1, 5, 7, 1) and np.unique(small).tolist() == pytest.approx([0.5, 3])
 
 
-@pytest.mark.lowest
 @pytest.mark.parametrize("use_log", [True, False])
 def test_a_depth_video_is_read_in_metres(tmp_path, use_log):
     import av
