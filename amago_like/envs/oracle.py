@@ -1,6 +1,5 @@
 """The expert policy for imitation learning."""
 
-import copy
 import functools
 import inspect
 from abc import ABC, abstractmethod
@@ -13,6 +12,7 @@ import numpy as np
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError, EnvError
 from amago_like.hindsight import Timestep
+from amago_like.settings.config_files import copy_of_callable
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["Oracle"]
@@ -65,7 +65,7 @@ class FunctionOracle(Oracle):
             self._takes_observation = bool(inspect.signature(self._function).parameters)
         else:
             # An object may remember, as a PID controller does, so each env has a copy of it.
-            self._function = copy.deepcopy(function)
+            self._function = copy_of_callable("oracle_type", function)
             self._owner = _owner_of(self._function)
         if isinstance(self._owner, gymnasium.Env):
             raise ConfigError(

@@ -1,5 +1,6 @@
 """Resolves settings from gin files and bindings, and explains what is wrong with them."""
 
+import copy
 import functools
 import importlib
 import inspect
@@ -197,8 +198,21 @@ def bind(key: str, value: Any) -> None:
             value = value.func
     if callable(value) and key not in ENV_KEYS and gin_state.is_configurable(value):
         value = gin.config.parse_value(f"@{gin_state.gin_name(value)}")
+    elif callable(value) and key.endswith("_type"):
+        value = copy_of_callable(key, value)  # gin copies it at each use, and would not explain
     with _explaining_keys():
         gin.bind_parameter(key, value)
+
+
+def copy_of_callable(key: str, value: Callable[..., Any]) -> Callable[..., Any]:
+    """Copy a method together with its object. A class or a function is returned as it is."""
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"{key} belongs to an object that cannot be copied ({error}). If one object can serve "
+            "every use, give a plain function that calls it."
+        ) from error
 
 
 def _is_literal(value: object) -> bool:

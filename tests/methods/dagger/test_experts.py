@@ -1,6 +1,7 @@
 """Experts that are functions or methods, and not subclasses of `Oracle`."""
 
 import functools
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -100,5 +101,9 @@ def test_a_partial_of_an_oracle_is_still_built_and_mistakes_are_named():
         make_oracle(Alternate, Corridor())
     with pytest.raises(ConfigError, match="Knowing.advise would read another env"):
         make_oracle(Knowing().advise, Corridor())
+    locked = Alternate()
+    locked.lock = threading.Lock()
+    with pytest.raises(ConfigError, match="DAgger.oracle_type .* cannot be copied"):
+        bind("DAgger.oracle_type", locked.act)
     with pytest.raises(EnvError, match="<lambda> gave 7, which is not in"):
         one_level(lambda _: 0, lambda _: 7)
