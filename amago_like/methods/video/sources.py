@@ -263,8 +263,6 @@ class MinariClips(ClipSource):
         self, dataset_id: Any, image_key: str | None = None, proprio_key: str | None = None
     ) -> None:
         self._source = open_minari(dataset_id)
-        # A Box may have other bounds than the env's, so its actions keep their units.
-        self.in_env_units = isinstance(self._source.action_space, spaces.Box)
         self.image_key, self.proprio_key = image_key, proprio_key
 
     def action_space(self) -> spaces.Space:
@@ -281,11 +279,7 @@ class MinariClips(ClipSource):
                 raise FormatError(f"{name}: {error}") from error
             frames = _frames_in(one.obs, self.image_key, name)
             proprio = _proprio_in(one.obs, self.proprio_key, name)
-            actions = one.actions.copy()
-            if isinstance(space := source.action_space, spaces.Box):
-                logged = np.reshape(episode.actions, (len(actions), -1)).astype(np.float32)
-                actions = logged.clip(space.low.ravel(), space.high.ravel())
-            yield Clip(name, name, _fingerprint(frames), actions, frames.copy, proprio)
+            yield Clip(name, name, _fingerprint(frames), one.actions.copy(), frames.copy, proprio)
 
 
 @configurable("methods.video")

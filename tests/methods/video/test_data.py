@@ -212,8 +212,6 @@ def test_minari_episodes(offline, folder, tmp_path, monkeypatch):
     batch = run.data.sample_batch(BatchSize(8), 0)
     torch.testing.assert_close(batch.actions[..., 0], read(batch)[1][:, :-1] / 100)
     assert run.blueprint.action_space == Slider.action_space
-    wider = offline(MinariClips("slider/counter-v0"), action_bounds=(-8, 8))
-    torch.testing.assert_close(wider.data.sample_batch(BatchSize(8), 0).actions, batch.actions / 4)
 
 
 def test_a_function_can_be_the_policy_that_is_recorded(video):
