@@ -19,7 +19,7 @@ from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import EnvMaker, build_env
-from amago_like.envs.oracle import Oracle, as_trajectory, ask
+from amago_like.envs.oracle import Expert, Oracle, as_trajectory, ask, make_oracle
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
@@ -48,7 +48,7 @@ class Clip:
         name: Where it is, for messages.
         episode: Clips that share it are on the same side of the split.
         fingerprint: Changes whenever the frames do.
-        actions: (L-1, A).
+        actions: (L-1, A), or (L, A). The last of L is dropped, since no frame follows it.
         read_frames: Gives (L, height, width, 1 or 3) uint8. It is called only to fill the cache.
         proprio: (L, D) proprioception, such as joint angles, if there is any.
         action_space: The space that `actions` are stored for, if they are and it is known.
@@ -163,7 +163,8 @@ class RecordedClips(TrajectoryClips):
     Args:
         make_env: The env to record: an id, or a function that makes one.
         episodes: Number of episodes to record.
-        oracle_type: The behaviour policy, an `Oracle`. The default is uniform random actions.
+        oracle_type: The behaviour policy: a function from an observation to an action, or a
+            subclass of `Oracle`. The default is uniform random actions.
         persistence: Probability that the random policy repeats its last action (sticky actions).
         max_steps: Env steps after which a recorded episode is truncated.
     """
@@ -172,7 +173,7 @@ class RecordedClips(TrajectoryClips):
         self,
         make_env: EnvMaker,
         episodes: Size = 300,
-        oracle_type: type[Oracle] | None = None,
+        oracle_type: Expert | None = None,
         persistence: Fraction = 0.5,
         max_steps: Size = 1000,
     ) -> None:
@@ -193,7 +194,7 @@ class RecordedClips(TrajectoryClips):
         if partial.exists():
             shutil.rmtree(partial)
         with closing(build_env(self.make_env)) as env, TrajectoryWriter(partial) as writer:
-            oracle = self.oracle_type(env.unwrapped) if self.oracle_type else None
+            oracle = make_oracle(self.oracle_type, env.unwrapped) if self.oracle_type else None
             for number in console.counting(range(self.episodes), "Recording", "episodes"):
                 writer.write([self._play(env, oracle, first_level + number)])
         partial.rename(self.folder)
@@ -210,7 +211,7 @@ class RecordedClips(TrajectoryClips):
             elif action is None or rng.random() >= self.persistence:
                 action = codec.from_env(codec.env_space.sample())
             if action is None:
-                raise ConfigError(f"{type(oracle).__name__} gave up while clips were recorded.")
+                raise ConfigError(f"{oracle} gave up while clips were recorded.")
             timestep, _, terminated, truncated, _ = env.step(action)
             steps.append(timestep)
             over = terminated[0] or truncated[0]
@@ -292,8 +293,8 @@ class VideoClips(ClipSource):
     """Video files, each an episode.
 
     Args:
-        folder: Searched recursively. Beside `x.mp4` of L frames lies `x.npy`, with (L-1, A)
-            actions as the env takes them, and perhaps `x.proprio.npy`, with (L, D).
+        folder: Searched recursively. Beside `x.mp4` of L frames lies `x.npy`, with L-1 or L
+            rows of actions as the env takes them, and perhaps `x.proprio.npy`, with (L, D).
     """
 
     in_env_units = True
