@@ -15,7 +15,7 @@ from docs import make_reference
 from tests.methods.presets import METHODS
 from tests.support import CHILD_ENVIRONMENT, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):

@@ -8,6 +8,7 @@ from typing import Any
 import gin
 
 from amago_like.agent.blueprint import Blueprint, from_json_value
+from amago_like.engine.checkpoints.migrations import with_earlier_defaults
 from amago_like.engine.checkpoints.saved_settings import bound_values, prefix_of, settings_by_source
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, FormatError
@@ -62,9 +63,7 @@ class Remembered:
             stored.load()
             saved, self._imports = gin_state.current_bindings(), gin_state.imported_modules()
         saved[EXPERIMENT] = _beyond_gin(folder) | saved.get(EXPERIMENT, {})
-        if "Experiment.average_weights" not in sources:  # earlier, only a callback asked for that
-            callbacks = repr(saved[EXPERIMENT].get("callbacks"))
-            saved[EXPERIMENT]["average_weights"] = "EMA()" in callbacks
+        saved = with_earlier_defaults(saved, folder)
         has_data = saved[EXPERIMENT].get("data_from") is not None
         self.collects_beside_data = has_data and saved[EXPERIMENT].get(_STEPS) != 0
         again = {"default", *map(source_of_config, configs)}

@@ -182,6 +182,7 @@ def test_wandb_gets_an_artifact(experiment):
 
 def test_offline_wandb_keeps_one_checkpoint_and_that_in_the_run_folder(experiment, tmp_path):
     (tmp_path / "r/ckpts/uploads/left-by-a-killed-start").mkdir(parents=True)
+    (tmp_path / "r/ckpts/starts").mkdir()
     options = {"run_name": "r", "log_to_wandb": True, "ckpt_interval": 1}
     with experiment(callbacks=[WandbUpload(), Unhurried()], **options) as run:
         run.learn()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from amago_like import Run, load_policy, train
 from amago_like.cli import main
@@ -102,3 +103,11 @@ def test_a_sweep_is_reported_and_goes_on(stored, tmp_path):
     rows = list(csv.DictReader((sweep / "results.csv").open(encoding="utf-8-sig")))
     assert [row["status"] for row in rows] == ["finished"] * 3
     assert [float(row["score"]) for row in rows[:2]] == pytest.approx(scores, rel=1e-3)
+
+
+def test_a_resume_keeps_its_averaged_weights_under_new_callbacks(stored):
+    run, _ = stored("discrete")
+    callbacks = "Experiment.callbacks = [@ParameterDrift()]"
+    train(envs.Dial, run_dir=run, resume=True, bind=callbacks, settings={"epochs": 3})
+    state = torch.load(run / "ckpts/training_states/discrete_epoch_2/state.pt", weights_only=True)
+    assert {"callback 0 EMA", "callback 0 ParameterDrift"} <= state["parts"].keys()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from amago_like import Experiment, load_config
+from amago_like import Experiment, load_config, train
 from amago_like.errors import AmagoWarning
 from amago_like.loading import read_trajectories
 from amago_like.report.runs import read_run
@@ -63,3 +63,14 @@ def test_a_run_acts_is_read_and_resumes(release, method, tmp_path):
             row[key] for key in ["dataset/Trajectories in FIFO"] for row in metric_rows(run, key)
         ]
         assert sizes[-1] >= sizes[-2] == expected["trajectories"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_command_resumes_a_run_of_the_first_release_with_its_defaults(method, tmp_path):
+    run = Path(shutil.copytree(RELEASES[0] / method, tmp_path / method))
+    before = summary(run)["gradient_steps"]
+    for epochs in (3, 4):
+        train(run_dir=run, resume=True, settings={"epochs": epochs})
+        assert summary(run)["gradient_steps"] == before * epochs // 2
+        clips = "ClipDataset.clip_actions = True" in (run / "ckpts/settings.gin").read_text()
+        assert clips == (method == "video")

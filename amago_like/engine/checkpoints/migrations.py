@@ -1,19 +1,31 @@
-"""Lets a stored policy see its env as it did in training, whatever the defaults are today."""
+"""Lets a stored run see its env and its data as it did in training, whatever the defaults are today."""
 
 from pathlib import Path
 from typing import Any
 
 from amago_like.agent.blueprint import blaming
+from amago_like.engine.checkpoints.saved_settings import settings_by_source
+from amago_like.engine.run.folder import RunFolder
 from amago_like.envs import AMAGOEnv
 from amago_like.envs.wrappers.logged import logged_keys
 from amago_like.files import read_json
 from amago_like.settings import gin_state
+from amago_like.settings.config_files import EXPERIMENT
 from amago_like.spaces import ActionRange, ObservationCodec, action_codec
 from amago_like.spaces.description import build_space
 
 __all__: list[str] = []
 
 SOURCE = "implied by the run's start"
+# What these defaults were in the releases whose records lack the key `_NEWER_KEY`.
+_EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "LeRobotReader": {"revision": "main"},
+    "LeRobotDataset": {"clip_actions": True},
+    "LeRobotStream": {"clip_actions": True},
+    "ClipDataset": {"clip_actions": True},
+    "ClipStream": {"clip_actions": True},
+}
+_NEWER_KEY = "Experiment.average_weights"
 
 
 def as_trained(description: Path) -> gin_state.Bindings:
@@ -38,6 +50,20 @@ def as_trained(description: Path) -> gin_state.Bindings:
         ("", gin_state.gin_name(AMAGOEnv)): of_the_env,
         ("", gin_state.gin_name(ActionRange)): {"like": actions},
     }
+
+
+def with_earlier_defaults(stored: gin_state.Bindings, folder: RunFolder) -> gin_state.Bindings:
+    """Return a run's stored bindings, with the defaults of its release where those have changed."""
+    if any(_NEWER_KEY in values for values in settings_by_source(folder).values()):
+        return stored
+    callbacks = repr(stored.get(EXPERIMENT, {}).get("callbacks"))
+    earlier: gin_state.Bindings = {EXPERIMENT: {"average_weights": "EMA()" in callbacks}}
+    used = folder.config.read_text(encoding="utf-8") if folder.config.is_file() else ""
+    for owner in gin_state.registered():
+        name = owner.rpartition(".")[2]
+        if name in _EARLIER_DEFAULTS and f"Parameters for {name}:" in used:
+            earlier["", owner] = _EARLIER_DEFAULTS[name]
+    return {key: earlier.get(key, {}) | stored.get(key, {}) for key in stored | earlier}
 
 
 def bind_implied(implied: gin_state.Bindings) -> None:
