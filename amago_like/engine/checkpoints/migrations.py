@@ -1,4 +1,4 @@
-"""Lets a stored run see its env and its data as it did in training, whatever the defaults are today."""
+"""Lets a stored run see its env and data as it did in training, whatever the defaults now are."""
 
 from pathlib import Path
 from typing import Any
