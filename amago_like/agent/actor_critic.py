@@ -16,6 +16,7 @@ from torch import Tensor
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.steps import Steps, unroll
+from amago_like.agent.trust_region import TrustRegion
 from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
@@ -160,6 +161,8 @@ class Agent(BaseAgent):
             self.reward_scale = RewardScale()
             scales["init_nu"] = typical_returns(self.gammas).square().tolist()
         self.popart = PopArtLayer(len(self.gammas), enabled=popart, **scales)
+        unbounded = action_codec(action_space).unbounded
+        self.trust_region = TrustRegion(unbounded) if unbounded.any() else None
         self.init_actor_critic()
         self.init_extra_networks()
         self._refuse_impossible_settings()
@@ -176,6 +179,8 @@ class Agent(BaseAgent):
         }
         self.critics = self.critic_type(**shared, num_critics=self.num_critics)
         self.actor = self.actor_type(**shared, **forced_dist_type(self.action_space))
+        self.actor.policy_dist.adapt_to(self.action_space)
+        self.critics.adapt_to(self.action_space)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False).eval()
         self.target_actor = None
         if self.use_target_actor:
@@ -254,6 +259,7 @@ class Agent(BaseAgent):
             if self.online_coeff:
                 lowest = self._in_returns(policy_values).min(dim=2).values
                 actor_loss = -self.online_coeff * self.popart.normalize_values(lowest)
+                actor_loss = actor_loss + self._overreach(steps, policy)
             if log_step:
                 metrics |= self._value_metrics(steps, output, targets, weights)
         if self.offline_coeff:
@@ -328,6 +334,13 @@ class Agent(BaseAgent):
             )
         output, of_proposed = self.critics.judge(states, taken[None], proposed, log)
         return output.squeeze(0).float(), self._values(of_proposed).mean(0)
+
+    def _overreach(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
+        """Return the actor's (1, T, G, 1) penalty for unbounded actions that are untried."""
+        if self.trust_region is None or not self.online_coeff:
+            return 0.0
+        proposed = self.actor.policy_dist.sample(policy, 1).squeeze(0)
+        return self.online_coeff * self.trust_region(proposed, steps.actions)
 
     def _target_values(
         self, states: Tensor, policy: D.Distribution, for_actor: Observations

@@ -191,6 +191,7 @@ class AutoAgent(Agent):
         tuned = self.target_entropy is not None
         bonus = entropy * (self.log_temperature.exp() if tuned else self.entropy_coeff)
         gain = self.online_coeff * lowest / self.popart.sigma + bonus
+        gain = gain - self._overreach(steps, policy)
         if self.offline_coeff:
             weights = self.fbc_filter_func((output - of_policy).detach().mean(2))
             gain = gain + self.offline_coeff * weights * family.log_prob(policy, taken)

@@ -115,7 +115,7 @@ def _clipped(rewards: Tensor, limit: Tensor, stand_in: Tensor) -> Tensor:
 
 def _hashes(fields: list[Tensor]) -> Tensor:
     """(B * L,) from (B, L, ...) fields. Integer sums are the same in a batch of any shape."""
-    rows = [field.reshape(fields[0].shape[:2].numel(), -1) for field in fields]
+    rows = [field.reshape(fields[0].shape[:2].numel(), -1) for field in fields if field.numel()]
     some = [row[:, :: -(-row.shape[1] // _HASHED_ENTRIES)].float() for row in rows]
     bits = torch.cat(some, 1).view(torch.int32).long()
     return (bits * torch.arange(1, 1 + bits.shape[1], device=bits.device)).sum(1)

@@ -5,7 +5,7 @@
 | Discrete | index from 0 | one-hot |
 | MultiDiscrete | an index from 0 for each part | the parts' one-hots, joined |
 | MultiBinary | 0 or 1 | the same |
-| Box | flat, scaled to [-1, 1] | the same |
+| Box | flat, scaled to [-1, 1]; logarithmically where a bound is infinite | the same |
 | Dict, Tuple | the parts' forms joined, as float32 | the parts' forms joined |
 
 The third form is what the env's `step` takes.
@@ -13,6 +13,7 @@ The third form is what the env's `step` takes.
 A mask is (N, `mask_size`): an entry for each choice of each discrete part, so two for a bit.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -21,12 +22,23 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError
-from amago_like.spaces.ranges import bounded
+from amago_like.spaces.ranges import (
+    UNBOUNDED_NOISE_SCALE,
+    LogScale,
+    PolicyBox,
+    UnboundedBox,
+    ends_of,
+    extremes,
+    with_action_range,
+)
 
 __all__: list[str] = []
 
 # The observation key that marks legal discrete actions.
 ACTION_MASK = "action_mask"
+_MOST_CHOICES = 100_000  # each timestep stores a number for each of them
+_REACH_FROM_THE_POLICY = 0.5  # wider steps give costs so large that they drown out the others
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class ActionCodec(ABC):
@@ -38,6 +50,12 @@ class ActionCodec(ABC):
         self.space = env_space  # the space as the agent sees it
         self.width = width
         self.size = size
+        self.open_ends = np.zeros((2, size), bool)  # stored entries with no lower, no upper bound
+
+    @property
+    def unbounded(self) -> np.ndarray:
+        """Mark the stored entries that are on a logarithmic scale."""
+        return self.open_ends[0] | self.open_ends[1]
 
     @abstractmethod
     def to_env(self, actions: np.ndarray) -> np.ndarray:
@@ -76,6 +94,10 @@ class ActionCodec(ABC):
     def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Add exploration noise of strength `eps` (N,) to actions in policy form."""
 
+    def draw(self, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return random actions to play in place of these, in policy form."""
+        return self.perturb(np.zeros_like(actions), np.ones(len(actions)), rng)
+
 
 class _Choices(ActionCodec):
     """Each entry is one of `counts` choices; exploring replaces the whole action."""
@@ -107,7 +129,14 @@ class _Bits(_Choices):
 
 class _OneHots(_Choices):
     def __init__(self, env_space: Any, counts: np.ndarray) -> None:
-        super().__init__(env_space, counts, int(counts.sum()))
+        size = sum(counts.tolist())
+        if size > _MOST_CHOICES:
+            raise ConfigError(
+                f"The action space {env_space} has {size:,} choices, and the limit is "
+                f"{_MOST_CHOICES:,}. Use a Box if the action is an amount, or split it into its "
+                "parts with a MultiDiscrete."
+            )
+        super().__init__(env_space, counts, size)
         self._offsets = np.cumsum(counts) - counts
 
     def to_env_list(self, actions: np.ndarray) -> list[Any]:
@@ -137,15 +166,25 @@ class _Box(ActionCodec):
     def __init__(self, env_space: spaces.Box) -> None:
         size = env_space.low.size
         super().__init__(env_space, size, size)
-        self.space = spaces.Box(-1, 1, (size,), np.float32)
-        self._low = env_space.low.astype(np.float64).reshape(-1)
-        self._high = env_space.high.astype(np.float64).reshape(-1)
+        if isinstance(env_space, PolicyBox):
+            self.open_ends = env_space.open_ends
+        else:
+            self.space = spaces.Box(-1, 1, (size,), np.float32)
+        self.low = env_space.low.astype(np.float64).reshape(-1)
+        self.high = env_space.high.astype(np.float64).reshape(-1)
+
+    def _amounts(self, actions: np.ndarray) -> np.ndarray:
+        return self.low + (actions + 1.0) / 2 * (self.high - self.low)
+
+    def _actions(self, amounts: np.ndarray) -> np.ndarray:
+        span = np.maximum(self.high - self.low, np.finfo(np.float64).tiny)
+        return 2 * (amounts - self.low) / span - 1
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        scaled = self._low + (actions + 1.0) / 2 * (self._high - self._low)
+        scaled = self._amounts(actions)
         if self.env_space.dtype.kind != "f":
             scaled = scaled.round()
-        inside = np.minimum(np.maximum(scaled, self._low), self._high)
+        inside = np.minimum(np.maximum(scaled, self.low), self.high)
         return inside.astype(self.env_space.dtype).reshape(len(actions), *self.env_space.shape)
 
     def accepts(self, action: Any) -> bool:
@@ -155,13 +194,55 @@ class _Box(ActionCodec):
         return fits and bool(np.isfinite(values).all())
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
-        span = np.maximum(self._high - self._low, np.finfo(np.float64).tiny)
-        scaled = 2 * (np.reshape(actions, (-1, self.width)) - self._low) / span - 1
+        amounts = np.asarray(actions)
+        # An empty Box has no entries to count its rows by.
+        rows = -1 if self.width else math.prod(amounts.shape[: -len(self.env_space.shape)])
+        scaled = self._actions(amounts.reshape(rows, self.width))
         return scaled.clip(-1, 1).astype(np.float32)
 
     def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         noisy = actions + eps[:, None] * rng.standard_normal(actions.shape)
         return noisy.clip(-1, 1).astype(np.float32)
+
+
+class UnboundedActions(_Box):
+    """A Box whose entries are on a logarithmic scale wherever a bound is infinite.
+
+    Attributes:
+        low, high: The bounds, or the extremes of the dtype in place of infinite ones.
+    """
+
+    def __init__(self, env_space: UnboundedBox) -> None:
+        super().__init__(env_space)
+        ends = ends_of(env_space).reshape(2, -1)
+        self.open_ends, self.scale = np.isinf(ends), LogScale.of(*ends)
+        self.space = PolicyBox(self.open_ends)
+        least, greatest = extremes(np.dtype(env_space.dtype))
+        self.low, self.high = ends.clip(max(least, -_LARGEST), min(greatest, _LARGEST))
+
+    def _amounts(self, actions: np.ndarray) -> np.ndarray:
+        inside = actions.astype(np.float64).clip(-1, 1)
+        return np.where(self.unbounded, self.scale.amounts(inside), super()._amounts(inside))
+
+    def _actions(self, amounts: np.ndarray) -> np.ndarray:
+        return np.where(self.unbounded, self.scale.actions(amounts), super()._actions(amounts))
+
+    def _moved(self, actions: np.ndarray, noise: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        """Add noise. It multiplies an unbounded amount, by at most 7 where `reach` is 1."""
+        step = np.tanh(UNBOUNDED_NOISE_SCALE * reach * noise.clip(-1, 1))
+        multiplied = (actions + step) / (1 + actions * step)  # the tanh of the sum of their atanh
+        noisy = np.where(self.unbounded, multiplied, actions + noise)
+        return noisy.clip(-1, 1).astype(np.float32)
+
+    def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        noise = eps[:, None] * rng.standard_normal(actions.shape)
+        return self._moved(actions, noise, np.array(_REACH_FROM_THE_POLICY))
+
+    def draw(self, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Half are everyday amounts. The others are near the policy's, which may be far larger."""
+        follows = self.unbounded & (rng.random((len(actions), 1)) < 0.5)
+        centres, reach = np.where(follows, actions, 0), np.where(follows, _REACH_FROM_THE_POLICY, 1)
+        return self._moved(centres, rng.standard_normal(actions.shape), reach)
 
 
 class JoinedActions(ActionCodec):
@@ -174,11 +255,15 @@ class JoinedActions(ActionCodec):
         self.keys: list[Any] = list(env_space if named else range(len(env_space)))
         self.parts = [action_codec(env_space[key]) for key in self.keys]
         if not self.parts:
-            raise ConfigError(f"The action space {env_space} is empty.")
+            raise ConfigError(
+                f"The action space {env_space} is empty. For a choice with no parameters, use a "
+                "Box of the shape (0,)."
+            )
         widths, sizes = np.cumsum([(part.width, part.size) for part in self.parts], axis=0).T
         super().__init__(env_space, int(widths[-1]), int(sizes[-1]))
         self._width_cuts, self._size_cuts = widths[:-1], sizes[:-1]
         self.mask_size = sum(part.mask_size for part in self.parts)
+        self.open_ends = np.hstack([part.open_ends for part in self.parts])
         seen = [part.space for part in self.parts]
         pairs = list(zip(self.keys, seen, strict=True))
         self.space = spaces.Dict(pairs) if named else spaces.Tuple(seen)
@@ -229,10 +314,13 @@ class JoinedActions(ActionCodec):
     def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self._join(part.perturb(own, eps, rng) for part, own in self._split(actions))
 
+    def draw(self, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._join(part.draw(own, rng) for part, own in self._split(actions))
+
 
 def action_codec(space: spaces.Space) -> ActionCodec:
-    """Its `env_space` has the bounds of `ActionRange` wherever `space` has none."""
-    space = bounded(space)
+    """Its `env_space` has the bounds of `ActionRange`, if that sets any where `space` has none."""
+    space = with_action_range(space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return JoinedActions(space)
     if isinstance(space, spaces.Discrete):
@@ -242,6 +330,8 @@ def action_codec(space: spaces.Space) -> ActionCodec:
     if isinstance(space, spaces.MultiBinary):
         bits = int(np.prod(space.shape))
         return _Bits(space, np.full(bits, 2), bits)
+    if isinstance(space, UnboundedBox):
+        return UnboundedActions(space)
     if isinstance(space, spaces.Box):
         return _Box(space)
     raise ConfigError(

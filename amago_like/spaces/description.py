@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from amago_like.spaces.actions import action_codec
 from amago_like.spaces.observations import ObservationCodec
+from amago_like.spaces.ranges import UnboundedBox, ends_of
 from amago_like.spaces.text import Tokens, holds_text
 
 __all__: list[str] = []
@@ -28,12 +29,15 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, Tokens):
         return {"type": "Tokens", "words": len(space.high), "vocabulary": int(space.high[0]) + 1}
     if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+        if isinstance(space, UnboundedBox) and low.dtype.kind != "f":
+            low, high = ends_of(space)
         return {
             "type": "Box",
             "shape": [int(size) for size in space.shape],
             "dtype": str(space.dtype),
-            "low": _describe_bound(space.low),
-            "high": _describe_bound(space.high),
+            "low": _describe_bound(low),
+            "high": _describe_bound(high),
         }
     raise TypeError(f"Cannot describe the space {space}.")
 
@@ -63,9 +67,10 @@ def build_space(description: dict[str, Any]) -> spaces.Space:
     if kind == "Tokens":
         return Tokens(description["words"], description["vocabulary"])
     shape, dtype = tuple(description["shape"]), description["dtype"]
-    if len(shape) > 1 and 0 in shape:
-        raise ValueError(f"an array of the shape {shape} holds nothing")
-    low, high = (np.resize(np.array(description[end], dtype), shape) for end in ("low", "high"))
+    ends = description["low"], description["high"]
+    if "-inf" in ends[0] or "inf" in ends[1]:
+        return UnboundedBox(np.array([np.resize(np.array(e, float), shape) for e in ends]), dtype)
+    low, high = (np.resize(np.array(end, dtype), shape) for end in ends)
     return spaces.Box(low, high, shape, dtype)
 
 
@@ -77,10 +82,12 @@ def same_space(first: spaces.Space, other: spaces.Space) -> bool:
 def agent_interface(observation_space: spaces.Space, action_space: spaces.Space) -> object:
     """Equal for two envs if one agent fits both.
 
-    The bounds of a Box may differ. The order of a Dict of actions may not: it lays out the outputs.
+    The bounds of a Box may differ, but the same actions must be unbounded. The order of a Dict of
+    actions may not differ: it lays out the outputs.
     """
     inputs = {
         key: (leaf.shape, leaf.dtype) if isinstance(leaf, spaces.Box) else describe_space(leaf)
         for key, leaf in ObservationCodec(observation_space).space.items()
     }
-    return inputs, describe_space(action_codec(action_space).space)
+    codec = action_codec(action_space)
+    return inputs, describe_space(codec.space), codec.unbounded.tolist()

@@ -14,6 +14,7 @@ __all__: list[str] = []
 
 Arrays = dict[str, np.ndarray]
 _Path = tuple[str | int, ...]
+_MOST_CATEGORIES = 10_000_000
 _FLOAT32_SQUARED = float(np.finfo(np.float32).max) ** 2
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -166,6 +167,19 @@ def category_bounds(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[np.n
     """The first value, and one past the last, of each entry."""
     first = np.asarray(space.start, np.int64)
     return first, first + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
+def count_categories(space: spaces.Discrete | spaces.MultiDiscrete) -> int:
+    """Count the values of all entries, for a network that has weights for each of them."""
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    total = sum(np.ravel(counts).tolist())
+    if total > _MOST_CATEGORIES:
+        raise ConfigError(
+            f"The observation {space} has {total:,} categories, and the limit is "
+            f"{_MOST_CATEGORIES:,}. Give it as a Box if it is an amount, or split it into its "
+            "parts with a MultiDiscrete."
+        )
+    return total
 
 
 def _surely_fits(array: np.ndarray, dtype: np.dtype) -> bool:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
@@ -13,6 +15,8 @@ from amago_like.nets.layers.activations import Activation, LogDict, symexp, syml
 from amago_like.nets.layers.ensemble import EnsembleMLP
 from amago_like.nets.layers.two_hot import two_hot
 from amago_like.settings import Fraction, Positive, Size, configurable
+from amago_like.spaces import action_codec
+from amago_like.spaces.ranges import UNBOUNDED_NOISE_SCALE
 
 __all__ = ["BaseCriticHead", "NCritics", "NCriticsTwoHot"]
 
@@ -44,6 +48,9 @@ class BaseCriticHead(Capable, ABC):
     def forward(self, state: Tensor, action: Tensor, log_dict: LogDict = None) -> Tensor:
         return self.critic_network_forward(state, action, log_dict=log_dict)
 
+    def adapt_to(self, space: spaces.Space) -> None:
+        """Take note of the agent's action space. The agent calls this once, before any use."""
+
     def action_values(self, state: Tensor, log_dict: LogDict = None) -> Tensor:
         """(B, L, C, G, A): the output for every discrete action."""
         one_hots = torch.eye(self.action_dim, device=state.device)[:, None, None, None]
@@ -71,6 +78,7 @@ class _EnsembleCritics(BaseCriticHead):
 
     net: EnsembleMLP
     discount_features: Tensor
+    open_ends: Tensor | None
 
     def __init__(
         self, state_dim: int, action_dim: int, discrete: bool, gammas: Tensor, num_critics: int
@@ -78,6 +86,24 @@ class _EnsembleCritics(BaseCriticHead):
         super().__init__(state_dim, action_dim, discrete, gammas, num_critics)
         horizons = 1 / (1 - torch.as_tensor(gammas).float()).clamp(min=1e-6)
         self.register_buffer("discount_features", horizons.log1p()[:, None], persistent=False)
+        self.register_buffer("open_ends", None, persistent=False)
+
+    def adapt_to(self, space: spaces.Space) -> None:
+        open_ends = action_codec(space).open_ends
+        if open_ends.any():
+            self.open_ends = torch.tensor(open_ends)
+
+    def _action_features(self, action: Tensor) -> Tensor:
+        """Read an unbounded action as linear in everyday amounts, and logarithmic in large ones.
+
+        Stored, the former fill little of [-1, 1], and those beside a bound fill half of it.
+        """
+        if self.open_ends is None:
+            return action
+        below, above = self.open_ends
+        magnified = action / UNBOUNDED_NOISE_SCALE
+        features = above * F.softplus(magnified, beta=2) - below * F.softplus(-magnified, beta=2)
+        return torch.where(below | above, features, action)
 
     @property
     def _is_customised(self) -> bool:
@@ -90,6 +116,7 @@ class _EnsembleCritics(BaseCriticHead):
         if not self.discrete:
             # A straight-through clamp, so that saturated actions still get a gradient.
             action = action + (action.clamp(-0.999, 0.999) - action).detach()
+            action = self._action_features(action)
         extras = torch.cat([self.discount_features.expand(*action.shape[:-1], 1), action], -1)
         extras = extras.permute(0, 3, 1, 2, 4).reshape(samples * discounts, rows * steps, -1)
         outputs = self.net(projected, extras, frozen)

@@ -32,6 +32,6 @@ def pictures_in(obs_space: spaces.Dict) -> dict[str, Frames]:
         key: Frames(leaf.shape)
         for key, leaf in obs_space.items()
         if isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8 and 2 <= len(leaf.shape) <= 4
-        if leaf.high.max() == 255
+        if leaf.high.max(initial=0) == 255
     }
     return {k: one for k, one in found.items() if min(one.shape[:2]) >= _SMALLEST_PICTURE_SIDE}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
+from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.errors import ConfigError
@@ -44,6 +45,9 @@ class PolicyOutput(ABC):
 
     def __call__(self, vec: Tensor, log_dict: LogDict = None) -> D.Distribution:
         return self.forward(vec.float(), log_dict=log_dict)
+
+    def adapt_to(self, space: spaces.Space) -> None:  # noqa: B027
+        """Take note of the agent's action space. The agent calls this once, before any use."""
 
     def masked(self, vec: Tensor, legal: Tensor) -> Tensor:
         """The actor's outputs, with no chance left for what the (..., `mask_size`) mask forbids."""

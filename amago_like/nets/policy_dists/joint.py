@@ -48,8 +48,11 @@ class Joint(PolicyOutput):
 
     def __init__(self, d_action: int, space: spaces.Dict | spaces.Tuple) -> None:
         super().__init__(d_action)
-        codecs = action_codec(space).parts  # type: ignore[attr-defined]
+        parts = action_codec(space).parts  # type: ignore[attr-defined]
+        codecs = [codec for codec in parts if codec.size]  # an empty Box leaves nothing to choose
         self._families = [_dist_type(codec.space, sum_bits=True)(codec.size) for codec in codecs]
+        for family, codec in zip(self._families, codecs, strict=True):
+            family.adapt_to(codec.space)
         self._mask_sizes = [codec.mask_size for codec in codecs]
 
     @property
