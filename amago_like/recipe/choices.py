@@ -1,5 +1,6 @@
 """The rules of the recipe `auto`, from what the probe found to settings and their reasons."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,9 @@ __all__: list[str] = []
 _SHORT_CONTEXT, _LONG_CONTEXT, _LONGEST_CONTEXT = 32, 256, 2048
 _BRIEF_EPISODE = 128  # steps: a batch still holds several whole ones
 _MOST_NUMBERS_IN_A_WINDOW = 1 << 21
-_FEWEST_ACTIONS_TO_REMEMBER = 8
+_FEWEST_ACTIONS_TO_REMEMBER, _MOST_ACTIONS_TO_REMEMBER = 8, 1024
+_LARGE_STEP, _MOST_BYTES_IN_A_BATCH, _MOST_BYTES_BEING_RECORDED = 128 << 10, 64 << 20, 256 << 20
+_BYTES_FOR_AN_ACTION = 32  # of its values and probabilities, at each timestep of a batch
 _OF_THE_ACTORS_LOSS = ("entropy_coeff", "online_coeff", "offline_coeff", "fbc_filter_func")
 _SLOW_FRAME, _UPDATE_SECONDS = 1e-3, 0.01
 _TIMESTEPS_FOR_A_MULTIPROCESSOR = 32
@@ -47,6 +50,7 @@ def choose(plan: Experiment) -> list[Choice]:
     if plan.DEVICE.type == "cuda" and plan.speedups.cuda_graphs:
         card = torch.cuda.get_device_properties(plan.DEVICE)
         choices.append(for_gpu(card.multi_processor_count, plan, choices))
+    choices += _for_large_steps(found, plan, choices)
     final = {key: choice for choice in choices for key in choice.settings}
     return [
         Choice(one.reason, {k: v for k, v in one.settings.items() if final[k] is one})
@@ -131,8 +135,8 @@ def _whole_episodes(why: str, found: Findings, limit: int) -> Iterator[Choice]:
     if found.time_limit:
         reason = f"episodes are cut at {found.time_limit} steps, which a long memory can count"
         yield Choice(reason, {"AutoAgent.horizon": found.time_limit})
-    worth_remembering = found.actions >= _FEWEST_ACTIONS_TO_REMEMBER and found.actions_echo
-    if worth_remembering and not is_users("Agent.store_states"):
+    worth_remembering = _FEWEST_ACTIONS_TO_REMEMBER <= found.actions <= _MOST_ACTIONS_TO_REMEMBER
+    if worth_remembering and found.actions_echo and not is_users("Agent.store_states"):
         reason = f"each of {found.actions} actions gets a memory of what it last led to"
         yield Choice(reason, {"AutoAgent.action_memory": 8})
 
@@ -165,13 +169,43 @@ def _speed(found: Findings, plan: Experiment) -> Iterator[Choice]:
         )
 
 
+def _so_far(earlier: Sequence[Choice], setting: str) -> int:
+    chosen: dict[str, Any] = {key: v for one in earlier for key, v in one.settings.items()}
+    return chosen.get(setting) or gin_state.resolve(gin.query_parameter(setting)) or 0
+
+
+def _for_large_steps(found: Findings, plan: Experiment, earlier: Sequence[Choice]) -> list[Choice]:
+    """Shrink the batch, the envs and their unfinished episodes until each fits its allowance."""
+    in_a_batch = found.step_bytes + _BYTES_FOR_AN_ACTION * found.actions
+    if in_a_batch <= _LARGE_STEP:
+        return []
+    settings: dict[str, object] = {}
+
+    def at_most(name: str, limit: int) -> int:
+        setting = f"Experiment.{name}"
+        if is_users(setting):
+            return getattr(plan, name)
+        usual = _so_far(earlier, setting)
+        if limit < usual:
+            settings[setting] = limit
+        return min(limit, usual)
+
+    timesteps = max(16, _MOST_BYTES_IN_A_BATCH // in_a_batch)
+    at_most("batch_timesteps", timesteps)
+    context = at_most("max_seq_len", timesteps // 4)  # a batch has at least four windows
+    recorded, envs = _MOST_BYTES_BEING_RECORDED // found.step_bytes, plan.parallel_actors
+    has_list = any(isinstance(m, list | tuple) for m in (plan.make_train_env, plan.make_val_env))
+    if plan.env_mode != "already_vectorized" and not has_list:
+        envs = at_most("parallel_actors", max(2, recorded // 64))
+    at_most("train_timesteps_per_epoch", max(8, recorded // envs))
+    settings["Experiment.traj_save_len"] = max(16, 2 * context, recorded // envs)
+    reason = f"a timestep takes {found.step_bytes >> 10:,} KiB, so fewer are held at once"
+    return [Choice(reason, settings)]
+
+
 def for_gpu(multiprocessors: int, plan: Experiment, earlier: Sequence[Choice]) -> Choice:
     """A graphed update takes as long as its launches until the batch fills the card."""
-    chosen: dict[str, Any] = {key: v for one in earlier for key, v in one.settings.items()}
-
-    def so_far(setting: str) -> int:
-        return chosen.get(setting) or gin_state.resolve(gin.query_parameter(setting)) or 0
-
+    so_far = functools.partial(_so_far, earlier)
     timesteps = 2 ** round(math.log2(_TIMESTEPS_FOR_A_MULTIPROCESSOR * multiprocessors))
     width = 2 * so_far("Actor.d_hidden")
     settings: dict[str, object] = {

@@ -1,6 +1,8 @@
 """Plays an env at random for a moment, and measures what the recipe `auto` goes by."""
 
+import dataclasses
 import functools
+import math
 import time
 from collections import defaultdict
 from contextlib import closing
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from amago_like.engine.acting.pools import build_pool
 from amago_like.envs import EnvPool
 from amago_like.envs.exploration import HeldEpsilonGreedy
+from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.nets.actor_critic.action_table import ActionTable
@@ -21,12 +24,14 @@ from amago_like.nets.tstep_encoders import FlatObservations
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
+from amago_like.spaces.observations import category_bounds, count_categories
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SECONDS, _MOST_BYTES = 250, 2100, 3.0, 128 << 20
 _MOST_INPUTS, _MOST_TARGETS, _MOST_ROWS, _HISTORY = 512, 64, 8000, 4
+_MOST_ENTRIES, _MOST_CATEGORIES, _MOST_STEP_BYTES = 1 << 17, 4096, 16 << 20
 
 
 class Predictability(NamedTuple):
@@ -59,6 +64,7 @@ class Findings(NamedTuple):
         observation_size: Numbers in one observation.
         step_seconds: The wall time that one frame takes.
         random_score: The mean return of uniform actions. None unless every env ended an episode.
+        step_bytes: What one timestep of one env takes to store.
     """
 
     predictable: Predictability
@@ -76,6 +82,7 @@ class Findings(NamedTuple):
     observation_size: int
     step_seconds: float
     random_score: float | None = None
+    step_bytes: int = 0
 
 
 def probe(plan: Experiment) -> Findings:
@@ -87,8 +94,10 @@ def probe(plan: Experiment) -> Findings:
         bind("EpsilonGreedy.eps_end", 1.0)
         pool = build_pool(plan, plan.train_makers, "make_train_env", 0, HeldEpsilonGreedy, writer)
         with closing(pool) as envs:
-            all_ended, step_seconds = _play(envs)
-        episodes, flatten = writer.take(), FlatObservations(envs.single_observation_space)
+            step_bytes = _step_bytes(envs)
+            all_ended, step_seconds = _play(envs, step_bytes)
+        played = writer.take()
+        episodes, flatten = _thinned(played, envs.single_observation_space)
         predictable = predictability(episodes, flatten)
     longest, space = max(map(len, episodes)), envs.single_action_space
     limits = {len(one) for one in episodes if one.truncated}
@@ -105,20 +114,58 @@ def probe(plan: Experiment) -> Findings:
         all_ended=all_ended,
         reward_density=float(1 - counts.max() / counts.sum()),
         survival_pays=terminates and bool(np.median(rewards) > 0),
-        recurs=isinstance(space, spaces.Discrete) and _recurs(episodes),
+        recurs=isinstance(space, spaces.Discrete) and _recurs(played),
         actions=ActionTable(space).size if ActionTable.fits(space) else 0,  # type: ignore[arg-type]
         actions_echo=_actions_echo(episodes, flatten),
         observation_size=flatten.width,
         step_seconds=step_seconds,
         random_score=_random_score(episodes) if all_ended else None,
+        step_bytes=step_bytes,
     )
 
 
-def _play(envs: EnvPool) -> tuple[bool, float]:
+def _step_bytes(envs: EnvPool) -> int:
+    total = envs.rl2s[0].nbytes + sum(array[0].nbytes for array in envs.obs.values())
+    if total > _MOST_STEP_BYTES:
+        raise ConfigError(
+            f"One timestep of this env takes {total / 2**20:,.0f} MiB, and the limit is "
+            f"{_MOST_STEP_BYTES >> 20} MiB. Shrink its observations, as "
+            "gymnasium.wrappers.ResizeObservation does for images."
+        )
+    return total
+
+
+def _thinned(
+    episodes: list[Trajectory], space: spaces.Dict
+) -> tuple[list[Trajectory], FlatObservations]:
+    """Keep a sample of the entries of huge observations and actions, and fold huge categories."""
+    episodes = [
+        dataclasses.replace(one, obs=dict(one.obs), rl2s=one.rl2s[:, : 1 + _MOST_INPUTS * 2])
+        for one in episodes
+    ]
+    leaves = dict(space)
+    for key, leaf in space.items():
+        size = math.prod(leaf.shape or ())
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            if count_categories(leaf) > _MOST_CATEGORIES:
+                first, stop = (bound.reshape(-1) for bound in category_bounds(leaf))
+                counts = np.minimum(stop - first, max(2, _MOST_INPUTS // size))
+                leaves[key] = spaces.MultiDiscrete(counts)
+                for one in episodes:
+                    one.obs[key] = (one.obs[key].reshape(-1, size) - first) % counts
+        elif size > _MOST_ENTRIES:
+            kept = np.random.permutation(size)[: _MOST_ENTRIES // 4]
+            leaves[key] = spaces.Box(-np.inf, np.inf, kept.shape)
+            for one in episodes:
+                one.obs[key] = one.obs[key].reshape(-1, size)[:, kept]
+    return episodes, FlatObservations(spaces.Dict(leaves))
+
+
+def _play(envs: EnvPool, step_bytes: int) -> tuple[bool, float]:
     """Until each env has ended an episode, as far as the limits allow. Also times one frame."""
     envs.reset()
     idle = np.zeros((envs.num_envs, envs.action_codec.width), envs.action_codec.dtype)
-    most = min(_MOST_STEPS, _MOST_BYTES // max(1, sum(one.nbytes for one in envs.obs.values())))
+    most = min(_MOST_STEPS, _MOST_BYTES // (envs.num_envs * step_bytes))
     ended, times = np.zeros(envs.num_envs, bool), [time.monotonic()]
     while True:
         _, _, terminated, truncated, _ = envs.step(idle)

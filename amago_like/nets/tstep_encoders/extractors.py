@@ -3,6 +3,8 @@
 Each maps (B, L, *shape of its space) to (B, L, `width`).
 """
 
+import math
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -13,27 +15,36 @@ from amago_like.nets.layers.activations import Activation, activation_switch
 from amago_like.nets.layers.frames import Frames
 from amago_like.settings import Size, configurable
 from amago_like.spaces import Tokens
+from amago_like.spaces.observations import category_bounds, count_categories
 
-__all__ = ["GridFeatures", "PixelFeatures", "TextFeatures"]
+__all__ = ["CategoryFeatures", "GridFeatures", "PixelFeatures", "TextFeatures"]
 
 _MAX_GRID_CELLS = 26 * 26  # MiniGrid's largest map is 25x25
 _MAX_DECLARED_IDS = 32
 _MIN_SIDE = 3  # anything thinner is a table of numbers, such as a list of coordinates
 _FINAL_SIDE = 8
+_FEW_CATEGORIES = 32
+_EMBEDDING_GAIN = 30.0
 
 
 class Extractor(nn.Module):
     width: int
 
 
-def choose_extractor(space: spaces.Space, activation: Activation) -> Extractor | None:
-    """None for vectors and categories, which are flattened."""
+def choose_extractor(
+    space: spaces.Space, activation: Activation, embed_above: int | None = None
+) -> Extractor | None:
+    """Return None for vectors and for up to `embed_above` categories, which are flattened."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and embed_above is not None:
+        # Entries with few values each are narrower as one-hots, however many there are.
+        most = max(embed_above, _FEW_CATEGORIES * math.prod(space.shape or ()))
+        return CategoryFeatures(space) if count_categories(space) > most else None
     if isinstance(space, Tokens):
         return TextFeatures(space)
     if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4):
         return None
-    height, width, _ = Frames(space.shape).shape
-    if min(height, width) < _MIN_SIDE:
+    height, width, channels = Frames(space.shape).shape
+    if min(height, width) < _MIN_SIDE or not channels:
         return None
     small, is_bytes = height * width <= _MAX_GRID_CELLS, space.dtype == np.uint8
     if _declared_ids(space) or (is_bytes and small):
@@ -156,6 +167,36 @@ class GridFeatures(Extractor):
         cells = self.activation(self.by_id(one_hots.flatten(-2)) + self.by_brightness(brightness))
         maps = self.cnn.conv_forward(cells.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return self.norm(self.output(maps.flatten(1))).unflatten(0, obs.shape[:2])
+
+
+@configurable("nets.extractors")
+class CategoryFeatures(Extractor):
+    """An embedding of each entry of a Discrete or MultiDiscrete that has many values.
+
+    Args:
+        entry_width: Width of each entry's embedding.
+    """
+
+    offsets: Tensor
+
+    def __init__(
+        self, space: spaces.Discrete | spaces.MultiDiscrete, entry_width: Size = 16
+    ) -> None:
+        super().__init__()
+        first, stop = (bound.reshape(-1) for bound in category_bounds(space))
+        self.width = len(first) * entry_width
+        offsets = np.cumsum(stop - first) - stop  # from an entry's value to its row
+        self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
+        # Rows start at zero, so that a value which was never seen gets the average policy.
+        zeros = torch.zeros(count_categories(space), entry_width)
+        self.table = nn.Embedding.from_pretrained(zeros, freeze=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        rows = obs.reshape(*obs.shape[:2], -1).long() + self.offsets
+        # Padding need not be a value of the space.
+        embedded = self.table(rows.clamp(0, self.table.num_embeddings - 1))
+        # A row is seldom in a batch, so the few steps that it takes are magnified.
+        return _EMBEDDING_GAIN * embedded.flatten(2)
 
 
 @configurable("nets.extractors")

@@ -17,9 +17,22 @@ from amago_like.nets.layers.statistics import InputNorm
 from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, require_key
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Count, Size, configurable
-from amago_like.spaces.observations import category_bounds
+from amago_like.spaces.observations import category_bounds, count_categories
 
 __all__ = ["FFTstepEncoder"]
+
+_MOST_ONE_HOT_NUMBERS = 2**28  # 1 GiB, of which an update makes several copies
+
+
+def require_room_for_one_hots(timesteps: int, categories: int) -> None:
+    """Refuse a batch whose one-hot observations would take gigabytes."""
+    if timesteps * categories > _MOST_ONE_HOT_NUMBERS:
+        raise ConfigError(
+            f"One-hots of {categories:,} categories for {timesteps:,} timesteps exceed the limit "
+            f"of {_MOST_ONE_HOT_NUMBERS:,} numbers in a batch. Use smaller batches, split the "
+            "observation into its parts with a MultiDiscrete, or use an agent whose "
+            "AutoTstepEncoder embeds it."
+        )
 
 
 class _OneHot(nn.Module):
@@ -30,6 +43,7 @@ class _OneHot(nn.Module):
 
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         super().__init__()
+        self.width = count_categories(space)
         first, stop = (bound.reshape(-1) for bound in category_bounds(space))
         value = np.concatenate([np.arange(*span) for span in zip(first, stop, strict=True)])
         entry = np.repeat(np.arange(len(first)), stop - first)
@@ -37,6 +51,7 @@ class _OneHot(nn.Module):
         self.register_buffer("value", torch.from_numpy(value), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        require_room_for_one_hots(x.shape[:-1].numel(), self.width)
         return (x if x.shape[-1] == 1 else x.index_select(-1, self.entry)) == self.value
 
 
@@ -57,10 +72,10 @@ class FlatObservations(nn.Module):
             space = require_key(obs_space, key)
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 self.converters.append(one_hot := _OneHot(space))
-                self.width += len(one_hot.value)
+                self.width += one_hot.width
             else:
                 size, scaled = math.prod(space.shape), rescale and isinstance(space, spaces.Box)
-                self.converters.append(InputRescale(size) if scaled else nn.Identity())
+                self.converters.append(InputRescale(size) if scaled and size else nn.Identity())
                 self.width += size
 
     def observe(self, obs: Observations, real: Tensor) -> None:
