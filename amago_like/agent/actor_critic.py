@@ -339,7 +339,9 @@ class Agent(BaseAgent):
         """Return the actor's (1, T, G, 1) penalty for unbounded actions that are untried."""
         if self.trust_region is None or not self.online_coeff:
             return 0.0
-        proposed = self.actor.policy_dist.sample(policy, 1).squeeze(0)
+        # A penalty on samples would outweigh a faint slope, and hold the policy in mid-range.
+        family = self.actor.policy_dist
+        proposed = family.stored(family.choose(policy, sample=False))
         return self.online_coeff * self.trust_region(proposed, steps.actions)
 
     def _target_values(
