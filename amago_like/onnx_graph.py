@@ -23,6 +23,7 @@ from amago_like.errors import ConfigError, import_extra
 from amago_like.files import atomic_write
 from amago_like.nets.policy_dists.base import one_hots_of
 from amago_like.spaces import ObservationCodec, action_codec
+from amago_like.spaces.ranges import LogScale
 
 __all__: list[str] = []
 
@@ -45,10 +46,13 @@ def _torch_type(space: spaces.Space) -> torch.dtype:
 def _stored_and_env_form(chosen: Tensor, space: Any) -> tuple[Tensor, Tensor]:
     """Of one leaf's (width,) action in policy form, as its `ActionCodec` gives them."""
     if isinstance(space, spaces.Box):
-        low, high = (
-            torch.tensor(end.reshape(-1), dtype=torch.float64) for end in (space.low, space.high)
-        )
+        codec: Any = action_codec(space)
+        low, high = torch.tensor(codec.low), torch.tensor(codec.high)
         scaled = low + (chosen.double() + 1) / 2 * (high - low)
+        if codec.unbounded.any():
+            scale = LogScale(*map(torch.tensor, codec.scale))
+            amounts = scale.amounts(chosen.double().clamp(-1, 1))
+            scaled = torch.where(torch.tensor(codec.unbounded), amounts, scaled)
         scaled = scaled if space.dtype.kind == "f" else scaled.round()  # type: ignore[union-attr]
         stored, for_env = chosen, scaled.maximum(low).minimum(high)
     elif isinstance(space, spaces.MultiBinary):

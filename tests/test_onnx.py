@@ -23,6 +23,13 @@ MIXED = spaces.Dict(
     camera=spaces.Box(0, 255, (16, 16, 3), np.uint8),
 )
 BOX, CHOICE = spaces.Box(0, 200, (2,)), spaces.Discrete(4, start=-1)
+EMPTY = spaces.Box(0, 1, (0,))
+MANY_AND_NONE = spaces.Dict(item=spaces.Discrete(5000, start=9), none=EMPTY, x=VECTOR)
+UNBOUNDED_AND_EMPTY = spaces.Dict(
+    amounts=spaces.Box(np.float32([0, -np.inf, -np.inf, 0]), np.float32([np.inf, np.inf, 5, 1])),
+    count=spaces.Box(0, np.inf, (1,), np.int64),
+    none=EMPTY,
+)
 CASES = {
     "transformer": ((), MIXED, BOX),
     "auto, with a memory of actions": ((*AUTO, "AutoAgent.action_memory = 4"), VECTOR, CHOICE),
@@ -34,7 +41,7 @@ CASES = {
     "lstm": (encoder("LSTM"), VECTOR, spaces.MultiDiscrete([3, 2])),
     "mingru": (encoder("MinGRU"), VECTOR, spaces.MultiBinary(3)),
     "mamba": (encoder("Mamba"), VECTOR, BOX),
-    "no memory": ((*AUTO, *encoder("Identity")), VECTOR, BOX),
+    "no memory": ((*AUTO, *encoder("Identity")), MANY_AND_NONE, UNBOUNDED_AND_EMPTY),
     "ppo": ((*PPO, "PPOAgent.kl_coeff = 0.1"), VECTOR, ACTION_SPACES["dict"]),
     "ppo, transformer": ((*PPO, *encoder("Tformer")), VECTOR, BOX),
     "dreamer": (DREAMER, MIXED, BOX),

@@ -20,6 +20,7 @@ from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json
 from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
+from amago_like.nets.tstep_encoders.auto import embedding_as_stored
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ObservationCodec, action_codec
@@ -103,6 +104,7 @@ class Blueprint:
             observes, acts = (
                 build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
             )
+            bindings |= embedding_as_stored(observes, bindings)
             lengths = [checked(key, saved[key], Size) for key in ("max_seq_len", "action_repeat")]
             if max(lengths) > _LONGEST:
                 raise ValueError(f"{max(lengths)} steps are too many")

@@ -257,9 +257,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         begins = (self._steps_left <= 0) & (draws[0] * (eps + self._mean_hold * (1 - eps)) < eps)
         if begins.any():
             lengths = 1 + self._holds * self._cumulative.searchsorted(draws[1])
-            fresh = self.env.action_codec.perturb(
-                np.zeros_like(action), np.ones(len(eps)), self.rng
-            )
+            fresh = self.env.action_codec.draw(action, self.rng)
             self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
         self._steps_left -= 1
         action = np.where((self._steps_left >= 0)[:, None], self._held, action)

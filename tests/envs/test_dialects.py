@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from amago_like import export_policy, load_config, load_policy
 from amago_like.envs import AMAGOEnv, KAttempts, SequenceWrapper
-from amago_like.errors import AmagoWarning, ConfigError, EnvError
+from amago_like.errors import ConfigError, EnvError
 from amago_like.loading import DemonstrationWriter
 from amago_like.saved_runs import evaluate_run
 from amago_like.spaces import ObservationCodec, action_codec
@@ -132,9 +132,9 @@ def test_exact_values_of_another_dtype_are_kept_and_others_on_request():
         (0, np.inf, np.int64, (0, 10)),
     ],
 )
-def test_missing_bounds_are_filled_in_and_stated(low, high, dtype, expected):
-    with pytest.warns(AmagoWarning, match="ActionRange.limit"):
-        codec = action_codec(spaces.Tuple([spaces.Box(low, high, (), dtype)]))
+def test_a_limit_fills_in_missing_bounds(low, high, dtype, expected):
+    load_config(bindings=["ActionRange.limit = 10"])
+    codec = action_codec(spaces.Tuple([spaces.Box(low, high, (), dtype)]))
     assert tuple(codec.to_env(np.float32([[-1], [1]]))[0]) == expected
 
 

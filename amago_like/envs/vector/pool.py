@@ -378,11 +378,12 @@ def call_async_env(envs: Any, method_name: str, *args: Any) -> list[Any]:
 
 
 def require_same_spaces(first: EnvShape, other: EnvShape) -> None:
-    """One agent must fit both envs. Only the bounds of a Box may differ."""
+    """One agent must fit both envs. Only the finite bounds of a Box may differ."""
     one, another = (agent_interface(x.observation_space, x.action_space) for x in (first, other))
     if one != another:
         raise ConfigError(
             "All envs of one agent need the same spaces. One observes "
             f"{first.observation_space} and acts in {first.action_space}; another observes "
-            f"{other.observation_space} and acts in {other.action_space}."
+            f"{other.observation_space} and acts in {other.action_space}. Actions that are "
+            "unbounded in only one of them need an ActionRange.limit."
         )

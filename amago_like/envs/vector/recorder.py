@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from amago_like.errors import ConfigError
+from amago_like.hardware import memory_bytes
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
@@ -94,6 +96,13 @@ class Recorder:
 
 
 def _widened(array: np.ndarray, capacity: int) -> np.ndarray:
+    needed = len(array) * capacity * array[0, 0].nbytes
+    if needed > memory_bytes():
+        raise ConfigError(
+            f"Recording {capacity:,} steps of {len(array)} envs takes {needed / 2**30:,.0f} GiB, "
+            "which is more memory than there is. Shrink the observations, or lower "
+            "Experiment.parallel_actors or Experiment.traj_save_len."
+        )
     wider = np.zeros((len(array), capacity, *array.shape[2:]), array.dtype)
     wider[:, : array.shape[1]] = array
     return wider

@@ -112,7 +112,8 @@ class EpisodeCodec:
         actions = actions.reshape(len(actions), *space.shape)
         chosen = codec.from_env(actions)
         if isinstance(space, spaces.Box):
-            slack = _ROUNDING * (space.high.astype(float) - space.low)
+            span = space.high.astype(float) - space.low
+            slack = _ROUNDING * np.where(codec.unbounded.reshape(space.shape), 1, span)
             outside = (actions < space.low - slack) | (actions > space.high + slack)
             outside &= not self.clip_actions
         else:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium import spaces
@@ -15,6 +16,7 @@ from torch import Tensor
 from amago_like.methods.dreamer.layers import UNIMIX, draw_one_hot, unimix
 from amago_like.nets.policy_dists.base import MASKED_LOGIT, pick
 from amago_like.spaces.actions import ActionCodec, JoinedActions, action_codec
+from amago_like.spaces.ranges import UNBOUNDED_NOISE_SCALE
 
 __all__: list[str] = []
 
@@ -82,12 +84,19 @@ class Bits(Categoricals):
 class BoundedNormal:
     """A Gaussian with a tanh-squashed mean. Samples are clipped only on their way to the env."""
 
-    def __init__(self, dimensions: int) -> None:
-        self.width = 2 * dimensions
+    def __init__(self, dimensions: int, unbounded: np.ndarray | None = None) -> None:
+        self.width, self._scales = 2 * dimensions, None
+        if unbounded is not None and unbounded.any():  # these take smaller steps
+            self._scales = torch.where(torch.tensor(unbounded), UNBOUNDED_NOISE_SCALE / 2, 1.0)
 
     def _moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         raw_mean, raw_std = outputs.float().chunk(2, -1)
-        return raw_mean.tanh(), 0.1 + 0.9 * (raw_std + 2).sigmoid()
+        std = 0.1 + 0.9 * (raw_std + 2).sigmoid()
+        if self._scales is None:
+            return raw_mean.tanh(), std
+        if self._scales.device != outputs.device:
+            self._scales = self._scales.to(outputs.device)
+        return (self._scales * raw_mean).tanh(), self._scales * std
 
     def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
         mean, std = self._moments(outputs)
@@ -147,4 +156,6 @@ def action_distribution(space: spaces.Space) -> Categoricals | BoundedNormal | I
         return Categoricals(space.nvec.reshape(-1).tolist())
     if isinstance(codec := action_codec(space), JoinedActions):
         return Independent(codec.parts)
-    return Bits([2] * codec.size) if codec.mask_size else BoundedNormal(codec.size)
+    if codec.mask_size:
+        return Bits([2] * codec.size)
+    return BoundedNormal(codec.size, codec.unbounded)

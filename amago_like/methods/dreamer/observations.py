@@ -23,7 +23,8 @@ from amago_like.nets.layers.activations import symlog
 from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.frames import pictures_in
 from amago_like.nets.tstep_encoders import Observations
-from amago_like.spaces.observations import category_bounds
+from amago_like.nets.tstep_encoders.ff import require_room_for_one_hots
+from amago_like.spaces.observations import category_bounds, count_categories
 from amago_like.spaces.text import Tokens
 
 __all__: list[str] = []
@@ -53,6 +54,13 @@ class ObservationSpec(nn.Module):
         self.image_size = next((shape[:2] for shape in shapes.values()), (0, 0))
         self.vector_leaves = {key: leaf for key, leaf in chosen.items() if key not in shapes}
         self.vector_width = sum(spaces.flatdim(leaf) for leaf in self.vector_leaves.values())
+        if not (self.image_keys or self.vector_width):
+            raise ConfigError("Dreamer models observations, and this env's are all empty.")
+        self._categories = sum(
+            count_categories(leaf)
+            for leaf in self.vector_leaves.values()
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        )
         self.boxes = [
             key for key, leaf in self.vector_leaves.items() if isinstance(leaf, spaces.Box)
         ]
@@ -73,6 +81,7 @@ class ObservationSpec(nn.Module):
         parts, rescalers = [], iter(self.rescalers)
         for key, leaf in self.vector_leaves.items():
             values = obs[key].reshape(len(obs[key]), -1)
+            require_room_for_one_hots(len(values), self._categories)
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 bounds = zip(*map(np.ravel, category_bounds(leaf)), strict=True)
                 for column, (first, stop) in zip(values.split(1, -1), bounds, strict=True):

@@ -110,6 +110,7 @@ class PPOAgent(BaseAgent):
             gammas=torch.tensor([gamma]),
             **forced_dist_type(action_space, sum_bits=True),
         )
+        self.actor.policy_dist.adapt_to(action_space)
         if isinstance(self.actor, Actor):  # there is no other exploration
             self.actor.mlp.output.get_parameter("bias").data += self.actor.policy_dist.wide_start()
         self.value_head = MLP(self.state_dim, value_width, value_layers, 1, "relu", "layer")
