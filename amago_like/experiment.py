@@ -28,7 +28,7 @@ from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.averaging import EMA
 from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
-from amago_like.engine.checkpoints.migrations import as_trained, bind_implied
+from amago_like.engine.checkpoints.migrations import bind_implied, implied_by
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.restoring import restore, resume
 from amago_like.engine.checkpoints.saved_settings import (
@@ -277,8 +277,7 @@ class Experiment(AmagoAliases):
             self.start_number = ranks.from_main(self.start_number)
             self._claim = FolderClaim(folder, self, self.start_number)
             self._unused = UnusedBindings(folder.starts / str(self.start_number))
-            stored = folder.blueprint
-            bind_implied(ranks.on_main(lambda: as_trained(stored) if stored.is_file() else {}))
+            bind_implied(ranks.on_main(lambda: implied_by(folder, self.init_from)))
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()

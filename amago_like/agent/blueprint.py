@@ -23,8 +23,8 @@ from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json, write_json
 from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
-from amago_like.redaction import HIDDEN, redact
 from amago_like.nets.tstep_encoders.auto import embedding_as_stored
+from amago_like.redaction import HIDDEN, redact
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ObservationCodec, action_codec

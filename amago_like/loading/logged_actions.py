@@ -13,9 +13,11 @@ from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.spaces import Arrays, action_codec
 from amago_like.spaces.actions import ActionCodec, JoinedActions
 from amago_like.spaces.description import build_space, describe_space, same_space
+from amago_like.spaces.ranges import ActionRange, with_action_range
 
 __all__: list[str] = []
 
+_EARLIER_LIMIT = 10
 _ROUNDING = 1e-4  # of a Box's span: how far outside it an action may lie
 
 
@@ -127,6 +129,16 @@ def _convert_parts(stored: np.ndarray, logged: ActionCodec, env: ActionCodec) ->
         place = logged.keys.index(key)
         converted.append(convert_actions(columns[place], logged.parts[place], part))
     return np.hstack(converted)
+
+
+def assume_earlier_range(shard: Shard, action_space: spaces.Space) -> None:
+    """Give a shard that records no action space the range that earlier releases acted in.
+
+    Files of unbounded actions have recorded their space ever since those got a logarithmic scale.
+    """
+    if not shard.action_space and action_codec(action_space).unbounded.any():
+        earlier = with_action_range(action_space, ActionRange(limit=_EARLIER_LIMIT, like=None))
+        shard.action_space = space_as_text(earlier)
 
 
 def needs_converting(shard: Shard, action_space: spaces.Space) -> bool:

@@ -105,22 +105,26 @@ class LogScale(NamedTuple):
         return np.tanh(log_growth / (2 * _POWER)) / _EDGE
 
 
-def with_action_range(space: Any, path: tuple[Any, ...] = ()) -> Any:
-    """Apply `ActionRange` to an action space. One with no missing bound is returned as it is."""
+def with_action_range(
+    space: Any, settings: ActionRange | None = None, path: tuple[Any, ...] = ()
+) -> Any:
+    """Apply these settings, or else gin's, to a space. One with all its bounds is not changed."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         old = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
-        new: dict[Any, Any] = {k: with_action_range(part, (*path, k)) for k, part in old.items()}
+        new: dict[Any, Any] = {
+            key: with_action_range(part, settings, (*path, key)) for key, part in old.items()
+        }
         if all(new[key] is old[key] for key in old):
             return space
         named = isinstance(space, spaces.Dict)
         return spaces.Dict(list(new.items())) if named else spaces.Tuple(new.values())
-    if not isinstance(space, spaces.Box) or isinstance(space, UnboundedBox):
+    if not isinstance(space, spaces.Box) or (isinstance(space, UnboundedBox) and not settings):
         return space
     ends = ends_of(space)
     missing = np.isinf(ends)
     if not missing.any():
         return space
-    settings = ActionRange()
+    settings = settings or ActionRange()
     model = _same_box_in(settings.like, path, space.shape)
     if model is not None:
         ends = np.where(missing, ends_of(model), ends)

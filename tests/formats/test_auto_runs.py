@@ -12,6 +12,7 @@ import torch
 from amago_like import Run, load_policy, train
 from amago_like.cli import main
 from amago_like.loading import read_trajectories
+from amago_like.spaces import action_codec
 from tests.formats import envs
 from tests.formats.write_auto import RUNS, SMALL, behaviour
 from tests.support import metric_rows
@@ -111,3 +112,28 @@ def test_a_resume_keeps_its_averaged_weights_under_new_callbacks(stored):
     train(envs.Dial, run_dir=run, resume=True, bind=callbacks, settings={"epochs": 3})
     state = torch.load(run / "ckpts/training_states/discrete_epoch_2/state.pt", weights_only=True)
     assert {"callback 0 EMA", "callback 0 ParameterDrift"} <= state["parts"].keys()
+
+
+def test_capped_actions_keep_their_amounts_as_data_and_as_first_weights(stored, tmp_path):
+    run, expected = stored("orders")
+    amounts = sorted(5 * (1 + one.actions.mean()) for one in read_trajectories(run / "buffer/fifo"))
+    bare = shutil.copytree(run / "buffer/fifo", tmp_path / "bare")
+    quick = {"budget": "1 updates", "learning_rate": 0, "Evaluator.final_episodes": 2}
+    new = train(envs.Orders, data=bare, settings=quick, run_dir=tmp_path / "new")
+    codec = action_codec(envs.Orders().action_space)
+    copies = read_trajectories(new.path / "buffer/protected")
+    assert sorted(codec.to_env(one.actions).mean() for one in copies) == pytest.approx(
+        amounts, 1e-3
+    )
+    tuned = train(envs.Orders, init_from=run, settings=quick, run_dir=tmp_path / "tuned")
+    actions = behaviour(tuned.policy(), envs.Orders())["actions"]
+    np.testing.assert_allclose(actions, expected["actions"], atol=0.3)
+
+
+def test_unbounded_actions_of_a_new_run_are_not_taken_for_capped_ones(experiment, tmp_path):
+    (run := experiment(make_train_env=envs.Orders, epochs=1)).learn()
+    bare = shutil.copytree(run.folder.path / "buffer/fifo", tmp_path / "bare")
+    other = experiment(make_train_env=envs.Orders, data_from=bare)
+    folders = bare, other.folder.path / "buffer/protected"
+    first, copy = (np.sort([one.actions.sum() for one in read_trajectories(f)]) for f in folders)
+    np.testing.assert_allclose(first, copy)

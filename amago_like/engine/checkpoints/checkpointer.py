@@ -28,7 +28,7 @@ __all__: list[str] = []
 # The seed has a check of its own, and the others follow from the stored policy.
 _NOT_LISTED = (
     *("Experiment.seed", "AMAGOEnv.find_masks", "AMAGOEnv.hide_log_keys"),
-    *("AMAGOEnv.allow_running_normalizers", "ActionRange.like"),
+    *("AMAGOEnv.allow_running_normalizers", "ActionRange.like", "AutoTstepEncoder.embed_above"),
 )
 
 

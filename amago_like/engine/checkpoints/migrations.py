@@ -8,7 +8,8 @@ from amago_like.engine.checkpoints.saved_settings import settings_by_source
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs import AMAGOEnv
 from amago_like.envs.wrappers.logged import logged_keys
-from amago_like.files import read_json
+from amago_like.files import PathLike, read_json
+from amago_like.nets.tstep_encoders.auto import embedding_as_stored
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import EXPERIMENT
 from amago_like.spaces import ActionRange, ObservationCodec, action_codec
@@ -40,16 +41,37 @@ def as_trained(description: Path) -> gin_state.Bindings:
             for scope, owner, values in record["settings"]
             if owner.endswith(".WorldModel") and owner in known and "input_keys" in values
         }
+        settings = {(scope, owner): values for scope, owner, values in record["settings"]}
+        embedding = {
+            key: {"embed_above": values["embed_above"]}
+            for key, values in embedding_as_stored(observations, settings).items()
+        }
     of_the_env: dict[str, Any] = {
         "find_masks": action_codec(actions).is_masked_in(ObservationCodec(observations).space),
         "hide_log_keys": not logged_keys(observations),
         # The releases that did not record this allowed them.
         "allow_running_normalizers": bool(record.get("allow_running_normalizers", True)),
     }
-    return keys_read | {
-        ("", gin_state.gin_name(AMAGOEnv)): of_the_env,
-        ("", gin_state.gin_name(ActionRange)): {"like": actions},
-    }
+    return (
+        keys_read
+        | embedding
+        | {
+            ("", gin_state.gin_name(AMAGOEnv)): of_the_env,
+            ("", gin_state.gin_name(ActionRange)): {"like": actions},
+        }
+    )
+
+
+def implied_by(folder: RunFolder, init_from: PathLike | None) -> gin_state.Bindings:
+    """Return what a run's own stored policy implies, or else the policy that it starts from."""
+    if folder.blueprint.is_file():
+        return as_trained(folder.blueprint)
+    source = None if init_from is None else RunFolder(init_from).description
+    if source is None:
+        return {}
+    # On another scale its actions would mean other amounts. New observations can be learned.
+    of_actions = ("", gin_state.gin_name(ActionRange))
+    return {of_actions: as_trained(source)[of_actions]}
 
 
 def with_earlier_defaults(stored: gin_state.Bindings, folder: RunFolder) -> gin_state.Bindings:

@@ -16,6 +16,7 @@ from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.envs.vector.tally import StepTally
 from amago_like.errors import ConfigError, EnvError, warn
+from amago_like.loading.logged_actions import space_as_text
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.processes import Terminated
 from amago_like.seeding import derive_seed, short_seed
@@ -71,6 +72,8 @@ class EnvPool:
             raise
         self._recorder, self.tally = None, StepTally(self.action_codec)
         if writer is not None:
+            if self.action_codec.unbounded.any():  # a reader must know their scale
+                writer.action_space = space_as_text(self.shape.action_space)
             self._recorder = Recorder(self.obs, self.rl2s, length_range, derive_seed(seed, "cuts"))
         self.finished: list[Trajectory] = []
         self.on_cut: Callable[[int, Trajectory], None] | None = None

@@ -20,7 +20,12 @@ from amago_like.loading.batch import Batch, BatchSize, RLData
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, load_columns
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
-from amago_like.loading.logged_actions import convert_shard, needs_converting, space_as_text
+from amago_like.loading.logged_actions import (
+    assume_earlier_range,
+    convert_shard,
+    needs_converting,
+    space_as_text,
+)
 from amago_like.loading.origin import Origin, root_of
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.focus import Focus
@@ -31,6 +36,7 @@ from amago_like.loading.replay.states import StateTable
 from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, SHARD_BYTES, TrajectoryWriter
 from amago_like.settings import Count, Fraction, Size, configurable
+from amago_like.spaces import action_codec
 
 __all__ = ["DiskTrajDataset"]
 
@@ -52,6 +58,7 @@ def _fit_actions(action_space: spaces.Space, origin: Origin | None, shard: Shard
         if origin is not None:
             origin.describe(shard)
             origin.number_words_as(shard, action_space)
+        assume_earlier_range(shard, action_space)
         if needs_converting(shard, action_space):
             load_columns(shard)
             convert_shard(shard, action_space)
@@ -186,8 +193,9 @@ class DiskTrajDataset(RLDataset):
         origin = None if self._is_runs_own else Origin.of(self.fifo_path)
         if origin is not None and not origin.is_run:
             origin.labels.require_order(root_of(self.fifo_path))
-        if origin is not None and self._writer is not None:
-            # Otherwise the folder's record would be taken to describe this run's files too.
+        # Otherwise the folder's record, or an earlier range, would be assumed for this run's files.
+        must_record = origin is not None or action_codec(action_space).unbounded.any()
+        if must_record and self._writer is not None:
             self._writer.action_space = space_as_text(action_space)
         if self._store.has_files:
             self._reopen_store()

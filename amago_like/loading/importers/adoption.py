@@ -19,7 +19,7 @@ from amago_like.loading.formats import files_in, read_trajectories, shard_format
 from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.survey import Buffer
-from amago_like.loading.logged_actions import convert_shard, space_as_text
+from amago_like.loading.logged_actions import assume_earlier_range, convert_shard, space_as_text
 from amago_like.loading.origin import Origin
 from amago_like.loading.replay.writer import SHARD_BYTES
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec
@@ -197,6 +197,7 @@ def _fitted(buffer: Buffer, ours: Spaces, needs_order: bool) -> Iterator[Traject
         _matched(shard.trajectory(0).obs, columns, flat)  # another env shows most plainly here
         if origin and needs_order:
             origin.number_words_as(shard, ours[1])
+        assume_earlier_range(shard, ours[1])
         convert_shard(shard, ours[1])
         if (size := shard.layout[RL2S][0][0] - 1) != codec.actions.size:
             raise ConfigError(
