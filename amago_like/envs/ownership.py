@@ -34,6 +34,8 @@ _UNCHANGEABLE = (
     *(tuple, frozenset, functools.partial),
     *(types.FunctionType, types.MethodType, types.BuiltinMethodType),
 )
+_HOLDERS = (list, dict, set, deque, tuple, types.CellType)
+_NO_SIMULATORS = (*_HOLDERS, *_UNCHANGEABLE)
 # What cannot be copied is lent to one env at a time: the borrowers, by the id of what they hold.
 _borrowers: weakref.WeakValueDictionary[int, ForwardingWrapper] = weakref.WeakValueDictionary()
 
@@ -103,7 +105,8 @@ class Belongings:
     """Makes one env the sole owner of its state.
 
     Arguments are copied before the env is built. A closure or a bound method is called as it is,
-    since it may count its envs or deal out ports. What the env has kept of it is copied afterwards.
+    since it may count its envs or deal out ports. What the env has kept of it is copied afterwards,
+    apart from lists and dicts of plain data: those are how a script shares a curriculum or a log.
 
     Args:
         sources: The maker, and whatever else may hand objects to the env.
@@ -135,6 +138,9 @@ class Belongings:
         # An object that the maker has given away, as by popping it from a list, is not shared.
         remaining = within_reach_of(self._sources, self._beyond)
         given = {key: value for key, value in self._existing.items() if key in remaining}
+        plain = _plain_data_in(given)
+        self._copier.keep(plain.values())
+        given = {key: value for key, value in given.items() if key not in plain}
         given |= reachable(others, map(id, layers_of(env)))
         if all(type(value) is tuple for value in given.values()):
             return
@@ -172,6 +178,20 @@ class Belongings:
                 )
                 _lend(value, env, own, problem)
                 self._copier.keep([value])
+
+
+def _plain_data_in(objects: ById) -> ById:
+    """Return the containers and variables that hold no object of a class, and belong to none."""
+    instances = [one for one in objects.values() if not isinstance(one, _NO_SIMULATORS)]
+    parts_of_instances = reachable(instances)
+    return {
+        key: one
+        for key, one in objects.items()
+        if isinstance(one, _HOLDERS)
+        and key not in parts_of_instances
+        and all(isinstance(x, _HOLDERS) or is_table(x) for x in reachable([one]).values())
+        and not (isinstance(one, types.CellType) and any(map(is_table, parts_of(one))))
+    }
 
 
 def _separate_members(env: ForwardingWrapper) -> None:

@@ -195,7 +195,7 @@ def why_uncopyable(value: Any, beyond: Iterable[Any] = ()) -> str | None:
     copies_itself = reachable(filter(_says_how_to_copy, parts), memo)
     for part in parts:
         kind = type(part)
-        if _is_shared(part) or is_table(part) or _is_gins(part):
+        if _is_shared(part) or is_table(part) or _is_gins(part) or kind is types.CellType:
             memo[id(part)] = part
         elif id(part) in copies_itself:
             continue

@@ -134,10 +134,35 @@ def test_a_closure_still_counts_its_envs_and_deals_out_its_own_objects():
 
 
 def test_parts_and_methods_of_one_object_stay_together():
-    orders = []
-    first, second = (build_env(lambda: Holder((orders, orders.append))) for _ in range(2))
+    tank = Tank()
+    tank.orders = []
+    first, second = (build_env(lambda: Holder((tank.orders, tank.orders.append))) for _ in range(2))
     first.held[1]("one")
-    assert (first.held[0], second.held[0], orders) == (["one"], [], [])
+    assert (first.held[0], second.held[0], tank.orders) == (["one"], [], [])
+
+
+def test_plain_data_is_copied_as_an_argument_and_shared_through_a_closure():
+    curriculum, log = {"level": 1}, [np.zeros(2)]
+    sharing = [build_env(lambda: Holder((curriculum, log))) for _ in range(2)]
+    owning = [build_env(with_arguments(Holder, {"held": (curriculum, log)})) for _ in range(2)]
+    owning += [build_env(functools.partial(Holder, (curriculum, log)))]
+    curriculum["level"] = 2
+    for env in (*sharing, *owning):
+        env.held[1].append("step")
+    assert [env.held[0]["level"] for env in (*sharing, *owning)] == [2, 2, 1, 1, 1]
+    assert log[1:] == ["step"] * 2 and owning[0].held[1][1:] == ["step"]
+
+
+def test_a_wrappers_function_may_use_the_variables_of_its_maker():
+    tank, scale = Tank(), 3
+
+    def make():
+        return gym.wrappers.TransformReward(Pump(tank), lambda _: scale * tank.read())
+
+    envs = [build_env(make) for _ in range(2)]
+    for env in envs:
+        env.reset()
+    assert [envs[index].step([0])[1].item() for index in (0, 0, 1)] == [3, 6, 3]
 
 
 def test_copies_of_a_random_generator_draw_different_numbers():
