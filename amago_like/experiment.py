@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import gymnasium as gym
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -58,15 +59,16 @@ from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
 from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory
 from amago_like.envs.exploration import FULLY_ANNEALED
+from amago_like.envs.goals import goal_interface, has_goals
 from amago_like.envs.logged_units import acting_within
-from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
+from amago_like.envs.makers import EnvMaker, SpacesOnly, build_env, listed, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_json
 from amago_like.hardware import available_cores
-from amago_like.loading import Batch, RLDataset, TrajectoryWriter
+from amago_like.loading import Batch, DiskTrajDataset, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import Spaces, adopt_episodes, labels_of, spaces_of
 from amago_like.seeding import derive_seed, seed_globals, seed_torch
@@ -124,6 +126,7 @@ class Experiment(AmagoAliases):
         self._has_folder = self._continues = False
         self.start_number = 0
         self._pools: list[EnvPool] = []
+        self._judge_of_goals: gym.Env | None = None
         self._loss_parts: LossParts | None = None
         self._test_numbers = itertools.count()
 
@@ -296,6 +299,7 @@ class Experiment(AmagoAliases):
                 self._skip_first_exploration()
             for dataset in self.datasets:
                 dataset.expect_agent(self.policy)
+            self._prepare_hindsight()
             self.speedups.prepare_data(self.data, self.DEVICE)
             for callback in () if self.resumed else self.callbacks:  # data may have set some
                 callback.on_new_weights(self)
@@ -311,6 +315,15 @@ class Experiment(AmagoAliases):
         if not any(map(is_users, firsts)):
             self.progress.steps_per_env = FULLY_ANNEALED
             self.train_envs.set_exploration_steps(FULLY_ANNEALED)
+
+    def _prepare_hindsight(self) -> None:
+        """The envs that collect may be in other processes, so one more judges relabeled goals."""
+        data = self.data
+        wanted = isinstance(data, DiskTrajDataset) and data.hindsight_share and self.learns
+        if wanted and has_goals(self.train_envs.single_observation_space):
+            self._judge_of_goals = build_env(listed(self.train_makers, "make_train_env")[0])
+            if (goal_env := goal_interface(self._judge_of_goals)) is not None:
+                data.expect_goals(goal_env)
 
     def init_dsets(self) -> RLDataset:
         self.dataset = self.data
@@ -780,6 +793,8 @@ class Experiment(AmagoAliases):
         """Save finished trajectories, stop the env workers, and end the wandb run."""
         with ExitStack() as stack:
             stack.callback(self.tracker.close)
+            if self._judge_of_goals is not None:
+                stack.callback(self._judge_of_goals.close)
             for callback in self.callbacks:
                 stack.callback(callback.close)
             self._close_envs()

@@ -1,6 +1,8 @@
 """Trains each task of a suite with `amago-like train --env ID` alone, then prints a table.
 
     python benchmarks/suite.py general      16 tasks, each with a target and a time limit
+    python benchmarks/suite.py wide         12 tasks of exploration, goals, late cues and patience
+    python benchmarks/suite.py held-out     8 tasks of those kinds, never to be tuned on
     python benchmarks/suite.py peers        Stable-Baselines3's defaults, for as long as ours took
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
     python benchmarks/suite.py aside        6 tasks that the recipe was not tuned on
@@ -72,6 +74,30 @@ ASIDE = [
     Task("Reacher-v5", -5, 90),
     Task("MiniGrid-LavaGapS7-v0", 0.9, 120),
     Task("MiniGrid-Unlock-v0", 0.9, 120),
+]
+WIDE = [
+    Task("FrozenLake-v1", 0.65, 60),
+    Task("wide_envs:cliff", -13.5, 60),
+    Task("wide_envs:LateCue", 10.9, 60),
+    Task("wide_envs:DeepSea", 0.9, 60),
+    Task("wide_envs:FlipBits", -8, 60),
+    Task("wide_envs:fetch_reach", -5, 120),
+    Task("wide_envs:blind_lander", 150, 240),
+    Task("MiniGrid-KeyCorridorS3R1-v0", 0.85, 240),
+    Task("wide_envs:freeway", 30, 240),
+    Task("wide_envs:space_invaders", 35, 240),
+    Task("BipedalWalker-v3", 100, 300),
+    Task("Swimmer-v5", 250, 300),
+]
+HELD_OUT = [
+    Task("FrozenLake8x8-v1", 0.75, 120),
+    Task("wide_envs:blind_acrobot", -110, 120),
+    Task("wide_envs:point_maze", 0.9, 240),
+    Task("wide_envs:asterix", 10, 240),
+    Task("MiniGrid-MultiRoom-N4-S5-v0", 0.6, 240),
+    Task("MiniGrid-RedBlueDoors-6x6-v0", 0.9, 240),
+    Task("LunarLanderContinuous-v3", 200, 240),
+    Task("Walker2d-v5", 1500, 300),
 ]
 STABILITY = [Task("CartPole-v1", 450, 180), Task("popgym-PositionOnlyCartPoleEasy-v0", 0.9, 180)]
 # Each binding takes one part out, on a task that the part is there for.
@@ -193,7 +219,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("suite", choices=["general", "peers", "popgym", "aside", "stability", "ablations"])
+    suites = {"wide": WIDE, "held-out": HELD_OUT, "aside": ASIDE, "stability": STABILITY}
+    add("suite", choices=["general", "peers", "popgym", "ablations", *suites])
     add("--folder", type=Path, default=Path("runs/suite"))
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--only", nargs="+", default=[""], metavar="TEXT", help="tasks whose ids hold this text")
@@ -205,7 +232,7 @@ def main() -> None:
     beside_ours = flags.suite in ("peers", "ablations")
     results = flags.folder / f"{'general' if beside_ours else flags.suite}.jsonl"
     popgym = [Task(env, 0.995, 180) for env in published()]
-    tasks = {"popgym": popgym, "aside": ASIDE, "stability": STABILITY}.get(flags.suite, GENERAL)
+    tasks = (suites | {"popgym": popgym}).get(flags.suite, GENERAL)
     tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
     fixed_time = flags.suite in ("popgym", "stability")
     scale = flags.scale or (1.0 if fixed_time else slowness(flags.folder))

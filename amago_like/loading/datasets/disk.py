@@ -20,6 +20,7 @@ from amago_like.loading.batch import Batch, BatchSize, RLData
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.formats import MAX_FILE_BYTES, get_path_to_trajs, load_columns
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
+from amago_like.loading.goals import ACHIEVED, GoalEnv
 from amago_like.loading.logged_actions import convert_shard, needs_converting, space_as_text
 from amago_like.loading.origin import Origin, root_of
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
@@ -86,6 +87,8 @@ class DiskTrajDataset(RLDataset):
         recent_share: The other windows come from this newest share of the steps in `fifo` (at
             least 10,000), and from `protected`. Either share implies `weight_by_length`.
         best_above: A quantile of returns. `best_share` then comes from all that reach it.
+        hindsight_share: For an env with `achieved_goal`, `desired_goal` and `compute_reward`: this
+            share of windows is relabeled with a goal that their episode went on to achieve.
     """
 
     def __init__(
@@ -103,12 +106,15 @@ class DiskTrajDataset(RLDataset):
         best_share: Fraction = 0.0,
         recent_share: Fraction = 1.0,
         best_above: Fraction | None = None,
+        hindsight_share: Fraction = 0.0,
     ) -> None:
         super().__init__(dset_name)
         self.dset_root = dset_root
         self.dset_max_size, self.dset_min_size = dset_max_size, dset_min_size
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
+        self.hindsight_share = hindsight_share
+        self._goal_env: GoalEnv | None = None
         focuses = best_share or recent_share < 1
         self._focus = Focus(best_share, recent_share, best_above) if focuses else None
         if isinstance(relabeler, type):
@@ -318,7 +324,23 @@ class DiskTrajDataset(RLDataset):
             batch = self._batch_of(windows)
         if (states := self._store.memory.states) is not None:
             states.fill_in(batch, windows.state_rows)
+        elif self._goal_env is not None and not self._burn_in:  # a memory would hold the old goal
+            self._relabel(self._goal_env, batch, windows, seed)
         return batch
+
+    def expect_goals(self, goal_env: GoalEnv) -> None:
+        """From now on, relabel `hindsight_share` of the windows by this env's rules."""
+        self._goal_env = goal_env
+
+    def _relabel(self, goal_env: GoalEnv, batch: Batch, windows: Windows, seed: int) -> None:
+        """Each goal is what was achieved at a uniform later step of the window's trajectory."""
+        chance, when = np.random.default_rng(seed).random((2, len(windows.rows)))
+        rows = np.flatnonzero((chance < self.hindsight_share) & (windows.rows > 0))
+        if len(rows):
+            steps_left = self._store.sampler.lengths_of(windows.numbers) - windows.offsets
+            later = windows.rows + 1 + (when * steps_left).astype(np.int64)
+            achieved = self._store.memory.buffer.columns[OBS + ACHIEVED]
+            goal_env.relabel(batch, rows, achieved[later[rows]])
 
     def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
         floor = self._weight_floor

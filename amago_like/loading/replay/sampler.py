@@ -155,6 +155,10 @@ class WindowSampler:
             return int(uniform() * len(self))
         return int(self.pick(np.array([uniform()]), floor)[0])
 
+    def lengths_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the number of transitions in each of these trajectories."""
+        return self._look_up(numbers)[0]
+
     def _look_up(self, numbers: np.ndarray) -> np.ndarray:
         first, *others = filter(len, self._indexes)
         found, passed = first.table.take(numbers, 0, mode="clip"), len(first)
