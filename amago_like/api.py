@@ -31,7 +31,7 @@ from amago_like.recipe.selection import resolve_with_recipe
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.settings import gin_state
-from amago_like.settings.checks import Count, checked
+from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind
 from amago_like.supervisor import ActorGroup
 
@@ -56,12 +56,14 @@ class TrainRequest:
     actors: int = 0
     ray: str | None = None
     max_minutes: float | None = None
+    max_frames: int | None = None
     target_score: float | None = None
     env_kwargs: Mapping[str, Any] | None = None
     data: PathLike | None = None
     settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        checked("--max-frames", self.max_frames, Size | None)
         if checked("--actors", self.actors, Count) and self.mode == "collect":
             raise ConfigError("--actors starts a learner too, so it cannot go with --mode collect.")
         if self.ray is not None and (self.actors or self.mode != "both" or "RANK" in os.environ):
@@ -109,6 +111,8 @@ def configure(request: TrainRequest) -> None:
     """Make the request's settings, on top of the default recipe, gin's only bindings."""
     names = ("seed", "init_from", "max_minutes", "target_score")
     options = {name: value for name in names if (value := getattr(request, name)) is not None}
+    if request.max_frames is not None:
+        options["budget"] = f"{request.max_frames} frames"
     if request.env is not None:
         options |= {"make_train_env": request.env, "make_val_env": None}
     if request.env_kwargs:

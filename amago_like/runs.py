@@ -135,6 +135,7 @@ def train(  # type: ignore[misc]
     actors: int = 0,
     ray: str | None = None,
     max_minutes: float | None = None,
+    max_frames: int | None = None,
     target_score: float | None = None,
     started_at: float | None = None,
 ) -> Run | list[Run]:
@@ -158,7 +159,8 @@ def train(  # type: ignore[misc]
         settings=_keyed(settings),
         **_plain({"data": data, "run_dir": run_dir, "init_from": init_from, "resume": resume}),
         **_plain({"seed": seed, "seeds": seeds, "mode": mode, "actors": actors, "ray": ray}),
-        **_plain({"max_minutes": max_minutes, "target_score": target_score}),
+        **_plain({"max_minutes": max_minutes, "max_frames": max_frames}),
+        target_score=_plain(target_score),
     )
     with _own_settings():
         runs = [Run.__new__(Run) for _ in request.seeds or [0]]

@@ -9,9 +9,10 @@ import pytest
 from gymnasium import spaces
 
 from amago_like import Experiment, load_policy, train
+from amago_like.cli import main
 from amago_like.errors import ConfigError
 from amago_like.loading import DemonstrationWriter, read_trajectories
-from tests.support import metric_rows
+from tests.support import metric_rows, summary
 
 QUICK = {
     "epochs": 1,
@@ -152,3 +153,12 @@ def test_binding_callbacks_changes_nothing_that_is_learned():
     assert metric_rows(watched.path, "parameters/Drift")
     weights = [run.policy().agent.state_dict() for run in (plain, watched)]
     assert all(weights[0][name].equal(weights[1][name]) for name in weights[0])
+
+
+def test_a_budget_of_frames_ends_a_run_and_counts_across_resumes():
+    steps = ["--bind=Experiment.train_timesteps_per_epoch = 1", "--config=popgym"]
+    steps += ["--bind=Experiment.train_batches_per_epoch = 1", f"--env={__name__}:Signs"]
+    assert main(["train", *steps, "--max-frames", "1e2", "--run-dir", "run"]) == 0
+    assert (summary("run")["stopped_by"], summary("run")["total_frames"]) == ("budget", 128)
+    assert train(run_dir="run", resume=True, max_frames=160).summary["total_frames"] == 160
+    assert [main(["train", *steps, "--max-frames", bad]) for bad in ("0", "1.5", "1M")] == [2] * 3

@@ -184,6 +184,15 @@ class Agent(BaseAgent):
     def init_extra_networks(self) -> None:
         """A hook for subclasses. Whatever it adds is trained too."""
 
+    def auxiliary_loss(self, features: Tensor, batch: Batch) -> Tensor | None:
+        """Override this to train the encoders on a loss of your own, which is added to the total.
+
+        Args:
+            features: (B, L, `state_dim`), as the actor and critics get them, and zero in the
+                padding. `batch.learned_steps` marks the timesteps that have a transition.
+        """
+        return None
+
     def _refuse_impossible_settings(self) -> None:
         name = type(self).__name__
         if self.online_coeff and not self.actor.actions_differentiable:
@@ -266,7 +275,7 @@ class Agent(BaseAgent):
             with torch.no_grad():
                 entropy = self.actor.policy_dist.entropy(policy)
             metrics["Policy Entropy"] = steps.mean(entropy[..., -1, :])
-        total, parts = self._total(steps, actor_loss, critic_loss)
+        total, parts = self._total(steps, states, actor_loss, critic_loss)
         return LossOutput(total, metrics | parts, updates)
 
     def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations, dict[str, Tensor]]:
@@ -376,20 +385,26 @@ class Agent(BaseAgent):
         return ((self._in_returns(output) - targets) / self.popart.sigma).square()
 
     def _total(
-        self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None
+        self, steps: Steps, states: Tensor, actor_losses: Tensor, critic_losses: Tensor | None
     ) -> tuple[Tensor, dict[str, Any]]:
         actor_loss, counted = self._mean(steps, actor_losses, "edit_actor_mask")
         critic_loss: Tensor | float = 0.0
         if critic_losses is not None:
             critic_loss, _ = self._mean(steps, critic_losses, "edit_critic_mask")
         rows, width = steps.packing.rows, steps.packing.width
-        return actor_loss + self.critic_loss_weight * critic_loss, {
+        total = actor_loss + self.critic_loss_weight * critic_loss
+        metrics: dict[str, Any] = {
             "Actor Loss": actor_loss,
             "Critic Loss": critic_loss,
             "Sequence Length": width,
             "Batch Size (in Timesteps)": rows * (width - 1),  # with the padding
             "Unmasked Batch Size (in Timesteps)": counted,
         }
+        if type(self).auxiliary_loss is not Agent.auxiliary_loss:  # or unpacking would be wasted
+            auxiliary = self.auxiliary_loss(steps.packing.unpack(states[0]), steps.batch)
+            if auxiliary is not None:
+                total, metrics["Auxiliary Loss"] = total + auxiliary, auxiliary
+        return total, metrics
 
     def _mean(self, steps: Steps, losses: Tensor, hook_name: str) -> tuple[Tensor, Tensor | int]:
         hook = getattr(self, hook_name)

@@ -174,7 +174,7 @@ class AutoAgent(Agent):
             if self.training:
                 self.popart.update_stats(targets, steps.acted)
         errors = ((terms.q - targets.unsqueeze(2)) / self.popart.sigma).square()
-        total, metrics = self._total(steps, terms.actor_loss, errors)
+        total, metrics = self._total(steps, states, terms.actor_loss, errors)
         if log_step:
             shown = {"Q(s, a)": terms.q, "TD Target": targets, "Policy Entropy": terms.entropy}
             metrics |= {name: steps.mean(x.detach()[..., -1, :]) for name, x in shown.items()}

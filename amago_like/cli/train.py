@@ -1,12 +1,21 @@
 """Train an agent."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
 from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, user_path
 from amago_like.settings.config_files import shipped_names
 
 __all__: list[str] = []
+
+
+def _count(text: str) -> int:
+    """Read a whole number, which may be written as 1e6."""
+    with suppress(ValueError):
+        if float(text).is_integer():
+            return int(float(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 250000 or 1e6")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--actors", type=int, default=0, metavar="N", help="learn here, and supervise N actors")
     add("--ray", metavar="ADDRESS", help="collect and learn on Ray: local, auto or HOST:PORT")
     add("--max-minutes", type=float, metavar="M", help="stop cleanly after this long")
+    add("--max-frames", type=_count, metavar="N", help="stop after this many frames, such as 1e6")
     add("--target-score", type=float, metavar="S", help="stop once evaluation confirms this score")
 
 

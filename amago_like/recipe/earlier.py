@@ -57,6 +57,7 @@ class Remembered:
         given: dict[str, Any],
     ) -> None:
         sources = {key: s for s, values in settings_by_source(folder).items() for key in values}
+        self._sources = sources
         self.folder, self.used_auto = folder, "recipe auto" in sources.values()
         with gin_state.isolated():
             stored.load()
@@ -86,6 +87,8 @@ class Remembered:
 
     def layer(self, of_configs: bool) -> Callable[[], None]:
         def apply() -> None:
+            if of_configs:
+                self._unbind_newer_parts_of_recipe()
             gin.parse_config([f"import {module}" for module in self._imports], skip_unknown=True)
             for key, value, source in self.rows:
                 if source.startswith(("recipe ", "file ", "config ", _UNRECORDED)) == of_configs:
@@ -93,6 +96,17 @@ class Remembered:
                         bind(key, value)
 
         return apply
+
+    def _unbind_newer_parts_of_recipe(self) -> None:
+        """What the recipe has gained since the run began stays at its default."""
+        bindings, sources = gin_state.current_bindings(), gin_state.current_sources()
+        recipes = {source for source in self._sources.values() if source.startswith("recipe ")}
+        for key, own in sources.items():
+            for name, source in own.items():
+                recorded = self._sources.get(f"{prefix_of(*key)}.{name}", "default")
+                if source in recipes and recorded == "default":
+                    del bindings[key][name]
+        gin_state.install(bindings, sources)
 
     def describe(self) -> list[str]:
         """Those that hold, though the new command does not give them."""

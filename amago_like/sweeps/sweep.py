@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import re
-import re
 import shlex
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence

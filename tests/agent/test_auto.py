@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from amago_like.agent import relative_filter
+from amago_like.agent import Agent, relative_filter
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.steps import Steps
 from amago_like.contract import StepInput
@@ -123,3 +123,28 @@ def test_a_trace_is_cut_at_an_unlikely_action():
 def test_the_relative_filter_ignores_the_level_and_scale_of_advantages():
     weights = relative_filter(torch.tensor([-500.0, -300]).view(1, 2, 1, 1))
     assert weights.flatten().tolist() == pytest.approx([1 / math.e, math.e])
+
+
+@pytest.mark.parametrize("parent", [Agent, AutoAgent])
+def test_an_auxiliary_loss_gets_the_features_of_the_one_pass_and_trains_the_encoders(parent):
+    class Auxiliary(parent):
+        def auxiliary_loss(self, features, batch):
+            self.features = features
+            return 3 * features[0, 1, 0]
+
+    batch, passes = random_batch([2, 5]), []
+    plain, agent = (make_agent(agent=cls).eval() for cls in (parent, Auxiliary))
+    agent.traj_encoder.forward_packed = lambda *inputs, own=agent.traj_encoder.forward_packed: (
+        passes.append(1) or own(*inputs)
+    )
+    losses = []
+    for one in (plain, agent):
+        torch.manual_seed(0)
+        losses.append(one.loss(batch))
+    features = agent.get_state_embedding(batch.obs, batch.rl2s, batch.time_idxs)[0]
+    assert len(passes) == 1 and not agent.features[0, 3:].any()
+    torch.testing.assert_close(agent.features[1], features[1], atol=1e-4, rtol=1e-4)
+    added = losses[1].metrics["Auxiliary Loss"]
+    torch.testing.assert_close(losses[1].loss, losses[0].loss + added)
+    added.backward()
+    assert agent.get_grad_norms()["TstepEncoder Grad Norm"] > 0
