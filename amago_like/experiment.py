@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import gymnasium as gym
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -59,9 +58,9 @@ from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Limits, Stopper
 from amago_like.envs import AMAGOEnv, EnvPool, ReturnHistory, SpecialMetricHistory
 from amago_like.envs.exploration import FULLY_ANNEALED
-from amago_like.envs.goals import goal_interface, has_goals
+from amago_like.envs.goals import has_goals, open_judge
 from amago_like.envs.logged_units import acting_within
-from amago_like.envs.makers import EnvMaker, SpacesOnly, build_env, listed, with_arguments
+from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
@@ -124,7 +123,7 @@ class Experiment(AmagoAliases):
         self.started = self.resumed = self.defers_train_envs = False
         self.start_number = 0
         self._pools: list[EnvPool] = []
-        self._judge_of_goals: gym.Env | None = None
+        self._until_closed = ExitStack()
         self._loss_parts: LossParts | None = None
         self._test_numbers = itertools.count()
 
@@ -316,13 +315,12 @@ class Experiment(AmagoAliases):
             self.train_envs.set_exploration_steps(FULLY_ANNEALED)
 
     def _prepare_hindsight(self) -> None:
-        """The envs that collect may be in other processes, so one more judges relabeled goals."""
         data = self.data
-        wanted = isinstance(data, DiskTrajDataset) and data.hindsight_share and self.learns
-        if wanted and has_goals(self.train_envs.single_observation_space):
-            self._judge_of_goals = build_env(listed(self.train_makers, "make_train_env")[0])
-            if (goal_env := goal_interface(self._judge_of_goals)) is not None:
-                data.expect_goals(goal_env)
+        if not (isinstance(data, DiskTrajDataset) and data.hindsight_share and self.learns):
+            return
+        if has_goals(self.train_envs.single_observation_space):
+            maker = listed(self.train_makers, "make_train_env")[0]
+            data.goal_env = open_judge(maker, self._until_closed)
 
     def init_dsets(self) -> RLDataset:
         self.dataset = self.data
@@ -349,6 +347,7 @@ class Experiment(AmagoAliases):
         if not isinstance(envs.stepper, DeferredEnvs):
             envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
+            self.ranks.on_main(self._take_folder)  # since the data replaces what is there
             spaces = envs.shape.observation_space, envs.shape.action_space
             self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data, self.has_env))
         for dataset in self.datasets:
@@ -562,6 +561,7 @@ class Experiment(AmagoAliases):
         return summary.summarize_run(self, self, self.evaluator, final, logged)
 
     def collect_new_training_data(self) -> None:
+        self._take_folder()
         metrics = self.collector.collect()
         self.rollout_worker.deliver()
         if metrics:
@@ -772,8 +772,7 @@ class Experiment(AmagoAliases):
         """Save finished trajectories, stop the env workers, and end the wandb run."""
         with ExitStack() as stack:
             stack.callback(self.tracker.close)
-            if self._judge_of_goals is not None:
-                stack.callback(self._judge_of_goals.close)
+            stack.push(self._until_closed)
             for callback in self.callbacks:
                 stack.callback(callback.close)
             self._close_envs()

@@ -125,6 +125,21 @@ def test_a_run_that_names_no_code_needs_no_flag(run, become_someone_else):
     assert use_in_every_way(run) == (0, 0)
 
 
+def test_addresses_and_labels_are_not_taken_for_code(run):
+    with open(run / "ckpts/settings.gin", "a") as file:
+        file.write("Experiment.wandb_group_name = 'test:1'\nsource = 'http://localhost/x.csv'\n")
+    assert use_in_every_way(run) == (0, 0)
+
+
+def test_a_resume_does_not_vouch_for_the_folders_that_a_record_names(run, tmp_path):
+    path = run / "ckpts/settings.json"
+    record = json.loads(path.read_text())
+    record["settings"]["Experiment.parallel_actors"]["source"] = f"file {tmp_path}/theirs/x.gin"
+    path.write_text(json.dumps(record))
+    assert use_in_every_way(run) == (0, 0) and main(["evaluate", str(run)]) == 0
+    assert str(tmp_path / "theirs") not in sys.path
+
+
 def flag_in_refusal(arguments, capsys):
     capsys.readouterr()
     assert main(arguments) == 2

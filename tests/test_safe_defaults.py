@@ -1,5 +1,6 @@
 """What a run does to its folder, its neighbours and its env, when nothing is said about it."""
 
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,7 +68,9 @@ def test_a_users_file_in_the_run_folder_is_never_replaced(name, resume, tmp_path
     assert contents(tmp_path / "project") == {path: b"mine"}
 
 
-@pytest.mark.parametrize("write", ["learn", "save_checkpoint", "write_latest_policy"])
+@pytest.mark.parametrize(
+    "write", ["learn", "collect_new_training_data", "save_checkpoint", "write_latest_policy"]
+)
 def test_a_second_experiment_is_refused_and_leaves_the_first_as_it_was(experiment, write):
     (first := experiment(run_name="a", epochs=1)).learn()
     (other := experiment(epochs=1)).learn()
@@ -107,6 +110,7 @@ def test_a_run_from_a_good_policy_starts_at_its_level(probe_seed):
 
     def first_returns(settings):
         settings |= {"epochs": 3, "verbose": False, "learning_rate": 0}
+        settings["HeldEpsilonGreedy.count_visits"] = True
         run = train(Signs, init_from=good, settings=settings, seed=probe_seed)
         return np.mean([one.rews.sum() for one in read_trajectories(run.path / "buffer/fifo")])
 
@@ -137,6 +141,14 @@ def test_a_run_on_data_collects_if_it_is_told_to(logs, tmp_path):
     run = train(Signs, data=logs, config=["popgym", "own.gin"], settings=QUICK, run_dir="run")
     assert run.summary["total_frames"] == 20
     assert train(run_dir="run", resume=True, settings={"epochs": 2}).summary["total_frames"] == 40
+
+
+def test_a_second_experiment_on_data_leaves_the_first_ones_copy(logs, experiment, tmp_path):
+    (first := experiment(run_name="a", make_train_env=Signs, data_from=logs, epochs=1)).learn()
+    before, other = contents(first.folder.path), shutil.copytree(logs, tmp_path / "other")
+    with pytest.raises(ConfigError, match="already holds a run"):
+        experiment(run_name="a", make_train_env=Signs, data_from=other)
+    assert contents(first.folder.path) == before
 
 
 def test_a_budget_that_cannot_be_reached_is_refused(logs):

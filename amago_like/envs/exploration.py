@@ -263,7 +263,9 @@ class HeldEpsilonGreedy(EpsilonGreedy):
             self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
         self._steps_left -= 1
         action = np.where((self._steps_left >= 0)[:, None], self._held, action)
-        return action if self._tries is None else self._with_neglected(action, self._tries)
+        if self._tries is None or self.global_step >= FULLY_ANNEALED:
+            return action
+        return self._with_neglected(action, self._tries)
 
     def _with_neglected(self, action: np.ndarray, tries: dict[int, np.ndarray]) -> np.ndarray:
         if len(tries) > self._MOST_COUNTED:

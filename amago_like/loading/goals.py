@@ -4,6 +4,7 @@ Shapes: B windows of L timesteps, and n transitions in all.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +42,7 @@ class GoalEnv:
         paid = _on_host(batch.rews)[rows[row], step, 0]
         if not self._explains(paid, arrived, own_goals):
             return
+        self._check_compute_terminated(arrived[:1], own_goals[:1])
         rewards = _for_each(self.compute_reward, arrived, goals[row])
         dones = _on_host(batch.dones)[rows[row], step, 0]
         if self.compute_terminated is not None:
@@ -63,25 +65,38 @@ class GoalEnv:
             _put(batch.rl2s, (rows[midway], 0, 0), rewards)
 
     def _explains(self, paid: np.ndarray, arrived: np.ndarray, goals: np.ndarray) -> bool:
-        if self.agrees_with_data:
+        """Compare `compute_reward` with the stored rewards, and give up at the first mismatch."""
+        if not self.agrees_with_data:
+            return False
+        try:
             close = np.isclose(_for_each(self.compute_reward, arrived, goals), paid, atol=1e-4)
+        except Exception as error:  # noqa: BLE001  (it is the env's code, which may need `info`)
+            problem = f"compute_reward fails on the two goals alone ({error!r})"
+        else:
             # Rounding may put a rare stored position on the other side of a goal's edge.
-            self.agrees_with_data = np.count_nonzero(~close) <= 1 + len(close) // 100
-            if not self.agrees_with_data:
-                warn(
-                    "Goals are not relabeled, since the env's rewards are not those that its "
-                    "compute_reward gives for the two goals alone."
-                )
-        return self.agrees_with_data
+            if np.count_nonzero(~close) <= 1 + len(close) // 100:
+                return True
+            problem = "rewards are not those that its compute_reward gives for the two goals alone"
+        warn(f"Goals are not relabeled, since the env's {problem}.")
+        self.agrees_with_data = False
+        return False
+
+    def _check_compute_terminated(self, arrived: np.ndarray, goals: np.ndarray) -> None:
+        """Do without it if it fails. Episodes then end where they did."""
+        try:
+            if self.compute_terminated is not None:
+                _for_each(self.compute_terminated, arrived, goals)
+        except Exception as error:  # noqa: BLE001
+            warn(f"Relabeled episodes keep their ends, since compute_terminated fails ({error!r}).")
+            self.compute_terminated = None
 
 
 def _for_each(function: GoalFunction, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
     """Return its (n,) values. The interface asks for batches, but many envs take one goal only."""
-    values = np.asarray(function(achieved, desired, {}), np.float32)
-    if values.size != len(achieved):
-        pairs = zip(achieved, desired, strict=True)
-        values = np.array([function(*pair, {}) for pair in pairs], np.float32)
-    return values.reshape(len(achieved))
+    with suppress(IndexError, TypeError, ValueError):
+        return np.asarray(function(achieved, desired, {}), np.float32).reshape(len(achieved))
+    pairs = zip(achieved, desired, strict=True)
+    return np.array([function(*pair, {}) for pair in pairs], np.float32).reshape(len(achieved))
 
 
 def _on_host(tensor: Tensor) -> np.ndarray:

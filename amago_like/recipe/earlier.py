@@ -80,6 +80,8 @@ class Remembered:
                     by_hand = source not in (gin_state.PYTHON, _UNRECORDED)
                     derived |= name in dropped or (name in _SET_BY_THE_RUN and not by_hand)
                     derived |= name == "critic_loss_weight" and _is_copy(saved, value)
+                if source.startswith("file ") and not stored.is_own:
+                    source = _UNRECORDED  # or later commands would import from beside that file
                 if not derived and gin_state.is_known(value):
                     full = key if owner.startswith("amago_like.") else f"{scope}/{owner}.{name}"
                     self.rows.append((full.lstrip("/"), value, source))

@@ -33,6 +33,7 @@ Statement: TypeAlias = (
 )
 _LIBRARY = re.compile(r"amago(_like)?(\.[a-z]\w*)*")
 _TAKES_ENVS = re.compile(r"[._]envs?$")
+_MAKER = re.compile(r"[\w.-]+:[A-Za-z_][\w./-]*")
 _ENV_KWARGS = "Experiment.env_kwargs"
 
 
@@ -163,7 +164,8 @@ class StoredSettings:
         self._folders = [file.parent for file in beside]
         self._has_val_env = bool(values.get(ENV_KEYS[1]))
         self._text = config_files.read_config(self._path) if self._path.exists() else ""
-        if not is_own(records):
+        self.is_own = is_own(records)
+        if not self.is_own:
             self._text = self._vetted(self._text)
             for key, value in values.items():
                 if not self._is_replaced(key):
@@ -231,7 +233,7 @@ class StoredSettings:
                 continue
             if _TAKES_ENVS.search(key) and (module or not self._is_known_env(text)):
                 return text
-            if module and self._is_importable(module):
+            if _MAKER.fullmatch(text) and self._is_importable(module):
                 return text
         return None
 

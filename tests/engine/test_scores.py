@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from amago_like import Experiment, load_policy, train
+from amago_like.engine import EvaluationSuite
 from amago_like.envs.wrappers.attempts import KAttempts
 from amago_like.envs.wrappers.time_limit import declared_time_limit
 from amago_like.errors import AmagoWarning
@@ -68,17 +69,39 @@ class Corridor(Blank):
         return np.float32([0]), float(self.steps == 400), self.steps == 400, False, {}
 
 
+def lottery(experiment, **options):
+    options |= {"train_timesteps_per_epoch": 1, "train_batches_per_epoch": 0, "val_interval": 1}
+    (run := experiment(make_train_env=Lottery, ckpt_interval=None, **options)).learn()
+    return run
+
+
 def test_the_episodes_that_confirm_a_target_are_not_those_of_the_score(experiment):
-    scores = []
-    for seed in range(6):
-        options = {"make_train_env": Lottery, "val_interval": 1, "epochs": 100, "seed": seed}
-        options |= {"train_timesteps_per_epoch": 1, "train_batches_per_epoch": 0}
-        (run := experiment(target_score=0.45, ckpt_interval=None, **options)).learn()
-        assert run.outcome["stopped_by"] == "target_score"
-        *_, confirmation, final = metric_rows(run.folder.path, "val/Score")
-        assert final["val/Score"] == run.outcome["score"] != confirmation["val/Score"]
-        scores.append(run.outcome["score"])
-    assert abs(np.mean(scores)) < 0.4  # 48 episodes of mean 0; the confirmations are above 0.45
+    run = lottery(experiment, target_score=-0.5, epochs=50)
+    *_, confirmation, final = metric_rows(run.folder.path, "val/Score")
+    assert run.outcome["stopped_by"] == "target_score"
+    assert confirmation["val/Episodes"] == final["val/Episodes"] == 8
+    assert final["val/Score"] == run.outcome["score"] != confirmation["val/Score"]
+
+
+def test_retries_do_not_confirm_a_target_that_only_luck_reaches(experiment):
+    """One confirmation in 13 passes by chance, and a run makes about 20."""
+    runs = [lottery(experiment, target_score=0.5, epochs=120, seed=seed) for seed in range(5)]
+    assert sum(run.outcome["stopped_by"] == "target_score" for run in runs) <= 2
+
+
+def test_the_interval_is_that_of_the_final_evaluation_whatever_follows_it(experiment):
+    suite = EvaluationSuite("other", lambda: Changeable(steady=True), episodes=4)
+    (run := experiment(make_train_env=Lottery, callbacks=[suite], epochs=1)).learn()
+    assert np.mean(run.outcome["interval"]) == pytest.approx(run.outcome["score"])
+
+
+def test_a_resume_goes_on_choosing_how_to_act(tmp_path, capsys):
+    train(
+        Changeable, env_kwargs={"steady": True}, config="popgym", settings=QUICK, run_dir=tmp_path
+    )
+    run = train(run_dir=tmp_path, resume=True, settings={"epochs": 3})
+    changes = [line for line in capsys.readouterr().err.splitlines() if " -> " in line]
+    assert changes == ["  Experiment.epochs: 2 -> 3"] and not run.summary["sampled_actions"]
 
 
 def test_a_budget_gets_all_its_episodes_and_the_last_line_counts_them(tmp_path, capsys):

@@ -71,6 +71,35 @@ def test_rewards_that_a_wrapper_has_changed_are_left_alone(experiment):
     assert (batch.obs["desired_goal"][:, 0] == 99).all()
 
 
+class OneAtATime(Walk):
+    def __init__(self):
+        self.compute_reward = lambda achieved, desired, _: -abs(float((achieved - desired).item()))
+
+    def compute_terminated(self, achieved, desired, info):
+        raise NotImplementedError
+
+
+class NeedsInfo(Walk):
+    def compute_reward(self, achieved, desired, info):
+        return info["crash"]
+
+
+def test_methods_that_take_one_goal_or_fail_do_not_stop_a_run(experiment):
+    with pytest.warns(AmagoWarning, match="keep their ends"):
+        assert (windows(experiment, OneAtATime, 1).obs["desired_goal"][:, 0] != 99).all()
+    with pytest.warns(AmagoWarning, match="not relabeled.*crash"):
+        assert (windows(experiment, NeedsInfo, 1).obs["desired_goal"][:, 0] == 99).all()
+
+
+def test_an_env_of_which_there_is_one_copy_trains_without_relabeling(experiment):
+    copies = [Walk()]
+    options = {"parallel_actors": 1, "val_in_train_envs": True, "make_train_env": copies.pop}
+    with pytest.warns(AmagoWarning, match="no further copy"):
+        run = experiment("DiskTrajDataset.hindsight_share = 1", **options)
+    run.learn()
+    assert run.progress.updates
+
+
 class Switches(gym.Env):
     """Set 10 switches as the goal has them, within 10 steps. Random play all but never does."""
 

@@ -73,6 +73,7 @@ class Evaluator:
         expected_final_seconds: As far as the last validation tells. It is 0 before the first.
         last_validation: What `Experiment.evaluate_val` found, unless an override took its place.
         episode_scores: By env name, those behind the last `play`, over all ranks.
+        final_scores: Those of the final evaluation, which callbacks may follow with others.
         usual_episode_length: The longest that episodes lasted in training, for a process that
             evaluates a saved run in its own env.
     """
@@ -97,6 +98,7 @@ class Evaluator:
         self.expected_final_seconds, self._last_start_at = 0.0, math.inf
         self.metric, self.held_out_batches = metric, held_out_batches
         self.episode_scores: dict[str, list[float]] = {}
+        self.final_scores: dict[str, list[float]] = {}
         self.last_validation: dict[str, float] | None = None
         self.experiment = experiment
         self.val_episodes, self.final_episodes = val_episodes, final_episodes
@@ -180,8 +182,9 @@ class Evaluator:
         run = self.experiment
         seed = run.seed_for("trial", run.progress.epoch, run.progress.updates)
         episodes = max(self.final_episodes, run.val_envs.num_envs * run.ranks.count)
+        steps = min(_TRIAL_STEPS, self.max_episode_steps)
         with self.deciding():
-            return self._with_margin(self.play(run.val_envs, seed, _TRIAL_STEPS, episodes))
+            return self._with_margin(self.play(run.val_envs, seed, steps, episodes))
 
     def clearly_beats(self, metrics: dict[str, float], others: dict[str, float]) -> bool:
         """Whether one evaluation is ahead of another by more than chance would explain."""
@@ -194,7 +197,7 @@ class Evaluator:
 
     @property
     def is_choice_stale(self) -> bool:
-        """Greedy actions are questioned each time the updates double, and sampled ones always."""
+        """Whether to compare the two ways again: always if sampling, else as the updates double."""
         progress = self.experiment.progress
         return progress.sampling_is_better or progress.updates >= 2 * progress.actions_compared_at
 
@@ -254,8 +257,8 @@ class Evaluator:
         if cut_short and not self._is_deciding:
             warn(
                 f"{len(cut_short)} evaluation episodes had not ended after {min(cut_short)} steps "
-                "or more, since the policy was stuck or the env has no end. They were scored as "
-                "they stood. A time limit, or Evaluator.max_episode_steps, sets their length."
+                "or more, and were scored as they stood. Their policy may be stuck. The env's time "
+                "limit, or Evaluator.max_episode_steps, sets how long an episode may last."
             )
         if run.ranks.any(abandoned):  # only the short episodes have ended
             return {}

@@ -151,8 +151,10 @@ def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
         copies = (
             s for k, (v, s) in found.items() if k != own and k.endswith(origin) and v == value
         )
-        is_copy = source == gin_state.PYTHON or origin == "Experiment.sample_actions"
-        found[own] = value, next(copies, source) if is_copy else source
+        # `sample_actions` overrides whatever is bound, unless it is None and so is not set.
+        may_be_copy = source == gin_state.PYTHON or origin == "Experiment.sample_actions"
+        if may_be_copy and value is not None:
+            found[own] = value, next(copies, source)
     return {key: {"value": _as_json(v), "source": s} for key, (v, s) in sorted(found.items())}
 
 

@@ -109,7 +109,7 @@ def summarize_run(
 ) -> Outcome:
     score = evaluator.final_score(final_metrics)
     episodes = int(final_metrics.get("Episodes", 0))
-    groups = [scores for scores in evaluator.episode_scores.values() if scores]
+    groups = [scores for scores in evaluator.final_scores.values() if scores]
     return {
         "format_version": SUMMARY_VERSION,
         "score": score,

@@ -71,6 +71,7 @@ class EpochLoop:
         self._checkpoints = Interval(options.ckpt_interval)
         self._budget = EvaluationBudget(run.evaluator, run.stopper)
         self._saved_at: tuple[int, ...] | None = None
+        self._failed_confirmations = 0
         self._warned_of_override = self._fork_was_stuck = False
 
     def run(self, always_score: bool) -> Metrics:
@@ -188,6 +189,7 @@ class EpochLoop:
             # The policy is fixed by now, so these episodes play no part in choosing it.
             with self._budget.until_time_is_up():
                 final = run.evaluate_final()
+            run.evaluator.final_scores = run.evaluator.episode_scores
             if not self._progress.has_own_scores:
                 self._keep_if_best(run.evaluator.score(final))
         for callback in run.callbacks:
@@ -225,9 +227,9 @@ class EpochLoop:
         path = run.folder.best / "policy.pt"
         latest, sampled = copy.deepcopy(run.policy.state_dict()), progress.sampling_is_better
         load_weights(run.policy, CheckpointReader(run.folder, self._ranks).weights_at(path), path)
-        best_score = evaluator.score(evaluator.choose_actions() or evaluator.trial())
+        rival = evaluator.score(evaluator.choose_actions() or evaluator.trial())
         run.policy.load_state_dict(latest)
-        if not self._ranks.from_main(best_score is not None and best_score > score + margin):
+        if not self._ranks.from_main(rival is not None and rival > score + margin):
             progress.sampling_is_better = sampled
             return False
         run.console.say("The policy has fallen behind the best one, which takes its place.")
@@ -295,13 +297,17 @@ class EpochLoop:
         run, target = self._run, self._options.target_score
         if score is None or target is None or score < target:
             return
+        margin = 0.0
         with self._budget.confirmation(), run.evaluator.deciding():
             if self._progress.has_own_scores:
                 score = self._validation_score()
             elif run.evaluator.final_episodes:
-                score = run.evaluator.score(run.evaluate_final())
-        if score is not None and score >= target:
+                metrics = run.evaluate_final()
+                score, margin = run.evaluator.score(metrics), metrics.get(MARGIN, 0.0)
+        # With tries enough, luck alone would pass. So the bar rises, by at most the 95% margin.
+        if score is not None and score >= target + margin * min(1, self._failed_confirmations / 2):
             self._stopper.stop("target_score")
+        self._failed_confirmations += 1
 
     def _validation_score(self) -> float | None:
         """The built-in validation's; or else what an override of `evaluate_val` returns or logs."""

@@ -96,6 +96,9 @@ class DiskTrajDataset(RLDataset):
         best_above: A quantile of returns. `best_share` then comes from all that reach it.
         hindsight_share: For an env with `achieved_goal`, `desired_goal` and `compute_reward`: this
             share of windows is relabeled with a goal that their episode went on to achieve.
+
+    Attributes:
+        goal_env: The env's rules for such goals, which the experiment sets.
     """
 
     def __init__(
@@ -121,7 +124,7 @@ class DiskTrajDataset(RLDataset):
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
         self.hindsight_share = hindsight_share
-        self._goal_env: GoalEnv | None = None
+        self.goal_env: GoalEnv | None = None
         focuses = best_share or recent_share < 1
         self._focus = Focus(best_share, recent_share, best_above) if focuses else None
         if isinstance(relabeler, type):
@@ -332,13 +335,9 @@ class DiskTrajDataset(RLDataset):
             batch = self._batch_of(windows)
         if (states := self._store.memory.states) is not None:
             states.fill_in(batch, windows.state_rows)
-        elif self._goal_env is not None and not self._burn_in:  # a memory would hold the old goal
-            self._relabel(self._goal_env, batch, windows, seed)
+        elif self.goal_env is not None and not self._burn_in:  # a memory would hold the old goal
+            self._relabel(self.goal_env, batch, windows, seed)
         return batch
-
-    def expect_goals(self, goal_env: GoalEnv) -> None:
-        """From now on, relabel `hindsight_share` of the windows by this env's rules."""
-        self._goal_env = goal_env
 
     def _relabel(self, goal_env: GoalEnv, batch: Batch, windows: Windows, seed: int) -> None:
         """Each goal is what was achieved at a uniform later step of the window's trajectory."""
