@@ -102,9 +102,59 @@ def with_column(cell):
         ("n", lambda _, t: t / 2, ["--step", "n"]),
     ],
 )
-def test_rows_are_sorted_by_their_step_or_time(tmp_path, arrange, name, cell, flags):
+def test_rows_are_sorted_by_their_step_or_time(tmp_path, capsys, arrange, name, cell, flags):
     text = table(f"{HEADER},{name}", arrange(with_column(cell)))
     assert seen(imported(tmp_path, text, *WHOLE, *flags)) == IN_ORDER
+    assert f"Sorted by     {name}" in capsys.readouterr().out
+
+
+AUTUMN = [f"2024-10-27 {time}" for time in ("02:30", "02:50", "02:10", "03:00")]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "flags"),
+    [
+        ("tick", lambda _, t: [101, 99, 100, 102][t], BY_ID),
+        ("step", lambda _, t: [0.3, 0.1, 0.2, 0.4][t], WHOLE),
+        ("step", lambda _, t: 4 - t, WHOLE),
+        ("date", lambda day, t: AUTUMN[t] if day == 0 else f"2024-10-28 0{day}:{t}0", WHOLE),
+    ],
+)
+def test_a_log_that_is_in_order_is_not_sorted(tmp_path, name, cell, flags):
+    assert (
+        seen(imported(tmp_path, table(f"{HEADER},{name}", with_column(cell)), *flags)) == IN_ORDER
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "flags"),
+    [
+        ("step", lambda _, t: [1, 0, 2, 3][t], WHOLE),
+        ("date", lambda day, t: AUTUMN[t] if day == 0 else f"2024-10-28 0{day}:{t}0", BY_ID),
+    ],
+)
+def test_an_order_that_may_be_either_is_asked_about(tmp_path, capsys, name, cell, flags):
+    assert imported(tmp_path, table(f"{HEADER},{name}", with_column(cell)), *flags) is None
+    assert f"'{name}' goes back here" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rounded", [np.float16, lambda x: x.round(3)])
+def test_rounded_next_observations_show_only_the_real_ends(tmp_path, rounded):
+    x = np.random.default_rng(0).normal(size=(6, 11, 3))
+    arrays = {"observations": x[:, :-1], "next_observations": rounded(x[:, 1:])}
+    arrays = {name: array.reshape(60, 3) for name, array in arrays.items()}
+    rows = np.arange(60)
+    np.savez(tmp_path / "log.npz", actions=rows % 2, rewards=rows, terminals=rows == 9, **arrays)
+    assert list(map(len, imported(tmp_path, None, name="log.npz"))) == [10] * 6
+
+
+@pytest.mark.parametrize(("order", "lengths"), [("oldest-first", [3] * 3), ("shuffled", [1] * 9)])
+def test_next_observations_that_mostly_disagree_are_asked_about(tmp_path, capsys, order, lengths):
+    text = table("x,next_x,a,r,end", [(x, x + 1.5, x % 2, 1, x % 10 == 2) for x in X])
+    flags = [*FLAGS, "--terminated", "end"]
+    assert imported(tmp_path, text, *flags) is None
+    assert f"--row-order {order}" in capsys.readouterr().err
+    assert list(map(len, imported(tmp_path, None, *flags, "--row-order", order))) == lengths
 
 
 @pytest.mark.parametrize(

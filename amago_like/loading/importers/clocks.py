@@ -24,7 +24,7 @@ class Kind(IntEnum):
 
 
 _NAMES = {
-    Kind.STEP: r"(time ?|episode |global )?step( (index|idx|id|number|num|no))?|frame index|tick",
+    Kind.STEP: r"(time ?|episode |global )?step( (index|idx|id|number|num|no))?|frame index",
     Kind.TIME: r"t|ts|time|time ?stamps?|timesteps|date|date ?time|(created|recorded|logged) at",
     Kind.CYCLE: r"steps|frame|second|minute|hour|day|week|month|year|period|turn|round|seq",
     Kind.ROW_INDEX: r"|index|row",
@@ -43,6 +43,10 @@ class Clock:
     kind: Kind
     readings: np.ndarray
     has_dates: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind is Kind.STEP and (self.readings % 1 > 0).any():
+            self.kind = Kind.TIME  # fractions count no steps, and may be a step's size
 
 
 def clock_kind(

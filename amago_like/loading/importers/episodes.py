@@ -1,5 +1,6 @@
 """Puts a log's rows in the order of time, splits them into episodes, and says how each ended."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ __all__: list[str] = []
 # Shuffled rows go back in time at half of their steps, and a clock that wraps at far fewer.
 _SHUFFLED, _REVERSED = 1 / 3, 3 / 4
 _STANDS_OUT = 3  # standard deviations
+_ROUNDING = 0.02  # the largest typical error that is put down to rounding, in standard deviations
 
 
 class Span(NamedTuple):
@@ -54,18 +56,34 @@ def _leads_to(log: Log, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         if predicted.shape != seen.shape:
             raise ConfigError(f"{log.path}: the next values of '{name}' have another shape.")
         if predicted.dtype.kind == "f" and seen.dtype.kind == "f":
-            same = np.isclose(predicted, seen) | np.isnan(predicted) | np.isnan(seen)
+            same = np.isclose(predicted, seen, atol=_tolerance(predicted, seen))
+            same |= np.isnan(predicted) | np.isnan(seen)
         else:
             same = predicted == seen
         agree &= same.all(tuple(range(1, same.ndim)))
     return agree
 
 
+def _tolerance(predicted: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Return how far apart each entry may be, since one of the two may have been rounded."""
+    if not len(seen):
+        return np.zeros(())
+    every = 1 + len(seen) // 2000
+    ours, theirs = (np.ma.masked_invalid(one[::every].astype(float)) for one in (seen, predicted))
+    spread = ours.std(0)
+    # Whole numbers survive rounding, so they say nothing of its size.
+    errors = np.ma.masked_where((ours % 1 == 0) & (theirs % 1 == 0), abs(ours - theirs))
+    typical = np.ma.median(errors, axis=0)
+    rounding = np.ma.filled(typical * (typical < _ROUNDING * spread), 0)
+    return np.asarray(1e-8 + 1e-3 * np.ma.filled(spread, 0) + 20 * rounding)
+
+
 def _order_unknown(log: Log, row: int, evidence: str) -> ConfigError:
+    other = " Give --row-order shuffled if each row is a step of its own." if log.following else ""
     return ConfigError(
         f"{log.place(row)}: {evidence}, so the rows may not be in the order of time. Give "
         "--step COLUMN to sort each episode by a column, or --row-order newest-first, or "
-        "--row-order oldest-first if they are in order."
+        f"--row-order oldest-first if they are in order.{other}"
     )
 
 
@@ -73,6 +91,8 @@ def in_time_order(log: Log, columns: Columns) -> Log:
     """Sort the rows where the log leaves no doubt, and refuse it where their order is in doubt."""
     if columns.step and not log.clocks:
         raise ConfigError(f"{log.path}: '{columns.step}' holds neither numbers nor dates.")
+    if columns.row_order == "shuffled" and not (log.following or columns.step):
+        raise ConfigError(f"{log.path}: shuffled rows need their next observations, or --step.")
     if columns.row_order == "newest-first":
         log = log.reordered(np.arange(len(log))[::-1])
     if columns.row_order and not columns.step:
@@ -80,16 +100,17 @@ def in_time_order(log: Log, columns: Columns) -> Log:
     ends_agree = _ends_are_last(log, columns)
     before, after = _neighbours(log, columns)
     for clock in sorted(log.clocks, key=lambda one: one.kind):
-        if clock.kind is Kind.EPISODE or (ends_agree and not _is_trusted(clock)):
+        if clock.kind is Kind.EPISODE:
             continue
-        if (ordered := _ordered_by(clock, log, before, after)) is not None:
+        if ends_agree and clock.kind is not Kind.CHOSEN:
+            _refuse_rival_order(clock, log, columns, before, after)
+        elif (ordered := _ordered_by(clock, log, before, after)) is not None:
             return ordered
     if log.following and len(before):
         agree = _leads_to(log, before, after)
         if agree.mean() >= 0.5:
             return log
-        # Without ids, rows that each have their next observation are sound steps in any order.
-        if log.ids is not None and not ends_agree:
+        if not ends_agree:
             evidence = "its next observation is not the next row's"
             raise _order_unknown(log, before[~agree][0], evidence)
     elif not ends_agree:
@@ -103,8 +124,6 @@ def _is_trusted(clock: Clock) -> bool:
 
 def _ends_are_last(log: Log, columns: Columns) -> bool:
     """Return whether rows are marked as ends, and each is the last step of its episode id."""
-    if log.ids is None:
-        return False
     marked, has_action = _marked_ends(log, columns), ~log.is_blank(columns.actions[0])
     steps = [rows[has_action[rows]] for rows in _groups(log)]
     if any(marked[rows[:-1]].any() for rows in steps):
@@ -112,9 +131,31 @@ def _ends_are_last(log: Log, columns: Columns) -> bool:
     return any(len(rows) > 1 and marked[rows[-1]] for rows in steps)
 
 
+def _refuse_rival_order(
+    clock: Clock, log: Log, columns: Columns, before: np.ndarray, after: np.ndarray
+) -> None:
+    """Refuse a log whose ends come last both in the file and in a clock's different order."""
+    times = _times_of(clock, before, after)
+    falls = times[after] < times[before]
+    if not (_is_trusted(clock) and falls.any()) or _only_restarts(times, before, after):
+        return
+    if clock.has_dates and falls.mean() < _SHUFFLED:
+        return  # local time goes back each autumn
+    marked, has_action = _marked_ends(log, columns), ~log.is_blank(columns.actions[0])
+    steps = [rows[has_action[rows]] for rows in _groups(log)]
+    ended = [times[rows] for rows in steps if marked[rows].any()]
+    if all((own[:-1] < own[-1]).all() for own in ended):
+        raise _order_unknown(log, after[falls][0], f"'{clock.name}' goes back here")
+
+
+def _times_of(clock: Clock, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return the reading of a clock that goes back least often."""
+    return np.asarray(min(clock.readings, key=lambda one: np.sum(one[after] < one[before])))
+
+
 def _ordered_by(clock: Clock, log: Log, before: np.ndarray, after: np.ndarray) -> Log | None:
     """Return the log in this clock's order, or None if the clock does not tell."""
-    times = min(clock.readings, key=lambda one: np.sum(one[after] < one[before]))
+    times = _times_of(clock, before, after)
     falls, rises = times[after] < times[before], times[after] > times[before]
     groups = _groups(log)
     is_distinct = all(len(np.unique(times[rows])) == len(rows) for rows in groups)
@@ -126,9 +167,11 @@ def _ordered_by(clock: Clock, log: Log, before: np.ndarray, after: np.ndarray) -
         return log
     # Without ids, sorting could shuffle the rows of several episodes together.
     can_sort = is_distinct and (log.ids is not None or not rises.any())
-    if can_sort and (_is_trusted(clock) or _counts_steps(clock, times, groups)):
-        return _sorted_by(clock, times, log, groups)
     share = falls.sum() / (falls | rises).sum()
+    if can_sort and (_is_trusted(clock) or _counts_steps(clock, times, groups)):
+        if clock.has_dates and share < _SHUFFLED:  # as local time does each autumn
+            raise _order_unknown(log, after[falls][0], f"'{clock.name}' goes back here")
+        return _sorted_by(clock, times, log, groups)
     is_shuffled = is_distinct and share >= _SHUFFLED and clock.kind is not Kind.OTHER_DATE
     if plain_name(clock.name) == "t" and (times % 1).any():
         is_shuffled = False  # it may well be a temperature
@@ -168,7 +211,9 @@ def _sorted_by(clock: Clock, times: np.ndarray, log: Log, groups: list[np.ndarra
         order[rows] = rows[np.argsort(times[rows], kind="stable")]
     if all((order[rows] == rows[::-1]).all() for rows in groups):
         order = np.arange(len(log))[::-1]  # the episodes are newest first, too
-    return log.reordered(order)
+    if (np.diff(order) > 0).all():
+        return log
+    return replace(log.reordered(order), sorted_by=clock.name)
 
 
 def _is_monotonic(times: np.ndarray) -> bool:
@@ -199,7 +244,9 @@ def split(log: Log, columns: Columns) -> list[Span]:
     ends = _marked_ends(log, columns)
     before, after = _neighbours(log, columns)
     agree = _leads_to(log, before, after)
-    if log.ids is not None and len(agree) and agree.mean() < 0.5:
+    if columns.row_order == "shuffled" and not columns.step:
+        ends[:] = True
+    elif len(agree) and agree.mean() < 0.5:
         log.following = {}  # those columns are something else, such as forecasts
     else:
         ends[before[~agree]] = True

@@ -236,4 +236,5 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
         f"Observations  {', '.join(f'{k} {list(v.shape or ())}' for k, v in leaves.items())}",
         f"Actions       {action_space}",
         *(f"{name:<13} {dict(enumerate(own))}" for name, own in words.items()),
+        *([f"Sorted by     {log.sorted_by}"] if log.sorted_by else []),
     ]

@@ -43,7 +43,7 @@ class Columns:
     truncated: str | None = None
     ending: Literal["terminated", "truncated"] | None = None
     step: str | None = None
-    row_order: Literal["oldest-first", "newest-first"] | None = None
+    row_order: Literal["oldest-first", "newest-first", "shuffled"] | None = None
     action_type: Literal["discrete", "continuous"] | None = None
     action_labels: Sequence[Sequence[str]] = ()
     observation_labels: Sequence[Sequence[str]] = ()  # each is a column's name, then its words
@@ -76,6 +76,7 @@ class Log:
         ids: The episode of each row, if a column gives it.
         ends: Marks rows that end an episode in a way that the mark does not tell.
         clocks: The columns that may tell the order of the rows.
+        sorted_by: The column that changed the order of the rows, if one did.
     """
 
     path: Path
@@ -85,6 +86,7 @@ class Log:
     ids: np.ndarray | None
     ends: np.ndarray
     clocks: list[Clock] = field(default_factory=list)
+    sorted_by: str | None = None
 
     def __len__(self) -> int:
         return len(self.row_numbers)
