@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(
     r"|(access|private|auth|licen[cs]e|client|app|account|subscription|service|signing|ssh)"
     r"_?keys?(_|$)"
     r"|(token|secrets?|authorization|bearer|jwt)(_(value|str|string|\d+))?$"
-    r"|(^|_)(pwd?|pass|auth|creds)$"
+    r"|(^|_)(pwd?|pass|auth|creds|login)$"
 )
 _DOUBTFUL_NAME = re.compile(r"(^|_)(key|secret_.*|token_.*|cookies?|sig|signature|session_id)$")
 _ORDINARY_NAME = re.compile(
@@ -29,10 +29,18 @@ _ORDINARY_NAME = re.compile(
     r"|(^|_)(mask|obs|observation|action|reward|state|info|goals?|achieved|image|pixels?|camera"
     r"|proprio|split|sort|input|output|label|target|time|index|column|metric|success|done"
     r"|pad|padding|bos|eos|cls|sep|unk|start|end|stop|special|blank|per)_(key|token)$"
+    r"|(^|_)(hdf5?|h5|table|feature|price|symbol|ticker|pair)_key$"
 )
 _WORD = r"(([A-Za-z][a-z]{0,14}|[A-Z]{2,4})\d{0,2}|\d{1,2})"
 _PLAIN_WORDS = re.compile(rf"{_WORD}([_./ ]{_WORD})*")
-_PLACEHOLDER = re.compile(r"|None|null|[Tt]rue|[Ff]alse|<\S+>|\[\w+\]")  # such as <pad> or [CLS]
+# What columns and entries are called: adjClose, sensor_123, store-id. Keys have longer words.
+_PART = r"(?![a-f]{8})([A-Za-z][a-z]{0,11}([A-Z][a-z]{2,11}){0,3}|[A-Z]{2,4})\d{0,2}"
+_ENTRY_NAME = re.compile(
+    rf"({_PART}|\d\d?)([_./ ]({_PART}|\d{{1,4}}))*|[a-z]{{1,12}}-[a-z]{{1,12}}"
+)
+_CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]|self\.")  # as a traceback quotes it
+# Such as <pad> or [CLS].
+_PLACEHOLDER = re.compile(r"|None|null|[Tt]rue|[Ff]alse|<\S+>|<hidden \d+>|\[\w+\]")
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 # In each, the group named `secret` is what must be hidden.
 _SECRET_FORMS = [
@@ -40,7 +48,9 @@ _SECRET_FORMS = [
     for pattern in (
         r"://[^\s:/'\"]*:(?!\d+/)(?P<secret>[^\s'\"]+)@(?=[\w\[/])",
         r"https?://(?P<secret>[\w.~%-]{6,})@",
-        r"\b(?:Bearer|Basic) (?P<secret>(?![a-z]+\b)[\w.~+/=-]{6,})",
+        r"\bBearer (?P<secret>(?![a-z]+\b)[\w.~+/=-]{6,})",
+        r"\bBasic (?![A-Z]?[a-z]+(?:[A-Z][a-z]{2,})*\d*\b)"  # base64, and not a name
+        r"(?P<secret>(?:[A-Za-z\d+/]{4})+[A-Za-z\d+/]{2}[A-Za-z\d+/=]{2})(?![\w-])",
         r"(?<![\w-])(?P<secret>(?:sk-|sk_live_|hf_|gh[pos]_|github_pat_|glpat-|xox[abp]-|AKIA|AIza)"
         r"(?=[\w-]*[A-Z\d])[\w-]{16,}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)",
         r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(?P<secret>.+?)-----END",
@@ -54,7 +64,7 @@ _NAMED = re.compile(
 )
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|\\"[^"\n]*\\\""""
 _LITERAL = re.compile(rf"b?(?P<quoted>{_QUOTED})(?P<colon>:)?|[\[({{]|[\])}}]")
-_BARE_VALUE = re.compile(r"(?:(?:Bearer|Basic|Token) )?[^\s'\"&;,)\]}]+")
+_BARE_VALUE = re.compile(r"(?:(?:Bearer|Basic|Token) )?(?:<hidden \d+>|[^\s'\"&;,)\]}])+")
 _SHORTEST_SECRET = 4
 
 Hide = Callable[[str], str]
@@ -69,16 +79,30 @@ class _Secrecy(enum.IntEnum):
     SECRET = 2
 
 
-def redact(value: Any, name: str = "", known: Collection[str] | None = None) -> Any:
+class Numbering:
+    """Hides each distinct secret under its own number, so that runs can still be told apart."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def __call__(self, secret: str) -> str:
+        number = self._numbers.setdefault(secret, len(self._numbers) + 1)
+        return f"<hidden {number}>"
+
+
+def redact(
+    value: Any, name: str = "", known: Collection[str] | None = None, hide: Hide | None = None
+) -> Any:
     """Return a copy of `value` with each secret replaced by `HIDDEN`.
 
     Args:
         value: Text, or any nesting of dicts, lists, tuples and partials. Other objects are kept.
         name: The setting or argument that has this value.
         known: Secrets to hide wherever they appear. The default is those given to `note_secrets`.
+        hide: Gives the text for each secret, in place of `HIDDEN`. See `Numbering`.
     """
     secrets = _of_this_process if known is None else known
-    return _Search(lambda _: HIDDEN, secrets).in_value(value, _secrecy_of(name))
+    return _Search(hide or (lambda _: HIDDEN), secrets).in_value(value, _secrecy_of(name))
 
 
 def find_secrets(value: Any, name: str = "") -> set[str]:
@@ -114,7 +138,7 @@ def _is_secret(text: str, secrecy: _Secrecy) -> bool:
         return False
     if _NUMBER.fullmatch(text):
         return secrecy is _Secrecy.SECRET and text.isdecimal() and len(text) >= _SHORTEST_SECRET
-    return secrecy is _Secrecy.SECRET or not _PLAIN_WORDS.fullmatch(text)
+    return secrecy is _Secrecy.SECRET or not _ENTRY_NAME.fullmatch(text)
 
 
 def _is_pair(item: Any) -> bool:
@@ -127,7 +151,7 @@ class _Search:
     def __init__(self, hide: Hide, known: Collection[str]) -> None:
         self._hide = hide
         long_enough = (secret for secret in known if len(secret) >= _SHORTEST_SECRET)
-        self._known = sorted(long_enough, key=len, reverse=True)
+        self._known = sorted(long_enough, key=lambda secret: (-len(secret), secret))
 
     def in_value(self, value: Any, secrecy: _Secrecy) -> Any:
         if isinstance(value, str | int) and _is_secret(str(value), secrecy):
@@ -174,7 +198,7 @@ class _Search:
 
     def _in_text(self, text: str) -> str:
         for secret in self._known:
-            text = _replace(secret, text)
+            text = _replace(secret, text, self._hide)
         for form in _SECRET_FORMS:
             text = form.sub(self._hide_group, text)
         parts, done = [], 0
@@ -199,6 +223,8 @@ def _value_spans(text: str, named: re.Match[str], secrecy: _Secrecy) -> list[tup
         bare = _BARE_VALUE.match(text, named.end())
         if bare is None or re.fullmatch(r"[@%][\w./]+\(?", bare[0]):  # a reference of gin's
             return []
+        if _CODE.match(bare[0]) and (secrecy is _Secrecy.DOUBTFUL or " = " in named[0]):
+            return []
         is_prose = named["sign"] == ":" and _PLAIN_WORDS.fullmatch(bare[0].rstrip("."))
         return [bare.span()] if _is_secret(bare[0], secrecy) and not is_prose else []
     spans, depth = [], 0
@@ -215,13 +241,15 @@ def _value_spans(text: str, named: re.Match[str], secrecy: _Secrecy) -> list[tup
     return spans
 
 
-def _replace(secret: str, text: str) -> str:
+def _replace(secret: str, text: str, hide: Hide) -> str:
     """Hide a known secret, also as Python, JSON and URLs escape it."""
     if _PLAIN_WORDS.fullmatch(secret) or secret.isdecimal():
         # A password such as "test" may well be part of a path, or of another word or number.
-        return re.sub(rf"(?<![\w/.-]){re.escape(secret)}(?![\w/-]|://|\.\w)", HIDDEN, text)
+        alone = rf"(?<![\w/.-]){re.escape(secret)}(?![\w/-]|://|\.\w)"
+        return re.sub(alone, lambda _: hide(secret), text)
     escaped = repr(secret)[1:-1], json.dumps(secret)[1:-1]
     in_urls = urllib.parse.quote(secret, safe="", errors="replace"), urllib.parse.unquote(secret)
     for spelling in (secret, *escaped, *in_urls):
-        text = text.replace(spelling, HIDDEN)
+        if spelling in text:
+            text = text.replace(spelling, hide(secret))
     return text

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 
 import gin
@@ -15,6 +16,8 @@ from amago_like.engine import Callback, CheckpointEvaluation
 from amago_like.errors import AmagoWarning
 from amago_like.nets.traj_encoders import FFTrajEncoder
 from amago_like.redaction import HIDDEN, redact
+from amago_like.report.groups import group_runs
+from amago_like.report.runs import find_runs
 from tests.report.folders import readable_files_with, scores, write_run
 from tests.support import TINY
 
@@ -31,6 +34,9 @@ SECRETS = [
     {"auth": ("me", "CANARY")},
     {"credentials": {"user": "me", "value": "CANARY"}},
     {"command": ["simulator", "--token", "CANARY"]},
+    {"login": ("me", "CANARY")},
+    {"id_token": "CANARY"},
+    {"header": "Basic bWU6CANARY0="},
     {"model": "sk-CANARY0123456789abcdef"},
 ]
 ORDINARY = {
@@ -49,6 +55,12 @@ ORDINARY = {
     "keys": ["token", "Position"],
     "url": "http://localhost:8000/a@b",
     "key": "door",
+    "hdf_key": "EURUSD",
+    "close_key": "adjClose",
+    "reading_key": "sensor_123",
+    "group_key": "store-id",
+    "name": "Basic Training-v0",
+    "line": "key = jax.random.PRNGKey(0)",
 }
 
 
@@ -68,6 +80,7 @@ def test_ordinary_settings_are_left_alone():
 def test_only_the_secret_part_is_hidden():
     assert redact("db://me:Hunter2@db/x", known=()) == "db://me:<hidden>@db/x"
     assert redact({"password": 123456}) == {"password": HIDDEN}
+    assert redact("key=zzabcdefghijkl", known=()) == "key=<hidden>"
     said = "test was refused in /tmp/test/latest"
     assert redact(said, known={"test"}) == "<hidden> was refused in /tmp/test/latest"
 
@@ -184,4 +197,15 @@ Experiment.env_kwargs = \\
     assert main(["report", str(tmp_path / "runs"), "--out", str(out := tmp_path / "out")]) == 0
     assert not [path.name for path in out.iterdir() if "canary" in path.name]
     assert readable_files_with("CANARY", out) == []
-    assert "Keyed (mask_key=legal1, url=db://me:<hidden>@db)" in (out / "scores.csv").read_text()
+    task = r"Keyed \(mask_key=legal1, url=db://me:<hidden \d>@db\)"
+    assert re.search(task, (out / "scores.csv").read_text())
+
+
+def test_tasks_that_differ_in_a_hidden_value_are_not_pooled(tmp_path):
+    for seed, token in enumerate(["WETH", "USDC", "WETH"]):
+        config = (
+            f"Experiment.make_train_env = 'Swap'\nExperiment.env_kwargs = {{'token': '{token}'}}"
+        )
+        write_run(tmp_path / str(seed), scores(1), seed, score=1, config=config)
+    groups = {one.task: len(one.runs) for one in group_runs(find_runs([tmp_path]))}
+    assert groups == {"Swap (token=<hidden 1>)": 2, "Swap (token=<hidden 2>)": 1}

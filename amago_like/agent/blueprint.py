@@ -35,6 +35,7 @@ __all__: list[str] = []
 
 FORMAT_VERSION = 1
 PRIVATE_SUFFIX = ".private.json"
+_TYPES = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
 _LONGEST = 2**40
 _LARGEST_ARRAY = 100_000  # entries; as text, a table takes many times its own size
 
@@ -106,7 +107,7 @@ class Blueprint:
     def to_shared_json(self) -> dict[str, Any]:
         """Return `to_json` with secrets hidden, such as the token that an encoder was given."""
         whole = self.to_json()
-        return whole | {key: redact(part) for key, part in whole.items() if "space" not in key}
+        return whole | {key: redact(whole[key]) for key in ("settings", *_TYPES)}
 
     def write(self, path: Path) -> None:
         """Write a run's description. Any secrets go in a second file, for its owner alone."""
@@ -123,8 +124,7 @@ class Blueprint:
         saved = read_json(private if os.access(private, os.R_OK) else path)
         with blaming(path):
             check_version(path, saved.get("format_version"), FORMAT_VERSION)
-            types = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
-            agent_type, tstep_type, traj_type = (from_json_value(saved[key]) for key in types)
+            agent_type, tstep_type, traj_type = (from_json_value(saved[key]) for key in _TYPES)
             bindings = {
                 (scope, name): {key: from_json_value(value) for key, value in values.items()}
                 for scope, name, values in saved["settings"]

@@ -18,7 +18,7 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import NewerFormatError, check_version, read_json
-from amago_like.redaction import HIDDEN, find_secrets, redact
+from amago_like.redaction import Numbering, find_secrets, redact
 from amago_like.report.series import LARGEST, SCORE, Moment, read_log
 from amago_like.settings.config_files import PROBE
 
@@ -41,6 +41,7 @@ class Run:
         pictures: For each key, the path of the newest GIF or PNG, as it was logged.
         problems: What was wrong with its files.
         secrets: Those that its settings hold, to keep out of any text that comes from the run.
+        numbering: Numbers the secrets. Runs that are compared share one.
     """
 
     path: Path
@@ -56,6 +57,7 @@ class Run:
     reached: Moment = Moment()
     problems: list[str] = field(default_factory=list)
     secrets: set[str] = field(default_factory=set, repr=False)
+    numbering: Numbering = field(default_factory=Numbering, repr=False)
 
     @property
     def stopped_by(self) -> str | None:
@@ -129,7 +131,8 @@ def find_runs(
         for folder in found:
             folders.setdefault(folder.resolve(), (folder, label))
     paths = [path for path, _ in folders.values()]
-    runs = [read_run(*pair, metric) for pair in zip(paths, _names(paths), strict=True)]
+    named, numbering = zip(paths, _names(paths), strict=True), Numbering()
+    runs = [read_run(path, name, metric, numbering=numbering) for path, name in named]
     for run, (_, label) in zip(runs, folders.values(), strict=True):
         run.label = label
     return runs
@@ -157,9 +160,15 @@ def _names(paths: list[Path]) -> list[str]:
         kept = [n + (uses[name] > 1) for name, n in zip(names, kept, strict=True)]
 
 
-def read_run(path: Path, name: str, metric: str | None = None, only_summary: bool = False) -> Run:
+def read_run(
+    path: Path,
+    name: str,
+    metric: str | None = None,
+    only_summary: bool = False,
+    numbering: Numbering | None = None,
+) -> Run:
     """A file that cannot be read is noted among its problems. `metric` is read in any panel."""
-    run, folder = Run(path, name), RunFolder(path)
+    run, folder = Run(path, name, numbering=numbering or Numbering()), RunFolder(path)
     readers: dict[Path, Callable[[Run, Path], None]] = {
         folder.config: _read_settings,
         folder.settings: _read_settings,
@@ -188,7 +197,7 @@ def _hide_secrets(run: Run) -> None:
         return run.settings.get(match[1], match[0])
 
     def hide(text: str) -> str:
-        return redact(text, known=run.secrets)
+        return redact(text, known=run.secrets, hide=run.numbering)
 
     for key, text in [*run.settings.items(), *run.chosen.items()]:
         run.secrets |= find_secrets(f"{key} = " + re.sub(r"%([\w./]+)", macro_value, text))
@@ -217,23 +226,23 @@ def _read_sources(run: Run, path: Path) -> None:
         elif not source.startswith(("default", PROBE, "implied ")):
             for key, value in values.items():  # it has some that gin cannot write
                 run.secrets |= find_secrets(value, key)
-                value = _without_positional_arguments(value)
+                value = _without_positional_arguments(value, run.numbering)
                 if key == "Experiment.env_kwargs" and isinstance(value, dict):
                     with suppress(KeyError, TypeError, ValueError):
                         run.settings.setdefault(key, repr(dict(value["dict"])))
                 run.chosen[key] = run.settings.get(key, json.dumps(value))
 
 
-def _without_positional_arguments(value: Any) -> Any:
+def _without_positional_arguments(value: Any, hide: Numbering) -> Any:
     """A stored partial does not name them, so there is no telling which text is a secret."""
     match value:
         case {"partial": [function, list() as args, keywords]}:
-            args = [HIDDEN if isinstance(arg, str) else arg for arg in args]
-            return {"partial": _without_positional_arguments([function, args, keywords])}
+            args = [hide(arg) if isinstance(arg, str) else arg for arg in args]
+            return {"partial": _without_positional_arguments([function, args, keywords], hide)}
         case dict():
-            return {key: _without_positional_arguments(item) for key, item in value.items()}
+            return {key: _without_positional_arguments(item, hide) for key, item in value.items()}
         case list():
-            return [_without_positional_arguments(item) for item in value]
+            return [_without_positional_arguments(item, hide) for item in value]
     return value
 
 
