@@ -91,3 +91,18 @@ def agent_interface(observation_space: spaces.Space, action_space: spaces.Space)
     }
     codec = action_codec(action_space)
     return inputs, describe_space(codec.space), codec.unbounded.tolist()
+
+
+def includes(outer: spaces.Space, inner: spaces.Space) -> bool:
+    """Return whether a Box or a discrete space has every value of another of its kind."""
+    if type(outer) is not type(inner) or outer.shape != inner.shape:
+        return False
+    if isinstance(inner, spaces.Box):
+        ends = [inner.low, inner.high]
+    elif isinstance(inner, spaces.Discrete):
+        ends = [inner.start, inner.start + inner.n - 1]
+    elif isinstance(inner, spaces.MultiDiscrete):
+        ends = [inner.start, inner.start + inner.nvec - 1]
+    else:
+        return False
+    return all(outer.contains(end) for end in ends)

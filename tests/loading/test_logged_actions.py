@@ -135,8 +135,51 @@ def test_a_clone_without_an_env_keeps_its_units_in_one(tmp_path):
         settings=BRIEF | {"make_val_env": env},
     )
     assert 0.25 <= validated.score <= 0.5
-    with pytest.raises(ConfigError, match="both --data and --env"):
-        train(env, config=TINY, init_from=run, run_dir=tmp_path / "tuned")
+    for low, high in [(-10, 10), (-np.inf, np.inf), (0, np.inf)]:
+        env = functools.partial(Echo, spaces.Box(low, high, (1,)))
+        with pytest.raises(ConfigError, match=f"env in .*{high}.*both --data and --env"):
+            train(env, config=TINY, init_from=run, run_dir=tmp_path / f"tuned{low}")
+
+
+@pytest.mark.parametrize(
+    ("actions", "space", "scores"),
+    [
+        ([1, 2], spaces.Discrete(3), (1, 2)),
+        ([[2, 1], [2, 2]], spaces.MultiDiscrete([3, 4]), (3, 4)),
+    ],
+)
+def test_a_clone_acts_in_an_env_with_more_choices(tmp_path, actions, space, scores):
+    env = functools.partial(Echo, space)
+    settings = BRIEF | {"make_val_env": env}
+    run = train(
+        config=TINY, data=log(tmp_path, actions), run_dir=tmp_path / "run", settings=settings
+    )
+    for score in (run.score, run.evaluate(env=env, episodes=2)["score"]):
+        assert scores[0] <= score <= scores[1]
+    with pytest.raises(ConfigError):
+        run.evaluate(env=functools.partial(Echo, spaces.Discrete(2)), episodes=1)
+
+
+@pytest.mark.parametrize("env", [None, functools.partial(Echo, spaces.Discrete(2))])
+def test_a_resume_refuses_other_words_and_keeps_its_copies(tmp_path, env):
+    options = {"config": TINY, "run_dir": tmp_path / "run", "resume": True}
+    options["settings"] = BRIEF | {"make_train_env": env}
+    run = train(data=log(tmp_path, ["buy", "hold"], "--action-labels", "buy", "hold"), **options)
+    copies = sorted(run.path.glob("buffer/protected/*"))
+    with pytest.raises(ConfigError, match=r"learned the words \['buy', 'hold'\]"):
+        train(data=log(tmp_path, ["hold", "sell"], "--action-labels", "hold", "sell"), **options)
+    assert sorted(run.path.glob("buffer/protected/*")) == copies
+
+
+def test_words_under_the_name_of_a_secret_are_exported(tmp_path):
+    arrays = {"token": ["USDC", "WETH"] * 2, "actions": [0, 1] * 2, "terminals": [0, 1] * 2}
+    np.savez(path := tmp_path / "log.npz", rewards=np.ones(4), **arrays)
+    assert not main(
+        ["import", str(path), "--out", str(tmp_path / "data"), "--observations", "token"]
+    )
+    run = train(config=TINY, data=tmp_path / "data", run_dir=tmp_path / "run", settings=BRIEF)
+    policy = load_policy(run.export(tmp_path / "export"))
+    assert policy.observation_labels == {"token": ["USDC", "WETH"]}
 
 
 def test_an_env_asks_for_the_order_of_words(tmp_path):

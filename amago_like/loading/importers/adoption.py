@@ -23,6 +23,7 @@ from amago_like.loading.logged_actions import assume_earlier_range, convert_shar
 from amago_like.loading.origin import Origin
 from amago_like.loading.replay.writer import SHARD_BYTES
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec
+from amago_like.spaces.description import includes
 from amago_like.spaces.labels import Labels
 from amago_like.trajectory import Trajectory
 
@@ -44,35 +45,36 @@ def spaces_of(source: PathLike, resumed_run: PathLike | None = None) -> Spaces |
     if origin is None:
         _buffer_at(Path(source))
         return None
-    if earlier and not any(origin.labels.actions) and _holds(earlier, origin):
+    _require_same_words(earlier, origin)
+    has_words = any(origin.labels.actions)
+    if earlier and not has_words and includes(earlier.action_space, origin.action_space):
         return origin.observation_space, earlier.action_space
     return origin.observation_space, origin.action_space
 
 
-def _holds(run: Origin, logs: Origin) -> bool:
-    """Return whether the run's action space includes that of the logs."""
-    outer, inner = run.action_space, logs.action_space
-    if type(outer) is not type(inner) or outer.shape != inner.shape:
-        return False
-    if isinstance(inner, spaces.Box):
-        ends = [inner.low, inner.high]
-    elif isinstance(inner, spaces.Discrete):
-        ends = [inner.start, inner.start + inner.n - 1]
-    elif isinstance(inner, spaces.MultiDiscrete):
-        ends = [inner.start, inner.start + inner.nvec - 1]
-    else:
-        return False
-    return all(outer.contains(end) for end in ends)
+def _require_same_words(run: Origin | None, logs: Origin) -> None:
+    """Refuse to resume if a choice that the run has learned would stand for another word."""
+    if run is None:
+        return
+    old, new = run.labels, logs.labels
+    pairs = [(old.action_labels, new.action_labels)]
+    pairs += [(words, new.observations.get(key)) for key, words in old.observations.items()]
+    for learned, logged in pairs:
+        if learned and logged and str(learned).casefold() != str(logged).casefold():
+            raise ConfigError(
+                f"This run has learned the words {learned}, and its logs now have {logged}. Import "
+                "them with the run's words as --action-labels or --observation-labels, or start a "
+                "new run."
+            )
 
 
 def labels_of(source: PathLike | None, run: PathLike, resumes: bool, has_env: bool) -> Labels:
     """Return the words of a run's logs, or else those that a resumed run has recorded."""
-    if source is not None and Path(source).exists():
-        origin = Origin.of(source)
-    else:
-        origin = Origin.of(run) if resumes else None
+    earlier = Origin.of(run) if resumes else None
+    origin = Origin.of(source) if source is not None and Path(source).exists() else earlier
     if origin is None:
         return Labels()
+    _require_same_words(earlier, origin)
     # A run that has been allowed to start in an env has no order left in doubt.
     return replace(origin.labels, alphabetical=[]) if has_env else origin.labels
 
