@@ -72,14 +72,16 @@ def refuse_split_numbers(text: str, where: str) -> None:
     for number, line in enumerate(_code_of(text).split("\n"), start=1):
         if match := _SPLIT_NUMBER.search(line):
             place = f"{where}, line {number}" if "\n" in text else where
-            raise ConfigError(f"{place}: cannot read '{line.strip()}': {_comma_advice(match[0])}")
+            typed = text.split("\n")[number - 1].strip()
+            raise ConfigError(f"{place}: cannot read '{typed}': {_comma_advice(match[0])}")
 
 
 def _comma_advice(number: str) -> str:
     forms = []
     if re.fullmatch(r"-?[1-9]\d{0,2}(\D\d{3})+", number):
         forms.append(re.sub(r"[^-\d]", "", number))
-    if re.fullmatch(r"-?\d+,[^,.]+", number):
+    is_round = bool(forms) and number.endswith("0")  # a fraction would not end in a zero
+    if re.fullmatch(r"-?\d+,[^,.]+", number) and not is_round:
         forms.append(number.replace(",", "."))
     example = f" Write {' or '.join(forms)}." if forms else ""
     return f"{number} has a decimal comma or a separator of thousands, which gin lacks.{example}"
