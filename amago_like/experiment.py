@@ -237,7 +237,9 @@ class Experiment(AmagoAliases):
             return self.train_makers
         makers = with_arguments(self.make_val_env, self.env_kwargs)
         if self._has_bounds_from_logs:
-            return acting_within(listed(makers, "make_val_env"), self._spaces_of_data()[1])
+            labels = labels_of(self.data_from, self.folder.path, self.resume, self.has_env)
+            actions = self._spaces_of_data()[1]
+            return acting_within(listed(makers, "make_val_env"), actions, not labels.action_labels)
         return makers
 
     @property
@@ -350,6 +352,8 @@ class Experiment(AmagoAliases):
             envs.reset()
         if (source := self.data_from) is not None and not self.process_role.follows:
             spaces = envs.shape.observation_space, envs.shape.action_space
+            # This refuses logs with other words, before they replace the run's copies.
+            labels_of(source, self.folder.path, self.resume, self.has_env)
             self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data, self.has_env))
         for dataset in self.datasets:
             dataset.expect_actions(envs.shape.action_space)

@@ -175,7 +175,8 @@ def evaluate_run(
     makers = listed(with_arguments(options.pop("makers"), kwargs), "The env")
     blueprint.labels.require_order(folder)
     if blueprint.bounds_from_logs or own is None or env_kwargs:  # its bounds may be others
-        makers = acting_within(makers, blueprint.action_space)
+        has_logged_numbers = blueprint.bounds_from_logs and not blueprint.labels.action_labels
+        makers = acting_within(makers, blueprint.action_space, has_logged_numbers)
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
         run.saved, run.dataset, run.make_train_env = blueprint, DoNothingDataset(), makers[0]
         run.take_role(Role.EVALUATOR)

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", metavar="NAME", help="a count or a time, to sort each episode's rows by")
     add(
         "--row-order",
-        choices=["oldest-first", "newest-first"],
+        choices=["oldest-first", "newest-first", "shuffled"],
         help="the order of the rows, where the file leaves it open",
     )
     add(

@@ -34,7 +34,7 @@ from amago_like.files import (
 )
 from amago_like.hardware import available_cores
 from amago_like.processes import StopRequest
-from amago_like.redaction import note_secrets, redact
+from amago_like.redaction import Numbering, note_secrets, redact
 from amago_like.report.naming import plain_value
 from amago_like.report.runs import Run, read_run
 from amago_like.report.tables import as_csv
@@ -93,6 +93,7 @@ class Sweep:
         self._check_settings(keys, is_new_search=bool(search) and not self._record.exists())
         self._count, self._prunes = trials, prunes
         self._trials: list[_Trial] = []
+        self._numbering = Numbering()
         self._results_digests: list[str] = []
         self._left: dict[int, list[int]] = {}  # the seeds that each trial still waits for
 
@@ -178,7 +179,9 @@ class Sweep:
         return self.path / f"trial-{number}" / f"seed-{seed}"
 
     def _read(self, number: int, seed: int) -> Run:
-        return read_run(self._folder(number, seed), f"trial-{number}/seed-{seed}")
+        return read_run(
+            self._folder(number, seed), f"trial-{number}/seed-{seed}", numbering=self._numbering
+        )
 
     def _summary(self, number: int, seed: int) -> dict[str, Any]:
         """Empty unless the run has finished."""
@@ -208,7 +211,9 @@ class Sweep:
         for (number, trial), seed in itertools.product(enumerate(self._trials), self._seeds):
             summary, error = self._summary(number, seed), trial.errors.get(str(seed))
             status = "failed" if error else "pruned" if trial.pruned else "unfinished"
-            values = [plain_value(_redacted(key, trial.settings[key])) for key in keys]
+            values = [
+                plain_value(_redacted(key, trial.settings[key], self._numbering)) for key in keys
+            ]
             outcome = ["finished" if summary else status, *map(summary.get, kept)]
             episodes = summary.get("final_evaluation", {}).get("Episodes")
             place = f"trial-{number}/seed-{seed}"
@@ -352,7 +357,7 @@ class Sweep:
             last_words = redact(last_words)
             trial.errors[str(seed)] = last_words
             fate = f"failed: {last_words} (see {log})"
-        print_line(f"Trial {number}{_describe(trial)}, seed {seed}: {fate}")
+        print_line(f"Trial {number}{_describe(trial, self._numbering)}, seed {seed}: {fate}")
         self._left[number].remove(seed)
         if search and seed == self._seeds[0]:
             search.should_prune(number, self._read(number, seed))  # for its last scores
@@ -366,7 +371,9 @@ class Sweep:
         if not any(self._summary(*one) for one in itertools.product(numbers, self._seeds)):
             raise RunError(f"Every run failed. {self.path / _RESULTS} says why.")
         complete = {
-            f"trial {number}{_describe(trial)}": [self._read(number, seed) for seed in self._seeds]
+            f"trial {number}{_describe(trial, self._numbering)}": [
+                self._read(number, seed) for seed in self._seeds
+            ]
             for number, trial in enumerate(self._trials)
             if self._score(number) is not None
         }
@@ -382,10 +389,10 @@ def _as_bindings(trial: _Trial) -> list[str]:
     return [f"{key} = {text}" for key, text in trial.settings.items()]
 
 
-def _redacted(key: str, text: str) -> str:
-    return redact(f"{key} = {text}").partition(" = ")[2]
+def _redacted(key: str, text: str, numbering: Numbering) -> str:
+    return redact(f"{key} = {text}", hide=numbering).partition(" = ")[2]
 
 
-def _describe(trial: _Trial) -> str:
-    settings = ", ".join(redact(_as_bindings(trial)))
+def _describe(trial: _Trial, numbering: Numbering) -> str:
+    settings = ", ".join(redact(_as_bindings(trial), hide=numbering))
     return f" ({settings})" if settings else ""

@@ -85,7 +85,7 @@ def test_secrets_stay_out_of_the_table_and_an_edited_table_is_kept(tmp_path, cap
     assert main(list(map(str, command))) == 1
     (row,) = results(tmp_path)
     assert "<hidden> was refused by db://me:<hidden>@db" in row["error"]
-    assert row["refuses.api_key"] == "<hidden>" and "SWEEP-" not in "".join(capsys.readouterr())
+    assert row["refuses.api_key"] == "<hidden 1>" and "SWEEP-" not in "".join(capsys.readouterr())
     assert readable_files_with("SWEEP-", tmp_path) == []
 
     edited = (tmp_path / "results.csv").read_text() + "my note\n"

@@ -67,7 +67,7 @@ def implied_by(folder: RunFolder, init_from: PathLike | None) -> gin_state.Bindi
     if folder.blueprint.is_file():
         return as_trained(folder.blueprint)
     source = None if init_from is None else RunFolder(init_from).description
-    if source is None:
+    if source is None or read_json(source).get("bounds_from_logs"):  # a log's range is no env's
         return {}
     # On another scale its actions would mean other amounts. New observations can be learned.
     of_actions = ("", gin_state.gin_name(ActionRange))
