@@ -231,10 +231,11 @@ def _train_with(request: TrainRequest, bindings: Sequence[str]) -> None:
 
 def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    sample = ""
     if outcome.get("episodes"):  # the summary of an earlier release has no count
-        score += f" ({describe_sample(outcome['interval'], outcome['episodes'])})"
-    if outcome.get("sampled_actions"):
-        score += ", with sampled actions,"
+        way = ", sampled actions" if outcome["sampled_actions"] else ""
+        counted = describe_sample(outcome["interval"], outcome["episodes"])
+        sample = f"Final evaluation: {counted}{way}. "
     if outcome["stopped_by"] == "steps_per_run":
         return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
     seconds = outcome.get("wall_seconds", outcome["seconds"])  # an earlier release's has none
@@ -244,5 +245,5 @@ def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
     return "".join([chart, *(f"Finding: {finding}\n" for finding in found)]) + (
         f"Done ({outcome['stopped_by']}): {score} after {seconds:.1f} seconds, "
         f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
-        f"The run is in {folder.path}"
+        f"{sample}The run is in {folder.path}"
     )

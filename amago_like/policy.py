@@ -63,6 +63,7 @@ class Policy:
         # A row of a table may be given as it stands, in the order of its import.
         leaves = dict(space) if isinstance(space := self.observation_space, spaces.Dict) else {}
         self._columns = list(leaves) * all(leaf.shape in ((), (1,)) for leaf in leaves.values())
+        self._action = np.zeros((self._rows, self._actions.width), self._actions.dtype)
         self.reset()
 
     def reset(self, dones: ArrayLike | None = None) -> None:

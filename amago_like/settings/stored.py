@@ -34,6 +34,7 @@ Statement: TypeAlias = (
 _LIBRARY = re.compile(r"amago(_like)?(\.[a-z]\w*)*")
 _TAKES_ENVS = re.compile(r"[._]envs?$")
 _MAKER = re.compile(r"[\w.-]+:[A-Za-z_][\w./-]*")
+_PARSING_ERRORS = (SyntaxError, TypeError, ValueError, RecursionError, tokenize.TokenError)
 _ENV_KWARGS = "Experiment.env_kwargs"
 
 
@@ -130,7 +131,7 @@ class Command:
             self._add_text(config_files.read_config(path), path.parent, seen)
 
     def _add_text(self, text: str, folder: Path, seen: set[Path]) -> None:
-        with suppress(SyntaxError, tokenize.TokenError):  # applying it will say what is wrong
+        with suppress(*_PARSING_ERRORS):  # applying it will say what is wrong
             for statement in _statements(text):
                 if isinstance(statement, BindingStatement):
                     self.keys.add(_key_of(statement))
@@ -180,8 +181,9 @@ class StoredSettings:
         """Return the text without the statements that are not needed; refuse any that runs code."""
         try:
             statements = _statements(text)
-        except (SyntaxError, tokenize.TokenError) as error:
-            raise FormatError(f"{self._path} is damaged: {error}") from error
+        except _PARSING_ERRORS as error:
+            problem = str(error).partition("\n")[0]
+            raise FormatError(f"{self._path} is damaged: {problem}") from error
         lines, kept = text.split("\n"), []
         starts = [statement.location.line_num - 1 for statement in statements]
         for statement, start, end in zip(statements, starts, [*starts[1:], None], strict=False):

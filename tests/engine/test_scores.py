@@ -116,7 +116,7 @@ def test_a_budget_gets_all_its_episodes_and_the_last_line_counts_them(tmp_path, 
     low, high = run.summary["interval"]
     assert run.summary["episodes"] == 100 and 0.3 < high - low < 0.5 and low < run.score < high
     last_line = capsys.readouterr().out.splitlines()[-1]
-    assert f"(95% interval {low:.4g} to {high:.4g}, 100 episodes)" in last_line
+    assert f"95% interval {low:.4g} to {high:.4g}, 100 episodes" in last_line
 
 
 def test_a_declared_time_limit_is_played_out(experiment, monkeypatch):
