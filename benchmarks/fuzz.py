@@ -102,7 +102,7 @@ def act_once(file: Path) -> None:
 
 
 def plan_resume(file: Path) -> None:
-    configure(TrainRequest(run_dir=file.parent.parent, resume=True))
+    configure(TrainRequest(run_dir=file.parent.parent, resume=True, bind=["import tests.probes"]))
 
 
 # The samples that each is given, and what a user does with one.
