@@ -13,6 +13,7 @@ __all__: list[str] = []
 # Of the budget, what validations are scheduled by. The rest is for the final evaluation, and for a
 # validation that takes longer than the last, as it does when a policy learns to stay alive.
 _FOR_VALIDATIONS = 0.7
+_FOR_TRIALS = 0.03  # of a time limit
 _MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
 
 
@@ -86,5 +87,8 @@ class EvaluationBudget:
         if self._share is not None:
             spare = max(self._share * limit - self._spent, self._validation_seconds)
             expected = min(expected or spare, spare)
-        expected += 2 * self._validation_seconds * self._evaluator.end_with_best  # for its trials
+        if self._evaluator.end_with_best:
+            # The trials that choose the policy play an episode in each env, and more if cheap.
+            several_rounds = min(2 * self._evaluator.expected_final_seconds, _FOR_TRIALS * limit)
+            expected += 2 * self._validation_seconds + several_rounds
         self._stopper.reserve(min(expected, _MOST_RESERVED * limit) if limit < math.inf else 0.0)
