@@ -14,6 +14,7 @@ import gymnasium as gym
 from amago_like.envs.ownership import Belongings
 from amago_like.envs.third_party import import_provider
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
+from amago_like.envs.wrappers.mask_search import reusing_searches
 from amago_like.envs.wrappers.normalizers import check_normalizers
 from amago_like.errors import ConfigError
 from amago_like.settings import gin_state, usage
@@ -83,7 +84,7 @@ class _WithArguments:
     kwargs: Mapping[str, Any]
 
     def __call__(self) -> Any:
-        return _make(self.maker, self.kwargs, Belongings([]))
+        return _make(self.maker, self.kwargs, Belongings([_named_in(self), self]))
 
 
 def _make(maker: EnvMaker, kwargs: Mapping[str, Any], belongings: Belongings) -> Any:
@@ -169,6 +170,8 @@ def _named_in(maker: object) -> object:
     """Return the class or function that an id stands for, and its registered arguments."""
     if isinstance(maker, _WithArguments):
         return _named_in(maker.maker)
+    if isinstance(maker, functools.partial) and maker.func is gym.make and maker.args:
+        return _named_in(maker.args[0])
     if not isinstance(maker, str):
         return None
     module, _, name = maker.rpartition(":")
@@ -198,4 +201,11 @@ def one_maker_each(
             f"{setting} lists {len(makers)} makers for {count} envs. Make parallel_actors a "
             "multiple of that, or give a single maker in already_vectorized mode."
         )
-    return [functools.partial(build_env, maker) for maker in [*makers] * (count // len(makers))]
+    builders = {id(maker): functools.partial(_build_alike, maker, {}) for maker in makers}
+    return [builders[id(maker)] for maker in [*makers] * (count // len(makers))]
+
+
+def _build_alike(maker: EnvMaker, mask_searches: dict[str, bool]) -> ForwardingWrapper:
+    """Build one of a maker's many envs. Only the first is searched for masks."""
+    with reusing_searches(mask_searches):
+        return build_env(maker)

@@ -5,10 +5,11 @@ import inspect
 import io
 import multiprocessing
 import socket
+import sysconfig
 import types
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,89 +17,109 @@ from gymnasium.vector import SyncVectorEnv
 
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper, layers_of
 from amago_like.errors import ConfigError
+from amago_like.settings.bytecode import function_in, named_by, paths_in
 from amago_like.settings.copies import (
-    ATOMS,
+    CHANNELS,
     ById,
     Copier,
+    is_shared,
     leaves_of,
     parts_of,
     reachable,
-    why_uncopyable,
+    replace_parts,
+    walk,
 )
-from amago_like.settings.tables import is_table
+from amago_like.settings.tables import is_instance, is_table
 
 __all__: list[str] = []
 
 WORKER_NAME = "env-worker"
-_UNCHANGEABLE = (
+_IMMUTABLE = (
     *(tuple, frozenset, functools.partial),
     *(types.FunctionType, types.MethodType, types.BuiltinMethodType),
 )
-_HOLDERS = (list, dict, set, deque, tuple, types.CellType)
-_NO_SIMULATORS = (*_HOLDERS, *_UNCHANGEABLE)
-# What cannot be copied is lent to one env at a time: the borrowers, by the id of what they hold.
-_borrowers: weakref.WeakValueDictionary[int, ForwardingWrapper] = weakref.WeakValueDictionary()
+_CONTAINERS = (list, dict, set, deque, tuple, types.CellType)
+_FRAMEWORKS = {"amago_like", "builtins", "gymnasium"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# The env that uses an object that cannot be copied, by the id of that object.
+_sole_users: weakref.WeakValueDictionary[int, ForwardingWrapper] = weakref.WeakValueDictionary()
+# The envs, and the copies made for them, that a maker may still refer to.
+_earlier_envs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class AlreadyInUseError(ConfigError):
-    """An env needs an object that another open env holds, and that cannot be copied."""
+    """An env needs an object that another env uses, and that cannot be copied."""
 
 
-def named_by(function: Any) -> Iterator[Any]:
-    """Yield the globals that a function names, and what it may read of modules and classes."""
-    names = [name for code in codes_in(function.__code__) for name in code.co_names]
-    for value in (function.__globals__[name] for name in names if name in function.__globals__):
-        yield value
-        if inspect.ismodule(value) or inspect.isclass(value):
-            yield from (vars(value)[name] for name in names if name in vars(value))
+def _by_id(values: Iterable[Any]) -> ById:
+    return {id(value): value for value in values}
 
 
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield the code of a function, and that of the functions that it defines."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
-
-
-def within_reach_of(makers: Sequence[Any], beyond: Sequence[Any] = ()) -> ById:
-    """Return the objects that these makers could hand to an env, without creating them.
+def within_reach_of(makers: Sequence[Any], stop_at: Iterable[int] = ()) -> ById:
+    """Return the objects that these makers hold or name, and so could hand to an env.
 
     Args:
-        beyond: Objects that are neither returned nor entered.
+        stop_at: The ids of objects that are neither returned nor entered.
     """
     found: ById = {}
-    waiting, followed = list(makers), set()
-    while waiting:
-        new = reachable(waiting, [*found, *map(id, beyond)])
+    waiting = list(makers)
+    while new := walk(waiting, [*found, *stop_at]):
         found |= new
-        held = [part for value in new.values() for part in parts_of(value)]
-        functions = [_function_of(one) for one in [*waiting, *held] if callable(one)]
         waiting = []
-        for function in functions:
-            if function is None or function in followed:
-                continue
-            followed.add(function)
+        for function in filter(None, map(_function_of, filter(callable, new.values()))):
             waiting += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            # The globals of an env's own code, and of a library's, are theirs to share.
-            if function.__name__ != "__init__" and not _is_a_librarys(function):
+            if not _is_in_a_library(function):
                 waiting += named_by(function)
     return found
 
 
 def _function_of(value: Any) -> types.FunctionType | None:
-    """Return the Python code that runs when `value` is called."""
-    if inspect.isclass(value):
-        value = value.__init__
-    elif not inspect.isfunction(value):
-        value = type(value).__call__
-    function = inspect.unwrap(value)
-    return function if inspect.isfunction(function) else None
+    """Return the Python code that runs when a function, or an object like one, is called."""
+    return function_in(value) or function_in(type(value).__call__)
 
 
-def _is_a_librarys(function: types.FunctionType) -> bool:
-    is_ours = str(function.__module__).startswith("amago_like.")
-    return is_ours or "site-packages" in function.__code__.co_filename
+def _package_of(code: Any) -> str:
+    return str(code.__module__).partition(".")[0]
+
+
+def _is_in_a_library(function: types.FunctionType) -> bool:
+    file = function.__code__.co_filename
+    is_ours = _package_of(function) == "amago_like"
+    return is_ours or "site-packages" in file or file.startswith(_STANDARD_LIBRARY)
+
+
+def _constants_of(objects: Collection[Any], makers: Iterable[Any]) -> list[Any]:
+    """Return the objects that these classes, or those of these objects, may compare by identity.
+
+    They are class attributes, globals that methods use whole, as in `self.mode is HARD`, and the
+    keys and members of both. What the functions among `makers` name does not count.
+    """
+    seen = {id(function_in(one)) for one in makers if callable(one)}
+    waiting: list[Any] = [*set(map(type, objects)), *filter(inspect.isclass, objects)]
+    # Of the installed packages, only those that define an env are searched.
+    packages = {_package_of(kind) for kind in waiting if hasattr(kind, "step")} - _FRAMEWORKS
+    constants: list[Any] = []
+    while waiting:
+        value = waiting.pop()
+        value = function_in(value) or value
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, type):
+            if _package_of(value) not in _FRAMEWORKS:
+                waiting += [*value.__bases__, *vars(value).values()]
+        elif inspect.isfunction(value):
+            if _package_of(value) in packages or not _is_in_a_library(value):
+                waiting += [path[-1] for path in paths_in(value)]
+        elif isinstance(value, dict | list | tuple | set | frozenset):
+            constants.extend(value)
+        else:
+            constants.append(value)
+    return [one for one in constants if not (isinstance(one, _CONTAINERS) or is_table(one))]
+
+
+def _is_network(value: object) -> bool:
+    return is_instance(value, "torch.nn", "Module")
 
 
 class Belongings:
@@ -106,24 +127,29 @@ class Belongings:
 
     Arguments are copied before the env is built. A closure or a bound method is called as it is,
     since it may count its envs or deal out ports. What the env has kept of it is copied afterwards,
-    apart from lists and dicts of plain data: those are how a script shares a curriculum or a log.
+    apart from what scripts share on purpose: plain lists and dicts, queues and networks.
 
     Args:
         sources: The maker, and whatever else may hand objects to the env.
-        beyond: Objects that the sources may hold, and that are the env's own all the same.
+        members: The layers of all members of a vector env, if the env is one of them.
     """
 
-    def __init__(self, sources: Sequence[Any], beyond: Sequence[Any] = ()) -> None:
-        self._sources, self._beyond, self._copier = sources, beyond, Copier()
-        self._existing = within_reach_of(sources, beyond)
+    def __init__(self, sources: Sequence[Any], members: Sequence[Any] = ()) -> None:
+        self._sources, self._copier = sources, Copier()
+        self._earlier, self._members = dict(_earlier_envs), _by_id(members)
+        self._existing = within_reach_of(sources, self._earlier | self._members)
 
     def copy_arguments(self, arguments: Any) -> Any:
-        """Functions, and what cannot be copied, are left for `take_kept_objects`."""
-        left = {
-            id(one): one for one in leaves_of(arguments) if callable(one) or why_uncopyable(one)
-        }
+        """Copy them, but leave functions and what cannot be copied to `take_kept_objects`."""
+        leaves = list(leaves_of(arguments))
+        existing = self._existing.values()
+        self._copier.keep(_constants_of(existing, makers=existing) if leaves else ())
+        self._copier.keep(one for one in leaves if isinstance(one, CHANNELS))
+        uncopied = [one for one in leaves if id(one) not in self._copier.memo]
+        left = _by_id(one for one in uncopied if callable(one) and not _is_network(one))
         self._copier.keep(left.values())
-        copies = self._copier.copy(arguments)
+        left |= _by_id(one for one, _ in self._copier.copy_all([arguments], may_keep=leaves))
+        copies = self._copier.copy_of(arguments)
         for key in left:
             del self._copier.memo[key]
         return copies
@@ -135,63 +161,96 @@ class Belongings:
             others: More objects that every env may be handed, though the maker does not hold them.
         """
         _separate_members(env)
+        layers = _by_id(layers_of(env))
+        other_envs = self._earlier | {k: one for k, one in self._members.items() if k not in layers}
         # An object that the maker has given away, as by popping it from a list, is not shared.
-        remaining = within_reach_of(self._sources, self._beyond)
+        remaining = within_reach_of(self._sources, other_envs | self._members)
         given = {key: value for key, value in self._existing.items() if key in remaining}
-        plain = _plain_data_in(given)
-        self._copier.keep(plain.values())
-        given = {key: value for key, value in given.items() if key not in plain}
-        given |= reachable(others, map(id, layers_of(env)))
-        if all(type(value) is tuple for value in given.values()):
-            return
-        own = reachable([env], given)
+        self._copier.keep(_shared_on_purpose(given))
+        others = [one for one in others if not isinstance(one, CHANNELS)]
+        from_gin = reachable(others, layers | other_envs)
+        copies = self._replace_by_copies(env, given | from_gin | other_envs, other_envs)
+        if from_gin or remaining.keys() - given.keys():
+            # The maker may now refer to this env, so the next env's copies must not follow it here.
+            for one in (*layers.values(), *copies.values()):
+                if id(one) not in given and id(one) not in from_gin and type(one).__weakrefoffset__:
+                    _earlier_envs[id(one)] = one
+
+    def _replace_by_copies(self, env: ForwardingWrapper, given: ById, other_envs: ById) -> ById:
+        """Replace the objects of `given` that the env holds. Return the copies, by the old ids."""
+        copier = self._copier
+        own = walk([env], given)
         if ready_made := [layer for layer in layers_of(env) if id(layer) in given]:
             problem = "An env maker returned the same object twice. It must build a new one."
-            _lend(ready_made[-1], env, own, problem)
-            self._copier.keep(ready_made)
-        shared = {id(x): x for holder in own.values() for x in parts_of(holder) if id(x) in given}
-        stale = _holding_for_good(own, shared)
-        self._copier.keep(value for key, value in own.items() if key not in stale)
-        self._lend_uncopyable(
-            [x for key, x in shared.items() if key not in self._copier.memo], env, own
-        )
-        places = [
-            (value, assign)
-            for holder in own.values()
-            for value, assign in _places_in(holder)
-            if id(value) in shared or id(value) in stale
-        ]
-        copies = self._copier.copy([value for value, _ in places])
-        for (_, assign), copy in zip(places, copies, strict=True):
-            assign(copy)
-
-    def _lend_uncopyable(self, values: list[Any], env: ForwardingWrapper, own: ById) -> None:
-        if why_uncopyable(values, own.values()) is None:
-            return
-        for value in values:
-            if (cause := why_uncopyable(value, own.values())) is not None:
-                problem = (
-                    f"Several envs would share one {type(value).__name__}, which cannot be copied "
-                    f"({cause}). Create it inside the env, or inside the function that makes the "
-                    "env. If there can be only one, set Experiment.parallel_actors = 1 and "
-                    "Experiment.env_mode = 'sync'."
+            _reserve(ready_made[-1], env, own, problem)
+            copier.keep(ready_made)
+        shared = _by_id(x for x in parts_of(*own.values()) if id(x) in given)
+        copier.keep(filter(is_shared, shared.values()))
+        if any(copier.memo.get(key) is not one for key, one in shared.items()):
+            held = own | walk(shared.values(), copier.memo)
+            copier.keep(_constants_of(held.values(), makers=given.values()))
+        shared = {key: one for key, one in shared.items() if copier.memo.get(key) is not one}
+        if not shared:
+            return {}
+        # An immutable object of the env's, such as a tuple, is rebuilt if it holds a shared one.
+        immutable = [one for one in own.values() if isinstance(one, _IMMUTABLE) or is_table(one)]
+        rebuilt = _holders_of(shared, immutable)
+        copier.keep(value for key, value in own.items() if key not in rebuilt)
+        for value in shared.values() if other_envs else ():
+            if other_envs.keys() & walk([value], copier.memo).keys():
+                raise AlreadyInUseError(
+                    f"Several envs register themselves with one {type(value).__name__}, so a copy "
+                    "of it would call the other envs. Create it inside the function that makes the "
+                    "env, or give it in env_kwargs, which are copied before an env is built."
                 )
-                _lend(value, env, own, problem)
-                self._copier.keep([value])
+        replaced = shared | rebuilt
+        for value, cause in copier.copy_all(list(replaced.values()), list(shared.values())):
+            problem = (
+                f"Several envs would share one {type(value).__name__}, which cannot be copied "
+                f"({cause}). Create it inside the env, or inside the function that makes the "
+                "env. If there can be only one, set Experiment.parallel_actors = 1 and "
+                "Experiment.env_mode = 'sync'."
+            )
+            _reserve(value, env, own, problem)
+        copies = {key: copier.copy_of(value) for key, value in replaced.items()}
+        for holder in own.values():
+            if not isinstance(holder, _IMMUTABLE) and copies.keys() & map(id, parts_of(holder)):
+                replace_parts(holder, lambda part: copies.get(id(part), part))
+        return copies
 
 
-def _plain_data_in(objects: ById) -> ById:
-    """Return the containers and variables that hold no object of a class, and belong to none."""
-    instances = [one for one in objects.values() if not isinstance(one, _NO_SIMULATORS)]
-    parts_of_instances = reachable(instances)
-    return {
-        key: one
-        for key, one in objects.items()
-        if isinstance(one, _HOLDERS)
-        and key not in parts_of_instances
-        and all(isinstance(x, _HOLDERS) or is_table(x) for x in reachable([one]).values())
-        and not (isinstance(one, types.CellType) and any(map(is_table, parts_of(one))))
-    }
+def _shared_on_purpose(given: ById) -> list[Any]:
+    """Return the networks, and the queues and plain data that are no part of a simulator."""
+    objects = [one for one in given.values() if not isinstance(one, _CONTAINERS)]
+    networks = walk(filter(_is_network, objects))
+    channels = walk(one for one in objects if isinstance(one, CHANNELS))
+    stateless = networks | channels | _by_id(filter(is_table, objects))
+    stateful = _by_id(one for one in objects if id(one) not in stateless and not is_shared(one))
+    simulators = [one for one in stateful.values() if not isinstance(one, _IMMUTABLE)]
+    in_simulators = walk(simulators, networks)
+    loose = {key: one for key, one in given.items() if key not in in_simulators}
+    containers = [one for one in loose.values() if isinstance(one, _CONTAINERS)]
+    holding_state = _holders_of(stateful, containers)
+    plain = [one for one in containers if id(one) not in holding_state and not _names_a_table(one)]
+    return [*networks.values(), *(channels[key] for key in channels.keys() & loose.keys()), *plain]
+
+
+def _names_a_table(value: Any) -> bool:
+    return isinstance(value, types.CellType) and any(map(is_table, parts_of(value)))
+
+
+def _holders_of(ids: Iterable[int], candidates: list[Any]) -> ById:
+    """Return the candidates that hold one of these objects, directly or through one another."""
+    found: ById = {}
+    waiting, holders = list(ids), defaultdict(list)
+    for candidate in candidates if waiting else ():
+        for part in parts_of(candidate):
+            holders[id(part)].append(candidate)
+    while waiting:
+        new = _by_id(holders.pop(waiting.pop(), ()))
+        found |= new
+        waiting += new
+    return found
 
 
 def _separate_members(env: ForwardingWrapper) -> None:
@@ -202,57 +261,19 @@ def _separate_members(env: ForwardingWrapper) -> None:
     if len({id(member.unwrapped) for member in vector.envs}) < len(vector.envs):
         raise ConfigError("A vector env holds the same object twice. Build a new env for each row.")
     layers = [layer for member in vector.envs for layer in layers_of(member)]
-    borrowers = [ForwardingWrapper(member) for member in vector.envs]
-    for maker, borrower in zip(vector.env_fns, borrowers, strict=False):
-        Belongings([maker], layers).take_kept_objects(borrower)
+    members = [ForwardingWrapper(member) for member in vector.envs]
+    for maker, member in zip(vector.env_fns, members, strict=False):
+        Belongings([maker], layers).take_kept_objects(member)
 
 
-def _lend(value: Any, env: ForwardingWrapper, own: ById, problem: str) -> None:
-    borrower = _borrowers.get(id(value))
-    if borrower is not None and borrower.is_open and id(borrower) not in own:
+def _reserve(value: Any, env: ForwardingWrapper, own: ById, problem: str) -> None:
+    """Make `env` the only user of `value` until it closes, or raise `problem` if another one is."""
+    user = _sole_users.get(id(value))
+    if user is not None and user.is_open and id(user) not in own:
         raise AlreadyInUseError(problem)
     # A forked worker has memory of its own, but its sockets and pipes are those of every other.
     if multiprocessing.current_process().name.startswith(WORKER_NAME):
         handles = socket.socket | Connection | io.IOBase
         if any(isinstance(part, handles) for part in reachable([value]).values()):
             raise AlreadyInUseError(problem)
-    _borrowers[id(value)], env.is_open = env, True
-
-
-def _holding_for_good(own: ById, shared: ById) -> set[int]:
-    """Return the ids of the env's objects that hold a shared one, and can only be made anew."""
-    fixed = [one for one in own.values() if isinstance(one, _UNCHANGEABLE) or is_table(one)]
-    stale: set[int] = set()
-    while found := {
-        id(one)
-        for one in fixed
-        if id(one) not in stale and any(id(x) in shared or id(x) in stale for x in parts_of(one))
-    }:
-        stale |= found
-    return stale
-
-
-def _places_in(holder: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
-    """Yield each object in `holder` that can be replaced, with the function that replaces it."""
-    if isinstance(holder, _UNCHANGEABLE) or not (parts := parts_of(holder)):
-        return
-    if isinstance(holder, types.CellType):
-        yield parts[0], functools.partial(setattr, holder, "cell_contents")
-    if isinstance(holder, set):
-        yield from ((item, functools.partial(_swap, holder, item)) for item in holder)
-    for container in (holder, getattr(holder, "__dict__", None)):
-        if isinstance(container, dict | list | deque):
-            for key, item in (
-                container.items() if isinstance(container, dict) else enumerate(container)
-            ):
-                if type(item) not in ATOMS:
-                    yield item, functools.partial(container.__setitem__, key)
-    for cls in type(holder).__mro__:
-        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-            if inspect.ismemberdescriptor(slot) and hasattr(holder, slot.__name__):
-                yield slot.__get__(holder), functools.partial(slot.__set__, holder)
-
-
-def _swap(items: set[Any], old: Any, new: Any) -> None:
-    items.discard(old)
-    items.add(new)
+    _sole_users[id(value)], env.is_open = env, True

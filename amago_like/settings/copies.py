@@ -1,23 +1,33 @@
 """Deep copies of the objects that users give as settings, such as a simulator for an env."""
 
 import copy
+import ctypes
 import enum
 import gc
 import inspect
 import io
 import logging
+import operator
 import os
+import queue
 import random
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from amago_like.settings.tables import copy_tables, is_instance, is_table
+from amago_like.settings.bytecode import function_in, named_by
+from amago_like.settings.tables import (
+    cache_by_class,
+    copy_tables,
+    is_instance,
+    is_table,
+    may_be_table,
+)
 
 __all__: list[str] = []
 
@@ -34,7 +44,14 @@ _SHARED_TYPES = (
 _SHARED_MODULES = (
     *("multiprocessing.managers", "multiprocessing.queues", "multiprocessing.sharedctypes"),
     *("multiprocessing.synchronize", "numpy.lib._npyio", "numpy.lib.npyio", "pyarrow.lib"),
+    *("tempfile", "tqdm.std"),
 )
+# These carry messages, unless they are parts of a simulator, as its queue of events is.
+CHANNELS = (
+    *(queue.Queue, queue.SimpleQueue, threading.local),
+    *(threading.Event, threading.Condition, threading.Semaphore, threading.Barrier),
+)
+_COPY_HOOKS = ("__deepcopy__", "__setstate__", "__reduce__", "__reduce_ex__")
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.normal.__self__)  # type: ignore[attr-defined]
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -45,22 +62,33 @@ def is_closure(value: object) -> bool:
     )
 
 
-def _is_shared(value: Any) -> bool:
-    """Whether a copy of its holder keeps this very object, since it has no state of an env's."""
-    kind = type(value)
-    if kind in _CONTAINERS:
-        return False
-    if kind is object or issubclass(kind, _SHARED_TYPES) or kind.__module__ in _SHARED_MODULES:
+@cache_by_class
+def _sharing_rule(kind: type) -> bool | Callable[[Any], bool]:
+    """Return whether a class's objects are shared, or the function that tells for each one."""
+    is_listed = any(cls.__module__ in _SHARED_MODULES for cls in kind.__mro__)
+    if is_listed or kind in (object, random.SystemRandom) or issubclass(kind, _SHARED_TYPES):
         return True
     if kind is types.FunctionType:
-        return not is_closure(value)
+        return lambda function: not is_closure(function)
     if kind is types.BuiltinMethodType:
-        return value.__self__ is None or _is_shared(value.__self__)
+        return lambda method: method.__self__ is None or is_shared(method.__self__)
     if issubclass(kind, io.IOBase):
-        return value.closed or not value.readable()  # a log, which nothing is read back from
+        return _is_log
     if str(kind.__module__).startswith("h5py.") and hasattr(kind, "file"):
-        return not value or value.file.mode == "r"
-    return kind is random.SystemRandom or any(value is one for one in _GLOBAL_GENERATORS)
+        return lambda node: not node or node.file.mode == "r"
+    if issubclass(kind, _GENERATORS):
+        return lambda generator: generator in _GLOBAL_GENERATORS
+    return False
+
+
+def _is_log(file: Any) -> bool:
+    return file.closed or not file.readable() or str(getattr(file, "mode", "r"))[0] in "wax"
+
+
+def is_shared(value: Any) -> bool:
+    """Whether a copy of its holder keeps this very object, since it has no state of an env's."""
+    rule = type(value) not in _CONTAINERS and _sharing_rule(type(value))
+    return rule if isinstance(rule, bool) else rule(value)
 
 
 def _is_gins(value: object) -> bool:
@@ -68,97 +96,178 @@ def _is_gins(value: object) -> bool:
     return type(value).__module__ == "gin.config"
 
 
-def parts_of(value: Any) -> list[Any]:
-    """Return the objects that `value` holds directly, apart from numbers and text."""
-    if type(value) in _CONTAINERS and ATOMS.issuperset(map(type, gc.get_referents(value))):
-        return []  # quickly, for a long list of prices
-    if _is_shared(value) or _is_gins(value):
+@cache_by_class
+def _holds_its_referents(kind: type) -> bool:
+    """Whether the garbage collector's view of a class's objects is all there is to know."""
+    leads_to_modules = issubclass(kind, types.GeneratorType | types.FrameType | types.TracebackType)
+    is_special = leads_to_modules or may_be_table(kind) or kind.__module__ == "gin.config"
+    return not is_special and _sharing_rule(kind) is False
+
+
+def _special_parts_of(value: Any) -> list[Any]:
+    kind = type(value)
+    if is_shared(value) or not (may_be_table(kind) or _sharing_rule(kind)):
         return []
     if is_table(value):
         is_view = isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray)
         return [value.base] if is_view and value.flags.writeable else []
     if inspect.isfunction(value):
         return list(value.__closure__ or ())
-    if isinstance(value, types.GeneratorType | types.FrameType | types.TracebackType):
-        return []  # these lead to whole modules
-    parts = value.ravel().tolist() if type(value) is np.ndarray else gc.get_referents(value)
+    return value.ravel().tolist() if kind is np.ndarray else gc.get_referents(value)
+
+
+def parts_of(*values: Any) -> list[Any]:
+    """Return the objects that these values hold directly, apart from numbers and text."""
+    special = {kind for kind in set(map(type, values)) if not _holds_its_referents(kind)}
+    parts = gc.get_referents(*[one for one in values if type(one) not in special])
+    for value in (one for one in values if type(one) in special) if special else ():
+        parts += _special_parts_of(value)
     return [part for part in parts if type(part) not in ATOMS]
 
 
-def _walk(roots: Iterable[Any], beyond: Iterable[int] = ()) -> Iterator[Any]:
-    seen, waiting = set(beyond), [root for root in roots if type(root) not in ATOMS]
-    while waiting:
-        value = waiting.pop()
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            waiting += parts_of(value)
-
-
-def reachable(roots: Iterable[Any], beyond: Iterable[int] = ()) -> ById:
-    """Return, by id, all that the roots hold at any depth and that a copy would not share.
+def walk(roots: Iterable[Any], stop_at: Iterable[int] = ()) -> ById:
+    """Return, by id, the roots and all that they hold at any depth, apart from numbers and text.
 
     Args:
-        beyond: The ids of objects that are neither returned nor entered.
+        stop_at: The ids of objects that are neither returned nor entered.
     """
-    return {id(value): value for value in _walk(roots, beyond) if not _is_shared(value)}
+    found: ById = {}
+    stops, level = set(stop_at), [root for root in roots if type(root) not in ATOMS]
+    while new := {key: x for x in level if (key := id(x)) not in found and key not in stops}:
+        found |= new
+        level = parts_of(*new.values())
+    return found
+
+
+def reachable(roots: Iterable[Any], stop_at: Iterable[int] = ()) -> ById:
+    """Return those objects of `walk` that a copy would not share."""
+    return {key: value for key, value in walk(roots, stop_at).items() if not is_shared(value)}
 
 
 def leaves_of(value: Any) -> Iterator[Any]:
     """Yield whatever is in nested dicts, lists and tuples, apart from numbers and text."""
-    if type(value) in _CONTAINERS:
-        for item in parts_of(value):
-            yield from leaves_of(item)
-    elif type(value) not in ATOMS:
-        yield value
+    level = [] if type(value) in ATOMS else [value]
+    while level:
+        yield from (one for one in level if type(one) not in _CONTAINERS)
+        level = parts_of(*[one for one in level if type(one) in _CONTAINERS])
+
+
+def replace_parts(holder: Any, replacement_of: Callable[[Any], Any]) -> None:
+    """Replace, in place, a mutable object's keys, items and attributes."""
+    if isinstance(holder, types.CellType):
+        for content in gc.get_referents(holder):  # an empty cell has none
+            holder.cell_contents = replacement_of(content)
+    for container in (holder, getattr(holder, "__dict__", None)):
+        if isinstance(container, dict):
+            if ATOMS.issuperset(map(type, gc.get_referents(container))):
+                continue
+            keys = list(map(replacement_of, container))
+            values = list(map(replacement_of, container.values()))
+            if any(map(operator.is_not, keys, container)):
+                container.clear()
+            for key, value in zip(keys, values, strict=True):
+                if key not in container or container[key] is not value:
+                    container[key] = value
+        elif isinstance(container, list | deque | set):
+            items = list(map(replacement_of, container))
+            if any(map(operator.is_not, items, container)):
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(items)
+    for cls in type(holder).__mro__:
+        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+            if inspect.ismemberdescriptor(slot) and hasattr(holder, slot.__name__):
+                slot.__set__(holder, replacement_of(slot.__get__(holder)))
 
 
 class Copier:
     """`copy.deepcopy`, with what that does not do for a simulator.
 
     Tables share their memory until they are written to. Closures and bound methods refer to the
-    copies. Random generators get streams of their own, or all envs would draw the same episodes.
-    An object is copied once, however many calls meet it.
+    copies. An object is copied once, however many calls meet it.
+
+    Args:
+        reseeds: Give random generators streams of their own, so that envs draw different episodes.
 
     Attributes:
         memo: The copies so far, by the ids of their originals. An object that is entered as its
             own copy is kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reseeds: bool = True) -> None:
         self.memo: ById = {}
+        self._reseeds = reseeds
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
 
     def keep(self, values: Iterable[Any]) -> None:
         for value in values:
             self.memo.setdefault(id(value), value)
 
-    def copy(self, value: Any) -> Any:
-        parts = list(_walk([value], self.memo))
+    def copy_all(self, values: list[Any], may_keep: list[Any]) -> list[tuple[Any, str]]:
+        """Put a copy of each value in `memo`.
+
+        Args:
+            may_keep: Those of the values, or of their parts, to keep if they cannot be copied.
+
+        Returns:
+            The objects that were kept for that reason, each with the cause.
+        """
+        if self._try_copy(values) is None:
+            return []
+        uncopyable = [(one, why) for one in may_keep if (why := self._try_copy([one], undo=True))]
+        self.keep(one for one, _ in uncopyable)
+        self._copy(values)
+        return uncopyable
+
+    def _try_copy(self, values: list[Any], undo: bool = False) -> str | None:
+        """Return what went wrong, if anything did. A failure leaves `memo` as it was."""
+        known, cause = len(self.memo), None
+        try:
+            self._copy(values)
+        except Exception as error:  # noqa: BLE001  (each library refuses with an error of its own)
+            cause = f"{type(error).__name__}: {error}"
+        while (undo or cause) and len(self.memo) > known:
+            self.memo.popitem()
+        return cause
+
+    def _copy(self, values: list[Any]) -> None:
+        parts = list(walk(values, self.memo).values())
         self._originals += parts
-        self.keep(filter(_is_shared, parts))
-        parts = [part for part in parts if id(part) not in self.memo]
-        self.memo |= copy_tables(filter(is_table, parts))
-        cells = [part for part in parts if type(part) is types.CellType]
-        self.memo |= {id(cell): types.CellType() for cell in cells}
+        objects = [part for part in parts if type(part) not in _CONTAINERS]
+        self.keep(filter(is_shared, objects))
+        self.memo |= copy_tables(filter(is_table, objects))
         for part in parts:
-            if type(part) in (dict, list):
-                if not parts_of(part):
-                    self.memo[id(part)] = part.copy()  # many times as fast as a deep copy
-            elif inspect.isfunction(part):
+            if type(part) in (dict, list) and ATOMS.issuperset(map(type, gc.get_referents(part))):
+                self.memo[id(part)] = part.copy()  # many times as fast as a deep copy
+        parts = [part for part in objects if id(part) not in self.memo]
+        kinds = set(map(type, parts))
+        custom = set(filter(_says_how_to_copy, kinds))
+        in_custom = reachable((part for part in parts if type(part) in custom), self.memo)
+        parts_by_default = [part for part in parts if id(part) not in in_custom]
+        for kind in set(map(type, parts_by_default)):
+            _refuse_if_uncopyable(kind)
+        # These start as shallow copies and are filled in last, so a long chain needs no recursion.
+        ordinary = set(filter(_is_ordinary, kinds))
+        shallow = {id(one): copy.copy(one) for one in parts_by_default if type(one) in ordinary}
+        for part in parts:
+            if type(part) is types.CellType:
+                shallow[id(part)] = types.CellType(*gc.get_referents(part))
+        self.memo |= shallow
+        for part in parts:
+            if inspect.isfunction(part):
                 self.memo[id(part)] = self._with_copied_cells(part)
-            elif isinstance(part, _GENERATORS) or is_instance(part, "torch", "Generator"):
+            elif self._reseeds and _is_generator(part):
                 self.memo[id(part)] = _with_new_stream(part)
         for part in parts:
             if type(part) is types.BuiltinMethodType:
-                self.memo[id(part)] = getattr(
-                    copy.deepcopy(part.__self__, self.memo), part.__name__
-                )
-        result = copy.deepcopy(value, self.memo)
-        for cell in cells:
-            for content in gc.get_referents(cell):  # an empty cell has none
-                self.memo[id(cell)].cell_contents = copy.deepcopy(content, self.memo)
-        return result
+                self.memo[id(part)] = getattr(self.copy_of(part.__self__), part.__name__)
+        for value in values:
+            self.copy_of(value)
+        for unfilled in shallow.values():
+            replace_parts(unfilled, self.copy_of)
+
+    def copy_of(self, value: Any) -> Any:
+        """Return a deep copy of `value` that uses the copies made so far."""
+        return value if type(value) in ATOMS else copy.deepcopy(value, self.memo)
 
     def _with_copied_cells(self, function: Any) -> types.FunctionType:
         cells = tuple(self.memo[id(cell)] for cell in function.__closure__)
@@ -168,6 +277,10 @@ class Copier:
         made.__kwdefaults__ = function.__kwdefaults__
         vars(made).update(vars(function))
         return made
+
+
+def _is_generator(value: object) -> bool:
+    return isinstance(value, _GENERATORS) or is_instance(value, "torch", "Generator")
 
 
 def _with_new_stream(generator: Any) -> Any:
@@ -182,47 +295,41 @@ def _with_new_stream(generator: Any) -> Any:
     return made
 
 
-def why_uncopyable(value: Any, beyond: Iterable[Any] = ()) -> str | None:
-    """Return what keeps `value` from having a copy that is independent of it, if anything does.
-
-    Args:
-        beyond: Objects that it may hold, and that its copy would keep.
-    """
-    memo = {id(one): one for one in beyond}
-    parts = list(_walk([value], memo))
-    if _CONTAINERS.issuperset(map(type, parts)):
-        return None
-    copies_itself = reachable(filter(_says_how_to_copy, parts), memo)
-    for part in parts:
-        kind = type(part)
-        if _is_shared(part) or is_table(part) or _is_gins(part) or kind is types.CellType:
-            memo[id(part)] = part
-        elif id(part) in copies_itself:
-            continue
-        elif _is_built_anew(part):
-            return f"a copy of a {kind.__name__} is built anew, and loses what was set on it"
-        elif isinstance(part, threading.Thread) or inspect.isfunction(getattr(kind, "__del__", 0)):
-            return f"a {kind.__name__} stands for something outside Python's objects"
-    try:
-        copy.deepcopy([value, *(one.cell_contents for one in parts if _is_filled_cell(one))], memo)
-    except Exception as error:  # noqa: BLE001  (each library refuses with an error of its own)
-        return f"{type(error).__name__}: {error}"
-    return None
+def _refuse_if_uncopyable(kind: type) -> None:
+    """Refuse the classes whose objects `copy.deepcopy` would copy wrongly, without an error."""
+    if _is_built_anew(kind):
+        raise TypeError(f"a copy of a {kind.__name__} loses what was set on it")
+    if issubclass(kind, threading.Thread) or _frees_a_handle(kind):
+        raise TypeError(f"a {kind.__name__} stands for something outside Python's objects")
 
 
-def _is_built_anew(value: object) -> bool:
-    return any(cls.__name__ == "EzPickle" for cls in type(value).__mro__)  # of either gym
+def _frees_a_handle(kind: type) -> bool:
+    """Whether its `__del__` calls a library, as one does that disconnects from a physics server."""
+    if (finalizer := function_in(getattr(kind, "__del__", None))) is None:
+        return False
+    methods = [function_in(getattr(kind, name, None)) for name in finalizer.__code__.co_names]
+    named = [one for method in filter(None, [finalizer, *methods]) for one in named_by(method)]
+    libraries = types.ModuleType | types.BuiltinFunctionType | ctypes.CDLL
+    return any(isinstance(one, libraries) and one is not logging for one in named)
 
 
-def _says_how_to_copy(value: object) -> bool:
-    methods = (getattr(type(value), name, None) for name in ("__deepcopy__", "__setstate__"))
-    return any(map(inspect.isfunction, methods)) and not _is_built_anew(value)
+def _is_built_anew(kind: type) -> bool:
+    return any(cls.__name__ == "EzPickle" for cls in kind.__mro__)  # of either gym
 
 
-def _is_filled_cell(value: object) -> bool:
-    with suppress(ValueError):
-        return isinstance(value, types.CellType) and value.cell_contents is not None
-    return False
+def _says_how_to_copy(kind: type) -> bool:
+    methods = (getattr(kind, name, None) for name in _COPY_HOOKS)
+    return any(map(inspect.isfunction, methods)) and not _is_built_anew(kind)
+
+
+def _is_ordinary(kind: Any) -> bool:
+    """Whether a class's objects are no more than their attributes and items."""
+    special = (*_COPY_HOOKS, "__copy__", "__getstate__", "__del__")
+    return (
+        kind.__new__ in (object.__new__, dict.__new__)
+        and kind.__hash__ in (object.__hash__, None)
+        and all(getattr(kind, name, None) is getattr(object, name, None) for name in special)
+    )
 
 
 def copy_setting(value: Any) -> Any:
@@ -231,15 +338,15 @@ def copy_setting(value: Any) -> Any:
     Tables share their memory until they are written to. An object that cannot be copied is handed
     on as it is, and so is one that a closure would go on referring to.
     """
-    objects = [one for one in leaves_of(value) if not (_is_gins(one) or _is_shared(one))]
+    objects = [one for one in leaves_of(value) if not (_is_gins(one) or is_shared(one))]
     if not objects:
         return copy.deepcopy(value)
-    closures = {id(one): one for one in _walk(objects) if is_closure(one)}
+    closures = {key: one for key, one in walk(objects).items() if is_closure(one)}
     captured = reachable(closures.values()).keys()
-    memo = {}
-    for one in objects:
-        if captured & reachable([one], closures).keys() or why_uncopyable(one):
-            memo[id(one)] = one
-    parts = list(_walk(leaves_of(value), memo))
-    memo |= {id(part): part for part in parts if _is_shared(part)}
-    return copy.deepcopy(value, memo | copy_tables(filter(is_table, parts)))
+    copier = Copier(reseeds=False)
+    copier.keep(closures.values())
+    copier.keep(one for one in objects if isinstance(one, CHANNELS))
+    copier.keep(one for one in objects if captured and captured & reachable([one], closures).keys())
+    copier.copy_all(objects, may_keep=objects)
+    copier.keep(filter(is_shared, leaves_of(value)))
+    return copier.copy_of(value)

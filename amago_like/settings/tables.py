@@ -6,9 +6,9 @@ import sys
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from amago_like.files import write_error
 
 __all__: list[str] = []
 
+Result = TypeVar("Result")
 # Below these sizes, of one array and of all together, a plain copy costs less than a mapping.
 _SMALLEST_ARRAY_BYTES, _SMALLEST_TOTAL_BYTES = 1 << 12, 1 << 20
 
@@ -56,8 +57,26 @@ def _is_frame(value: object) -> bool:
     return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
 
 
+def cache_by_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
+    """Cache a function of a class without keeping the class, and what it refers to, alive."""
+    results: dict[int, Result] = {}
+
+    def cached(kind: type) -> Result:
+        if (key := id(kind)) not in results:
+            results[key] = function(kind)
+            weakref.finalize(kind, results.pop, key, None).atexit = False
+        return results[key]
+
+    return cached
+
+
+@cache_by_class
+def may_be_table(kind: type) -> bool:
+    return any(cls.__name__ in ("ndarray", "Tensor", "NDFrame") for cls in kind.__mro__)
+
+
 def is_table(value: Any) -> bool:
-    if type(value).__module__ == "builtins":
+    if not may_be_table(type(value)):
         return False
     if is_instance(value, "torch", "Tensor"):
         torch = sys.modules["torch"]

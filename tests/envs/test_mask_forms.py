@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from contextlib import closing
 
 import gin
@@ -12,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from amago_like import load_policy
 from amago_like.envs import AMAGOEnv, EnvPool, Oracle
 from amago_like.envs.exploration import EpsilonGreedy
-from amago_like.envs.makers import build_env
+from amago_like.envs.makers import build_env, one_maker_each
 from amago_like.envs.vector.group import EnvGroup
 from amago_like.errors import ConfigError, EnvError
 from amago_like.methods.dreamer.actors import action_distribution
@@ -237,3 +239,74 @@ def test_a_mask_that_the_search_misses_is_refused(experiment):
         experiment(make_train_env=Remote).learn()
     run = experiment("AMAGOEnv.mask_key = 'action_mask'", make_train_env=Remote)
     assert run.train_envs.step(np.zeros(4))[0]["action_mask"].tolist() == [[1, 1, 0]] * 4
+
+
+class Mentions(Counter):
+    plays, gives_masks = 0, False
+
+    def step(self, action):
+        type(self).plays += 1
+        return *super().step(action)[:4], {"action_mask": [1, 1, 0]} if self.gives_masks else {}
+
+
+def test_only_a_makers_first_env_is_played_and_none_is_kept_alive(monkeypatch):
+    def make():
+        class Local(gym.Wrapper):
+            def render(self):
+                return env
+
+        env = Local(Mentions())
+        env.callback = lambda: env
+        return env
+
+    monkeypatch.setattr(Mentions, "plays", 0)
+    envs = [weakref.ref(build().unwrapped) for build in one_maker_each(make, 4, "")]
+    gc.collect()
+    assert Mentions.plays == 32 and not any(env() for env in envs)
+    monkeypatch.setattr(Mentions, "gives_masks", True)
+    assert all(build().is_masked for build in one_maker_each(make, 2, ""))
+
+
+def test_the_search_survives_a_dict_that_has_its_keys_as_attributes():
+    class AttrDict(dict):
+        __getattr__ = dict.__getitem__
+
+    class Configured(Counter):
+        config = AttrDict(size=1)
+
+    assert not build_env(Configured).is_masked
+
+
+class Reversed(gym.ActionWrapper):
+    def action(self, action):
+        return 2 - action
+
+
+class Fewer(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = spaces.Discrete(2)
+
+
+@pytest.mark.parametrize("wrapper", [Reversed, Fewer])
+@pytest.mark.parametrize(("kind", "key"), [(InInfo, "action_mask"), (WithMethod, "action_masks")])
+def test_a_mask_from_below_an_action_wrapper_needs_a_setting(wrapper, kind, key):
+    for env in (wrapper(kind()), SyncVectorEnv([lambda: wrapper(kind())] * 2)):
+        with pytest.raises(ConfigError, match=f"mask_key = '{key}'.*find_masks = False"):
+            AMAGOEnv(env)
+    assert not AMAGOEnv(wrapper(kind()), find_masks=False).is_masked
+    assert AMAGOEnv(wrapper(kind()), mask_key=key).is_masked
+
+
+def test_an_action_wrapper_may_give_masks_of_its_own():
+    class Translated(Reversed):
+        def reset(self, **arguments):
+            observation, info = super().reset(**arguments)
+            return observation, {"action_mask": info["action_mask"][::-1]}
+
+    assert AMAGOEnv(Translated(InInfo())).is_masked
+
+
+def test_a_mask_that_does_not_fit_names_the_way_out():
+    with pytest.raises(ConfigError, match="does not fit.*find_masks = False"):
+        AMAGOEnv(Fewer(InInfo()), mask_key="action_mask").reset()

@@ -1,7 +1,10 @@
 """Each env has its own simulator and lists, and large tables are held once."""
 
+import cProfile
 import functools
 import itertools
+import os
+import queue
 import socket
 import threading
 from pathlib import Path
@@ -13,9 +16,10 @@ import psutil
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
+from tqdm import tqdm
 
 from amago_like import train
-from amago_like.envs.makers import build_env, with_arguments
+from amago_like.envs.makers import build_env, one_maker_each, with_arguments
 from amago_like.errors import AmagoWarning, ConfigError
 from tests.probes import Counter
 from tests.support import TINY
@@ -240,8 +244,133 @@ def test_a_frame_is_held_once_and_a_write_stays_in_its_env():
     assert psutil.Process().memory_info().rss - before < 4 * frame["price"].nbytes
     envs[0].held.loc[0, "price"] = 5
     assert [one.loc[0, "price"] for one in (envs[0].held, envs[1].held, frame)] == [5, 1, 1]
+    derived = build_env(lambda: Holder((frame, frame.index, frame.groupby("price")))).held
+    assert derived[2].obj is derived[0] is not frame
 
 
 def test_a_large_table_stays_out_of_the_runs_records(experiment):
     run = experiment(make_train_env=Holder, env_kwargs={"held": np.ones(200_000)})
     assert (run.folder.ckpts / "settings.json").stat().st_size < 100_000
+
+
+class Mode:
+    pass
+
+
+HARD, LISTED = Mode(), Mode()
+REWARDS = {LISTED: 2}
+tank = Tank()  # named like an attribute of `Pump`, which does not make it a constant
+
+
+class Game(Counter):
+    def __init__(self, mode=HARD):
+        super().__init__()
+        self.mode = mode
+
+    def reward(self):
+        return 1 if self.mode is HARD else REWARDS[self.mode]
+
+
+@pytest.mark.parametrize(("mode", "reward"), [(HARD, 1), (LISTED, 2)])
+def test_constants_keep_their_identity(mode, reward):
+    makers = [lambda: Game(mode), functools.partial(Game, mode)]
+    makers += [with_arguments(maker, {"mode": mode}) for maker in (Game, f"{__name__}:Game")]
+    assert [build_env(maker).reward() for maker in makers] == [reward] * 4
+    assert build_env(Game).reward() == 1
+
+
+def test_a_global_is_not_a_constant_because_a_maker_or_an_attribute_has_its_name():
+    class Factory:
+        def make(self):
+            return Pump(tank)
+
+        def make_another(self):
+            return Pump(tank)
+
+    for maker in (Factory().make, lambda: Pump(tank), functools.partial(Pump, tank)):
+        assert build_env(maker).tank is not tank
+
+
+def test_the_keys_of_a_dict_follow_their_copies():
+    products = [Mode(), Mode()]
+    env = build_env(lambda: Holder((products, dict.fromkeys(products, 5), {(products[0], 1)})))
+    held = env.held
+    assert list(held[1]) == held[0] != products and (held[0][0], 1) in held[2]
+
+
+class Listener(Holder):
+    def __init__(self, held):
+        super().__init__(held)
+        held.listeners.append(self.reset)
+
+
+def test_an_env_that_registers_itself_is_never_copied():
+    simulator = Mode()
+    simulator.listeners = []
+    for env in [build_env(functools.partial(Listener, simulator)) for _ in range(3)]:
+        assert env.held.listeners == [env.unwrapped.reset]
+    first = build_env(lambda: Listener(simulator))
+    assert first.held.listeners == [first.unwrapped.reset]
+    with pytest.raises(ConfigError, match="register themselves with one Mode.*env_kwargs"):
+        build_env(lambda: Listener(simulator))
+    other = Mode()
+    other.listeners = []
+    with pytest.raises(ConfigError, match="register themselves"):
+        build_env(lambda: SyncVectorEnv([lambda: Listener(other)] * 3))
+
+
+def test_what_is_shared_on_purpose_stays_shared(tmp_path):
+    with open(tmp_path / "log", "w+") as log, tqdm(disable=True) as bar:
+        shared = [queue.Queue(), queue.SimpleQueue(), threading.Event(), bar, log]
+        for one in [*shared, torch.nn.Linear(2, 2), shared]:
+            assert all(build_env(lambda one=one: Holder(one)).held is one for _ in range(2))
+        assert build_env(functools.partial(Holder, shared)).held == shared
+
+
+def test_a_simulators_queue_and_a_network_in_the_arguments_are_copied():
+    simulator, network = Mode(), torch.nn.Linear(2, 2)
+    simulator.events = queue.PriorityQueue()
+    build_env(lambda: Holder(simulator)).held.events.put(1)
+    assert simulator.events.empty()
+    assert build_env(functools.partial(Holder, network)).held.weight is not network.weight
+
+
+@pytest.mark.parametrize("form", ["arguments", "closure", "binding"])
+def test_a_long_chain_and_an_object_with_a_finalizer_are_copied(form):
+    class Finalized(Tank):
+        def __del__(self):
+            self.is_gone = True
+
+    first = node = Finalized()
+    vars(first).pop("read")  # gin's copies leave an object alone if a closure refers to it
+    for _ in range(2000):
+        node.next = node = Mode()
+    node.next = first
+    maker, nodes = MAKERS[form](first), set()
+    for env in (envs := [build_env(maker) for _ in range(2)]):
+        node = env.tank
+        for _ in range(2001):
+            nodes.add(id(node := node.next))
+        assert node is env.tank
+    assert len(nodes) == 2001 * len(envs)
+
+
+def test_an_object_that_frees_a_handle_is_not_copied():
+    class Client:
+        def __del__(self):
+            os.close(self.handle)
+
+    client = Client()
+    client.handle = os.open(os.devnull, os.O_RDONLY)
+    assert (first := build_env(lambda: Holder(client))).held is client
+    with pytest.raises(ConfigError, match="share one Client"):
+        build_env(lambda: Holder(client))
+    first.close()
+
+
+def test_shared_rows_cost_few_calls_each():
+    rows = [{"day": day, "prices": [1.0, 2.0]} for day in range(5000)]
+    first, second = one_maker_each(lambda: Holder(rows), 2, "")
+    first()
+    (profile := cProfile.Profile(builtins=False)).runcall(second)
+    assert sum(entry.callcount for entry in profile.getstats()) < 15 * len(rows)

@@ -16,7 +16,7 @@ from amago_like.envs.wrappers.logged import (
     asks_to_hide_log_keys,
     logged_keys,
 )
-from amago_like.envs.wrappers.masks import WithActionMask, key_of_masks
+from amago_like.envs.wrappers.masks import HOW_TO_IGNORE, WithActionMask, key_of_masks
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, SameStepVectorEnv
 from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
@@ -143,7 +143,7 @@ class AMAGOEnv(ForwardingWrapper):
         if has_mask and actions.mask_size and self._find_masks and not self.is_masked:
             raise ConfigError(
                 f"The observation '{ACTION_MASK}' has another shape, but {actions.env_space} needs "
-                f"({actions.mask_size},)."
+                f"({actions.mask_size},). {HOW_TO_IGNORE}"
             )
 
     @property

@@ -1,24 +1,45 @@
 """Finds out, before the spaces are fixed, whether an env gives action masks in its `info`."""
 
-import functools
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
+from weakref import ProxyTypes
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
-from amago_like.envs.ownership import codes_in, named_by
 from amago_like.envs.wrappers.forwarding import envs_within
-from amago_like.settings.copies import parts_of, reachable
+from amago_like.settings.bytecode import codes_in, function_in, named_by
+from amago_like.settings.copies import walk
 from amago_like.spaces import ACTION_MASK, action_codec
 
 __all__: list[str] = []
 
 _MOST_STEPS, _MOST_CALLS_DEEP = 32, 4
+_searches: ContextVar[dict[str, bool]] = ContextVar("mask_searches")
+
+
+@contextmanager
+def reusing_searches(results: dict[str, bool]) -> Iterator[None]:
+    """Record each search in `results`, and skip it for an env of a kind that is already there."""
+    token = _searches.set(results)
+    try:
+        yield
+    finally:
+        _searches.reset(token)
 
 
 def has_mask_in_info(env: Any, rows: int | None) -> bool:
+    results, kind = _searches.get({}), str([type(inner) for inner in envs_within(env)])
+    if kind not in results:
+        results[kind] = _search(env, rows)
+    return results[kind]
+
+
+def _search(env: Any, rows: int | None) -> bool:
     """Only playing the env can tell. That may be slow, or use up the first day of its data.
 
     So an env is played only if its code or attributes have the key's name in them, or if they are
@@ -48,13 +69,11 @@ def _infos_of_random_play(env: Any, rows: int | None, steps: int) -> Iterator[An
 
 
 def _may_give_masks(env: Any) -> bool:
-    objects = reachable([env]).values()
-    code: set[Any] = {type(one) for one in objects}
-    for one in objects:
-        code.update(filter(inspect.isfunction, parts_of(one)))
-        if _holds_the_key(one) or _holds_the_key(getattr(one, "__dict__", None)):
-            return True
-    return any(_names_the_key(one, _MOST_CALLS_DEEP) for one in code)
+    objects = walk([env]).values()
+    instances = [one for one in objects if not isinstance(one, (type, ModuleType, *ProxyTypes))]
+    if any(_holds_the_key(one) or _holds_the_key(getattr(one, "__dict__", 0)) for one in instances):
+        return True
+    return names_the_key([*set(map(type, instances)), *filter(inspect.isfunction, objects)])
 
 
 def _holds_the_key(value: Any) -> bool:
@@ -65,23 +84,29 @@ def _holds_the_key(value: Any) -> bool:
     return isinstance(value, str) and value == ACTION_MASK
 
 
-@functools.lru_cache(maxsize=1 << 15)
-def _names_the_key(code: Any, depth: int) -> bool:
-    """Whether a class or a function has the key in its code, or in the code that this calls."""
+def names_the_key(code: list[Any]) -> bool:
+    """Whether classes or functions have the key in their code, or in the code that this calls."""
+    seen: set[int] = set()
+    for _ in range(_MOST_CALLS_DEEP + 1):
+        new = {id(one): one for one in code if id(one) not in seen}
+        seen.update(new)
+        named = [value for one in new.values() for value in _named_in(one)]
+        if any(map(_holds_the_key, named)):
+            return True
+        code = [*filter(inspect.isclass, named), *filter(None, map(function_in, named))]
+    return False
+
+
+def _named_in(code: Any) -> list[Any]:
+    """Return a class's attributes, or the names, constants and outer variables of a function."""
     if inspect.isclass(code):
-        bases = (cls for cls in code.__mro__ if not _is_ours(cls))
-        named = [getattr(one, "fget", one) for cls in bases for one in vars(cls).values()]
-    elif not inspect.isfunction(code := inspect.unwrap(code)) or _is_ours(code):
-        return False
-    else:
-        named = [code.__defaults__, *named_by(code)]
-        for own in codes_in(code.__code__):
-            named += [own.co_names, *own.co_consts]
-    if any(map(_holds_the_key, named)):
-        return True
-    named = [one.__func__ if isinstance(one, staticmethod | classmethod) else one for one in named]
-    further: list[Any] = [one for one in named if inspect.isfunction(one) or inspect.isclass(one)]
-    return depth > 0 and any(_names_the_key(one, depth - 1) for one in further)
+        return [one for cls in code.__mro__ if not _is_ours(cls) for one in vars(cls).values()]
+    if (function := function_in(code)) is None or _is_ours(function):
+        return []
+    named = [function.__defaults__, *named_by(function)]
+    for own in codes_in(function.__code__):
+        named += [own.co_names, *own.co_consts]
+    return named
 
 
 def _is_ours(code: Any) -> bool:

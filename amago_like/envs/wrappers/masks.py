@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium import ActionWrapper, Wrapper, spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper
 
-from amago_like.envs.wrappers.forwarding import ForwardingWrapper, layers_of
-from amago_like.envs.wrappers.mask_search import has_mask_in_info
+from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within, layers_of
+from amago_like.envs.wrappers.mask_search import has_mask_in_info, names_the_key
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, RESET_INFO
 from amago_like.errors import ConfigError
 from amago_like.spaces import ACTION_MASK, action_codec
@@ -20,6 +20,7 @@ from amago_like.spaces.masks import MaskReader, row_of
 __all__: list[str] = []
 
 METHOD = "action_masks"  # sb3-contrib's name
+HOW_TO_IGNORE = "To ignore the masks, set AMAGOEnv.find_masks = False, and no AMAGOEnv.mask_key."
 
 
 def _method_of(env: Any) -> Callable[[], Any] | None:
@@ -47,14 +48,32 @@ def key_of_masks(env: Any, may_add_key: bool, rows: int | None) -> str | None:
     if isinstance(space := env.observation_space, spaces.Dict) and ACTION_MASK in space.spaces:
         return None if space[ACTION_MASK].shape == (size,) else ACTION_MASK
     if _method_of(env) is None:
-        return ACTION_MASK if may_add_key and has_mask_in_info(env, rows) else None
+        if not (may_add_key and has_mask_in_info(env, rows)):
+            return None
+        _refuse_changed_actions(env, ACTION_MASK, lambda layer: names_the_key([type(layer)]))
+        return ACTION_MASK
     if not may_add_key:
         raise ConfigError(
             f"The env has {METHOD}(), and its AMAGOEnv overrides inner_step or inner_reset. If "
             f"those pass on the observation '{ACTION_MASK}', set AMAGOEnv.mask_key = '{METHOD}'. "
-            "To ignore the masks, set AMAGOEnv.find_masks = False."
+            + HOW_TO_IGNORE
         )
+    _refuse_changed_actions(env, METHOD, lambda layer: inspect.getattr_static(layer, METHOD, None))
     return METHOD
+
+
+def _refuse_changed_actions(env: Any, key: str, gives_masks: Callable[[Any], Any]) -> None:
+    """A mask from below a wrapper that changes actions may describe other actions."""
+    for layer in envs_within(env):
+        if gives_masks(layer):
+            return
+        has_own_space = isinstance(layer, Wrapper) and layer.action_space != layer.env.action_space
+        if has_own_space or isinstance(layer, ActionWrapper | VectorActionWrapper):
+            raise ConfigError(
+                f"The wrapper {type(layer).__name__} changes the actions of an env that gives "
+                f"'{key}'. If the masks hold for the wrapper's actions too, set "
+                f"AMAGOEnv.mask_key = '{key}'. {HOW_TO_IGNORE}"
+            )
 
 
 class WithActionMask(ForwardingWrapper):
@@ -69,14 +88,16 @@ class WithActionMask(ForwardingWrapper):
 
     def __init__(self, env: Any, key: str, rows: int | None = None) -> None:
         if not (codec := action_codec(env.action_space)).mask_size:
-            raise ConfigError(f"Action masks need discrete actions, not {env.action_space}.")
+            raise ConfigError(
+                f"Action masks need discrete actions, not {env.action_space}. {HOW_TO_IGNORE}"
+            )
         super().__init__(env)
         inner = env.observation_space
         self._key, self._rows, self._nested = key, rows, isinstance(inner, spaces.Dict)
         leaves = dict(inner.spaces) if self._nested else {"observation": inner}
         self._reader, self._in_observation = MaskReader(codec), key in leaves
         self._method = _method_of(env) if key == METHOD else None
-        self._of_resets: list[Any] = [None] * (rows or 1)
+        self._reset_masks: list[Any] = [None] * (rows or 1)
         self._steps_give_masks = False
         if self._in_observation:
             self._reader.declare(leaves.pop(key))
@@ -92,18 +113,24 @@ class WithActionMask(ForwardingWrapper):
     def _leaves(self, observation: Any) -> dict[str, Any]:
         return dict(observation) if self._nested else {"observation": observation}
 
-    def _or_the_resets(self, mask: Any, row: int, is_first: bool) -> Any:
+    def _mask_in_force(self, mask: Any, row: int, is_first: bool) -> Any:
+        """Return this step's mask, or that of the episode's reset if steps never give any."""
         if is_first:
-            self._of_resets[row] = copy.deepcopy(mask)
+            self._reset_masks[row] = copy.deepcopy(mask)
         elif mask is not None:
             self._steps_give_masks = True
-        return mask if self._steps_give_masks or self._method else self._of_resets[row]
+        return mask if self._steps_give_masks or self._method else self._reset_masks[row]
 
     def _read(self, mask: Any, ended: bool) -> np.ndarray:
         may_be_missing = ended or self._method is not None or self._key == ACTION_MASK
         if mask is None and not may_be_missing:
-            raise ConfigError(f"The action mask '{self._key}' is in neither observation nor info.")
-        return self._reader.read(mask)
+            raise ConfigError(
+                f"The action mask '{self._key}' is in neither observation nor info. {HOW_TO_IGNORE}"
+            )
+        try:
+            return self._reader.read(mask)
+        except ConfigError as error:
+            raise ConfigError(f"{error} {HOW_TO_IGNORE}") from error
 
     def _observe(self, observation: Any, in_info: Any, ended: bool, ask: bool = True) -> Any:
         leaves = self._leaves(observation)
@@ -124,7 +151,7 @@ class WithActionMask(ForwardingWrapper):
         else:
             infos = (info.get(RESET_INFO, info) if one else info for one in ended)
             given = (self._in_row(own, row) for row, own in enumerate(infos))
-            masks = [self._or_the_resets(one, row, is_first[row]) for row, one in enumerate(given)]
+            masks = [self._mask_in_force(one, row, is_first[row]) for row, one in enumerate(given)]
         return leaves | {ACTION_MASK: np.stack([self._read(masks[i], ended[i]) for i in rows])}
 
     def _in_row(self, info: dict, row: int) -> Any:
@@ -134,7 +161,7 @@ class WithActionMask(ForwardingWrapper):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
         if self._rows is None:
-            in_info = self._or_the_resets(info.get(self._key), 0, is_first=True)
+            in_info = self._mask_in_force(info.get(self._key), 0, is_first=True)
             return self._observe(observation, in_info, ended=False), info
         everywhere = np.ones(self._rows, bool)
         return self._observe_batch(observation, info, ~everywhere, is_first=everywhere), info
@@ -142,7 +169,7 @@ class WithActionMask(ForwardingWrapper):
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self._rows is None:
-            in_info = self._or_the_resets(info.get(self._key), 0, is_first=False)
+            in_info = self._mask_in_force(info.get(self._key), 0, is_first=False)
             # A terminal state's mask is never used, and the method may not expect to be asked.
             observation = self._observe(
                 observation, in_info, terminated or truncated, not terminated

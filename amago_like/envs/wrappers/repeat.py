@@ -20,7 +20,8 @@ class ActionRepeat(ForwardingWrapper):
             raise ConfigError(
                 "Experiment.action_repeat cannot be used with batched envs, whose members end at "
                 "different frames, or with action masks, which may forbid the repeat. "
-                "AMAGOEnv.find_masks = False ignores those of an action_masks() method or of info."
+                "AMAGOEnv.find_masks = False ignores those of an action_masks() method or of info. "
+                "An observation 'action_mask' needs another name."
             )
         self._repeat = repeat
 
