@@ -24,6 +24,7 @@ from amago_like.settings.copies import (
     Copier,
     is_shared,
     leaves_of,
+    module_of,
     parts_of,
     reachable,
     replace_parts,
@@ -79,7 +80,7 @@ def _function_of(value: Any) -> types.FunctionType | None:
 
 
 def _package_of(code: Any) -> str:
-    return str(code.__module__).partition(".")[0]
+    return module_of(code).partition(".")[0]
 
 
 def _is_in_a_library(function: types.FunctionType) -> bool:

@@ -56,6 +56,11 @@ _GLOBAL_GENERATORS = (random.random.__self__, np.random.normal.__self__)  # type
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
+def module_of(code: object) -> str:
+    """Return the name of the module that defines it, which some classes of C libraries lack."""
+    return str(getattr(code, "__module__", ""))
+
+
 def is_closure(value: object) -> bool:
     return (
         inspect.isfunction(value) and "<locals>" in value.__qualname__ and bool(value.__closure__)
@@ -65,7 +70,7 @@ def is_closure(value: object) -> bool:
 @cache_by_class
 def _sharing_rule(kind: type) -> bool | Callable[[Any], bool]:
     """Return whether a class's objects are shared, or the function that tells for each one."""
-    is_listed = any(cls.__module__ in _SHARED_MODULES for cls in kind.__mro__)
+    is_listed = any(module_of(cls) in _SHARED_MODULES for cls in kind.__mro__)
     if is_listed or kind in (object, random.SystemRandom) or issubclass(kind, _SHARED_TYPES):
         return True
     if kind is types.FunctionType:
@@ -74,7 +79,7 @@ def _sharing_rule(kind: type) -> bool | Callable[[Any], bool]:
         return lambda method: method.__self__ is None or is_shared(method.__self__)
     if issubclass(kind, io.IOBase):
         return _is_log
-    if str(kind.__module__).startswith("h5py.") and hasattr(kind, "file"):
+    if module_of(kind).startswith("h5py.") and hasattr(kind, "file"):
         return lambda node: not node or node.file.mode == "r"
     if issubclass(kind, _GENERATORS):
         return lambda generator: generator in _GLOBAL_GENERATORS
@@ -93,14 +98,14 @@ def is_shared(value: Any) -> bool:
 
 def _is_gins(value: object) -> bool:
     """Whether it is a reference, which gin evaluates when it is copied."""
-    return type(value).__module__ == "gin.config"
+    return module_of(type(value)) == "gin.config"
 
 
 @cache_by_class
 def _holds_its_referents(kind: type) -> bool:
     """Whether the garbage collector's view of a class's objects is all there is to know."""
     leads_to_modules = issubclass(kind, types.GeneratorType | types.FrameType | types.TracebackType)
-    is_special = leads_to_modules or may_be_table(kind) or kind.__module__ == "gin.config"
+    is_special = leads_to_modules or may_be_table(kind) or module_of(kind) == "gin.config"
     return not is_special and _sharing_rule(kind) is False
 
 

@@ -374,3 +374,12 @@ def test_shared_rows_cost_few_calls_each():
     first()
     (profile := cProfile.Profile(builtins=False)).runcall(second)
     assert sum(entry.callcount for entry in profile.getstats()) < 15 * len(rows)
+
+
+def test_an_env_may_hold_objects_whose_class_has_no_module():
+    """SWIG makes such classes, for Box2D among others."""
+    namespace = {}
+    exec("made = type('Swig', (), {})", {"__builtins__": {"type": type}}, namespace)
+    held = namespace["made"]()
+    assert not hasattr(type(held), "__module__")
+    assert type(build_env(lambda: Holder(held)).held) is type(held)

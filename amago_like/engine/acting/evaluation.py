@@ -153,7 +153,7 @@ class Evaluator:
         if episodes is None and run.val_timesteps_per_epoch is None:
             episodes = run.val_envs.num_envs * run.ranks.count
         seed = run.seed_for("val", run.progress.epoch, run.progress.updates)
-        if run.progress.updates >= _FIRST_COMPARISON and self.is_choice_stale:
+        if self._may_compare and self.is_choice_stale:
             self.choose_actions()
         held_out, start = self.held_out(), time.monotonic()
         with self.deciding():
@@ -200,6 +200,13 @@ class Evaluator:
         """Whether to compare the two ways again: always if sampling, else as the updates double."""
         progress = self.experiment.progress
         return progress.sampling_is_better or progress.updates >= 2 * progress.actions_compared_at
+
+    @property
+    def _may_compare(self) -> bool:
+        """A comparison costs two validations, so the longer the episodes, the rarer it is."""
+        progress = self.experiment.progress
+        rested = progress.updates - progress.actions_compared_at >= 4 * progress.longest_episode
+        return rested and progress.updates >= _FIRST_COMPARISON
 
     def choose_actions(self) -> dict[str, float]:
         """Use sampled actions from now on if they clearly beat greedy ones, unless that is set.

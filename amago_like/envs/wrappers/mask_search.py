@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from amago_like.envs.wrappers.forwarding import envs_within
 from amago_like.settings.bytecode import codes_in, function_in, named_by
-from amago_like.settings.copies import walk
+from amago_like.settings.copies import module_of, walk
 from amago_like.spaces import ACTION_MASK, action_codec
 
 __all__: list[str] = []
@@ -111,4 +111,4 @@ def _named_in(code: Any) -> list[Any]:
 
 def _is_ours(code: Any) -> bool:
     """The library's wrappers name the key, but only pass masks on."""
-    return str(code.__module__).startswith("amago_like.") and ".builtin." not in code.__module__
+    return module_of(code).startswith("amago_like.") and ".builtin." not in module_of(code)
