@@ -71,7 +71,7 @@ class EpochLoop:
         self._checkpoints = Interval(options.ckpt_interval)
         self._budget = EvaluationBudget(run.evaluator, run.stopper)
         self._saved_at: tuple[int, ...] | None = None
-        self._failed_confirmations = 0
+        self._has_tried_to_confirm = False
         self._warned_of_override = self._fork_was_stuck = False
 
     def run(self, always_score: bool) -> Metrics:
@@ -304,10 +304,12 @@ class EpochLoop:
             elif run.evaluator.final_episodes:
                 metrics = run.evaluate_final()
                 score, margin = run.evaluator.score(metrics), metrics.get(MARGIN, 0.0)
-        # With tries enough, luck alone would pass. So the bar rises, by at most the 95% margin.
-        if score is not None and score >= target + margin * min(1, self._failed_confirmations / 2):
+        # The final score should bear this out, and with tries enough luck alone would pass. So the
+        # first try must clear the target by half of its 95% margin, and later ones by all of it.
+        lead = margin if self._has_tried_to_confirm else margin / 2
+        if score is not None and score >= target + lead:
             self._stopper.stop("target_score")
-        self._failed_confirmations += 1
+        self._has_tried_to_confirm = True
 
     def _validation_score(self) -> float | None:
         """The built-in validation's; or else what an override of `evaluate_val` returns or logs."""
