@@ -13,6 +13,7 @@ __all__: list[str] = []
 # Of the budget, what validations are scheduled by. The rest is for the final evaluation, and for a
 # validation that takes longer than the last, as it does when a policy learns to stay alive.
 _FOR_VALIDATIONS = 0.7
+_FOR_A_CONFIRMATION = 0.1  # of the time so far, since a few episodes would miss rare failures
 _FOR_TRIALS = 0.03  # of a time limit
 _MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
 
@@ -58,8 +59,9 @@ class EvaluationBudget:
 
     @contextmanager
     def confirmation(self) -> Iterator[None]:
-        """Limit the episodes that confirm a target to what the share and the time limit allow."""
-        with self._starting_episodes_for(min(self._spare_seconds(), self._seconds_left())):
+        """Limit the time for confirming a target. It may borrow from later validations."""
+        affordable = max(self._spare_seconds(), _FOR_A_CONFIRMATION * self._stopper.elapsed)
+        with self._starting_episodes_for(min(affordable, self._seconds_left())):
             yield
 
     @contextmanager
