@@ -17,6 +17,7 @@ from tests.support import metric_rows, summary
 
 QUICK = {
     "epochs": 1,
+    "seed": 0,
     "parallel_actors": 4,
     "train_batches_per_epoch": 2,
     "Evaluator.final_episodes": 4,

@@ -15,6 +15,7 @@ from tests.support import metric_rows
 
 QUICK = {
     "epochs": 2,
+    "seed": 0,
     "parallel_actors": 4,
     "train_timesteps_per_epoch": 24,
     "train_batches_per_epoch": 2,

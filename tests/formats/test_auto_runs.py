@@ -126,7 +126,7 @@ def test_capped_actions_keep_their_amounts_as_data_and_as_first_weights(stored, 
         amounts, 1e-3
     )
     tuned = train(envs.Orders, init_from=run, settings=quick, run_dir=tmp_path / "tuned")
-    actions = behaviour(tuned.policy(), envs.Orders())["actions"]
+    actions = behaviour(tuned.policy(sample=False), envs.Orders())["actions"]
     np.testing.assert_allclose(actions, expected["actions"], atol=0.3)
 
 

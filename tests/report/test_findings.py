@@ -102,7 +102,9 @@ def test_the_policy_collapses(trained, capsys):
 
 
 def test_the_best_checkpoint_is_well_above_the_last(trained, capsys):
-    run = trained(settings={"callbacks": [Meddler(7, always_one)]})
+    run = trained(
+        settings={"callbacks": [Meddler(7, always_one)], "Evaluator.end_with_best": False}
+    )
     assert "The best checkpoint scored 4 " in only_finding(run, capsys)
     assert run.evaluate(20, checkpoint="best")["score"] == 4
 
