@@ -310,7 +310,7 @@ class Experiment(AmagoAliases):
             self.summary(env_summary=env_summary)
 
     def _skip_first_exploration(self) -> None:
-        """An adopted policy acts as it did, unless the user says how much to explore at first."""
+        """Start exploration at its final rate, unless the user has set its first one."""
         firsts = ("EpsilonGreedy.eps_start", "BilevelEpsilonGreedy.eps_start_start")
         if not any(map(is_users, firsts)):
             self.progress.steps_per_env = FULLY_ANNEALED
@@ -715,7 +715,7 @@ class Experiment(AmagoAliases):
             self.rollout_worker.weights.publish(self.policy, self.pacing.own_status())
 
     def _note_way_of_acting(self) -> None:
-        """A saved policy samples if it was scored so, unless a script fixed the way to score."""
+        """Record whether the saved policy should sample, unless a script fixed how to score."""
         if self.always_score or self.sample_actions_val is None:
             self.blueprint.sample_actions = self.evaluator.samples_actions
 

@@ -128,11 +128,13 @@ def logs(tmp_path):
     return tmp_path / "data"
 
 
-@pytest.mark.parametrize("config", [(), "popgym", "dreamer", "own.gin"])
+@pytest.mark.parametrize("config", [(), "popgym", "dreamer", "dagger", "own.gin"])
 def test_a_run_on_data_steps_its_env_only_to_be_scored(logs, config, tmp_path):
     (tmp_path / "own.gin").write_text("include 'popgym.gin'")
     Signs.steps_taken = 0
     settings = QUICK | {"val_timesteps_per_epoch": 0, "pretrain_updates": 0, "max_seq_len": 4}
+    if config == "dagger":
+        settings["DAgger.oracle_type"] = lambda observation: int(observation[0] > 0)
     run = train(Signs, data=logs, config=config, settings=settings)
     assert Signs.steps_taken == run.summary["total_frames"] == 0 < run.summary["gradient_steps"]
 

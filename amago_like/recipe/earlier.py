@@ -99,7 +99,7 @@ class Remembered:
         return apply
 
     def _unbind_newer_parts_of_recipe(self) -> None:
-        """What the recipe has gained since the run began stays at its default."""
+        """Leave at their defaults the settings that the recipe has gained since the run began."""
         bindings, sources = gin_state.current_bindings(), gin_state.current_sources()
         recipes = {source for source in self._sources.values() if source.startswith("recipe ")}
         for key, own in sources.items():

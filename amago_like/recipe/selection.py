@@ -42,6 +42,7 @@ AUTO, POPGYM = "auto", "popgym"
 _ADD_ONS = {"gpu"}  # shipped configs that go with any recipe
 _METHODS = ("ppo", "dreamer")  # each names an agent, and the config that it needs
 _STEPS = "Experiment.train_timesteps_per_epoch"
+_WITHOUT_COLLECTING = {"Experiment.train_ratio": None, "DAgger.demonstrations": 0}
 _OF_ONE_ENV = {"AutoAgent.horizon", "Evaluator.random_score"}
 # What `AutoAgent` has no use for. Someone who sets one of them wants `Agent`.
 _OF_AGENT_ALONE = (
@@ -112,13 +113,18 @@ def _resolve(
 
 
 def _learn_from_data_alone(command: Command) -> None:
-    """With data, a run collects only if the user's own lines say so, whatever a config would."""
-    if _STEPS in command.keys or gin_state.source_of(_STEPS) in ("--bind", SETTINGS):
+    """Turn off the collecting that a config asks for, unless the user's own lines ask for it."""
+
+    def is_typed(key: str) -> bool:
+        return key in command.keys or gin_state.source_of(key) in ("--bind", SETTINGS)
+
+    if is_typed(_STEPS):
         return
     with gin_state.attributed_to("implied by data"):
         bind(_STEPS, 0)
-        if _bound("train_ratio") is not None and "Experiment.train_ratio" not in command.keys:
-            bind("Experiment.train_ratio", None)
+        for key, value in _WITHOUT_COLLECTING.items():
+            if gin_state.source_of(key) is not None and not is_typed(key):
+                bind(key, value)
 
 
 def _settle_env_kwargs(remembered: Remembered | None, typed: Sequence[str]) -> None:
@@ -244,7 +250,7 @@ def _used_auto(folder: RunFolder) -> bool:
 
 
 def _is_a_choice(key: str, value: object) -> bool:
-    """A record may be someone else's, and an env or a longer text could name code to run."""
+    """Whether a probe could have chosen this. An env or a longer text could name code to run."""
     is_word = isinstance(value, str) and value.isidentifier()
     return key not in ENV_KEYS and (is_word or isinstance(value, int | float | type | None))
 

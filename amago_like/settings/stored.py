@@ -39,7 +39,7 @@ _ENV_KWARGS = "Experiment.env_kwargs"
 
 
 def _mark_of(records: Sequence[Path]) -> Path:
-    """A mark is named by the records' content, so it moves with a run and lapses on any edit."""
+    """Return the file that marks these records as the user's. Its name is their checksum."""
     digest = hashlib.sha256()
     for path in records:
         digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
@@ -95,7 +95,7 @@ def _texts_in(value: object) -> Iterator[str]:
 
 
 def _without_tags(value: object) -> object:
-    """Return the texts of a JSON value that could be used as texts, which a class's name is not."""
+    """Return the plain contents of a stored JSON value, leaving out the names of classes."""
     if isinstance(value, dict):
         return [_without_tags(value[tag]) for tag in ("tuple", "dict", "partial") if tag in value]
     return list(map(_without_tags, value)) if isinstance(value, list) else value
@@ -215,7 +215,7 @@ class StoredSettings:
         return False
 
     def _is_replaced(self, key: str) -> bool:
-        """The env's arguments are merged with the command's, and any other value gives way."""
+        """Whether the command overrides this setting. The env's arguments are only merged."""
         return key in self._command.keys and key != _ENV_KWARGS
 
     def _is_importable(self, module: str) -> bool:

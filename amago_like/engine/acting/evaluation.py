@@ -203,7 +203,7 @@ class Evaluator:
 
     @property
     def _may_compare(self) -> bool:
-        """A comparison costs two validations, so the longer the episodes, the rarer it is."""
+        """Whether a validation may compare the two ways now. Long episodes make that rarer."""
         progress = self.experiment.progress
         rested = progress.updates - progress.actions_compared_at >= 4 * progress.longest_episode
         return rested and progress.updates >= _FIRST_COMPARISON
@@ -229,7 +229,7 @@ class Evaluator:
 
     @contextmanager
     def deciding(self) -> Iterator[None]:
-        """The block's episodes steer the run, so they get other seeds than the final score's."""
+        """Mark a block whose episodes steer the run, so that the final score uses other ones."""
         before, self._is_deciding = self._is_deciding, True
         try:
             yield

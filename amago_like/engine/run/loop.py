@@ -218,7 +218,7 @@ class EpochLoop:
         return self._run.evaluator.end_with_best and self._ranks.from_main(exists)
 
     def _take_best(self, latest_trial: Metrics) -> bool:
-        """The best validation is the luckiest of many, so its policy must win a fresh trial."""
+        """Load the best checkpoint if it wins a fresh trial, since its score may have been luck."""
         run, progress, evaluator = self._run, self._progress, self._run.evaluator
         score = evaluator.score(latest_trial)
         margin = latest_trial.get(MARGIN, math.inf)

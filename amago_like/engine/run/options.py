@@ -77,7 +77,7 @@ class Options:
     sample_actions_train: bool = True
     """Sample from the policy while collecting. False takes its mode."""
     sample_actions_val: bool | None = True
-    """Sample actions while evaluating. False acts greedily, and None as scores higher."""
+    """Whether evaluation samples actions or acts greedily. None tries both and picks one."""
     force_reset_train_envs_every: Count | None = None
     """Epochs between forced resets. The unfinished episodes are stored, but not scored."""
 
