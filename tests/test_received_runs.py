@@ -108,7 +108,7 @@ def test_an_edited_record_runs_nothing_even_when_only_its_weights_are_wanted(run
 
 
 def test_an_edited_policy_runs_nothing(run, tmp_path):
-    import amago_like.envs.wrappers.attempts as attempts
+    import amago_like.envs.attempts as attempts
 
     path = run / "ckpts/policy.json"
     policy = json.loads(path.read_text())

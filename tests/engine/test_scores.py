@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from amago_like import Experiment, load_policy, train
 from amago_like.engine import EvaluationSuite
-from amago_like.envs.wrappers.attempts import KAttempts
+from amago_like.envs.attempts import KAttempts
 from amago_like.envs.wrappers.time_limit import declared_time_limit
 from amago_like.errors import AmagoWarning
 from tests.probes import Counter

@@ -5,8 +5,8 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
 from amago_like.envs import AMAGO_ENV_LOG_PREFIX, AMAGOEnv, SequenceWrapper
+from amago_like.envs.attempts import KAttempts
 from amago_like.envs.builtin.mazerunner import MazeRunnerGymEnv
-from amago_like.envs.wrappers.attempts import KAttempts
 from amago_like.errors import ConfigError
 from tests.probes import Counter
 

@@ -5,14 +5,14 @@ import torch
 from gymnasium import spaces
 
 from amago_like.nets.cnn import NatureishCNN
-from amago_like.nets.layers.packing import Packing
-from amago_like.nets.tstep_encoders import AutoTstepEncoder, FFTstepEncoder
-from amago_like.nets.tstep_encoders.extractors import (
+from amago_like.nets.extractors import (
     GridFeatures,
     PixelFeatures,
     TextFeatures,
     choose_extractor,
 )
+from amago_like.nets.layers.packing import Packing
+from amago_like.nets.tstep_encoders import AutoTstepEncoder, FFTstepEncoder
 from amago_like.settings import gin_state
 from amago_like.spaces import Tokens
 from amago_like.spaces.text import tokenize

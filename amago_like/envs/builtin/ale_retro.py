@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.attempts import Step
 from amago_like.envs.builtin.drawing import resize
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrappers.attempts import Step
 from amago_like.envs.wrappers.base import AMAGOEnv
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import Fraction, Size, configurable

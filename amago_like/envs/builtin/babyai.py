@@ -10,9 +10,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.attempts import AttemptLoop, Step
 from amago_like.envs.builtin.drawing import resize
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrappers.attempts import AttemptLoop, Step
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.settings import Count, Size, configurable
 from amago_like.settings.checks import suggestion

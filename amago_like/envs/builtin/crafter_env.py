@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.attempts import Step
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import import_extra
 from amago_like.settings import Size, configurable

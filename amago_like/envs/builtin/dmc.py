@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.attempts import Step
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import Count, Size, configurable
 from amago_like.settings.checks import suggestion

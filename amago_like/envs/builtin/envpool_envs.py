@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.attempts import Step
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings.checks import suggestion
 

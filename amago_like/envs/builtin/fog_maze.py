@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.attempts import Step
 from amago_like.envs.builtin.drawing import Cell
 from amago_like.envs.builtin.terrain import (
     MOVES,
@@ -15,7 +16,6 @@ from amago_like.envs.builtin.terrain import (
     terrain_space,
     visit,
 )
-from amago_like.envs.wrappers.attempts import Step
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from amago_like.envs.attempts import Step
 from amago_like.envs.builtin.dmc import GL_ADVICE
-from amago_like.envs.wrappers.attempts import Step
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import configurable
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.wrappers.attempts import AttemptLoop, Step
+from amago_like.envs.attempts import AttemptLoop, Step
 from amago_like.envs.wrappers.base import AMAGOEnv
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings import Count, Size, configurable

@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.attempts import Step
 from amago_like.envs.builtin.terrain import KICK, MOVES, Terrain, around, terrain_space, visit
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrappers.attempts import Step
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError, import_extra
 from amago_like.seeding import short_seed

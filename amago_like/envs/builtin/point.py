@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.attempts import Step
 from amago_like.settings import Size, configurable
 
 __all__ = ["PointGoal"]

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.attempts import AttemptLoop, Step
 from amago_like.envs.makers import make_by_id
-from amago_like.envs.wrappers.attempts import AttemptLoop, Step
 from amago_like.envs.wrappers.base import AMAGOEnv
 from amago_like.errors import import_extra
 from amago_like.settings import Count, configurable

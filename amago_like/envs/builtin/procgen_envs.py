@@ -6,8 +6,8 @@ from typing import Any, Literal
 import gymnasium as gym
 import numpy as np
 
+from amago_like.envs.attempts import AttemptLoop, Step
 from amago_like.envs.builtin import envpool_envs
-from amago_like.envs.wrappers.attempts import AttemptLoop, Step
 from amago_like.envs.wrappers.base import AMAGOEnv
 from amago_like.errors import ConfigError
 from amago_like.settings import configurable

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.wrappers.attempts import Step
+from amago_like.envs.attempts import Step
 from amago_like.envs.wrappers.base import AMAGOEnv
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError

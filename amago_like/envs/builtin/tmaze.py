@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.attempts import Step
 from amago_like.envs.builtin.drawing import TextRendered, draw
-from amago_like.envs.wrappers.attempts import Step
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable
 

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
+from amago_like.envs.attempts import AttemptLoop, Step
 from amago_like.envs.builtin.drawing import Cell, TextRendered, draw
-from amago_like.envs.wrappers.attempts import AttemptLoop, Step
 from amago_like.errors import ConfigError
 from amago_like.settings import Count, Fraction, Size, configurable
 

@@ -6,9 +6,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from amago_like.nets.extractors import choose_extractor
 from amago_like.nets.layers.activations import Activation
 from amago_like.nets.tstep_encoders.base import Observations, require_key
-from amago_like.nets.tstep_encoders.extractors import choose_extractor
 from amago_like.nets.tstep_encoders.ff import FFTstepEncoder
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Count, configurable
