@@ -27,9 +27,9 @@ import psutil
 import torch
 
 from amago_like import Run, load_policy
-from amago_like.api import TrainRequest, configure
 from amago_like.errors import ConfigError
 from amago_like.loading import read_trajectories
+from amago_like.runs.launch import TrainRequest, configure
 
 SAMPLES = Path(__file__).resolve().parent.parent / "tests" / "formats"
 VALUES = [

@@ -11,11 +11,11 @@ from gymnasium import spaces
 
 from amago_like import export_policy, load_policy, train
 from amago_like.agent.trust_region import TrustRegion
-from amago_like.api import TrainRequest, configure
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.errors import ConfigError
 from amago_like.nets.policy_dists import GMM, Beta, TanhGaussian
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, FFTstepEncoder
+from amago_like.runs.launch import TrainRequest, configure
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces import action_codec

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     from amago_like.engine.logging.reporting import print_line
-    from amago_like.saved_runs import evaluate_run
+    from amago_like.runs.evaluation import evaluate_run
 
     names = ["checkpoint", "env", "env_kwargs", "episodes", "first_level", "video"]
     names += ["memory", "attention", "config", "bind"]

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from amago_like.api import TrainRequest, lock_folder
 from amago_like.cluster.connection import connected
 from amago_like.cluster.layout import RayCluster
 from amago_like.engine.checkpoints.saved_settings import bound_values
@@ -39,6 +38,7 @@ from amago_like.report.naming import plain_value
 from amago_like.report.runs import Run, read_run
 from amago_like.report.tables import as_csv
 from amago_like.report.text import figure
+from amago_like.runs.launch import TrainRequest, lock_folder
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.settings.config_files import require_setting, resolve_settings

@@ -5,8 +5,8 @@ import gin
 import pytest
 
 from amago_like import Experiment, load_config, load_policy
-from amago_like.api import TrainRequest, configure
 from amago_like.cli import main
+from amago_like.runs.launch import TrainRequest, configure
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import shipped_names
 from tests.support import ROOT, TINY, same_weights, summary, train_arguments

@@ -10,7 +10,7 @@ from gymnasium.wrappers import NormalizeReward
 
 from amago_like import export_policy, load_policy
 from amago_like.errors import ConfigError
-from amago_like.saved_runs import evaluate_run
+from amago_like.runs.evaluation import evaluate_run
 from tests.methods.presets import DREAMER
 from tests.probes import Counter
 

@@ -10,7 +10,7 @@ from amago_like import export_policy, load_config, load_policy
 from amago_like.envs import AMAGOEnv, KAttempts, SequenceWrapper
 from amago_like.errors import ConfigError, EnvError
 from amago_like.loading import DemonstrationWriter
-from amago_like.saved_runs import evaluate_run
+from amago_like.runs.evaluation import evaluate_run
 from amago_like.spaces import ObservationCodec, action_codec
 from tests.probes import Counter, Noise
 from tests.support import stored

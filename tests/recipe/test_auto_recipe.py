@@ -13,12 +13,12 @@ from gymnasium import spaces
 import amago_like
 from amago_like import Experiment
 from amago_like.agent.auto import AutoAgent
-from amago_like.api import TrainRequest, configure, launch
 from amago_like.cli import main
 from amago_like.engine.callbacks.base import Callback
 from amago_like.errors import ConfigError
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.recipe.choices import for_gpu
+from amago_like.runs.launch import TrainRequest, configure, launch
 from amago_like.settings import gin_state
 from tests.probes import Noise, Recall
 from tests.support import ACTION_SPACES, same_weights, summary

@@ -11,13 +11,13 @@ from scipy import stats
 
 from amago_like.cli import main
 from amago_like.engine.run.folder import RunFolder
-from amago_like.multiseed import describe_outcome
 from amago_like.report.aggregates import compare, estimate, interquartile_mean
 from amago_like.report.charts import plan_sections
 from amago_like.report.drawing import draw_all, shown_range
 from amago_like.report.groups import group_runs
 from amago_like.report.runs import find_runs
 from amago_like.report.series import SCORE, read_log
+from amago_like.runs.seeds import describe_seeds
 from amago_like.sweeps.ranking import describe_best
 
 
@@ -64,7 +64,7 @@ def test_every_table_gives_the_same_interval(tmp_path):
     assert (out / "scores.tex").read_text().count(f"[{low:.4g}, {high:.4g}]") == 2
     assert f"± {high - 5:.3g}" in (out / "index.html").read_text()
     folders = [RunFolder(path) for path in (tmp_path / "runs").iterdir()]
-    assert f"5 ± {high - 5:.3g}" in describe_outcome(folders)
+    assert f"5 ± {high - 5:.3g}" in describe_seeds(folders)
 
 
 def write_sweep(folder):

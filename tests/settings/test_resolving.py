@@ -4,9 +4,9 @@ import gin
 import pytest
 
 from amago_like import Experiment, load_config
-from amago_like.api import TrainRequest, configure
 from amago_like.engine.checkpoints.saved_settings import write_settings
 from amago_like.errors import ConfigError
+from amago_like.runs.launch import TrainRequest, configure
 from amago_like.settings import gin_state, handover
 from amago_like.settings.config_files import resolve_settings, suggest_settings
 from tests.support import TINY

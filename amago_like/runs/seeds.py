@@ -54,7 +54,7 @@ def is_finished(folder: RunFolder, plan: Experiment) -> bool:
     return run.settings.get(f"Experiment.{run.stopped_by}") == repr(getattr(plan, run.stopped_by))
 
 
-def describe_outcome(folders: list[RunFolder]) -> str:
+def describe_seeds(folders: list[RunFolder]) -> str:
     runs = [read_run(folder.path, folder.path.name) for folder in folders]
     scores = [run.final_score for run in runs if run.final_score is not None]
     chart = f"To chart the runs: amago-like report {shlex.quote(str(folders[0].path.parent))}"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from amago_like import multiseed
+from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
 from amago_like.cluster import train_on_ray
 from amago_like.engine.logging.reporting import (
     Console,
@@ -169,17 +169,17 @@ def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> list[RunFolder]
     """An error or a signal in one seed is raised through here, and so stops the rest."""
     with _build(request) as plan:
         plan.check_options()
-        folders = multiseed.choose_folders(plan, seeds)
+        folders = choose_folders(plan, seeds)
         console = Console(plan.verbose and plan.ranks.is_main)
         for place, (seed, folder) in enumerate(folders.items(), 1):
             heading = f"Seed {seed} ({place} of {len(folders)})"
-            if plan.ranks.from_main(plan.ranks.is_main and multiseed.is_finished(folder, plan)):
+            if plan.ranks.from_main(plan.ranks.is_main and is_finished(folder, plan)):
                 console.say(f"{heading} is finished, and is skipped.")
             else:
                 console.say(heading)
                 _train(replace(request, seeds=None, seed=seed, run_dir=folder.path))
         if plan.ranks.is_main:
-            console.say(multiseed.describe_outcome(list(folders.values())))
+            console.say(describe_seeds(list(folders.values())))
     return list(folders.values())
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
-from amago_like.api import TrainRequest, launch
+from amago_like.runs.launch import TrainRequest, launch
 from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.engine.logging.tracking import History
 from amago_like.engine.run.folder import RunFolder
@@ -24,7 +24,7 @@ from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.report.writing import glance, write_report
-from amago_like.saved_runs import evaluate_run
+from amago_like.runs.evaluation import evaluate_run
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
 
