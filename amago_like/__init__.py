@@ -8,7 +8,6 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from amago_like import registry, settings
-from amago_like.compat.names import import_submodule
 from amago_like.version import __version__
 
 if TYPE_CHECKING:
@@ -83,16 +82,17 @@ __all__ = [
     "utils",
 ]
 
-settings.gin_state.load_library_at_lookups()
-settings.gin_state.read_amago_imports_as_ours()
-settings.gin_state.spare_tables_in_copies()
+settings.gin_state.adapt_gin()
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         # `from amago_like import x` comes here too, maybe from a module that is half imported.
-        if name not in __all__ or importlib.util.find_spec(f".{name}", __name__):
-            return import_submodule(__name__, name)
+        is_public = name.isidentifier() and not name.startswith("_")
+        if is_public and importlib.util.find_spec(f".{name}", __name__):
+            return importlib.import_module(f".{name}", __name__)
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = next(module for module in registry.load_library() if name in module.__all__)
         return globals().setdefault(name, getattr(home, name))
 

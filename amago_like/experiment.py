@@ -27,8 +27,8 @@ from amago_like.engine.acting.second_core import may_fork_validation, why_not_ah
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.averaging import EMA
 from amago_like.engine.callbacks.base import by_checkpoint_name
+from amago_like.engine.checkpoints.as_trained import bind_implied, implied_by
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
-from amago_like.engine.checkpoints.migrations import bind_implied, implied_by
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.restoring import restore, resume
 from amago_like.engine.checkpoints.saved_settings import (
@@ -280,7 +280,7 @@ class Experiment(AmagoAliases):
                 on_failure.callback(folder.release_start_number, self.start_number)
             self.start_number = ranks.from_main(self.start_number)
             self._claim = FolderClaim(folder, self, self.start_number)
-            self._unused = UnusedBindings(folder.starts / str(self.start_number))
+            self._unused = UnusedBindings()
             bind_implied(ranks.on_main(lambda: implied_by(folder, self.init_from)))
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
@@ -549,8 +549,12 @@ class Experiment(AmagoAliases):
                 self.outcome = self._summarize(final)
             if self.owns_folder:
                 write_json(self.folder.summary, self.outcome)
-                self._unused.report(not self.collects or bool(self.run_backends.collector))
+                self._report_unused_settings()
         return self.tracker.history
+
+    def _report_unused_settings(self) -> None:
+        has_workers = self.env_mode == "async" or self.speedups.second_core
+        self._unused.report(has_workers or not self.collects or bool(self.run_backends.collector))
 
     def _run_epochs(self) -> dict[str, float]:
         with ExitStack() as stack:
@@ -704,7 +708,7 @@ class Experiment(AmagoAliases):
             self.pacing.count_files_as_collected()
             self.data.on_checkpoint()
             if self.progress.updates and self._unused.is_due:
-                self._unused.report(not self.collects or bool(self.run_backends.collector))
+                self._report_unused_settings()
         self.checkpointer.save(self.epoch, self.run_seed)
 
     def write_latest_policy(self) -> None:

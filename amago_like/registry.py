@@ -38,17 +38,17 @@ def load_library() -> list[ModuleType]:
 class _Registry:
     def __init__(self, kind: str) -> None:
         self._kind = kind
-        self._classes: dict[str, type] = {}
+        self.classes: dict[str, type] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
-        """A class decorator that registers the class under `name`."""
+        """Return a class decorator that registers the class under `name`."""
 
         def add(cls: T) -> T:
             if not cls.__module__.startswith("amago_like."):
                 load_library()  # so that a clash is reported at the user's class
-            if name in self._classes:
+            if name in self.classes:
                 raise ValueError(f"The {self._kind} name '{name}' is already registered.")
-            self._classes[name] = cls
+            self.classes[name] = cls
             return cls
 
         return add
@@ -56,11 +56,11 @@ class _Registry:
     def get(self, name: str) -> type:
         if name not in self.names():
             raise KeyError(f"No {self._kind} is called '{name}'. Choose from {self.names()}.")
-        return self._classes[name]
+        return self.classes[name]
 
     def names(self) -> list[str]:
         load_library()
-        return list(self._classes)
+        return list(self.classes)
 
 
 _agents = _Registry("agent")
@@ -81,5 +81,11 @@ list_registered_explorations = _explorations.names
 
 
 def tables() -> dict[str, dict[str, type]]:
-    """Each kind's classes by their short names."""
-    return {o._kind: o._classes for o in (_agents, _tstep_encoders, _traj_encoders, _explorations)}
+    """Return the classes by their short names, for each argument of `Experiment` that takes one."""
+    load_library()
+    return {
+        "agent_type": _agents.classes,
+        "tstep_encoder_type": _tstep_encoders.classes,
+        "traj_encoder_type": _traj_encoders.classes,
+        "exploration_wrapper_type": _explorations.classes,
+    }

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import amago_like
-from amago_like.recipe.selection import AUTO as RECIPE
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import resolve_settings
+from amago_like.settings.config_files import load_config
 
+RECIPE = "auto"
 HEAD = f"""# Reference
 
 Written from the code by `make reference`. The first part has every gin setting, and the second
@@ -120,7 +120,7 @@ def _describe(name: str, target: Configurable, recipe: dict[str, object]) -> lis
 
 def reference() -> str:
     with gin_state.only({}):
-        resolve_settings(recipe=RECIPE)
+        load_config(RECIPE)
         recipe = gin_state.current_bindings()
     by_module = defaultdict(list)
     for name, target in configurables().items():

@@ -3,19 +3,19 @@
 import functools
 import json
 
-import gin
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from amago_like import export_policy, load_policy, train
+from amago_like import Experiment, export_policy, load_policy, train
 from amago_like.agent.trust_region import TrustRegion
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.errors import ConfigError
 from amago_like.nets.policy_dists import GMM, Beta, TanhGaussian
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, FFTstepEncoder
 from amago_like.runs.launch import TrainRequest, configure
+from amago_like.runs.sizing import limit_memory
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces import action_codec
@@ -203,22 +203,28 @@ class Camera(Noise):
         self.observation_space.sample = lambda: self.observation_space.low
 
 
+def sizes_for(env, *bind):
+    configure(TrainRequest(env=env, bind=bind))
+    with Experiment() as experiment:
+        limit_memory(experiment)
+    return experiment.batch_timesteps, experiment.parallel_actors, experiment.traj_save_len
+
+
 def test_auto_holds_few_large_images_at_once():
-    configure(TrainRequest(env=f"{__name__}:Camera"))
-    batch, envs, length = (
-        gin_state.resolve(gin.query_parameter(f"Experiment.{name}"))
-        for name in ("batch_timesteps", "parallel_actors", "traj_save_len")
-    )
+    batch, envs, length = sizes_for(Camera)
     assert batch * 512 * 512 * 3 <= 64 << 20 and envs * length * 512 * 512 * 3 <= 256 << 20
+    assert gin_state.bound(Experiment)["parallel_actors"] == envs  # as other processes get it
+    assert sizes_for(Camera, "Experiment.parallel_actors = 9")[:2] == (batch, 9)
 
 
-def test_auto_refuses_huge_images():
-    request = TrainRequest(
-        env=f"{__name__}:Camera",
-        bind=["Experiment.env_kwargs = {'side': 2400}", "Experiment.parallel_actors = 1"],
-    )
+def test_auto_shrinks_the_batch_for_many_actions():
+    many, few = (functools.partial(Noise, action_space=spaces.Discrete(n)) for n in (10_000, 2))
+    assert sizes_for(many)[0] * 10_000 * 32 <= 64 << 20 < sizes_for(few)[0] * 10_000 * 32
+
+
+def test_auto_refuses_huge_images(tmp_path):
     with pytest.raises(ConfigError, match="limit is 16 MiB"):
-        configure(request)
+        train(Camera, env_kwargs={"side": 2400}, run_dir=tmp_path)
 
 
 def test_recording_more_than_fits_in_memory_is_refused():

@@ -26,7 +26,7 @@ def run(launch, tmp_path):
     [
         """
         import amago_like
-        assert amago_like.settings.handover.pack and amago_like.agent.blueprint.Blueprint
+        assert amago_like.settings.config_files and amago_like.agent.MultiTaskAgent
         assert amago_like.methods.dagger.collector and amago_like.cluster.connection
         assert not hasattr(amago_like.agent, "blueprnt")
         """,
@@ -68,7 +68,7 @@ def run(launch, tmp_path):
         import sys, amago_like
         assert not hasattr(amago_like, "Experimnet") and "Experiment" in dir(amago_like)
         assert amago_like.errors.ConfigError and "amago_like.nets" not in sys.modules
-        assert amago_like.nets.cnn.NatureishCNN and amago_like.envs.pool.EnvPool
+        assert amago_like.nets.cnn.NatureishCNN and amago_like.envs.attempts.KAttempts
         from amago_like import *
         assert Agent is amago_like.agent.Agent and load_config and register_agent
         """,

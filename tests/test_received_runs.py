@@ -96,14 +96,19 @@ def test_a_reference_cannot_reach_into_an_imported_module(run, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def test_an_edited_record_runs_nothing_even_when_only_its_weights_are_wanted(run, tmp_path):
-    path = run / "ckpts/settings.json"
-    record = json.loads(path.read_text())
-    record["settings"]["Experiment.make_val_env"] = {"value": "trap:make", "source": "probe: x"}
-    path.write_text(json.dumps(record))
-    assert use_in_every_way(run) == (2, 2)
-    with pytest.raises(ConfigError, match="no probe makes"):
-        train("CartPole-v1", config="auto", settings=QUICK, init_from=run)
+@pytest.mark.parametrize(
+    ("line", "statuses"),
+    [
+        ('# As JSON: Experiment.env_kwargs = {"dict": [["inner", "trap:make"]]}', (2, 2)),
+        ('# As JSON: Experiment.make_val_env = "trap:make"', (0, 0)),
+        ("# make_val_env = 'trap:make', make.size", (0, 0)),
+    ],
+)
+def test_comments_in_edited_settings_run_nothing(run, line, statuses, tmp_path):
+    with open(run / "ckpts/settings.gin", "a") as file:
+        file.write(f"\n{line}\n")
+    assert use_in_every_way(run) == statuses
+    train("CartPole-v1", settings=QUICK, init_from=run)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -132,10 +137,8 @@ def test_addresses_and_labels_are_not_taken_for_code(run):
 
 
 def test_a_resume_does_not_vouch_for_the_folders_that_a_record_names(run, tmp_path):
-    path = run / "ckpts/settings.json"
-    record = json.loads(path.read_text())
-    record["settings"]["Experiment.parallel_actors"]["source"] = f"file {tmp_path}/theirs/x.gin"
-    path.write_text(json.dumps(record))
+    with open(run / "ckpts/settings.gin", "a") as file:
+        file.write(f'\n# Source: "file {tmp_path}/theirs/x.gin"\nExperiment.parallel_actors = 3\n')
     assert use_in_every_way(run) == (0, 0) and main(["evaluate", str(run)]) == 0
     assert str(tmp_path / "theirs") not in sys.path
 

@@ -5,7 +5,6 @@ from amago_like.agent.auto import AutoAgent
 from amago_like.agent.base import BaseAgent
 from amago_like.agent.filters import binary_filter, exp_filter, leaky_relu_filter, relative_filter
 from amago_like.agent.multitask import MultiTaskAgent
-from amago_like.compat.names import keep_released_modules
 from amago_like.contract import ActOutput, LossOutput, StepInput
 
 __all__ = [
@@ -22,5 +21,3 @@ __all__ = [
     "leaky_relu_filter",
     "relative_filter",
 ]
-
-keep_released_modules(__name__)

@@ -18,15 +18,14 @@ from gymnasium import spaces
 from torch import nn
 
 from amago_like.agent.base import BaseAgent
-from amago_like.compat.names import spellings
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import check_version, read_json, write_json
 from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
-from amago_like.nets.tstep_encoders.auto import embedding_as_stored
 from amago_like.redaction import HIDDEN, redact
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
+from amago_like.settings.migrations import is_stored_as, upgrade_policy_json
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.description import build_space, describe_space
 from amago_like.spaces.labels import Labels
@@ -38,13 +37,27 @@ PRIVATE_SUFFIX = ".private.json"
 _TYPES = ("agent_type", "tstep_encoder_type", "traj_encoder_type")
 _LONGEST = 2**40
 _LARGEST_ARRAY = 100_000  # entries; as text, a table takes many times its own size
+_UNSAVED = "which could not be saved"
+# Every setting of a network shapes its weights. Of an agent's settings, only these do.
+_SHAPING_CLASSES = ("Multigammas", "DreamerSize")
+_SHAPING_SETTINGS = {
+    *("num_critics", "use_multigamma", "use_target_actor", "actor_type", "critic_type"),
+    *("pass_obs_keys_to_actor", "action_memory", "value_layers", "value_width"),
+    *("bins", "decoder", "input_keys"),
+}
 
 
 @dataclass
 class Blueprint:
-    """Spaces are the env's own. `bindings` holds each gin value that building the agent used.
+    """The description of an agent, from which it can be built again.
 
-    `sample_actions` says that the policy was scored with sampled actions, and so acts by them.
+    Attributes:
+        observation_space, action_space: The env's own spaces.
+        bindings: Each gin value that building the agent used.
+        path: The file that the description was read from.
+        sample_actions: The policy was scored with sampled actions, and so acts by them.
+        bounds_from_logs: The run had no env, so its action space is only what was logged.
+        allow_running_normalizers: The run's value of this setting of `AMAGOEnv`.
     """
 
     observation_space: spaces.Space
@@ -55,14 +68,14 @@ class Blueprint:
     max_seq_len: int
     action_repeat: int = 1
     bindings: gin_state.Bindings | None = None
-    path: Path | None = None  # of the file that it was read from
+    path: Path | None = None
     sample_actions: bool = False
     labels: Labels = field(default_factory=Labels)
-    bounds_from_logs: bool = False  # it had no env, so its action space is only what was logged
-    allow_running_normalizers: bool = False  # in its envs; see `AMAGOEnv`
+    bounds_from_logs: bool = False
+    allow_running_normalizers: bool = False
 
     def build(self) -> BaseAgent:
-        """With the saved bindings if there are any; else with gin's, which are then saved."""
+        """Build the agent with the saved bindings, or else with gin's, which are then saved."""
         if self.bindings is not None:
             with gin_state.only(self.bindings), blaming(self.path):
                 return self._build()
@@ -81,6 +94,21 @@ class Blueprint:
             tstep_encoder_type=self.tstep_encoder_type,
             traj_encoder_type=self.traj_encoder_type,
         )
+
+    def architecture(self) -> dict[str, Any]:
+        """Return, by gin key, the settings that a new agent needs for these weights to fit."""
+        options = (*_TYPES, "max_seq_len", "action_repeat")
+        settings = {f"Experiment.{name}": getattr(self, name) for name in options}
+        known = gin_state.registered()
+        for (scope, owner), values in (self.bindings or {}).items():
+            if scope or owner not in known:
+                continue
+            is_network = owner.startswith("amago_like.nets.") or not owner.startswith("amago_like.")
+            shapes_all = is_network or owner.rpartition(".")[2] in _SHAPING_CLASSES
+            for name, value in values.items():
+                if (shapes_all or name in _SHAPING_SETTINGS) and not is_unsaved(value):
+                    settings[f"{owner}.{name}"] = value
+        return settings
 
     def to_json(self) -> dict[str, Any]:
         settings = [
@@ -120,38 +148,51 @@ class Blueprint:
 
     @classmethod
     def read(cls, path: Path) -> "Blueprint":
-        private = path.with_suffix(PRIVATE_SUFFIX)
-        saved = read_json(private if os.access(private, os.R_OK) else path)
+        """Read a policy.json. Nothing that it names is imported."""
+        saved = read_description(path)
         with blaming(path):
-            check_version(path, saved.get("format_version"), FORMAT_VERSION)
-            agent_type, tstep_type, traj_type = (from_json_value(saved[key]) for key in _TYPES)
-            bindings = {
-                (scope, name): {key: from_json_value(value) for key, value in values.items()}
-                for scope, name, values in saved["settings"]
-            }
-            for key, values in gin_state.current_bindings().items():
-                for name in values.keys() & bindings.get(key, {}).keys():
-                    if HIDDEN in repr(bindings[key][name]):  # the user supplies what is hidden
-                        bindings[key][name] = gin_state.resolve(values[name])
-            observes, acts = (
-                build_space(saved[f"{kind}_space"]) for kind in ("observation", "action")
+            for key in ("max_seq_len", "action_repeat"):
+                if checked(key, saved[key], Size) > _LONGEST:
+                    raise ValueError(f"{saved[key]} steps are too many")
+            return cls(
+                observation_space=build_space(saved["observation_space"]),
+                action_space=build_space(saved["action_space"]),
+                **{key: from_json_value(saved[key]) for key in _TYPES},
+                max_seq_len=int(saved["max_seq_len"]),
+                action_repeat=int(saved["action_repeat"]),
+                bindings=_read_bindings(saved["settings"]),
+                path=path,
+                sample_actions=bool(saved.get("sample_actions")),
+                labels=Labels.from_json(saved),
+                bounds_from_logs=bool(saved.get("bounds_from_logs")),
+                allow_running_normalizers=bool(saved["allow_running_normalizers"]),
             )
-            bindings |= embedding_as_stored(observes, bindings)
-            lengths = [checked(key, saved[key], Size) for key in ("max_seq_len", "action_repeat")]
-            if max(lengths) > _LONGEST:
-                raise ValueError(f"{max(lengths)} steps are too many")
-            kinds = agent_type, tstep_type, traj_type
-            blueprint = cls(observes, acts, *kinds, lengths[0], lengths[1], bindings, path)
-            blueprint.sample_actions = bool(saved.get("sample_actions"))
-            blueprint.labels = Labels.from_json(saved)
-            blueprint.bounds_from_logs = bool(saved.get("bounds_from_logs"))
-            blueprint.allow_running_normalizers = bool(saved.get("allow_running_normalizers", True))
-            return blueprint
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """Return the content of a policy.json, up to date, and with its secrets if they can be read."""
+    private = path.with_suffix(PRIVATE_SUFFIX)
+    saved = read_json(private if os.access(private, os.R_OK) else path)
+    with blaming(path):
+        check_version(path, saved.get("format_version"), FORMAT_VERSION)
+        return upgrade_policy_json(saved)
+
+
+def _read_bindings(rows: list[Any]) -> gin_state.Bindings:
+    bindings: gin_state.Bindings = {}
+    current = gin_state.current_bindings()
+    for scope, owner, values in rows:
+        for name, stored in values.items():
+            value, bound = from_json_value(stored), current.get((scope, owner), {})
+            if name in bound and HIDDEN in repr(value):  # the user supplies what is hidden
+                value = gin_state.resolve(bound[name])
+            bindings.setdefault((scope, owner), {})[name] = value
+    return bindings
 
 
 @contextmanager
 def blaming(path: Path | None) -> Iterator[None]:
-    """Whatever goes wrong in following a saved description is reported as that file's fault."""
+    """Report whatever goes wrong in following a saved description as that file's fault."""
     try:
         yield
     except Exception as error:
@@ -164,7 +205,7 @@ def blaming(path: Path | None) -> Iterator[None]:
 
 
 def to_json_value(value: Any) -> Any:
-    """Classes and functions are saved by name; what has no name is marked as lost."""
+    """Convert a setting to JSON. Classes and functions go by name, and other objects are lost."""
     if gin_state.is_reference(value):
         is_macro = repr(value).startswith("%")
         if value.evaluate and not is_macro:
@@ -192,6 +233,7 @@ def to_json_value(value: Any) -> Any:
 
 
 def from_json_value(value: Any) -> Any:
+    """Undo `to_json_value`."""
     match value:
         case list():
             return [from_json_value(item) for item in value]
@@ -224,24 +266,32 @@ class _Unsaved:
         )
 
     def __repr__(self) -> str:
-        return f"<{self.what}, which could not be saved>"
+        return f"<{self.what}, {_UNSAVED}>"
+
+
+def is_unsaved(value: object) -> bool:
+    """Whether a part of a value from `from_json_value` was lost in saving."""
+    return _UNSAVED in repr(value)
 
 
 def _find(module: str, name: str) -> Any:
-    """Look only among imported networks and configurables: a file must not pick code to run."""
+    """Find a stored class among imported networks and configurables. A file must pick no code."""
     candidates = list(gin_state.registered().values())
     parents: list[type] = [nn.Module, PolicyOutput]
     while parents:
         candidates.append(parents.pop())
         parents += candidates[-1].__subclasses__()
-    if module.startswith("amago_like.nets.") and module in sys.modules:
-        candidates.append(getattr(sys.modules[module], name, None))
-    for candidate in candidates:
-        named_so = getattr(candidate, "__qualname__", None) == name
-        # A wrapper such as `KAttempts` would make whatever env its argument names.
-        is_wrapper = isinstance(candidate, type) and issubclass(candidate, gym.Wrapper)
-        if named_so and not is_wrapper and module in spellings(candidate.__module__):
-            return candidate
+    for loaded in [one for one in sys.modules if one.startswith("amago_like.nets.")]:
+        candidates.append(vars(sys.modules[loaded]).get(name))  # such as an activation function
+    # A wrapper such as `KAttempts` would make whatever env its argument names.
+    found = [
+        one
+        for one in candidates
+        if is_stored_as(one, module, name)
+        and not (isinstance(one, type) and issubclass(one, gym.Wrapper))
+    ]
+    if found:
+        return next((one for one in found if one.__module__ == module), found[0])
     if module in sys.modules and module != "__main__":
         return _Unsaved(f"{module}.{name}")
     raise ConfigError(

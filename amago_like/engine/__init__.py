@@ -1,6 +1,5 @@
 """The machinery that every learning method shares."""
 
-from amago_like.compat.names import keep_released_modules
 from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.callbacks.averaging import EMA, ParameterDrift
@@ -35,5 +34,3 @@ __all__ = [
     "Video",
     "WandbUpload",
 ]
-
-keep_released_modules(__name__)

@@ -1,6 +1,5 @@
 """Envs: wrapping, exploring, stepping many at once, and recording."""
 
-from amago_like.compat.names import keep_released_modules
 from amago_like.envs import amago_env, builtin, env_utils, exploration
 from amago_like.envs.attempts import KAttempts
 from amago_like.envs.oracle import Oracle
@@ -26,5 +25,3 @@ __all__ = [
     "env_utils",
     "exploration",
 ]
-
-keep_released_modules(__name__)

@@ -17,7 +17,7 @@ from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
 from amago_like.envs.wrappers.mask_search import reusing_searches
 from amago_like.envs.wrappers.normalizers import check_normalizers
 from amago_like.errors import ConfigError
-from amago_like.settings import gin_state, usage
+from amago_like.settings import gin_state
 from amago_like.settings.checks import suggestion
 from amago_like.settings.copies import copy_setting
 
@@ -66,8 +66,7 @@ def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
 
 def _call(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     """gin's bindings reach it even if it is not decorated, as `declare_env` promises."""
-    usage.note_use(name := gin_state.gin_name(maker))
-    bound = gin_state.current_bindings().get(("", name), {})
+    bound = gin_state.current_bindings().get(("", gin_state.gin_name(maker)), {})
     arguments = gin_state.resolve(bound) | dict(kwargs)
     for key in kwargs:
         try:

@@ -1,6 +1,5 @@
 """Trajectory files, datasets and batches."""
 
-from amago_like.compat.names import keep_released_modules
 from amago_like.loading.batch import Batch, RLData, RLData_pad_collate
 from amago_like.loading.datasets.base import BatchSize, DoNothingDataset, RLDataset
 from amago_like.loading.datasets.disk import DiskTrajDataset
@@ -34,5 +33,3 @@ __all__ = [
     "load_traj_from_disk",
     "read_trajectories",
 ]
-
-keep_released_modules(__name__)

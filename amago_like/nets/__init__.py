@@ -1,6 +1,5 @@
 """Networks, in plain PyTorch: they need no Accelerator and no parsed gin file."""
 
-from amago_like.compat.names import keep_released_modules
 from amago_like.nets import (
     actor_critic,
     cnn,
@@ -32,5 +31,3 @@ __all__ = [
     "tstep_encoders",
     "utils",
 ]
-
-keep_released_modules(__name__)

@@ -20,7 +20,6 @@ from amago_like.errors import ConfigError, FormatError
 from amago_like.files import NewerFormatError, check_version, read_json
 from amago_like.redaction import Numbering, find_secrets, redact
 from amago_like.report.series import LARGEST, SCORE, Moment, read_log
-from amago_like.settings.config_files import PROBE
 
 __all__: list[str] = []
 
@@ -223,7 +222,7 @@ def _read_sources(run: Run, path: Path) -> None:
     for source, values in settings_by_source(RunFolder(run.path)).items():
         if source.startswith("recipe "):
             run.chosen["Recipe"] = source.removeprefix("recipe ")
-        elif not source.startswith(("default", PROBE, "implied ")):
+        elif not source.startswith(("default", "implied ")):
             for key, value in values.items():  # it has some that gin cannot write
                 run.secrets |= find_secrets(value, key)
                 value = _without_positional_arguments(value, run.numbering)

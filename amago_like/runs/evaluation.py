@@ -1,6 +1,5 @@
 """Opens a saved run, and scores its policy."""
 
-import re
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,9 +11,8 @@ import gin
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
-from amago_like.engine.checkpoints.migrations import as_trained
-from amago_like.engine.checkpoints.opening import stored_settings
-from amago_like.engine.checkpoints.saved_settings import env_kwargs_of
+from amago_like.engine.checkpoints.as_trained import ACTION_RANGE, as_trained
+from amago_like.engine.checkpoints.opening import StoredSettings, merged_env_kwargs
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.logging.reporting import Console
 from amago_like.engine.run.folder import RunFolder
@@ -31,13 +29,8 @@ from amago_like.loading import DoNothingDataset
 from amago_like.report.drawing import check_chart_file, draw_attention
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
-from amago_like.settings.config_files import (
-    ENV_KEYS,
-    EXPERIMENT,
-    resolve_settings,
-)
-from amago_like.settings.stored import Command
-from amago_like.spaces import ActionRange
+from amago_like.settings.config_files import ENV_KEYS, ConfigReader, install_checked
+from amago_like.settings.layers import BIND, EXPERIMENT, FLAG, SETTINGS, Layer, option
 
 __all__: list[str] = []
 
@@ -48,13 +41,6 @@ _KEPT = (
     *("env_kwargs", "async_env_mp_context", "sample_actions_val", "sample_actions"),
 )
 _VIDEO_WRITERS = {".gif": "PIL", ".mp4": "av"}
-
-
-def _load_settings(folder: RunFolder, command: Command) -> None:
-    """Make the run's settings gin's only ones. An export has none."""
-    gin.clear_config()
-    if any(path.exists() for path in folder.settings_records):
-        stored_settings(folder, command).load()
 
 
 class _Replay(Experiment):
@@ -68,55 +54,56 @@ class _Replay(Experiment):
         return self.saved
 
 
-def _configure(
-    description: Path,
+def _read_settings(
+    folder: RunFolder,
     env: EnvMaker | None,
+    flags: Mapping[str, Any],
     configs: Sequence[PathLike],
     bindings: Sequence[str],
     settings: Mapping[str, Any],
-) -> Blueprint:
-    """The user's settings go on top of the run's, in gin and in the blueprint alike."""
-    of_the_run = gin_state.current_bindings()
-    gin_state.install({})
-    own = of_the_run.get(EXPERIMENT, {})
-    named = {key: env or own.get(key.partition(".")[2]) for key in ENV_KEYS}  # to be bound to
-    resolve_settings(configs=configs, bindings=bindings, settings=settings, envs=named.values())
-    changes = gin_state.current_bindings()
-    for binding in [*bindings, *settings]:
-        if (match := re.match(r"\s*Experiment\.(\w+)", binding)) and match[1] not in _KEPT:
-            raise ConfigError(f"Experiment.{match[1]} plays no part in an evaluation. Drop it.")
-    blueprint = Blueprint.read(description)
-    blueprint.bindings = _merged(blueprint.bindings or {}, changes)
+) -> tuple[Layer, Layer]:
+    """Return the run's settings, and the changes that the command makes to them."""
+    gin.clear_config()
+    stored, reader = StoredSettings(folder), ConfigReader([env])
+    stored.import_own_code(reader)
+    configured = reader.read_configs(configs)
+    typed = reader.read_lines(bindings, BIND) | reader.read_values(settings, SETTINGS)
+    for key in typed:
+        if key.owner == EXPERIMENT and key.name not in _KEPT:
+            raise ConfigError(f"{key} plays no part in an evaluation. Drop it.")
+    changes = configured | typed
+    return stored.load(reader, changes | reader.read_values(flags, FLAG)), changes
+
+
+def _configure(description: Path, of_the_run: Layer, changes: Layer) -> Blueprint:
+    """Put the user's changes on top of the run's settings, in gin and in the blueprint alike."""
     # The env is to be seen as the policy saw it, even where no settings were kept.
-    implied = as_trained(description)
-    if (ranges := ("", gin_state.gin_name(ActionRange))) in changes:
-        del implied[ranges]
-    gin_state.install(_merged(_merged(implied, of_the_run), changes))
+    implied = as_trained(description, "implied by the policy")
+    if any(key.owner == ACTION_RANGE.owner for key in changes):
+        del implied[ACTION_RANGE]
+    install_checked(implied | of_the_run | changes)
+    blueprint = Blueprint.read(description)
+    saved = gin_state.as_layer(blueprint.bindings or {}, "policy.json")
+    blueprint.bindings = gin_state.as_bindings(saved | changes)
     return blueprint
 
 
-def _merged(first: gin_state.Bindings, second: gin_state.Bindings) -> gin_state.Bindings:
-    return {key: first.get(key, {}) | second.get(key, {}) for key in first | second}
-
-
-def _options(folder: Path, env: EnvMaker | None, maker: EnvMaker | None) -> dict[str, Any]:
-    """Takes `Experiment`'s bindings out of gin, so that no dataset or callback is built."""
-    bindings = gin_state.current_bindings()
-    given = bindings.pop(("", gin_state.gin_name(Experiment)), {})
-    gin_state.install(bindings)
+def _take_options(folder: Path) -> dict[str, Any]:
+    """Take `Experiment`'s bindings out of gin, so that no dataset or callback is built."""
+    settings = gin_state.current_layer()
+    gin_state.install({key: one for key, one in settings.items() if key.owner != EXPERIMENT})
     options = {"env_mode": "sync", "sample_actions_val": (folder / "ckpts").exists() or None}
-    options |= {name: given[name] for name in _KEPT if name in given}
-    train_makers, val_makers = (options.pop(f"make_{kind}_env", None) for kind in ("train", "val"))
-    makers = env or val_makers or maker or train_makers
-    if env and env not in (train_makers, val_makers):
-        options["env_kwargs"] = None
+    return options | {name: settings[option(name)].value for name in _KEPT if option(name) in settings}
+
+
+def _resolve_envs(makers: object, folder: Path) -> list[EnvMaker]:
     try:
         envs = listed(gin_state.resolve(makers), "The env") if makers else ()
     except ValueError as error:
         raise ConfigError(f"Cannot find the run's env ({makers}). Give --env.") from error
     if not envs:
         raise ConfigError(f"{folder} names no env. Give --env ID, or --env module:Class.")
-    return gin_state.resolve(options) | {"makers": list(dict.fromkeys(envs))}
+    return list(dict.fromkeys(envs))
 
 
 def _usual_episode_length(folder: RunFolder) -> int | None:
@@ -149,9 +136,10 @@ def evaluate_run(
     settings: Mapping[str, Any] | None = None,
     maker: EnvMaker | None = None,
 ) -> dict[str, Any]:
-    """What `amago-like evaluate --json` prints, given its flags. It replaces gin's bindings.
+    """Return what `amago-like evaluate --json` prints. This replaces gin's bindings.
 
-    `maker` is the run's own env, where its folder cannot name it.
+    Args:
+        maker: The run's own env, where its folder cannot name it. The others are the flags.
     """
     checked("--memory", memory, Count | None)
     if attention is not None:
@@ -161,20 +149,24 @@ def evaluate_run(
     if video is not None:
         _check_video(Path(video))
     description, weights = RunFolder(folder).policy_files(checkpoint)
-    given = {**(settings or {}), "Experiment.env_kwargs": env_kwargs}
-    given |= dict.fromkeys(ENV_KEYS, env) if env else {}
-    _load_settings(RunFolder(folder), Command.of(config, bind, given))
-    blueprint = _configure(description, env or maker, config, bind, settings or {})
-    options = _options(folder, env, maker)
+    settings, env_kwargs = settings or {}, env_kwargs or {}
+    flags = {"Experiment.env_kwargs": env_kwargs} | (dict.fromkeys(ENV_KEYS, env) if env else {})
+    layers = _read_settings(RunFolder(folder), env or maker, flags, config, bind, settings)
+    blueprint = _configure(description, *layers)
+
+    options = _take_options(folder)
+    train_env, val_env = options.pop("make_train_env", None), options.pop("make_val_env", None)
+    is_own_env = not env or env in (train_env, val_env)
+    envs = _resolve_envs(env or val_env or maker or train_env, folder)
+    options = gin_state.resolve(options)
     if options["sample_actions_val"] is None:
         options["sample_actions_val"] = blueprint.sample_actions
-    own = options.pop("env_kwargs", {})  # None for another env than the run's
-    kwargs = (own or {}) | dict(env_kwargs or {})
-    kwargs = kwargs if own is None else env_kwargs_of(RunFolder(folder), kwargs)
-    kwargs = unless_bound(kwargs, options["makers"][0], [*bind, *(settings or ())])
-    makers = listed(with_arguments(options.pop("makers"), kwargs), "The env")
+    own_kwargs = options.pop("env_kwargs", None) or {}
+    kwargs = merged_env_kwargs(own_kwargs if is_own_env else {}, env_kwargs)
+    kwargs = unless_bound(kwargs, envs[0], [*bind, *settings])
+    makers = listed(with_arguments(envs, kwargs), "The env")
     blueprint.labels.require_order(folder)
-    if blueprint.bounds_from_logs or own is None or env_kwargs:  # its bounds may be others
+    if blueprint.bounds_from_logs or not is_own_env or env_kwargs:  # its bounds may be others
         has_logged_numbers = blueprint.bounds_from_logs and not blueprint.labels.action_labels
         makers = acting_within(makers, blueprint.action_space, has_logged_numbers)
     with tempfile.TemporaryDirectory() as scratch, _Replay(ckpt_base_dir=scratch, **options) as run:
@@ -184,7 +176,7 @@ def evaluate_run(
         run.action_repeat, run.exploration_wrapper_type = blueprint.action_repeat, None
         run.start()
         run.console = Console(True)  # for a bar
-        if own is not None and not (env_kwargs or config or bind or settings):
+        if is_own_env and not (env_kwargs or config or bind or settings):
             run.evaluator.usual_episode_length = _usual_episode_length(RunFolder(folder))
         load_weights(run.policy, read_weights(weights)[0], weights)
         camera = EpisodeVideos(max_steps=run.evaluator.max_episode_steps)

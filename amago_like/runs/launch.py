@@ -1,8 +1,7 @@
-"""What `train` does: it resolves settings, takes a role, locks the run folder, and learns."""
+"""Starts a run: it resolves the settings, builds the `Experiment`, locks the folder and learns."""
 
 import fcntl
 import functools
-import math
 import os
 import re
 import time
@@ -12,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from amago_like.runs.resolution import Resolution, resolve
+from amago_like.runs.sizing import limit_memory, share_envs_evenly
 from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
 from amago_like.cluster import train_on_ray
 from amago_like.engine.logging.reporting import (
@@ -27,12 +28,11 @@ from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
 from amago_like.processes import end_with_parent
-from amago_like.recipe.selection import resolve_with_recipe
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
-from amago_like.settings.config_files import bind
+from amago_like.settings.config_files import bind, load_config
 from amago_like.supervisor import ActorGroup
 
 __all__: list[str] = []
@@ -42,7 +42,7 @@ _ROLES = {"both": None, "collect": Role.ACTOR, "learn": Role.LEARNER}
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """The flags of `amago-like train`, whose help explains them. Actors get a pickled copy."""
+    """The flags of `amago-like train`, whose help explains them."""
 
     config: Sequence[PathLike] = ()
     env: EnvMaker | Sequence[EnvMaker] | None = None
@@ -93,7 +93,11 @@ class TrainRequest:
 
 
 def launch(request: TrainRequest, started_at: float | None = None) -> list[RunFolder]:
-    """Train as asked. It replaces gin's bindings. `started_at` is by `time.monotonic`."""
+    """Train as asked, and return the run folders. This replaces gin's bindings.
+
+    Args:
+        started_at: When the command began, by `time.monotonic`.
+    """
     if request.seeds is None and request.resume and request.run_dir is not None:
         _refuse_folder_of_seeds(RunFolder(os.path.expanduser(request.run_dir)))
     if request.seeds is None:
@@ -107,8 +111,8 @@ def _refuse_folder_of_seeds(folder: RunFolder) -> None:
         raise ConfigError(f"{folder.path} holds several seeds. Add --seeds {' '.join(seeds)}.")
 
 
-def configure(request: TrainRequest) -> None:
-    """Make the request's settings, on top of the default recipe, gin's only bindings."""
+def configure(request: TrainRequest) -> Resolution:
+    """Make the request's settings gin's only bindings."""
     names = ("seed", "init_from", "max_minutes", "target_score")
     options = {name: value for name in names if (value := getattr(request, name)) is not None}
     if request.max_frames is not None:
@@ -125,11 +129,8 @@ def configure(request: TrainRequest) -> None:
     if request.resume:
         options["resume"] = True
     flags = {f"Experiment.{name}": value for name, value in options.items()}
-    resolve_with_recipe(request.config, flags, request.bind, request.settings)
-    given = {name for name, value in gin_state.bound(Experiment).items() if value is not None}
-    if (limits := given & {"budget", "max_minutes"}) and "epochs" not in given:
-        with gin_state.attributed_to(f"implied by {min(limits)}"):
-            bind("Experiment.epochs", math.inf)
+    is_actor = request.mode == "collect"
+    return resolve(request.config, flags, request.bind, request.settings or {}, is_actor)
 
 
 def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
@@ -141,6 +142,7 @@ def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
 
 
 def lock_folder(file: Path, folder: Path, cleanup: ExitStack) -> None:
+    """Keep other processes out of `folder` until `cleanup` is closed."""
     try:
         lock = cleanup.enter_context(open(file, "w"))  # noqa: SIM115
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, no forked helper keeps it
@@ -157,7 +159,6 @@ def _scored_experiment(started_at: float | None = None) -> Experiment:
 
 
 def _build(request: TrainRequest) -> Experiment:
-    configure(request)
     experiment = _scored_experiment()
     if experiment.run_name is None and (request.resume or request.mode != "both"):
         flag = "--resume" if request.resume else f"--mode {request.mode}"
@@ -166,7 +167,8 @@ def _build(request: TrainRequest) -> Experiment:
 
 
 def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> list[RunFolder]:
-    """An error or a signal in one seed is raised through here, and so stops the rest."""
+    """Train each seed in turn. An error or a signal in one of them stops the rest."""
+    configure(request)
     with _build(request) as plan:
         plan.check_options()
         folders = choose_folders(plan, seeds)
@@ -185,10 +187,12 @@ def _train_seeds(request: TrainRequest, seeds: Sequence[int]) -> list[RunFolder]
 
 def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
     started_at = started_at or time.monotonic()
+    recipe, remark = configure(request)
     with ExitStack() as cleanup:
         experiment = cleanup.enter_context(_build(request))
         experiment.started_at = started_at
-        if (request.actors or request.mode == "collect") and not experiment.collects:
+        is_online = experiment.collects  # a learner's role leaves the collecting to its actors
+        if (request.actors or request.mode == "collect") and not is_online:
             raise ConfigError(
                 f"This run of {experiment.agent_type.__name__} collects nothing, so it cannot have "
                 "actors. Drop --actors or --mode collect."
@@ -200,11 +204,16 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
         if experiment.owns_folder:
             require_writable(folder.path)
             _own_folder(folder, experiment.resume, cleanup)
+        if remark:
+            Console(experiment.verbose and experiment.ranks.is_main).say(remark)
+        share_envs_evenly(experiment)
+        if recipe == "auto" and is_online and experiment.make_train_env is not None:
+            limit_memory(experiment)
         if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks
             end_with_parent(cleanly=True)
         if request.ray is not None:
-            with gin_state.attributed_to(gin_state.source_of("Experiment.run_name") or "default"):
-                bind("Experiment.run_name", experiment.run_name or folder.path.name)
+            source = gin_state.source_of("Experiment.run_name") or "default"
+            bind("Experiment.run_name", experiment.run_name or folder.path.name, source)
             outcome = train_on_ray(request.ray, functools.partial(_scored_experiment, started_at))
             print_line(_describe_outcome(outcome, folder))
             return folder
@@ -213,10 +222,8 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
         experiment.run_backends = Backends(supervise=actors.replace_dead)
         experiment.start()
         if request.actors and experiment.ranks.is_main:
-            of_actor = replace(
-                request, mode="collect", actors=0, run_dir=folder.path, seed=experiment.run_seed
-            )
-            cleanup.enter_context(actors.running(functools.partial(_train_with, of_actor)))
+            act = functools.partial(_act, folder.path, experiment.run_seed)
+            cleanup.enter_context(actors.running(act))
         experiment.learn()
         if experiment.process_role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
@@ -225,8 +232,12 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
     return folder
 
 
-def _train_with(request: TrainRequest, bindings: Sequence[str]) -> None:
-    _train(replace(request, bind=[*request.bind, *bindings]))
+def _act(run_dir: Path, seed: int, bindings: Sequence[str]) -> None:
+    """Collect in a child process, which has been handed its learner's settings."""
+    load_config(bindings=bindings)
+    with Experiment(ckpt_base_dir=run_dir.parent, run_name=run_dir.name, seed=seed) as actor:
+        actor.take_role(Role.ACTOR)
+        actor.learn()
 
 
 def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:

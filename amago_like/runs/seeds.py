@@ -12,14 +12,13 @@ from amago_like.intervals import interval_of_mean
 from amago_like.loading import DiskTrajDataset, MixtureOfDatasets
 from amago_like.report.runs import read_run
 from amago_like.report.text import describe_interval
+from amago_like.runs.resolution import LIMITS
 from amago_like.settings.gin_state import bound
 
-# Each is both a reason in summary.json and the name of a setting.
-_LIMITS = ("epochs", "budget", "max_minutes", "target_score")
 
 
 def choose_folders(plan: Experiment, seeds: Sequence[int]) -> dict[int, RunFolder]:
-    """They lie where `plan` would have run. All are checked before the first seed trains."""
+    """Return a folder for each seed inside the plan's, and check all before the first trains."""
     parent = plan.folder
     folders = {seed: RunFolder(parent.path / f"seed-{seed}") for seed in seeds}
     if plan.ranks.is_main:
@@ -39,7 +38,7 @@ def choose_folders(plan: Experiment, seeds: Sequence[int]) -> dict[int, RunFolde
 
 
 def _shared_buffer(plan: Experiment) -> PathLike | None:
-    """A dataset that gin has built, or has named, stays put when the run's folder moves."""
+    """Return the buffer's folder if the settings fix it, so that it is the same for every seed."""
     if plan.dataset is None and "dset_name" not in bound(DiskTrajDataset):
         return None
     on_disk = isinstance(plan.data, DiskTrajDataset | MixtureOfDatasets)
@@ -47,14 +46,15 @@ def _shared_buffer(plan: Experiment) -> PathLike | None:
 
 
 def is_finished(folder: RunFolder, plan: Experiment) -> bool:
-    """It stopped at a limit that still stands. Resuming would give it `max_minutes` anew."""
+    """Whether the run stopped at a limit that still stands. A resume would renew `max_minutes`."""
     run = read_run(folder.path, folder.path.name)
-    if run.stopped_by is None or run.stopped_by not in _LIMITS:
+    if run.stopped_by is None or run.stopped_by not in LIMITS:
         return False
     return run.settings.get(f"Experiment.{run.stopped_by}") == repr(getattr(plan, run.stopped_by))
 
 
 def describe_seeds(folders: list[RunFolder]) -> str:
+    """Give the mean score of the seeds with its interval, and the command that charts them."""
     runs = [read_run(folder.path, folder.path.name) for folder in folders]
     scores = [run.final_score for run in runs if run.final_score is not None]
     chart = f"To chart the runs: amago-like report {shlex.quote(str(folders[0].path.parent))}"

@@ -1,6 +1,5 @@
-"""Settings: gin registration, checks of types and ranges, and hand-over to other processes."""
+"""Settings: registration with gin, config files, checks of values, and the record of a run."""
 
-from amago_like.compat.names import keep_released_modules
 from amago_like.settings import config_files as config_files
 from amago_like.settings.checks import (
     Count,
@@ -27,5 +26,3 @@ __all__ = [
     "SizeOrInf",
     "configurable",
 ]
-
-keep_released_modules(__name__)

@@ -1,4 +1,4 @@
-"""Resolves settings from gin files and bindings, and explains what is wrong with them."""
+"""Reads gin files and bindings into layers of settings, and explains what is wrong with them."""
 
 import copy
 import functools
@@ -19,194 +19,263 @@ import gin
 from amago_like import registry
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike
-from amago_like.settings import gin_state, gin_text
+from amago_like.settings import gin_state, gin_text, record
 from amago_like.settings.checks import checked, suggestion
+from amago_like.settings.layers import BIND, FLAG, MACRO, PYTHON, Binding, Layer, is_preset, option
+from amago_like.settings.migrations import upgrade_settings_gin
 
 __all__ = ["load_config"]
 
-# Endings of the settings that take a class or function, which the library calls for itself.
-_NOT_BUILT = ("_type", "_func")
-PROBE, SETTINGS = "probe: ", "settings"
-_opened: list[Path] = []  # gin tells which files a config includes, but not where it found them
-_envs: list[Any] = []  # those that flags and configs name, perhaps before they are bound
-EXPERIMENT = ("", "amago_like.experiment.Experiment")
+# The shipped configs that others build on. If a command names both, it gets the second.
+RECIPES = ("popgym", "auto")
 ENV_KEYS = ("Experiment.make_train_env", "Experiment.make_val_env")
 _NETWORKS = [f"Experiment.{part}_type" for part in ("agent", "tstep_encoder", "traj_encoder")]
-_BY_SHORT_NAME = {
-    "agent_type": (registry.get_agent_cls, registry.list_registered_agents),
-    "tstep_encoder_type": (registry.get_tstep_encoder_cls, registry.list_registered_tstep_encoders),
-    "traj_encoder_type": (registry.get_traj_encoder_cls, registry.list_registered_traj_encoders),
-    "exploration_wrapper_type": (
-        registry.get_exploration_cls,
-        registry.list_registered_explorations,
-    ),
-}
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "gin_configs"
 if not SHIPPED.is_dir():
     SHIPPED = _PACKAGE.parent / "gin_configs"
-_AUTO = (SHIPPED / "auto.gin").resolve()
 
 
-def resolve_settings(
-    *,
-    recipe: str | None = None,
-    configs: Iterable[PathLike] = (),
-    flags: Mapping[str, object] | None = None,
-    bindings: Iterable[str] = (),
-    settings: Mapping[str, object] | None = None,
-    from_python: Iterable[str] | Mapping[str, object] = (),
-    envs: Iterable[object] = (),
-    beneath_configs: Callable[[], None] | None = None,
-    beneath_flags: Callable[[], None] | None = None,
-) -> set[str]:
-    """Add these layers to gin's bindings, and record the source of each value. Later layers win.
+class ConfigReader:
+    """Turns gin files, lines of gin and Python values into layers, and binds nothing.
+
+    A recipe that a config names or includes is only noted, since it belongs beneath every config.
 
     Args:
-        recipe: The name of a shipped config.
-        configs: gin files, or names of shipped configs.
-        flags: Values by key, such as "Experiment.seed".
-        bindings: Lines of gin, from --bind.
-        settings: Values by key, from `train`.
-        from_python: Lines of gin, or values by key.
-        envs: Classes and functions, or their names, that may be bound though not decorated.
-        beneath_configs, beneath_flags: Each binds a layer of its own there.
+        envs: Envs, or their names, that settings may be bound to though they are not decorated.
 
-    Returns:
-        The names of the shipped configs that were read, included ones too.
+    Attributes:
+        recipes: The recipes that have been named.
+        files: The sources of the other files that have been read.
+        has_read_a_record: One of those files was a run's settings.gin, which needs no recipe.
     """
-    _opened.clear()
-    gin_state.add_file_reader(_open_text, os.path.isfile)
-    _make_importable(Path.cwd())
-    if recipe is not None:
-        _apply_file(find_config(recipe), f"recipe {recipe}")
-    _envs[:] = [*envs, *(one.get(key) for one in (flags, settings) if one for key in ENV_KEYS)]
-    if beneath_configs:
-        beneath_configs()
-    for path in map(find_config, configs):
-        _apply_file(path, source_of_config(path))
-    if beneath_flags:
-        beneath_flags()
-    _apply(flags or {}, "flag")
-    _apply(bindings, "--bind")
-    _apply(settings or {}, SETTINGS)
-    _apply(from_python, gin_state.PYTHON)
-    _expand_short_names()
-    _check_bound_values()
-    return {path.stem for path in _opened if path.parent == SHIPPED.resolve()}
 
+    def __init__(self, envs: Iterable[object] = ()) -> None:
+        self.envs = list(envs)
+        self.recipes: set[str] = set()
+        self.files: set[str] = set()
+        self.has_read_a_record = False
+        self._layer: Layer = {}
+        self._sources: list[str] = []  # of the text that is being parsed, and of its includers
 
-def source_of_config(name: PathLike) -> str:
-    path = find_config(name)
-    return f"config {path.stem}" if path.parent == SHIPPED else f"file {path.resolve()}"
+    def read_configs(self, configs: Iterable[PathLike]) -> Layer:
+        """Read gin files, or shipped configs by name. Later ones win."""
+        with self._new_layer(PYTHON) as layer:
+            for path in map(find_config, configs):
+                make_importable(path.parent)
+                with self._open(str(path)) as file:
+                    _parse(file, str(path))
+        return layer
 
+    def read_recipe(self, name: str, additions: Iterable[str] = ()) -> Layer:
+        """Read a recipe, and then the shipped configs that add to it."""
+        make_importable(Path.cwd())
+        with gin_state.only({}), gin_state.opening_includes_with(_open_shipped):
+            for path in map(_shipped, [name, *additions]):
+                gin.parse_config_file(str(path))
+            return gin_state.current_layer(f"recipe {name}")
 
-def require_setting(key: str) -> None:
-    _declare_envs_in(key)
-    is_users(key)
-
-
-def is_users(key: str) -> bool:
-    """A setting such as "Agent.gamma" is bound, and not by a recipe or its probe."""
-    with _explaining_keys():
-        source = gin_state.source_of(key)
-    return source is not None and not source.startswith(("recipe ", PROBE))
-
-
-def suggest_settings(values: Mapping[str, object], reason: str) -> dict[str, object]:
-    """Bind those that the user has not, and return them. The reason is part of their source."""
-    free = {key: value for key, value in values.items() if not is_users(key)}
-    _apply(free, PROBE + reason)
-    _check_bound_values()
-    return free
-
-
-def _expand_short_names() -> None:
-    for option, (find, names) in _BY_SHORT_NAME.items():
-        given = gin_state.current_bindings().get(EXPERIMENT, {}).get(option)
-        if isinstance(given, str):
-            if (name := given.lower()) not in names():
-                raise ConfigError(
-                    f"Experiment.{option} is {given!r}, but must be a class (@Name in gin) or one "
-                    f"of: {', '.join(sorted(names()))}."
-                )
-            key = f"Experiment.{option}"
-            _apply({key: find(name)}, gin_state.source_of(key) or gin_state.PYTHON)
-
-
-def _declare_envs_in(text: str) -> None:
-    """Only those that the text has a binding for, since a name could clash with one of ours."""
-    bound = gin_state.current_bindings().get(EXPERIMENT, {})
-    _envs.extend(re.findall(r"make_\w+_env\s*=[\s\\]*[\"']([\w.]+:\w+)[\"']", text))
-    for env in [*_envs, *(bound.get(key.partition(".")[2]) for key in ENV_KEYS)]:
-        module, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
-        if re.search(rf"\b{re.escape(name or getattr(env, '__name__', '?'))}\.\w", text):
-            with suppress(ImportError, TypeError):  # making the env will say what is wrong
-                env = getattr(importlib.import_module(module), name, None) if module else env
-            if inspect.isclass(env) or inspect.isfunction(env):
-                gin_state.declare_env(env)
-
-
-def _apply_file(path: Path, source: str) -> None:
-    _make_importable(path.parent)
-    with gin_state.attributed_to(source):
-        _parse(_open_text(str(path)), str(path))
-
-
-def _apply(settings: Iterable[str] | Mapping[str, object], source: str) -> None:
-    with gin_state.attributed_to(source):
-        if isinstance(settings, Mapping):
-            for key, value in settings.items():
-                bind(key, value)
-        else:
-            for line in settings:
-                where = f"binding {line!r}"
-                text = gin_text.normalise(line).strip()
+    def read_lines(self, lines: Iterable[str], source: str) -> Layer:
+        """Read lines of gin, such as those of --bind."""
+        with self._new_layer(source) as layer:
+            for line in lines:
+                where, text = f"binding {line!r}", gin_text.normalise(line).strip()
                 gin_text.refuse_split_numbers(text, where)
+                self._note_envs_in(text)
                 _parse(text, where)
+        return layer
+
+    def read_values(self, values: Mapping[str, object], source: str) -> Layer:
+        """Read Python values, by keys such as "Agent.gamma"."""
+        self.envs += [values[key] for key in ENV_KEYS if key in values]
+        with self._new_layer(source) as layer:
+            for key, value in values.items():
+                self._declare_envs_bound_in(key)
+                _bind_value(key, value)
+        return layer
+
+    def read_stored(self, text: str, where: str) -> Layer:
+        """Read lines of a run's record. What only that run's script had defined is left out."""
+        with self._new_layer(PYTHON) as layer:
+            self._declare_envs_bound_in(text)
+            _parse(text, where, skip_unknown=True)
+        return {key: one for key, one in layer.items() if gin_state.is_known(one.value)}
+
+    @contextmanager
+    def _new_layer(self, source: str) -> Iterator[Layer]:
+        """Yield a layer that receives whatever gin binds in the block."""
+        make_importable(Path.cwd())
+        self._layer, self._sources = {}, [source]
+        with gin_state.only({}), gin_state.opening_includes_with(self._open):
+            yield self._layer
+            self._collect()
+
+    def _collect(self) -> None:
+        self._layer |= gin_state.current_layer(self._sources[-1])
+        gin_state.install({})
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[io.StringIO]:
+        """Open a config for gin, and give the bindings that gin makes from it their source."""
+        # A shipped config includes only shipped ones, whatever the working directory holds.
+        is_for_shipped = self._sources[-1].startswith("config ")
+        path = SHIPPED / Path(name).name if is_for_shipped else Path(name).resolve()
+        if path.parent == SHIPPED and path.stem in RECIPES:
+            self.recipes.add(path.stem)
+            yield io.StringIO()
+            return
+        text = gin_text.read_text(path)
+        if is_record(path, text):
+            text, self.has_read_a_record = upgrade_settings_gin(text, path.parent), True
+        gin_text.refuse_split_numbers(text, name)
+        self._note_envs_in(text)
+        file = io.StringIO(text)
+        file.name = name  # gin quotes it in errors
+        self._collect()
+        self._sources.append(f"config {path.stem}" if path.parent == SHIPPED else f"file {path}")
+        yield file
+        self._collect()
+        self.files.add(self._sources.pop())
+
+    def _note_envs_in(self, text: str) -> None:
+        self.envs += re.findall(r"make_\w+_env\s*=[\s\\]*[\"']([\w.]+:\w+)[\"']", text)
+        self._declare_envs_bound_in(text)
+
+    def _declare_envs_bound_in(self, text: str) -> None:
+        """Register only the envs that the text binds, since a name could clash with one of ours."""
+        for env in self.envs:
+            module, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
+            if re.search(rf"\b{re.escape(name or getattr(env, '__name__', '?'))}\.\w", text):
+                with suppress(ImportError, TypeError):  # making the env will say what is wrong
+                    env = getattr(importlib.import_module(module), name, None) if module else env
+                if inspect.isclass(env) or inspect.isfunction(env):
+                    gin_state.declare_env(env)
+
+
+def is_record(path: Path, text: str) -> bool:
+    """Whether a gin file is the settings.gin of a run."""
+    return text.startswith(record.HEADER) or (path.name == "settings.gin" and "ckpts" in path.parts)
+
+
+def _open_shipped(name: str) -> io.StringIO:
+    """Open the shipped config of this name, even if the user has a file that is called alike."""
+    return io.StringIO(gin_text.read_text(SHIPPED / Path(name).name))
+
+
+def _shipped(name: str) -> Path:
+    return SHIPPED / f"{name}.gin"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.gin"))
+
+
+def find_config(name: PathLike) -> Path:
+    text = os.fspath(name)
+    for path in (Path(text), SHIPPED / text, _shipped(text)):
+        if path.is_file():
+            return path
+    raise ConfigError(
+        f"There is no config '{text}'.{suggestion(text, shipped_names())} "
+        f"Give the path of a gin file, or one of: {', '.join(shipped_names())}."
+    )
+
+
+def make_importable(folder: Path) -> None:
+    """Let configs import the modules and include the files in `folder`."""
+    place = str(folder.resolve())
+    if place not in sys.path:
+        sys.path.append(place)
+    gin_state.search_first(place, str(SHIPPED))
+
+
+# Binding
 
 
 def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
     """Parse gin files or shipped configs (by name) in order, then `bindings`.
 
-    They add to whatever is bound already, until `gin.clear_config()`. Modules in the working
-    directory or beside a file can be imported by that file.
+    They add to whatever is bound already, until `gin.clear_config()`. A recipe goes beneath all
+    other settings. A file can import the modules in the working directory and beside itself.
     """
-    resolve_settings(configs=configs, from_python=bindings)
+    resolve_settings(configs=configs, bindings=bindings, source=PYTHON)
 
 
-def apply_stored(text: str, where: str, folders: Iterable[Path]) -> None:
-    """Parse a run's own settings, whose modules may lie in `folders`. Unknown names are skipped."""
-    load_config()
-    for folder in folders:
-        _make_importable(folder)
-    _parse(text, where, skip_unknown=True)
+def resolve_settings(
+    *,
+    configs: Iterable[PathLike] = (),
+    flags: Mapping[str, object] | None = None,
+    bindings: Iterable[str] = (),
+    source: str = BIND,
+) -> None:
+    """Add configs, flags and bindings to what is bound. `source` is that of the bindings."""
+    settings, reader = gin_state.current_layer(), _reader_for_bound_envs()
+    given = {key: value for key, value in (flags or {}).items() if value is not None}
+    flagged = reader.read_values(given, FLAG)
+    added = reader.read_configs(configs) | flagged | reader.read_lines(bindings, source)
+    if reader.recipes:
+        recipe = reader.read_recipe(choose_recipe(reader.recipes | recipes_in(settings)))
+        others = {key: one for key, one in settings.items() if not one.source.startswith("recipe ")}
+        settings = recipe | others
+    install_checked(settings | added)
 
 
-def read_config(path: Path) -> str:
-    """Return a gin file's text, without applying it."""
-    before = list(_opened)
-    text = _open_text(str(path)).getvalue()
-    _opened[:] = before
-    return text
+def recipes_in(settings: Layer) -> set[str]:
+    """Return the recipes that some of these settings came from."""
+    sources = {binding.source for binding in settings.values()}
+    return {name for name in RECIPES if f"recipe {name}" in sources}
 
 
-def bind(key: str, value: Any) -> None:
-    """Classes and functions are bound as references, which a run's settings.gin can hold."""
-    _declare_envs_in(key)
-    if isinstance(value, functools.partial) and key.endswith("_type") and not value.args:
-        own = {name: one for name, one in value.keywords.items() if _is_literal(one)}
-        if gin_state.is_configurable(value.func) and own == value.keywords and key in _NETWORKS:
-            for name, one in own.items():
-                bind(f"{gin_state.gin_name(value.func)}.{name}", one)
-            value = value.func
+def choose_recipe(named: set[str]) -> str:
+    """Return the last of `RECIPES` that is named. The default is `auto`."""
+    return max(named, key=RECIPES.index, default="auto")
+
+
+def bind(key: str, value: Any, source: str = PYTHON) -> None:
+    """Add one Python value to what is bound."""
+    added = _reader_for_bound_envs().read_values({key: value}, source)
+    gin_state.install(gin_state.current_layer() | added)
+
+
+def require_setting(key: str) -> None:
+    """Raise a ConfigError unless `key`, such as "Agent.gamma", names a setting."""
+    _reader_for_bound_envs().read_values({key: None}, PYTHON)
+
+
+def is_users(key: str) -> bool:
+    """Whether the user has bound a setting such as "Agent.gamma"."""
+    source = gin_state.source_of(key)
+    return source is not None and not is_preset(source)
+
+
+def _reader_for_bound_envs() -> ConfigReader:
+    settings = gin_state.current_layer()
+    keys = (option("make_train_env"), option("make_val_env"))
+    return ConfigReader(settings[key].value for key in keys if key in settings)
+
+
+def _bind_value(key: str, value: Any) -> None:
+    """Bind a value. A class or function becomes a reference, which a run's record can hold."""
+    if key in _NETWORKS and isinstance(value, functools.partial) and _is_only_settings(value):
+        for name, argument in value.keywords.items():
+            _bind_value(f"{gin_state.gin_name(value.func)}.{name}", argument)
+        value = value.func
     if callable(value) and key not in ENV_KEYS and gin_state.is_configurable(value):
-        value = gin.config.parse_value(f"@{gin_state.gin_name(value)}")
+        value = gin_state.reference_to(value)
     elif callable(value) and key.endswith("_type"):
         value = copy_of_callable(key, value)  # gin copies it at each use, and would not explain
-    with _explaining_keys():
+    try:
         gin.bind_parameter(key, value)
+    except ValueError as error:
+        raise ConfigError(_explain(str(error).splitlines()[0])) from error
+
+
+def _is_only_settings(partial: functools.partial) -> bool:
+    """Whether a partial gives a configurable nothing but plain values, by keyword."""
+    plain = bool | int | float | str | None
+    all_plain = all(isinstance(value, plain) for value in partial.keywords.values())
+    return all_plain and not partial.args and gin_state.is_configurable(partial.func)
 
 
 def copy_of_callable(key: str, value: Callable[..., Any]) -> Callable[..., Any]:
@@ -220,59 +289,47 @@ def copy_of_callable(key: str, value: Callable[..., Any]) -> Callable[..., Any]:
         ) from error
 
 
-def _is_literal(value: object) -> bool:
-    return value is None or isinstance(value, bool | int | float | str)
+# Mistakes
 
 
-@contextmanager
-def _explaining_keys() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ConfigError(_explain(str(error).splitlines()[0])) from error
+def install_checked(settings: Layer) -> None:
+    """Make these gin's only bindings. A bad value is refused now, though it is used much later."""
+    settings = settings | _with_short_names_expanded(settings)
+    macros = {key.scope for key in settings if key.owner == MACRO}
+    for key, (value, _) in settings.items():
+        references = gin_state.references_in(value)
+        for scope, owner in references:
+            if owner == MACRO and scope not in macros:
+                raise ConfigError(f"{key} uses the macro %{scope}, which is never defined.")
+        if not key.owner.startswith("amago_like."):
+            continue
+        if not references:
+            parameter = gin_state.parameters_of(key.owner).get(key.name)
+            checked(str(key), value, parameter and parameter.annotation)
+        elif key.name.endswith(("_type", "_func")) and repr(value).endswith("()"):
+            raise ConfigError(f"{key} is {value!r}, but must be written without brackets.")
+    gin_state.install(settings)
 
 
-def shipped_names() -> list[str]:
-    return sorted(path.stem for path in SHIPPED.glob("*.gin"))
-
-
-def find_config(name: PathLike) -> Path:
-    text = os.fspath(name)
-    for path in (Path(text), SHIPPED / text, SHIPPED / f"{text}.gin"):
-        if path.is_file():
-            return path
-    raise ConfigError(
-        f"There is no config '{text}'.{suggestion(text, shipped_names())} "
-        f"Give the path of a gin file, or one of: {', '.join(shipped_names())}."
-    )
-
-
-def _make_importable(folder: Path) -> None:
-    """Let configs import the modules and include the files in `folder`."""
-    place = str(folder.resolve())
-    if place not in sys.path:
-        sys.path.append(place)
-    gin_state.search_first(place, str(SHIPPED))
-
-
-def _open_text(path: str) -> io.StringIO:
-    if (place := Path(path).resolve()) == _AUTO and _AUTO in _opened:
-        return io.StringIO()  # it is the recipe, and a second reading would make it the user's
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    text = re.sub(r"\r\n?", "\n", gin_text.decode(content, path))
-    text = gin_text.normalise(text)
-    gin_text.refuse_split_numbers(text, path)
-    _opened.append(place)
-    file = io.StringIO(text)
-    file.name = path  # gin quotes it in errors
-    return file
+def _with_short_names_expanded(settings: Layer) -> Layer:
+    """Return the class for each of `Experiment`'s options that has a short name such as "lstm"."""
+    expanded = {}
+    for name, classes in registry.tables().items():
+        given, source = settings.get(option(name), (None, ""))
+        if not isinstance(given, str):
+            continue
+        if given.lower() not in classes:
+            raise ConfigError(
+                f"Experiment.{name} is {given!r}, but must be a class (@Name in gin) or one of: "
+                f"{', '.join(sorted(classes))}."
+            )
+        cls = classes[given.lower()]
+        value = gin_state.reference_to(cls) if gin_state.is_configurable(cls) else cls
+        expanded[option(name)] = Binding(value, source)
+    return expanded
 
 
 def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) -> None:
-    _declare_envs_in(source if isinstance(source, str) else source.getvalue())
     try:
         gin.parse_config(source, skip_unknown)
     except SyntaxError as error:
@@ -303,20 +360,3 @@ def _explain(problem: str) -> str:
         hint = " Your own code needs @gin.configurable, and an import line in the config."
         return f"gin knows nothing called '{match[1]}'.{near or hint}"
     return problem
-
-
-def _check_bound_values() -> None:
-    """Refuse a bad value now, even if its class is built much later."""
-    bindings = gin_state.current_bindings()
-    for (_, owner), values in bindings.items():
-        for name, value in values.items():
-            key = f"{owner.rpartition('.')[2]}.{name}"
-            ours = owner.startswith("amago_like.")
-            if repr(value).startswith("%") and value.selector == "gin.macro":
-                if value.config_key not in bindings:
-                    raise ConfigError(f"{key} uses the macro {value!r}, which is never defined.")
-            elif repr(value).endswith("()") and ours and name.endswith(_NOT_BUILT):
-                raise ConfigError(f"{key} is {value!r}, but must be written without brackets.")
-            elif ours and not re.search("[@%]", repr(value)):
-                parameter = gin_state.parameters_of(owner).get(name)
-                checked(key, value, parameter and parameter.annotation)

@@ -1,37 +1,33 @@
 """The only module that reaches into gin's private tables (gin-config is pinned for that)."""
 
-import functools
 import inspect
 import os
 import re
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any, TypeVar
 
 import gin
 from gin import config as gin_config
 
-from amago_like.compat.names import spellings
 from amago_like.registry import load_library
 from amago_like.settings.checks import check_arguments
 from amago_like.settings.copies import copy_setting, leaves_of
+from amago_like.settings.layers import EXPERIMENT, PYTHON, Binding, Key, Layer
 
 __all__: list[str] = []
 
 T = TypeVar("T", bound=Callable[..., Any])
-# (scope, full name of a configurable) -> argument -> value
+# The form of gin's own tables: (scope, full name of a configurable) -> argument -> value.
 Bindings = dict[tuple[str, str], dict[str, Any]]
-# The same keys -> argument -> where its value came from
-Sources = dict[tuple[str, str], dict[str, str]]
-PYTHON = "Python"
 # gin's tables and the global generators belong to the whole process, so threads take turns.
 TURN = threading.RLock()
-_EXPERIMENT = "amago_like.experiment.Experiment"
-_get_bindings = gin_config._get_bindings
-_listeners: set[Callable[[str, str], None]] = set()
-_declared_names: set[str] = set()
+_declared_envs: set[str] = set()
+
+
+# Registering classes and functions
 
 
 def configurable(module: str) -> Callable[[T], T]:
@@ -47,115 +43,13 @@ def configurable(module: str) -> Callable[[T], T]:
         # A script may import an optional module after it has locked gin.
         with gin.unlock_config():
             wrapped = gin.configurable(module=f"amago_like.{module}")(target)
-        # An exact-match entry only: a second registration would make the short name ambiguous.
-        entries, path = gin_config._REGISTRY._selector_map, f"{module}.{target.__name__}"
-        defined_in = (f"{place}.{target.__name__}" for place in spellings(target.__module__))
-        for alias in (f"amago.{path}", *defined_in):
-            entries[alias] = entries[f"amago_like.{path}"]
+        # An alias must match exactly. A second registration would make the short name ambiguous.
+        entries, name = gin_config._REGISTRY._selector_map, target.__name__
+        for alias in (f"amago.{module}", target.__module__):
+            entries[f"{alias}.{name}"] = entries[f"amago_like.{module}.{name}"]
         return wrapped
 
     return register
-
-
-def load_library_at_lookups() -> None:
-    """gin resolves every name through one method, so the library need not be imported before."""
-    matching_selectors = gin_config._REGISTRY.matching_selectors
-
-    def with_library(partial_selector: str) -> list[str]:
-        load_library()
-        return matching_selectors(partial_selector)
-
-    gin_config._REGISTRY.matching_selectors = with_library
-
-
-def read_amago_imports_as_ours() -> None:
-    """`import amago.agent` in a config then brings what `amago.agent.Agent` names there."""
-    process_import = gin_config.ParseContext.process_import
-
-    def with_our_name(context: Any, statement: Any) -> None:
-        module = re.sub(r"^amago(?=\.|$)", "amago_like", statement.module)
-        process_import(context, statement._replace(module=module))
-
-    gin_config.ParseContext.process_import = with_our_name
-
-
-def spare_tables_in_copies() -> None:
-    """gin deep-copies the bound arguments of each call, which `copy_setting` then does instead."""
-    gin_config.copy = types.SimpleNamespace(deepcopy=copy_setting)
-
-
-def shared_objects() -> list[Any]:
-    """Return the constants, singletons and bound objects that gin may hand to many envs."""
-    constants = [value for _, value in gin_config._CONSTANTS.items()]
-    values = [dict(own) for key, own in gin_config._CONFIG.items() if key[1] != _EXPERIMENT]
-    objects = [one for one in leaves_of(values) if not is_reference(one)]
-    return [*constants, *gin_config._SINGLETONS.values(), *objects]
-
-
-def _bindings_for_call(selector: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    for listener in _listeners:
-        listener(selector, gin.current_scope_str())
-    return _get_bindings(selector, *args, **kwargs)
-
-
-def on_each_call(listener: Callable[[str, str], None]) -> None:
-    """It is given the full name and the scope whenever gin looks up a configurable's bindings."""
-    _listeners.add(listener)
-    gin_config._get_bindings = _bindings_for_call
-
-
-def references_in(value: Any) -> list[tuple[str, str]]:
-    """The scope and full name of each. A macro is `gin.macro`, in a scope of its own name."""
-    return [part.config_key for part in leaves_of(value) if is_reference(part)]
-
-
-def foreign_entries() -> dict[str, Any]:
-    """gin's own record of each configurable that is neither gin's nor the library's."""
-    entries = gin_config._REGISTRY.items()
-    return {e.selector: e for _, e in entries if not e.selector.startswith(("gin.", "amago_like."))}
-
-
-def add_entry(entry: Any) -> None:
-    gin_config._REGISTRY[entry.selector] = gin_config._INVERSE_REGISTRY[entry.wrapped] = entry
-
-
-def redirect_calls(name: str, to: str) -> None:
-    """A copy of the configurable `name` then takes the bindings of `to`."""
-    gin_config._RENAMED_SELECTORS[name] = to
-
-
-def wrapper_globals() -> dict[str, object]:
-    """What a configurable's wrapper shares with gin, so that a copy of it must not have its own."""
-    names = ("_OPERATIVE_CONFIG", "_OPERATIVE_CONFIG_LOCK", "_REGISTRY", "_RENAMED_SELECTORS")
-    return {name: getattr(gin_config, name) for name in (*names, "_get_bindings", "REQUIRED")}
-
-
-def registered() -> dict[str, Any]:
-    """Every configurable class and function, by its full name."""
-    load_library()
-    return {entry.selector: entry.wrapper for _, entry in gin_config._REGISTRY.items()}
-
-
-def gin_name(cls: Callable[..., Any]) -> str:
-    """The name that gin knows a class by, which may not be where the class is defined."""
-    entry = gin_config._INVERSE_REGISTRY.get(cls)
-    return entry.selector if entry else f"{cls.__module__}.{cls.__name__}"
-
-
-def parameters_of(name: str) -> dict[str, inspect.Parameter]:
-    target = gin_config._REGISTRY.get_match(name).wrapped
-    return dict(inspect.signature(target).parameters)
-
-
-def default_of(owner: str, name: str) -> object:
-    """`inspect.Parameter.empty` if there is none, or if gin does not know the configurable."""
-    known = gin_config._REGISTRY.get_match(owner) and parameters_of(owner).get(name)
-    return known.default if known else inspect.Parameter.empty
-
-
-def bound(cls: type) -> dict[str, Any]:
-    """The bindings of a configurable class, with references left unevaluated."""
-    return _get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)
 
 
 class _Inherited:
@@ -184,28 +78,86 @@ def takes_settings_of(parent: Any) -> Callable[[T], T]:
     return adopt
 
 
-def current_bindings() -> Bindings:
-    return {key: dict(values) for key, values in gin_config._CONFIG.items()}
+def declare_env(maker: Callable[..., Any]) -> None:
+    """Let settings be bound to an env's class or function, though it is not decorated."""
+    if maker not in gin_config._INVERSE_REGISTRY:
+        with gin.unlock_config(), gin.config.interactive_mode():  # a notebook may define it again
+            gin.register(maker)
+    # Its bare name then means this env, even if a built-in or an earlier call's env has it too.
+    gin_config._REGISTRY._selector_map[maker.__name__] = gin_config._INVERSE_REGISTRY[maker]
+    _declared_envs.add(maker.__name__)
 
 
-def used_values() -> Bindings:
-    """Those that gin has passed to a call so far, defaults included."""
-    return gin_config._OPERATIVE_CONFIG
+def is_declared_env(owner: str) -> bool:
+    return owner.rpartition(".")[2] in _declared_envs
 
 
-def imported_modules() -> set[str]:
-    """Those in the configs' import lines."""
-    return {statement.module for statement in gin_config._IMPORTS}
+def adapt_gin() -> None:
+    """Change gin in three ways, as the package is imported."""
+    matching_selectors = gin_config._REGISTRY.matching_selectors
+    process_import = gin_config.ParseContext.process_import
+
+    def match_after_loading_library(partial_selector: str) -> list[str]:
+        load_library()
+        return matching_selectors(partial_selector)
+
+    def import_amago_as_amago_like(context: Any, statement: Any) -> None:
+        module = re.sub(r"^amago(?=\.|$)", "amago_like", statement.module)
+        process_import(context, statement._replace(module=module))
+
+    gin_config._REGISTRY.matching_selectors = match_after_loading_library
+    gin_config.ParseContext.process_import = import_amago_as_amago_like
+    # gin deep-copies the bound arguments of each call, which would hold a table once for each env.
+    gin_config.copy = types.SimpleNamespace(deepcopy=copy_setting)
+
+
+def registered() -> dict[str, Any]:
+    """Return every configurable class and function, by its full name."""
+    load_library()
+    return {entry.selector: entry.wrapper for _, entry in gin_config._REGISTRY.items()}
+
+
+def is_configurable(target: object) -> bool:
+    return any(target is one for one in registered().values())
+
+
+def gin_name(cls: Callable[..., Any]) -> str:
+    """Return the name that gin knows a class by, which may not be where the class is defined."""
+    entry = gin_config._INVERSE_REGISTRY.get(cls)
+    return entry.selector if entry else f"{cls.__module__}.{cls.__name__}"
+
+
+def parameters_of(name: str) -> dict[str, inspect.Parameter]:
+    target = gin_config._REGISTRY.get_match(name).wrapped
+    return dict(inspect.signature(target).parameters)
+
+
+def default_of(owner: str, name: str) -> object:
+    """Return an argument's default, or `Parameter.empty` if it has none or is unknown."""
+    known = gin_config._REGISTRY.get_match(owner) and parameters_of(owner).get(name)
+    return known.default if known else inspect.Parameter.empty
+
+
+# References: `@Name`, `@Name()` and `%macro`
 
 
 def is_reference(value: Any) -> bool:
     return isinstance(value, gin_config.ConfigurableReference)
 
 
+def reference_to(target: Callable[..., Any]) -> object:
+    return gin.config.parse_value(f"@{gin_name(target)}")
+
+
+def references_in(value: Any) -> list[tuple[str, str]]:
+    """Return the scope and full name of each reference. A macro's scope is its own name."""
+    return [part.config_key for part in leaves_of(value) if is_reference(part)]
+
+
 def is_known(value: Any) -> bool:
-    """It has no reference that was skipped as unknown."""
-    parts = leaves_of(value)
-    return not any(isinstance(part, gin_config._UnknownConfigurableReference) for part in parts)
+    """Whether a value is free of references that gin skipped as unknown."""
+    unknown = gin_config._UnknownConfigurableReference
+    return not any(isinstance(part, unknown) for part in leaves_of(value))
 
 
 def resolve(value: Any) -> Any:
@@ -213,50 +165,101 @@ def resolve(value: Any) -> Any:
     return copy_setting(value)
 
 
+def value_in(layer: Layer, key: Key) -> Any:
+    """Return a setting's value, or None if it is not bound. A reference is followed."""
+    value = layer[key].value if key in layer else None
+    if not is_reference(value):
+        return value
+    with only(as_bindings(layer)):
+        return resolve(value)
+
+
+# What is bound
+
+
 class _SourcedValues(dict[str, Any]):
     """An entry of gin's table. Its sources go with it, so `gin.clear_config` drops them too."""
 
-    def __init__(self, values: dict[str, Any], sources: dict[str, str]) -> None:
-        super().__init__(values)
-        self.sources = sources
+    def __init__(self) -> None:
+        self.sources: dict[str, str] = {}
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.sources.pop(name, None)
         super().__setitem__(name, value)
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Any], dict[str, str]]]:
-        return type(self), (dict(self), dict(self.sources))
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, (dict(self),)
 
 
-def current_sources(otherwise: str = PYTHON) -> Sources:
-    """Where each binding came from. One made outside `attributed_to` came from `otherwise`."""
+def as_bindings(layer: Layer) -> Bindings:
+    """Return a layer in the form of gin's tables."""
+    bindings: dict[tuple[str, str], Any] = {}
+    for key, (value, source) in layer.items():
+        values = bindings.setdefault((key.scope, key.owner), _SourcedValues())
+        values[key.name] = value
+        values.sources[key.name] = source
+    return bindings
+
+
+def as_layer(bindings: Bindings, source: str) -> Layer:
+    """Return one of gin's tables as a layer. `source` is for the values that have none yet."""
     return {
-        key: dict.fromkeys(values, otherwise) | getattr(values, "sources", {})
-        for key, values in gin_config._CONFIG.items()
+        Key(scope, owner, name): Binding(value, getattr(values, "sources", {}).get(name, source))
+        for (scope, owner), values in bindings.items()
+        for name, value in values.items()
     }
 
 
-def source_of(key: str) -> str | None:
-    """Where the binding of a key such as "Agent.gamma" came from, if it has one."""
-    parsed = gin_config.ParsedBindingKey.parse(key)
-    return current_sources().get(parsed.config_key, {}).get(parsed.arg_name)
+def current_layer(source: str = PYTHON) -> Layer:
+    """Return all that is bound. `source` is for what was bound through gin's own functions."""
+    return as_layer(gin_config._CONFIG, source)
 
 
-@contextmanager
-def attributed_to(source: str) -> Iterator[None]:
-    """Record `source` for each binding made in the block, even one that repeats a value."""
-    install(current_bindings(), current_sources())
-    try:
-        yield
-    finally:
-        install(current_bindings(), current_sources(source))
-
-
-def install(bindings: Bindings, sources: Sources | None = None) -> None:
-    """Make `bindings` the whole configuration of this process."""
+def install(layer: Layer) -> None:
+    """Make `layer` the whole configuration of this process."""
     gin_config._CONFIG.clear()
-    for key, values in bindings.items():
-        gin_config._CONFIG[key] = _SourcedValues(values, (sources or {}).get(key, {}))
+    gin_config._CONFIG.update(as_bindings(layer))
+
+
+def current_bindings() -> Bindings:
+    return {key: dict(values) for key, values in gin_config._CONFIG.items()}
+
+
+def bound(cls: type) -> dict[str, Any]:
+    """Return the bindings of a configurable class, with references left unevaluated."""
+    return gin_config._get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)
+
+
+def key_of(text: str) -> Key:
+    """Return the key that a text such as "Agent.gamma" stands for."""
+    return Key(*gin_config.ParsedBindingKey.parse(text).scope_selector_arg)
+
+
+def source_of(key: str) -> str | None:
+    """Return where the binding of a key such as "Agent.gamma" came from, if it has one."""
+    binding = current_layer().get(key_of(key))
+    return None if binding is None else binding.source
+
+
+def used_values() -> Bindings:
+    """Return gin's operative config: what it has passed to calls so far, defaults included."""
+    return gin_config._OPERATIVE_CONFIG
+
+
+def imported_modules() -> set[str]:
+    """Return the modules that the configs' import lines name."""
+    return {statement.module for statement in gin_config._IMPORTS}
+
+
+def shared_objects() -> list[Any]:
+    """Return the constants, singletons and bound objects that gin may hand to many envs."""
+    constants = [value for _, value in gin_config._CONSTANTS.items()]
+    values = [dict(own) for key, own in gin_config._CONFIG.items() if key[1] != EXPERIMENT]
+    objects = [one for one in leaves_of(values) if not is_reference(one)]
+    return [*constants, *gin_config._SINGLETONS.values(), *objects]
+
+
+# Blocks with a configuration of their own
 
 
 @contextmanager
@@ -280,10 +283,10 @@ def only(bindings: Bindings) -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """The block starts with nothing bound, and what it binds, imports or builds is forgotten."""
+    """Start a block with nothing bound, and forget what it binds, imports or builds."""
     imports, places = set(gin_config._IMPORTS), list(gin_config._LOCATION_PREFIXES)
     entries = gin_config._REGISTRY._selector_map
-    declared = {name: entries.pop(name) for name in _declared_names & entries.keys()}
+    declared = {name: entries.pop(name) for name in _declared_envs & entries.keys()}
     try:
         with gin.unlock_config(), only({}), _swapped(gin_config._SINGLETONS, {}):
             gin_config._IMPORTS.clear()
@@ -292,23 +295,9 @@ def isolated() -> Iterator[None]:
         gin_config._IMPORTS.clear()
         gin_config._IMPORTS.update(imports)
         gin_config._LOCATION_PREFIXES[:] = places
-        for name in _declared_names:
+        for name in _declared_envs:
             entries.pop(name, None)
         entries.update(declared)
-
-
-def is_configurable(target: object) -> bool:
-    return any(target is one for one in registered().values())
-
-
-def declare_env(maker: Callable[..., Any]) -> None:
-    """Let a class or function that is not decorated be bound. It is left as it is."""
-    if maker not in gin_config._INVERSE_REGISTRY:
-        with gin.unlock_config(), gin.config.interactive_mode():  # a notebook may define it again
-            gin.register(maker)
-    # Its bare name then means this env, even if a built-in or an earlier call's env has it too.
-    gin_config._REGISTRY._selector_map[maker.__name__] = gin_config._INVERSE_REGISTRY[maker]
-    _declared_names.add(maker.__name__)
 
 
 @contextmanager
@@ -332,19 +321,50 @@ def _inherits_constructor(name: str) -> bool:
     return any(inspect.unwrap(parent.__init__) is constructor for parent in parents)  # type: ignore[misc]
 
 
-@functools.cache
-def add_file_reader(reader: Callable[[str], Any], exists: Callable[[str], bool]) -> None:
-    """Let `reader` open config files ahead of gin's own, which ignores encodings."""
+# Included files
 
-    def by_package(found: Callable[[str], bool]) -> Callable[[str], bool]:
-        """gin's search inside packages logs an error for every absolute path that it is given."""
-        return lambda path: not os.path.isabs(path) and found(path)
 
-    others = [(read, by_package(found)) for read, found in gin_config._FILE_READERS]
-    gin_config._FILE_READERS[:] = [(reader, exists), *others]
+@contextmanager
+def opening_includes_with(reader: Callable[[str], AbstractContextManager[IO]]) -> Iterator[None]:
+    """Let `reader` open the files that configs include, in place of gin's own `open`."""
+    before = list(gin_config._FILE_READERS)
+    # gin's other readers search inside packages, and log an error for every absolute path.
+    in_packages = [
+        (read, lambda path, exists=exists: not os.path.isabs(path) and exists(path))
+        for read, exists in before[1:]
+    ]
+    gin_config._FILE_READERS[:] = [(reader, os.path.isfile), *in_packages]
+    try:
+        yield
+    finally:
+        gin_config._FILE_READERS[:] = before
 
 
 def search_first(*folders: str) -> None:
     """Look for included files in the working directory, then in `folders`, then as before."""
     places = gin_config._LOCATION_PREFIXES
     places[:] = dict.fromkeys([os.getcwd(), *folders, *places])
+
+
+# What another process needs
+
+
+def foreign_entries() -> dict[str, Any]:
+    """Return gin's own record of each configurable that is neither gin's nor the library's."""
+    entries = gin_config._REGISTRY.items()
+    return {e.selector: e for _, e in entries if not e.selector.startswith(("gin.", "amago_like."))}
+
+
+def add_entry(entry: Any) -> None:
+    gin_config._REGISTRY[entry.selector] = gin_config._INVERSE_REGISTRY[entry.wrapped] = entry
+
+
+def redirect_calls(name: str, to: str) -> None:
+    """Have a copy of the configurable `name` take the bindings of `to`."""
+    gin_config._RENAMED_SELECTORS[name] = to
+
+
+def wrapper_globals() -> dict[str, object]:
+    """Return the globals of gin that a configurable uses, and that a copy of it must share."""
+    names = ("_OPERATIVE_CONFIG", "_OPERATIVE_CONFIG_LOCK", "_REGISTRY", "_RENAMED_SELECTORS")
+    return {name: getattr(gin_config, name) for name in (*names, "_get_bindings", "REQUIRED")}

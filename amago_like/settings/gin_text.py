@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from pathlib import Path
 
 import charset_normalizer
 
@@ -24,6 +25,15 @@ _GROUPED_VALUE = re.compile(r"=\s*(-?[1-9]\d{0,2}(?:[,. '’]\d{3})+)\s*$")
 _DECIMAL_COMMA = re.compile(r"=\s*(-?\d+,\d+(?:[eE][-+]?\d+)?)\s*$")
 # Python reads 000 as 0, so gin would take [10,000] for two numbers.
 _SPLIT_NUMBER = re.compile(r"(?<![\w.])\d+(?:,\d{3})*,0\d+(?:,\d{3})*")
+
+
+def read_text(path: Path) -> str:
+    """Return a config file's text, whichever common encoding and line endings it has."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    return normalise(re.sub(r"\r\n?", "\n", decode(content, str(path))))
 
 
 def decode(content: bytes, where: str) -> str:

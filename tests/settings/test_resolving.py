@@ -1,14 +1,14 @@
 import json
+import sys
+from collections import Counter
 
 import gin
 import pytest
 
-from amago_like import Experiment, load_config
+from amago_like import Experiment, load_config, train
 from amago_like.engine.checkpoints.saved_settings import write_settings
-from amago_like.errors import ConfigError
 from amago_like.runs.launch import TrainRequest, configure
 from amago_like.settings import gin_state, handover
-from amago_like.settings.config_files import resolve_settings, suggest_settings
 from tests.support import TINY
 
 
@@ -16,37 +16,111 @@ def bound(key):
     return gin.query_parameter(key), gin_state.source_of(key)
 
 
-@pytest.mark.parametrize("top", range(6))
+def configured(**flags):
+    configure(TrainRequest(**flags))
+    return gin_state.current_layer()
+
+
+def values(layer):
+    return {str(key): repr(binding.value) for key, binding in layer.items()}
+
+
+@pytest.mark.parametrize("top", range(5))
 def test_each_layer_beats_those_before_it(tmp_path, top):
-    (file := tmp_path / "mine.gin").write_text("Agent.tau = 0.3")
+    (file := tmp_path / "mine.gin").write_text("Experiment.max_minutes = 2")
     layers = [
-        ("recipe", "popgym", 0.1, "recipe popgym"),
-        ("probe", {"Agent.tau": 0.2}, 0.2, "probe: why"),
-        ("configs", [file], 0.3, f"file {file.resolve()}"),
-        ("flags", {"Agent.tau": 0.4}, 0.4, "flag"),
-        ("bindings", ["Agent.tau = 0.5"], 0.5, "--bind"),
-        ("from_python", {"amago.agent.Agent.tau": 0.6}, 0.6, "Python"),
-    ]
-    given = {name: layer for name, layer, _, _ in layers[: top + 1]}
-    suggested = given.pop("probe", {})
-    resolve_settings(**given)
-    suggest_settings(suggested, "why")
-    assert bound("Agent.tau") == layers[top][2:]
-
-
-def test_the_probe_loses_to_a_binding_that_repeats_the_recipe():
-    resolve_settings(recipe="popgym", bindings=["Agent.tau = 0.1"])
-    assert suggest_settings({"Agent.tau": 0.9, "Agent.gamma": 0.5}, "why") == {"Agent.gamma": 0.5}
-    assert bound("Agent.tau") == (0.1, "--bind")
-    assert bound("Agent.gamma") == (0.5, "probe: why")
+        ("config", [file], 2, f"file {file.resolve()}"),
+        ("max_minutes", 3, 3, "flag"),
+        ("bind", ["Experiment.max_minutes = 4"], 4, "--bind"),
+        ("settings", {"amago.experiment.Experiment.max_minutes": 5}, 5, "settings"),
+    ][:top]
+    configure(TrainRequest(**{name: given for name, given, _, _ in layers}))
+    assert gin_state.source_of("Experiment.max_seq_len") == "recipe auto"
+    if layers:
+        assert bound("Experiment.max_minutes") == layers[-1][2:]
 
 
 @pytest.mark.parametrize(
-    ("suggested", "message"), [({"Agent.tua": 1}, "Did you mean"), ({"Agent.gamma": 2}, "0 to 1")]
+    "binding",
+    [
+        "Agent.n_step = 1",
+        "Agent.fake_filter = True",
+        "Agent.entropy_coeff = 0.3",
+        "Experiment.agent_type = @MultiTaskAgent",
+        "Experiment.max_seq_len = 7",
+        "DiskTrajDataset.weight_by_length = False",
+    ],
 )
-def test_what_the_probe_suggests_is_checked(suggested, message):
-    with pytest.raises(ConfigError, match=message):
-        suggest_settings(suggested, "why")
+def test_a_binding_changes_only_what_it_names(binding):
+    key, value = binding.split(" = ")
+    plain = values(configured(env="CartPole-v1"))
+    assert values(configured(env="CartPole-v1", bind=[binding])) == plain | {key: value}
+
+
+@pytest.mark.parametrize(
+    ("flags", "recipe"),
+    [
+        ({"config": ["cartpole"]}, "popgym"),
+        ({"config": ["includes.gin"]}, "popgym"),
+        ({"bind": ["include 'ppo.gin'"]}, "popgym"),
+        ({"config": ["auto", "cartpole"]}, "auto"),
+        ({"config": ["plain.gin", "gpu"]}, "auto"),
+    ],
+)
+def test_a_config_brings_its_recipe(flags, recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "includes.gin").write_text('include "cartpole.gin"')
+    (tmp_path / "plain.gin").write_text("Agent.gamma = 0.5")
+    (tmp_path / "popgym.gin").write_text("not what a shipped config includes")
+    configured(**flags)
+    assert gin_state.source_of("Experiment.optimizer_type") == f"recipe {recipe}"
+
+
+def test_an_included_recipe_undoes_no_earlier_config():
+    configured(config=[TINY, "ppo", "cartpole"])
+    assert bound("Experiment.learning_rate") == (3e-3, "config ppo")
+    assert bound("Actor.d_hidden") == (32, f"file {TINY}")
+    gin.clear_config()
+    load_config(TINY)
+    load_config("ppo")
+    assert bound("Actor.d_hidden")[0] == 32 and bound("Actor.activation")[1] == "recipe popgym"
+
+
+def test_gpu_enlarges_auto_and_leaves_other_sizes():
+    plain, larger = (values(configured(config=configs)) for configs in ([], ["gpu"]))
+    assert int(larger["Actor.d_hidden"]) > int(plain["Actor.d_hidden"])
+    configured(config=["amago", "gpu"])
+    assert bound("Actor.d_hidden") == (256, "config amago")
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_offline"),
+    [
+        ({"data": "logs"}, True),
+        ({"bind": ["Experiment.train_timesteps_per_epoch = 0"]}, True),
+        ({"data": "logs", "bind": ["Experiment.train_timesteps_per_epoch = 5"]}, False),
+        ({"data": "logs", "config": ["popgym"]}, False),
+    ],
+)
+def test_auto_clones_where_nothing_is_collected(flags, is_offline):
+    assert (values(configured(**flags)).get("Agent.online_coeff") == "0") == is_offline
+
+
+def test_a_run_parses_once_and_builds_one_experiment(tmp_path):
+    calls = Counter()
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code in (parse.__code__, Experiment.__post_init__.__code__):
+            is_parse = frame.f_code is parse.__code__
+            calls[getattr(frame.f_locals["bindings"], "name", "") if is_parse else "built"] += 1
+
+    parse = gin.parse_config
+    sys.setprofile(count)
+    try:
+        train(config=TINY, settings={"epochs": 0, "verbose": False}, run_dir=tmp_path)
+    finally:
+        sys.setprofile(None)
+    assert calls["built"] == calls[str(TINY)] == 1
 
 
 def test_load_config_adds_and_a_source_lasts_as_long_as_its_binding():
@@ -59,7 +133,7 @@ def test_load_config_adds_and_a_source_lasts_as_long_as_its_binding():
     handover.unpack(parcel)
     with gin_state.only({}):
         pass
-    assert bound("Agent.tau") == (0.1, "config popgym")
+    assert bound("Agent.tau") == (0.1, "recipe popgym")
     gin.bind_parameter("Agent.tau", 0.1)
     assert bound("Agent.tau") == (0.1, "Python")
 

@@ -47,13 +47,13 @@ def test_one_warning_lists_what_had_no_effect_with_its_intent(experiment, recwar
 
 
 def test_calls_in_workers_and_included_shipped_configs_are_no_alarm(experiment, recwarn, tmp_path):
-    (file := tmp_path / "mine.gin").write_text("include 'dreamer.gin'\nRoomKeyDoor.size = 5\n")
+    (file := tmp_path / "mine.gin").write_text("include 'dreamer.gin'\nPPOAgent.gamma = 0.5\n")
     load_config(file)
     options = {"make_train_env": Late, "env_mode": "async", "epochs": 1}
     bindings = "Experiment.agent_type = @Agent", "inner/late_reward.amount = 2"
     experiment(*bindings, "AMAGOEnv.env_name = 'late'", **options).learn()
     (warning,) = unused(recwarn)
-    assert [line.split()[0] for line in warning.splitlines()[1:]] == ["RoomKeyDoor.size:"]
+    assert [line.split()[0] for line in warning.splitlines()[1:]] == ["PPOAgent.gamma:"]
 
 
 @pytest.mark.parametrize("line", ["import amago.agent", "from amago.nets import transformer"])

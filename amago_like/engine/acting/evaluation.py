@@ -65,8 +65,8 @@ class Evaluator:
             for, but at least one in each env.
         end_with_best: If the policy of the best validation, scored afresh, clearly beats the last
             one, the run ends with its weights. A resume goes on from them.
-        random_score, reference_score: Lines on a report's charts: the score of random play, which
-            the probe of `auto` measures, and one of your own, such as a hand-written rule's.
+        random_score, reference_score: Lines on a report's charts: the score of random play, and
+            another of your own, such as a hand-written rule's.
         derive_metrics: From an evaluation's metrics to further ones, such as `crafter_score`.
 
     Attributes:

@@ -12,6 +12,7 @@ from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, FormatError, warn
 from amago_like.files import NewerFormatError, atomic_write, check_version, read_tensors
+from amago_like.settings.migrations import upgrade_checkpoint_settings
 
 __all__: list[str] = []
 
@@ -21,7 +22,7 @@ STATE_FILE = "state.pt"
 
 
 class Checkpoint(NamedTuple):
-    """`parts` has the state of each part that `Checkpointer` knew, by name."""
+    """The content of a state.pt. `parts` has the state of each registered part, by name."""
 
     place: Path
     seed: int
@@ -31,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 
 class CheckpointReader(NamedTuple):
-    """The main rank reads and tells the others, so ranks need not share a disk."""
+    """Reads checkpoints on the main rank and sends them to the others, which may lack its disk."""
 
     folder: RunFolder
     ranks: Ranks
@@ -51,7 +52,7 @@ class CheckpointReader(NamedTuple):
         return self.ranks.on_main(lambda: read_weights(path)[0])
 
     def newest(self) -> Checkpoint | None:
-        """The newest that is whole, or None if the run has none."""
+        """Return the newest whole checkpoint, or None if the run has none."""
         return self.ranks.on_main(self._find_newest)
 
     def _find_newest(self) -> Checkpoint | None:
@@ -85,7 +86,7 @@ class CheckpointReader(NamedTuple):
 
 @contextmanager
 def as_on_main(folder: RunFolder, ranks: Ranks) -> Iterator[RunFolder]:
-    """Another rank may not share the main one's disk, so it gets a copy of the run's records."""
+    """Yield the folder on the main rank, and a copy of its small records on the others."""
     records = ranks.on_main(folder.records) if ranks.count > 1 else {}
     if ranks.is_main:
         yield folder
@@ -111,4 +112,5 @@ def _read(place: Path) -> Checkpoint:
         raise FormatError(f"{path} is damaged: it does not hold what a checkpoint does.")
     if "progress" not in state["parts"]:
         raise FormatError(f"{path} is not a whole checkpoint: it has no counters.")
-    return Checkpoint(place, *(state[name] for name in Checkpoint._fields[1:]))
+    settings = upgrade_checkpoint_settings(state["settings"])
+    return Checkpoint(place, state["seed"], settings, state["agent"], state["parts"])

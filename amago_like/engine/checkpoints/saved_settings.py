@@ -1,4 +1,4 @@
-"""A run's settings as text: to compare on a resume, and to evaluate or repeat the run by."""
+"""Writes a run's settings to its folder, and describes them for a resume to compare."""
 
 import ast
 import json
@@ -12,13 +12,25 @@ from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
 import gin
+import numpy as np
 
-from amago_like.agent.blueprint import Blueprint, from_json_value, to_json_value
-from amago_like.errors import ConfigError, FormatError
-from amago_like.files import check_version, read_json, write_json, write_text
+from amago_like.agent.blueprint import Blueprint, to_json_value
+from amago_like.files import write_json, write_text
 from amago_like.redaction import find_secrets, note_secrets, redact
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import EXPERIMENT
+from amago_like.settings.config_files import ENV_KEYS
+from amago_like.settings.layers import (
+    DEFAULT,
+    EXPERIMENT,
+    MACRO,
+    PYTHON,
+    Binding,
+    Key,
+    Layer,
+    option,
+)
+from amago_like.settings.migrations import SETTINGS_JSON_VERSION, read_settings_json
+from amago_like.settings.record import JSON_KEYS, format_record
 
 if TYPE_CHECKING:
     from amago_like.engine.run.folder import RunFolder
@@ -26,33 +38,132 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-FORMAT_VERSION = 1
+_OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
 _NOT_COMPARED = (
-    *("run_name", "ckpt_base_dir", "dataset", "val_dataset"),
-    *("resume", "init_from", "max_minutes", "steps_per_run", "data_from"),
+    *_OF_ONE_START,
+    *("dataset", "val_dataset", "init_from", "max_minutes", "steps_per_run", "data_from"),
     *("rank_timeout_minutes", "actor_gpus", "average_weights"),
 )
-_FOREVER = 1e300  # gin cannot write infinity
-_OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
-_CHOSEN_AT_START = ("run_name", "seed", "dataset")  # when they are left as None
-# Options that the experiment fills in itself, and how the names of their origins end.
-_COPIED_FROM = {
-    "critic_loss_weight": ".critic_loss_weight",
-    "sample_actions_train": "Experiment.sample_actions",
-    "sample_actions_val": "Experiment.sample_actions",
-}
+# The experiment fills these in itself, if they are left as None.
+_FILLED_IN = ("run_name", "seed", "dataset", "critic_loss_weight")
+
+
+# The run's files
 
 
 def write_settings(folder: "RunFolder", options: "Options") -> None:
-    """Write gin's operative config, a config that repeats the run, and each value with its source.
+    """Write the run's record, settings.gin, and two lists that are only for people and reports.
 
     A resume needs the real values, so if one is a secret, only the owner may read these files.
     """
     private = bool(find_secrets(_named_values(options)))
-    write_text(folder.config, gin.operative_config_str(), private)
     write_text(folder.settings, settings_as_gin(options, keep_secrets=True), private)
-    record = {"format_version": FORMAT_VERSION, "settings": _with_sources(options)}
-    write_json(folder.ckpts / "settings.json", record, private)
+    write_text(folder.config, gin.operative_config_str(), private)
+
+    settings = gin_state.as_layer(gin_state.used_values(), DEFAULT) | _with_options(options)
+    rows = {}
+    for key, (value, source) in settings.items():
+        value = getattr(options, key.name) if key == option(key.name) else value
+        rows[_label(key)] = {"value": _as_json(value), "source": source}
+    listing = {"format_version": SETTINGS_JSON_VERSION, "settings": dict(sorted(rows.items()))}
+    write_json(folder.ckpts / "settings.json", listing, private)
+
+
+def settings_by_source(folder: "RunFolder") -> dict[str, dict[str, Any]]:
+    """Return the values in a run's settings.json, as JSON, grouped by their source."""
+    grouped: dict[str, dict[str, Any]] = {}
+    for key, (value, source) in read_settings_json(folder.ckpts / "settings.json").items():
+        grouped.setdefault(source, {})[key] = value
+    return grouped
+
+
+def settings_as_gin(options: "Options", keep_secrets: bool = False) -> str:
+    """Return the run's record: every binding, and the options that a script set in Python."""
+    settings, writable, json_values = _with_options(options), {}, {}
+    for key, (value, source) in settings.items():
+        is_of_one_start = key.owner == EXPERIMENT and key.name in _OF_ONE_START
+        if is_of_one_start or (source == DEFAULT and key != option("seed")):
+            continue
+        value = value if keep_secrets else redact(value, key.name)
+        try:
+            writable[key] = Binding(_for_gin(value, str(key) in ENV_KEYS), source)
+        except _UnwritableError:
+            if JSON_KEYS.fullmatch(str(key)):
+                json_values[str(key)] = to_json_value(value)
+    with gin_state.only(gin_state.as_bindings(writable)):
+        config = gin.config_str()
+    sources = {str(key): binding.source for key, binding in settings.items()}
+    return format_record(config, sources, json_values)
+
+
+def _with_options(options: "Options") -> Layer:
+    """Return gin's bindings, and a binding for every option of the experiment."""
+    settings = gin_state.current_layer()
+    from_gin = gin_state.used_values().get(("", EXPERIMENT), {})
+    for field in fields(options):
+        key, value = option(field.name), getattr(options, field.name)
+        bound = settings.get(key)
+        if bound is not None and _has_taken_effect(bound.value, value, field.name in from_gin):
+            continue
+        is_filled_in = field.name in _FILLED_IN and from_gin.get(field.name, MISSING) is None
+        is_default = is_filled_in or (bound is None and value in (_default_of(field), []))
+        settings[key] = Binding(value, DEFAULT if is_default else PYTHON)
+    if options.sample_actions is not None:  # it sets these two
+        for name in ("sample_actions_train", "sample_actions_val"):
+            settings[option(name)] = settings[option("sample_actions")]
+    return settings
+
+
+def _has_taken_effect(bound: object, value: object, was_passed_by_gin: bool) -> bool:
+    """A script may override a binding, by an argument or by assigning to the attribute."""
+    return bound == value if isinstance(bound, int | float | str | None) else was_passed_by_gin
+
+
+def _default_of(field: Field) -> object:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+class _UnwritableError(Exception):
+    """gin has no text for a value."""
+
+
+class _Infinity(float):
+    def __repr__(self) -> str:
+        return "1e999" if self > 0 else "-1e999"
+
+
+def _for_gin(value: Any, is_env: bool) -> Any:
+    """Return an equivalent value that gin can write."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) is float and not math.isnan(value):
+        return _Infinity(value) if math.isinf(value) else value
+    if value is None or type(value) in (bool, int, str, bytes) or gin_state.is_reference(value):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) in (list, tuple):
+        return type(value)(_for_gin(item, is_env) for item in value)
+    if isinstance(value, dict):
+        return {_for_gin(key, False): _for_gin(item, False) for key, item in value.items()}
+    module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+    if is_env and getattr(sys.modules.get(module), name, None) is value:
+        return f"{module}:{name}"
+    if gin_state.is_configurable(value):
+        return gin_state.reference_to(value)
+    raise _UnwritableError
+
+
+def _as_json(value: Any) -> Any:
+    """Convert a value to JSON. A reference is not followed, since that could build an object."""
+    if gin_state.is_reference(value):
+        return {"gin": repr(value)}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return to_json_value(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+# Secrets
 
 
 def note_secret_settings(options: "Options") -> None:
@@ -61,29 +172,26 @@ def note_secret_settings(options: "Options") -> None:
 
 
 def _named_values(options: "Options") -> list[tuple[str, Any]]:
-    own = [(option.name, getattr(options, option.name)) for option in fields(options)]
+    own = [(field.name, getattr(options, field.name)) for field in fields(options)]
     return own + bound_values()
 
 
 def bound_values() -> list[tuple[str, Any]]:
     """Return each binding and used default by its name, with gin's macros replaced by values."""
-    values = []
-    for bindings in (gin_state.used_values(), gin_state.current_bindings()):
-        for (scope, owner), own in bindings.items():
-            for name, value in own.items():
-                values.append((scope if owner == "gin.macro" else name, _without_macros(value)))
-    return values
+    bound = gin_state.current_layer()
+    settings = gin_state.as_layer(gin_state.used_values(), DEFAULT) | bound
+    return [(str(key), _without_macros(value, bound)) for key, (value, _) in settings.items()]
 
 
-def _without_macros(value: Any) -> Any:
-    """Other references are left alone, since following one could build an object."""
+def _without_macros(value: Any, bound: Layer) -> Any:
+    """Replace macros by their values. Following another reference could build an object."""
     if gin_state.is_reference(value):
-        macro = gin_state.current_bindings().get((repr(value).removeprefix("%"), "gin.macro"), {})
-        return _without_macros(macro.get("value"))
+        macro = bound.get(Key(repr(value).removeprefix("%"), MACRO, "value"))
+        return None if macro is None else _without_macros(macro.value, bound)
     if isinstance(value, dict):
-        return {key: _without_macros(item) for key, item in value.items()}
+        return {key: _without_macros(item, bound) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_macros(item) for item in value]
+        return [_without_macros(item, bound) for item in value]
     return value
 
 
@@ -102,171 +210,45 @@ def _redact_text(key: str, text: str) -> str:
     return text
 
 
-def settings_by_source(folder: "RunFolder") -> dict[str, dict[str, Any]]:
-    """The values in a run's record, as JSON. Empty if it has none, as an earlier release's."""
-    if not (path := folder.ckpts / "settings.json").exists():
-        return {}
-    record = read_json(path)
-    check_version(path, record.get("format_version"), FORMAT_VERSION)
-    grouped: dict[str, dict[str, Any]] = {}
-    try:
-        for key, one in record["settings"].items():
-            grouped.setdefault(str(one["source"]), {})[key] = one["value"]
-    except (AttributeError, KeyError, TypeError) as error:
-        raise FormatError(f"{path} is not the record of a run's settings ({error!r}).") from error
-    return grouped
-
-
-def env_kwargs_of(folder: "RunFolder", given: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's own, with `given` on top. settings.gin lacks them all if gin cannot write one."""
-    key = "Experiment.env_kwargs"
-    record = next((one[key] for one in settings_by_source(folder).values() if key in one), None)
-    pairs = record["dict"] if isinstance(record, dict) and "dict" in record else []
-    for name, value in pairs:
-        if name not in given and '{"unsaved":' in json.dumps(value):
-            raise ConfigError(
-                f"The run could not record its env's argument '{name}'. Give it again."
-            )
-    return {name: from_json_value(value) for name, value in pairs if name not in given} | dict(
-        given
-    )
-
-
-def _with_sources(options: "Options") -> dict[str, dict[str, Any]]:
-    """Every binding, every default that has been used so far, and every option."""
-    found, sources = {}, gin_state.current_sources()
-    for bindings in (gin_state.used_values(), gin_state.current_bindings()):
-        for key, values in bindings.items():
-            for name, value in values.items():
-                found[f"{prefix_of(*key)}.{name}"] = (
-                    value,
-                    sources.get(key, {}).get(name, "default"),
-                )
-    for option in fields(options):
-        value = getattr(options, option.name)
-        source = _source_of_option(option, value, sources.get(EXPERIMENT, {}).get(option.name))
-        found[f"Experiment.{option.name}"] = value, source
-    for name, origin in _COPIED_FROM.items():
-        value, source = found[own := f"Experiment.{name}"]
-        copies = (
-            s for k, (v, s) in found.items() if k != own and k.endswith(origin) and v == value
-        )
-        # `sample_actions` overrides whatever is bound, unless it is None and so is not set.
-        may_be_copy = source == gin_state.PYTHON or origin == "Experiment.sample_actions"
-        if may_be_copy and value is not None:
-            found[own] = value, next(copies, source)
-    return {key: {"value": _as_json(v), "source": s} for key, (v, s) in sorted(found.items())}
-
-
-def _source_of_option(option: Field, value: Any, bound_by: str | None) -> str:
-    """A script may override gin, by an argument or by assigning to the attribute."""
-    from_gin = gin_state.used_values().get(EXPERIMENT, {})
-    if option.name in from_gin:
-        given = from_gin[option.name]
-        if given is None and option.name in _CHOSEN_AT_START:
-            return bound_by or "default"
-        is_scalar = given is None or isinstance(given, int | float | str)
-        if bound_by and (not is_scalar or given == value):
-            return bound_by
-    default = option.default if option.default_factory is MISSING else option.default_factory()
-    return "default" if not bound_by and value in (default, []) else gin_state.PYTHON
-
-
-def _as_json(value: Any) -> Any:
-    """A reference stays as gin writes it, since following it could build an object."""
-    if gin_state.is_reference(value):
-        return {"gin": repr(value)}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    return to_json_value(os.fspath(value) if isinstance(value, os.PathLike) else value)
-
-
-def prefix_of(scope: str, owner: str) -> str:
-    return "/".join(filter(None, [scope, owner.rpartition(".")[2]]))
-
-
-def _as_text(value: Any) -> str:
-    plain = to_json_value(math.inf if isinstance(value, float) and value == _FOREVER else value)
-    if isinstance(plain, dict) and "name" in plain:
-        return f"@{plain['name']}"
-    return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)
-
-
-def _bound(blueprint: Blueprint) -> Iterator[tuple[str, str, str, Any]]:
-    """Key, configurable, argument and value of each binding that is not an option."""
-    for bindings in (blueprint.bindings or {}, gin_state.current_bindings()):
-        for (scope, owner), values in bindings.items():
-            if (prefix := prefix_of(scope, owner)) != "Experiment":
-                yield from ((f"{prefix}.{name}", owner, name, v) for name, v in values.items())
-
-
-def default_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
-    """The defaults of what `describe_settings` gives, in the same form."""
-    found = {key: gin_state.default_of(owner, name) for key, owner, name, _ in _bound(blueprint)}
-    found |= {
-        f"Experiment.{o.name}": o.default for o in fields(options) if o.name not in _NOT_COMPARED
-    }
-    known = {k: v for k, v in found.items() if v is not MISSING and v is not Parameter.empty}
-    return without_secrets({key: _as_text(value) for key, value in known.items()})
+# What a resume compares
 
 
 def describe_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
-    """Each setting that a resumed run is compared on, as text. Secrets are hidden."""
+    """Return each setting that a resumed run is compared on, as text. Secrets are hidden."""
     note_secret_settings(options)
-    settings = {key: _as_text(value) for key, _, _, value in _bound(blueprint)}
-    for option in fields(options):
-        if option.name not in _NOT_COMPARED:
-            settings[f"Experiment.{option.name}"] = _as_text(getattr(options, option.name))
-    codec_space = blueprint.to_json()
-    return without_secrets(settings) | {
-        name: json.dumps(codec_space[name]) for name in codec_space if "space" in name
-    }
+    settings = {_label(key): _as_text(value) for key, value in _compared(options, blueprint)}
+    description = blueprint.to_json()
+    spaces = {name: json.dumps(description[name]) for name in ("observation_space", "action_space")}
+    return without_secrets(settings) | spaces
 
 
-def settings_as_gin(options: "Options", keep_secrets: bool = False) -> str:
-    """Every binding, and then the arguments that a script gave in Python, where gin can say them.
-
-    gin's operative config has neither those, nor the settings of envs in worker processes.
-    """
-    bindings, given = gin_state.current_bindings(), []
-    own, from_gin = bindings.get(EXPERIMENT, {}), gin_state.used_values().get(EXPERIMENT, {})
-    for option in fields(options):
-        name, value = option.name, getattr(options, option.name)
-        if name in _OF_ONE_START:
-            own.pop(name, None)
-        elif name in own and name in from_gin and not _is_plain_callable(own[name]):
-            continue
-        elif name in own or value not in (option.default, []):
-            own.pop(name, None)
-            value = value if keep_secrets else redact(value, name)
-            if (text := _as_gin(value, is_env=name.endswith("_env"))) is not None:
-                given.append(f"Experiment.{name} = {text}\n")
-    for values in bindings.values():
-        values.update(
-            {name: _FOREVER for name, v in values.items() if isinstance(v, float) and v == math.inf}
-        )
-        if not keep_secrets:
-            values.update({name: redact(value, name) for name, value in values.items()})
-    with gin_state.only(bindings):
-        return f"{gin.config_str()}\n# Set from Python\n{''.join(given)}"
+def default_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
+    """Return the defaults of what `describe_settings` gives, in the same form."""
+    defaults = {}
+    for key, _ in _compared(options, blueprint):
+        default = gin_state.default_of(key.owner, key.name)
+        if default is not Parameter.empty:
+            defaults[_label(key)] = _as_text(default)
+    return without_secrets(defaults)
 
 
-def _is_plain_callable(value: Any) -> bool:
-    """gin would leave it out of the text."""
-    return callable(value) and not gin_state.is_reference(value)
+def _compared(options: "Options", blueprint: Blueprint) -> Iterator[tuple[Key, Any]]:
+    settings = gin_state.as_layer(blueprint.bindings or {}, DEFAULT) | gin_state.current_layer()
+    for key, (value, _) in settings.items():
+        if key != option(key.name):
+            yield key, value
+    for field in fields(options):
+        if field.name not in _NOT_COMPARED:
+            yield option(field.name), getattr(options, field.name)
 
 
-def _as_gin(value: Any, is_env: bool) -> str | None:
-    if value is None or isinstance(value, bool | int | float | str):
-        return repr(_FOREVER if value == math.inf else value)
-    if isinstance(value, list | tuple):
-        items = [_as_gin(item, is_env) for item in value]
-        return None if None in items else f"[{', '.join(map(str, items))}]"
-    if isinstance(value, dict):
-        pairs = {key: _as_gin(item, False) for key, item in value.items()}
-        text = ", ".join(f"{key!r}: {item}" for key, item in pairs.items())
-        return None if None in pairs.values() else f"{{{text}}}"
-    module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
-    if is_env and getattr(sys.modules.get(module), name, None) is value:
-        return repr(f"{module}:{name}")
-    return next((f"@{key}" for key, one in gin_state.registered().items() if one is value), None)
+def _label(key: Key) -> str:
+    """Return a key as checkpoints and settings.json store it."""
+    return f"{key.scope}/macro.value" if key.owner == MACRO else str(key)
+
+
+def _as_text(value: Any) -> str:
+    plain = to_json_value(value)
+    if isinstance(plain, dict) and "name" in plain:
+        return f"@{plain['name']}"
+    return json.dumps(plain) if isinstance(plain, dict | list) else repr(plain)

@@ -1,6 +1,5 @@
 """Timestep encoders: one observation, with the last reward and action, to one vector."""
 
-from amago_like.compat.provenance import is_ours
 from amago_like.nets.tstep_encoders.auto import AutoTstepEncoder
 from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, require_key
 from amago_like.nets.tstep_encoders.cnn import CNNTstepEncoder
@@ -13,6 +12,5 @@ __all__ = [
     "FlatObservations",
     "Observations",
     "TstepEncoder",
-    "is_ours",
     "require_key",
 ]

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.nets.extractors import choose_extractor
@@ -12,8 +11,7 @@ from amago_like.nets.tstep_encoders.base import Observations, require_key
 from amago_like.nets.tstep_encoders.ff import FFTstepEncoder
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Count, configurable
-from amago_like.settings.gin_state import Bindings, gin_name, takes_settings_of
-from amago_like.spaces import ObservationCodec
+from amago_like.settings.gin_state import takes_settings_of
 
 __all__ = ["AutoTstepEncoder"]
 
@@ -58,17 +56,3 @@ class AutoTstepEncoder(FFTstepEncoder):
             return flat
         pairs = zip(self.extracted_keys, self.extractors, strict=True)
         return torch.cat([flat, *(extract(obs[key]) for key, extract in pairs)], dim=-1)
-
-
-def embedding_as_stored(observation_space: spaces.Space, stored: Bindings) -> Bindings:
-    """Return the binding that rebuilds a stored network which read many categories as one-hots.
-
-    Its settings lack `embed_above`. Any other network needs no binding.
-    """
-    key = ("", gin_name(AutoTstepEncoder))
-    has_many = any(
-        spaces.flatdim(leaf) > _EMBED_ABOVE
-        for leaf in ObservationCodec(observation_space).space.values()
-        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
-    )
-    return {key: {"embed_above": None} | stored.get(key, {})} if has_many else {}
