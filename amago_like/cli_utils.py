@@ -122,7 +122,7 @@ def create_experiment_from_cli(
     dataset: RLDataset | None = None,
     **extra_experiment_kwargs: Any,
 ) -> Experiment:
-    """The default dataset is a replay buffer in the run's folder."""
+    """Build an experiment from the flags of `add_common_cli`. By default it replays from disk."""
     flags = command_line_args
     if dataset is None:
         dataset = DiskTrajDataset(flags.buffer_dir, run_name, flags.dset_max_size)

@@ -72,7 +72,7 @@ _of_this_process: set[str] = set()
 
 
 class _Secrecy(enum.IntEnum):
-    """What a name says of its value. Under `reward_key` or `broker_key`, the value must decide."""
+    """How surely a name marks a secret. For a name such as `broker_key`, the value decides."""
 
     ORDINARY = 0
     DOUBTFUL = 1

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+import amago_like.nets.ff
 from amago_like import Run, train
+from amago_like.agent.blueprint import from_json_value, is_unsaved
 from amago_like.cli import main
 from amago_like.errors import ConfigError
 from tests.support import ROOT
@@ -123,6 +125,11 @@ def test_an_edited_policy_runs_nothing(run, tmp_path):
     with pytest.raises(ConfigError, match="KAttempts"):
         Run(run).policy()
     assert not (tmp_path / "sprung").exists()
+
+
+def test_a_policy_cannot_name_what_a_module_of_networks_imports():
+    assert amago_like.nets.ff.checked
+    assert is_unsaved(from_json_value({"module": "amago_like.nets.ff", "name": "checked"}))
 
 
 def test_a_run_that_names_no_code_needs_no_flag(run, become_someone_else):

@@ -282,7 +282,9 @@ def _find(module: str, name: str) -> Any:
         candidates.append(parents.pop())
         parents += candidates[-1].__subclasses__()
     for loaded in [one for one in sys.modules if one.startswith("amago_like.nets.")]:
-        candidates.append(vars(sys.modules[loaded]).get(name))  # such as an activation function
+        member = vars(sys.modules[loaded]).get(name)  # such as an activation function
+        if getattr(member, "__module__", None) == loaded:  # and not something that it imports
+            candidates.append(member)
     # A wrapper such as `KAttempts` would make whatever env its argument names.
     found = [
         one

@@ -23,7 +23,7 @@ def _import_line(module: str) -> str:
 
 
 class _Import(argparse.Action):
-    """Imports go before the other bindings, which may name what they define."""
+    """Puts an import before the other bindings, which may name what it defines."""
 
     def __call__(self, _: Any, flags: argparse.Namespace, line: Any, option: Any = None) -> None:
         flags.bind = [line, *flags.bind]
@@ -37,7 +37,7 @@ def add_import(parser: argparse.ArgumentParser) -> None:
 
 
 def _keyword(text: str) -> tuple[str, Any]:
-    """A value is a Python literal, true, false or none in any case, or else text."""
+    """Read NAME=VALUE. The value is a Python literal, true, false or none, or else text."""
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")

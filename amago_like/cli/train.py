@@ -9,6 +9,16 @@ from amago_like.settings.config_files import shipped_names
 
 __all__: list[str] = []
 
+_EXAMPLES = """examples:
+  amago-like train --env CartPole-v1 --max-minutes 1 --run-dir runs/pole
+  amago-like train --run-dir runs/pole --resume --max-minutes 2
+  amago-like train --env my_env:Maze --env-kwargs size=9 --bind 'Agent.gamma = 0.95'
+  amago-like train --config ppo --env Pendulum-v1 --max-frames 2e5 --seeds 0 1 2
+  amago-like train --data logs --bind 'Experiment.budget = "5000 updates"'
+
+Later settings win: the recipe, each --config, the other flags, each --bind.
+"""
+
 
 def _count(text: str) -> int:
     """Read a whole number, which may be written as 1e6."""
@@ -19,6 +29,8 @@ def _count(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     shipped = ", ".join(shipped_names())
     add("--config", action="append", default=[], metavar="X", help=f"a gin file, or: {shipped}")
@@ -32,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_bind(parser)
     add_import(parser)
     add("--run-dir", type=user_path, metavar="DIR", help="default: a new folder under runs/")
-    add("--seed", type=int, metavar="N")
+    add("--seed", type=int, metavar="N", help="default: a random one, which the run records")
     add("--seeds", type=int, nargs="+", metavar="N", help="train each in turn, into DIR/seed-N")
     add("--resume", action="store_true", help="continue the run, or start it if it is new")
     add("--init-from", metavar="RUN", help="start from another run's weights")
@@ -45,8 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def options_of(flags: argparse.Namespace) -> dict[str, Any]:
-    """As `amago_like.train` takes them."""
-    add_arguments(own := argparse.ArgumentParser())
+    """Return this command's flags as the keywords of `amago_like.train`."""
+    own = argparse.ArgumentParser()
+    add_arguments(own)
     return {name: getattr(flags, name) for name in vars(own.parse_args([]))}
 
 

@@ -34,7 +34,7 @@ _NOT_LISTED = (
 
 @runtime_checkable
 class Stateful(Protocol):
-    """Its state may hold only tensors and plain values, since nothing else is ever unpickled."""
+    """A part with state, which may hold only tensors and plain values, so as to load safely."""
 
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
@@ -66,7 +66,7 @@ class Checkpointer:
             self._parts[name] = part
 
     def write_blueprint(self) -> None:
-        """Called before weights are saved, so that opening an old run does not overwrite it."""
+        """Write policy.json. This is done only with weights, so opening a run changes nothing."""
         if self._written_sampling != self._blueprint.sample_actions:
             self._blueprint.write(self._folder.blueprint)
             self._written_sampling = self._blueprint.sample_actions
@@ -82,18 +82,18 @@ class Checkpointer:
         self.prune(epoch)
 
     def prune(self, epoch: int) -> None:
-        """Delete the oldest of those up to `epoch`, beyond the number to keep."""
+        """Delete the oldest checkpoints up to `epoch`, beyond the number to keep."""
         earlier = [item for item in self._folder.states_by_epoch().items() if item[0] <= epoch]
         for old_epoch, old_place in earlier[: -self._keep] if self._keep else ():
             shutil.rmtree(old_place)
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)
 
     def parts(self) -> dict[str, Any]:
-        """The state of everything but the agent."""
+        """Return the state of everything but the agent."""
         return {name: part.state_dict() for name, part in self._parts.items()}
 
     def save_as_best(self, seed: int, parts: dict[str, Any] | None = None) -> None:
-        """`parts` are those of an earlier moment, whose weights the agent holds."""
+        """Save to `best`. Give `parts` if the agent holds the weights of an earlier moment."""
         if self._writes():
             self._write(self._folder.best, self._folder.best / "policy.pt", seed, parts)
 
@@ -126,7 +126,7 @@ class Checkpointer:
                 path.unlink()
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
-        """Returns a line for each setting that has changed since it was saved."""
+        """Load a checkpoint, and return a line for each setting that has changed since."""
         # A setting that the checkpoint lacks, as one from an earlier release may, had its default.
         before = self._defaults | without_secrets(checkpoint.settings)
         changes = [
@@ -166,5 +166,5 @@ def _require_plain(name: str, value: Any) -> None:
 
 
 def _shown(setting: str | None) -> str:
-    """JSON has no infinity, so one is stored as an object."""
+    """Format a setting for a message. JSON has no infinity, so one is stored as an object."""
     return re.sub(r'{"float": "(.+?)"}', r"\1", setting or "unset")

@@ -28,7 +28,7 @@ def write_weights(path: Path, agent: nn.Module, durable: bool = False, **facts: 
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict, and the facts saved with it. A user's own `torch.save` has none."""
+    """Return the state dict, and the facts saved with it. A user's own `torch.save` has none."""
     if path.suffix == ".safetensors":
         return _read_exported(path), {}
     state = read_tensors(path)
@@ -40,7 +40,7 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def misfit(agent: nn.Module, state: dict[str, Any]) -> str | None:
-    """The first reason why `state` cannot be loaded, found before anything is overwritten."""
+    """Return the first reason why `state` cannot be loaded, or None. Nothing is overwritten."""
     # A calibration that has not moved is in no state dict, and any other may take its place.
     optional = {
         f"{path}.calibration".lstrip("."): module.calibration
@@ -65,7 +65,7 @@ def load_weights(agent: nn.Module, state: dict[str, Any], source: Path) -> None:
 
 
 def write_export(folder: Path, agent: nn.Module, blueprint: Blueprint) -> None:
-    """The description comes last, so a folder that has one is whole."""
+    """Write an export. The description is written last, so a folder that has one is whole."""
     state = agent.state_dict()
     if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
         raise ConfigError(f"Only tensors can be exported, and the agent's '{odd[0]}' is not one.")
