@@ -146,7 +146,7 @@ def test_a_worker_that_keeps_hanging_ends_the_run(train, tmp_path):
     (tmp_path / "hang.gin").write_text("import registers\nExperiment.make_train_env = 'Hang-v0'")
     settings = ["max_restarts = 1", "worker_timeout_seconds = 5"]
     flags = ["--config=hang.gin", "--ray=local", *(f"--bind=RayCluster.{s}" for s in settings)]
-    flags += ["--bind=Experiment.agent_type = @Agent"]  # so that no probe steps the env first
+    flags += ["--config=popgym"]
     output = train("run", *flags, val_interval=None).finish(1, seconds=300)
     assert "error: Rollout worker 0 gave nothing within" in output and "after 1 restarts" in output
 

@@ -283,7 +283,7 @@ def test_two_hosts_with_their_own_folders_train_and_resume(tmp_path):
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))) or on_both("true").returncode:
         pytest.skip("needs network namespaces")
     for epochs in (2, 4):
-        arguments = train_arguments("run", "--resume", epochs=epochs, agent_type="@Agent")
+        arguments = train_arguments("run", "--resume", "--config=popgym", epochs=epochs)
         done = on_both(sys.executable, "-m", "amago_like", "train", *arguments)
         assert done.returncode == 0, done.stdout + done.stderr
         outcome = summary(tmp_path / "a/run")

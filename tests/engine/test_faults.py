@@ -57,10 +57,10 @@ def test_workers_do_not_outlive_a_killed_trainer_even_in_mid_step(train, tmp_pat
     run = tmp_path / "run"
     child = train(
         run,
+        "--config=popgym",
         "--bind",
         "Faulty.fault = 'sleep'",
         make_train_env="@Faulty",
-        agent_type="@Agent",  # so that no probe steps the env first
         env_mode="'async'",
         val_interval=None,
     )

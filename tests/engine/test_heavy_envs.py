@@ -131,9 +131,9 @@ def test_a_signal_to_an_envs_own_process_is_not_heard_by_the_run(experiment):
 
 @pytest.mark.extras
 def test_a_second_signal_ends_a_run_whose_env_hangs(train, tmp_path):
-    env = {"make_train_env": f"'{__name__}:Hangs'", "agent_type": "@Agent"}
+    env = {"make_train_env": f"'{__name__}:Hangs'"}
     children = [
-        train(tmp_path / how, **env, env_kwargs=json.dumps({"how": how}))
+        train(tmp_path / how, "--config=popgym", **env, env_kwargs=json.dumps({"how": how}))
         for how in ("in Python", "in C")
     ]
     for child in children:

@@ -60,12 +60,13 @@ def test_a_run_moves_between_two_ranks_and_one(launch, train, tmp_path):
 def test_ranks_need_no_shared_disk_and_agree_when_only_one_has_data(train, tmp_path):
     # Rank 1's episodes outlast an epoch, so it is not ready when rank 0 is.
     flags = [[], ["--bind", "Counter.lengths = (30,)"]]
-    settings = {"make_train_env": "@Counter", "val_interval": 1, "agent_type": "@Agent"}
+    settings = {"make_train_env": "@Counter", "val_interval": 1}
     for epochs in (2, 3):
         children = [
             train(
                 tmp_path / f"disk{rank}",
                 "--resume",
+                "--config=popgym",
                 *flags[rank],
                 variables=names,
                 epochs=epochs,

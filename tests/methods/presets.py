@@ -66,4 +66,6 @@ METHODS = {"actor-critic": (), "ppo": PPO, "dreamer": DREAMER, "dagger": DAGGER,
 
 
 def as_flags(bindings):
-    return [f"--bind={binding}" for binding in bindings]
+    """The methods other than the default build on the recipe `popgym`."""
+    base = ["--config=popgym"] if any("agent_type" in binding for binding in bindings) else []
+    return [*base, *(f"--bind={binding}" for binding in bindings)]
