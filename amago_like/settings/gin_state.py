@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -356,7 +357,12 @@ def foreign_entries() -> dict[str, Any]:
 
 
 def add_entry(entry: Any) -> None:
+    """Register a configurable that another process has sent."""
     gin_config._REGISTRY[entry.selector] = gin_config._INVERSE_REGISTRY[entry.wrapped] = entry
+    # A spawned process has run the main script, and so has a second class for an undecorated env.
+    twin = getattr(sys.modules.get(entry.module), entry.name, None)
+    if callable(twin):
+        gin_config._INVERSE_REGISTRY.setdefault(twin, entry)
 
 
 def redirect_calls(name: str, to: str) -> None:

@@ -201,7 +201,8 @@ def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     small += ["PointGoal.pixels = True"] * (name == "video")
     flags += [f"--bind={line}" for line in small]
     flags += ["--env", "CartPole-v1"] * (
-        name in ("amago", "auto", "dreamer", "dreamer_gpu", "gpu", "popgym", "ppo")
+        name.startswith("auto")
+        or name in ("amago", "dreamer", "dreamer_gpu", "gpu", "popgym", "ppo")
     )
     assert main(["train", *flags]) == 0
     assert summary("run")["gradient_steps"] == 2

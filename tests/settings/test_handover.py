@@ -57,3 +57,36 @@ def test_what_a_notebook_defines_reaches_spawned_workers_and_actors(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "a worker paid [35.]" in done.stdout
     assert {float(reward) for one in stored(tmp_path / "run") for reward in one.rews[:, 0]} == {6}
+
+
+SCRIPT = """
+import sys
+import gin, amago_like
+from tests.probes import Counter
+
+@gin.configurable
+def pay(amount=0.0):
+    return amount
+
+class Paying(Counter):
+    def __init__(self, factor=0.0):
+        super().__init__(lengths=(1,))
+        self.factor = factor
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.factor * pay(), *rest
+
+if __name__ == "__main__":
+    settings = {"Paying.factor": 2, "pay.amount": 3, "epochs": 1, "val_interval": None}
+    amago_like.train(Paying, config=sys.argv[1], run_dir="run", settings=settings)
+    amago_like.train(run_dir="run", resume=True, actors=1, max_frames=300)
+"""
+
+
+@pytest.mark.extras
+def test_the_actors_of_a_resumed_script_get_the_settings_of_its_record(launch, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    launch(tmp_path / "script.py", TINY).finish()
+    assert list((tmp_path / "run/actors").iterdir())
+    assert {float(reward) for one in stored(tmp_path / "run") for reward in one.rews[:, 0]} == {6}
