@@ -10,17 +10,21 @@ __all__: list[str] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Example: amago-like import log.csv --out data --observations stock demand "
+        "--actions order --reward profit --episode day"
+    )
     add = parser.add_argument
     add(
         "log",
         type=user_path,
         metavar="LOG",
-        help="a row for each step; arrays default to D4RL's names",
+        help="a file, or a folder of files, with a row for each step",
     )
     add("--out", type=user_path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--observations", nargs="+", metavar="NAME", help="what was seen")
-    add("--actions", nargs="+", metavar="NAME", help="what was then done")
-    add("--reward", metavar="NAME", help="what that brought")
+    add("--observations", nargs="+", metavar="NAME", help="the columns or arrays of the observation; without a header, positions from 0")
+    add("--actions", nargs="+", metavar="NAME", help="those of the action that was then taken")
+    add("--reward", metavar="NAME", help="the reward for that action; leave it out to clone")
     add("--episode", metavar="NAME", help="the id of the row's episode")
     add("--terminated", metavar="NAME", help="true where an episode ends for good")
     add("--truncated", metavar="NAME", help="true where one is cut short")

@@ -119,7 +119,7 @@ def test_d4rls_layout_is_mended_and_a_bad_episode_is_named(tmp_path, capsys, nam
         ended.obs["observation"][:, 0].tolist() == [0, 2, 4, 4 + 2 * has_next] and ended.terminated
     )
     assert cut.rews[:, 0].tolist() == [3, 4, 5] and cut.truncated
-    assert "Episode 2: The rewards hold NaN" in capsys.readouterr().err
+    assert "Episode 2: 'rewards' holds NaN" in capsys.readouterr().err
 
 
 def test_a_log_that_stops_in_mid_episode_gains_no_terminal_state(tmp_path):

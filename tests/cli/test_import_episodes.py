@@ -38,7 +38,7 @@ def recorded(tmp_path):
 HEADER, IN_ORDER = "id,x,a,r,end", [[0, 1, 2, 3], [10, 11, 12, 13], [20, 21, 22, 23]]
 
 
-@pytest.mark.parametrize("rows", [steps(reward=int), steps((4, 5, 4)), steps((1, 1))])
+@pytest.mark.parametrize("rows", [steps(reward=int), steps((4, 5, 4)), steps((1, 2))])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_an_ending_that_matters_is_asked_for_and_no_reward_is_lost(tmp_path, capsys, rows, ending):
     assert imported(tmp_path, table(HEADER, rows), *BY_ID) is None
@@ -46,6 +46,11 @@ def test_an_ending_that_matters_is_asked_for_and_no_reward_is_lost(tmp_path, cap
     episodes = imported(tmp_path, None, *BY_ID, "--ending", ending)
     assert sum(one.rews.sum() for one in episodes) == sum(row[3] for row in rows)
     assert all(getattr(one, ending) for one in episodes)
+
+
+def test_episodes_of_one_step_are_a_bandits(tmp_path):
+    episodes = imported(tmp_path, table(HEADER, steps((1, 1))), *BY_ID)
+    assert [(len(one), one.terminated) for one in episodes] == [(1, True)] * 2
 
 
 def test_days_of_one_length_have_met_a_time_limit(tmp_path):
@@ -109,6 +114,7 @@ def test_rows_are_sorted_by_their_step_or_time(tmp_path, capsys, arrange, name, 
 
 
 AUTUMN = [f"2024-10-27 {time}" for time in ("02:30", "02:50", "02:10", "03:00")]
+AUTUMN_BY_DAY = [time.replace(" 0", " 1") for time in AUTUMN]  # when no clock is put back
 
 
 @pytest.mark.parametrize(
@@ -130,7 +136,7 @@ def test_a_log_that_is_in_order_is_not_sorted(tmp_path, name, cell, flags):
     ("name", "cell", "flags"),
     [
         ("step", lambda _, t: [1, 0, 2, 3][t], WHOLE),
-        ("date", lambda day, t: AUTUMN[t] if day == 0 else f"2024-10-28 0{day}:{t}0", BY_ID),
+        ("date", lambda day, t: f"2024-10-28 14:{t}0" if day else AUTUMN_BY_DAY[t], BY_ID),
     ],
 )
 def test_an_order_that_may_be_either_is_asked_about(tmp_path, capsys, name, cell, flags):

@@ -1,0 +1,205 @@
+"""The same six episodes, in the forms that people's tools write them."""
+
+import numpy as np
+import pytest
+
+from tests.cli.test_import import imported
+from tests.cli.test_import_episodes import recorded
+
+pytestmark = pytest.mark.extras
+SEEN = np.random.default_rng(0).normal(size=(30, 12)).round(6)
+ACTIONS, REWARDS, DONE = np.arange(30) % 3, np.arange(30) * 1.5, np.arange(30) % 5 == 4
+NUMBERS = np.c_[SEEN[:, 0], ACTIONS, REWARDS, DONE]
+FLAGS = ["--observations", "x", "--actions", "a", "--reward", "r", "--terminated", "done"]
+POSITIONS = ["--observations", "0", "--actions", "1", "--reward", "2", "--terminated", "3"]
+
+
+def assert_is_the_log(episodes, width=1):
+    assert [(len(one), one.terminated) for one in episodes] == [(5, True)] * 6
+    seen = np.concatenate([next(iter(one.obs.values()))[:-1] for one in episodes])
+    np.testing.assert_allclose(seen, SEEN[:, :width], atol=1e-4)
+    assert [a for one in episodes for a in one.actions.argmax(1)] == ACTIONS.tolist()
+    assert [r for one in episodes for r in one.rews[:, 0]] == REWARDS.tolist()
+
+
+def frame(**columns):
+    import pandas
+
+    return pandas.DataFrame({"x": SEEN[:, 0], "a": ACTIONS, "r": REWARDS, "done": DONE} | columns)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({}, POSITIONS),
+        ({"delimiter": ",", "fmt": "%g"}, POSITIONS),
+        ({"header": "x a r done"}, FLAGS),
+        ({"header": "x a r done"}, POSITIONS),
+        ({"header": "x,a,r,done", "delimiter": ","}, FLAGS),
+        ({"header": "0,1,2,3", "delimiter": ",", "comments": ""}, POSITIONS),
+        ({"header": "Run 3\n    x   a    r  done", "fmt": "%10.6f", "comments": ""}, FLAGS),
+        ({"header": "x,a,r,done\nm/s,-,1/h,", "delimiter": ",", "comments": ""}, FLAGS),
+    ],
+)
+def test_numpys_text_files(tmp_path, options, flags):
+    np.savetxt(tmp_path / "log.csv", NUMBERS, **options)
+    assert_is_the_log(imported(tmp_path, None, *flags))
+
+
+def test_names_for_a_file_without_a_header_are_answered_with_its_positions(tmp_path, capsys):
+    np.savetxt(tmp_path / "log.csv", NUMBERS)
+    assert imported(tmp_path, None, *FLAGS) is None
+    assert "It has: 0, 1, 2, 3." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_encodings(tmp_path, encoding):
+    table = frame().rename(columns={"x": "Größe °C"})
+    table.to_csv(tmp_path / "log.csv", encoding=encoding, sep=";", decimal=",")
+    assert_is_the_log(imported(tmp_path, None, "--observations", "Größe °C", *FLAGS[2:]))
+
+
+@pytest.mark.parametrize("separator", [" ", ",", "\t"])
+def test_rs_row_names(tmp_path, separator):
+    import csv
+
+    table = frame().set_axis([str(n + 1) for n in range(30)])
+    options = {"index_label": False, "quoting": csv.QUOTE_NONNUMERIC, "sep": separator}
+    assert_is_the_log(imported(tmp_path, table.to_csv(**options), *FLAGS))
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        str,
+        repr,
+        lambda row: repr(np.float32(row)),
+        lambda row: str(row.reshape(3, 4)),
+        lambda row: str(row.tolist()),
+        lambda row: str(tuple(row.tolist())),
+        lambda row: str(list(row)),
+    ],
+)
+def test_arrays_in_cells(tmp_path, printed):
+    text = frame(x=list(map(printed, SEEN))).to_csv()
+    assert_is_the_log(imported(tmp_path, text, *FLAGS), width=12)
+
+
+@pytest.mark.parametrize("printed", [str, lambda row: str(row.tolist())])
+def test_arrays_that_a_script_printed_without_quotes(tmp_path, printed):
+    rows = zip(map(printed, SEEN), ACTIONS, REWARDS, DONE, strict=True)
+    text = "x,a,r,done\n" + "".join(f"{x},{a},{r},{done}\n" for x, a, r, done in rows)
+    assert_is_the_log(imported(tmp_path, text, *FLAGS), width=12)
+
+
+@pytest.mark.parametrize(
+    ("cell", "said"),
+    [(np.zeros(2000), "was shortened"), ("[1 2]", "does not have 12"), ("[1 b]", "not an array")],
+)
+def test_a_bad_array_is_named(tmp_path, capsys, cell, said):
+    assert imported(tmp_path, frame(x=[*SEEN[:-1], cell]).to_csv(), *FLAGS) is None
+    error = capsys.readouterr().err
+    assert "row 31, column 'x'" in error and said in error
+
+
+@pytest.mark.parametrize(
+    ("name", "spell"),
+    [
+        ("done", lambda done: "NY"[done]),
+        ("done", lambda done: "ft"[done]),
+        ("r", "${:,.2f}".format),
+        ("r", lambda r: f"{r:.2f} €".replace(".", ",")),
+        ("r", "{:.0%}".format),
+        ("x", lambda x: f"({-x})" if x < 0 else f"{x}"),
+    ],
+)
+def test_formatted_cells(tmp_path, name, spell):
+    table = frame(**{name: list(map(spell, frame()[name].tolist()))})
+    options = {"sep": ";", "decimal": ","} if "€" in table.to_csv() else {}
+    assert_is_the_log(imported(tmp_path, table.to_csv(**options), *FLAGS))
+
+
+@pytest.mark.parametrize("words", [["3G", "4G", "none"], ["F", "N", "T"]])
+def test_categories_that_look_like_numbers_or_flags(tmp_path, words):
+    assert_is_the_log(imported(tmp_path, frame(a=words * 10).to_csv(), *FLAGS))
+    assert recorded(tmp_path)["action_labels"] == words
+
+
+def test_the_limit_of_categories_is_named(tmp_path, capsys):
+    text = "x,a,r,done\n" + "".join(f"user{n},0,0,1\n" for n in range(1001))
+    assert imported(tmp_path, text, *FLAGS) is None
+    assert "1,001 different words, and the limit is 1,000" in capsys.readouterr().err
+
+
+def test_demonstrations_need_no_rewards(tmp_path):
+    text = frame(take=np.repeat([0, 1], [12, 18])).drop(columns="r").to_csv()
+    episodes = imported(tmp_path, text, *FLAGS[:4], "--episode", "take")
+    assert [(len(one), one.rews.any()) for one in episodes] == [(12, False), (18, False)]
+
+
+def test_a_column_called_reward_needs_no_flag(tmp_path):
+    text = frame().rename(columns={"r": "Reward"}).to_csv()
+    assert_is_the_log(imported(tmp_path, text, *FLAGS[:4], *FLAGS[6:]))
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("rows", "ids", "flags"),
+    [
+        (12, 0, FLAGS),
+        (3, np.arange(30) // 5, [*FLAGS[:6], "--episode", "id", "--ending", "terminated"]),
+        (5, 0, [*FLAGS[:6], "--ending", "terminated"]),
+        (10, np.arange(30) // 5 % 2, [*FLAGS[:6], "--episode", "id", "--ending", "terminated"]),
+    ],
+    ids=["parts", "parts with ids", "a file for each episode", "ids that begin again"],
+)
+def test_a_folder_of_tables(tmp_path, kind, rows, ids, flags):
+    (folder := tmp_path / "logs").mkdir()
+    (folder / "_SUCCESS").touch()
+    for start in range(0, 30, rows):
+        part = frame(id=ids)[start : start + rows]
+        getattr(part, f"to_{kind}")(folder / f"part-{start}.{kind}", index=False)
+    assert_is_the_log(imported(tmp_path, None, *flags, name="logs"))
+
+
+def test_partitioned_parquet(tmp_path):
+    frame(id=np.arange(30) // 5, x=list(SEEN)).to_parquet(tmp_path / "logs", partition_cols=["id"])
+    assert_is_the_log(imported(tmp_path, None, *FLAGS, "--episode", "id", name="logs"), width=12)
+
+
+def d3rlpy(n, seen, actions, rewards):
+    arrays = {"observations": seen, "actions": actions[:, None], "rewards": rewards[:, None]}
+    return {f"{name}_{n}": one for name, one in (arrays | {"terminated": True}).items()}
+
+
+def robomimic(n, seen, actions, rewards):
+    arrays = {"obs/x": seen, "actions": actions, "rewards": rewards, "dones": [0, 0, 0, 1, 1]}
+    return {f"data/demo_{n}/{name}": one for name, one in arrays.items()} | {"mask/train": [b"a"]}
+
+
+def with_final_observations(n, seen, actions, rewards):
+    arrays = {"observations": np.vstack([seen, seen[:1]]), "actions": actions, "rewards": rewards}
+    arrays["terminations"] = DONE[:5]
+    return {f"episode_{n}/{name}": one for name, one in arrays.items()}
+
+
+@pytest.mark.parametrize("layout", [d3rlpy, robomimic, with_final_observations])
+def test_hdf5_with_arrays_for_each_episode(tmp_path, layout):
+    import h5py
+
+    with h5py.File(tmp_path / "log.h5", "w") as file:
+        stored = {}
+        for start in range(0, 30, 5):
+            stored |= layout(start, *(one[start : start + 5] for one in (SEEN, ACTIONS, REWARDS)))
+        file.update(stored)
+    episodes = imported(tmp_path, None, name="log.h5")
+    assert_is_the_log(episodes, width=12)
+    final = SEEN[0 if layout is with_final_observations else 4]
+    np.testing.assert_allclose(episodes[0].obs["observation"][-1], final, atol=1e-6)
+
+
+def test_a_folder_with_arrays_for_each_episode_and_no_rewards(tmp_path):
+    (tmp_path / "demos").mkdir()
+    for count in (2, 10):
+        np.savez(tmp_path / f"demos/{count}.npz", obs=SEEN[:count], action=SEEN[:count, :2])
+    assert list(map(len, imported(tmp_path, None, name="demos"))) == [2, 10]
