@@ -22,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a file, or a folder of files, with a row for each step",
     )
     add("--out", type=user_path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--observations", nargs="+", metavar="NAME", help="the columns or arrays of the observation; without a header, positions from 0")
+    add(
+        "--observations",
+        nargs="+",
+        metavar="NAME",
+        help="the columns or arrays of the observation; without a header, positions from 0",
+    )
     add("--actions", nargs="+", metavar="NAME", help="those of the action that was then taken")
     add("--reward", metavar="NAME", help="the reward for that action; leave it out to clone")
     add("--episode", metavar="NAME", help="the id of the row's episode")

@@ -34,7 +34,7 @@ def _number_pattern(decimal: str) -> str:
 
 def _without_number_format(text: pandas.Series) -> pandas.Series:
     """Remove what a spreadsheet's formats add to a number, apart from its marks."""
-    text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)  # an accountant's negative
+    text = text.str.replace(r"^\((.*)\)$|^(.+)-$", r"-\1\2", regex=True)  # accountants' negatives
     return text.str.replace(" ?[$€£¥₹%] ?", "", regex=True)
 
 
@@ -70,9 +70,10 @@ class Table:
         return self.cells[name].astype(TEXT).fillna("")
 
     def text(self, name: str) -> pandas.Series:
-        """Return the cells in lower case, with plain spaces and minus signs."""
-        text = self.spellings(name).str.lower().str.replace("\N{MINUS SIGN}", "-")
-        return text.str.replace("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", " ", regex=True)
+        """Return the cells in lower case, with plain digits, spaces and minus signs."""
+        plain = pyarrow.compute.utf8_normalize(pyarrow.array(self.spellings(name)), "NFKC")
+        text = pandas.Series(plain, self.cells.index, TEXT)
+        return text.str.lower().str.replace("\N{MINUS SIGN}", "-")
 
     def has_words(self, name: str) -> bool:
         """Return whether a column holds categories, and not numbers, arrays, dates or flags."""

@@ -30,26 +30,31 @@ def read_csv(path: Path, names: Sequence[str]) -> tuple[pandas.DataFrame, str, l
         The cells, indexed by the row numbers that a spreadsheet would show; the separator; and
         lines that tell the user what was assumed.
     """
-    text = decode(path.read_bytes(), str(path))
-    lines = text[:1_000_000].splitlines()[: 2 * _LINES_TO_THE_HEADER]
+    content = decode(path.read_bytes(), str(path)).encode()
+    lines = [line.decode(errors="ignore") for line in content[:1_000_000].splitlines()]
+    lines = lines[: 2 * _LINES_TO_THE_HEADER]
     separator = _separator_of(lines)
+    header: list[str] = []
     try:
         header, first_row = _find_header(lines, separator, names)
-        body = re.sub(rf"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){{{first_row}}}", "", text, count=1)
-        del text
-        if '"' not in body and "[" in body:
-            body = _LIST_CELL.sub(r'"\g<0>"', body)  # lists that a script printed without quotes
-        cells = _parse(body, separator, len(header) + _SPARE_COLUMNS)
+        titles = rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % first_row
+        # An empty first row keeps pandas from taking a column for the index.
+        content = re.sub(titles, b"\n", content, count=1)
+        if b'"' not in content and b"[" in content:  # lists that a script printed without quotes
+            content = _LIST_CELL.sub(r'"\g<0>"', content.decode()).encode()
+        cells = _parse(content, separator, len(header) + _SPARE_COLUMNS)
     except (csv.Error, pandas.errors.ParserError) as error:
         if unclosed := re.search(r"EOF inside string starting at row (\d+)", str(error)):
             raise _stray_quote(path, first_row + int(unclosed[1])) from error
         raise ConfigError(
             f"{path} is not a table of {len(header)} columns: {str(error).strip()}"
         ) from error
+    is_quoted = content.startswith(b'\n"')
+    del content
     cells.index += first_row
     _refuse_swallowed_rows(path, cells, separator, len(header))
     cells = cells[_holds_a_step(cells, header)]
-    if _has_row_names(cells, len(header), separator, is_quoted=body.startswith('"')):
+    if _has_row_names(cells, len(header), separator, is_quoted):
         header = ["", *header]
     too_long = (cells.iloc[:, len(header) :] != "").any(axis=1)
     if too_long.any():
@@ -103,9 +108,9 @@ def _find_header(lines: list[str], separator: str, names: Sequence[str]) -> tupl
     return positions, len(lines)
 
 
-def _parse(body: str, separator: str, width: int) -> pandas.DataFrame:
+def _parse(content: bytes, separator: str, width: int) -> pandas.DataFrame:
     chunks = pandas.read_csv(
-        io.BytesIO(b"\n" + body.encode()),  # the empty row keeps pandas from inferring an index
+        io.BytesIO(content),
         sep=r"\s+" if separator == " " else separator,
         names=range(width),
         dtype=TEXT,
@@ -114,8 +119,7 @@ def _parse(body: str, separator: str, width: int) -> pandas.DataFrame:
         skipinitialspace=True,
         chunksize=_ROWS_AT_A_TIME,
     )
-    cells = pandas.concat(chunks).fillna("")
-    return cells.apply(lambda column: column.str.strip())
+    return pandas.concat(one.fillna("").apply(lambda cells: cells.str.strip()) for one in chunks)
 
 
 def _stray_quote(path: Path, row: int) -> ConfigError:

@@ -46,7 +46,9 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
         raise ConfigError(f"{out} is not empty, and nothing is overwritten. Choose a new folder.")
     has_arrays = files[0].suffix.lower() in _ARRAY_FILES
     try:
-        log = read_arrays(path, files, columns) if has_arrays else _read_tables(path, files, columns)
+        log = (
+            read_arrays(path, files, columns) if has_arrays else _read_tables(path, files, columns)
+        )
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
     log = in_time_order(log, columns)

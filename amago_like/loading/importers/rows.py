@@ -172,8 +172,8 @@ def find_name(wanted: str, present: Sequence[str], path: Path) -> int:
     if len(found) > 1:
         raise ConfigError(f"{path} has {len(found)} columns called '{wanted}'. Rename the others.")
     if not found:
-        near = suggestion(wanted, present)
-        raise ConfigError(f"{path} has no '{wanted}'.{near} It has: {', '.join(present[:40])}.")
+        near, others = suggestion(wanted, present), ", ".join(present[:40]) or "nothing"
+        raise ConfigError(f"{path} has no '{wanted}'.{near} It has: {others}.")
     return found[0]
 
 

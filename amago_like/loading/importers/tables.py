@@ -111,7 +111,8 @@ def _with_wanted_names(frame: pandas.DataFrame, file: Path, columns: Columns) ->
     for name in columns.names:
         if frame[name].dtype == TEXT:
             is_empty[name] |= frame[name] == ""
-    return frame[~is_empty.all(axis=1)]
+    is_empty_row = is_empty.all(axis=1)
+    return frame[~is_empty_row] if is_empty_row.any() else frame
 
 
 def _joined(path: Path, frames: dict[Path, pandas.DataFrame]) -> Table:
