@@ -57,9 +57,43 @@ def test_any_stretch_of_any_episode_is_the_one_that_was_written(name):
 def test_a_camera_is_chosen_by_name_and_never_guessed(name):
     data = LeRobotReader(SAMPLES / name, "observation.images.wrist", max_episodes=4)
     assert told_by(255 - data.frames(data.episodes[-1], range(5, 6))).tolist() == [[3, 5]]
-    for wanted in (None, "side"):
-        with pytest.raises(ConfigError, match="camera.*images.top.*images.wrist"):
-            LeRobotReader(SAMPLES / name, wanted)
+    with pytest.raises(ConfigError, match="camera.*images.top.*images.wrist"):
+        LeRobotReader(SAMPLES / name, "side")
+    with pytest.raises(ConfigError, match="one camera.*images.top.*images.wrist"):
+        LeRobotClips(LeRobotReader(SAMPLES / name))
+
+
+@pytest.mark.parametrize("name", ["v2-video", "v3-video"])
+@pytest.mark.parametrize(
+    ("cameras", "keys"),
+    [(None, {"top", "wrist"}), (["wrist", "top"], {"top", "wrist"}), ([], set())],
+)
+def test_cloning_sees_any_number_of_cameras(experiment, name, cameras, keys):
+    dataset = LeRobotDataset(LeRobotReader(SAMPLES / name, cameras), side=16)
+    run = experiment(dataset=dataset, make_train_env=None, train_timesteps_per_epoch=0)
+    first = {
+        key: rows[:, 0] for key, rows in dataset.sample_batch(run.size_of_batches, 0).obs.items()
+    }
+    assert first.keys() == keys | {"proprio"}
+    for key in keys:
+        pictures = 255 - first[key] if key == "wrist" else first[key]
+        assert told_by(pictures).tolist() == first["proprio"][:, :2].tolist()
+
+
+def test_openpis_names_and_statistics_for_the_whole_dataset(tmp_path):
+    from pyarrow import parquet
+
+    root = shutil.copytree(SAMPLES / "v2-video", tmp_path / "data")
+    names = {"action": "actions", "observation.state": "state"}
+    for path in root.glob("data/*/*.parquet"):
+        parquet.write_table(parquet.read_table(path).rename_columns(names), path)
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    renamed = {names.get(name, name): one for name, one in features.items()}
+    edit_info(features=renamed)(root / "meta/info.json")
+    (root / "meta/episodes_stats.jsonl").unlink()
+    (root / "meta/stats.json").write_text('{"actions": {"min": [0, 1], "max": [5, 200]}}')
+    observed, actions = LeRobotDataset(LeRobotReader(root, "top")).env_spaces()
+    assert observed["proprio"].shape == (3,) and actions.high.tolist() == [5, 200]
 
 
 def edit_info(**changes):
@@ -262,7 +296,7 @@ def test_only_what_is_read_is_fetched_and_the_cache_stays_within_its_limit(hub, 
     assert not any("wrist" in name or "parquet" in name for name in counts)
 
     with pytest.raises(FormatError, match="lacks its file gone/x.mp4"):
-        data.frames(episode._replace(video="gone/x.mp4"), range(1))
+        data.frames(episode._replace(videos={data.cameras[0]: ("gone/x.mp4", 0)}), range(1))
     hub.status = 403
     with pytest.raises(RunError, match="Cannot fetch data/"):
         data.rows(episode)

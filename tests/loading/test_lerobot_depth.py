@@ -93,7 +93,7 @@ def test_a_depth_video_is_read_in_metres(tmp_path, use_log):
 
 def test_the_colour_camera_is_the_default_and_a_policy_can_be_cloned_from_depth(tmp_path):
     folder = with_depth_images(tmp_path, millimetres, {"is_depth_map": True})
-    assert LeRobotReader(folder).camera == "observation.images.top"
+    assert LeRobotReader(folder).cameras == ["observation.images.top"]
     more = {"LeRobotReader.source": str(folder), "LeRobotReader.camera": "depth"}
     more |= {"LeRobotDataset.side": 28, "train_batches_per_epoch": 1}
     policy = clone(tmp_path / "run", 1, more=more).policy()

@@ -14,7 +14,13 @@ from amago_like.loading.batch import Batch, BatchSize, RLData, RLData_pad_collat
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.lerobot.order import EpisodeOrder
-from amago_like.loading.lerobot.reader import ACTION, REWARD, LeRobotReader, RobotEpisode
+from amago_like.loading.lerobot.reader import (
+    ACTION,
+    ENVIRONMENT_STATE,
+    REWARD,
+    LeRobotReader,
+    RobotEpisode,
+)
 from amago_like.loading.protocols import RunSettings
 from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Size, configurable
@@ -34,21 +40,29 @@ class _BuiltRun(Protocol):
 
 
 def _is_image_like(leaf: spaces.Box, own: spaces.Box) -> bool:
-    """Whether resizing is all that the data's frames need to become the env's."""
+    """Return whether resizing is all that the data's frames need to become the env's."""
     if own.dtype == np.uint8:
         return leaf.dtype == np.uint8 and leaf.shape[2:] == (3,)
     is_map = len(leaf.shape) == 2 or leaf.shape[2:] == (1,)
     return is_map and np.issubdtype(leaf.dtype, np.floating)
 
 
+def _keys_of_cameras(cameras: list[str], image_key: str) -> dict[str, str]:
+    """Return each camera by its observation key. Several go by the last parts of their names."""
+    if len(cameras) == 1:
+        return {image_key: cameras[0]}
+    keys = {camera.rpartition(".")[2]: camera for camera in cameras}
+    return keys if len(keys) == len(cameras) else {camera: camera for camera in cameras}
+
+
 @configurable("loading")
 class LeRobotDataset(RLDataset):
-    """Windows are decoded as they are sampled. Rewards are "next.reward", or else 0.
+    """A LeRobot dataset, decoded as it is sampled. Its rewards are "next.reward", or else 0.
 
     Args:
         reader: The `LeRobotReader`. By default, one with its gin bindings.
         image_key, proprio_key: The observation keys that the frames and the state go under.
-            A `proprio_key` of None leaves the state out.
+            Several cameras go under their own names. A `proprio_key` of None leaves the state out.
         side: Without an env, the height and width that frames are resized to. With one, they take
             the size of its image.
         held_out_episodes: The most that are kept for the validation loss.
@@ -72,14 +86,26 @@ class LeRobotDataset(RLDataset):
         self.clip_actions = clip_actions
         self._hold_out, self.holds_out = held_out_episodes, held_out_episodes > 0
         rows = self.reader.rows(self.reader.episodes[0])
+        self._cameras = _keys_of_cameras(self.reader.cameras, image_key)
         self._leaves: dict[str, spaces.Box] = {}
-        if self.reader.depth is None:
-            self._leaves[image_key] = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        else:
-            self._leaves[image_key] = spaces.Box(0, self.reader.depth.farthest, (side, side, 1))
+        for key, camera in self._cameras.items():
+            if camera in self.reader.depths:
+                self._leaves[key] = spaces.Box(
+                    0, self.reader.depths[camera].farthest, (side, side, 1)
+                )
+            else:
+                self._leaves[key] = spaces.Box(0, 255, (side, side, 3), np.uint8)
+        self._states: dict[str, str] = {}  # the features, by observation key
         if self.reader.state and proprio_key:
-            self._leaves[proprio_key] = spaces.Box(
-                -np.inf, np.inf, rows[self.reader.state][0].shape
+            self._states[proprio_key] = self.reader.state
+        if ENVIRONMENT_STATE in rows and self.reader.state != ENVIRONMENT_STATE:
+            self._states["environment_state"] = ENVIRONMENT_STATE
+        for key, feature in self._states.items():
+            self._leaves[key] = spaces.Box(-np.inf, np.inf, rows[feature][0].shape)
+        if not self._leaves:
+            raise ConfigError(
+                f"Neither a camera nor a state of {self.reader.name} is read. Set "
+                "LeRobotReader.camera or LeRobotReader.state."
             )
         self._action_width, self._held_out = rows[ACTION].shape[1], list[Batch]()
 
@@ -108,7 +134,7 @@ class LeRobotDataset(RLDataset):
                     f"The env observes '{key}', and the data has {list(self._leaves)}. Set "
                     "LeRobotDataset.image_key and proprio_key to the env's names."
                 )
-            fits = _is_image_like(leaf, own) if key == self.image_key else leaf.shape == own.shape
+            fits = _is_image_like(leaf, own) if key in self._cameras else leaf.shape == own.shape
             if not fits:
                 raise ConfigError(f"The env's '{key}' is {leaf}, and the data's is like {own}.")
         self._leaves = wanted
@@ -135,14 +161,14 @@ class LeRobotDataset(RLDataset):
             raise ConfigError(problem) from error
 
     def _cut(self, episode: RobotEpisode, start: int, stop: int) -> RLData:
-        """The last row has no frame after it, so it gives only its observation."""
+        """Return these steps. The last row gives only its observation, as no frame follows it."""
         rows, steps, obs = self.reader.rows(episode), range(start, stop + 1), {}
         for key, leaf in self._leaves.items():
-            if key == self.image_key:
-                frames = self.reader.frames(episode, steps, leaf.shape[:2])
+            if key in self._cameras:
+                frames = self.reader.frames(episode, steps, leaf.shape[:2], self._cameras[key])
                 obs[key] = frames.reshape(len(steps), *leaf.shape)
             else:
-                obs[key] = rows[str(self.reader.state)][steps].astype(leaf.dtype)
+                obs[key] = rows[self._states[key]][steps].astype(leaf.dtype)
         actions = self._stored_actions(episode, rows[ACTION])
         rl2s = torch.tensor(build_rl2s(rows.get(REWARD, np.zeros(len(actions))), actions)[steps])
         return RLData(
@@ -175,7 +201,7 @@ class LeRobotDataset(RLDataset):
         return self.numbered_batch(size, seed, 0)
 
     def held_out_batches(self, size: BatchSize, count: int) -> Iterator[Batch]:
-        """They are kept, since their files would have left the cache by the next validation."""
+        """The batches are kept, since their files may leave the cache between validations."""
         episodes = itertools.cycle(self._order.held_out or self._order.training)
         if len(self._held_out) != count:
             rows = size.rows_of(self.max_seq_len)

@@ -31,11 +31,16 @@ _STEPS_TO_KEEP = 48  # of the model, from each episode that is held out or gives
 _EPISODES_FOR_STATISTICS = 32
 
 
-def _of_pictures(reader: LeRobotReader | None) -> LeRobotReader:
+def _with_one_colour_camera(reader: LeRobotReader | None) -> LeRobotReader:
     reader = reader or LeRobotReader()
-    if reader.depth is not None:
+    if len(reader.cameras) != 1:
         raise ConfigError(
-            f"{reader.camera} of {reader.name} is a depth camera, and the world model encodes "
+            f"The world model reads one camera. Set LeRobotReader.camera to one of those of "
+            f"{reader.name}: {reader.cameras}"
+        )
+    if reader.depths:
+        raise ConfigError(
+            f"{reader.cameras[0]} of {reader.name} is a depth camera, and the world model encodes "
             "colour images. Set LeRobotReader.camera to a colour camera."
         )
     return reader
@@ -43,7 +48,7 @@ def _of_pictures(reader: LeRobotReader | None) -> LeRobotReader:
 
 @configurable("methods.video")
 class LeRobotClips(ClipSource):
-    """Each episode is a clip. For data whose features fit on the disk; else use `LeRobotStream`.
+    """Gives each episode as a clip. If their features would fill the disk, use `LeRobotStream`.
 
     Args:
         reader: The `LeRobotReader`. By default, one with its gin bindings.
@@ -52,17 +57,19 @@ class LeRobotClips(ClipSource):
     in_env_units = True
 
     def __init__(self, reader: LeRobotReader | None = None) -> None:
-        self.reader = _of_pictures(reader)
+        self.reader = _with_one_colour_camera(reader)
 
     def action_space(self) -> spaces.Space:
         return self.reader.action_space()
 
     def clips(self) -> Iterator[Clip]:
-        reader = self.reader
+        reader, camera = self.reader, self.reader.cameras[0]
         for one in reader.episodes:
             rows, name = reader.rows(one), f"Episode {one.number} of {reader.name}"
-            version = reader.files.version(reader.file_of_frames(one))
-            digest = hashlib.sha256(repr((version, reader.camera, *one)).encode()).hexdigest()
+            version = reader.files.version(reader.file_of_frames(one, camera))
+            video, start_seconds = one.videos.get(camera, (None, 0.0))
+            facts = version, camera, one.number, one.frames, one.table, video, start_seconds
+            digest = hashlib.sha256(repr(facts).encode()).hexdigest()
             frames = functools.partial(reader.frames, one, range(one.frames))
             actions, proprio = rows[ACTION][:-1], rows.get(reader.state or "")
             yield Clip(name, str(one.number), digest, actions, frames, proprio)
@@ -70,7 +77,7 @@ class LeRobotClips(ClipSource):
 
 @configurable("methods.video")
 class LeRobotStream(ClipData):
-    """Windows are fetched, decoded and encoded as they are sampled. No features are cached.
+    """Fetches, decodes and encodes windows as they are sampled. No features are cached.
 
     Args:
         reader: The `LeRobotReader`. By default, one with its gin bindings.
@@ -85,13 +92,13 @@ class LeRobotStream(ClipData):
         clip_actions: bool = False,
     ) -> None:
         super().__init__()
-        self.reader = _of_pictures(reader)
+        self.reader = _with_one_colour_camera(reader)
         self.clip_actions = clip_actions
         self._hold_out, self.holds_out = held_out_episodes, held_out_episodes > 0
 
     def get_description(self) -> str:
-        counts = len(self._order.training), len(self._order.held_out)
-        return "{:,} episodes, and {:,} held out, streamed from ".format(*counts) + self.reader.name
+        training, held_out = len(self._order.training), len(self._order.held_out)
+        return f"{training:,} episodes, and {held_out:,} held out, streamed from {self.reader.name}"
 
     def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         reader, first = self.reader, self.reader.episodes[0]
