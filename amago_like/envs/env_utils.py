@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.sequence_wrapper import SequenceWrapper
+from amago_like.envs.wrappers.old_gym import as_gymnasium_space
 from amago_like.errors import ConfigError
 from amago_like.spaces import Arrays
 
@@ -79,7 +80,7 @@ class DummyAsyncVectorEnv:
 
 
 class AlreadyVectorizedEnv(DummyAsyncVectorEnv):
-    """The same calls over one batched env. `env_funcs` is its maker, alone or in a list."""
+    """Offers the same calls for one batched env. `env_funcs` is its maker, alone or in a list."""
 
     def __init__(self, env_funcs: Callable[[], Any] | Sequence[Callable[[], Any]]) -> None:
         makers = [env_funcs] if callable(env_funcs) else env_funcs
@@ -94,22 +95,21 @@ def _joined(observations: Sequence[Arrays]) -> Arrays:
 
 
 def space_convert(gym_space: Any) -> spaces.Space:
-    """A Box (as float32) or Discrete of the old `gym` package as Gymnasium's."""
+    """Return a Box (as float32) or a Discrete of the old `gym` package as Gymnasium's."""
     if isinstance(gym_space, spaces.Space):
         return gym_space
-    # Told by name, since importing the old package warns, and it is rarely installed.
-    kinds = {cls.__name__ for cls in type(gym_space).__mro__ if cls.__module__.startswith("gym.")}
-    if "Box" in kinds:
-        return spaces.Box(gym_space.low.astype(np.float32), gym_space.high.astype(np.float32))
-    if "Discrete" in kinds:
-        return spaces.Discrete(gym_space.n, start=getattr(gym_space, "start", 0))
+    space = as_gymnasium_space(gym_space)
+    if isinstance(space, spaces.Box):
+        return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
+    if isinstance(space, spaces.Discrete):
+        return space
     raise TypeError(f"Cannot convert {gym_space!r}: only gym's Box and Discrete are known.")
 
 
 def extend_box_obs_space_by(
     box: spaces.Box, by: int, low: float = -np.inf, high: float = np.inf
 ) -> spaces.Box:
-    """A flat Box with `by` more entries at its end, each from `low` to `high`."""
+    """Return a flat Box with `by` more entries at its end, each from `low` to `high`."""
     if not isinstance(box, spaces.Box) or len(box.shape) != 1:
         raise ConfigError(f"Only a Box with one axis can be extended, not {box}.")
     if by < 0:

@@ -1,7 +1,7 @@
 """Lets a policy that was trained on logs alone act in an env with other bounds or more choices."""
 
-import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -39,27 +39,28 @@ def acting_within(
     Args:
         may_have_more_choices: Also accept an env with discrete actions that the policy lacks.
     """
-    return [
-        functools.partial(_build_within, maker, action_space, may_have_more_choices)
-        for maker in makers
-    ]
+    return [_BuilderWithin(maker, action_space, may_have_more_choices) for maker in makers]
 
 
-def _build_within(
-    maker: EnvMaker, action_space: gym.Space, may_have_more_choices: bool
-) -> ForwardingWrapper:
-    env = build_env(maker)
-    layers: list[Any] = [env]
-    while not isinstance(layers[-1], AMAGOEnv):
-        layers.append(layers[-1].env)
-    inner = layers[-1]
-    own, trained = inner.action_codec, action_codec(action_space)
-    fits = same_space(own.space, trained.space)
-    if may_have_more_choices and not inner.is_masked:  # a mask may allow none of the policy's
-        fits |= includes(own.env_space, action_space)
-    if fits and not same_space(own.env_space, action_space):
-        inner.env, inner.action_codec = _SameAmounts(inner.env, trained, own), trained
-        inner.action_size = trained.size
-        for layer in layers:
-            layer.action_space = trained.space
-    return env
+@dataclass(eq=False)
+class _BuilderWithin:
+    maker: EnvMaker
+    action_space: gym.Space
+    may_have_more_choices: bool
+
+    def __call__(self) -> ForwardingWrapper:
+        env = build_env(self.maker)
+        layers: list[Any] = [env]
+        while not isinstance(layers[-1], AMAGOEnv):
+            layers.append(layers[-1].env)
+        inner = layers[-1]
+        own, trained = inner.action_codec, action_codec(self.action_space)
+        fits = same_space(own.space, trained.space)
+        if self.may_have_more_choices and not inner.is_masked:  # a mask may forbid all the others
+            fits |= includes(own.env_space, self.action_space)
+        if fits and not same_space(own.env_space, self.action_space):
+            inner.env, inner.action_codec = _SameAmounts(inner.env, trained, own), trained
+            inner.action_size = trained.size
+            for layer in layers:
+                layer.action_space = trained.space
+        return env

@@ -1,25 +1,23 @@
-"""From whatever a user gives as an env (an id, a function, a list) to `AMAGOEnv`s."""
+"""Builds `AMAGOEnv`s from what a user gives as an env: an id, a function, or a list of those."""
 
 import functools
 import importlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 
-from amago_like.envs.ownership import Belongings
+from amago_like.envs.ownership import claim, next_mark
 from amago_like.envs.third_party import import_provider
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper
-from amago_like.envs.wrappers.mask_search import reusing_searches
 from amago_like.envs.wrappers.normalizers import check_normalizers
 from amago_like.errors import ConfigError
 from amago_like.settings import gin_state, usage
 from amago_like.settings.checks import suggestion
-from amago_like.settings.copies import copy_setting
+from amago_like.settings.copies import copy_arguments, copy_setting
 
 __all__: list[str] = []
 
@@ -27,7 +25,7 @@ EnvMaker = str | Callable[[], Any]
 
 
 def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
-    """`gymnasium.make`, with the provider imported and a short error for a bad id.
+    """Call `gymnasium.make`, with the id's package imported and a short error for a bad id.
 
     "module:name" may also name a class or function that makes an env, and "envpool:ID" names a task
     of EnvPool.
@@ -61,12 +59,16 @@ def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
     except gym.error.DependencyNotInstalled as error:
         raise ConfigError(f"The env '{env_id}' needs another package: {error}") from error
     except (gym.error.Error, ImportError) as error:
-        raise ConfigError(f"Cannot make the env '{env_id}': {error}") from error
+        message = f"Cannot make the env '{env_id}': {error}"
+        if not module and isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+            message += f" If a package registers it, write PACKAGE:{env_id}."
+        raise ConfigError(message) from error
 
 
 def _call(maker: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-    """gin's bindings reach it even if it is not decorated, as `declare_env` promises."""
-    usage.note_use(name := gin_state.gin_name(maker))
+    """Call a maker with its gin bindings, which reach it even if it is not decorated."""
+    name = gin_state.gin_name(maker)
+    usage.note_use(name)
     bound = gin_state.current_bindings().get(("", name), {})
     arguments = gin_state.resolve(bound) | dict(kwargs)
     for key in kwargs:
@@ -84,20 +86,23 @@ class _WithArguments:
     kwargs: Mapping[str, Any]
 
     def __call__(self) -> Any:
-        return _make(self.maker, self.kwargs, Belongings([_named_in(self), self]))
+        return _make(self.maker, self.kwargs)[0]
 
 
-def _make(maker: EnvMaker, kwargs: Mapping[str, Any], belongings: Belongings) -> Any:
+def _make(maker: EnvMaker, kwargs: Mapping[str, Any]) -> tuple[Any, list[tuple[Any, str]]]:
+    """Return an env made with copies of its arguments, and those that could not be copied."""
     if isinstance(maker, _WithArguments):
-        return _make(maker.maker, maker.kwargs, belongings)
+        return _make(maker.maker, maker.kwargs)
     if isinstance(maker, functools.partial):
-        args, keywords = belongings.copy_arguments((maker.args, maker.keywords | dict(kwargs)))
-        return maker.func(*args, **keywords)
-    kwargs = belongings.copy_arguments(dict(kwargs))
+        arguments = maker.args, maker.keywords | dict(kwargs)
+        (args, kwargs), uncopyable = copy_arguments(arguments, reseed=True)
+        return maker.func(*args, **kwargs), uncopyable
+    kwargs, uncopyable = copy_arguments(dict(kwargs), reseed=True)
     if isinstance(maker, str):
-        return make_by_id(maker, **kwargs)
-    is_named = inspect.isclass(maker) or inspect.isfunction(maker)
-    return _call(maker, kwargs) if is_named else maker(**kwargs)
+        return make_by_id(maker, **kwargs), uncopyable
+    if inspect.isclass(maker) or inspect.isfunction(maker):
+        return _call(maker, kwargs), uncopyable
+    return maker(**kwargs), uncopyable
 
 
 def with_arguments(
@@ -112,7 +117,7 @@ def with_arguments(
 
 
 def unless_bound(kwargs: Mapping[str, Any], makers: object, typed: Iterable[str]) -> dict[str, Any]:
-    """Those that no binding among `typed` overrides, since a command's bindings come last."""
+    """Return the arguments that no binding in `typed` overrides. A command's bindings win."""
     name = makers.rpartition(":")[2] if isinstance(makers, str) else getattr(makers, "__name__", "")
     bound = re.findall(rf"\b{re.escape(name)}\.(\w+)", "\n".join(typed)) if name else []
     return {key: value for key, value in kwargs.items() if key not in bound}
@@ -132,12 +137,13 @@ class SpacesOnly(gym.Env):
 
 
 def build_env(maker: EnvMaker) -> ForwardingWrapper:
-    """Return a new env that shares no state with any other."""
+    """Return a new env, which has copies of its maker's arguments."""
     if _builds_envs_itself(maker):
         return maker()  # type: ignore[operator]
-    belongings = Belongings([_named_in(maker), maker])
-    env = as_amago_env(_make(maker, {}, belongings))
-    belongings.take_kept_objects(env, gin_state.shared_objects())
+    mark = next_mark()
+    made, uncopyable = _make(maker, {})
+    env = as_amago_env(made)
+    claim(env, uncopyable, mark)
     return env
 
 
@@ -157,31 +163,13 @@ def as_amago_env(env: Any) -> ForwardingWrapper:
 
 
 def _builds_envs_itself(maker: EnvMaker) -> bool:
-    """Whether it is a wrapper of the library's, such as DAgger's, that calls `build_env`."""
+    """Return whether it is a wrapper of the library's, such as DAgger's, that builds its envs."""
     cls = maker.func if isinstance(maker, functools.partial) else None
     return (
         inspect.isclass(cls)
         and issubclass(cls, ForwardingWrapper)
         and not issubclass(cls, AMAGOEnv)
     )
-
-
-def _named_in(maker: object) -> object:
-    """Return the class or function that an id stands for, and its registered arguments."""
-    if isinstance(maker, _WithArguments):
-        return _named_in(maker.maker)
-    if isinstance(maker, functools.partial) and maker.func is gym.make and maker.args:
-        return _named_in(maker.args[0])
-    if not isinstance(maker, str):
-        return None
-    module, _, name = maker.rpartition(":")
-    found = None
-    if module and module != "envpool" and not module.startswith("."):
-        with suppress(ImportError, gym.error.Error):  # making the env will say what is wrong
-            found = getattr(importlib.import_module(module), name, None)
-    if found is None and (spec := gym.registry.get(name)) and spec.entry_point != maker:
-        return [spec.entry_point, _named_in(spec.entry_point), spec.kwargs]
-    return found
 
 
 def listed(makers: EnvMaker | Sequence[EnvMaker], setting: str) -> Sequence[EnvMaker]:
@@ -201,11 +189,5 @@ def one_maker_each(
             f"{setting} lists {len(makers)} makers for {count} envs. Make parallel_actors a "
             "multiple of that, or give a single maker in already_vectorized mode."
         )
-    builders = {id(maker): functools.partial(_build_alike, maker, {}) for maker in makers}
-    return [builders[id(maker)] for maker in [*makers] * (count // len(makers))]
-
-
-def _build_alike(maker: EnvMaker, mask_searches: dict[str, bool]) -> ForwardingWrapper:
-    """Build one of a maker's many envs. Only the first is searched for masks."""
-    with reusing_searches(mask_searches):
-        return build_env(maker)
+    builders = {id(maker): functools.partial(build_env, maker) for maker in makers}
+    return [builders[id(maker)] for maker in makers] * (count // len(makers))

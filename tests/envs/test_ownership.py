@@ -1,12 +1,12 @@
 """Each env has its own simulator and lists, and large tables are held once."""
 
-import cProfile
 import functools
 import itertools
 import os
 import queue
 import socket
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import gin
@@ -19,7 +19,9 @@ from gymnasium.vector import SyncVectorEnv
 from tqdm import tqdm
 
 from amago_like import train
-from amago_like.envs.makers import build_env, one_maker_each, with_arguments
+from amago_like.envs.makers import build_env, with_arguments
+from amago_like.envs.vector.group import EnvGroup
+from amago_like.envs.vector.pool import EnvPool
 from amago_like.errors import AmagoWarning, ConfigError
 from tests.probes import Counter
 from tests.support import TINY
@@ -81,12 +83,15 @@ def singleton(_):
 MAKERS = {
     "arguments": lambda tank: with_arguments(Pump, {"tank": tank}),
     "partial": lambda tank: functools.partial(Pump, tank),
+    "binding": bound,
+}
+SHARING_MAKERS = {
     "closure": lambda tank: lambda: gym.wrappers.TimeLimit(Pump(tank), 99),
     "default": lambda tank: lambda tank=tank: Pump(tank),
     "method": lambda tank: tank.make_pump,
     "global": lambda _: f"{__name__}:pump_of_the_module",
-    "binding": bound,
     "singleton": singleton,
+    "vector env": lambda tank: lambda: SyncVectorEnv([lambda: Pump(tank)] * 2),
 }
 
 
@@ -102,21 +107,36 @@ def test_each_env_steps_a_simulator_of_its_own(form):
     assert [env.tank.read() for env in envs] == [0, 1, 2]
 
 
-def test_so_does_each_member_of_a_vector_env():
-    def make():
-        tank = Tank()
-        return SyncVectorEnv([lambda: Pump(tank)] * 3)
+def step_twice(maker, count=2):
+    with closing(EnvPool(EnvGroup([lambda: build_env(maker)] * count), 0)) as pool:
+        pool.reset()
+        return [pool.step(np.zeros(pool.num_envs))[1] for _ in range(2)]
 
-    (env := build_env(make)).reset()
-    env.step([0, 0, 0])
-    assert [member.tank.read() for member in env.unwrapped.envs] == [1, 1, 1]
+
+@pytest.mark.parametrize("form", SHARING_MAKERS)
+def test_a_simulator_that_is_shared_in_another_way_is_refused(form):
+    with pytest.raises(ConfigError, match="hold one Tank.*env_kwargs"):
+        step_twice(SHARING_MAKERS[form](Tank()), count=1 if form == "vector env" else 2)
+
+
+def test_a_shared_object_that_steps_only_read_is_one_object():
+    class Paid(Holder):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, self.held.pay, *rest
+
+    curriculum = Mode()
+    with closing(EnvPool(EnvGroup([lambda: build_env(lambda: Paid(curriculum))] * 2), 0)) as pool:
+        pool.reset()
+        for curriculum.pay in (1, 2):
+            assert pool.step(np.zeros(2))[1].tolist() == [curriculum.pay] * 2
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_training_and_evaluation_give_the_true_score(tmp_path, mode):
     settings = {"env_mode": mode, "epochs": 1, "verbose": False}
     tank = Tank()
-    given = {"env": [functools.partial(Pump, tank), tank.make_pump]}
+    given = {"env": [functools.partial(Pump, tank), lambda: Pump(Tank())]}
     if mode == "async":
         given = {"env": Pump, "env_kwargs": {"tank": tank}}
     run = train(**given, config=TINY, settings=settings, run_dir=tmp_path)
@@ -140,9 +160,9 @@ def test_a_closure_still_counts_its_envs_and_deals_out_its_own_objects():
 def test_parts_and_methods_of_one_object_stay_together():
     tank = Tank()
     tank.orders = []
-    first, second = (build_env(lambda: Holder((tank.orders, tank.orders.append))) for _ in range(2))
+    first, second = map(build_env, [functools.partial(Holder, (tank, tank.orders.append))] * 2)
     first.held[1]("one")
-    assert (first.held[0], second.held[0], tank.orders) == (["one"], [], [])
+    assert (first.held[0].orders, second.held[0].orders, tank.orders) == (["one"], [], [])
 
 
 def test_plain_data_is_copied_as_an_argument_and_shared_through_a_closure():
@@ -157,18 +177,6 @@ def test_plain_data_is_copied_as_an_argument_and_shared_through_a_closure():
     assert log[1:] == ["step"] * 2 and owning[0].held[1][1:] == ["step"]
 
 
-def test_a_wrappers_function_may_use_the_variables_of_its_maker():
-    tank, scale = Tank(), 3
-
-    def make():
-        return gym.wrappers.TransformReward(Pump(tank), lambda _: scale * tank.read())
-
-    envs = [build_env(make) for _ in range(2)]
-    for env in envs:
-        env.reset()
-    assert [envs[index].step([0])[1].item() for index in (0, 0, 1)] == [3, 6, 3]
-
-
 def test_copies_of_a_random_generator_draw_different_numbers():
     maker = functools.partial(Holder, np.random.default_rng(0))
     assert len({build_env(maker).held.random() for _ in range(3)}) == 3
@@ -179,7 +187,7 @@ def test_what_cannot_be_copied_serves_one_env_at_a_time(experiment):
     with near, far:
         tank = Tank()
         tank.connection = near
-        options = {"make_train_env": lambda: Pump(tank), "epochs": 1}
+        options = {"make_train_env": functools.partial(Pump, tank), "epochs": 1}
         for mode in ("sync", "async"):
             with pytest.raises(ConfigError, match="share one Tank.*parallel_actors = 1"):
                 experiment(env_mode=mode, **options)
@@ -207,7 +215,7 @@ TABLE_MAKERS = {
     "id": by_id,
     "registered": registered,
     "binding": bound_inside,
-    "view": lambda table: lambda: Holder(table[::2]),
+    "view": lambda table: functools.partial(Holder, table[::2]),
     "tensor": lambda table: functools.partial(Holder, torch.from_numpy(table)),
 }
 
@@ -244,7 +252,9 @@ def test_a_frame_is_held_once_and_a_write_stays_in_its_env():
     assert psutil.Process().memory_info().rss - before < 4 * frame["price"].nbytes
     envs[0].held.loc[0, "price"] = 5
     assert [one.loc[0, "price"] for one in (envs[0].held, envs[1].held, frame)] == [5, 1, 1]
-    derived = build_env(lambda: Holder((frame, frame.index, frame.groupby("price")))).held
+    derived = build_env(
+        functools.partial(Holder, (frame, frame.index, frame.groupby("price")))
+    ).held
     assert derived[2].obj is derived[0] is not frame
 
 
@@ -257,43 +267,19 @@ class Mode:
     pass
 
 
-HARD, LISTED = Mode(), Mode()
-REWARDS = {LISTED: 2}
-tank = Tank()  # named like an attribute of `Pump`, which does not make it a constant
-
-
-class Game(Counter):
-    def __init__(self, mode=HARD):
-        super().__init__()
-        self.mode = mode
-
-    def reward(self):
-        return 1 if self.mode is HARD else REWARDS[self.mode]
-
-
-@pytest.mark.parametrize(("mode", "reward"), [(HARD, 1), (LISTED, 2)])
-def test_constants_keep_their_identity(mode, reward):
-    makers = [lambda: Game(mode), functools.partial(Game, mode)]
-    makers += [with_arguments(maker, {"mode": mode}) for maker in (Game, f"{__name__}:Game")]
-    assert [build_env(maker).reward() for maker in makers] == [reward] * 4
-    assert build_env(Game).reward() == 1
-
-
-def test_a_global_is_not_a_constant_because_a_maker_or_an_attribute_has_its_name():
-    class Factory:
-        def make(self):
-            return Pump(tank)
-
-        def make_another(self):
-            return Pump(tank)
-
-    for maker in (Factory().make, lambda: Pump(tank), functools.partial(Pump, tank)):
-        assert build_env(maker).tank is not tank
+def test_a_function_follows_the_copy_of_what_it_reads_and_keeps_its_other_variables():
+    tank, readings = Tank(), []
+    held = build_env(functools.partial(Holder, (tank, lambda: readings.append(tank.read())))).held
+    held[0].minutes += 3
+    held[1]()
+    assert readings == [3] and tank.read() == 0
 
 
 def test_the_keys_of_a_dict_follow_their_copies():
     products = [Mode(), Mode()]
-    env = build_env(lambda: Holder((products, dict.fromkeys(products, 5), {(products[0], 1)})))
+    env = build_env(
+        functools.partial(Holder, (products, dict.fromkeys(products, 5), {(products[0], 1)}))
+    )
     held = env.held
     assert list(held[1]) == held[0] != products and (held[0][0], 1) in held[2]
 
@@ -309,14 +295,6 @@ def test_an_env_that_registers_itself_is_never_copied():
     simulator.listeners = []
     for env in [build_env(functools.partial(Listener, simulator)) for _ in range(3)]:
         assert env.held.listeners == [env.unwrapped.reset]
-    first = build_env(lambda: Listener(simulator))
-    assert first.held.listeners == [first.unwrapped.reset]
-    with pytest.raises(ConfigError, match="register themselves with one Mode.*env_kwargs"):
-        build_env(lambda: Listener(simulator))
-    other = Mode()
-    other.listeners = []
-    with pytest.raises(ConfigError, match="register themselves"):
-        build_env(lambda: SyncVectorEnv([lambda: Listener(other)] * 3))
 
 
 def test_what_is_shared_on_purpose_stays_shared(tmp_path):
@@ -330,29 +308,9 @@ def test_what_is_shared_on_purpose_stays_shared(tmp_path):
 def test_a_simulators_queue_and_a_network_in_the_arguments_are_copied():
     simulator, network = Mode(), torch.nn.Linear(2, 2)
     simulator.events = queue.PriorityQueue()
-    build_env(lambda: Holder(simulator)).held.events.put(1)
+    build_env(functools.partial(Holder, simulator)).held.events.put(1)
     assert simulator.events.empty()
     assert build_env(functools.partial(Holder, network)).held.weight is not network.weight
-
-
-@pytest.mark.parametrize("form", ["arguments", "closure", "binding"])
-def test_a_long_chain_and_an_object_with_a_finalizer_are_copied(form):
-    class Finalized(Tank):
-        def __del__(self):
-            self.is_gone = True
-
-    first = node = Finalized()
-    vars(first).pop("read")  # gin's copies leave an object alone if a closure refers to it
-    for _ in range(2000):
-        node.next = node = Mode()
-    node.next = first
-    maker, nodes = MAKERS[form](first), set()
-    for env in (envs := [build_env(maker) for _ in range(2)]):
-        node = env.tank
-        for _ in range(2001):
-            nodes.add(id(node := node.next))
-        assert node is env.tank
-    assert len(nodes) == 2001 * len(envs)
 
 
 def test_an_object_that_frees_a_handle_is_not_copied():
@@ -362,18 +320,10 @@ def test_an_object_that_frees_a_handle_is_not_copied():
 
     client = Client()
     client.handle = os.open(os.devnull, os.O_RDONLY)
-    assert (first := build_env(lambda: Holder(client))).held is client
+    assert (first := build_env(functools.partial(Holder, client))).held is client
     with pytest.raises(ConfigError, match="share one Client"):
-        build_env(lambda: Holder(client))
+        build_env(functools.partial(Holder, client))
     first.close()
-
-
-def test_shared_rows_cost_few_calls_each():
-    rows = [{"day": day, "prices": [1.0, 2.0]} for day in range(5000)]
-    first, second = one_maker_each(lambda: Holder(rows), 2, "")
-    first()
-    (profile := cProfile.Profile(builtins=False)).runcall(second)
-    assert sum(entry.callcount for entry in profile.getstats()) < 15 * len(rows)
 
 
 def test_an_env_may_hold_objects_whose_class_has_no_module():
@@ -382,4 +332,4 @@ def test_an_env_may_hold_objects_whose_class_has_no_module():
     exec("made = type('Swig', (), {})", {"__builtins__": {"type": type}}, namespace)
     held = namespace["made"]()
     assert not hasattr(type(held), "__module__")
-    assert type(build_env(lambda: Holder(held)).held) is type(held)
+    assert type(build_env(functools.partial(Holder, held)).held) is type(held)

@@ -8,15 +8,20 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.envs.ownership import objects_shared_by_envs, refuse_changes, states_of
 from amago_like.envs.vector.info_averages import InfoAverages, last_of_members
 from amago_like.envs.wrappers.base import AMAGOEnv, ForwardingWrapper, PolicyActions
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
+from amago_like.envs.wrappers.old_gym import GymnasiumApi, checked_step, explain_four_values
 from amago_like.envs.wrappers.time_limit import declared_time_limit
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
 
 __all__: list[str] = []
+
+_STEPS_WATCHED = 32  # for changes to objects that several envs hold
+_ALIGNMENT = 64
 
 
 @dataclass
@@ -46,10 +51,12 @@ class StepArrays:
     ) -> None:
         actions = action_codec(shape.action_space)
         like = ObservationCodec(shape.observation_space).empty(0)
-        fields: list[Any] = [((actions.width,), actions.dtype), ((), np.float32), *3 * [((), bool)]]
-        fields += 2 * [(array.shape[1:], array.dtype) for array in like.values()]
+        flags = [((), bool)] * 3
+        observations = [(array.shape[1:], array.dtype) for array in like.values()]
+        fields: list[Any] = [((actions.width,), actions.dtype), ((), np.float32), *flags]
+        fields += observations * 2  # the next ones, and the final ones
         sizes = [rows * math.prod(dims) * np.dtype(dtype).itemsize for dims, dtype in fields]
-        offsets = np.cumsum([0] + [-(-size // 64) * 64 for size in sizes])
+        offsets = np.cumsum([0] + [math.ceil(size / _ALIGNMENT) * _ALIGNMENT for size in sizes])
         buffer = allocate(int(offsets[-1]))
         arrays = [
             np.ndarray((rows, *dims), dtype, buffer, offset)
@@ -89,7 +96,7 @@ class Stepper(Protocol):
 
 @dataclass
 class RetiredEnvs:
-    """Stands in for envs that have been closed, and tells `why` to whoever would use them."""
+    """Stands in for envs that have been closed. Using them raises `why` as an error."""
 
     shapes: list[EnvShape]
     why: str
@@ -105,7 +112,7 @@ class RetiredEnvs:
 
 
 def _is_plain_wrapper(env: ForwardingWrapper) -> bool:
-    """Whether the env inside can be stepped directly, skipping a `Timestep` per step."""
+    """Return whether it is an `AMAGOEnv` of one env, with none of its stepping overridden."""
     methods = ("step", "reset", "inner_step", "inner_reset")
     unchanged = all(getattr(type(env), name, None) is getattr(AMAGOEnv, name) for name in methods)
     unchanged = unchanged and type(env.env) is PolicyActions
@@ -120,15 +127,14 @@ class EnvGroup:
         try:
             for maker in makers:
                 self.envs.append(maker())
-            if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
-                raise ConfigError(
-                    "An env maker returned the same object twice. It must build a new one."
-                )
         except BaseException:
             self.close()
             raise
         self.shapes = [EnvShape.of(env) for env in self.envs]
+        # Where an `AMAGOEnv` adds nothing, the env inside it is stepped directly.
         self._direct = [env.env.env if _is_plain_wrapper(env) else None for env in self.envs]
+        self._innermost = [one.env if type(one) is GymnasiumApi else one for one in self._direct]
+        self._steps, self._shared_objects = 0, list[Any]()
         self._names = [""] * len(self.envs)
         self._non_finite_metrics: set[str] = set()
 
@@ -153,12 +159,18 @@ class EnvGroup:
         return events
 
     def step(self) -> StepEvents | None:
+        """Step every env with its row of the arrays' actions, and write the results there."""
+        if self._steps == 0:
+            self._shared_objects = objects_shared_by_envs()
+        self._steps += 1
+        watched = self._shared_objects if self._steps <= _STEPS_WATCHED else []
+        states = states_of(watched)
         events, arrays = StepEvents(), self._arrays
         first = self._rows[0].start
         if self._shared_codec:
             actions = self._shared_codec.to_env_list(arrays.actions[first : self._rows[-1].stop])
-        for index, (env, direct) in enumerate(zip(self.envs, self._direct, strict=True)):
-            if direct is None:
+        for index, (env, inner) in enumerate(zip(self.envs, self._innermost, strict=True)):
+            if inner is None:
                 self._step_wrapped(index, events)
                 continue
             row = self._rows[index].start
@@ -166,7 +178,12 @@ class EnvGroup:
                 action = actions[index]
             else:
                 (action,) = env.action_codec.to_env_list(arrays.actions[row : row + 1])
-            observation, reward, terminated, truncated, info = direct.step(action)
+            try:
+                result = inner.step(action)
+            except ValueError as error:
+                explain_four_values(env, error)
+                raise
+            observation, reward, terminated, truncated, info = checked_step(env, result)
             arrays.rewards[row : row + 1] = reward
             arrays.terminated[row], arrays.truncated[row] = bool(terminated), bool(truncated)
             if info:
@@ -174,11 +191,12 @@ class EnvGroup:
                 self._read_metrics(index, info, events)
                 self._infos[index].add(info)
             if terminated or truncated:
-                self._file_infos(index, events)
+                self._report_info_averages(index, events)
                 env.observation_codec.write(observation, arrays.final_obs, row)
                 self._reset_one(index, None, events)
             else:
                 env.observation_codec.write(observation, arrays.obs, row)
+        refuse_changes(watched, states)
         return events if events.names or events.metrics else None
 
     def _step_wrapped(self, index: int, events: StepEvents) -> None:
@@ -199,7 +217,7 @@ class EnvGroup:
         for key, value in timestep.obs.items():
             arrays.final_obs[key][rows] = value
         if not env.resets_itself:
-            self._file_infos(index, events)
+            self._report_info_averages(index, events)
             self._reset_one(index, None, events)
             return
         final_obs, name = info.get("final_obs"), str(env.env_name)
@@ -210,7 +228,7 @@ class EnvGroup:
                 env.observation_codec.write(final_obs[row - rows.start], arrays.final_obs, row)
             events.names.append((row, name, name))
 
-    def _file_infos(self, index: int, events: StepEvents) -> None:
+    def _report_info_averages(self, index: int, events: StepEvents) -> None:
         row, name = self._rows[index].start, str(self.envs[index].env_name)
         events.metrics += [(row, name, k, [v]) for k, v in self._infos[index].end_episode()]
 
@@ -255,14 +273,14 @@ class EnvGroup:
 
 
 def _store(env: ForwardingWrapper, obs: Arrays, target: Arrays, rows: slice) -> None:
-    """A wrapper around the `AMAGOEnv` may have changed a dtype."""
+    """Write observations to their rows. A wrapper of the `AMAGOEnv` may have changed a dtype."""
     for key, value in obs.items():
         fits = getattr(value, "dtype", None) is target[key].dtype
         target[key][rows] = value if fits else env.observation_codec.cast(key, np.asarray(value))
 
 
 def _logged(info: dict, rows: int) -> Iterator[tuple[int, str, Any]]:
-    """(member, key, value) for each metric in an `info`; member -1 stands for all of them."""
+    """Yield (member, key, value) for each metric in an `info`. Member -1 is all of them."""
     for key, value in info.items():
         if key == "final_info" and isinstance(value, dict):
             yield from _logged(value, rows)

@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from amago_like.envs.wrappers.dialects import GymnasiumApi, refuse_step
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within
 from amago_like.envs.wrappers.logged import (
     AMAGO_ENV_LOG_PREFIX,
@@ -17,6 +16,7 @@ from amago_like.envs.wrappers.logged import (
     logged_keys,
 )
 from amago_like.envs.wrappers.masks import HOW_TO_IGNORE, WithActionMask, key_of_masks
+from amago_like.envs.wrappers.old_gym import GymnasiumApi, refuse_step
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, SameStepVectorEnv
 from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
@@ -48,7 +48,7 @@ class _RecordedArguments(dict[str, Any]):
 
 
 def _stop_copying_arguments(env: Any) -> None:
-    """Each wrapper whose `spec` is read keeps a deep copy of the arguments, tables included."""
+    """Keep Gymnasium from deep-copying the env's arguments each time a `spec` is read."""
     for inner in envs_within(env):
         if isinstance(spec := getattr(inner, "__dict__", {}).get("spec"), EnvSpec):
             spec.kwargs = _RecordedArguments(spec.kwargs or {})
@@ -112,13 +112,12 @@ class AMAGOEnv(ForwardingWrapper):
         plain = kind.inner_step is AMAGOEnv.inner_step and kind.inner_reset is AMAGOEnv.inner_reset
         if plain and not self.resets_itself:
             env = GymnasiumApi(env)
-        found = (
-            key_of_masks(env, plain, self._batch_size) if find_masks and mask_key is None else None
-        )
         self._own_observation: Callable[[Any], Any] | None = None
-        if key := mask_key or found:
-            env = WithActionMask(env, key, self._batch_size)
-            self._own_observation = env.without_added_mask if found else None
+        if mask_key:
+            env = WithActionMask(env, mask_key, self._batch_size)
+        elif find_masks and (found_key := key_of_masks(env, plain, self._batch_size)):
+            env = WithActionMask(env, found_key, self._batch_size)
+            self._own_observation = env.without_added_mask
         if hide_log_keys and logged_keys(env.observation_space):
             env = LoggedObservations(env, self._batch_size)
         super().__init__(PolicyActions(env, self._batch_size))
@@ -131,7 +130,7 @@ class AMAGOEnv(ForwardingWrapper):
 
     @property
     def observation_space(self) -> Any:
-        """A flat Dict. A subclass that changes observations may assign another space."""
+        """The observations, as a flat Dict. A subclass may assign another space."""
         return self.observation_codec.space
 
     @observation_space.setter
@@ -148,7 +147,7 @@ class AMAGOEnv(ForwardingWrapper):
 
     @property
     def env_name(self) -> str:
-        """May change from one episode to the next."""
+        """The name that metrics are logged under. It may change from one episode to the next."""
         return self._env_name or type(self.unwrapped).__name__
 
     @env_name.setter
@@ -156,12 +155,12 @@ class AMAGOEnv(ForwardingWrapper):
         self._env_name = name
 
     def as_the_env_gave(self, timestep: Timestep) -> Any:
-        """One env's observation, nested again. Text stays as its word ids."""
+        """Return one env's observation, nested again. Text stays as its word ids."""
         seen = self.observation_codec.nest({key: rows[0] for key, rows in timestep.obs.items()})
         return self._own_observation(seen) if self._own_observation else seen
 
     def refuse_overlooked_mask(self, info: Mapping[str, Any]) -> None:
-        """The spaces are fixed by now, so a mask that shows only now cannot be added to them."""
+        """Refuse a mask that first shows in `info` after the spaces have been fixed."""
         if ACTION_MASK not in info or self.is_masked or not self._find_masks:
             return
         if self.action_codec.mask_size and info[ACTION_MASK] is not None:
@@ -175,7 +174,7 @@ class AMAGOEnv(ForwardingWrapper):
         return self.env.reset(seed=seed, options=options)
 
     def inner_step(self, action: np.ndarray) -> tuple[Any, Any, Any, Any, dict]:
-        """Gymnasium's `step`, with `action` in policy form."""
+        """Step as Gymnasium does, with `action` in policy form."""
         return self.env.step(action)
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[Timestep, dict]:

@@ -11,7 +11,7 @@ __all__: list[str] = []
 class ForwardingWrapper(gym.Env):
     """Passes unknown attributes down the chain of wrappers, as Gymnasium did before 1.0."""
 
-    is_open = True
+    is_open, claimed_at = True, 0  # see `ownership.claim`
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -49,7 +49,7 @@ class ForwardingWrapper(gym.Env):
 
 
 def layers_of(env: Any) -> Iterator[Any]:
-    """The env and whatever it wraps, from the outside in."""
+    """Yield the env and whatever it wraps, from the outside in."""
     seen: set[int] = set()
     while env is not None and id(env) not in seen:
         yield env

@@ -3,7 +3,9 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+import marshal
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,6 @@ from gymnasium import ActionWrapper, Wrapper, spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper
 
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within, layers_of
-from amago_like.envs.wrappers.mask_search import has_mask_in_info, names_the_key
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET, RESET_INFO
 from amago_like.errors import ConfigError
 from amago_like.spaces import ACTION_MASK, action_codec
@@ -19,16 +20,19 @@ from amago_like.spaces.masks import MaskReader, row_of
 
 __all__: list[str] = []
 
+_STEPS_TO_FIND_A_MASK = 32
 METHOD = "action_masks"  # sb3-contrib's name
 HOW_TO_IGNORE = "To ignore the masks, set AMAGOEnv.find_masks = False, and no AMAGOEnv.mask_key."
 
 
 def _method_of(env: Any) -> Callable[[], Any] | None:
-    """The outermost one. A vector env's gives a mask for each of its members."""
+    """Return the outermost `action_masks` method. A vector env's gives each member's mask."""
     for layer in layers_of(env):
         if inspect.getattr_static(layer, METHOD, None) is not None:
-            is_property = isinstance(inspect.getattr_static(layer, METHOD), property)
-            return None if is_property or not callable(own := getattr(layer, METHOD)) else own
+            if isinstance(inspect.getattr_static(layer, METHOD), property):
+                return None
+            method = getattr(layer, METHOD)
+            return method if callable(method) else None
         is_vector = isinstance(layer, SyncVectorEnv | AsyncVectorEnv)
         if is_vector and all(layer.call("has_wrapper_attr", METHOD)):
             return functools.partial(layer.call, METHOD)
@@ -36,21 +40,22 @@ def _method_of(env: Any) -> Callable[[], Any] | None:
 
 
 def key_of_masks(env: Any, may_add_key: bool, rows: int | None) -> str | None:
-    """Where an env has masks that need `WithActionMask`, though no setting names them.
+    """Return the key of an env's masks, if it has any that need `WithActionMask`.
 
     Args:
         may_add_key: No override of `inner_step` or `inner_reset` would be surprised by one more
             observation key, or could give the actions another meaning than the mask's.
         rows: N for a batched env that resets itself, else None.
     """
-    if not (size := action_codec(env.action_space).mask_size):
+    size, space = action_codec(env.action_space).mask_size, env.observation_space
+    if not size:
         return None
-    if isinstance(space := env.observation_space, spaces.Dict) and ACTION_MASK in space.spaces:
+    if isinstance(space, spaces.Dict) and ACTION_MASK in space.spaces:
         return None if space[ACTION_MASK].shape == (size,) else ACTION_MASK
     if _method_of(env) is None:
-        if not (may_add_key and has_mask_in_info(env, rows)):
+        if not (may_add_key and _has_mask_in_info(env, rows)):
             return None
-        _refuse_changed_actions(env, ACTION_MASK, lambda layer: names_the_key([type(layer)]))
+        _refuse_changed_actions(env, ACTION_MASK, _mentions_masks)
         return ACTION_MASK
     if not may_add_key:
         raise ConfigError(
@@ -60,6 +65,50 @@ def key_of_masks(env: Any, may_add_key: bool, rows: int | None) -> str | None:
         )
     _refuse_changed_actions(env, METHOD, lambda layer: inspect.getattr_static(layer, METHOD, None))
     return METHOD
+
+
+def _has_mask_in_info(env: Any, rows: int | None) -> bool:
+    """Play the env to see whether its `info` has masks, which must be known before its spaces are.
+
+    Playing may be slow, or use up the first day of an env's data. So an env is played only if its
+    code mentions masks, or is out of sight in other processes. `AMAGOEnv` refuses a missed mask.
+    """
+    layers = list(envs_within(env))
+    if any(map(_mentions_masks, layers)):
+        infos = _infos_of_random_play(env, rows, _STEPS_TO_FIND_A_MASK)
+    elif any(isinstance(layer, AsyncVectorEnv) for layer in layers):
+        infos = _infos_of_random_play(env, rows, 1)
+    else:
+        return False
+    return any(isinstance(info, Mapping) and info.get(ACTION_MASK) is not None for info in infos)
+
+
+def _mentions_masks(layer: Any) -> bool:
+    """Return whether the key is in a layer's attributes or methods, or in a global of those."""
+    named = list(getattr(layer, "__dict__", {}).values())
+    for cls in type(layer).__mro__:
+        # The library's wrappers mention the key, but only pass masks on.
+        if not re.match(r"amago_like\.(?!envs\.builtin)", str(cls.__module__)):
+            named += vars(cls).values()
+    for method in list(filter(inspect.isfunction, named)):
+        named += map(method.__globals__.get, method.__code__.co_names)
+    texts = [one.encode(errors="ignore") for one in named if isinstance(one, str)]
+    texts += [marshal.dumps(one.__code__) for one in named if inspect.isfunction(one)]
+    return any(ACTION_MASK.encode() in text for text in texts)
+
+
+def _infos_of_random_play(env: Any, rows: int | None, steps: int) -> Iterator[Any]:
+    """An env of the old API has no `info` at a reset, and others give a mask only at times."""
+    yield env.reset(seed=0)[1]
+    codec, rng = action_codec(env.action_space), np.random.default_rng(0)
+    idle = np.zeros((rows or 1, codec.width), codec.dtype)
+    for _ in range(steps):
+        actions = codec.perturb(idle, np.ones(len(idle)), rng)
+        action = codec.to_env_list(actions)[0] if rows is None else codec.to_env(actions)
+        _, _, terminated, truncated, info = env.step(action)
+        yield info
+        if rows is None and (terminated or truncated):
+            yield env.reset()[1]
 
 
 def _refuse_changed_actions(env: Any, key: str, gives_masks: Callable[[Any], Any]) -> None:
@@ -87,7 +136,8 @@ class WithActionMask(ForwardingWrapper):
     """
 
     def __init__(self, env: Any, key: str, rows: int | None = None) -> None:
-        if not (codec := action_codec(env.action_space)).mask_size:
+        codec = action_codec(env.action_space)
+        if not codec.mask_size:
             raise ConfigError(
                 f"Action masks need discrete actions, not {env.action_space}. {HOW_TO_IGNORE}"
             )
@@ -149,9 +199,10 @@ class WithActionMask(ForwardingWrapper):
         elif self._method is not None:
             masks = self._method()
         else:
-            infos = (info.get(RESET_INFO, info) if one else info for one in ended)
-            given = (self._in_row(own, row) for row, own in enumerate(infos))
-            masks = [self._mask_in_force(one, row, is_first[row]) for row, one in enumerate(given)]
+            masks = []
+            for row in rows:
+                source = info.get(RESET_INFO, info) if ended[row] else info
+                masks.append(self._mask_in_force(self._in_row(source, row), row, is_first[row]))
         return leaves | {ACTION_MASK: np.stack([self._read(masks[i], ended[i]) for i in rows])}
 
     def _in_row(self, info: dict, row: int) -> Any:
@@ -177,10 +228,11 @@ class WithActionMask(ForwardingWrapper):
             return observation, reward, terminated, truncated, info
         ended = np.logical_or(terminated, truncated).reshape(-1)
         observation = self._observe_batch(observation, info, ended, info.get(ONLY_RESET, ended))
-        if (final := info.get("final_obs")) is not None:
-            of_step = info if RESET_INFO in info else info.get("final_info", {})
-            info = info | {"final_obs": (last := list(final))}
+        if info.get("final_obs") is not None:
+            step_info = info if RESET_INFO in info else info.get("final_info", {})
+            final = list(info["final_obs"])
             for row in np.flatnonzero(ended).tolist():
-                own = self._in_row(of_step, row)
-                last[row] = self._observe(final[row], own, ended=True, ask=False)
+                mask = self._in_row(step_info, row)
+                final[row] = self._observe(final[row], mask, ended=True, ask=False)
+            info = info | {"final_obs": final}
         return observation, reward, terminated, truncated, info
