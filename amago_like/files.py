@@ -55,7 +55,7 @@ def atomic_write(path: Path, durable: bool = False, private: bool = False) -> It
 
 
 def open_privately(path: str, flags: int) -> int:
-    """An `opener` for `open`, which makes a new file readable by its owner alone."""
+    """Open a file for `open`, as its `opener`, so that a new one is readable by its owner alone."""
     return os.open(path, flags, 0o600)
 
 
@@ -76,7 +76,7 @@ def write_error(path: Path, error: OSError) -> RunError:
 
 
 def retrying(read: Callable[P, T]) -> Callable[P, T]:
-    """For a function that opens a file: a network file system's errors often pass at once."""
+    """Retry a function that opens a file, since a network file system's errors often pass."""
 
     @functools.wraps(read)
     def retried(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -132,7 +132,7 @@ def write_json(path: Path, content: Any, private: bool = False) -> None:
 
 @retrying
 def read_json(path: Path) -> dict[str, Any]:
-    """Each of our JSON files holds one object."""
+    """Return the JSON object that a file holds."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
@@ -179,7 +179,7 @@ def read_tensors(path: Path) -> Any:
 
 
 class NewerFormatError(FormatError):
-    """The file is intact, so nothing should quietly fall back to an older one."""
+    """A later release wrote the file. It is intact, so nothing should fall back to an older one."""
 
 
 class UnreachableError(FormatError):

@@ -42,7 +42,7 @@ class Timestep:
     batched_envs: int
 
     def as_input(self) -> tuple[Arrays, np.ndarray, np.ndarray]:
-        """Observations, rl2s (N, 1+A) and time indices (N, 1)."""
+        """Return the observations, the (N, 1+A) rl2s and the (N, 1) time indices."""
         rl2s = np.concatenate([self.reward[:, None], self.prev_action], -1, dtype=np.float32)
         return self.obs, rl2s, self.time_idx[:, None]
 
@@ -81,7 +81,7 @@ class Relabeler(ABC):
 
     @abstractmethod
     def relabel(self, traj: FrozenTraj) -> FrozenTraj:
-        """`traj` is a private copy. A changed reward goes in `rews[t]` and `rl2s[t + 1, 0]`."""
+        """Rewrite a private copy. A changed reward goes in `rews[t]` and `rl2s[t + 1, 0]`."""
 
 
 class NoOpRelabeler(Relabeler):
@@ -135,7 +135,7 @@ class InstructionRelabeler(Relabeler):
         return self._replay(traj, instruction, behind, achieved[1:])
 
     def _take_goals(self, traj: FrozenTraj) -> tuple[np.ndarray, np.ndarray]:
-        """The (n+1, k, size) goals, and the (n+1, size) achieved ones, which leave `traj`."""
+        """Return the (n+1, k, size) goals, and remove and return the (n+1, size) achieved ones."""
         for key in (self.goals_key, self.achieved_key):
             if key not in traj.obs:
                 raise ConfigError(
@@ -153,7 +153,7 @@ class InstructionRelabeler(Relabeler):
     def _replay(
         self, traj: FrozenTraj, instruction: np.ndarray, behind: int, arrivals: np.ndarray
     ) -> FrozenTraj:
-        """As the env would have: a goal pays at the first visit in its turn, not at a later one."""
+        """Pay as the env would have. A goal pays only at the first visit in its turn."""
         stored = traj.obs[self.goals_key]
         goals = np.repeat(instruction[None].astype(stored.dtype), len(stored), axis=0)
         traj.rews[:] = 0

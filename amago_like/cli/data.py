@@ -15,6 +15,7 @@ _MAX_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Example: amago-like data runs/pole --convert npz --out pole_npz"
     add = parser.add_argument
     add(
         "folder", type=user_path, metavar="DIR", help="a run, a buffer, or a folder of trajectories"
@@ -50,7 +51,7 @@ def _size(count: int) -> str:
 
 def _some(lines: list[str]) -> list[str]:
     more = len(lines) - _MAX_LINES
-    return lines[:_MAX_LINES] + [f"and {more:,} more; --json lists all"] * (more > 0)
+    return [*lines[:_MAX_LINES], f"and {more:,} more; --json lists all"] if more > 0 else lines
 
 
 def _table(heading: str, parts: dict[str, Any]) -> list[str]:
@@ -89,7 +90,7 @@ def _describe(facts: dict[str, Any]) -> str:
         shown = (
             f"{shortened(n, 60)} {c['dtype']}{c['shape']}" for n, c in layout["columns"].items()
         )
-        share = f" (in {layout['trajectories']:,})" * (len(facts["layouts"]) > 1)
+        share = f" (in {layout['trajectories']:,})" if len(facts["layouts"]) > 1 else ""
         fields.append(("Columns", ", ".join(shown) + share))
     lines = [f"{name:<16}{text}" for name, text in fields]
     if len(facts["folders"]) > 1:

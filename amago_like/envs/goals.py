@@ -15,7 +15,7 @@ __all__: list[str] = []
 
 
 def has_goals(observation_space: spaces.Dict) -> bool:
-    """Whether a flat observation space has an achieved goal that could stand in for the desired."""
+    """Return whether a flat space has an achieved goal that could stand in for the desired one."""
     achieved, desired = (observation_space.spaces.get(key) for key in (ACHIEVED, DESIRED))
     return achieved is not None and desired is not None and achieved.shape == desired.shape
 

@@ -189,5 +189,5 @@ def one_maker_each(
             f"{setting} lists {len(makers)} makers for {count} envs. Make parallel_actors a "
             "multiple of that, or give a single maker in already_vectorized mode."
         )
-    builders = {id(maker): functools.partial(build_env, maker) for maker in makers}
-    return [builders[id(maker)] for maker in makers] * (count // len(makers))
+    by_id = {id(maker): functools.partial(build_env, maker) for maker in makers}
+    return [by_id[id(makers[index % len(makers)])] for index in range(count)]

@@ -29,18 +29,18 @@ class Oracle(ABC):
         self.env = env
 
     def reset(self) -> None:  # noqa: B027
-        """Runs after each reset of the env."""
+        """Prepare for a new episode. It is called after each reset of the env."""
 
     @abstractmethod
     def act(self, observation: Any) -> Any:
-        """The action for `env.step`, or None to give up on the episode.
+        """Return the action for `env.step`, or None to give up on the episode.
 
         It is queried once per step. When it labels the learner's states, the executed action may
         be another.
         """
 
     def won(self, reward: float, terminated: bool, info: dict) -> bool:
-        """Whether an episode that ended with this step was a success."""
+        """Return whether an episode that ended with this step was a success."""
         return terminated and reward > 0
 
     def __str__(self) -> str:
@@ -111,7 +111,7 @@ def make_oracle(expert: Expert, env: Any) -> Oracle:
 
 
 def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.ndarray | None:
-    """The oracle's action in policy form."""
+    """Return the oracle's action in policy form, or None if it gives up."""
     if (action := oracle.act(amago_env.as_the_env_gave(latest))) is None:
         return None
     if not (codec := amago_env.action_codec).accepts(action):
@@ -120,7 +120,7 @@ def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.nd
 
 
 def as_trajectory(episode: Sequence[Timestep], env_name: str) -> Trajectory:
-    """Of one env's timesteps from its reset on. Unless it terminated, it counts as truncated."""
+    """Join one env's timesteps from a reset on. Unless they terminate, they count as truncated."""
     first, *later = episode
     obs = {key: np.concatenate([step.obs[key] for step in episode]) for key in first.obs}
     rewards = np.concatenate([step.reward for step in later])

@@ -78,7 +78,7 @@ def encode_actions(codec: ActionCodec, given: Any, clip: bool = False) -> np.nda
 
 
 def _encode_parts(codec: JoinedActions, actions: Any, clip: bool) -> np.ndarray:
-    """The actions may be a list of steps, or their parts stacked as a vector env takes them."""
+    """Encode Dict or Tuple actions, given as a list of steps or as stacked parts."""
     try:
         stacked = _is_stacked(codec, actions)
         columns = [actions[k] if stacked else [one[k] for one in actions] for k in codec.keys]
@@ -91,7 +91,7 @@ def _encode_parts(codec: JoinedActions, actions: Any, clip: bool) -> np.ndarray:
 
 
 def _is_stacked(codec: JoinedActions, actions: Any) -> bool:
-    """A tuple may also hold the steps, as `zip` gives them."""
+    """Tell actions whose parts are stacked from a sequence of steps, which may be a tuple too."""
     parts = len(codec.keys)
     if not (isinstance(codec.env_space, spaces.Tuple) and isinstance(actions, tuple)):
         return isinstance(actions, Mapping)

@@ -59,21 +59,21 @@ class ActionCodec(ABC):
 
     @abstractmethod
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """Policy form to a new array of (N, *the env's action shape)."""
+        """Convert actions in policy form to a new array of (N, *the env's action shape)."""
 
     def to_env_list(self, actions: np.ndarray) -> list[Any]:
-        """Policy form to one action for each single env."""
+        """Convert actions in policy form to a list with one action for each env."""
         return list(self.to_env(actions))
 
     def to_stored(self, actions: np.ndarray) -> np.ndarray:
         return actions.astype(np.float32)
 
     def accepts(self, action: Any) -> bool:
-        """Whether it is one action in the env's form."""
+        """Return whether this is one action in the env's form."""
         return self.env_space.contains(action)
 
     def is_masked_in(self, obs_space: spaces.Dict) -> bool:
-        """`AMAGOEnv` brings a mask of any other shape to this one, or refuses it."""
+        """Return whether the observations have a flat mask with an entry for each choice."""
         shape = obs_space[ACTION_MASK].shape if ACTION_MASK in obs_space.spaces else None
         return self.mask_size > 0 and shape == (self.mask_size,)
 
@@ -88,7 +88,7 @@ class ActionCodec(ABC):
 
     @abstractmethod
     def from_env(self, actions: np.ndarray) -> np.ndarray:
-        """(N, *the env's action shape) to policy form."""
+        """Convert (N, *the env's action shape) actions to policy form."""
 
     @abstractmethod
     def perturb(self, actions: np.ndarray, eps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -188,7 +188,7 @@ class _Box(ActionCodec):
         return inside.astype(self.env_space.dtype).reshape(len(actions), *self.env_space.shape)
 
     def accepts(self, action: Any) -> bool:
-        """Of any float type, and clipped to the bounds later."""
+        """Accept finite numbers of any type. They are clipped to the bounds later."""
         values = np.asarray(action)
         fits = values.size == self.width and values.dtype.kind in "iuf"
         return fits and bool(np.isfinite(values).all())
@@ -239,7 +239,7 @@ class UnboundedActions(_Box):
         return self._moved(actions, noise, np.array(_REACH_FROM_THE_POLICY))
 
     def draw(self, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Half are everyday amounts. The others are near the policy's, which may be far larger."""
+        """Draw everyday amounts half of the time, and otherwise ones near the policy's own."""
         follows = self.unbounded & (rng.random((len(actions), 1)) < 0.5)
         centres, reach = np.where(follows, actions, 0), np.where(follows, _REACH_FROM_THE_POLICY, 1)
         return self._moved(centres, rng.standard_normal(actions.shape), reach)
@@ -319,7 +319,7 @@ class JoinedActions(ActionCodec):
 
 
 def action_codec(space: spaces.Space) -> ActionCodec:
-    """Its `env_space` has the bounds of `ActionRange`, if that sets any where `space` has none."""
+    """Return the codec of an action space, with `ActionRange` applied to any missing bounds."""
     space = with_action_range(space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return JoinedActions(space)

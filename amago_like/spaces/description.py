@@ -43,7 +43,7 @@ def describe_space(space: spaces.Space) -> dict[str, Any]:
 
 
 def _describe_bound(bound: np.ndarray) -> list[Any]:
-    """One value if all are equal. JSON has no infinity, so that is written as text."""
+    """Return a bound as a list, with one value if all are equal. Infinity is written as text."""
     flat = bound.reshape(-1)
     values = (flat[:1] if (flat == flat[:1]).all() else flat).tolist()
     return [str(value) if np.isinf(value) else value for value in values]
@@ -75,12 +75,12 @@ def build_space(description: dict[str, Any]) -> spaces.Space:
 
 
 def same_space(first: spaces.Space, other: spaces.Space) -> bool:
-    """`==`, but blind to what a description drops, such as a Discrete's dtype."""
+    """Compare two spaces, ignoring what their descriptions drop, such as a Discrete's dtype."""
     return build_space(describe_space(first)) == build_space(describe_space(other))
 
 
 def agent_interface(observation_space: spaces.Space, action_space: spaces.Space) -> object:
-    """Equal for two envs if one agent fits both.
+    """Return a value that is equal for two envs if one agent fits both.
 
     The bounds of a Box may differ, but the same actions must be unbounded. The order of a Dict of
     actions may not differ: it lays out the outputs.

@@ -11,7 +11,7 @@ __all__: list[str] = []
 
 @dataclass
 class Labels:
-    """Each list of words is in the order of its choices.
+    """The words of a log's discrete actions and observations, in the order of their choices.
 
     Attributes:
         actions: For each entry of an action, its words, or None if it was logged as a number.

@@ -23,7 +23,7 @@ class MaskReader:
         self._codec, self._fixes_bits = codec, False
 
     def read(self, mask: Any) -> np.ndarray:
-        """(`mask_size`,) bool"""
+        """Return the mask as (`mask_size`,) bools."""
         try:
             return self._read(self._codec, mask)
         except (TypeError, ValueError) as error:
@@ -56,7 +56,7 @@ class MaskReader:
 
 
 def _by_part(codec: JoinedActions, mask: Any) -> list[Any] | None:
-    """None if the mask is flat."""
+    """Split a nested mask by the parts of the action. Return None if the mask is flat."""
     if isinstance(mask, Mapping):
         if unknown := [key for key in mask if key not in codec.keys]:
             raise ValueError(f"it has the key {unknown[0]!r}")
@@ -75,7 +75,7 @@ def _flattened(mask: Any) -> np.ndarray:
 
 
 def _shortest(codec: ActionCodec) -> int:
-    """A flat mask's length, with one entry for each bit."""
+    """Return the length of a flat mask that has one entry for each bit."""
     if isinstance(codec, JoinedActions):
         return sum(map(_shortest, codec.parts))
     return min(codec.size, codec.mask_size)
@@ -92,7 +92,7 @@ def _largest(space: Any) -> Any:
 
 
 def row_of(batch: Any, row: int) -> Any:
-    """One env's share of a vector env's observation, or of an entry in its `info`."""
+    """Return one env's share of a vector env's observation, or of an entry in its `info`."""
     if isinstance(batch, Mapping):  # "_key" marks the envs that gave a value for "key"
         given = (key for key in batch if not str(key).startswith("_"))
         return {k: row_of(batch[k], row) for k in given if _has(batch, k, row)}

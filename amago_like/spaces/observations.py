@@ -87,7 +87,7 @@ class ObservationCodec:
                 ) from error
 
     def cast(self, key: str, array: np.ndarray) -> np.ndarray:
-        """In the leaf's dtype. A float may be rounded, but must not overflow."""
+        """Return an array in its leaf's dtype. A float may be rounded, but must not overflow."""
         dtype: Any = self.space.spaces[key].dtype
         if self._lossy or _surely_fits(array, dtype):
             return array
@@ -105,7 +105,7 @@ class ObservationCodec:
         return stored
 
     def encode(self, observation: Any, batch_size: int | None = None) -> Arrays:
-        """New (N, ...) arrays, from one observation or from a batch of `batch_size`."""
+        """Return new (N, ...) arrays from one observation, or from a batch of `batch_size`."""
         arrays = self.empty(batch_size or 1)
         self.write(observation, arrays, 0 if batch_size is None else slice(0, batch_size))
         return arrays
@@ -123,7 +123,7 @@ class ObservationCodec:
         return build(self.env_space, ())
 
     def find_invalid(self, arrays: Arrays) -> tuple[int, str] | None:
-        """The first row of (N, ...) arrays that is not finite or out of range, and the problem."""
+        """Return the first row that is not finite or is out of range, and its problem."""
         for key in self._floats:
             finite = np.isfinite(arrays[key])
             if not finite.all():
@@ -151,7 +151,7 @@ class BoxBounds:
                     self._bounds[key] = low, high
 
     def find_outside(self, arrays: Arrays) -> tuple[int, str] | None:
-        """The first row of (N, ...) arrays with a value out of bounds, and the problem."""
+        """Return the first row of (N, ...) arrays with a value out of bounds, and its problem."""
         for key, (low, high) in self._bounds.items():
             if np.count_nonzero(outside := (arrays[key] < low) | (arrays[key] > high)):
                 row, *entry = np.argwhere(outside)[0].tolist()
@@ -164,7 +164,7 @@ class BoxBounds:
 
 
 def category_bounds(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
-    """The first value, and one past the last, of each entry."""
+    """Return the first value, and one past the last, of each entry."""
     first = np.asarray(space.start, np.int64)
     return first, first + (space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
@@ -183,7 +183,7 @@ def count_categories(space: spaces.Discrete | spaces.MultiDiscrete) -> int:
 
 
 def _surely_fits(array: np.ndarray, dtype: np.dtype) -> bool:
-    """A quick test, since many envs give float64 or integers for float32 at every step."""
+    """Test a cast quickly, since many envs give float64 or integers for float32 at every step."""
     if dtype.kind != "f" or dtype.itemsize < 4 or array.dtype.kind not in "biuf":
         return np.can_cast(array.dtype, dtype)
     return array.dtype.char not in "dg" or np.vdot(array, array) < _FLOAT32_SQUARED

@@ -82,7 +82,7 @@ class LogScale(NamedTuple):
 
     @classmethod
     def of(cls, low: np.ndarray, high: np.ndarray) -> "LogScale":
-        """An entry with two finite bounds gets a scale too, which the caller ignores."""
+        """Return the scale for these bounds. The caller ignores it where both are finite."""
         has_low, has_high = np.isfinite(low), np.isfinite(high)
         bound = np.select([has_low, has_high], [low, high], 0.0)
         # The middle of the scale lies just past 0, or just past a bound that excludes 0.

@@ -21,7 +21,7 @@ class Tokens(spaces.Box):
 
 
 def holds_text(space: spaces.Space) -> bool:
-    """Gymnasium's Text, and spaces like MiniGrid's missions."""
+    """Return whether it is Gymnasium's Text, or a space of strings like MiniGrid's missions."""
     return isinstance(space, spaces.Text) or getattr(space.dtype, "kind", None) == "U"
 
 

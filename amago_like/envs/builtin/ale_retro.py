@@ -128,7 +128,9 @@ class AtariGame(gym.Env):
         if self._action_form == "discrete":
             return self._joystick(int(action))
         up, down, left, right, fire = map(int, action)
-        name = ("", "UP", "DOWN")[up - down] + ("", "LEFT", "RIGHT")[left - right] + "FIRE" * fire
+        vertical = {1: "UP", 0: "", -1: "DOWN"}[up - down]
+        horizontal = {1: "LEFT", 0: "", -1: "RIGHT"}[left - right]
+        name = vertical + horizontal + ("FIRE" if fire else "")
         return getattr(self._joystick, name or "NOOP")
 
     def _observe(self, earlier: np.ndarray | None) -> np.ndarray:

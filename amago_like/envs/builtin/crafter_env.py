@@ -47,7 +47,8 @@ class Crafter(gym.Env):
 
     def step(self, action: Any) -> Step:
         self._frame, reward, over, info = self._world.step(int(action))
-        dead, counts = info["discount"] == 0, info["achievements"].items() if over else ()
+        dead = info["discount"] == 0
+        counts = info["achievements"].items() if over else ()
         unlocked = as_info({f"Achievement {name}": count > 0 for name, count in counts})
         return self._frame, float(reward), dead, bool(over) and not dead, unlocked
 
@@ -57,7 +58,7 @@ class Crafter(gym.Env):
 
 @configurable("envs.builtin.crafter_env")
 def crafter_score(metrics: Mapping[str, float]) -> dict[str, float]:
-    """For `Evaluator.derive_metrics`: the geometric mean of the success rates, in percent.
+    """Return the geometric mean of the success rates, in percent, for `Evaluator.derive_metrics`.
 
     Args:
         metrics: Those of an evaluation. The evaluator passes them.

@@ -49,7 +49,8 @@ class DeepMindControl(gym.Env):
             raise ConfigError(f"DeepMind Control has no task '{task}'.{suggestion(task, known)}")
         domain, name = task.split("-")
         self._env, self._pixels, self._side = suite.load(domain, name), pixels, side
-        self._camera = 2 * (domain == "quadruped") if camera is None else camera
+        usual_camera = 2 if domain == "quadruped" else 0
+        self._camera = usual_camera if camera is None else camera
         self.spec = EnvSpec(f"dmc-{task}")
         actions = self._env.action_spec()
         low, high = (np.broadcast_to(x, actions.shape) for x in (actions.minimum, actions.maximum))
@@ -70,7 +71,8 @@ class DeepMindControl(gym.Env):
     def step(self, action: Any) -> Step:
         step = self._env.step(action)
         terminated = bool(step.last() and step.discount == 0)
-        return self._observe(step), float(step.reward), terminated, step.last() > terminated, {}
+        truncated = step.last() and not terminated
+        return self._observe(step), float(step.reward), terminated, truncated, {}
 
     def _observe(self, step: Any) -> dict[str, np.ndarray]:
         if self._pixels:

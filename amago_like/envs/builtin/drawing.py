@@ -20,7 +20,7 @@ class TextRendered(gym.Env):
 
 
 def draw(blocked: np.ndarray, marks: Iterable[tuple[Cell, str]]) -> str:
-    """A line a row, with "#" where `blocked` is true. Later marks cover earlier ones."""
+    """Return a grid as text, with "#" where it is blocked. Later marks cover earlier ones."""
     canvas = np.where(blocked, "#", ".")
     for cell, mark in marks:
         canvas[cell] = mark
@@ -28,6 +28,6 @@ def draw(blocked: np.ndarray, marks: Iterable[tuple[Cell, str]]) -> str:
 
 
 def resize(frame: np.ndarray, height: int, width: int) -> np.ndarray:
-    """A uint8 (H, W) or (H, W, 3) frame at a new size, by area interpolation."""
+    """Resize a uint8 (H, W) or (H, W, 3) frame by area interpolation."""
     pillow = import_extra("PIL.Image", "envs")
     return np.array(pillow.fromarray(frame).resize((width, height), pillow.Resampling.BOX))

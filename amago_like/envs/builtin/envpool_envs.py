@@ -17,7 +17,10 @@ _BOOKKEEPING = ("env_id", "players", "elapsed_step")
 
 
 def make(task_id: str, num_envs: int = 1, **options: Any) -> "BatchedTask | SingleTask":
-    """`options` are those of `envpool.make`."""
+    """Make one of EnvPool's tasks. The `options` are those of `envpool.make`.
+
+    ViZDoom's tasks leave files of their own in the working directory.
+    """
     batched = BatchedTask(task_id, num_envs, **options)
     return batched if num_envs > 1 else SingleTask(batched)
 

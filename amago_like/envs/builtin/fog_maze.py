@@ -58,7 +58,7 @@ class FogMaze(gym.Env):
         return self._arrive(), {}
 
     def _generate(self) -> np.ndarray:
-        """By a random depth-first search over the cells with odd coordinates."""
+        """Carve a maze by a random depth-first search over the cells with odd coordinates."""
         terrain = np.full((self.size, self.size), Terrain.ROCK, np.uint8)
         first = 1 + 2 * self.np_random.integers(self.size // 2, size=2)
         trail: list[Cell] = [(int(first[0]), int(first[1]))]
@@ -67,16 +67,19 @@ class FogMaze(gym.Env):
             row, column = trail[-1]
             beyond = ((row + 2 * down, column + 2 * right) for down, right in MOVES)
             inside = (cell for cell in beyond if min(cell) > 0 and max(cell) < self.size)
-            if not (solid := [cell for cell in inside if terrain[cell] == Terrain.ROCK]):
+            solid = [cell for cell in inside if terrain[cell] == Terrain.ROCK]
+            if not solid:
                 trail.pop()
                 continue
-            trail.append(cell := solid[self.np_random.integers(len(solid))])
+            cell = solid[self.np_random.integers(len(solid))]
+            trail.append(cell)
             terrain[cell] = terrain[(row + cell[0]) // 2, (column + cell[1]) // 2] = Terrain.FLOOR
         return terrain
 
     def step(self, action: Any) -> Step:
         down, right = MOVES[action]
-        if self._terrain[ahead := (self._cell[0] + down, self._cell[1] + right)] != Terrain.ROCK:
+        ahead = self._cell[0] + down, self._cell[1] + right
+        if self._terrain[ahead] != Terrain.ROCK:
             self._cell = ahead
         self._steps += 1
         won = bool(self._terrain[self._cell] == Terrain.GOAL)

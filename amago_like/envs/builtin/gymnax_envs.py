@@ -16,7 +16,7 @@ __all__ = ["GymnaxCompatibility"]
 
 
 def import_jax(extra: str) -> Any:
-    """Each rank's JAX sees only that rank's GPU."""
+    """Import JAX so that each rank sees only its own GPU."""
     jax = import_extra("jax", extra)
     if "LOCAL_RANK" in os.environ and jax.config.read("jax_cuda_visible_devices") == "all":
         jax.config.update("jax_cuda_visible_devices", os.environ["LOCAL_RANK"])

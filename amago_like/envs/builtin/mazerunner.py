@@ -19,7 +19,7 @@ _SMALLEST = 7
 
 
 def _random_walls(dim: int, rng: np.random.Generator) -> np.ndarray:
-    """A depth-first maze between the odd cells, opened into a yard at the bottom."""
+    """Carve a depth-first maze between the odd cells, and open a yard at the bottom."""
     walls = np.ones((dim, dim), bool)
     unvisited = {(row, column) for row in range(1, dim, 2) for column in range(1, dim, 2)}
     draws = rng.random(len(unvisited)).tolist()

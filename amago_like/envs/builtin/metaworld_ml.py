@@ -19,7 +19,7 @@ _LONGEST_ATTEMPT = 500
 
 @functools.cache
 def _benchmark(name: str, seed: int) -> Any:
-    """Kept for the process, because building one simulates 50 resets of each of its tasks."""
+    """Build a benchmark once in a process, since that simulates 50 resets of each of its tasks."""
     metaworld = import_extra("metaworld", "metaworld")
     if name.lower() in ("ml10", "ml45"):
         return getattr(metaworld, name.upper())(seed=seed)

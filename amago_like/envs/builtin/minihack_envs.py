@@ -143,7 +143,7 @@ class MiniHack(gym.Env):
 
 @configurable("envs.builtin.minihack_envs")
 def minihack_tasks(env_ids: Sequence[str]) -> list[Callable[[], MiniHack]]:
-    """A list of env makers, for multi-task training.
+    """Return a list of env makers, for multi-task training.
 
     Args:
         env_ids: The Gymnasium id of each `MiniHack` task.

@@ -20,7 +20,7 @@ _CATCH_COSINE = 0.85
 
 
 def swing_up(observation: np.ndarray) -> np.ndarray:
-    """Energy-based swing-up, with PD control near the top (Åström and Furuta, 2000)."""
+    """Swing up by energy control, with PD control near the top (Åström and Furuta, 2000)."""
     cosine, sine, speed = observation
     if cosine > _CATCH_COSINE:
         torque = -10 * np.arctan2(sine, cosine) - 2 * speed
@@ -32,7 +32,7 @@ def swing_up(observation: np.ndarray) -> np.ndarray:
 
 @configurable("envs.builtin.pendulum_data")
 def pendulum_dataset(episodes: Size = 500, good_share: Fraction = 0.2) -> str:
-    """The dataset's id. It is recorded into Minari's local folder if it is not there yet.
+    """Return the dataset's id, after recording it into Minari's local folder if it is not there.
 
     Args:
         episodes: Size of the dataset, in episodes of 200 steps.

@@ -105,7 +105,9 @@ class MultiDomainPOPGym(AttemptLoop):
     """Meta-RL over 27 games. The agent is not told which one it is playing.
 
     The observation is the game's, padded to 26 values, then steps/1000, episodes played over
-    warm-up episodes, whether the last action exists in this game, and its true reward.
+    warm-up episodes, whether the last action exists in this game, and its true reward. An
+    action that the game lacks is replaced at random. There are 26, so CountRecall's 27th, the
+    count 26, cannot be played.
 
     Args:
         warmup_episodes: Unrewarded exploration episodes before the one that is scored.

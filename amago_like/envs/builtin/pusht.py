@@ -54,9 +54,13 @@ class PushT(gym.Env):
         self._side = side
         self.max_steps, self.goal_steps, self.goals = max_steps, goal_steps, goals
         image = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        leaves: dict[str, spaces.Space] = dict.fromkeys(["image", "goal"][: 1 + goals], image)
-        for key, width in [("proprio", 4), ("goal_proprio", 2)][: proprio * (1 + goals)]:
-            leaves[key] = spaces.Box(-np.inf, np.inf, (width,))
+        leaves: dict[str, spaces.Space] = {"image": image}
+        if goals:
+            leaves["goal"] = image
+        if proprio:
+            leaves["proprio"] = spaces.Box(-np.inf, np.inf, (4,))
+        if proprio and goals:
+            leaves["goal_proprio"] = spaces.Box(-np.inf, np.inf, (2,))
         self.observation_space, self.proprio = spaces.Dict(leaves), proprio
         self.action_space = spaces.Box(-1, 1, (2,))
 
@@ -114,7 +118,7 @@ class PushT(gym.Env):
         return seen
 
     def render(self) -> Any:
-        """gym-pusht's own pixels, without the transposed copy that takes most of its time."""
+        """Return gym-pusht's own pixels, without its slow transposed copy."""
         import cv2
 
         screen = self._world._draw()

@@ -30,7 +30,7 @@ class Terrain(IntEnum):
 
 
 def terrain_space(shape: tuple[int, int]) -> dict[str, spaces.Space]:
-    """`visits` counts the steps that were spent on each cell. `position` is (row, column)."""
+    """Return the spaces of the map, the steps spent on each cell, and the (row, column)."""
     return {
         "map": spaces.Box(0, len(Terrain) - 1, shape, np.uint8),
         "visits": spaces.Box(0, _MAX_VISITS, shape, np.uint8),
@@ -43,12 +43,12 @@ def visit(visits: np.ndarray, cell: Cell) -> None:
 
 
 def around(cell: Cell) -> tuple[slice, slice]:
-    """The 3x3 block with `cell` in the middle."""
+    """Return the slices of the 3x3 block with `cell` in the middle."""
     return slice(max(0, cell[0] - 1), cell[0] + 2), slice(max(0, cell[1] - 1), cell[1] + 2)
 
 
 def _sum_around(values: np.ndarray) -> np.ndarray:
-    """Over each cell's 3x3 block. The outermost cells get 0."""
+    """Sum each cell's 3x3 block. The outermost cells get 0."""
     rows = values[:-2] + values[1:-1] + values[2:]
     sums = np.zeros_like(values)
     sums[1:-1, 1:-1] = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
@@ -56,7 +56,7 @@ def _sum_around(values: np.ndarray) -> np.ndarray:
 
 
 def _count_beside(marks: np.ndarray) -> np.ndarray:
-    """How many of each cell's four neighbours are marked."""
+    """Count how many of each cell's four neighbours are marked."""
     counts = np.zeros(marks.shape, np.uint8)
     counts[1:-1, 1:-1] = np.add(marks[:-2, 1:-1], marks[2:, 1:-1], dtype=np.uint8)
     counts[1:-1, 1:-1] += np.add(marks[1:-1, :-2], marks[1:-1, 2:], dtype=np.uint8)
@@ -116,7 +116,7 @@ class ExploringOracle(Oracle):
 
 
 def _first_step(passable: np.ndarray, targets: np.ndarray, start: Cell) -> int | None:
-    """The first action towards the nearest target, by breadth-first search; SEARCH if at one."""
+    """Return the first action on a shortest path to any target, or SEARCH if it starts on one."""
     if targets[start]:
         return SEARCH
     if not targets.any():

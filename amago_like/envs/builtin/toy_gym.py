@@ -189,7 +189,9 @@ class RoomKeyDoor(TextRendered):
             self.position = _moved(self.position, self.moves[action], self.size)
             self._attempt_steps += 1
             if self.position == (self.goal if self.has_key else self.key):
-                reward, self._attempt_over, self.has_key = 1.0, self.has_key, True
+                reward = 1.0
+                self._attempt_over = self.has_key  # with the key, this is the door
+                self.has_key = True
             self._attempt_over |= self._attempt_steps >= self.max_episode_steps
         self._steps += 1
         done = self._steps >= self.meta_rollout_horizon

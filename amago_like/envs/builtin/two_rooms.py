@@ -19,7 +19,7 @@ _SUBSTEPS = 4
 
 
 def _is_free(x: float, y: float) -> bool:
-    """Whether the disc's centre may be there."""
+    """Return whether the disc's centre may be at this point."""
     inside = min(x, y) >= _RADIUS and max(x, y) <= 1 - _RADIUS
     return inside and (abs(x - 0.5) >= _WALL + _RADIUS or abs(y - _DOOR_AT) <= _DOOR - _RADIUS)
 
@@ -44,16 +44,18 @@ class TwoRooms(gym.Env):
     def __init__(self, side: Size = 56, max_steps: Size = 50, goals: bool = True) -> None:
         self.max_steps, self.goals, self._other_room = max_steps, goals, True
         image = spaces.Box(0, 255, (side, side, 3), np.uint8)
-        self.observation_space = spaces.Dict(dict.fromkeys(["image", "goal"][: 1 + goals], image))
+        keys = ["image", "goal"] if goals else ["image"]
+        self.observation_space = spaces.Dict(dict.fromkeys(keys, image))
         self.action_space = spaces.Box(-1, 1, (2,))
         self._centres = (np.arange(side) + 0.5) / side
         wall = (abs(self._centres - 0.5) < _WALL) & (abs(self._centres - _DOOR_AT) > _DOOR)[:, None]
         self._background = np.where(wall[..., None], 0.0, [255.0, 255.0, 255.0])
 
     def _place(self) -> np.ndarray:
-        while not _is_free(*(point := self.np_random.random(2))):
-            continue
-        return point
+        while True:
+            point = self.np_random.random(2)
+            if _is_free(*point):
+                return point
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -71,7 +73,8 @@ class TwoRooms(gym.Env):
         return bool(in_rooms and far and (sides.prod() < 0) == self._other_room)
 
     def step(self, action: Any) -> Step:
-        (x, y), (right, down) = self.position, _SPEED / _SUBSTEPS * np.clip(action, -1, 1)
+        x, y = self.position
+        right, down = _SPEED / _SUBSTEPS * np.clip(action, -1, 1)
         for _ in range(_SUBSTEPS):
             x += right * _is_free(x + right, y)
             y += down * _is_free(x, y + down)

@@ -63,7 +63,8 @@ class XLandMinigridVectorizedGym(VectorEnv):
             raise ConfigError(f"There is no {name}.{suggestion(name, known)}")
         self._env, self._params = xminigrid.make(name)
         everything = _load(ruleset_benchmark).shuffle(jax.random.key(train_test_split_key))
-        self.rulesets = everything.split(train_test_split_pct)[train_test_split == "test"]
+        training, test = everything.split(train_test_split_pct)
+        self.rulesets = test if train_test_split == "test" else training
         if not self.rulesets.num_rulesets():
             raise ConfigError(f"The '{train_test_split}' part of the rule sets is empty.")
 
@@ -114,7 +115,8 @@ class XLandMinigridVectorizedGym(VectorEnv):
         self.tasks = np.where(over, self._draw(self.rulesets.num_rulesets()), self.tasks)
         chosen = np.asarray(actions, np.int32).reshape(self.num_envs)
         self._now = self._step(self.rulesets, self.tasks, self._draw(2**31), self._now, chosen)
-        self._returns += (rewards := np.array(self._now.reward))
+        rewards = np.array(self._now.reward)
+        self._returns += rewards
         info = as_info(logged)
         if over.any():
             info["final_obs"] = [

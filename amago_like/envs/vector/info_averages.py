@@ -21,31 +21,32 @@ def _is_wanted(key: Any) -> bool:
 
 
 class InfoAverages:
-    """For one env. Some entries tell of an episode at its end, and others of each step."""
+    """Keeps the last value and the mean of each number in one env's `info`, over an episode."""
 
     def __init__(self) -> None:
-        self._values: dict[Any, list[float]] = {}  # the last, the sum and the count
+        self._values: dict[Any, tuple[float, float, int]] = {}  # the last, the sum, the count
 
     def add(self, info: dict[Any, Any]) -> None:
         for key, value in info.items():
             if type(value) in _NUMBERS:
-                if (own := self._values.get(key)) is None:
-                    own = self._values[key] = [0.0, 0.0, 0]
-                own[0] = value = float(value)
-                own[1] += value
-                own[2] += 1
+                number = float(value)
+                _, total, count = self._values.get(key, (0.0, 0.0, 0))
+                self._values[key] = number, total + number, count + 1
 
     def end_episode(self) -> Iterator[tuple[str, float]]:
         values, self._values = self._values, {}
         for key in list(filter(_is_wanted, values))[:_MOST_KEYS]:
             last, total, count = values[key]
-            both = {key: last} | ({f"{key} per step": total / count} if count > 1 else {})
-            yield from (item for item in both.items() if math.isfinite(item[1]))
+            if math.isfinite(last):
+                yield key, last
+            if count > 1 and math.isfinite(total):
+                yield f"{key} per step", total / count
 
 
 def last_of_members(info: dict, rows: int, ended: np.ndarray) -> Iterator[tuple[int, str, float]]:
-    """For a vector env, whose steps must cost nothing for each member: only their last values."""
-    info = final if isinstance(final := info.get("final_info"), dict) else info
+    """Yield the last `info` values of a vector env's ended members. Means would slow each step."""
+    if isinstance(info.get("final_info"), dict):
+        info = info["final_info"]
     for key in list(filter(_is_wanted, info))[:_MOST_KEYS]:
         values, present = info[key], info.get(f"_{key}", np.ones(rows, bool))
         if (

@@ -41,12 +41,12 @@ class EnvPool:
         length_range: The lengths at which trajectories are cut in mid-episode.
 
     Attributes:
-        counted: (N,) marks; the episodes of other rows are neither scored nor saved.
-        weights_version: Stamped on trajectories as they begin.
+        counted: (N,) marks of the rows whose episodes are scored and saved.
+        weights_version: The version that trajectories are stamped with as they begin.
         needs_reset: The envs have not been reset yet, or another pool has stepped them since.
-        episodes_ended: Over all envs, scored or not.
-        tally: Of the steps that are recorded.
-        on_cut: Is shown each trajectory as it is cut, after its row, and may add notes.
+        episodes_ended: The episodes that have ended in all envs, whether scored or not.
+        tally: Statistics of the steps that are recorded.
+        on_cut: It is called with the row and each trajectory that is cut, and may add notes.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class EnvPool:
         return self._stepper.shapes[0]
 
     def _as_batched_env(self) -> SimpleNamespace:
-        """What an exploration wrapper reads from an `AMAGOEnv`."""
+        """Return the attributes that an exploration wrapper reads from an `AMAGOEnv`."""
         masked = self.action_codec.is_masked_in(self.single_observation_space)
         return SimpleNamespace(
             action_mask=self.obs[ACTION_MASK] if masked else None,
@@ -129,7 +129,7 @@ class EnvPool:
             self._exploration.reseed(seed)
         self._was_reset, self.needs_reset = True, False
         with refusing_exit():
-            self._rename(self._stepper.reset(seeds))
+            self._update_env_names(self._stepper.reset(seeds))
         self._refuse_invalid(self.obs)
         self.counted[:] = True
         self._begin_episodes(np.ones(self.num_envs, bool))
@@ -166,14 +166,14 @@ class EnvPool:
         self.running_returns += arrays.rewards
 
         if events:
-            self._file(events)
+            self._record_scores(events)
         if self._recorder:
             due = self._recorder.append(arrived, self.rl2s, extras or {}, self.weights_version)
             if any_ended or due.any():
                 self._cut(np.flatnonzero(ended | due))
         if any_ended:
             self.episodes_ended += int(ended.sum())
-            self._rename(events)
+            self._update_env_names(events)
             self._begin_episodes(ended)
         if arrays.only_reset.any():
             self._begin_episodes(arrays.only_reset)
@@ -198,10 +198,11 @@ class EnvPool:
                 f"{self.time_idxs[row, 0]} of an episode. That step was not saved."
             )
         if self._bounds and (found := self._bounds.find_outside(obs)):
-            (row, problem), self._bounds = found, None
+            row, problem = found
+            self._bounds = None
             warn(f"Env {row} ({self.env_names[row]}) observed {problem}. This is said only once.")
 
-    def _file(self, events: StepEvents) -> None:
+    def _record_scores(self, events: StepEvents) -> None:
         for row, name, metric, values in events.metrics:
             if row < 0 or self.counted[row]:
                 self.special_histories[max(row, 0)].add_score(name, metric, values)
@@ -212,7 +213,7 @@ class EnvPool:
                 self.return_histories[row].lengths.append(int(self.time_idxs[row, 0]))
                 self.episodes_scored += 1
 
-    def _rename(self, events: StepEvents | None) -> None:
+    def _update_env_names(self, events: StepEvents | None) -> None:
         for row, _, name in events.names if events else ():
             if frames := self.steps - self._named_at_step[row]:
                 self._frames_by_row[row][self.env_names[row]] += frames
@@ -245,7 +246,7 @@ class EnvPool:
             self._cut(self._recorder.open_rows(), mid_episode=True)
 
     def save_finished_trajs(self) -> None:
-        """A writer that wants them is also given the new steps of unfinished ones."""
+        """Write the finished trajectories, and open ones' new steps if the writer wants them."""
         if self.writer is None:
             return
         if self._recorder and self.writer.open_store is not None:
@@ -310,7 +311,7 @@ class EnvPool:
 
 @contextmanager
 def refusing_exit() -> Iterator[None]:
-    """An env that calls `sys.exit` would end the run as if all were well."""
+    """Raise an error if an env calls `sys.exit`, which would end the run as if all were well."""
     try:
         yield
     except Terminated:
@@ -375,13 +376,13 @@ class PoolMember:
 
 
 def call_async_env(envs: Any, method_name: str, *args: Any) -> list[Any]:
-    """One result for each env object: of calling the method, or the attribute's value."""
+    """Call a method of each env object, or read an attribute, and return the results."""
     envs.call_async(method_name, *args)
     return envs.call_wait()
 
 
 def require_same_spaces(first: EnvShape, other: EnvShape) -> None:
-    """One agent must fit both envs. Only the finite bounds of a Box may differ."""
+    """Refuse two envs that one agent cannot fit. Only the finite bounds of a Box may differ."""
     one, another = (agent_interface(x.observation_space, x.action_space) for x in (first, other))
     if one != another:
         raise ConfigError(

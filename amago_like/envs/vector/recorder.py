@@ -65,7 +65,7 @@ class Recorder:
         return self._lengths >= self._limits
 
     def open_rows(self) -> np.ndarray:
-        """Indices of the rows that hold at least one transition."""
+        """Return the indices of the rows that hold at least one transition."""
         return np.flatnonzero(self._lengths)
 
     def cut(
@@ -85,7 +85,7 @@ class Recorder:
         )
 
     def take_new_steps(self, env_names: list[str]) -> tuple[list[int], dict[int, Trajectory]]:
-        """Since the last call: the rows that began again, and each open trajectory's new steps."""
+        """Return the rows that began again since the last call, and each open row's new steps."""
         restarted = np.flatnonzero(self._taken == 0).tolist()
         new_steps = {
             row: self.cut(row, False, False, env_names[row], int(self._taken[row]))

@@ -59,7 +59,7 @@ class SequenceWrapper(PoolMember):
 
 @dataclass
 class EnvCreator:
-    """Calling it builds an env, adds exploration, and wraps it in a `SequenceWrapper`."""
+    """Builds an env when it is called, adds exploration, and wraps it in a `SequenceWrapper`."""
 
     make_env: EnvMaker
     exploration_wrapper_type: Callable[[ForwardingWrapper], ForwardingWrapper] | None = None

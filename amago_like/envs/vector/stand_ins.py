@@ -15,7 +15,7 @@ Maker = Callable[[], ForwardingWrapper]
 
 
 class DeferredEnvs:
-    """Builds its envs when they are first used, which a learner's never are.
+    """Builds its envs when they are first used, so a process that only learns builds none.
 
     Args:
         makers: One for each env.
@@ -78,14 +78,14 @@ class DeferredEnvs:
 
 
 class BorrowedEnvs:
-    """The envs of `lender`, whose episodes in progress end when these are reset."""
+    """Steps the envs of another pool, `lender`. A reset cuts that pool's episodes short."""
 
     def __init__(self, lender: EnvPool) -> None:
         self.lender, self.shapes = lender, lender.stepper.shapes
         self._lent_at = 0, 0
 
     def may_interrupt(self, longest_episode: int) -> bool:
-        """The lender first gets to end some episodes, since each borrowing cuts one short."""
+        """Return whether the lender has ended enough episodes since it was last interrupted."""
         lender, (steps, episodes) = self.lender, self._lent_at
         ended = lender.episodes_ended - episodes >= 2 * lender.num_envs
         return ended or lender.steps - steps >= longest_episode

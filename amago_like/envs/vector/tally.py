@@ -31,7 +31,7 @@ class StepSummary(NamedTuple):
 
 
 class StepTally:
-    """It holds only copies while the envs step, and does its sums when it is read."""
+    """Collects recent actions and rewards while the envs step, and summarizes them on demand."""
 
     def __init__(self, codec: ActionCodec) -> None:
         self._is_box = isinstance(codec.space, spaces.Box)
@@ -42,7 +42,7 @@ class StepTally:
         self._highest: np.ndarray | None = None
 
     def add(self, chosen: np.ndarray, taken: np.ndarray, rewards: np.ndarray) -> None:
-        """The (N, width) actions before and after exploration, and their (N,) rewards."""
+        """Add one step's (N, width) actions before and after exploration, and its (N,) rewards."""
         self._actions.append((chosen.astype(taken.dtype), taken.copy()))
         if self._lowest is None or self._highest is None:
             self._lowest, self._highest = rewards.copy(), rewards.copy()
@@ -50,7 +50,7 @@ class StepTally:
         np.maximum(self._highest, rewards, out=self._highest)
 
     def add_trajectory(self, row: int, trajectory: Trajectory) -> None:
-        """An episode may come in several parts."""
+        """Add a trajectory, which may be one of several parts of an episode."""
         if not trajectory.start_time:
             self._begun[row] = trajectory, []
         if row in self._begun:
@@ -60,7 +60,7 @@ class StepTally:
                 self._episodes.append(self._begun.pop(row))
 
     def take(self) -> StepSummary:
-        """Of what has been added since the last call."""
+        """Return a summary of what has been added since the last call."""
         if self._lowest is None or self._highest is None:
             return StepSummary({}, [])
         chosen, taken = map(np.concatenate, zip(*self._actions, strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.envs.wrappers.forwarding import envs_within
+from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError
 
@@ -17,25 +17,25 @@ _KEY_PREFIX = "log_"
 
 
 def as_info(metrics: dict[str, Any]) -> dict[str, Any]:
-    """The `info` entries that log these metrics."""
+    """Return the `info` entries that log these metrics."""
     return {f"{AMAGO_ENV_LOG_PREFIX} {name}": value for name, value in metrics.items()}
 
 
 def asks_to_hide_log_keys(env: Any) -> bool:
-    """Whether it is this env's own convention that observations called "log_..." are metrics."""
+    """Return whether the env's metadata says that observations called "log_..." are metrics."""
     metadata = (getattr(inner, "metadata", None) for inner in envs_within(env))
     return any(isinstance(one, Mapping) and one.get("hide_log_keys") for one in metadata)
 
 
 def logged_keys(space: spaces.Space) -> list[str]:
-    """The scalar observations whose keys start with "log_"."""
+    """Return the keys of the scalar observations whose names start with "log_"."""
     leaves = space.items() if isinstance(space, spaces.Dict) else ()
     return [
         key for key, leaf in leaves if str(key).startswith(_KEY_PREFIX) and leaf.shape in ((), (1,))
     ]
 
 
-class LoggedObservations:
+class LoggedObservations(ForwardingWrapper):
     """Takes the `logged_keys` out of the space, and reports each one's sum over an episode.
 
     Args:
@@ -43,7 +43,8 @@ class LoggedObservations:
     """
 
     def __init__(self, env: Any, rows: int | None) -> None:
-        self.env, self._rows, self._keys = env, rows, logged_keys(env.observation_space)
+        super().__init__(env)
+        self._rows, self._keys = rows, logged_keys(env.observation_space)
         kept = [item for item in env.observation_space.items() if item[0] not in self._keys]
         if not kept:
             raise ConfigError(
@@ -52,13 +53,6 @@ class LoggedObservations:
             )
         self.observation_space = spaces.Dict(kept)
         self._sums = np.zeros((len(self._keys), rows or 1))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "env":
-            raise AttributeError(name)
-        if hasattr(self.env, "get_wrapper_attr"):
-            return self.env.get_wrapper_attr(name)
-        return getattr(self.env, name)
 
     def _read(self, observation: Any) -> np.ndarray:
         return np.array([np.ravel(observation[key]) for key in self._keys], np.float64)

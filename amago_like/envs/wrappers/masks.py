@@ -98,7 +98,7 @@ def _mentions_masks(layer: Any) -> bool:
 
 
 def _infos_of_random_play(env: Any, rows: int | None, steps: int) -> Iterator[Any]:
-    """An env of the old API has no `info` at a reset, and others give a mask only at times."""
+    """Yield the `info` of a reset and of random steps, since not every env has a mask at once."""
     yield env.reset(seed=0)[1]
     codec, rng = action_codec(env.action_space), np.random.default_rng(0)
     idle = np.zeros((rows or 1, codec.width), codec.dtype)
@@ -112,7 +112,7 @@ def _infos_of_random_play(env: Any, rows: int | None, steps: int) -> Iterator[An
 
 
 def _refuse_changed_actions(env: Any, key: str, gives_masks: Callable[[Any], Any]) -> None:
-    """A mask from below a wrapper that changes actions may describe other actions."""
+    """Refuse masks from below a wrapper that changes actions, as they may describe others."""
     for layer in envs_within(env):
         if gives_masks(layer):
             return

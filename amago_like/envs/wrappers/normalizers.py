@@ -61,7 +61,7 @@ def _updates_statistics(env: Any) -> bool:
 
 
 def _running_in_workers(env: AsyncVectorEnv) -> Iterator[str]:
-    """The members are in other processes, so one step shows whether their statistics move."""
+    """Step a vector env once to see whether the statistics in its worker processes move."""
     found = [name for name in _STATISTICS if all(env.call("has_wrapper_attr", name))]
     if not found:
         return

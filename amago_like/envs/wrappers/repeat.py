@@ -27,7 +27,7 @@ class ActionRepeat(ForwardingWrapper):
 
     @property
     def step_count(self) -> np.ndarray:
-        """Exploration schedules count the agent's steps."""
+        """The agent's steps in this episode, which exploration schedules go by."""
         return self.env.step_count // self._repeat
 
     def step(self, action: Any) -> Any:

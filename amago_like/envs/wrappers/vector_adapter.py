@@ -16,7 +16,7 @@ RESET_INFO = "_reset_info"
 
 
 class SameStepVectorEnv:
-    """After an episode's end, returns the next first observation and `info["final_obs"]`.
+    """Resets a vector env's members in the step that ends them, and gives `info["final_obs"]`.
 
     Where sub-envs cannot be reset on request (native vector envs, and vector wrappers that keep
     state), the env's own reset step is let through and marked with `ONLY_RESET`.

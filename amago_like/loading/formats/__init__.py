@@ -47,7 +47,7 @@ def get_path_to_trajs(dset_root: PathLike, dset_name: str, fifo: bool) -> str:
 
 
 def file_name(env_name: str, unix_microseconds: int, suffix: str, writer: str = "") -> str:
-    """`writer` is 8 hex digits. Times are comparable only among the names of one writer."""
+    """Return a file's name. `writer` is 8 hex digits, and only one writer's times are ordered."""
     plain = re.sub(r"[^A-Za-z0-9.-]+", "-", env_name.replace("_", "")).strip(".-")[:80] or "env"
     seconds, fraction = divmod(unix_microseconds, 10**6)
     return f"{plain}_{writer or secrets.token_hex(4)}_{seconds}.{fraction:06d}{suffix}"
@@ -117,7 +117,7 @@ def load_columns(shard: Shard) -> None:
 
 
 def buffer_folders(root: Path) -> list[Path]:
-    """The `fifo` and `protected` of a run folder or a buffer. A plain folder has neither."""
+    """Return the `fifo` and `protected` of a run folder or a buffer. A plain folder has neither."""
     for parent in (root / "buffer", root):
         if found := [p for p in (parent / "fifo", parent / "protected") if p.is_dir()]:
             return found
@@ -125,7 +125,7 @@ def buffer_folders(root: Path) -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """In the order of eviction. Hidden ones are still being written."""
+    """Return a folder's files, oldest first, without the hidden ones that are being written."""
     try:
         files = [file for file in folder.iterdir() if not file.name.startswith(".")]
     except OSError as error:
@@ -134,7 +134,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def read_trajectories(path: PathLike) -> list[Trajectory]:
-    """Every trajectory in a file of any format, or in a folder of them, oldest first."""
+    """Return every trajectory in a file of any format, or in a folder of them, oldest first."""
     path = Path(path)
     if path.is_dir():
         return [one for file in files_in(path) for one in read_trajectories(file)]
@@ -144,7 +144,7 @@ def read_trajectories(path: PathLike) -> list[Trajectory]:
 
 
 def load_traj_from_disk(path: PathLike) -> FrozenTraj:
-    """The trajectory in a file that holds just one, such as an `.npz`."""
+    """Return the trajectory in a file that holds just one, such as an `.npz`."""
     trajectories = read_trajectories(path)
     if len(trajectories) != 1:
         raise FormatError(f"{path} holds {len(trajectories)} trajectories. Use read_trajectories.")

@@ -44,7 +44,7 @@ class CompressedArray(NamedTuple):
 
 
 class IndexedActions(NamedTuple):
-    """`rl2s`, from its (R,) rewards and the (R, k) places of its actions' ones; -1 is filler."""
+    """Rebuilds `rl2s` from (R,) rewards and the (R, k) indices of one-hot actions; -1 is none."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ Column = StoredArray | CompressedArray | IndexedActions
 
 
 def compress(columns: Arrays) -> tuple[Arrays, dict[str, Any]] | None:
-    """Tensors, and the facts that `open_columns` needs. None unless they halve the size."""
+    """Return compressed tensors and the facts to open them, or None if the size does not halve."""
     if max(column[0].nbytes for column in columns.values()) < _WIDE_ROW_BYTES:
         return None
     tensors: Arrays = {}
@@ -84,7 +84,7 @@ def compress(columns: Arrays) -> tuple[Arrays, dict[str, Any]] | None:
 
 
 def _places_of_ones(actions: np.ndarray) -> np.ndarray | None:
-    """None unless the (R, A) actions are wide, and all zeros but for a few ones."""
+    """Return the indices of the ones in (R, A) actions, or None unless they are wide and sparse."""
     if actions.shape[1] < _WIDE_ACTION or 8 * np.count_nonzero(actions[-1]) > actions.shape[1]:
         return None
     rows, places = np.nonzero(actions)

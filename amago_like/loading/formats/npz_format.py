@@ -41,7 +41,8 @@ def write(path: Path, shard: Shard, compressed: bool) -> None:
     if shard.action_space:
         arrays[_ACTION_SPACE] = np.frombuffer(shard.action_space.encode(), np.uint8)
     with atomic_write(path) as file:
-        (np.savez_compressed if compressed else np.savez)(file, **arrays)  # type: ignore[arg-type]
+        save = np.savez_compressed if compressed else np.savez
+        save(file, **arrays)  # type: ignore[arg-type]
     shard.path, shard.read = path, functools.partial(_read_rows, path)
 
 
@@ -79,7 +80,7 @@ def inspect(path: Path, max_bytes: int) -> Shard:
 
 
 def _read_headers(path: Path, max_bytes: int) -> Layout:
-    """The whole shape and dtype of each array. No size is taken on trust."""
+    """Return the whole shape and the dtype of each array, after checking them against its size."""
     headers = {}
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())

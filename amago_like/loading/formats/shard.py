@@ -94,7 +94,7 @@ class Shard:
         return self.row_count * row_bytes
 
     def returns(self) -> np.ndarray:
-        """(trajectories,): the sum of each one's rewards."""
+        """Return the sum of each trajectory's rewards."""
         sums = self.rows(0, self.row_count, [RL2S])[RL2S][:, 0].astype(np.float64).cumsum()
         first, length = np.array([entry[:2] for entry in self.entries]).T
         # Rounded, so that equal returns stay equal whatever came before them in the sums.
@@ -105,7 +105,7 @@ class Shard:
         return int(self.notes.get(index, {}).get(FRAMES_SPENT, [self.entries[index].length])[0])
 
     def rows(self, start: int, stop: int, names: Collection[str] | None = None) -> Arrays:
-        """They may be views of the loaded columns, so do not write to them."""
+        """Return rows of the named columns. They may be views, so do not write to them."""
         if self.columns is not None:
             return {name: self.columns[name][start:stop] for name in names or self.columns}
         assert self.read is not None

@@ -21,7 +21,7 @@ _DTYPES = {"BOOL": np.dtype(bool)} | {
 
 
 class StoredArray(NamedTuple):
-    """`offset` is in bytes, from the start of the file."""
+    """An array in a safetensors file, which begins `offset` bytes from the start of the file."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -37,8 +37,9 @@ class StoredArray(NamedTuple):
 
 
 def read_header(file: BinaryIO) -> tuple[dict[str, StoredArray], dict[str, str]]:
-    """The arrays and the metadata. No size is taken on trust."""
-    size, _ = file.seek(0, os.SEEK_END), file.seek(0)
+    """Return a file's arrays and metadata, after checking each size against the file's."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
     length = int.from_bytes(file.read(8), "little")
     if 8 + length > size:
         raise EOFError("it is shorter than its header")

@@ -93,7 +93,7 @@ def _buffer_at(source: Path) -> Buffer:
 def write_shards(
     episodes: Iterable[Trajectory], folder: Path, stem: str, action_space: spaces.Space
 ) -> None:
-    """The same episodes give the same names, so that a second try replaces a first."""
+    """Write episodes to numbered files, so that a second try replaces the files of a first."""
     waiting, nbytes, number = list[Trajectory](), 0, 0
     for episode in itertools.chain(episodes, [None]):
         if waiting and (episode is None or nbytes >= SHARD_BYTES):
@@ -213,7 +213,7 @@ def _fitted(buffer: Buffer, ours: Spaces, needs_order: bool) -> Iterator[Traject
 
 
 def _without_unseen(labels: Labels, flat: spaces.Dict) -> Labels:
-    """The order of a column's words does not matter if the env has no such observation."""
+    """Stop requiring the order of the words in columns that the env does not observe."""
     seen = {key.casefold() for key in flat}
     unseen = {key for key in labels.observations if key.casefold() not in seen}
     return replace(labels, alphabetical=[key for key in labels.alphabetical if key not in unseen])
@@ -233,7 +233,7 @@ def _word_shifts(origin: Origin, flat: spaces.Dict) -> dict[str, int]:
 
 
 def _matched(obs: Arrays, columns: list[str], flat: spaces.Dict) -> Arrays:
-    """By name; or, for an env with one array, the columns joined in the order of their import."""
+    """Match columns to the env's keys by name, or join them in order for an env with one array."""
     by_name = {key.casefold(): array for key, array in obs.items()}
     if not (missing := [key for key in flat if key.casefold() not in by_name]):
         return {key: obs.get(key, by_name[key.casefold()]) for key in flat}

@@ -64,7 +64,7 @@ class _Copier:
 
 
 def convert(buffer: Buffer, target: Format, out: Path) -> int:
-    """`out` gets the same folders as the buffer's root has. Returns the trajectories copied."""
+    """Copy a buffer's folders to `out` in another format. Return the number of trajectories."""
     if out.resolve().is_relative_to(buffer.root.resolve()):
         raise ConfigError(
             f"{out} lies within {buffer.root}, which is never changed. Go outside it."

@@ -18,7 +18,7 @@ __all__ = ["DemonstrationWriter"]
 
 
 class Episode(NamedTuple):
-    """As `DemonstrationWriter.add` takes it, with a name for messages."""
+    """One episode as `DemonstrationWriter.add` takes it, with a name for messages."""
 
     name: str
     observations: Any
@@ -28,7 +28,7 @@ class Episode(NamedTuple):
 
 
 class EpisodeCodec:
-    """`clip_actions`: Box actions outside the space are clipped to it, not refused."""
+    """Checks episodes and encodes them. With `clip_actions`, it clips Box actions to the space."""
 
     def __init__(
         self, observation_space: spaces.Space, action_space: spaces.Space, clip_actions: bool
@@ -38,7 +38,7 @@ class EpisodeCodec:
         self.clip_actions = clip_actions
 
     def encode(self, observations: Any, actions: Any, rewards: Any, **facts: Any) -> Trajectory:
-        """`facts` are further fields of `Trajectory`."""
+        """Return one episode as a trajectory. `facts` are further fields of `Trajectory`."""
         stored = self.encode_actions(actions)
         rewards = finite_numbers("rewards", rewards)
         if rewards.shape not in ((len(stored),), (len(stored), 1)):
@@ -55,7 +55,7 @@ class EpisodeCodec:
         return Trajectory(obs, build_rl2s(rewards, stored), **facts)
 
     def encode_all(self, episodes: Iterable[Episode], **facts: Any) -> Iterator[Trajectory]:
-        """A bad one is named and skipped, unless all are bad."""
+        """Yield the episodes as trajectories. Bad ones are named and skipped, unless all are."""
         problems, good = [], 0
         for name, *steps, ended in episodes:
             try:

@@ -146,7 +146,8 @@ def is_finite(cells: np.ndarray) -> np.ndarray:
     if cells.dtype.kind != "f":
         return np.ones(len(cells), bool)
     largest = np.finfo(np.float32).max
-    return ((cells >= -largest) & (cells <= largest)).reshape(len(cells), -1).all(1)
+    in_range = (cells >= -largest) & (cells <= largest)
+    return np.asarray(in_range.reshape(len(cells), -1).all(1))
 
 
 def without_damaged(episodes: Episodes, log: Log, columns: Columns) -> Episodes:

@@ -132,7 +132,7 @@ class Log:
         """Mark the rows with an action. A row without one holds a final observation."""
         cells = self.values[columns.actions[0]].reshape(len(self), -1)
         is_blank = cells == "" if cells.dtype.kind == "U" else np.isnan(cells)
-        return ~is_blank.all(1)
+        return np.asarray(~is_blank.all(1))
 
     def marked_ends(self, columns: Columns) -> np.ndarray:
         return self.ends | self.flag(columns.terminated) | self.flag(columns.truncated)

@@ -1,4 +1,4 @@
-"""Takes stock of a buffer's files, without changing any."""
+"""Reads and describes a buffer's files, without changing any."""
 
 import functools
 import statistics
@@ -60,7 +60,7 @@ class Buffer:
         return Origin.of(self.root)
 
     def read(self, folder: Path) -> Iterator[tuple[Path, int, Shard]]:
-        """Each sound file, oldest first, with its size and all of its rows."""
+        """Yield each undamaged file, oldest first, with its size and all of its rows."""
         for path in files_in(folder):
             try:
                 size, shard = path.stat().st_size, inspect_file(path)
@@ -87,7 +87,7 @@ class _Facts(NamedTuple):
 
 
 def survey(buffer: Buffer) -> dict[str, Any]:
-    """Reads every row, so that damage anywhere is found, but holds one file at a time."""
+    """Describe a buffer. Every row is read, one file at a time, so that any damage is found."""
     by_folder: dict[str, list[_Facts]] = {folder.name: [] for folder in buffer.folders}
     by_env: dict[str, list[_Facts]] = defaultdict(list)
     sizes, layouts = Counter[str](), Counter[tuple]()

@@ -33,7 +33,7 @@ def read_tables(path: Path, files: Sequence[Path], columns: Columns) -> Log:
     for flag in ("observations", "actions"):
         if not getattr(columns, flag):
             raise ConfigError(f"A table needs --{flag}, to say which columns are meant.")
-    frames, separators, notes = {}, set(), []
+    frames, separators, notes = {}, set(), list[str]()
     for file in files:
         if file.suffix.lower() in (".parquet", ".pq"):
             frame = _read_parquet(file)

@@ -10,7 +10,7 @@ _HIGHEST_CODE = 4095
 
 
 def is_marked_as_depth(feature: dict[str, Any]) -> bool:
-    """Whether a feature of `meta/info.json` has the mark of any of LeRobot's releases."""
+    """Return whether a feature of `meta/info.json` is marked as depth, by any LeRobot release."""
     info = (feature.get("video_info") or {}) | (feature.get("info") or {})
     return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 

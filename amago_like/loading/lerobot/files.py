@@ -32,12 +32,13 @@ class FolderFiles:
         return self.root / inner
 
     def open(self, name: str) -> BinaryIO:
-        """Raises `FileNotFoundError` if the dataset has no such file."""
+        """Open one of the dataset's files, or raise `FileNotFoundError`."""
         return open(self._path(name), "rb")
 
     def version(self, name: str) -> str:
-        """Changes whenever the file does."""
-        facts = (path := self._path(name)).stat()
+        """Return a text that changes whenever the file does."""
+        path = self._path(name)
+        facts = path.stat()
         return f"{path.resolve()} {facts.st_size} {facts.st_mtime_ns}"
 
 
@@ -62,7 +63,8 @@ class HubFiles(FolderFiles):
             self._fetch(name)
             fetched = True
         os.utime(file.fileno())
-        self._room -= fetched * os.fstat(file.fileno()).st_size
+        if fetched:
+            self._room -= os.fstat(file.fileno()).st_size
         if self._room < 0:
             self._evict()
         return file
@@ -83,7 +85,8 @@ class HubFiles(FolderFiles):
         for path in self._cache.glob(_FETCHED):
             with suppress(FileNotFoundError):
                 if path.is_file():
-                    found.append(((facts := path.stat()).st_mtime_ns, facts.st_size, path))
+                    facts = path.stat()
+                    found.append((facts.st_mtime_ns, facts.st_size, path))
         excess = sum(size for _, size, _ in found) - (1 - _SLACK) * self._cache_bytes
         for _, size, path in sorted(found)[:-1]:
             if excess > 0:
@@ -97,7 +100,7 @@ class HubFiles(FolderFiles):
 
 @contextmanager
 def _without_progress_bars() -> Iterator[None]:
-    """The client's own switch is a context manager only in its newer releases."""
+    """Hide the Hub client's bars. Its own switch is a context manager only in newer releases."""
     utils = import_extra("huggingface_hub.utils", "lerobot")
     were_disabled = utils.are_progress_bars_disabled()
     utils.disable_progress_bars()

@@ -27,7 +27,7 @@ class EpisodeOrder:
 
     def __init__(self, reader: LeRobotReader, span: int, fewest_frames: int, hold_out: int) -> None:
         usable = [one for one in reader.episodes if one.frames >= fewest_frames]
-        if len(usable) < 1 + bool(hold_out):
+        if len(usable) < (2 if hold_out else 1):
             raise ConfigError(
                 f"{reader.name} has {len(usable)} episodes of {fewest_frames} frames or more, "
                 "which a window needs. That is too few."
@@ -54,7 +54,7 @@ class EpisodeOrder:
 
 
 def _blocks(episodes: Sequence[RobotEpisode]) -> list[np.ndarray]:
-    """Places of the episodes that share a file of frames, or else of runs of neighbours."""
+    """Group the indices of episodes that share a file of frames, or else of neighbours."""
     files = [one.video or one.table for one in episodes]
     are_shared = len(set(files)) < len(files)
     runs = itertools.groupby(

@@ -273,7 +273,7 @@ class LeRobotReader:
         return np.stack([found[step] for step in steps])
 
     def _as_array(self, picture: Any, camera: str, size: Sequence[int] | None) -> np.ndarray:
-        """`picture` is a frame of a video, or a PIL image from a table."""
+        """Convert a frame of a video, or a PIL image from a table, and resize it."""
         depth, is_frame = self.depths.get(camera), camera in self._video_cameras
         if depth is None:
             image = picture.to_image() if is_frame else picture.convert("RGB")

@@ -34,7 +34,7 @@ _DECODED_FRAMES = 8  # of a batch; the decoder should cost little beside the pre
 
 
 class _MPCState(NamedTuple):
-    """All zeros at an episode's start. Actions are standardised, one for each env step."""
+    """What the planner carries between steps. It is all zeros at the start of an episode."""
 
     frames: Tensor  # (N, num_hist, P, C+D) features, the newest last
     actions: Tensor  # (N, (num_hist - 1) x frame_skip, A) executed between those frames
@@ -43,7 +43,7 @@ class _MPCState(NamedTuple):
 
 
 def _mean_size(errors: Tensor) -> Tensor:
-    """The mean of each row's root mean square, which is smoothed at 0."""
+    """Return the mean of each row's root mean square, which is smoothed at 0."""
     return (errors.square().mean(-1) + _SMALL_ERROR**2).sqrt().mean()
 
 
@@ -131,7 +131,7 @@ class VideoWorldModel(BaseAgent):
         )
 
     def init_encoders(self) -> None:
-        """The patch encoder and the predictor take their place."""
+        """Build no encoders, since the patch encoder and the predictor take their place."""
 
     def describe(self) -> str:
         grid, name = self.encoder.grid, type(self.encoder).__name__
@@ -152,13 +152,15 @@ class VideoWorldModel(BaseAgent):
         count, sums, squares, pictures = 0, torch.zeros(()), torch.zeros(()), torch.zeros(())
         proprio = []
         for batch in batches:
-            proprio += [batch.obs[PROPRIO].flatten(0, 1)] if self.proprio_size else []
+            if self.proprio_size:
+                proprio.append(batch.obs[PROPRIO].flatten(0, 1))
             features = batch.obs[FEATURES].flatten(0, 1).double()
             count += len(features)
             sums, squares = sums + features.sum(0), squares + features.square().sum(0)
             if self.decoder is not None:
                 pictures = pictures + batch.obs[PICTURES].flatten(0, 1).sum(0) / 255
-        self.feature_mean.copy_(mean := sums / count)
+        mean = sums / count
+        self.feature_mean.copy_(mean)
         self.feature_std.copy_((squares / count - mean**2).mean().clamp(min=1e-12).sqrt())
         if self.decoder is not None:
             self.decoder.background.copy_(pictures / count)
@@ -171,9 +173,10 @@ class VideoWorldModel(BaseAgent):
         self.fitted.fill_(True)
 
     def _scaled(self, features: Tensor, proprio: Tensor | None = None) -> Tensor:
-        """(..., P, C) and (..., D) to (..., P, C+D). A goal's `proprio` may stop short of D.
+        """Standardise and join (..., P, C) features and (..., D) proprioception.
 
-        With keypoints, from here on P is 1 and C is their coordinates.
+        A goal's proprioception may be shorter than D. With keypoints, from here on P is 1 and C is
+        their coordinates.
         """
         features = (features.float() - self.feature_mean) / self.feature_std
         if self.keypoints is not None:
@@ -185,7 +188,7 @@ class VideoWorldModel(BaseAgent):
         return torch.cat([features, copies], -1)
 
     def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(B, L, P, C+D) features and (B, L-1, frame_skip x A) actions, both standardised."""
+        """Return standardised (B, L, P, C+D) features and (B, L-1, frame_skip x A) actions."""
         mean, std = self.action_scales[:2].repeat(1, self.frame_skip)
         features = self._scaled(batch.obs[FEATURES], batch.obs.get(PROPRIO))
         return features, (batch.actions - mean) / std
@@ -199,7 +202,8 @@ class VideoWorldModel(BaseAgent):
         attached, actions = self._inputs(batch)
         features = attached.detach()  # keypoints that never moved would be the easiest to predict
         visual, predicted = self._visual(features), self.predictor(features[:, :-1], actions)
-        loss = F.mse_loss(self._visual(predicted), after := visual[:, 1:])
+        after = visual[:, 1:]
+        loss = F.mse_loss(self._visual(predicted), after)
         metrics = {"Prediction Loss": loss}
         if log_step or not self.training:
             metrics["Copy Loss"] = F.mse_loss(visual[:, :-1], after)
@@ -207,7 +211,8 @@ class VideoWorldModel(BaseAgent):
         if not self.training and len(actions) > 1:
             swapped = self.predictor(features[:, :-1], actions.roll(1, 0))
             metrics["Shuffled Action Loss"] = F.mse_loss(self._visual(swapped), after)
-        if size := self.proprio_size:
+        size = self.proprio_size
+        if size:
             metrics["Proprio Loss"] = F.mse_loss(
                 predicted[:, :, 0, -size:], features[:, 1:, 0, -size:]
             )
@@ -227,7 +232,7 @@ class VideoWorldModel(BaseAgent):
         return LossOutput(loss, metrics, {})
 
     def rollout_errors(self, batch: Batch) -> dict[str, Tensor]:
-        """Mean squared error at each step of an open-loop rollout from the first frame."""
+        """Return each step's mean squared error in an open-loop rollout from the first frame."""
         features, actions = self._inputs(batch)
         errors = (self.predictor.rollout(features[:, :1], actions) - features[:, 1:]).square()
         by_step = enumerate(self._visual(errors).mean((0, 2, 3)), 1)
@@ -249,7 +254,7 @@ class VideoWorldModel(BaseAgent):
         return None if self.decoder else "there is no decoder (VideoWorldModel.decoder = False)"
 
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Open loop, from the first frame."""
+        """Return the true images, and those predicted open loop from the first frame."""
         assert self.decoder is not None
         features, actions = self._inputs(batch)
         frames = torch.cat([features[:, :1], self.predictor.rollout(features[:, :1], actions)], 1)
@@ -282,7 +287,7 @@ class VideoWorldModel(BaseAgent):
     def act(
         self, observation: StepInput, state: _MPCState | None, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        """Encodes and plans only for the envs that are due. Planning ignores `sample`."""
+        """Encode frames and plan, only for the envs that are due. Planning ignores `sample`."""
         if reason := self.why_no_planning():
             raise ConfigError(f"The world model cannot plan in this env: {reason}.")
         state = state or self.init_hidden_state(len(is_first), is_first.device)
@@ -301,13 +306,15 @@ class VideoWorldModel(BaseAgent):
                 empty = max(0, self.num_hist - 1 - step // skip)
                 history = frames[row, empty:], actions[row, empty * skip :], plans[row].clone()
                 plans[row] = self._plan(*history, self._encode(obs, GOAL, GOAL_PROPRIO, row)[0])
-        action, (mean, std) = plans[:, :1], self.action_scales[:2]
-        actions, plans = torch.cat([actions, action], 1)[:, 1:], F.pad(plans[:, 1:], (0, 0, 0, 1))
+        action = plans[:, :1]
+        actions = torch.cat([actions, action], 1)[:, 1:]
+        plans = F.pad(plans[:, 1:], (0, 0, 0, 1))
+        mean, std = self.action_scales[:2]
         state = _MPCState(frames, actions, plans, steps + 1)
         return ActOutput((action * std + mean).clamp(-1, 1), state, {})
 
     def _encode(self, obs: Observations, key: str, proprio_key: str, row: int) -> Tensor:
-        """One env's (1, P, C+D) standardised features."""
+        """Return one env's (1, P, C+D) standardised features."""
         frame = Frames(self.obs_space[key].shape or ())(obs[key][row, -1:])
         proprio = obs[proprio_key][row, -1:] if proprio_key in obs else None
         return self._scaled(self.encoder(frame), proprio)
@@ -317,7 +324,8 @@ class VideoWorldModel(BaseAgent):
         total, visual = goal.shape[-1], self._channels
         weights = goal.new_full((total,), self.proprio_weight * total / max(1, total - visual))
         weights[:visual] = total / visual
-        goal = goal * (scales := weights.sqrt())
+        scales = weights.sqrt()
+        goal = goal * scales
 
         def cost(plans: Tensor) -> Tensor:
             count, width = len(plans), self.frame_skip * self.action_dim

@@ -29,7 +29,7 @@ def require_matching(name: str, frames: int, actions: int) -> None:
 
 
 class FeatureCache:
-    """Files are content-addressed and written atomically, so runs can share the cache.
+    """Stores features under hashes of their frames, atomically, so that runs can share them.
 
     Each holds `features` (L, P, C) float16 and the `pictures` (L, side, side, 3) behind them.
     """
@@ -46,9 +46,11 @@ class FeatureCache:
     def fill(self, clip: Clip, device: torch.device) -> tuple[Path, int]:
         """Encode the clip unless it is cached. Return its file, and its number of frames."""
         path = self.folder / f"{clip.fingerprint}.safetensors"
-        if (length := _cached_length(path)) is None:
+        length = _cached_length(path)
+        if length is None:
             frames = clip.read_frames()
-            require_matching(clip.name, length := len(frames), len(clip.actions))
+            length = len(frames)
+            require_matching(clip.name, length, len(clip.actions))
             kept = torch.tensor(frames[:: self._frame_skip], device=device)
             pictures = self._encoder.resize(kept)
             arrays = {FEATURES: self._encoder(pictures), PICTURES: pictures.contiguous()}
@@ -60,7 +62,7 @@ class FeatureCache:
 
 
 def _cached_length(path: Path) -> int | None:
-    """The clip's frames before frame skipping, or None on a cache miss."""
+    """Return the clip's number of frames before frame skipping, or None on a cache miss."""
     if not path.exists():
         return None
     try:

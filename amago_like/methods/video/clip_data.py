@@ -30,7 +30,7 @@ IMAGE, GOAL, PROPRIO, GOAL_PROPRIO = "image", "goal", "proprio", "goal_proprio"
 
 
 class RawWindow(NamedTuple):
-    """One that is not yet encoded, of L steps."""
+    """A window of L steps whose frames are not yet encoded."""
 
     frames: torch.Tensor  # (L+1, height, width, 1 or 3) uint8
     actions: np.ndarray  # (L, frame_skip x A) in stored form
@@ -43,25 +43,26 @@ class RawWindow(NamedTuple):
 
 
 def strided_starts(steps: int, length: int) -> range:
-    """Neighbouring windows share a frame, and no transition."""
+    """Return the starts of windows that share a frame with their neighbours, and no transition."""
     return range(0, steps - length + 1, length)
 
 
-def to_swap_actions(windows: Sequence[T], rows: int) -> list[list[T]]:
-    """Shuffled batches of about `rows`, and at least two, so that their rows can swap actions."""
-    random.Random(0).shuffle(mixed := list(windows))
+def shuffled_batches(windows: Sequence[T], rows: int) -> list[list[T]]:
+    """Shuffle windows into batches of about `rows`. Each has two or more, to swap actions."""
+    mixed = list(windows)
+    random.Random(0).shuffle(mixed)
     count = min(math.ceil(len(mixed) / rows), len(mixed) // 2 or len(mixed))
     return [mixed[first::count] for first in range(count)]
 
 
 def join_actions(actions: np.ndarray, frame_skip: int) -> np.ndarray:
-    """(L-1, A) to (steps, frame_skip x A). Those after the last kept frame are dropped."""
+    """Join (L-1, A) actions into (steps, frame_skip x A), and drop any that are left over."""
     steps = len(actions) // frame_skip
     return actions[: steps * frame_skip].reshape(steps, frame_skip * actions.shape[1])
 
 
 def as_batch(obs: Mapping[str, Any], actions: np.ndarray) -> Batch:
-    """A batch of equally long windows, with zero rewards."""
+    """Return a batch of equally long windows, with zero rewards."""
     rows, steps, _ = actions.shape
     chosen, nothing = torch.tensor(actions, dtype=torch.float32), torch.zeros(rows, steps, 1)
     return Batch(
@@ -95,14 +96,14 @@ def _env_actions(run: Experiment) -> Space:
 
 
 class ClipData(RLDataset):
-    """What a `VideoWorldModel` learns from."""
+    """The base class of the datasets that a `VideoWorldModel` learns from."""
 
     clip_actions = False
     action_bounds: Sequence[Any] | None = None
 
     @abstractmethod
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
-        """All non-overlapping windows of `length` steps. There may be none."""
+        """Yield all non-overlapping windows of `length` steps. There may be none."""
 
     def held_out_batches(self, size: BatchSize, count: int) -> Iterator[Batch]:
         return self.held_out_windows(size, self._agent.num_hist)
@@ -148,7 +149,7 @@ class ClipData(RLDataset):
     def _spaces_for(
         self, frame_shape: Sequence[int], actions: Space, proprio: np.ndarray | None
     ) -> tuple[Space, Space]:
-        """For a run without an env. The policy will ask for only what the model reads."""
+        """Return the spaces of a run without an env. They have only what the model reads."""
         picture = spaces.Box(0, 255, tuple(frame_shape), np.uint8)
         leaves: dict[str, Space] = {IMAGE: picture, GOAL: picture}
         if proprio is not None and self._wants_proprio:
@@ -157,7 +158,8 @@ class ClipData(RLDataset):
 
     def _stored_form(self, name: str, actions: np.ndarray, in_env_units: bool) -> np.ndarray:
         codec = self._codec
-        if actions.shape[1] != (width := codec.width if in_env_units else codec.size):
+        width = codec.width if in_env_units else codec.size
+        if actions.shape[1] != width:
             raise ConfigError(
                 f"{name} has {actions.shape[1]} numbers an action; {codec.env_space} has {width}."
             )
@@ -181,8 +183,9 @@ class ClipData(RLDataset):
         )
 
     def _proprio_of(self, name: str, given: np.ndarray | None, frames: int) -> np.ndarray | None:
-        """(frames, D) float32, or None if the model takes none."""
-        if not (size := self._agent.proprio_size):
+        """Return (frames, D) float32 proprioception, or None if the model takes none."""
+        size = self._agent.proprio_size
+        if not size:
             return None
         if given is None or given.shape != (frames, size) or not np.isfinite(given).all():
             found = "none" if given is None else given.shape

@@ -28,8 +28,8 @@ from amago_like.methods.video.clip_data import (
     bounds_of,
     box_between,
     join_actions,
+    shuffled_batches,
     strided_starts,
-    to_swap_actions,
 )
 from amago_like.methods.video.sources import Clip, ClipSource, SourceRun
 from amago_like.seeding import derive_seed
@@ -42,7 +42,7 @@ _NAMED_SHORT_CLIPS, _CLIPS_FOR_STATISTICS = 3, 512
 
 
 @dataclass(eq=False)
-class _Cached:
+class _CachedClip:
     path: Path
     episode: str
     actions: np.ndarray  # (steps, frame_skip x A)
@@ -82,8 +82,8 @@ class ClipDataset(ClipData):
         self.cache_dir, self.memory_bytes = cache_dir, memory_bytes
         self.action_bounds, self.holds_out = action_bounds, held_out_share > 0
         self._prepared = False
-        self.training: list[_Cached] = []
-        self.held_out: list[_Cached] = []
+        self.training: list[_CachedClip] = []
+        self.held_out: list[_CachedClip] = []
 
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
@@ -94,7 +94,7 @@ class ClipDataset(ClipData):
         self._prepare = functools.partial(self.source.prepare, run, held_out=self._is_val_dataset)
 
     def _prepare_once(self) -> None:
-        """It may take long, so it waits until errors in other settings have been raised."""
+        """Prepare the source. That may take long, so it is put off until the clips are needed."""
         if not self._prepared:
             self._prepare()
             self._prepared = True
@@ -114,8 +114,8 @@ class ClipDataset(ClipData):
     @functools.cached_property
     def _spaces(self) -> tuple[spaces.Space, spaces.Space]:
         first = next(self._clips())
-        width = first.actions.shape[1]
-        actions = (known := self.source.action_space()) or spaces.Box(-1, 1, (width,))
+        width, known = first.actions.shape[1], self.source.action_space()
+        actions = known or spaces.Box(-1, 1, (width,))
         if self.action_bounds is not None:
             actions = box_between(self.action_bounds, width)
         elif self.source.in_env_units and known is None:
@@ -137,13 +137,14 @@ class ClipDataset(ClipData):
                 cache.fill(mine, self._device)
             ranks.sum(0)  # a barrier
         self._split(self._fill(cache))
-        self._names = [FEATURES] + [PICTURES] * (model.decoder is not None)
+        self._names = [FEATURES] if model.decoder is None else [FEATURES, PICTURES]
         room = self.memory_bytes
         for name, clip in itertools.product(self._names, self.training + self.held_out):
             if room > 0:
                 clip.in_memory[name] = read_rows(clip.path, name, 0, len(clip.actions) + 1)
                 room -= clip.in_memory[name].nbytes
-        self._names += [PROPRIO] * bool(model.proprio_size)
+        if model.proprio_size:
+            self._names.append(PROPRIO)
         some = self.training[:: math.ceil(len(self.training) / _CLIPS_FOR_STATISTICS)]
         everything = (as_batch(*self._cut([(c, 0)], len(c.actions))) for c in some)
         model.fit_scales(everything, np.concatenate([clip.actions for clip in self.training]))
@@ -158,7 +159,7 @@ class ClipDataset(ClipData):
                 f"'{planned_from}'. Set VideoWorldModel.image_key to match."
             )
 
-    def _fill(self, cache: FeatureCache) -> list[_Cached]:
+    def _fill(self, cache: FeatureCache) -> list[_CachedClip]:
         kept, short, agent = [], [], self._agent
         for clip in self._console.counting(self._clips(), "Encoding", "clips"):
             path, frames = cache.fill(clip, self._device)
@@ -171,7 +172,9 @@ class ClipDataset(ClipData):
             if len(actions) < agent.num_hist * agent.frame_skip:
                 short.append(self._too_short(clip.name, frames, agent.num_hist))
             else:
-                kept.append(_Cached(path, clip.episode, join_actions(actions, agent.frame_skip)))
+                kept.append(
+                    _CachedClip(path, clip.episode, join_actions(actions, agent.frame_skip))
+                )
                 if proprio is not None:
                     kept[-1].in_memory[PROPRIO] = proprio[:: agent.frame_skip]
         if not kept:
@@ -181,7 +184,7 @@ class ClipDataset(ClipData):
             warn(f"{len(short)} of the clips are too short, and are left out:\n  {named}")
         return kept
 
-    def _split(self, clips: list[_Cached]) -> None:
+    def _split(self, clips: list[_CachedClip]) -> None:
         episodes = sorted({clip.episode for clip in clips}, key=derive_seed)
         count = max(int(self.holds_out), round(self.held_out_share * len(episodes)))
         if count >= len(episodes):
@@ -200,7 +203,9 @@ class ClipDataset(ClipData):
             f"features in {self._cache_folder}"
         )
 
-    def _cut(self, places: Sequence[tuple[_Cached, int]], length: int) -> tuple[Arrays, np.ndarray]:
+    def _cut(
+        self, places: Sequence[tuple[_CachedClip, int]], length: int
+    ) -> tuple[Arrays, np.ndarray]:
         obs = {
             name: np.stack([clip.rows(name, start, start + length + 1) for clip, start in places])
             for name in self._names
@@ -225,7 +230,7 @@ class ClipDataset(ClipData):
         places = [
             (clip, start) for clip in clips for start in strided_starts(len(clip.actions), length)
         ]
-        batches = to_swap_actions(places, self._rows(size))
+        batches = shuffled_batches(places, self._rows(size))
         return (as_batch(*self._cut(some, length)) for some in batches)
 
     def batch_to_show(self, size: BatchSize, seed: int) -> Batch:

@@ -23,7 +23,7 @@ _CHUNK_FRAMES = 64
 
 
 class PatchEncoder(ABC):
-    """Training, start and goal frames all go through `__call__`, so they are treated alike.
+    """Encodes frames as patch features. Training, start and goal frames are all treated alike.
 
     Attributes:
         side: Frames are resized to this many pixels square, without cropping.
@@ -42,7 +42,7 @@ class PatchEncoder(ABC):
 
     @abstractmethod
     def patches(self, pictures: Tensor) -> Tensor:
-        """(n, 3, side, side) from 0 to 1, to (n, `width`, rows, columns)."""
+        """Encode (n, 3, side, side) pixels from 0 to 1 as (n, `width`, rows, columns)."""
 
     @property
     def signature(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class PatchEncoder(ABC):
         return {"encoder": name, "side": self.side, "patch": self.patch, "pool": self.pool}
 
     def resize(self, frames: Tensor) -> Tensor:
-        """(n, height, width, 1 or 3) uint8 to (n, side, side, 3) uint8."""
+        """Resize (n, height, width, 1 or 3) uint8 frames to (n, side, side, 3)."""
         frames = frames.expand(-1, -1, -1, 3)
         if frames.shape[1:3] == (self.side, self.side):
             return frames
@@ -61,7 +61,7 @@ class PatchEncoder(ABC):
 
     @torch.no_grad()
     def __call__(self, frames: Tensor) -> Tensor:
-        """(n, height, width, 1 or 3) uint8 to (n, grid², `width`) float16."""
+        """Encode (n, height, width, 1 or 3) uint8 frames as (n, grid², `width`) float16."""
         parts = []
         with full_precision(frames.device):
             for some in frames.split(_CHUNK_FRAMES):
@@ -115,7 +115,7 @@ class DinoEncoder(PatchEncoder):
 
     @functools.cached_property
     def signature(self) -> dict[str, Any]:
-        """Includes a hash of the weights, since a name or a folder may come to hold others."""
+        """This adds a hash of the weights, since a name or a folder may come to hold others."""
         digest = hashlib.sha256()
         for weights in self._model.state_dict().values():
             digest.update(weights.cpu().numpy().tobytes())

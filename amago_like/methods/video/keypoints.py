@@ -44,7 +44,7 @@ class Keypoints(nn.Module):
         self.log_sharpness = nn.Parameter(torch.tensor(math.log(_FIRST_SHARPNESS)))
 
     def forward(self, features: Tensor) -> Tensor:
-        """(..., P, C) to one token (..., 1, 2K): each point's row, then its column."""
+        """Map (..., P, C) features to one token (..., 1, 2K) of each point's row and column."""
         x = self.from_features(features)
         x = x.view(-1, self.grid, self.grid, x.shape[-1]).movedim(-1, 1)
         for convolve in self.convolutions:
@@ -55,7 +55,7 @@ class Keypoints(nn.Module):
         return points.view(*features.shape[:-2], 1, -1)
 
     def loss(self, points: Tensor) -> Tensor:
-        """Of (B, L, 1, 2K) windows, in nats. Points that do not tell clips apart give ln B."""
+        """Return the loss of (B, L, 1, 2K) windows in nats. Useless points give ln B."""
         if self.training and len(points) < 2:
             raise ConfigError("VideoWorldModel.keypoints needs an Experiment.batch_size over 1.")
         offsets = points[:, None, :-1, 0] - points[None, :, 1:, 0]

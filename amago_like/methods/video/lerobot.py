@@ -18,8 +18,8 @@ from amago_like.loading.lerobot.reader import ACTION, LeRobotReader, RobotEpisod
 from amago_like.methods.video.clip_data import (
     ClipData,
     RawWindow,
+    shuffled_batches,
     strided_starts,
-    to_swap_actions,
 )
 from amago_like.methods.video.sources import Clip, ClipSource
 from amago_like.seeding import derive_seed
@@ -121,7 +121,7 @@ class LeRobotStream(ClipData):
         return (episode.frames - 1) // self._agent.frame_skip
 
     def _window(self, episode: RobotEpisode, first: int, length: int) -> RawWindow:
-        """`first` counts frames, and `length` the model's steps."""
+        """Return the window that begins at the frame `first`, and has `length` model steps."""
         reader, skip = self.reader, self._agent.frame_skip
         rows, steps = reader.rows(episode), range(first, first + length * skip + 1, skip)
         # The encoder's own resizing, so that a frame that is planned from is treated alike.
@@ -158,7 +158,7 @@ class LeRobotStream(ClipData):
             for one in self._held_out
             for start in strided_starts(len(one.actions), length)
         ]
-        return map(self._encoded, to_swap_actions(windows, self._rows(size)))
+        return map(self._encoded, shuffled_batches(windows, self._rows(size)))
 
     def batch_to_show(self, size: BatchSize, seed: int) -> Batch:
         shown = sorted(self._held_out, key=lambda one: -len(one.actions))[: self._rows(size)]

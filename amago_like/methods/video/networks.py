@@ -53,30 +53,34 @@ class FramePredictor(nn.Module):
             self.from_proprio = nn.Linear(proprio_size, d_model)
             self.proprio_head = nn.Linear(d_model, proprio_size)
             self.heads.append(self.proprio_head)
-        for parameter in nn.ModuleList(self.heads).parameters() if residual else ():
-            nn.init.zeros_(parameter)
+        if residual:
+            for parameter in nn.ModuleList(self.heads).parameters():
+                nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        """(B, T, P, C+D) frames and the (B, T, A) actions taken at them, to each next frame."""
+        """Predict each next frame from (B, T, P, C+D) frames and the (B, T, A) actions at them."""
         _, frames, patches, width = features.shape
         shared = self.from_actions(actions)
-        if has_proprio := width > self.channels:
+        has_proprio = width > self.channels
+        if has_proprio:
             shared = shared + self.from_proprio(features[:, :, 0, self.channels :])
         x = self.from_features(features[..., : self.channels]) + shared[:, :, None]
-        x, may_attend = (x + self.places[:frames]).flatten(1, 2), None
+        x = (x + self.places[:frames]).flatten(1, 2)
+        may_attend = None
         if frames > 1:
             times = torch.arange(frames * patches, device=x.device) // patches
             may_attend = times[:, None] >= times
         for block in self.blocks:
             x = block(x, may_attend)
-        output = self.head(x := self.norm(x).unflatten(1, (frames, patches)))
+        x = self.norm(x).unflatten(1, (frames, patches))
+        output = self.head(x)
         if has_proprio:
             proprio = self.proprio_head(x.mean(2, keepdim=True))
             output = torch.cat([output, proprio.expand(-1, -1, patches, -1)], -1)
         return features + output if self.residual else output.float()
 
     def rollout(self, seen: Tensor, actions: Tensor) -> Tensor:
-        """Autoregressive: (B, n, P, C) real frames and (B, n-1+K, A) actions to (B, K, P, C)."""
+        """Predict (B, K, P, C) frames, one by one, from n real ones and (B, n-1+K, A) actions."""
         frames = list(seen.unbind(1))
         for now in range(len(frames), actions.shape[1] + 1):
             start = max(0, now - self.num_hist)
@@ -106,7 +110,7 @@ class FrameDecoder(nn.Module):
         self.background = nn.Parameter(torch.zeros(side, side, 3))
 
     def forward(self, features: Tensor) -> Tensor:
-        """(n, P, C) to (n, side, side, 3), about 0 to 1."""
+        """Decode (n, P, C) features as (n, side, side, 3) pixels, from about 0 to 1."""
         x = F.gelu(self.from_features(features) + self.places).mT.unflatten(2, (self.grid, -1))
         cells = self.to_pixels((x + F.gelu(self.neighbours(x))).permute(0, 2, 3, 1))
         pixels = cells.unflatten(3, (self.cell, self.cell, 3)).transpose(2, 3)

@@ -21,7 +21,7 @@ Cost = Callable[[Tensor], Tensor]
 
 class Search(Protocol):
     def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        """A low-cost plan within the (A,) bounds, warm-started from the plan `start`."""
+        """Return a low-cost plan within the (A,) bounds, warm-started from the plan `start`."""
 
 
 @configurable("methods.video")
@@ -51,7 +51,8 @@ class CEM:
             raise ConfigError(f"CEM.elites must be from 2 to CEM.samples ({self.samples}).")
 
     def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        mean, std, best, least = start, torch.ones_like(start), start, start.new_tensor(torch.inf)
+        mean, std = start, torch.ones_like(start)
+        best, least_cost = start, start.new_tensor(torch.inf)
         for _ in range(self.iterations):
             noise = torch.randn(self.samples, *start.shape, device=start.device)
             for step in range(1, len(start)):
@@ -61,7 +62,8 @@ class CEM:
             plans = torch.clamp(mean + std * noise, low, high)
             costs, order = cost(plans).topk(self.elites, largest=False)
             elites = plans[order]
-            best, least = torch.where(costs[0] < least, elites[0], best), least.minimum(costs[0])
+            best = torch.where(costs[0] < least_cost, elites[0], best)
+            least_cost = least_cost.minimum(costs[0])
             mean, std = elites.mean(0), elites.std(0).clamp(min=self.min_std)
         return best if self.keep_best else mean
 
@@ -127,7 +129,7 @@ class MPC:
         self.max_rounds, self.frames, self.impatience = max_rounds, frames, impatience
 
     def cost(self, predicted: Tensor, goal: Tensor) -> Tensor:
-        """(n, K, P, C) frames and a (P, C) goal to (n,)."""
+        """Return the (n,) costs of (n, K, P, C) predicted frames, for a (P, C) goal."""
         if self.frames == "last":
             predicted = predicted[:, -1:]
         errors = torch.linalg.vector_norm(predicted - goal, dim=(2, 3)).square() / goal.numel()

@@ -75,7 +75,7 @@ class SourceRun(Protocol):
 
 
 class ClipSource(ABC):
-    """Gives the same clips each time.
+    """The base class of sources of clips. A source gives the same clips each time.
 
     Attributes:
         in_env_units: Its actions are as an env takes them, and not in stored form.
@@ -86,13 +86,13 @@ class ClipSource(ABC):
     proprio_key: str | None = None
 
     def prepare(self, experiment: SourceRun, held_out: bool) -> None:  # noqa: B027
-        """Runs on every rank before anything is read. `held_out`: it is for validation."""
+        """Prepare on every rank before anything is read. `held_out` marks a validation source."""
 
     @abstractmethod
     def clips(self) -> Iterator[Clip]: ...
 
     def action_space(self) -> spaces.Space | None:
-        """That of the env, if it is known."""
+        """Return the env's action space, if it is known."""
         return None
 
 
@@ -219,13 +219,14 @@ class RecordedClips(TrajectoryClips):
 
 
 def _copy_to_every_disk(folder: Path, ranks: Ranks) -> None:
-    """The main rank's files. Recording again would give other clips if an env ignores its seed."""
+    """Copy the main rank's clips. Recording again would give others if an env ignores its seed."""
 
     def listing() -> list[str]:
         return [path.name for path in files_in(folder)] if folder.exists() else []
 
     names = ranks.on_main(listing)
-    if not ranks.any(differs := listing() != names):
+    differs = listing() != names
+    if not ranks.any(differs):
         return
     partial = folder.with_suffix(f".{ranks.from_main(secrets.token_hex(4))}{PARTIAL_SUFFIX}")
     writes = differs and _claim(partial)
@@ -244,7 +245,7 @@ def _copy_to_every_disk(folder: Path, ranks: Ranks) -> None:
 
 
 def _claim(folder: Path) -> bool:
-    """Of the ranks that share a disk, only one can create it."""
+    """Create a folder, and return whether this rank was the first on its disk to do so."""
     try:
         folder.mkdir(parents=True)
     except FileExistsError:
@@ -307,7 +308,8 @@ class VideoClips(ClipSource):
             if path.suffix.lower() in _VIDEO_SUFFIXES and not path.name.startswith("."):
                 digest = hashlib.sha256(path.read_bytes()).hexdigest()
                 frames = functools.partial(_read_video, path)
-                if not (actions := path.with_suffix(".npy")).is_file():
+                actions = path.with_suffix(".npy")
+                if not actions.is_file():
                     raise ConfigError(
                         f"{path} has no actions. Save them with numpy.save as {actions}."
                     )
