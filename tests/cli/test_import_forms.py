@@ -78,6 +78,7 @@ def test_rs_row_names(tmp_path, separator):
         lambda row: str(row.tolist()),
         lambda row: str(tuple(row.tolist())),
         lambda row: str(list(row)),
+        lambda row: "{" + ",".join(map(str, row)) + "}",
     ],
 )
 def test_arrays_in_cells(tmp_path, printed):
@@ -90,6 +91,33 @@ def test_arrays_that_a_script_printed_without_quotes(tmp_path, printed):
     rows = zip(map(printed, SEEN), ACTIONS, REWARDS, DONE, strict=True)
     text = "x,a,r,done\n" + "".join(f"{x},{a},{r},{done}\n" for x, a, r, done in rows)
     assert_is_the_log(imported(tmp_path, text, *FLAGS), width=12)
+
+
+def test_a_pair_without_a_space_is_no_negative_amount(tmp_path):
+    (episode,) = imported(tmp_path, 'x,a,r,done\n"(1,2)",0,"($1,200.50)",1\n', *FLAGS)
+    assert episode.obs["observation"][0].tolist() == [1, 2] and episode.rews[0, 0] == -1200.5
+
+
+def test_a_reward_must_be_one_number(tmp_path, capsys):
+    assert imported(tmp_path, "x,a,r,done\n1,0,[1 2],1\n", *FLAGS) is None
+    assert "row 2, column 'r': '[1 2]' must be a single number" in capsys.readouterr().err
+
+
+def test_parquet_is_sorted_by_its_timestamps(tmp_path):
+    times = np.datetime64("2024-03-01T00:00:00") + np.arange(30)
+    table = frame(id=np.arange(30) // 5, time=times)
+    table[::-1].to_parquet(tmp_path / "log.parquet", index=False)
+    assert_is_the_log(imported(tmp_path, None, *FLAGS, "--episode", "id", name="log.parquet"))
+
+
+def test_spaces_between_cells_with_decimal_commas(tmp_path):
+    text = frame().to_csv(sep=" ", decimal=",", index=False)
+    assert_is_the_log(imported(tmp_path, text, *FLAGS))
+
+
+def test_parquet_may_have_other_columns_of_any_type(tmp_path):
+    frame(photo=[b"\xff"] * 30, row=[[1]] * 30).to_parquet(tmp_path / "log.parquet")
+    assert_is_the_log(imported(tmp_path, None, *FLAGS, name="log.parquet"))
 
 
 @pytest.mark.parametrize(

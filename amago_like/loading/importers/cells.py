@@ -20,10 +20,11 @@ MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 _FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0", "y": "1", "n": "0", "t": "1", "f": "0"}
 _SETS_OF_FLAGS = ({"true", "false", "yes", "no"}, {"y", "n"}, {"t", "f"})
 _DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{1,2}[ -][a-z]{3,}[ -]\d{2}|[a-z]{3,} \d{1,2},? \d{4}"
+_SYMBOLS = " ?[$€£¥₹%] ?"
 _THOUSAND_OR_ONE = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-_ARRAY_START = r"\[|[a-z_.]+\d*\(|\([^()]*,( |\)$)"
+_ARRAY_START = r"\[|\{-?\d|[a-z_.]+\d*\("
 # What NumPy, PyTorch and Python print around the numbers of an array.
-_ARRAY_SYNTAX = r"(dtype|device|grad_fn|shape|requires_grad)=.*|[a-z_][a-z_.\d]*\(|[\[\](),;]"
+_ARRAY_SYNTAX = r"(dtype|device|grad_fn|shape|requires_grad)=.*|[a-z_][a-z_.\d]*\(|[\[\](){},;]"
 
 
 def _number_pattern(decimal: str) -> str:
@@ -35,7 +36,7 @@ def _number_pattern(decimal: str) -> str:
 def _without_number_format(text: pandas.Series) -> pandas.Series:
     """Remove what a spreadsheet's formats add to a number, apart from its marks."""
     text = text.str.replace(r"^\((.*)\)$|^(.+)-$", r"-\1\2", regex=True)  # accountants' negatives
-    return text.str.replace(" ?[$€£¥₹%] ?", "", regex=True)
+    return text.str.replace(_SYMBOLS, "", regex=True)
 
 
 def _as_floats(text: pandas.Series | pyarrow.Array) -> np.ndarray:
@@ -79,7 +80,7 @@ class Table:
         """Return whether a column holds categories, and not numbers, arrays, dates or flags."""
         if not self.is_text(name):
             return False
-        like_a_number = rf"\W*\d+(\W*$|e[-+]?\d| )|.*\d[.,:]\d|{_DATE}|{_ARRAY_START}"
+        like_a_number = rf"\W*\d+(\W*$|e[-+]?\d| )|.*\d[.,:]\d|{_DATE}|{_ARRAY_START}|\(-?\d"
         if re.match(like_a_number, self.spellings(name).iloc[0].lower()):
             return False  # the usual case, which saves a pass over the column
         words = self.text(name).drop_duplicates()
@@ -95,7 +96,7 @@ class Table:
                 return _as_floats(self.spellings(name).replace("", "nan"))[:, None]
         text = self.text(name)
         is_missing = text.isin(MISSING)
-        if re.match(_ARRAY_START, text.iloc[int(is_missing.argmin())]):
+        if self._are_arrays(text.iloc[int(is_missing.argmin())]):
             return self._printed_arrays(name, text.mask(is_missing, ""))
         is_percent = text.str.endswith("%").to_numpy(bool)
         is_flag = text.isin(_FLAGS)
@@ -106,6 +107,13 @@ class Table:
         digits = text.str.replace("[ '’,]" if self.decimal == "." else "[ '’.]", "", regex=True)
         numbers = _as_floats(digits.str.replace(",", ".").mask(is_missing, "nan"))
         return np.where(is_percent, numbers / 100, numbers)[:, None]
+
+    def _are_arrays(self, first_cell: str) -> bool:
+        """Judge a column by its first cell. (1,2) is a tuple, and (1,200.50) a negative amount."""
+        if re.fullmatch(r"\(.*,.*\)", first_cell):
+            amount = re.sub(_SYMBOLS, "", first_cell[1:-1])
+            return re.fullmatch(_number_pattern(self.decimal), amount) is None
+        return re.match(_ARRAY_START, first_cell) is not None
 
     def _printed_arrays(self, name: str, text: pandas.Series) -> np.ndarray:
         is_shortened = text.str.contains("...", regex=False)
@@ -155,6 +163,8 @@ class Table:
         """Return (ways to read the column, rows) numbers that rise with time. There may be none."""
         if pandas.api.types.is_numeric_dtype(self.cells[name]):
             return self._typed_numbers(name).T
+        if not (self.is_text(name) or self.has_dates(name)):
+            return np.array([])
         text, readings = self.spellings(name), []
         if not self.has_dates(name):
             text = text.str.replace(":", "").str.replace(self.decimal, ".")  # 9:59 is before 10:00
@@ -175,7 +185,8 @@ class Table:
         marked = {}
         for name in filter(self.is_text, names):
             column = self.spellings(name)
-            some = column[column.str.contains("[.,]", na=False)].iloc[:1000].to_frame()
+            has_mark = column.str.contains("[.,]") & ~column.str.startswith("(")
+            some = column[has_mark].iloc[:1000].to_frame()
             marked[name] = _without_number_format(Table(some, self.describe_row).text(name))
             point, comma = (marked[name].str.fullmatch(_number_pattern(mark)) for mark in ".,")
             if (point ^ comma).any():

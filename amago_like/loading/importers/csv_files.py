@@ -33,7 +33,7 @@ def read_csv(path: Path, names: Sequence[str]) -> tuple[pandas.DataFrame, str, l
     content = decode(path.read_bytes(), str(path)).encode()
     lines = [line.decode(errors="ignore") for line in content[:1_000_000].splitlines()]
     lines = lines[: 2 * _LINES_TO_THE_HEADER]
-    separator = _separator_of(lines)
+    separator = _separator_of(lines, names)
     header: list[str] = []
     try:
         header, first_row = _find_header(lines, separator, names)
@@ -68,8 +68,12 @@ def read_csv(path: Path, names: Sequence[str]) -> tuple[pandas.DataFrame, str, l
     return cells, separator, []
 
 
-def _separator_of(lines: list[str]) -> str:
+def _separator_of(lines: list[str], names: Sequence[str]) -> str:
     """Let CleverCSV judge the last of these lines, since the first may be titles."""
+    for line in lines:
+        is_spaced_header = {*names} <= {*line.split()} and not re.search(r"[,;\t|]", line)
+        if is_spaced_header and not line.startswith("#") and not _NUMBER.match(names[0]):
+            return " "  # whatever commas the rows have are decimal marks
     rows = [line for line in lines if line.strip() and not line.startswith("#")]
     sample = _LIST_CELL.sub("0", "\n".join(rows))
     sample = "\n".join(" ".join(filter(None, row.split(" "))) for row in sample.split("\n")[-30:])
@@ -94,7 +98,10 @@ def _find_header(lines: list[str], separator: str, names: Sequence[str]) -> tupl
     best = max(range(len(rows[:_LINES_TO_THE_HEADER])), key=lambda i: (matches[i], len(rows[i])))
     width = max(map(len, rows))
     positions = [str(position) for position in range(width)]
+    are_positions = all(name.isdecimal() for name in wanted)
     if not wanted <= set(positions):
+        if are_positions and matches[best] < len(wanted):
+            return positions, best
         if matches[best] or not any(map(_NUMBER.match, rows[best])):
             return rows[best], best + 1
         return positions, best  # there is no header, and the error will list the positions
@@ -163,5 +170,8 @@ def _begins_with_units(cells: pandas.DataFrame) -> bool:
         return False
     first, second = cells.iloc[0], cells.iloc[1]
     above_numbers = [a for a, b in zip(first, second, strict=True) if _NUMBER.match(b)]
-    has_words = any(cell.lower() not in MISSING for cell in above_numbers)
-    return has_words and not any(map(_NUMBER.match, above_numbers))
+    words = [cell for cell in above_numbers if not _NUMBER.match(cell)]
+    # A unit may have digits, as 1, (0/1) and 10^3 m do.
+    others = [cell for cell in above_numbers if _NUMBER.match(cell)]
+    are_units = all(cell == "1" or re.search(r"[/^]", cell) for cell in others)
+    return are_units and sum(word.lower() not in MISSING for word in words) > others.count("1")

@@ -127,8 +127,9 @@ def _joined(path: Path, frames: dict[Path, pandas.DataFrame]) -> Table:
         file, row = origins[position]
         return f"{files[file]}, row {row}"
 
-    for name in cells.select_dtypes(object, exclude=TEXT):  # its type differs between the files
-        cells[name] = cells[name].astype(TEXT).fillna("")
+    for name, column in cells.items():
+        if column.dtype == object:  # its type differs between the files
+            cells[name] = column.astype(TEXT).fillna("")
     return Table(cells.reset_index(drop=True), describe_row)
 
 
@@ -141,14 +142,14 @@ def _reward_column(table: Table, columns: Columns) -> str | None:
 
 def _read_column(table: Table, column: str, name: str, columns: Columns) -> np.ndarray:
     """Read `column` as words or as numbers. `name` is the value that it holds."""
-    if name in columns.flags:
-        flags = table.numbers(column)
-        is_bad = ~np.isin(np.nan_to_num(flags[:, 0]), (0, 1))
-        if is_bad.any():
+    if name in [columns.reward, *columns.flags]:
+        numbers = table.numbers(column)
+        if numbers.shape[1] > 1:
+            raise table.refusal(~np.isnan(numbers[:, 1]), name, "must be a single number")
+        is_bad = ~np.isin(np.nan_to_num(numbers[:, 0]), (0, 1))
+        if name in columns.flags and is_bad.any():
             raise table.refusal(is_bad, name, "is neither true nor false")
-        return flags
-    if name not in [*columns.observations, *columns.actions]:
-        return table.numbers(column)
+        return numbers
     labels = {word.lower() for word in labels_given_for(name, columns) if not is_number(word)}
     has_labels = bool(labels) and table.is_text(column) and table.text(column).isin(labels).any()
     if not (has_labels or table.has_words(column)):
