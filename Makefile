@@ -61,7 +61,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(EXTRAS_VENV)/.installed: pyproject.toml constraints.txt constraints-extras.txt
 	$(PYTHON) -m venv $(EXTRAS_VENV)
 	$(EXTRAS_VENV)/bin/pip install -q --no-compile -c constraints-extras.txt \
-		-e '.[$(EXTRAS)]' 'minari[create]' gym ipykernel nbclient
+		-e '.[$(EXTRAS)]' 'minari[create]' gym ipykernel ipywidgets nbclient
 	touch $@
 
 # The lowest version that pyproject.toml allows of each package. That torch is a CUDA build of 5 GB.
