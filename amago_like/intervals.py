@@ -48,7 +48,7 @@ def half_width_of_means(groups: Sequence[Sequence[float]]) -> float | None:
 
 
 def _clopper_pearson(rate: float, count: int) -> Interval:
-    """Unlike the Wilson interval, this one holds its level for as few as two trials."""
+    """Return the exact interval of a success rate. Unlike Wilson's, it holds for two trials."""
     from scipy.special import betaincinv
 
     successes, failures = rate * count, (1 - rate) * count

@@ -1,4 +1,4 @@
-"""`train`, and the `Run` that it returns."""
+"""The Python interface: `train`, and the `Run` that it returns."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ from amago_like.files import PathLike, read_json
 from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
-from amago_like.report.writing import glance, write_report
+from amago_like.report.writing import notebook_view, write_report
 from amago_like.saved_runs import evaluate_run
 from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
@@ -42,7 +42,8 @@ class Run:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self._env = Path(os.path.abspath(os.path.expanduser(path))), dict[str, Any]()
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self._env: dict[str, Any] = {}  # what `train` knew of the env, which files may not hold
         if not RunFolder(self.path).holds_a_run():
             seeds = sorted(one.name for one in self.path.glob("seed-*"))
             hint = f" Name one of those in it: {', '.join(seeds)}." if seeds else ""
@@ -50,13 +51,13 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """summary.json. It is empty until the run has stopped once."""
+        """The contents of summary.json. It is empty until the run has stopped once."""
         file = RunFolder(self.path).summary
         return read_json(file) if file.exists() else {}
 
     @property
     def score(self) -> float | None:
-        """Of the final evaluation, if there has been one."""
+        """The score of the final evaluation, or None if there has been none."""
         return self.summary.get("score")
 
     @property
@@ -66,11 +67,11 @@ class Run:
 
     @property
     def findings(self) -> list[str]:
-        """What seems to have gone wrong, each with a setting to try."""
+        """Sentences that say what seems to have gone wrong, each with a setting to try."""
         return findings(read_run(self.path, self.path.name))
 
     def policy(self, checkpoint: Checkpoint = "latest", **options: Any) -> Policy:
-        """The options are those of `load_policy`."""
+        """Load the run's policy. The options are those of `load_policy`."""
         return load_policy(self.path, checkpoint, **options)
 
     def evaluate(
@@ -80,7 +81,7 @@ class Run:
         settings: Mapping[str, Any] | None = None,
         **flags: Any,
     ) -> dict[str, Any]:
-        """What `amago-like evaluate --json` prints. It takes that command's flags too."""
+        """Return what `amago-like evaluate --json` prints. Its flags are keywords here."""
         env, kwargs = _nameable(flags.get("env"), _plain(dict(flags.get("env_kwargs") or {})))
         if env is None:
             flags, kwargs = flags | self._env, self._env.get("env_kwargs", {}) | kwargs
@@ -92,17 +93,18 @@ class Run:
     def export(
         self, folder: PathLike, format: str = "safetensors", checkpoint: Checkpoint = "latest"
     ) -> Path:
-        """As `amago-like export` does. Returns the folder."""
+        """Export the policy, as `amago-like export` does, and return the folder."""
         with _own_settings():
             export_policy(self.path, folder, checkpoint, format)
         return Path(folder)
 
     def report(self, out: PathLike | None = None, **flags: Any) -> Path:
-        """As `amago-like report` does, by default into the run's `report/`. Returns the page."""
+        """Write a report, by default into the run's `report/`, and return the path of its page."""
         flags["formats"] = flags.pop("format", flags.get("formats", ()))
-        if (given := flags.pop("reference", None)) is not None:
+        given = flags.pop("reference", None)
+        if given is not None:
             flags["references"] = given if isinstance(given, Mapping) else {"reference": given}
-        return write_report([self.path], Path(out or self.path / "report"), **flags)[0]
+        return write_report([self.path], Path(out or self.path / "report"), **flags)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -111,7 +113,7 @@ class Run:
         return f"Run({str(self.path)!r}, score={self.score})"
 
     def _repr_html_(self) -> str:
-        return glance(self.path)
+        return notebook_view(self.path)
 
 
 @overload
@@ -189,13 +191,15 @@ def _listed(given: Any) -> Sequence[Any]:
 
 
 def _keyed(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    if not isinstance(settings := settings or {}, Mapping):
+    """Return the settings with "Experiment." before each key that names no class."""
+    settings = settings or {}
+    if not isinstance(settings, Mapping):
         raise ConfigError("settings must be a dict. Lines of gin go in `bind`.")
     return {key if "." in key else f"Experiment.{key}": _plain(v) for key, v in settings.items()}
 
 
 def _plain(value: Any) -> Any:
-    """As gin can write it into the run's settings."""
+    """Convert NumPy scalars, paths and ranges to values that gin can write into a file."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, os.PathLike):
@@ -208,7 +212,7 @@ def _plain(value: Any) -> Any:
 
 
 def _nameable(env: Env | None, kwargs: dict[str, Any]) -> tuple[Env | None, dict[str, Any]]:
-    """By name and arguments where that is possible, so that a run can make its env again."""
+    """Return the env as "module:name" and keywords if possible, so that a run can record it."""
     if isinstance(env, functools.partial):
         parameters = inspect.signature(env.func).parameters.values()
         names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]

@@ -6,6 +6,12 @@ from amago_like.cli.arguments import user_path
 
 __all__: list[str] = []
 
+_EXAMPLES = """examples:
+  amago-like report runs/lake
+  amago-like report runs/gru runs/lstm --labels GRU LSTM --format pdf --out paper
+  amago-like report runs --metric is_success --reference 'scripted=0.8'
+"""
+
 
 def _reference(text: str) -> tuple[str, float]:
     name, _, score = text.rpartition("=")
@@ -16,6 +22,7 @@ def _reference(text: str) -> tuple[str, float]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
     add = parser.add_argument
     add("runs", nargs="+", type=user_path, metavar="RUN", help="a run folder, or a folder of them")
     add("--out", type=user_path, default="report", metavar="DIR", help="default: report/")
@@ -37,6 +44,13 @@ def run(flags: argparse.Namespace) -> None:
     from amago_like.engine.logging.reporting import print_line
     from amago_like.report.writing import write_report
 
-    options = flags.labels, flags.metric, flags.format, dict(flags.reference), flags.normalize
-    page, *charts = write_report(flags.runs, flags.out, *options)
-    print_line(f"Wrote {page}, with {'each chart and ' * bool(charts)}the tables beside it.")
+    page = write_report(
+        flags.runs,
+        flags.out,
+        labels=flags.labels,
+        metric=flags.metric,
+        formats=flags.format,
+        references=dict(flags.reference),
+        normalize=flags.normalize,
+    )
+    print_line(f"Wrote {page}, with its charts and tables beside it.")

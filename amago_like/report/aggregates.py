@@ -1,4 +1,4 @@
-"""Methods compared over tasks and seeds, by the interquartile mean of Agarwal et al. (2021)."""
+"""Compares methods over tasks and seeds, by the interquartile mean of Agarwal et al. (2021)."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ import numpy as np
 from amago_like.errors import ConfigError
 from amago_like.intervals import Interval, are_successes, interval_of_mean
 from amago_like.report.groups import Group
-from amago_like.report.runs import Run
+from amago_like.report.runs import RunRecord
 from amago_like.report.series import SCORE
 
 
 class Estimate(NamedTuple):
-    """`interval` is the 95% one. There is none unless every task has several runs."""
+    """A statistic with its 95% interval, which is None unless every task has several runs."""
 
     value: float
     interval: Interval | None
@@ -23,63 +23,64 @@ class Estimate(NamedTuple):
 
 @dataclass
 class Comparison:
-    """Scores by method and task.
+    """The scores of several methods on several tasks.
 
     Attributes:
-        overall: Each method's interquartile mean over all its runs, if it has every task.
+        means: The mean over seeds, by method and then by task.
+        overall: The interquartile mean of each method that has runs on every task.
     """
 
     measure: str
     tasks: list[str]
     means: dict[str, dict[str, Estimate]]
     overall: dict[str, Estimate]
-    normalized: bool
+    overall_title: str
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the last axis, of what is left without the lowest and the highest quarter."""
-    cut = scores.shape[-1] // 4
-    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(-1)
+def interquartile_mean(scores: np.ndarray) -> float:
+    """Return the mean of the scores without their lowest and highest quarter."""
+    from scipy.stats import trim_mean  # it is slow to import, and training imports this module
+
+    return float(trim_mean(scores, 0.25))
 
 
 def estimate(by_task: list[np.ndarray], interquartile: bool) -> Estimate:
     """Return the mean over the tasks, or the interquartile mean of all their scores."""
-    scores, groups = np.concatenate(by_task), [own.tolist() for own in by_task]
+    scores = np.concatenate(by_task)
+    groups = [own.tolist() for own in by_task]
     interval = interval_of_mean(groups)
     if not interquartile:
         return Estimate(float(np.mean([own.mean() for own in by_task])), interval, len(scores))
-    value = float(interquartile_mean(scores))
+    value = interquartile_mean(scores)
     if interval is not None and are_successes(groups):  # the success rate decides the IQM
         share_cut = (len(scores) // 4) / len(scores)
         low, high = np.clip((np.array(interval) - share_cut) / (1 - 2 * share_cut), 0, 1).tolist()
         interval = min(low, value), max(high, value)
     elif interval is not None:
-        interval = interval_of_mean(_pseudo_values(by_task))
+        interval = interval_of_mean(_pseudo_values(by_task, value))
     return Estimate(value, interval, len(scores))
 
 
-def _pseudo_values(by_task: list[np.ndarray]) -> list[list[float]]:
+def _pseudo_values(by_task: list[np.ndarray], iqm: float) -> list[list[float]]:
     """Return values whose mean is the interquartile mean, and has its variance (Yuen, 1974).
 
-    The outer quarters are winsorized: they are moved in to the nearest score that is kept.
+    scipy's interval of a trimmed mean would count the spread between tasks as noise, and a
+    bootstrap is far too narrow with a few seeds.
     """
     scores = np.sort(np.concatenate(by_task))
     cut = len(scores) // 4
-    kept = len(scores) - 2 * cut
-    # The few scores of a small middle half may lie close by chance, so fewer are moved.
+    # The few scores of a small middle half may lie close by chance, so one fewer is winsorized.
     moved = max(0, cut - 1)
     groups = []
     for own in by_task:
         winsorized = own.clip(scores[moved], scores[-1 - moved])
-        weight = len(own) * len(by_task) / kept
-        groups.append(
-            (interquartile_mean(scores) + weight * (winsorized - winsorized.mean())).tolist()
-        )
+        weight = len(own) * len(by_task) / (len(scores) - 2 * cut)
+        groups.append((iqm + weight * (winsorized - winsorized.mean())).tolist())
     return groups
 
 
-def key_of(run: Run, metric: str | None) -> str | None:
-    """`metric` is a logged key, one of `val/` without its panel, or one that the env logs."""
+def key_of(run: RunRecord, metric: str | None) -> str | None:
+    """Return the logged key for `--metric`, which may be a key, or a name in `val/` or the env."""
     if metric is None:
         return SCORE
     of_envs = sorted(key for key in run.series if key.startswith(f"val/Average {metric} in "))
@@ -89,39 +90,45 @@ def key_of(run: Run, metric: str | None) -> str | None:
 
 
 def compare(groups: list[Group], metric: str | None, normalize: bool) -> Comparison:
-    """Of the finished runs: their final scores, or the last values of `metric`."""
+    """Compare the finished runs by their final scores, or by their last values of `metric`."""
     scores: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    marks: dict[str, list[float | None]] = {}
+    runs_by_task: dict[str, list[RunRecord]] = defaultdict(list)
     for group in groups:
-        values = [
-            run.final_score if metric is None else run.latest(key_of(run, metric) or "")
-            for run in group.runs
-            if run.finished
-        ]
-        if found := [value for value in values if value is not None]:
-            task = group.task
-            scores[group.method][task] = np.array(found)
-            own = [
-                group.runs[0].setting(f"Evaluator.{end}_score") for end in ("random", "reference")
-            ]
-            if task not in marks or marks[task].count(None) > own.count(None):
-                marks[task] = [None, None] if metric else own
-    ranges = {
-        task: _range(task, scores, *ends) if normalize else (0, 1) for task, ends in marks.items()
+        runs = [run for run in group.runs if _outcome(run, metric) is not None]
+        if runs:
+            scores[group.method][group.task] = np.array([_outcome(run, metric) for run in runs])
+            runs_by_task[group.task] += runs
+    scales = {
+        task: _scale(runs, metric) if normalize else (0, 1) for task, runs in runs_by_task.items()
     }
-    means = {m: {t: estimate([x], False) for t, x in own.items()} for m, own in scores.items()}
-    overall = {
-        method: estimate([(own[t] - low) / span for t, (low, span) in ranges.items()], True)
-        for method, own in scores.items()
-        if len(own) == len(ranges)
-    }
-    return Comparison(metric or "Score", list(ranges), means, overall, normalize)
+    means, overall = {}, {}
+    for method, by_task in scores.items():
+        means[method] = {task: estimate([own], False) for task, own in by_task.items()}
+        if len(by_task) == len(scales):
+            scaled = [(by_task[task] - zero) / span for task, (zero, span) in scales.items()]
+            overall[method] = estimate(scaled, True)
+    title = "IQM, normalised" if normalize else "IQM"
+    return Comparison(metric or "Score", list(scales), means, overall, title)
 
 
-def _range(
-    task: str, scores: dict[str, dict[str, np.ndarray]], low: float | None, high: float | None
-) -> tuple[float, float]:
-    """Where 0 lies, and how far from it 1 does."""
-    everyone = np.concatenate([own[task] for own in scores.values() if task in own])
-    low = float(everyone.min()) if low is None else low
-    return low, abs((float(everyone.max()) if high is None else high) - low) or 1.0
+def _outcome(run: RunRecord, metric: str | None) -> float | None:
+    if not run.finished:
+        return None
+    return run.final_score if metric is None else run.latest(key_of(run, metric) or "")
+
+
+def baseline(runs: list[RunRecord], kind: str) -> float | None:
+    """Return the "random" or the "reference" score of a task, as the mean of its runs' settings."""
+    scores = [run.setting(f"Evaluator.{kind}_score") for run in runs]
+    known = [score for score in scores if score is not None]
+    return float(np.mean(known)) if known else None
+
+
+def _scale(runs: list[RunRecord], metric: str | None) -> tuple[float, float]:
+    """Return the score of a task that counts as 0, and the distance to the one that counts as 1."""
+    outcomes = np.array([_outcome(run, metric) for run in runs])
+    low = None if metric else baseline(runs, "random")
+    high = None if metric else baseline(runs, "reference")
+    low = float(outcomes.min()) if low is None else low
+    high = float(outcomes.max()) if high is None else high
+    return low, abs(high - low) or 1.0

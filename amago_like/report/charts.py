@@ -1,18 +1,18 @@
-"""Decides which charts a report has, and works out what is on them."""
+"""Decides which charts a report has, and computes their data. `drawing` makes the pictures."""
 
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from amago_like.engine.acting.predictions import PREDICTED, REAL
-from amago_like.report.aggregates import Comparison, key_of
-from amago_like.report.curves import Bundle, bundle, curve_of
+from amago_like.report.aggregates import Comparison, baseline, key_of
+from amago_like.report.curves import SeedCurves, average_seeds, curve_of
 from amago_like.report.groups import Group
-from amago_like.report.runs import TRAINING_RETURN, Run, natural_order, number
-from amago_like.report.series import SCORE
+from amago_like.report.runs import TRAINING_RETURN, RunRecord, natural_order
+from amago_like.report.series import SCORE, number
 
 __all__: list[str] = []
 
@@ -21,41 +21,47 @@ _AXES = {"Frames": "total_frames", "Updates": "gradient_steps", "Seconds": "seco
 # The envs that come from AMAGO call an attempt an episode or a trial.
 _BY_ATTEMPT = re.compile(r"val/Average (?:Attempt|Episode|Trial) (\d{1,6}) (Return|Success) in .*")
 _DIAGNOSTIC = re.compile(
-    r"train-rollout/(Episode Length)|train-steps/(Exploration|.*Action.*)"
+    r"train-rollout/Episode Length|train-steps/(Exploration|.*Action.*)"
     r"|train-update/(Q\(s, a\)|Value|Policy Entropy|.*Grad Norm)"
 )
 _OF_AN_ENV = re.compile(r"val/Average (?!Total Return|(?:Attempt|Episode|Trial) \d)(.+?) in .+")
-_MOST_ENV_METRICS = 12
+_MAX_ENV_METRICS = 12
+
+Points = dict[float, float]
 
 
-@dataclass
+@dataclass(eq=False)
 class LineChart:
-    """`levels` are drawn across it. `others` are second curves of its groups, named `other`."""
+    """A chart of each group's curves.
+
+    Attributes:
+        levels: Horizontal lines, by name.
+        real_returns: Curves that are drawn dotted, beside those of the predicted returns.
+    """
 
     title: str
     x_label: str
     y_label: str
-    bundles: dict[Group, Bundle]
+    curves: dict[Group, SeedCurves]
     levels: dict[str, float] = field(default_factory=dict)
-    other: str = ""
-    others: dict[Group, Bundle] = field(default_factory=dict)
+    real_returns: dict[Group, SeedCurves] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.title if self.x_label == ATTEMPT else f"{self.title} by {self.x_label.lower()}"
 
 
-@dataclass
+@dataclass(eq=False)
 class TimeChart:
-    """`seconds` has each group's mean for each activity."""
+    """Stacked bars of each group's mean seconds in each activity."""
 
     seconds: dict[Group, dict[str, float]]
     title = name = "Time by activity"
 
 
-@dataclass
+@dataclass(eq=False)
 class IntervalChart:
-    """`groups` has one group of each method, which gives its colour and its name."""
+    """Each method's interquartile mean. Its entry in `groups` gives its colour and its name."""
 
     comparison: Comparison
     groups: dict[str, Group]
@@ -67,64 +73,77 @@ Chart = LineChart | TimeChart | IntervalChart
 
 @dataclass
 class Section:
+    """The charts under one heading of the page."""
+
     title: str
-    caption: str
     charts: Sequence[Chart]
+    caption: str
     small: bool = False
 
 
-def _lines(
-    groups: list[Group], labels: tuple[str, str, str], read: Callable[[Run], dict[float, float]]
-) -> list[LineChart]:
-    """One chart, or none if no run has anything for it."""
-    bundles = {}
+def _curves(groups: list[Group], read: Callable[[RunRecord], Points]) -> dict[Group, SeedCurves]:
+    """Read each run's points, and average them for each group that has any."""
+    found = {}
     for group in groups:
-        if curves := {run: curve_of(values) for run in group.runs if (values := read(run))}:
-            bundles[group] = bundle(group, curves)
-    return [LineChart(*labels, bundles)] if bundles else []
+        points = {run: read(run) for run in group.runs}
+        curves = {run: curve_of(own) for run, own in points.items() if own}
+        if curves:
+            found[group] = average_seeds(group, curves)
+    return found
 
 
-def _logged(key: str, axis: str, run: Run) -> dict[float, float]:
-    """Of two values at one x, the later is kept, such as the final evaluation's."""
+def _logged(key: str, axis: str, run: RunRecord) -> Points:
+    """Return a logged series against an axis. Of two values at one x, the later is kept."""
     if axis == "Frames" and not run.reached.total_frames:
         return {}
-    return {
-        getattr(moment, _AXES[axis]): value
-        for moment, value in run.series.get(key_of(run, key) or "", ())
-    }
+    points = run.series.get(key_of(run, key) or "", ())
+    return {getattr(moment, _AXES[axis]): value for moment, value in points}
 
 
-def _curves(
-    groups: list[Group], key: str, title: str, y_label: str, axes: Iterable[str]
+def _charts_of(
+    groups: list[Group], key: str, title: str, y_label: str, axes: Sequence[str]
 ) -> list[LineChart]:
-    charts = (_lines(groups, (title, x, y_label), partial(_logged, key, x)) for x in axes)
-    return [chart for some in charts for chart in some]
+    """Chart a logged key against each of the axes for which it has points."""
+    curves = {axis: _curves(groups, partial(_logged, key, axis)) for axis in axes}
+    return [LineChart(title, axis, y_label, own) for axis, own in curves.items() if own]
 
 
-def _progress_axes(runs: list[Run], key: str) -> list[str]:
-    reached = [run.reached for run in runs if key in run.series]
+def _progress_axes(groups: list[Group], key: str) -> list[str]:
+    """Return the axes that show progress. A run on fixed data has updates, but no frames."""
+    reached = [run.reached for group in groups for run in group.runs if key in run.series]
     offline = any(moment.gradient_steps and not moment.total_frames for moment in reached)
     return ["Frames", "Updates"] if offline else ["Frames"]
 
 
-def _by_attempt(measure: str, run: Run) -> dict[float, float]:
-    """In the latest evaluation, averaged over env names."""
-    last = [
-        (int(match[1]), *points[-1])
-        for key, points in run.series.items()
-        if (match := _BY_ATTEMPT.fullmatch(key)) and match[2] == measure
-    ]
-    newest = max((moment for _, moment, _ in last), default=None)
+def _by_attempt(measure: str, run: RunRecord) -> Points:
+    """Return the latest evaluation's value at each attempt, averaged over env names."""
+    latest = []
+    for key, points in run.series.items():
+        match = _BY_ATTEMPT.fullmatch(key)
+        if match and match[2] == measure:
+            latest.append((int(match[1]), *points[-1]))
+    newest = max((moment for _, moment, _ in latest), default=None)
+    counts_from_zero = any(attempt == 0 for attempt, _, _ in latest)
     values = defaultdict(list)
-    for attempt, moment, value in last:
+    for attempt, moment, value in latest:
         if moment == newest:
-            values[attempt].append(value)
-    first = 1 if any(attempt == 0 for attempt, _, _ in last) else 0  # most envs count from 0
-    return {attempt + first: statistics.fmean(some) for attempt, some in values.items()}
+            values[attempt + 1 if counts_from_zero else attempt].append(value)
+    return {attempt: statistics.fmean(own) for attempt, own in values.items()}
 
 
-def _activities(run: Run) -> dict[str, float]:
-    recorded, total = run.summary.get("seconds_by_activity"), run.reached.seconds
+def _mean_over_envs(metric: str, run: RunRecord) -> Points:
+    values = defaultdict(list)
+    for key, points in run.series.items():
+        if key.startswith(f"val/Average {metric} in "):
+            for moment, value in points:
+                values[moment].append(value)
+    return {moment.total_frames: statistics.fmean(own) for moment, own in sorted(values.items())}
+
+
+def _activities(run: RunRecord) -> dict[str, float]:
+    """Return the seconds of each activity, from the summary or, for a live run, from the log."""
+    recorded = run.summary.get("seconds_by_activity")
+    total = run.reached.seconds
     if not isinstance(recorded, dict):
         recorded = {}
         for key, points in run.series.items():
@@ -137,12 +156,13 @@ def _activities(run: Run) -> dict[str, float]:
     return seconds | {"other": max(0.0, rest)} if any(seconds.values()) else {}
 
 
-def _time(groups: list[Group]) -> list[Chart]:
-    means = {}
+def _time_charts(groups: list[Group]) -> list[TimeChart]:
+    means: dict[Group, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for group in groups:
-        if timed := [seconds for run in group.averaged if (seconds := _activities(run))]:
-            names = dict.fromkeys(name for seconds in timed for name in seconds)
-            means[group] = {n: statistics.fmean(own.get(n, 0) for own in timed) for n in names}
+        timed = [seconds for seconds in map(_activities, group.averaged) if seconds]
+        for seconds in timed:
+            for name, value in seconds.items():
+                means[group][name] += value / len(timed)
     return [TimeChart(means)] if means else []
 
 
@@ -153,93 +173,75 @@ def _by_task(groups: list[Group]) -> dict[str, list[Group]]:
     return by_task
 
 
-def _for_each_task(
-    groups: list[Group], plan: Callable[[list[Group]], list[LineChart]]
-) -> list[LineChart]:
-    """Returns have a scale of their own in each task, so tasks never share such a chart."""
-    by_task, charts = _by_task(groups), []
-    for task, own in by_task.items():
-        for chart in plan(own):
-            if len(by_task) > 1:
-                chart.title = f"{chart.title} on {task}"
-            charts.append(chart)
-    return charts
-
-
-def _training_returns(axes: list[str], groups: list[Group]) -> list[LineChart]:
-    return _curves(groups, TRAINING_RETURN, "Training return", "Return", axes)
-
-
-def _suites(keys: list[str], groups: list[Group]) -> list[LineChart]:
-    runs, charts = [run for group in groups for run in group.runs], []
-    for key in keys:
-        if match := re.fullmatch(r"suite/(.+)/Score", key):
-            charts += _curves(groups, key, f"Suite {match[1]}", "Score", _progress_axes(runs, key))
-    return charts
-
-
-def _attempts(groups: list[Group]) -> list[LineChart]:
-    charts = []
-    for measure, y_label in (("Return", "Return"), ("Success", "Success rate")):
-        labels = (f"{measure} by attempt", ATTEMPT, y_label)
-        charts += _lines(groups, labels, partial(_by_attempt, measure))
-    return charts
-
-
-def _levels(runs: list[Run]) -> dict[str, float]:
-    """Each run measures random play for itself, so the line is drawn at their mean."""
-    levels = {}
-    for label, end in (("random play", "random"), ("reference", "reference")):
-        scores = [run.setting(f"Evaluator.{end}_score") for run in runs]
-        if known := [score for score in scores if score is not None]:
-            levels[label] = statistics.fmean(known)
-    return levels
-
-
 def score_charts(
     groups: list[Group], metric: str | None = None, references: Mapping[str, float] | None = None
 ) -> list[LineChart]:
-    """Of several tasks each gets one chart, since their scores have scales of their own."""
-    by_task, charts, name = _by_task(groups), [], metric or "Score"
+    """Chart a single task's score against each axis, or each of several tasks against one."""
+    by_task = _by_task(groups)
+    name = metric or "Score"
+    charts = []
     for task, own in by_task.items():
-        runs = [run for group in own for run in group.runs]
-        axes = _progress_axes(runs, SCORE)
+        axes = _progress_axes(own, SCORE)
         title, axes = (name, [*axes, "Seconds"]) if len(by_task) == 1 else (task, axes[-1:])
-        levels = _levels(runs) if metric is None else {}
-        for chart in _curves(own, metric or SCORE, title, name, axes):
+        runs = [run for group in own for run in group.runs]
+        levels = {}
+        for label, kind in (("random play", "random"), ("reference", "reference")):
+            score = baseline(runs, kind)
+            if metric is None and score is not None:
+                levels[label] = score
+        for chart in _charts_of(own, metric or SCORE, title, name, axes):
             chart.levels = levels | dict(references or {})
             charts.append(chart)
     return charts
 
 
-def _predictions(groups: list[Group]) -> list[LineChart]:
-    charts = _curves(
-        groups, f"train-steps/{PREDICTED}", PREDICTED.capitalize(), "Return", ["Frames"]
-    )
-    for chart in charts:
-        real = _curves(groups, f"train-steps/{REAL}", "", "", ["Frames"])
-        chart.other, chart.others = "real, discounted", real[0].bundles if real else {}
-    return charts
-
-
-def _diagnostics(groups: list[Group], keys: list[str]) -> list[LineChart]:
-    charts = _for_each_task(groups, _predictions)
+def _suite_charts(groups: list[Group], keys: list[str], suffix: str) -> list[LineChart]:
+    charts = []
     for key in keys:
-        if match := _DIAGNOSTIC.fullmatch(key):
-            axis = "Updates" if key.startswith("train-update") else "Frames"
-            charts += _curves(groups, key, match[match.lastindex or 0], "", [axis])
-    of_envs = (match[1] for key in keys if (match := _OF_AN_ENV.fullmatch(key)))
-    for name in list(dict.fromkeys(of_envs))[:_MOST_ENV_METRICS]:
-        charts += _lines(groups, (name, "Frames", ""), partial(_over_envs, name))
+        if match := re.fullmatch(r"suite/(.+)/Score", key):
+            title = f"Suite {match[1]}{suffix}"
+            charts += _charts_of(groups, key, title, "Score", _progress_axes(groups, key))
     return charts
 
 
-def _over_envs(metric: str, run: Run) -> dict[float, float]:
-    values = defaultdict(list)
-    for key, points in run.series.items():
-        for moment, value in points if key.startswith(f"val/Average {metric} in ") else ():
-            values[moment].append(value)
-    return {moment.total_frames: statistics.fmean(own) for moment, own in sorted(values.items())}
+def _attempt_charts(groups: list[Group], suffix: str) -> list[LineChart]:
+    charts = []
+    for measure, y_label in (("Return", "Return"), ("Success", "Success rate")):
+        if curves := _curves(groups, partial(_by_attempt, measure)):
+            charts.append(LineChart(f"{measure} by attempt{suffix}", ATTEMPT, y_label, curves))
+    return charts
+
+
+def _prediction_charts(groups: list[Group], suffix: str) -> list[LineChart]:
+    title = f"Predicted return{suffix}"
+    charts = _charts_of(groups, f"train-steps/{PREDICTED}", title, "Return", ["Frames"])
+    for chart in charts:
+        chart.real_returns = _curves(groups, partial(_logged, f"train-steps/{REAL}", "Frames"))
+    return charts
+
+
+def _diagnostic_charts(groups: list[Group], keys: list[str]) -> list[LineChart]:
+    charts = []
+    for key in filter(_DIAGNOSTIC.fullmatch, keys):
+        panel, _, name = key.partition("/")
+        axis = "Updates" if panel == "train-update" else "Frames"
+        charts += _charts_of(groups, key, name, "", [axis])
+    env_metrics = dict.fromkeys(match[1] for match in map(_OF_AN_ENV.fullmatch, keys) if match)
+    for name in list(env_metrics)[:_MAX_ENV_METRICS]:
+        curves = _curves(groups, partial(_mean_over_envs, name))
+        charts.append(LineChart(name, "Frames", "", curves))
+    return charts
+
+
+def _loss_charts(groups: list[Group], keys: list[str]) -> list[LineChart]:
+    titles = {"train-update/Loss": "Training loss", "val/Loss": "Held-out loss"}
+    for key in keys:
+        if key.startswith("train-update/") and "Loss" in key:
+            titles.setdefault(key, key.partition("/")[2].replace(" Loss", " loss"))
+    charts = []
+    for key, title in titles.items():
+        charts += _charts_of(groups, key, title, "Loss", ["Updates"])
+    return charts
 
 
 def plan_sections(
@@ -248,51 +250,43 @@ def plan_sections(
     metric: str | None = None,
     references: Mapping[str, float] | None = None,
 ) -> list[Section]:
-    runs = [run for group in groups for run in group.runs]
-    keys = sorted({key for run in runs for key in run.series}, key=natural_order)
-
+    """Return the sections of the page that have any charts."""
+    logged = {key for group in groups for run in group.runs for key in run.series}
+    keys = sorted(logged, key=natural_order)
+    by_task = _by_task(groups)
     learning = score_charts(groups, metric, references)
-    axes = ["Frames", "Seconds"] if len(_by_task(groups)) == 1 else ["Frames"]
-    learning += _for_each_task(groups, partial(_training_returns, axes))
+    suites, attempts, predictions = [], [], []
+    for task, own in by_task.items():  # returns have a scale of their own in each task
+        suffix, axes = (
+            (f" on {task}", ["Frames"]) if len(by_task) > 1 else ("", ["Frames", "Seconds"])
+        )
+        learning += _charts_of(own, TRAINING_RETURN, f"Training return{suffix}", "Return", axes)
+        suites += _suite_charts(own, keys, suffix)
+        attempts += _attempt_charts(own, suffix)
+        predictions += _prediction_charts(own, suffix)
+    overall = []
     has_intervals = any(one.interval for one in comparison.overall.values())
-    compared = has_intervals and len(comparison.tasks) * len(comparison.means) > 1
-
-    suites = _for_each_task(groups, partial(_suites, keys))
-    attempts = _for_each_task(groups, _attempts)
-    losses: list[Chart] = []
-    titles = {"train-update/Loss": "Training loss", "val/Loss": "Held-out loss"}
-    for key in keys:
-        if key.startswith("train-update/") and "Loss" in key:
-            titles.setdefault(key, key.partition("/")[2].replace(" Loss", " loss"))
-    for key, title in titles.items():
-        losses += _curves(groups, key, title, "Loss", ["Updates"])
+    if has_intervals and len(comparison.tasks) * len(comparison.means) > 1:
+        overall.append(IntervalChart(comparison, {group.method: group for group in groups}))
 
     sections = [
         Section(
             "Learning curves",
+            learning,
             "The score is that of each validation. Seconds count collecting and training, without "
             "start-up and evaluation. Training returns include exploration noise.",
-            learning,
         ),
-        Section(
-            "Over all tasks",
-            "The mean of the middle half of a method's runs, with its 95% interval.",
-            [IntervalChart(comparison, {group.method: group for group in groups})] * compared,
-        ),
-        Section("Suites", "The score on each named evaluation suite.", suites),
-        Section(
-            "Attempts",
-            "From each run's latest evaluation. A rise shows in-context learning.",
-            attempts,
-        ),
+        Section("Over all tasks", overall, "Each method's interquartile mean and 95% interval."),
+        Section("Suites", suites, "The score on each named evaluation suite."),
+        Section("Attempts", attempts, "A rise in the latest evaluation shows in-context learning."),
         Section(
             "Diagnostics",
+            predictions + _diagnostic_charts(groups, keys),
             "Predicted returns are the critic's, at the start of training episodes. Actions are "
             "the policy's, before exploration. The env's own metrics are those of validations.",
-            _diagnostics(groups, keys),
             small=True,
         ),
-        Section("Losses", "Long curves are averaged over neighbouring points.", losses, small=True),
-        Section("Time", "Where the time went, as the mean of each group's runs.", _time(groups)),
+        Section("Losses", _loss_charts(groups, keys), "Long curves are smoothed.", small=True),
+        Section("Time", _time_charts(groups), "The mean over each group's runs."),
     ]
     return [section for section in sections if section.charts]

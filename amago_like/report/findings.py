@@ -1,4 +1,4 @@
-"""Why a run may not be learning, from what it has logged. docs/troubleshooting.md explains each."""
+"""Diagnoses from a run's logs why it may not be learning. See docs/troubleshooting.md."""
 
 import math
 import statistics
@@ -8,74 +8,74 @@ from amago_like.engine.acting.predictions import DISCOUNT, PREDICTED, REAL
 from amago_like.engine.logging.reporting import MARGIN
 from amago_like.envs.vector.histories import EPISODE_LENGTH, OVERALL_RETURN
 from amago_like.envs.vector.tally import COMMONEST, REWARDS, SATURATION
-from amago_like.report.runs import TRAINING_RETURN, Run, number
-from amago_like.report.series import SCORE
+from amago_like.report.runs import TRAINING_RETURN, RunRecord
+from amago_like.report.series import SCORE, number
 from amago_like.report.text import figure
 
 _FEWEST_UPDATES = 50  # before which a run cannot be expected to have learned
 _STUCK = "The score has not risen above an untrained policy's"
-_COLLAPSED = 0.98
+_COLLAPSED = 0.98  # the share of actions that are the same, or at their bounds
 _SHARE_LOST = 0.25  # of what the best validation had gained
-_CLEAR_FACTOR = 1.5  # between two returns, where all rewards have one sign
+_CLEAR_FACTOR = 1.5
 _IMITATORS = ("CloningAgent", "DiffusionPlanner", "VideoWorldModel")
 _ENV_SHARE, _FEWEST_SECONDS = 0.6, 2.0
 
 
-def findings(run: Run) -> list[str]:
-    """Each is a sentence or two, with a setting to try."""
+def findings(run: RunRecord) -> list[str]:
+    """Return what seems wrong with the run. Each finding names a setting to try."""
     found = list(_no_reward(run))
     if not found and _is_stuck(run):
         found += _short_context(run)
         if not _imitates(run):
             found += _collapse(run)
-    return [*found, *_divergence(run), *_lost_ground(run), *_slow_env(run)]
+    return [*found, *_divergence(run), *_fall_from_best(run), *_slow_env(run)]
 
 
-def _agent_name(run: Run) -> str:
+def _agent_name(run: RunRecord) -> str:
     return run.settings.get("Experiment.agent_type", "").rpartition(".")[2].lstrip("@")
 
 
-def _of_agent(run: Run) -> str:
+def _settings_class(run: RunRecord) -> str:
     """Return the class whose settings the run's agent takes."""
     agent = _agent_name(run)
     return agent if agent in ("PPOAgent", "DreamerAgent") else "Agent"
 
 
-def _is_set(run: Run, key: str) -> bool:
+def _is_set(run: RunRecord, key: str) -> bool:
     return run.settings.get(key, "None") != "None"
 
 
-def _imitates(run: Run) -> bool:
+def _imitates(run: RunRecord) -> bool:
     """Return whether the agent learns from an expert or from videos, and so needs no reward."""
     return _agent_name(run) in _IMITATORS or _is_set(run, "Experiment.collector_type")
 
 
-def _learns_from_logged_rewards(run: Run) -> bool:
-    """The logged rewards are the env's. Fixed data or a relabeler may bring others."""
+def _learns_from_logged_rewards(run: RunRecord) -> bool:
+    """Return whether the env's rewards are the only ones. Data or a relabeler may add others."""
     dataset = run.chosen.get("Experiment.dataset", "None")
     has_data = dataset not in ("None", "null") and "DiskTrajDataset" not in dataset
     has_data = has_data or _is_set(run, "Experiment.data_from")
     return not (_imitates(run) or has_data or _is_set(run, "DiskTrajDataset.relabeler"))
 
 
-def _late(run: Run, key: str) -> float | None:
-    """The mean over the last tenth of a series."""
+def _recent_mean(run: RunRecord, key: str) -> float | None:
+    """Return the mean over the last tenth of a series."""
     points = run.series.get(key, [])
     return statistics.fmean(y for _, y in points[-1 - len(points) // 10 :]) if points else None
 
 
-def _reward_range(run: Run) -> tuple[float, float] | None:
+def _reward_range(run: RunRecord) -> tuple[float, float] | None:
     low, high = (run.extremes.get(f"train-steps/{name}") for name in REWARDS)
     return (low[0], high[1]) if low and high else None
 
 
-def _margin_of(run: Run, index: int) -> float:
-    """Of the validation at this place in its series."""
+def _margin_of(run: RunRecord, index: int) -> float:
+    """Return the half-width of the interval of the validation at this index."""
     moment = run.series[SCORE][index][0]
     return dict(run.series.get(f"val/{MARGIN}", ())).get(moment, 0.0)
 
 
-def _untrained_score(run: Run) -> float | None:
+def _untrained_score(run: RunRecord) -> float | None:
     """Return the score of random play, or else the lowest that was measured before any update."""
     by_return = not _is_set(run, "Evaluator.metric")
     random_score = run.setting("Evaluator.random_score")
@@ -89,7 +89,7 @@ def _untrained_score(run: Run) -> float | None:
     return min((score for moment, score in firsts if not moment.gradient_steps), default=None)
 
 
-def _is_stuck(run: Run) -> bool:
+def _is_stuck(run: RunRecord) -> bool:
     """Return whether the score is still where an untrained policy's is.
 
     A wide margin shows that little was measured, not that nothing was learned. So the score must
@@ -109,13 +109,14 @@ def _is_stuck(run: Run) -> bool:
         late = max(late, run.final_score)
     if late > start + noise or max(scores) > start + 3 * noise:
         return False
+    # Where all rewards have one sign, a clear ratio of returns shows learning despite the noise.
     lowest, highest = _reward_range(run) or (-1, 1)
     if lowest >= 0:
         return late <= start * _CLEAR_FACTOR
     return highest > 0 or late <= start / _CLEAR_FACTOR
 
 
-def _no_reward(run: Run) -> Iterator[str]:
+def _no_reward(run: RunRecord) -> Iterator[str]:
     rewards = _reward_range(run)
     if rewards is None or rewards[0] != rewards[1] or not _learns_from_logged_rewards(run):
         return
@@ -127,7 +128,7 @@ def _no_reward(run: Run) -> Iterator[str]:
         seen = f"Every reward was {figure(rewards[0])}, and no episode did better than another"
     else:
         return
-    agent = _of_agent(run)
+    agent = _settings_class(run)
     noise = "EpsilonGreedy.eps_end" if agent == "Agent" else f"{agent}.entropy_coeff"
     yield (
         f"{seen}, so there was nothing to learn from. Check that the env pays, start it nearer to "
@@ -136,10 +137,12 @@ def _no_reward(run: Run) -> Iterator[str]:
     )
 
 
-def _short_context(run: Run) -> Iterator[str]:
-    length = _late(run, f"train-rollout/{EPISODE_LENGTH}")
+def _short_context(run: RunRecord) -> Iterator[str]:
+    length = _recent_mean(run, f"train-rollout/{EPISODE_LENGTH}")
     context = run.setting("Experiment.max_seq_len")
-    carries_state = _of_agent(run) != "Agent" or run.settings.get("Agent.store_states") == "True"
+    carries_state = (
+        _settings_class(run) != "Agent" or run.settings.get("Agent.store_states") == "True"
+    )
     if length and context and round(length) > context and not carries_state:
         yield (
             f"{_STUCK}, and episodes of {length:,.0f} steps outlast the context of "
@@ -148,21 +151,21 @@ def _short_context(run: Run) -> Iterator[str]:
         )
 
 
-def _collapse(run: Run) -> Iterator[str]:
+def _collapse(run: RunRecord) -> Iterator[str]:
     for key, what in ((COMMONEST, "takes one action"), (SATURATION, "acts at its bounds")):
-        if (share := _late(run, f"train-steps/{key}")) is not None and share > _COLLAPSED:
+        share = _recent_mean(run, f"train-steps/{key}")
+        if share is not None and share > _COLLAPSED:
             yield (
                 f"{_STUCK}, and the policy has collapsed: it {what} {share:.0%} of "
-                f"the time. Try a higher {_of_agent(run)}.entropy_coeff, such as 0.1."
+                f"the time. Try a higher {_settings_class(run)}.entropy_coeff, such as 0.1."
             )
 
 
-def _divergence(run: Run) -> Iterator[str]:
+def _divergence(run: RunRecord) -> Iterator[str]:
     predicted, real, gamma = (run.latest(f"train-steps/{k}") for k in (PREDICTED, REAL, DISCOUNT))
-    advice = f"Try a lower Experiment.learning_rate or {_of_agent(run)}.gamma."
-    if (skipped := run.latest("train-update/Skipped Updates")) and (
-        run.settings.get("Experiment.mixed_precision") != "'fp16'"  # which skips by design
-    ):
+    advice = f"Try a lower Experiment.learning_rate or {_settings_class(run)}.gamma."
+    skipped = run.latest("train-update/Skipped Updates")
+    if skipped and run.settings.get("Experiment.mixed_precision") != "'fp16'":  # it skips by design
         yield (
             f"The loss or its gradient was not finite in {skipped:,.0f} of the updates, which "
             f"were skipped. {advice}"
@@ -178,19 +181,23 @@ def _divergence(run: Run) -> Iterator[str]:
             )
 
 
-def _lost_ground(run: Run) -> Iterator[str]:
-    if len(points := run.series.get(SCORE, [])) < 2 or run.final_score is None:
+def _fall_from_best(run: RunRecord) -> Iterator[str]:
+    points = run.series.get(SCORE, [])
+    if len(points) < 2 or run.final_score is None:
         return
     # A video world model is validated by its skill, and scored at last by the goals it reaches.
     last = points[-1][1] if "val/Skill" in run.series else run.final_score
     best = max(range(len(points)), key=lambda index: points[index][1])
-    (moment, score), lowest = points[best], run.extremes[SCORE][0]
+    moment, score = points[best]
+    gain = score - run.extremes[SCORE][0]
     # The best of many is lucky, so it must lead by twice the margins.
     noise = 2 * (_margin_of(run, best) + _margin_of(run, -1))
     lead = score - last
-    is_lucky = run.settings.get("Evaluator.end_with_best") == "True"  # it was scored again
-    if lead > max(noise, _SHARE_LOST * (score - lowest)) and not (is_lucky and lead < 2 * noise):
-        keeping = "" if is_lucky else "Evaluator.end_with_best = True or "
+    ends_with_best = run.settings.get("Evaluator.end_with_best") == "True"
+    if ends_with_best and lead < 2 * noise:  # the run tried its best policy again, and it was luck
+        return
+    if lead > max(noise, _SHARE_LOST * gain):
+        keeping = "" if ends_with_best else "Evaluator.end_with_best = True or "
         yield (
             f"The best checkpoint scored {figure(score)} at update {moment.gradient_steps:,.0f}, "
             f"well above the last one's {figure(last)}. Use --checkpoint best, and try "
@@ -198,14 +205,14 @@ def _lost_ground(run: Run) -> Iterator[str]:
         )
 
 
-def _slow_env(run: Run) -> Iterator[str]:
+def _slow_env(run: RunRecord) -> Iterator[str]:
     spent, total = run.summary.get("seconds_by_activity"), run.reached.seconds
     if not isinstance(spent, dict) or total <= _FEWEST_SECONDS:
         return
     in_env, waiting = ((number(spent.get(name)) or 0) / total for name in ("env", "waiting"))
     if in_env + waiting <= _ENV_SHARE:
         return
-    # Another process spends the time that this one waits on the policy's actions as well.
+    # Time spent waiting for another process covers its policy too, so the env is not blamed.
     cause, share = ("The env", in_env) if in_env > _ENV_SHARE else ("Collecting", in_env + waiting)
     is_sync = run.settings.get("Experiment.env_mode") == "'sync'"
     faster = "Experiment.env_mode = 'async'" if is_sync and cause == "The env" else "more cores"

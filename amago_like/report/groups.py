@@ -1,4 +1,4 @@
-"""Gathers the runs that differ only in their seed."""
+"""Groups the runs that differ only in their seed, and names each group's method."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from amago_like.report.naming import (
     method_settings,
     task_of,
 )
-from amago_like.report.runs import Run
+from amago_like.report.runs import RunRecord
 
 T = TypeVar("T")
 _MOST_VALUES_IN_A_NAME = 4
@@ -26,14 +26,14 @@ class Group:
     """The seeds of one method on one task.
 
     Attributes:
-        name: It comes from the runs' folders, and no other group has it.
+        name: A unique name, made from the runs' folders.
         method: The name that it shares with the groups of the same method on other tasks.
-        legend: What the charts call it.
-        colour: The place of its method among all methods, which gives its colour in every chart.
+        legend: Its name in the charts' legends.
+        colour: The index of its method among all methods, which gives its colour in every chart.
     """
 
     name: str
-    runs: list[Run]
+    runs: list[RunRecord]
     method: str = ""
     legend: str = ""
     colour: int = 0
@@ -47,19 +47,20 @@ class Group:
         return self.name + self.describe_seeds(len(self.runs))
 
     def describe_seeds(self, averaged: int) -> str:
+        """Return " (3 seeds)" or " (2 of 3 seeds)", or nothing for a single run."""
         if len(self.runs) == 1:
             return ""
         share = f"{averaged} of " if averaged < len(self.runs) else ""
         return f" ({share}{len(self.runs)} seeds)"
 
     @property
-    def averaged(self) -> list[Run]:
-        """A seed that has only just begun must not cut short the mean of those that are done."""
+    def averaged(self) -> list[RunRecord]:
+        """The runs behind the mean. Once two have finished, those that have not are left out."""
         finished = [run for run in self.runs if run.finished]
         return finished if len(finished) > 1 else self.runs
 
 
-def _settings(run: Run) -> dict[str, str]:
+def _settings(run: RunRecord) -> dict[str, str]:
     kept = {key: text for key, text in run.settings.items() if not INCIDENTAL.fullmatch(key)}
     if "Experiment.make_train_env" not in kept and run.env_names:  # gin never saw a script's env
         kept["Envs"] = ", ".join(sorted(run.env_names))
@@ -73,18 +74,22 @@ def _split(items: list[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(parts.values())
 
 
-def _without_repeats(runs: list[Run]) -> list[list[Run]]:
-    """Two runs of one seed are not independent, or they differ in something that gin never saw."""
+def _split_repeated_seeds(runs: list[RunRecord]) -> list[list[RunRecord]]:
+    """Split the runs by folder, and then singly, until no part has a seed twice.
+
+    Two runs of one seed are either not independent, or differ in something that gin never saw.
+    """
     seeds = [run.seed for run in runs if run.seed is not None]
     if len(set(seeds)) == len(seeds):
         return [runs]
     by_folder = _split(runs, lambda run: run.path.parent)
     if len(by_folder) == 1:
         return [[run] for run in runs]
-    return [part for neighbours in by_folder for part in _without_repeats(neighbours)]
+    return [part for neighbours in by_folder for part in _split_repeated_seeds(neighbours)]
 
 
-def _shared_name(runs: list[Run]) -> str:
+def _shared_name(runs: list[RunRecord]) -> str:
+    """Return the common start of the runs' names, without an ending such as "/seed-"."""
     if len(runs) == 1:
         return runs[0].name
     start = os.path.commonprefix([run.name for run in runs])
@@ -100,7 +105,7 @@ def _differences(own: dict[str, str], peers: list[dict[str, str]]) -> list[str]:
 
 
 def _describe_trials(trials: list[Group]) -> None:
-    """A sweep's folders are only numbered, so their names get the values that it varied."""
+    """Add the values that a sweep varied to the names of its trials, which are only numbers."""
     chosen = [group.runs[0].chosen for group in trials]
     for group, own in zip(trials, chosen, strict=True):
         values = _differences(own, chosen)
@@ -111,13 +116,15 @@ def _describe_trials(trials: list[Group]) -> None:
 def _name_methods(groups: list[Group], label: str | None) -> None:
     """Name the groups that have this label by the settings that set their methods apart."""
     by_task = _split(groups, lambda group: group.task)
-    if label is not None and len(by_task) == len(groups):  # its user says that it is one method
+    if label is not None and len(by_task) == len(groups):  # the label names one method
         for group in groups:
             group.method = label
         return
     settings = {group: method_settings(group.runs[0]) for group in groups}
-    for key in {key for own in settings.values() for key in own if OFTEN_BY_TASK.fullmatch(key)}:
-        if all(len({settings[group].get(key) for group in rivals}) == 1 for rivals in by_task):
+    keys = {key for own in settings.values() for key in own}
+    for key in filter(OFTEN_BY_TASK.fullmatch, keys):
+        values_by_task = [{settings[group].get(key) for group in rivals} for rivals in by_task]
+        if all(len(values) == 1 for values in values_by_task):  # it varies only with the task
             for own in settings.values():
                 own.pop(key, None)
     for alike in _split(groups, lambda group: frozenset(settings[group].items())):
@@ -144,12 +151,14 @@ def _assign_methods(groups: list[Group]) -> None:
         group.colour = colours.setdefault(group.method, len(colours))
 
 
-def group_runs(runs: list[Run]) -> list[Group]:
-    def identity(run: Run) -> Hashable:
+def group_runs(runs: list[RunRecord]) -> list[Group]:
+    """Group the runs that have the same label and settings, apart from the incidental ones."""
+
+    def identity(run: RunRecord) -> Hashable:
         return (run.label, frozenset(_settings(run).items())) if run.settings else run
 
     alike = _split(runs, identity)
-    parts = [part for same in alike for part in _without_repeats(same)]
+    parts = [part for same in alike for part in _split_repeated_seeds(same)]
     groups = [Group(_shared_name(part), part) for part in parts]
     uses = Counter(group.name for group in groups)
     for group in groups:
@@ -158,14 +167,15 @@ def group_runs(runs: list[Run]) -> list[Group]:
     _describe_trials([group for group in groups if _TRIAL.fullmatch(group.name)])
     labels = Counter(group.runs[0].label for group in groups)
     for group in groups:
-        if (label := group.runs[0].label) is not None:
+        label = group.runs[0].label
+        if label is not None:
             group.name = label if labels[label] == 1 else f"{label}: {group.name}"
     _assign_methods(groups)
     return groups
 
 
 def differing_settings(groups: list[Group]) -> dict[str, list[str | None]]:
-    """Each group's value, or None where it has none. Groups with no settings add no rows."""
+    """Return the settings that differ, with each group's value, or None where it has none."""
     settings = [_settings(group.runs[0]) for group in groups]
     known = [own for own, group in zip(settings, groups, strict=True) if group.runs[0].settings]
     return {

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from amago_like.errors import FormatError
-from amago_like.report.runs import Moment, Run
+from amago_like.report.runs import RunRecord
+from amago_like.report.series import Moment
 
 __all__: list[str] = []
 
@@ -11,29 +12,31 @@ MAX_BYTES = 20_000_000
 _SIGNATURES = {b"GIF8": "gif", b"\x89PNG": "png"}
 
 
-class Picture(NamedTuple):
-    run: Run
+class LoggedPicture(NamedTuple):
+    """An image file that a run logged. `kind` is "gif" or "png"."""
+
+    run: RunRecord
     key: str
     moment: Moment
     kind: str
     content: bytes
 
 
-def newest_pictures(run: Run) -> list[Picture]:
-    """One for each key. All of them would make the page too big to send."""
+def newest_pictures(run: RunRecord) -> list[LoggedPicture]:
+    """Read the newest picture of each key. All of them would make the page too big to send."""
     pictures = []
     for key, (moment, logged) in run.pictures.items():
         try:
-            pictures.append(Picture(run, key, moment, *_read(run, logged)))
+            pictures.append(LoggedPicture(run, key, moment, *_read(run, logged)))
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            run.complain(f"{logged!r}, logged by {run.name}, is left out: {reason}.")
+            run.problems.append(f"{logged!r}, logged by {run.name}, is left out: {reason}.")
     return pictures
 
 
-def _read(run: Run, logged: str) -> tuple[str, bytes]:
+def _read(run: RunRecord, logged: str) -> tuple[str, bytes]:
     path = (run.path / logged).resolve()
-    # A run may come from someone else, and its report go to others again.
+    # Someone else's run must not pull this user's private files into a report.
     if not path.is_relative_to(run.path.resolve()):
         raise FormatError("it lies outside the run's folder")
     if not path.is_file():

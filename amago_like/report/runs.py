@@ -19,7 +19,7 @@ from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError
 from amago_like.files import NewerFormatError, check_version, read_json
 from amago_like.redaction import Numbering, find_secrets, redact
-from amago_like.report.series import LARGEST, SCORE, Moment, read_log
+from amago_like.report.series import SCORE, Moment, moment_of, number, read_log
 from amago_like.settings.config_files import PROBE
 
 __all__: list[str] = []
@@ -30,18 +30,17 @@ _SETTING = re.compile(r"([\w./]+) = (.*)")
 
 
 @dataclass(eq=False)
-class Run:
-    """What a run folder says, with any secrets hidden.
+class RunRecord:
+    """The settings, metrics and summary that a run folder holds, with any secrets hidden.
 
     Attributes:
-        settings: Each value as the text that gin wrote.
-        summary: Empty unless it tells of the run's latest stop.
+        settings: Each value, as the text that gin wrote.
         chosen: The settings that the user gave, and the recipe's name.
-        extremes: The lowest and highest value of each series.
-        pictures: For each key, the path of the newest GIF or PNG, as it was logged.
-        problems: What was wrong with its files.
-        secrets: Those that its settings hold, to keep out of any text that comes from the run.
-        numbering: Numbers the secrets. Runs that are compared share one.
+        summary: The contents of summary.json. It is empty if the run has been resumed since.
+        series, extremes, pictures, reached: These are as in `Log`.
+        problems: What was wrong with the run's files.
+        secrets: The secrets in its settings, which are kept out of all text from the run.
+        numbering: It numbers the hidden secrets. Runs that are compared share one.
     """
 
     path: Path
@@ -79,7 +78,7 @@ class Run:
 
     @property
     def final_episodes(self) -> int | None:
-        """How many episodes are behind the final score."""
+        """The number of episodes behind the final score."""
         evaluation = self.summary.get("final_evaluation")
         count = number(evaluation.get("Episodes")) if isinstance(evaluation, dict) else None
         return None if count is None else int(count)
@@ -88,28 +87,21 @@ class Run:
         return self.series[key][-1][1] if key in self.series else None
 
     def setting(self, key: str) -> float | None:
-        """Of one that is a number."""
+        """Return the value of a numeric setting, or None if it is missing or no number."""
         with suppress(KeyError, ValueError):
             return number(float(self.settings[key]))
         return None
 
-    def complain(self, problem: str) -> None:
-        self.problems.append(problem)
-
-
-def number(value: Any) -> float | None:
-    """None for anything that cannot be drawn, NaN included."""
-    return float(value) if isinstance(value, int | float) and abs(value) < LARGEST else None
-
 
 def natural_order(text: str) -> str:
+    """Return a sort key that puts "seed-2" before "seed-10"."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
 def find_runs(
     places: Sequence[Path], labels: Sequence[str] = (), metric: str | None = None
-) -> list[Run]:
-    """Each place is a run folder, or has some at any depth. Its label is that of all of them."""
+) -> list[RunRecord]:
+    """Read every run in these folders, at any depth. A folder's label goes to all its runs."""
     if labels and len(labels) != len(places):
         raise ConfigError(
             f"There are {len(labels)} labels for {len(places)} folders. Give one each."
@@ -131,15 +123,17 @@ def find_runs(
         for folder in found:
             folders.setdefault(folder.resolve(), (folder, label))
     paths = [path for path, _ in folders.values()]
-    named, numbering = zip(paths, _names(paths), strict=True), Numbering()
-    runs = [read_run(path, name, metric, numbering=numbering) for path, name in named]
-    for run, (_, label) in zip(runs, folders.values(), strict=True):
+    numbering = Numbering()
+    runs = []
+    for (path, label), name in zip(folders.values(), _names(paths), strict=True):
+        run = read_run(path, name, metric, numbering=numbering)
         run.label = label
+        runs.append(run)
     return runs
 
 
 def _run_folders(place: Path, seen: set[Path]) -> Iterator[Path]:
-    """`seen` keeps a link from leading round in a circle."""
+    """Yield the run folders under `place`. Folders in `seen` are skipped, as links may loop."""
     seen.add(place.resolve())
     if RunFolder(place).holds_a_run():
         yield place
@@ -150,7 +144,7 @@ def _run_folders(place: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _names(paths: list[Path]) -> list[str]:
-    """The shortest endings that tell the paths apart. `seed-0` alone tells nothing."""
+    """Return the shortest endings that tell the paths apart. `seed-N` keeps its parent."""
     kept = [2 if re.fullmatch(r"seed-\d+", path.name) else 1 for path in paths]
     while True:
         names = [str(Path(*path.parts[-n:])) for path, n in zip(paths, kept, strict=True)]
@@ -166,10 +160,13 @@ def read_run(
     metric: str | None = None,
     only_summary: bool = False,
     numbering: Numbering | None = None,
-) -> Run:
-    """A file that cannot be read is noted among its problems. `metric` is read in any panel."""
-    run, folder = Run(path, name, numbering=numbering or Numbering()), RunFolder(path)
-    readers: dict[Path, Callable[[Run, Path], None]] = {
+) -> RunRecord:
+    """Read a run folder. A file that cannot be read is noted among the run's problems.
+
+    Only the panels that reports chart are read, and the key `metric`.
+    """
+    run, folder = RunRecord(path, name, numbering=numbering or Numbering()), RunFolder(path)
+    readers: dict[Path, Callable[[RunRecord, Path], None]] = {
         folder.config: _read_settings,
         folder.settings: _read_settings,
         folder.ckpts / "settings.json": _read_sources,
@@ -183,15 +180,15 @@ def read_run(
         except NewerFormatError:
             raise
         except FormatError as error:
-            run.complain(f"{str(error).rstrip('.')}. It is left out.")
+            run.problems.append(f"{str(error).rstrip('.')}. It is left out.")
         except OSError as error:
-            run.complain(f"Cannot read {file}: {error.strerror}. It is left out.")
+            run.problems.append(f"Cannot read {file}: {error.strerror}. It is left out.")
     _hide_secrets(run)
     return run
 
 
-def _hide_secrets(run: Run) -> None:
-    """The run's own files hold the real values, which a resume needs."""
+def _hide_secrets(run: RunRecord) -> None:
+    """Hide the secrets in the record. The run's files hold the real values, for a resume."""
 
     def macro_value(match: re.Match[str]) -> str:
         return run.settings.get(match[1], match[0])
@@ -209,8 +206,8 @@ def _hide_secrets(run: Run) -> None:
     run.extremes = {hide(key): ends for key, ends in run.extremes.items()}
 
 
-def _read_settings(run: Run, path: Path) -> None:
-    """As text: parsing it with gin would import the modules that it names."""
+def _read_settings(run: RunRecord, path: Path) -> None:
+    """Read a gin file as text, since parsing it would import the modules that it names."""
     text = path.read_text(encoding="utf-8", errors="replace")
     for line in re.sub(r"\\?\n[ \t]+", " ", text).split("\n"):  # gin wraps long values
         if match := _SETTING.fullmatch(line):
@@ -219,7 +216,7 @@ def _read_settings(run: Run, path: Path) -> None:
         raise FormatError(f"{path} holds no settings.")
 
 
-def _read_sources(run: Run, path: Path) -> None:
+def _read_sources(run: RunRecord, path: Path) -> None:
     for source, values in settings_by_source(RunFolder(run.path)).items():
         if source.startswith("recipe "):
             run.chosen["Recipe"] = source.removeprefix("recipe ")
@@ -234,7 +231,7 @@ def _read_sources(run: Run, path: Path) -> None:
 
 
 def _without_positional_arguments(value: Any, hide: Numbering) -> Any:
-    """A stored partial does not name them, so there is no telling which text is a secret."""
+    """Hide the positional strings of stored partials, since any of them may be a secret."""
     match value:
         case {"partial": [function, list() as args, keywords]}:
             args = [hide(arg) if isinstance(arg, str) else arg for arg in args]
@@ -246,33 +243,32 @@ def _without_positional_arguments(value: Any, hide: Numbering) -> Any:
     return value
 
 
-def _moment_of(row: Any) -> Moment | None:
-    if not isinstance(row, dict):
-        return None
-    counters = [value for name in Moment._fields if (value := number(row.get(name))) is not None]
-    return Moment(*counters) if len(counters) == len(Moment._fields) else None
-
-
-def _read_metrics(run: Run, path: Path, metric: str | None) -> None:
+def _read_metrics(run: RunRecord, path: Path, metric: str | None) -> None:
     log = read_log(path, lambda key: key == metric or bool(_CHARTED.fullmatch(key)))
     run.series, run.extremes, run.pictures = log.series, log.extremes, log.pictures
     run.reached = log.reached
     run.env_names = {key.partition("-")[2] for key in log.keys if key.startswith("total_frames-")}
     if log.damaged:
-        run.complain(
+        run.problems.append(
             f"{path} has damaged lines, which are left out: {len(log.damaged):,} in all, from line "
             f"{log.damaged[0]:,}."
         )
-    if diverged := [key for key in log.diverged if key == SCORE or "Loss" in key]:
-        run.complain(f"{path} has values of {min(diverged)} that are not finite, and not drawn.")
+    diverged = [key for key in log.diverged if key == SCORE or "Loss" in key]
+    if diverged:
+        run.problems.append(
+            f"{path} has values of {min(diverged)} that are not finite, and not drawn."
+        )
     if log.went_back:
-        run.complain(f"The counters in {path} go back. Later rows replace those that they repeat.")
+        run.problems.append(
+            f"The counters in {path} go back. Later rows replace those that they repeat."
+        )
 
 
-def _read_summary(run: Run, path: Path) -> None:
+def _read_summary(run: RunRecord, path: Path) -> None:
     summary = read_json(path)
     check_version(path, summary.get("format_version"), SUMMARY_VERSION)
-    if (moment := _moment_of(summary)) is None:
+    moment = moment_of(summary)
+    if moment is None:
         raise FormatError(f"{path} lacks one of {', '.join(Moment._fields)}.")
     if not run.reached.is_past(moment):  # or else the run has been resumed since
         run.summary, run.reached = summary, moment

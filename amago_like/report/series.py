@@ -1,7 +1,10 @@
-"""Reads metrics.jsonl into curves, column by column, so that a million rows take seconds."""
+"""Reads a run's metrics.jsonl into one series of points for each key."""
 
-import itertools
+import bisect
+import functools
 import json
+import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,30 +18,34 @@ from amago_like.envs.vector.histories import OVERALL_RETURN
 __all__: list[str] = []
 
 SCORE = "val/Score"
-LARGEST = 1e100  # beyond it, variances and the limits of axes overflow
-_LINES_AT_ONCE, _MOST_POINTS = 20_000, 2_000
+_RETURN = f"val/{OVERALL_RETURN}"
+_LARGEST = 1e100  # beyond it, variances and the limits of axes overflow
+_MAX_POINTS = 2_000
 
 
 class Moment(NamedTuple):
+    """The counters that say how far a run had come when it logged a row."""
+
     seconds: float = 0
     total_frames: float = 0
     gradient_steps: float = 0
 
     def is_past(self, other: "Moment") -> bool:
-        """By the counters alone, since seconds are rounded in some files."""
+        """Compare frames and updates only, since some files round their seconds."""
         return self.total_frames > other.total_frames or self.gradient_steps > other.gradient_steps
 
 
 @dataclass
 class Log:
-    """What a metrics file holds.
+    """The contents of a metrics file.
 
     Attributes:
-        series: A long one is averaged over neighbouring points. Its two ends are as logged.
-        extremes: Each series' lowest and highest value, before that.
-        pictures: For each key, the path of the newest GIF or PNG.
-        damaged: The numbers of lines that are left out.
-        diverged: Keys that had a value which is not finite.
+        series: The points of each wanted key. A long series is downsampled.
+        extremes: Each series' lowest and highest value, before downsampling.
+        pictures: The path of the newest GIF or PNG of each key.
+        damaged: The numbers of the lines that could not be read.
+        diverged: The keys that had a value which is not finite.
+        went_back: Whether the counters ever decreased.
     """
 
     series: dict[str, list[tuple[Moment, float]]] = field(default_factory=dict)
@@ -51,90 +58,82 @@ class Log:
     went_back: bool = False
 
 
-def _numbers(values: tuple[Any, ...]) -> np.ndarray:
-    """NaN for whatever cannot be drawn."""
-    if not set(map(type, values)) <= {float}:
-        values = tuple(
-            value if isinstance(value, int | float) and abs(value) < LARGEST else None
-            for value in values
-        )
-    array = np.array(values, float)
-    return np.where(np.abs(array) < LARGEST, array, np.nan)
+def number(value: object) -> float | None:
+    """Return the value as a float, or None if it is not a number that can be drawn."""
+    return float(value) if isinstance(value, (int, float)) and abs(value) < _LARGEST else None
 
 
-def _tables(path: Path, damaged: list[int]) -> Iterator[tuple[np.ndarray, dict[str, tuple]]]:
-    """Line numbers and columns, of rows that have the same keys."""
-    with open(path, "rb") as file:
-        lines = enumerate(file, 1)
-        while chunk := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            by_keys = defaultdict(list)
-            for number, line in chunk:
-                try:
-                    row = json.loads(line)
-                    by_keys[tuple(row)].append((number, *row.values()))
-                except (ValueError, RecursionError, TypeError, AttributeError):
-                    if line.endswith(b"\n") and not line.isspace():  # or it is being written
-                        damaged.append(number)
-            for keys, rows in by_keys.items():
-                if rows:
-                    numbers, *columns = zip(*rows, strict=True)
-                    yield np.array(numbers), dict(zip(keys, columns, strict=True))
+def moment_of(row: Any) -> Moment | None:
+    """Return the counters of a parsed line of JSON, or None if it lacks one."""
+    try:
+        moment = Moment(*[float(row[name]) for name in Moment._fields])
+    except (KeyError, OverflowError, TypeError, ValueError):
+        return None
+    return moment if sum(map(abs, moment)) < _LARGEST else None
+
+
+def downsample(points: np.ndarray, limit: int) -> np.ndarray:
+    """Average neighbouring rows until at most `limit` are left. The first and last are kept."""
+    if len(points) <= limit:
+        return points
+    inner = points[1:-1]
+    size = math.ceil(len(inner) / (limit - 2))  # bins of one size keep the noise even
+    bins = np.split(inner, range(size, len(inner), size))
+    return np.array([points[0], *(rows.mean(0) for rows in bins), points[-1]])
+
+
+def _rows(path: Path, damaged: list[int]) -> Iterator[tuple[Moment, dict[str, Any]]]:
+    """Yield each sound row, and add the numbers of the other lines to `damaged`."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        for line_number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            moment = moment_of(row)
+            if moment is not None:
+                yield moment, row
+            elif line.endswith("\n") and not line.isspace():  # a live run may be in mid-line
+                damaged.append(line_number)
 
 
 def read_log(path: Path, wanted: Callable[[str], bool]) -> Log:
-    log, stamps, parts = Log(), [np.empty((0, 4))], defaultdict(list)
-    pictures: dict[str, tuple[float, Moment, str]] = {}
-    for lines, columns in _tables(path, log.damaged):
-        counters = (_numbers(columns.get(name, (None,) * len(lines))) for name in Moment._fields)
-        stamp = np.column_stack([lines, *counters])
-        sound = np.isfinite(stamp).all(1)
-        log.damaged += lines[~sound].tolist()
-        if not sound.any():
-            continue
-        stamps.append(stamp[sound])
-        log.keys |= columns.keys()
-        if (returns := columns.get(f"val/{OVERALL_RETURN}")) is not None:
-            columns.setdefault(SCORE, returns)
-        last = int(np.flatnonzero(sound)[-1])
-        for key, values in columns.items():
-            if isinstance(text := values[last], str):
-                if text.lower().endswith((".gif", ".png")):
-                    found = lines[last], Moment(*stamp[last, 1:].tolist()), text
-                    pictures[key] = max(found, pictures.get(key, found))
+    """Read the keys that are `wanted`. Rows that repeat earlier counters replace those rows."""
+    log = Log()
+    wanted = functools.cache(wanted)
+    moments: list[Moment] = []
+    # Each key has its places in `moments`, and its values. Arrays keep a million rows small.
+    columns: dict[str, tuple[array, array]] = defaultdict(lambda: (array("q"), array("d")))
+    for moment, row in _rows(path, log.damaged):
+        if log.reached.is_past(moment):
+            log.went_back = True
+            while moments and not moment.is_past(moments[-1]):
+                moments.pop()
+            for places, values in columns.values():
+                kept = bisect.bisect_left(places, len(moments))
+                del places[kept:], values[kept:]
+        log.reached = moment
+        log.keys.update(row)
+        if _RETURN in row:
+            row.setdefault(SCORE, row[_RETURN])
+        for key, value in row.items():
+            if isinstance(value, str):
+                if value.lower().endswith((".gif", ".png")):
+                    log.pictures[key] = moment, value
             elif wanted(key):
-                parts[key].append(np.column_stack([lines, _numbers(values)])[sound])
-    log.damaged.sort()
-    log.pictures = {key: (moment, text) for key, (_, moment, text) in pictures.items()}
-    rows = _in_order(stamps)
-    if len(rows):
-        log.reached, stands = Moment(*rows[-1, 1:].tolist()), _not_repeated(rows[:, 2:])
-        log.went_back = not stands.all()
-        for key, own in parts.items():
-            lines, values = _in_order(own).T
-            if np.isnan(values).any():
-                log.diverged.add(key)
-            places = rows[:, 0].searchsorted(lines)
-            points = np.column_stack([rows[places, 1:], values])[stands[places] & ~np.isnan(values)]
-            if len(points):
-                log.extremes[key] = float(points[:, 3].min()), float(points[:, 3].max())
-                log.series[key] = [(Moment(*at), value) for *at, value in _thinned(points).tolist()]
+                if number(value) is None:
+                    log.diverged.add(key)
+                    continue
+                places, values = columns[key]
+                places.append(len(moments))
+                values.append(value)
+        moments.append(moment)
+
+    counters = np.array(moments)
+    for key, (places, values) in columns.items():
+        if values:
+            points = np.column_stack([counters[places], values])
+            log.extremes[key] = float(points[:, -1].min()), float(points[:, -1].max())
+            points = downsample(points, _MAX_POINTS)
+            log.series[key] = [(Moment(*at), value) for *at, value in points.tolist()]
     return log
-
-
-def _in_order(parts: list[np.ndarray]) -> np.ndarray:
-    joined = np.concatenate(parts)
-    return joined[joined[:, 0].argsort()]
-
-
-def _not_repeated(counters: np.ndarray) -> np.ndarray:
-    """Of (n, 2) frames and updates: false for the rows that a later going back repeats."""
-    goes_back = (counters[1:] < counters[:-1]).any(1, keepdims=True)
-    returned_to = np.vstack([np.where(goes_back, counters[1:], np.inf), [np.inf, np.inf]])
-    return np.asarray((counters < np.minimum.accumulate(returned_to[::-1])[::-1]).any(1))
-
-
-def _thinned(points: np.ndarray) -> np.ndarray:
-    if len(points) <= _MOST_POINTS:
-        return points
-    bins = np.array_split(points[1:-1], _MOST_POINTS - 2)
-    return np.array([points[0], *(part.mean(0) for part in bins), points[-1]])

@@ -1,4 +1,4 @@
-"""Tables as CSV and LaTeX, in which a name is never taken for a formula or a command."""
+"""Writes tables as CSV and LaTeX, in which a name is never taken for a formula or a command."""
 
 import csv
 import io
@@ -27,78 +27,73 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Return the rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
+
     def cell(value: object) -> object:
         if not isinstance(value, str) or _NUMBER.fullmatch(value):
             return value
         text = printable(value)
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
-    csv.writer(file := io.StringIO(), lineterminator="\n").writerows(map(cell, r) for r in rows)
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n").writerows(map(cell, row) for row in rows)
     return file.getvalue()
 
 
-def overall_title(comparison: Comparison) -> str:
-    return "IQM, normalised" if comparison.normalized else "IQM"
-
-
 def scores_csv(comparison: Comparison) -> str:
-    """A row for each method and task, and then one for each method over all tasks."""
-    cells = [(m, t, "mean", one) for m, own in comparison.means.items() for t, one in own.items()]
-    cells += [(m, "all", overall_title(comparison), one) for m, one in comparison.overall.items()]
-    head = ("method", "task", "statistic", "value", "low", "high", "runs")
-    rows = [(*names, one.value, *(one.interval or ("", "")), one.runs) for *names, one in cells]
-    return as_csv([head, *rows])
+    """Return a row for each method and task, and then one for each method over all tasks."""
+
+    def row(method: str, task: str, statistic: str, one: Estimate) -> list[object]:
+        return [method, task, statistic, one.value, *(one.interval or ("", "")), one.runs]
+
+    rows: list[list[object]] = [["method", "task", "statistic", "value", "low", "high", "runs"]]
+    for method, by_task in comparison.means.items():
+        rows += [row(method, task, "mean", one) for task, one in by_task.items()]
+    for method, one in comparison.overall.items():
+        rows.append(row(method, "all", comparison.overall_title, one))
+    return as_csv(rows)
 
 
 def runs_csv(groups: list[Group]) -> str:
-    head = (
-        "run",
-        "group",
-        "task",
-        "seed",
-        "score",
-        "frames",
-        "updates",
-        "seconds",
-        "stopped_by",
-        "episodes",
-    )
-    rows = [
-        (run.name, group.name, group.task, run.seed, run.final_score)
-        + (int(run.reached.total_frames), int(run.reached.gradient_steps), run.reached.seconds)
-        + (run.stopped_by, run.final_episodes)
-        for group in groups
-        for run in group.runs
-    ]
-    return as_csv([head, *rows])
+    """Return a row for each run."""
+    rows: list[list[object]] = [["run", "group", "task", "seed", "score"]]
+    rows[0] += ["frames", "updates", "seconds", "stopped_by", "episodes"]
+    for group in groups:
+        for run in group.runs:
+            seconds, frames, updates = run.reached
+            rows.append([run.name, group.name, group.task, run.seed, run.final_score])
+            rows[-1] += [int(frames), int(updates), seconds, run.stopped_by, run.final_episodes]
+    return as_csv(rows)
 
 
 def grid_of(comparison: Comparison) -> list[tuple[str, list[Estimate | None]]]:
-    """Each task with a cell for each method, and last the interquartile means."""
-    rows = [(t, [own.get(t) for own in comparison.means.values()]) for t in comparison.tasks]
-    return [*rows, (overall_title(comparison), list(map(comparison.overall.get, comparison.means)))]
+    """Return each task with a cell for each method, and last the interquartile means."""
+    means = comparison.means
+    rows = [(task, [own.get(task) for own in means.values()]) for task in comparison.tasks]
+    return [*rows, (comparison.overall_title, [comparison.overall.get(name) for name in means])]
 
 
 def scores_latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package."""
+    """Return the table of methods and tasks as a `tabular` that needs no package."""
 
     def text(name: str) -> str:
         return printable(name).translate(str.maketrans(_IN_LATEX))
 
     def number(value: float) -> str:
         digits, _, exponent = figure(value).replace(",", "{,}").partition("e")
-        return f"{digits} \\times 10^{{{int(exponent)}}}" if exponent else digits
+        return rf"{digits} \times 10^{{{int(exponent)}}}" if exponent else digits
 
     def cell(one: Estimate | None) -> str:
         if one is None:
             return "--"
-        value, *ends = map(number, (one.value, *(one.interval or ())))
-        return f"${value}$" + (" {{\\scriptsize $[{}, {}]$}}".format(*ends) if ends else "")
+        if one.interval is None:
+            return f"${number(one.value)}$"
+        low, high = map(number, one.interval)
+        return rf"${number(one.value)}$ {{\scriptsize $[{low}, {high}]$}}"
 
-    head = ["Task", *map(text, comparison.means)]
-    *body, last = ([text(name), *map(cell, cells)] for name, cells in grid_of(comparison))
-    parts = (
-        "".join(" & ".join(row) + " \\\\\n" for row in rows) for rows in ([head], body, [last])
-    )
-    columns = "l" + "r" * len(comparison.means)
-    return "\\hline\n".join([f"\\begin{{tabular}}{{{columns}}}\n", *parts, "\\end{tabular}\n"])
+    rows = [["Task", *map(text, comparison.means)]]
+    rows += [[text(name), *map(cell, cells)] for name, cells in grid_of(comparison)]
+    head, *tasks, overall = (" & ".join(row) + r" \\" for row in rows)
+    begin = r"\begin{tabular}{l" + "r" * len(comparison.means) + "}"
+    rule = r"\hline"
+    return "\n".join([begin, rule, head, rule, *tasks, rule, overall, rule, r"\end{tabular}", ""])

@@ -1,4 +1,4 @@
-"""Names and numbers as a report shows them."""
+"""Formats names and numbers for tables and charts."""
 
 import math
 import textwrap
@@ -7,12 +7,14 @@ from amago_like.intervals import Interval
 
 
 def printable(text: str) -> str:
-    """A name may hold control characters, or bytes that were never UTF-8."""
+    """Replace control characters, and bytes that were never UTF-8."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
 def shortened(text: str, length: int) -> str:
-    """Cut in the middle, since the names of runs tend to differ at their ends."""
+    """Cut a long name in the middle, since the names of runs tend to differ at their ends."""
     half = (length - 1) // 2
     return printable(text if len(text) <= length else f"{text[:half]}…{text[-half:]}")
 
@@ -31,11 +33,12 @@ def describe_interval(mean: float, interval: Interval) -> str:
 
 
 def figure(value: float, digits: int = 4) -> str:
+    """Format a number with `digits` significant digits, or in full from a thousand up."""
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e15 else f"{value:.{digits}g}"
 
 
 def compact(value: float) -> str:
-    """For the ticks of an axis: 250k, 1.5M."""
+    """Format the tick of an axis, as in 250k or 1.5M."""
     for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e12:
             return f"{value / size:g}{unit}"

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from amago_like.intervals import interval_of_mean
 from amago_like.report.naming import task_of
-from amago_like.report.runs import Run
+from amago_like.report.runs import RunRecord
 from amago_like.report.text import describe_interval, figure
 
 
-def describe_best(trials: Mapping[str, Sequence[Run]]) -> list[str]:
+def describe_best(trials: Mapping[str, Sequence[RunRecord]]) -> list[str]:
     """Return a line for each task, given the finished seeds of each trial by its description."""
     by_task: dict[str, dict[str, list[float]]] = defaultdict(dict)
     for name, runs in trials.items():

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -22,21 +23,15 @@ from amago_like.cluster.layout import RayCluster
 from amago_like.engine.checkpoints.saved_settings import bound_values
 from amago_like.engine.logging.reporting import print_line
 from amago_like.engine.run.folder import RunFolder, new_run_name
-from amago_like.errors import ConfigError, FormatError, RunError
+from amago_like.errors import ConfigError, FormatError, RunError, warn
 from amago_like.experiment import Experiment
-from amago_like.files import (
-    check_version,
-    digest,
-    read_json,
-    require_writable,
-    write_json,
-    write_text,
-)
+from amago_like.files import check_version, read_json, require_writable, write_json, write_text
 from amago_like.hardware import available_cores
 from amago_like.processes import StopRequest
 from amago_like.redaction import Numbering, note_secrets, redact
 from amago_like.report.naming import plain_value
-from amago_like.report.runs import Run, read_run
+from amago_like.report.output import replace_own_files
+from amago_like.report.runs import RunRecord, read_run
 from amago_like.report.tables import as_csv
 from amago_like.report.text import figure
 from amago_like.settings import gin_state
@@ -50,11 +45,12 @@ from amago_like.sweeps.search import Search, Settings
 FORMAT_VERSION = 1
 _POLL_SECONDS = 1.0
 _RECORD, _RESULTS, _LOCK = "sweep.json", "results.csv", "lock"
+_CHECKSUMS = ".sweep-checksums.json"
 
 
 @dataclass
 class _Trial:
-    """One choice of settings. `errors` has the last words of each seed that has failed."""
+    """One choice of settings. `errors` has the error message of each seed that has failed."""
 
     settings: Settings
     pruned: bool = False
@@ -62,7 +58,10 @@ class _Trial:
 
 
 class Sweep:
-    """`options` are those of `train`, and the rest are the flags of `amago-like sweep`."""
+    """Trains each trial of a grid or a search with each seed.
+
+    `options` are those of `train`, and the other arguments are the flags of `amago-like sweep`.
+    """
 
     def __init__(
         self,
@@ -91,14 +90,13 @@ class Sweep:
         self._options = json.loads(json.dumps(own | {"resume": True}, default=os.fspath))
         self.path = Path(os.path.abspath(place or Path("runs", new_run_name("sweep"))))
         self._check_settings(keys, is_new_search=bool(search) and not self._record.exists())
-        self._count, self._prunes = trials, prunes
+        self._search_trials, self._prunes = trials, prunes
         self._trials: list[_Trial] = []
         self._numbering = Numbering()
-        self._results_digests: list[str] = []
-        self._left: dict[int, list[int]] = {}  # the seeds that each trial still waits for
+        self._pending_seeds: dict[int, list[int]] = {}  # by trial
 
     def _check_settings(self, keys: list[str], is_new_search: bool) -> None:
-        """A mistake that every trial would meet is reported once."""
+        """Refuse, before any run starts, the mistakes that every trial would meet."""
         configs, env = self._options["config"], {"Experiment.make_train_env": self._options["env"]}
         with gin_state.isolated():
             resolve_settings(configs=configs, flags=env, bindings=self._options["bind"])
@@ -129,21 +127,8 @@ class Sweep:
                 f"{taken[0]} belongs to no sweep, so it is not replaced. Choose another --run-dir."
             )
 
-    def _refuse_edited_results(self) -> None:
-        path = self.path / _RESULTS
-        if not path.is_file():
-            return
-        content = path.read_bytes()
-        is_ours = digest(content) in self._results_digests
-        if not self._results_digests:  # an earlier release recorded none
-            is_ours = content.startswith(b"trial,")
-        if not is_ours:
-            raise ConfigError(
-                f"{path} has been edited, so it is not replaced. Move it, and repeat the command."
-            )
-        self._results_digests = [digest(content)]
-
     def _open_record(self) -> None:
+        """Load the trials of an earlier start, which must have had the same command."""
         if RunFolder(self.path).holds_a_run():
             raise ConfigError(f"{self.path} holds a single run. Choose another --run-dir.")
         path = self._record
@@ -154,7 +139,6 @@ class Sweep:
             record = read_json(path)
             check_version(path, record.get("format_version"), FORMAT_VERSION)
             self._trials = [_Trial(**one) for one in record["trials"]]
-            self._results_digests = list(record.get("results_digests", []))
             earlier = record["options"] | {"what is varied": record["varied"]}
         except (AttributeError, KeyError, TypeError) as error:
             raise FormatError(f"{path} is not the record of a sweep.") from error
@@ -166,92 +150,98 @@ class Sweep:
                 f"{redact(earlier.get(changed[0]))!r}. Repeat its command, or choose another "
                 "--run-dir."
             )
-        self._refuse_edited_results()
         for trial in self._trials:  # whatever made them fail may have been mended
             trial.errors.clear()
 
     @property
     def _varied(self) -> list[Any]:
-        """A grid may gain values. A search's ranges are part of what it has learned."""
-        return json.loads(json.dumps([a if self._count else a.key for a in self._axes]))
+        """The part of the axes that may not change: a grid's keys, or a search's whole ranges."""
+        fixed = [axis if self._search_trials else axis.key for axis in self._axes]
+        return json.loads(json.dumps(fixed))
 
     def _folder(self, number: int, seed: int) -> Path:
         return self.path / f"trial-{number}" / f"seed-{seed}"
 
-    def _read(self, number: int, seed: int) -> Run:
+    def _read(self, number: int, seed: int) -> RunRecord:
         return read_run(
             self._folder(number, seed), f"trial-{number}/seed-{seed}", numbering=self._numbering
         )
 
     def _summary(self, number: int, seed: int) -> dict[str, Any]:
-        """Empty unless the run has finished."""
+        """Return the run's summary if it has finished, and otherwise an empty one."""
         run = read_run(self._folder(number, seed), "", only_summary=True)
         return run.summary if run.finished else {}
 
     def _save(self) -> None:
-        results = self._results()
-        # The record is written first, so after a kill the table may still be the previous one.
-        self._results_digests = [*self._results_digests[-1:], digest(results.encode())]
         record = {
             "format_version": FORMAT_VERSION,
             "options": self._options,
             "varied": self._varied,
             "trials": [asdict(trial) for trial in self._trials],
-            "results_digests": self._results_digests,
         }
         write_json(self._record, record, private=redact(record) != record)
-        write_text(self.path / _RESULTS, results)
+        try:
+            self._write_results()
+        except ConfigError as error:  # the table was edited in mid-sweep, which must not end it
+            warn(str(error))
 
-    def _results(self) -> str:
-        """Return the table of runs, as CSV."""
-        kept = ("score", "total_frames", "gradient_steps", "wall_seconds", "stopped_by")
+    def _write_results(self) -> None:
+        """Write the table of runs, unless the user has edited it."""
+        outcomes = ("score", "total_frames", "gradient_steps", "wall_seconds", "stopped_by")
         keys = [axis.key for axis in self._axes]
         rows: list[Sequence[object]] = []
-        rows.append(["trial", *keys, "seed", "status", *kept, "run", "error", "episodes"])
+        rows.append(["trial", *keys, "seed", "status", *outcomes, "run", "error", "episodes"])
         for (number, trial), seed in itertools.product(enumerate(self._trials), self._seeds):
-            summary, error = self._summary(number, seed), trial.errors.get(str(seed))
-            status = "failed" if error else "pruned" if trial.pruned else "unfinished"
-            values = [
-                plain_value(_redacted(key, trial.settings[key], self._numbering)) for key in keys
-            ]
-            outcome = ["finished" if summary else status, *map(summary.get, kept)]
+            summary = self._summary(number, seed)
+            values = [_redacted(key, trial.settings[key], self._numbering) for key in keys]
+            error = trial.errors.get(str(seed))
+            if summary:
+                status = "finished"
+            elif error:
+                status = "failed"
+            else:
+                status = "pruned" if trial.pruned else "unfinished"
+            row = [number, *map(plain_value, values), seed, status, *map(summary.get, outcomes)]
             episodes = summary.get("final_evaluation", {}).get("Episodes")
-            place = f"trial-{number}/seed-{seed}"
-            rows.append([number, *values, seed, *outcome, place, error, episodes])
-        return as_csv(rows)
+            rows.append([*row, f"trial-{number}/seed-{seed}", error, episodes])
+        if not (self.path / _CHECKSUMS).exists():  # a stored sweep may have a table but no checksum
+            (self.path / _RESULTS).unlink(missing_ok=True)
+        replace_own_files(self.path / _CHECKSUMS, {_RESULTS: as_csv(rows).encode()})
 
     def _score(self, number: int) -> float | None:
-        """The mean over its seeds, once each has one."""
+        """Return a trial's mean score over its seeds, or None until each has one."""
         scores = [self._summary(number, seed).get("score") for seed in self._seeds]
-        return None if None in scores else statistics.fmean(map(float, scores))  # type: ignore[arg-type]
+        known = [score for score in scores if score is not None]
+        return statistics.fmean(known) if len(known) == len(scores) else None
 
     # Running
 
     def _runs_to_do(self, search: Search | None) -> Iterator[tuple[int, int]]:
-        """A search chooses each trial as late as it can."""
+        """Yield the trial and seed of each unfinished run. A search picks a trial only when due."""
         if search is None:
             for values in itertools.product(*(axis.choices for axis in self._axes)):
                 settings = dict(zip((axis.key for axis in self._axes), values, strict=True))
                 if settings not in [trial.settings for trial in self._trials]:
                     self._trials.append(_Trial(settings))
-        for number in range(max(len(self._trials), self._count or 0)):
+        for number in range(max(len(self._trials), self._search_trials or 0)):
             if search and number == len(self._trials):
                 self._trials.append(_Trial(search.ask(number)))
             elif search:
                 search.ask(number, self._trials[number].settings)
-                search.should_prune(number, self._read(number, self._seeds[0]))
+                search.report(number, self._read(number, self._seeds[0]))
             self._save()
-            self._left[number] = todo = [s for s in self._seeds if not self._summary(number, s)]
-            if self._trials[number].pruned:
-                todo.clear()
-            if search and not todo:
-                search.tell(number, self._score(number), self._trials[number].pruned)
+            trial = self._trials[number]
+            seeds = [] if trial.pruned else self._seeds
+            todo = [seed for seed in seeds if not self._summary(number, seed)]
+            self._pending_seeds[number] = list(todo)
             if todo:
-                self._refuse_values_not_given(self._trials[number])
-            yield from ((number, seed) for seed in list(todo))
+                self._refuse_values_not_given(trial)
+            elif search:
+                search.tell(number, self._score(number), trial.pruned)
+            yield from ((number, seed) for seed in todo)
 
     def _refuse_values_not_given(self, trial: _Trial) -> None:
-        """The record may be someone else's, and its text could name code to run."""
+        """Refuse a recorded value that the command lacks, since its text could name code to run."""
         given = {(axis.key, choice) for axis in self._axes for choice in axis.choices}
         varied = {axis.key for axis in self._axes}
         for key, text in trial.settings.items():
@@ -285,20 +275,25 @@ class Sweep:
             yield lambda options: ray.get(task.remote(options, threads, os.getcwd()))
 
     def run(self, jobs: int = 1) -> None:
+        """Train the runs that are left, `jobs` at a time, and print the best trial."""
         checked("--jobs", jobs, Size)
         require_writable(self.path)
         running: dict[Future[int], tuple[int, int]] = {}
         with ExitStack() as stack:
             self._open_record()
             lock_folder(self.path / _LOCK, self.path, stack)
-            search = Search(self._axes, seed=len(self._trials)) if self._count else None
+            if self._record.exists():
+                self._write_results()  # an edited table is refused before any run starts
+            search = Search(self._axes, seed=len(self._trials)) if self._search_trials else None
             launch = stack.enter_context(self._launcher(jobs))
-            stack.enter_context((stop := StopRequest()).listening())
-            pool, todo = stack.enter_context(ThreadPoolExecutor(jobs)), self._runs_to_do(search)
+            stop = StopRequest()
+            stack.enter_context(stop.listening())
+            pool = stack.enter_context(ThreadPoolExecutor(jobs))
+            todo = self._runs_to_do(search)
             stack.callback(self._stop, running.values())
             while not stop:
-                while len(running) < jobs and (one := next(todo, None)):
-                    running[pool.submit(self._train, launch, *one)] = one
+                for number, seed in itertools.islice(todo, jobs - len(running)):
+                    running[pool.submit(self._train, launch, number, seed)] = number, seed
                 if not running:
                     break
                 for done in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
@@ -309,17 +304,14 @@ class Sweep:
         self._save()
         if stop:
             print_line("The same command continues this sweep.")
-            raise (
-                KeyboardInterrupt
-                if stop.signal and stop.signal.name == "SIGINT"
-                else SystemExit(143)
-            )
+            raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(143)
         self._conclude()
 
     def _train(self, launch: Callable[[dict[str, Any]], int], number: int, seed: int) -> int:
         if self._trials[number].pruned:
             return 0
-        (folder := self._folder(number, seed)).mkdir(parents=True, exist_ok=True)
+        folder = self._folder(number, seed)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / STOP).unlink(missing_ok=True)
         bind = [*self._options["bind"], *_as_bindings(self._trials[number])]
         return launch(self._options | {"bind": bind, "seed": seed, "run_dir": str(folder)})
@@ -329,11 +321,11 @@ class Sweep:
             write_text(self._folder(number, seed) / STOP, "")
 
     def _prune(self, search: Search, running: list[tuple[int, int]]) -> None:
-        """By a trial's first seed."""
+        """Stop every run of each trial whose first seed has fallen below the median."""
         for number, seed in running:
             trial = self._trials[number]
-            if seed == self._seeds[0] and search.should_prune(number, self._read(number, seed)):
-                trial.pruned = True
+            if seed == self._seeds[0] and search.report(number, self._read(number, seed)):
+                trial.pruned |= search.should_prune(number)
             if trial.pruned:
                 self._stop([(number, seed)])
 
@@ -345,23 +337,13 @@ class Sweep:
             fate = "pruned"
         else:
             log = self._folder(number, seed) / LOG
-            lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-            if error := done.exception():
-                last_words = repr(error)
-            else:
-                said = [
-                    line for line in lines if re.match(r"error: |[\w.]*(Error|Exception)\b", line)
-                ]
-                is_own = said and done.result() in (1, 2)
-                last_words = said[-1] if is_own else f"it ended with status {done.result()}"
-            last_words = redact(last_words)
-            trial.errors[str(seed)] = last_words
-            fate = f"failed: {last_words} (see {log})"
+            trial.errors[str(seed)] = error = redact(_cause_of_failure(done, log))
+            fate = f"failed: {error} (see {log})"
         print_line(f"Trial {number}{_describe(trial, self._numbering)}, seed {seed}: {fate}")
-        self._left[number].remove(seed)
+        self._pending_seeds[number].remove(seed)
         if search and seed == self._seeds[0]:
-            search.should_prune(number, self._read(number, seed))  # for its last scores
-        if search and not self._left[number]:
+            search.report(number, self._read(number, seed))
+        if search and not self._pending_seeds[number]:
             score = self._score(number)
             search.tell(number, score, trial.pruned and score is None)
         self._save()
@@ -383,6 +365,17 @@ class Sweep:
             print_line(f"Runs that failed: {failures}. The same command tries them again.")
         print_line(f"Wrote {self.path / _RESULTS}.")
         print_line(f"To chart the runs: amago-like report {shlex.quote(str(self.path))}")
+
+
+def _cause_of_failure(done: Future[int], log: Path) -> str:
+    """Return the last error in a failed run's log, or else how its process ended."""
+    if done.exception() is not None:
+        return repr(done.exception())
+    text = log.read_text(errors="replace") if log.exists() else ""
+    errors = re.findall(r"^(?:error: |[\w.]*(?:Error|Exception)\b).*", text, re.MULTILINE)
+    if errors and done.result() in (1, 2):  # any other status is that of a crash or a kill
+        return errors[-1]
+    return f"it ended with status {done.result()}"
 
 
 def _as_bindings(trial: _Trial) -> list[str]:

@@ -1,13 +1,14 @@
 import base64
-import html
 import re
 import sys
 
+import markupsafe
 import numpy as np
 import pytest
 
 from amago_like.cli import main
 from amago_like.engine.logging.media import Video
+from amago_like.files import digest, write_json
 from tests.report.folders import row, scores, write_run
 
 
@@ -42,6 +43,7 @@ def test_a_real_run_gives_one_page_that_needs_no_other_file(experiment, tmp_path
     assert report(write_run(tmp_path / "new", [])) == 0
     assert "nothing to draw yet" in capsys.readouterr().err
     assert {path.name for path in tmp_path.glob("report/*")} == {
+        ".report-checksums.json",
         "index.html",
         "mine.png",
         "runs.csv",
@@ -69,7 +71,7 @@ def test_names_stay_text_and_only_final_scores_are_averaged(tmp_path, monkeypatc
     assert report(name, "other", "--out", "out") == 0
     assert {(f"{name} (2 of 3 seeds)", False), (f"Suite ../{name}", False)} <= drawn
     page = (tmp_path / "out/index.html").read_text()
-    assert "<b>" not in page and f"<td>&#x27;{html.escape(name)}&#x27;</td>" in page
+    assert "<b>" not in page and f"<td>&#39;{markupsafe.escape(name)}&#39;</td>" in page
     assert "<td>2</td><td>± 12.7</td>" in page and "2 of 3 finished" in page
     assert [path.name for path in tmp_path.rglob("*.png")] == ["suite-b-oops-by-frames.png"]
 
@@ -94,7 +96,7 @@ def test_only_pictures_in_the_run_folder_are_embedded(tmp_path, capsys):
         ("site", "no run in site"),
         ("run/metrics.jsonl", "is not a folder"),
         ("newer", "format version 99"),
-        ("run --out site", "is not a report"),
+        ("run --out site", "is not ours"),
         ("run --out site/index.html", "Cannot write"),
     ],
 )
@@ -141,12 +143,9 @@ def test_a_report_replaces_only_what_is_still_as_it_wrote_it(tmp_path):
     assert contents(out).items() > mine.items() and "score-by-frames.png" not in contents(out)
 
 
-def test_a_report_whose_page_lists_no_files_is_replaced_too(tmp_path):
-    run, out = write_run(tmp_path / "run", scores(1, 2)), tmp_path / "report"
-    assert report(run, "--format", "pdf") == 0
-    (out / "runs.csv").write_text("run,group,task,seed,score,frames,updates,seconds,stopped_by\n")
-    page = re.sub('<meta name="files".*\n', "", (out / "index.html").read_text())
-    (out / "index.html").write_text(page)
-    (out / "score-by-frames.svg").write_text("my figure")
-    assert report(run) == 0
-    assert not list(out.glob("*.pdf")) and (out / "score-by-frames.svg").read_text() == "my figure"
+def test_a_list_of_checksums_deletes_nothing_outside_its_folder(tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    listed = {"../mine.txt": [digest(b"mine")], str(tmp_path / "mine.txt"): [digest(b"mine")]}
+    write_json(tmp_path / "report/.report-checksums.json", listed)
+    assert report(write_run(tmp_path / "run", [])) == 0
+    assert (tmp_path / "mine.txt").read_text() == "mine"

@@ -14,9 +14,9 @@ def charts_of(folder):
     return {chart.name: chart for section in sections for chart in section.charts}
 
 
-def only_bundle(chart):
-    (bundle,) = chart.bundles.values()
-    return bundle
+def only_group(chart):
+    (seeds,) = chart.curves.values()
+    return seeds
 
 
 def test_the_mean_and_its_interval_cover_what_all_finished_seeds_do(tmp_path):
@@ -25,10 +25,10 @@ def test_the_mean_and_its_interval_cover_what_all_finished_seeds_do(tmp_path):
     write_run(tmp_path / "seed-2", scores(50, 50), 2)
     charts = charts_of(tmp_path)
     assert list(charts) == ["Score by frames", "Score by seconds"]
-    bundle = only_bundle(charts["Score by frames"])
-    assert len(bundle.curves) == 3
-    assert bundle.mean.x.tolist() == [0, 100, 200] and bundle.mean.y.tolist() == [1, 2.5, 4]
-    assert bundle.band[1] - bundle.mean.y == pytest.approx([12.706, 19.059, 25.412], rel=1e-3)
+    seeds = only_group(charts["Score by frames"])
+    assert len(seeds.curves) == 3
+    assert seeds.mean.x.tolist() == [0, 100, 200] and seeds.mean.y.tolist() == [1, 2.5, 4]
+    assert seeds.band[1] - seeds.mean.y == pytest.approx([12.706, 19.059, 25.412], rel=1e-3)
 
 
 def test_a_run_without_frames_is_charted_against_updates(tmp_path):
@@ -50,7 +50,7 @@ def test_attempts_count_from_one_and_come_from_the_latest_evaluation(tmp_path, w
 
     latest = attempts("A", 0, 0.5) | attempts("B", 0.5, 1)
     write_run(tmp_path, [row(0, **attempts("C", 9, 9, 9)), row(100, **latest)])
-    x, y = only_bundle(charts_of(tmp_path)["Success by attempt"]).mean
+    x, y = only_group(charts_of(tmp_path)["Success by attempt"]).mean
     assert x.tolist() == [1, 2] and y.tolist() == [0.25, 0.75]
 
 
