@@ -295,9 +295,10 @@ def test_a_notebook_shows_a_bar_the_score_and_a_curve(tmp_path):
     book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.NotebookClient(book, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = book.cells[1].outputs
-    bar, shown = (one.data["text/html"] for one in outputs if "data" in one)
+    bar, shown = (one.data for one in outputs if "data" in one)
     text = "".join(one.get("text", "") for one in outputs)
-    assert '<progress max="100" value="100">' in bar
+    assert "application/vnd.jupyter.widget-view+json" in bar
+    assert "100%" in str(book.metadata["widgets"])
     assert "score 5 after" in text and "\r" not in text
-    assert "score 5" in shown and "image/png" in shown
+    assert "score 5" in shown["text/html"] and "image/png" in shown["text/html"]
     assert book.cells[2].outputs[-1].data["text/plain"] == "5.0"

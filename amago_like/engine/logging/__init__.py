@@ -1,3 +1,3 @@
-"""Metrics, the console and summary.json."""
+"""Writes a run's metrics, its console output and its summary.json."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Logged values that are not numbers."""
+"""The values other than numbers that `Experiment.log` takes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,19 +16,20 @@ _SMALLEST_HEIGHT = 128
 
 @dataclass
 class Video:
-    """`frames` is (time, height, width, 1 or 3) uint8."""
+    """A video to log. `frames` is (time, height, width, 1 or 3) uint8."""
 
     frames: np.ndarray
     frames_per_second: float = 16
     suffix = ".gif"
 
     def save(self, path: Path) -> None:
-        """As a GIF, which opens anywhere, or an .mp4. Small pictures are enlarged, unsmoothed."""
+        """Write an .mp4 if the path ends so, and otherwise a GIF. Small frames are enlarged."""
         zoom = max(1, _SMALLEST_HEIGHT // self.frames.shape[1])
         coloured = np.broadcast_to(self.frames, (*self.frames.shape[:3], 3))
         frames = [one.repeat(zoom, 0).repeat(zoom, 1) for one in coloured]
+        write = self._write_mp4 if path.suffix.lower() == ".mp4" else self._write_gif
         with atomic_write(path) as file:
-            (self._write_mp4 if path.suffix.lower() == ".mp4" else self._write_gif)(frames, file)
+            write(frames, file)
 
     def _write_gif(self, frames: list[np.ndarray], file: IO[bytes]) -> None:
         first, *rest = map(import_extra("PIL.Image", "report").fromarray, frames)
@@ -40,6 +41,7 @@ class Video:
         with av.open(file, "w", format="mp4") as video:
             video.metadata["comment"] = OUR_MARK
             stream = video.add_stream("h264", round(self.frames_per_second))
+            # H.264 needs even sides.
             stream.height, stream.width = (side + side % 2 for side in frames[0].shape[:2])
             for frame in frames:
                 video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
@@ -48,7 +50,7 @@ class Video:
 
 @dataclass
 class Picture:
-    """`pixels` is (height, width, 1 or 3) uint8."""
+    """A picture to log. `pixels` is (height, width, 1 or 3) uint8."""
 
     pixels: np.ndarray
     suffix = ".png"
@@ -61,7 +63,7 @@ class Picture:
 
 @dataclass
 class Histogram:
-    """`edges` has one more entry than `counts`."""
+    """A histogram to log. `edges` has one more entry than `counts`."""
 
     counts: list[int]
     edges: list[float]

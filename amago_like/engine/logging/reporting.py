@@ -1,6 +1,6 @@
-"""The console: lines, warnings, the progress bar and a chart of scores."""
+"""The console: a run's messages, its warnings, its progress bars and a chart of its scores."""
 
-import html
+import logging
 import os
 import re
 import sys
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO, TypeVar
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
@@ -20,81 +20,37 @@ __all__: list[str] = []
 
 T = TypeVar("T")
 SCORE, MARGIN = "Score", "Score Margin (95%)"
-_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_SCORES, _SECONDS_BETWEEN_LOGGED_BARS = 10.0, 30.0
 _MAX_SCORE_LINES, _SHARE_WIDTH = 20, 40
-_BAR = "{percentage:3.0f}%|{bar:16}| {elapsed}, {remaining} left{postfix}"
-
-
-class _Forgiving:
-    """A stream whose reader may go, as `tee` does at Ctrl-C, or whose disk may fill up."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def __eq__(self, other: object) -> bool:
-        """tqdm clears a bar before a line is printed only if their streams are equal."""
-        return isinstance(other, _Forgiving)
-
-    def write(self, text: str) -> None:
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except OSError as error:
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-            if not isinstance(error, BrokenPipeError):
-                said = f"warning: Cannot print ({error.strerror}), so the run goes on in silence.\n"
-                _Forgiving(sys.stderr).write(said)
-
-
-class _WholeLines:
-    """Takes a bar's drawings, and writes each as a line, since a log keeps carriage returns."""
-
-    encoding = "ascii"
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = _Forgiving(stream)
-
-    def write(self, text: str) -> None:
-        if line := text.strip():
-            self._stream.write(line + "\n")
-
-
-class _NotebookBar:
-    """Takes a bar's drawings, and shows them in one output that changes. It needs no widgets."""
-
-    encoding = "ascii"
-
-    def __init__(self) -> None:
-        self._handle: Any = None
-
-    def write(self, text: str) -> None:
-        from IPython.display import display
-
-        if not (line := text.strip()):
-            return
-        markup = html.escape(line)
-        if parts := re.fullmatch(r"(.*?)(\d+)%\|.*?\|(.*)", markup):
-            bar = f'<progress max="100" value="{parts[2]}"></progress>'
-            markup = f"{parts[1]}{bar} {parts[2]}%{parts[3]}"
-        content = {"text/html": markup, "text/plain": line}
-        if self._handle is None:
-            self._handle = display(content, raw=True, display_id=True)
-        else:
-            self._handle.update(content, raw=True)
-
-
-def _in_notebook() -> bool:
-    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+_BAR_FORMAT = "{percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
 
 
 def print_line(text: str, stream: TextIO | None = None) -> None:
-    """Above the progress bar, if there is one. The default stream is standard output."""
-    with tqdm.external_write_mode(_Forgiving(sys.stderr)):
-        _Forgiving(stream or sys.stdout).write(text + "\n")
+    """Print above any progress bar, by default to standard output.
+
+    A run must still save its checkpoint when its output fails, as it does once Ctrl-C has ended
+    `tee`, or when the disk is full. So such a stream is pointed at the null device.
+    """
+    stream = stream or sys.stdout
+    try:
+        tqdm.write(text + "\n", stream, end="")
+        stream.flush()
+    except OSError as error:
+        with open(os.devnull, "w") as null:
+            os.dup2(null.fileno(), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            print_line(f"warning: Cannot print ({error.strerror}). The run goes on.", sys.stderr)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(self.format(record))
+
+
+_logger = logging.getLogger("amago_like")
+_logger.addHandler(_ConsoleHandler())
+_logger.setLevel(_logger.level or logging.INFO)
+_logger.propagate = False  # or a script that calls `logging.basicConfig` would see each line twice
 
 
 @contextmanager
@@ -113,30 +69,42 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
-def _bar_options() -> dict[str, Any]:
-    pace = {"mininterval": 0.25, "maxinterval": 1e9, "miniters": 0, "smoothing": 0}
-    if sys.stderr.isatty():
-        return pace | {"file": _Forgiving(sys.stderr), "dynamic_ncols": True}
-    if _in_notebook():
-        return pace | {"file": _NotebookBar(), "mininterval": 0.5}
-    return pace | {"file": _WholeLines(sys.stderr), "mininterval": 3 * _SECONDS_BETWEEN_LINES}
+class _BarAsLines:
+    """A file for tqdm that prints each state of a bar as a line, with no carriage return."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print_line(text.strip(), sys.stderr)
+
+
+def _progress_bar(**options: Any) -> tqdm:
+    """Return a bar in a terminal or a notebook. A log file gets a line now and then instead."""
+    options |= {"miniters": 0, "smoothing": 0}
+    bar = tqdm(disable=None, dynamic_ncols=True, mininterval=0.25, **options)
+    if not bar.disable:
+        return bar
+    return tqdm(file=_BarAsLines(), mininterval=_SECONDS_BETWEEN_LOGGED_BARS, **options)
 
 
 class Console:
+    """Shows a run's messages and progress. It is silent unless it is `enabled`."""
+
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._bar: Any = None
-        self._latest: dict[str, float] = {}
-        self._line_at = 0.0
+        self._bar: tqdm | None = None
+        self._latest_scores: dict[str, float] = {}
+        self._score_printed_at = 0.0
 
     def say(self, text: str) -> None:
+        """Send a line to the logger "amago_like", with its secrets hidden."""
         if self._enabled:
-            print_line(redact(text))
+            _logger.info(redact(text))
 
     def counting(self, items: Iterable[T], work: str, unit: str) -> Iterable[T]:
-        """With a bar, if going through them takes a while."""
-        shown = {"unit": f" {unit}", "delay": 2, "disable": not self._enabled}
-        return tqdm(items, work, **shown | _bar_options())
+        """Iterate over the items, with a bar if that takes a while."""
+        if not self._enabled:
+            return items
+        return _progress_bar(iterable=items, desc=work, unit=f" {unit}", delay=2)
 
     @contextmanager
     def counting_episodes(self, total: int | None, shown: bool) -> Iterator[Callable[[int], Any]]:
@@ -144,17 +112,18 @@ class Console:
         if not (self._enabled and shown):
             yield lambda _: None
             return
-        options = {"unit": " episodes", "delay": 2, "leave": False} | _bar_options()
-        with tqdm(desc="Evaluating", total=total, **options) as bar:
+        bar = _progress_bar(desc="Evaluating", total=total, unit=" episodes", delay=2, leave=False)
+        with bar:
             yield bar.update
 
     @contextmanager
     def showing_progress(self, share_done: Callable[[], float]) -> Iterator[None]:
+        """Show the run's progress bar during the block."""
         if not self._enabled:
             yield
             return
         self._share_done = share_done
-        self._bar = tqdm(total=1.0, initial=share_done(), bar_format=_BAR, **_bar_options())
+        self._bar = _progress_bar(total=1.0, initial=share_done(), bar_format=_BAR_FORMAT)
         try:
             yield
         finally:
@@ -163,28 +132,31 @@ class Console:
             self._bar = None
 
     def tick(self) -> None:
+        """Bring the run's progress bar up to date. tqdm limits how often it is drawn."""
         if self._bar is not None:
-            self._bar.update(max(0.0, self._share_done() - self._bar.n - 1e-9))
+            self._bar.n = min(1.0, max(self._bar.n, self._share_done()))
+            self._bar.update(0)
 
     def note(self, panel: str, metrics: dict[str, Any], axes: dict[str, Any]) -> None:
         """Show the score or the return from a logged panel, if it has one."""
         kind, key = ("score", SCORE) if SCORE in metrics else ("return", OVERALL_RETURN)
         if self._bar is None or key not in metrics:
             return
-        self._latest[f"{panel.removesuffix('-rollout')} {kind}"] = score = metrics[key]
-        latest = ", ".join(f"{name} {value:.4g}" for name, value in self._latest.items())
+        score = metrics[key]
+        self._latest_scores[f"{panel.removesuffix('-rollout')} {kind}"] = score
+        latest = ", ".join(f"{name} {value:.4g}" for name, value in self._latest_scores.items())
         self._bar.set_postfix_str(f"epoch {axes['Epoch']}, {latest}", refresh=False)
-        if panel == "val" and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES:
-            self._line_at = time.monotonic()
+        if panel == "val" and time.monotonic() - self._score_printed_at > _SECONDS_BETWEEN_SCORES:
+            self._score_printed_at = time.monotonic()
+            margin = f" ± {metrics[MARGIN]:.2g}" if MARGIN in metrics else ""
             self.say(
                 f"{axes['seconds']:7.0f} s {axes['total_frames']:>12,} frames "
-                f"{axes['gradient_steps']:>9,} updates   validation score {score:.4g}"
-                + (f" ± {metrics[MARGIN]:.2g}" if MARGIN in metrics else "")
+                f"{axes['gradient_steps']:>9,} updates   validation score {score:.4g}{margin}"
             )
 
 
 def describe_scores(metrics: dict[str, float]) -> str:
-    """An evaluation's averages other than the score, such as success by attempt, as a chart."""
+    """Return a text chart of an evaluation's other averages, such as success by attempt."""
     shown = {
         key.removeprefix("Average "): value
         for key, value in metrics.items()
@@ -196,7 +168,8 @@ def describe_scores(metrics: dict[str, float]) -> str:
         suffix = returns[0].removeprefix("Total Return")
         shown = {key.removesuffix(suffix): value for key, value in shown.items()}
     names = sorted(shown, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name))
-    width, lines = max(map(len, names), default=0), []
+    width = max(map(len, names), default=0)
+    lines = []
     for name in names[:_MAX_SCORE_LINES]:
         bar = "#" * round(_SHARE_WIDTH * shown[name]) if 0 <= shown[name] <= 1 else ""
         lines.append(f"  {name:<{width}} {shown[name]:8.2f} {bar}".rstrip())
@@ -214,4 +187,5 @@ def describe_sample(interval: Sequence[float] | None, episodes: int) -> str:
 
 
 def with_score(metrics: dict[str, float], score: float | None) -> dict[str, float]:
+    """Return the metrics with the score among them, if there is one."""
     return metrics if score is None else metrics | {SCORE: score}

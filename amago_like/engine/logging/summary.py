@@ -1,4 +1,4 @@
-"""A run in brief: at start-up, after each epoch, and in summary.json."""
+"""Summarizes a run: at start-up, after each epoch, and in summary.json."""
 
 import functools
 import importlib.metadata
@@ -32,7 +32,7 @@ __all__: list[str] = []
 SUMMARY_VERSION = 1
 PAUSES, FAILED = ("SIGINT", "SIGTERM", "steps_per_run"), "error"
 Outcome = dict[str, Any]
-_NEEDED: dict[str, Any] = {
+_REQUIRED_FIELDS: dict[str, Any] = {
     **dict.fromkeys(["score", "target_score"], int | float | None),
     "stopped_by": str | None,
     "metrics_bytes": int,
@@ -42,11 +42,14 @@ _NEEDED: dict[str, Any] = {
 
 
 def describe_run(run: RunView, options: Options, env_summary: str, speed: list[str]) -> str:
-    agent, batch = run.policy, run.data.describe_batch(run.size_of_batches)
+    """Return the lines that a run prints as it starts."""
+    agent = run.policy
+    batch = run.data.describe_batch(run.size_of_batches)
     batches = f"{options.train_batches_per_epoch * options.learns:,} batches of {batch}"
     if options.paces_training:
         batches = f"batches of {batch}, to replay {options.train_ratio:g} steps for each new one"
-    steps, precision = options.train_timesteps_per_epoch * options.collects, options.mixed_precision
+    steps = options.train_timesteps_per_epoch if options.collects else 0
+    precision = options.mixed_precision
     lines = {
         "Run": f"{run.folder.path} (seed {options.seed})",
         "Envs": env_summary,
@@ -56,7 +59,9 @@ def describe_run(run: RunView, options: Options, env_summary: str, speed: list[s
         "Space": _describe_space(run, options),
         "Epoch": f"{steps:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {precision}",
-    } | ({"Speed": "; ".join(speed)} if speed else {})
+    }
+    if speed:
+        lines["Speed"] = "; ".join(speed)
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
 
 
@@ -65,10 +70,16 @@ def _describe_space(run: RunView, options: Options) -> str:
     step = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
     epoch = step * options.train_timesteps_per_epoch * options.parallel_actors * options.collects
     batch = step * run.size_of_batches.timesteps_at_most(options.max_seq_len)
-    text, limits = "{} a step, {} an epoch, {} a batch", run.data.space_limits() or ()
-    text += "; replay takes at most {} of memory and {} of disk" * bool(limits)
-    sizes = (tqdm.format_sizeof(size, "B") for size in (step, epoch, batch, *limits))
-    return text.format(*(re.sub(r"\.0+B", "B", size) for size in sizes))
+    text = f"{_bytes(step)} a step, {_bytes(epoch)} an epoch, {_bytes(batch)} a batch"
+    limits = run.data.space_limits()
+    if limits:
+        memory, disk = map(_bytes, limits)
+        text += f"; replay takes at most {memory} of memory and {disk} of disk"
+    return text
+
+
+def _bytes(count: float) -> str:
+    return re.sub(r"\.0+B", "B", tqdm.format_sizeof(count, "B"))
 
 
 def describe_envs(envs: EnvPool, mode: str) -> str:
@@ -78,7 +89,7 @@ def describe_envs(envs: EnvPool, mode: str) -> str:
 
 
 def time_metrics(progress: Progress, device: torch.device) -> dict[str, float]:
-    """Totals since the run began."""
+    """Return the seconds of each activity since the run began, its rate and its peak memory."""
     clock = progress.clock
     metrics = {f"{name} (seconds)": value for name, value in clock.by_activity.items()}
     metrics["Frames per Second"] = progress.frames.total() / max(clock.seconds, 1e-9)
@@ -107,6 +118,7 @@ def summarize_run(
     final_metrics: dict[str, float],
     metrics_bytes: int,
 ) -> Outcome:
+    """Return the contents of summary.json."""
     score = evaluator.final_score(final_metrics)
     episodes = int(final_metrics.get("Episodes", 0))
     groups = [scores for scores in evaluator.final_scores.values() if scores]
@@ -138,7 +150,7 @@ def _read_summary(folder: RunFolder) -> Outcome | None:
     try:
         outcome = read_json(folder.summary)
         check_version(folder.summary, outcome.get("format_version"), SUMMARY_VERSION)
-        for name, kind in _NEEDED.items():
+        for name, kind in _REQUIRED_FIELDS.items():
             if name not in outcome or not isinstance(outcome[name], kind):
                 raise FormatError(f"{folder.summary} is damaged: it has no sound '{name}'.")
     except NewerFormatError:
@@ -150,7 +162,7 @@ def _read_summary(folder: RunFolder) -> Outcome | None:
 
 
 def summary_at(progress: Progress, folder: RunFolder) -> Outcome | None:
-    """The saved summary, if it was written at exactly this point of the run."""
+    """Return the saved summary, if it was written at exactly this point of the run."""
     outcome = _read_summary(folder)
     return outcome if outcome and _position(progress).items() <= outcome.items() else None
 
@@ -159,11 +171,12 @@ def summary_at(progress: Progress, folder: RunFolder) -> Outcome | None:
 def noting_failure(
     folder: RunFolder, outcome: Callable[[RunFolder], Outcome | None]
 ) -> Iterator[None]:
-    """If the block fails, summary.json names the error, unless `outcome` gives None."""
+    """If the block fails, write its error into summary.json, unless `outcome` returns None."""
     try:
         yield
     except Exception as error:
-        if (known := outcome(folder)) is not None:
+        known = outcome(folder)
+        if known is not None:
             said = redact(f"{type(error).__name__}: {error}".strip())
             folder.summary.unlink(missing_ok=True)  # first, since the disk may be full
             with suppress(RunError):  # the error that is raised says more
@@ -172,15 +185,16 @@ def noting_failure(
 
 
 def if_paused(folder: RunFolder) -> Outcome | None:
-    """A summary that asks for another start. That of a finished run outlasts a failed one."""
+    """Return the summary if the run is paused. A failed start may replace only such a summary."""
     with suppress(FormatError):
-        if (outcome := _read_summary(folder)) and outcome["stopped_by"] in PAUSES:
+        outcome = _read_summary(folder)
+        if outcome and outcome["stopped_by"] in PAUSES:
             return outcome
     return None
 
 
 def still_finished(outcome: Outcome, stopper: Stopper, target_score: float | None) -> bool:
-    """Whether the run ended at a limit, and no more is asked of it now than then."""
+    """Return whether the run ended at a limit, and that limit has not been raised since."""
     if outcome["stopped_by"] == "target_score":
         return target_score is not None and target_score <= outcome["target_score"]
     return outcome["stopped_by"] in ("epochs", "budget") and stopper.finished

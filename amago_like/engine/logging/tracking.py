@@ -1,4 +1,4 @@
-"""Where metrics go: metrics.jsonl, and wandb and TensorBoard if they are on."""
+"""Writes metrics to metrics.jsonl, and to wandb and TensorBoard if they are on."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ _OUR_CONFIG_KEYS: defaultdict[str, set[str]] = defaultdict(set)  # by the id of 
 
 
 def plain_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Scalar tensors become floats, and other tensors are dropped."""
+    """Return the metrics with scalar tensors as numbers, and without other tensors."""
     return {
         name: value.item() if isinstance(value, Tensor | np.generic) else value
         for name, value in metrics.items()
@@ -65,7 +65,7 @@ class History(Sequence[dict[str, Any]]):
 
 @contextmanager
 def _command_line_redacted() -> Iterator[None]:
-    """wandb sends the command line with each run, and that may hold `--env-kwargs`."""
+    """Hide the secrets in `sys.argv` during the block, since wandb sends the command line."""
     typed, sys.argv = sys.argv, redact(sys.argv)
     try:
         yield
@@ -78,7 +78,7 @@ def _size(path: Path | None) -> int:
 
 
 class Tracker:
-    """Does nothing unless it has a `path`, which only the main rank gives it."""
+    """Writes a run's metrics. It writes nothing without a `path`, which only the main rank has."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -96,18 +96,16 @@ class Tracker:
 
     @property
     def wandb_run(self) -> Any:
-        """None if wandb is off, or if a script has finished the run itself."""
+        """The wandb run, or None if wandb is off or a script has finished the run itself."""
         live = self._wandb_run is not None and id(sys.modules["wandb"].run) == id(self._wandb_run)
         return self._wandb_run if live else None
 
     def start_tensorboard(self, folder: Path, updates_done: int) -> None:
-        """Its x axis counts updates. Later ones, from before a resume, are hidden."""
+        """Log to TensorBoard by updates. It hides the later ones, which a resume has undone."""
         import_extra("tensorboard", "tensorboard")
-        from accelerate.tracking import TensorBoardTracker
+        from torch.utils.tensorboard import SummaryWriter
 
-        self._board = TensorBoardTracker(folder.name, folder.parent, purge_step=updates_done + 1)
-        if hasattr(self._board, "start"):  # older versions of Accelerate start when built
-            self._board.start()
+        self._board = SummaryWriter(str(folder), purge_step=updates_done + 1)
 
     def start_wandb(self, folder: Path, resume: bool, **settings: Any) -> None:
         """Log into the wandb run that the user has open, or else start one with these settings."""
@@ -148,7 +146,7 @@ class Tracker:
 
     @contextmanager
     def capturing(self) -> Iterator[dict[str, dict[str, Any]]]:
-        """Yields the metrics that are written in the block, by panel."""
+        """Yield a dict that collects the metrics which are written in the block, by panel."""
         panels: dict[str, dict[str, Any]] = {}
         self._captured = panels
         try:
@@ -157,6 +155,7 @@ class Tracker:
             self._captured = None
 
     def write(self, panel: str, metrics: dict[str, Any], axes: dict[str, Any]) -> None:
+        """Write one row, with the counters in `axes` and each metric as `<panel>/<name>`."""
         if self._captured is not None:
             self._captured.setdefault(panel, {}).update(metrics)
         if self._path is None:
@@ -176,17 +175,13 @@ class Tracker:
                 finite = not isinstance(value, float) or math.isfinite(value)
                 in_json[name] = value if finite else None
         _append(self._path, json.dumps(in_json).encode() + b"\n")
-        if (wandb_run := self.wandb_run) is not None:
-            self._choose_axis(panel, row)
-            wandb_run.log({k: self._for_wandb(v, in_json.get(k)) for k, v in row.items()})
+        if self.wandb_run is not None:
+            self._choose_wandb_axis(panel, row)
+            self._write_to_wandb(row, in_json, self._path.parent)
         if self._board is not None:
-            step = row["gradient_steps"]
-            self._board.log({k: v for k, v in in_json.items() if isinstance(v, int | float)}, step)
-            for name, value in row.items():
-                if isinstance(value, Picture):
-                    self._board.tracker.add_image(name, value.pixels, step, dataformats="HWC")
+            self._write_to_tensorboard(row, in_json)
 
-    def _choose_axis(self, panel: str, row: dict[str, Any]) -> None:
+    def _choose_wandb_axis(self, panel: str, row: dict[str, Any]) -> None:
         """Chart against frames, unless updates come first: on fixed data, frames stay at 0."""
         moving = (name for name in ("total_frames", "gradient_steps") if row.get(name))
         self._wandb_axis = self._wandb_axis or next(moving, None)
@@ -195,15 +190,26 @@ class Tracker:
             self._wandb_run.define_metric(metrics, step_metric=self._wandb_axis)
             self._charted.add(metrics)
 
-    def _for_wandb(self, value: Any, in_json: Any) -> Any:
-        wandb = sys.modules["wandb"]
-        if isinstance(value, Video) and self._path is not None:
-            return wandb.Video(str(self._path.parent / in_json), format="gif")
-        if isinstance(value, Picture) and self._path is not None:
-            return wandb.Image(str(self._path.parent / in_json))
-        if isinstance(value, Histogram):
-            return wandb.Histogram(np_histogram=(value.counts, value.edges))
-        return value
+    def _write_to_wandb(self, row: dict[str, Any], in_json: dict[str, Any], folder: Path) -> None:
+        import wandb
+
+        converted: dict[str, object] = {}
+        for name, value in row.items():
+            if isinstance(value, Video):
+                converted[name] = wandb.Video(str(folder / in_json[name]), format="gif")
+            elif isinstance(value, Picture):
+                converted[name] = wandb.Image(str(folder / in_json[name]))
+            elif isinstance(value, Histogram):
+                converted[name] = wandb.Histogram(np_histogram=(value.counts, value.edges))
+        self._wandb_run.log(row | converted)
+
+    def _write_to_tensorboard(self, row: dict[str, Any], in_json: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if isinstance(value, Picture):
+                self._board.add_image(name, value.pixels, row["gradient_steps"], dataformats="HWC")
+            elif isinstance(in_json.get(name), int | float):
+                self._board.add_scalar(name, value, row["gradient_steps"])
+        self._board.flush()
 
     def state_dict(self) -> dict[str, Any]:
         return {"bytes": _size(self._path)}
@@ -217,18 +223,19 @@ class Tracker:
             return
         with open(self._path, "r+b") as file:
             file.seek(self._bytes_at_checkpoint)
-            if lost := file.read():
+            lost = file.read()
+            if lost:
                 _append(self._path.with_suffix(".abandoned.jsonl"), lost.rstrip(b"\n") + b"\n")
                 file.truncate(self._bytes_at_checkpoint)
 
     def note_error(self, error: object = None) -> None:
-        """wandb will show the run as failed. A stop by Ctrl-C or SIGTERM is no failure."""
+        """Mark the wandb run as failed if `error` is one. Ctrl-C and SIGTERM are not failures."""
         exited_badly = isinstance(error, SystemExit) and error.code not in (None, 0, 143)
         self._failed |= exited_badly or isinstance(error, Exception)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The run has failed if the latest such block did, even if a script catches the error."""
+        """Mark the wandb run as failed if the block raises, even if a script catches the error."""
         self._failed = False
         try:
             yield
@@ -237,10 +244,10 @@ class Tracker:
             raise
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board, finishing = None, self._board
-            finishing.finish()
-        if self._wandb_run is not None:
-            self._wandb_run, finishing = None, self._wandb_run
-            if self._owns_wandb_run:
-                finishing.finish(exit_code=int(self._failed))
+        """Close TensorBoard's file, and finish the wandb run unless it is the user's."""
+        board, wandb_run = self._board, self._wandb_run
+        self._board = self._wandb_run = None
+        if board is not None:
+            board.close()
+        if wandb_run is not None and self._owns_wandb_run:
+            wandb_run.finish(exit_code=int(self._failed))
