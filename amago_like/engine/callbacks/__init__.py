@@ -1,4 +1,4 @@
-"""Periodic work beside the epoch loop."""
+"""Callbacks, which add periodic work to the epoch loop."""
 
 from amago_like.engine.callbacks.visuals import EpisodeVideos, ParameterHistograms, PredictionVideos
 

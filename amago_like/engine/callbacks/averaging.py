@@ -14,7 +14,7 @@ __all__ = ["EMA", "ParameterDrift"]
 
 
 class _WeightCopy(Callback):
-    """Keeps a copy of the trainable weights, which starts anew with weights from elsewhere."""
+    """Keeps a copy of the trainable weights, and copies them again when others are loaded."""
 
     def prepare(self, experiment: CallbackHost) -> None:
         self.on_new_weights(experiment)
@@ -58,6 +58,7 @@ class EMA(_WeightCopy):
 
     @torch.no_grad()
     def _swap(self) -> None:
+        """Exchange the live weights and the average, in place."""
         held = [weight.clone() for weight in self._weights]
         torch._foreach_copy_(self._weights, self._copy)
         self._copy = held

@@ -1,4 +1,4 @@
-"""The contract of a callback."""
+"""The base class of callbacks."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -35,7 +35,7 @@ class CallbackHost(CollectorHost, EvaluationHost, Protocol):
 
 
 class Callback:
-    """Is called on every rank after an epoch, once in each interval.
+    """Periodic work. A callback is called on every rank after an epoch, once in each interval.
 
     Its other methods are hooks. It is checkpointed if it has `state_dict` and `load_state_dict`.
 
@@ -44,9 +44,10 @@ class Callback:
 
     Attributes:
         at_end: Also call it when the run has finished, unless it was interrupted.
-        reads_checkpoints: Its `after_checkpoint` comes after the others', which may add files.
+        reads_checkpoints: Run its `after_checkpoint` after the others', which may add files.
         only_observes: It changes nothing in the run's envs, policy or evaluator but weights, so
-            other processes may collect and validate. A subclass with hooks of its own says it anew.
+            other processes may collect and validate. A subclass that overrides a hook must set it
+            again.
     """
 
     at_end = reads_checkpoints = only_observes = False
@@ -61,30 +62,30 @@ class Callback:
         self.interval = Interval(every, f"{type(self).__name__}.every")
 
     def prepare(self, experiment: CallbackHost) -> None:
-        """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
+        """Check settings and set up. It runs once the envs and the agent exist."""
 
     def __call__(self, experiment: CallbackHost) -> None:
-        """The periodic work."""
+        """Do the periodic work."""
 
     def on_new_weights(self, experiment: CallbackHost) -> None:
-        """Runs as a run starts anew, and whenever weights come without their training state."""
+        """React to a fresh start, or to weights that were loaded without their training state."""
 
     def while_training(self, experiment: CallbackHost) -> AbstractContextManager[None]:
-        """Surrounds each epoch's updates."""
+        """Return a context manager that surrounds each epoch's updates."""
         return nullcontext()
 
     def after_update(self, experiment: CallbackHost) -> None:
-        """Runs after each of those updates."""
+        """React to a gradient update."""
 
     def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
-        """Runs once a checkpoint is in `folder`, unless a fault is ending the run."""
+        """React to a new checkpoint in `folder`. It is skipped if an error is ending the run."""
 
     def close(self) -> None:
-        """Runs when the experiment is closed."""
+        """Release resources, as the experiment is closed."""
 
 
 def by_checkpoint_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Adding a callback of another class leaves these names alone."""
+    """Name each callback by its class and count, so that adding another class renames none."""
     kinds = [type(callback).__name__ for callback in callbacks]
     numbered = (f"callback {kinds[:index].count(kind)} {kind}" for index, kind in enumerate(kinds))
     return dict(zip(numbered, callbacks, strict=True))

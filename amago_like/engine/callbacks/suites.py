@@ -1,10 +1,10 @@
-"""Evaluation on fixed levels, and keeping its results with each checkpoint."""
+"""Callbacks that evaluate on fixed levels, and keep the results with each checkpoint."""
 
 import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from amago_like.engine.acting.pools import build_pool
 from amago_like.engine.callbacks.base import Callback, CallbackHost
@@ -53,7 +53,8 @@ class EvaluationSuite(Callback):
         self.episodes, self.final_episodes = episodes, final_episodes or episodes
         if first_level + max(episodes, self.final_episodes) > RESERVED_LEVELS:
             raise ConfigError(f"The levels of a suite must lie below {RESERVED_LEVELS:,}.")
-        self._last: tuple[Any, dict[str, float]] = (None, {})
+        self._evaluated_at: object = None
+        self._metrics: dict[str, float] = {}
         self._logged: dict[str, float] = {}
 
     def _makers(self, run: CallbackHost) -> Sequence[EnvMaker]:
@@ -68,36 +69,37 @@ class EvaluationSuite(Callback):
             raise ConfigError(f"Two evaluation suites are called '{self.name}'.")
         if self.envs is None and not experiment.has_env:
             raise ConfigError(f"{self._setting} needs envs, and this run has none.")
-        for maker in () if experiment.process_role.follows else self._makers(experiment):
+        if experiment.process_role.follows:
+            return
+        for maker in self._makers(experiment):
             pool = build_pool(experiment, maker, self._setting, 0, first_only=True, levels=range(1))
             with closing(pool):
                 require_same_spaces(experiment.train_envs.shape, pool.shape)
 
     def on_new_weights(self, experiment: CallbackHost) -> None:
-        self._last = (None, {})
+        self._evaluated_at = None
 
     def __call__(self, experiment: CallbackHost) -> None:
-        if (
-            not experiment.process_role.follows
-            and (metrics := self.evaluate(experiment)) is not self._logged
-        ):
+        if experiment.process_role.follows:
+            return
+        metrics = self.evaluate(experiment)
+        if metrics is not self._logged:
             experiment.log(metrics, key=f"suite/{self.name}")
             self._logged = metrics
 
     def evaluate(self, run: CallbackHost) -> dict[str, float]:
-        """Nothing, if it was cut short. The same weights are not evaluated twice in a row."""
+        """Return the metrics, which are empty after a stop. They are kept until the run moves."""
         finished = run.ranks.from_main(run.stopper.finished)
         episodes = self.final_episodes if finished else self.episodes
-        if self._last[0] != (key := (run.progress.position, episodes)):
-            patience = run.stopper.ignoring_deadline() if finished else nullcontext()
-            with run.progress.clock.evaluating(), patience:
-                self._last = key, self._play(run, episodes)
-        return self._last[1]
-
-    def _play(self, run: CallbackHost, episodes: int) -> dict[str, float]:
-        levels = range(self.first_level, self.first_level + episodes)
-        metrics = run.evaluator.play_levels(self._makers(run), levels)
-        return with_score(metrics, run.evaluator.score_of_episodes(metrics))
+        now = (run.progress.position, episodes)
+        if self._evaluated_at != now:
+            levels = range(self.first_level, self.first_level + episodes)
+            deadline = run.stopper.ignoring_deadline() if finished else nullcontext()
+            with run.progress.clock.evaluating(), deadline:
+                metrics = run.evaluator.play_levels(self._makers(run), levels)
+            self._metrics = with_score(metrics, run.evaluator.score_of_episodes(metrics))
+            self._evaluated_at = now
+        return self._metrics
 
 
 def _suites(run: CallbackHost) -> list[EvaluationSuite]:
@@ -137,6 +139,7 @@ class CheckpointEvaluation(Callback):
         }
         write_text(folder / "settings.gin", settings_as_gin(cast(Options, run)))
         write_json(folder / "evaluation.json", evaluation)
-        if (wandb_run := run.tracker.wandb_run) is not None:
+        wandb_run = run.tracker.wandb_run
+        if wandb_run is not None:
             known = {name: score for name, score in scores.items() if score is not None}
             wandb_run.summary.update({f"checkpoint/{name}": v for name, v in known.items()})

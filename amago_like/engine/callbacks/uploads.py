@@ -1,13 +1,16 @@
-"""Sending checkpoints elsewhere. A failed upload is reported, and never stops training."""
+"""Callbacks that upload checkpoints. A failed upload gives a warning, and never stops training.
+
+The Hub's own `CommitScheduler` does not fit. It is meant for files that only grow, it keeps the
+process from exiting while a request hangs, and it squashes commits that others have made.
+"""
 
 import math
 import secrets
 import shutil
-import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from amago_like.engine.callbacks.base import Callback, CallbackHost
 from amago_like.engine.checkpoints.weights import write_export
@@ -22,92 +25,96 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+class _Copy(NamedTuple):
+    """A copy of a checkpoint's folder, with the exported policy added."""
+
+    folder: Path
+    epoch: int
+
+
 class _Upload(Callback):
-    """Sends a checkpoint's folder, with the exported policy added, from a thread.
+    """Sends copies of checkpoints from a thread. If they come too fast, only the newest waits."""
 
-    If checkpoints come faster than they can or may be sent, only the newest waits its turn.
-    """
+    at_end = reads_checkpoints = True
 
-    destination, reads_checkpoints, at_end = "", True, True
-
-    def __init__(self, patience_seconds: float, seconds_between: float = 0) -> None:
+    def __init__(self, destination: str, patience_seconds: float) -> None:
         super().__init__(every=0)
-        self._patience_seconds, self._seconds_between = patience_seconds, seconds_between
+        self.destination = destination
+        self._patience_seconds = patience_seconds
         self._lock = threading.Lock()
-        self._waiting: tuple[Path, int] | None = None
+        self._waiting: _Copy | None = None
         self._sender: threading.Thread | None = None
-        self._sent_at, self._is_last, self._gave_up = -math.inf, False, False
+        self._is_ending = self._gave_up = False
 
     def _send(self, folder: Path, epoch: int) -> None:
         raise NotImplementedError
 
     def _is_due(self) -> bool:
-        return time.monotonic() - self._sent_at >= self._seconds_between
+        """Return whether a checkpoint may be sent now. The run's last one is always sent."""
+        raise NotImplementedError
 
-    def _report(self, epoch: int, error: Exception) -> None:
+    def _warn_of_failure(self, epoch: int, error: Exception) -> None:
         cause = _first_line(error)
         warn(f"The checkpoint of epoch {epoch} was not sent to {self.destination}: {cause}")
 
     def prepare(self, experiment: CallbackHost) -> None:
-        if experiment.owns_folder and (left := experiment.folder.ckpts / "uploads").exists():
-            shutil.rmtree(left)  # the copies of a start that was killed
+        self._copies = experiment.folder.ckpts.absolute() / "uploads"
+        if experiment.owns_folder and self._copies.exists():
+            shutil.rmtree(self._copies)  # a start that was killed has left them
 
     def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
         if not experiment.owns_folder:
             return
-        staged = None
-        try:  # a copy, because the checkpoint may be replaced or pruned before it is sent
-            (copies := experiment.folder.ckpts.absolute() / "uploads").mkdir(exist_ok=True)
-            staged = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=copies))
-            shutil.copytree(folder, staged, dirs_exist_ok=True)
-            write_export(staged, experiment.policy, experiment.blueprint)
+        # The checkpoint itself may be replaced or pruned before it is sent.
+        copy = _Copy(self._copies / f"checkpoint-{secrets.token_hex(4)}", experiment.progress.epoch)
+        try:
+            shutil.copytree(folder, copy.folder)
+            write_export(copy.folder, experiment.policy, experiment.blueprint)
         except (OSError, RuntimeError, ConfigError) as error:
-            self._report(experiment.progress.epoch, error)
-            if staged is not None:
-                shutil.rmtree(staged)
+            self._warn_of_failure(copy.epoch, error)
+            shutil.rmtree(copy.folder, ignore_errors=True)
             return
         with self._lock:
             if self._waiting is not None:
-                shutil.rmtree(self._waiting[0])
-            self._waiting, self._gave_up = (staged, experiment.progress.epoch), False
-        self._wake(is_last=False)
+                shutil.rmtree(self._waiting.folder)
+            self._waiting = copy
+            self._gave_up = False
+        self._start_sender(is_ending=False)
 
-    def _wake(self, is_last: bool) -> None:
+    def _start_sender(self, is_ending: bool) -> None:
         with self._lock:
-            self._is_last = is_last
+            self._is_ending = is_ending
             if self._sender is None and self._waiting is not None:
-                self._sender = threading.Thread(target=self._send_all, daemon=True)
+                self._sender = threading.Thread(target=self._send_while_due, daemon=True)
                 self._sender.start()
 
-    def _send_all(self) -> None:
+    def _send_while_due(self) -> None:
         while True:
             with self._lock:
-                if (job := self._waiting) is None or not (self._is_last or self._is_due()):
+                copy = self._waiting
+                if copy is None or not (self._is_ending or self._is_due()):
                     self._sender = None
                     return
-                self._waiting, self._sent_at = None, time.monotonic()
+                self._waiting = None
             try:
-                self._send(*job)
+                self._send(copy.folder, copy.epoch)
             except Exception as error:  # noqa: BLE001 - the clients raise errors of many kinds
-                self._report(job[1], error)
-            finally:
-                if job[0].exists():
-                    shutil.rmtree(job[0])
+                self._warn_of_failure(copy.epoch, error)
+            if copy.folder.exists():
+                shutil.rmtree(copy.folder)
 
-    def _send_last(self) -> None:
-        self._wake(is_last=True)
-        if (sender := self._sender) is not None and not self._gave_up:
+    def __call__(self, experiment: CallbackHost) -> None:
+        self.close()  # at the run's end, since a script may never close its experiment
+
+    def close(self) -> None:
+        """Send the last checkpoint, and wait for it for up to `patience_seconds`."""
+        self._start_sender(is_ending=True)
+        sender = self._sender
+        if sender is not None and not self._gave_up:
             sender.join(self._patience_seconds)
             if sender.is_alive():
                 self._gave_up = True
                 warn(f"Gave up waiting for an upload to {self.destination}.")
-
-    def __call__(self, experiment: CallbackHost) -> None:
-        """At the run's end, since a script may never close its experiment."""
-        self._send_last()
-
-    def close(self) -> None:
-        self._send_last()
 
 
 @configurable("engine")
@@ -121,10 +128,9 @@ class WandbUpload(_Upload):
     """
 
     only_observes = True
-    destination = "wandb"
 
     def __init__(self, patience_seconds: NonNegative = 300) -> None:
-        super().__init__(patience_seconds)
+        super().__init__("wandb", patience_seconds)
 
     def prepare(self, experiment: CallbackHost) -> None:
         if experiment.owns_folder and not experiment.log_to_wandb:
@@ -133,12 +139,14 @@ class WandbUpload(_Upload):
         self._tracker = experiment.tracker
 
     def _is_due(self) -> bool:
-        return (wandb_run := self._tracker.wandb_run) is None or not wandb_run.offline
+        wandb_run = self._tracker.wandb_run
+        return wandb_run is None or not wandb_run.offline
 
     def _send(self, folder: Path, epoch: int) -> None:
         import wandb
 
-        if (wandb_run := self._tracker.wandb_run) is None:
+        wandb_run = self._tracker.wandb_run
+        if wandb_run is None:
             raise ConfigError("its run has been finished")
         if wandb_run.disabled:
             return
@@ -179,9 +187,11 @@ class HubUpload(_Upload):
         seconds_between: NonNegative = 1800,
         max_commits: Size | None = 10,
     ) -> None:
-        super().__init__(patience_seconds, seconds_between)
+        super().__init__(f"the Hub repository {repo_id}", patience_seconds)
         self.repo_id, self.private, self.endpoint = repo_id, private, endpoint
-        self.max_commits, self.destination = max_commits, f"the Hub repository {repo_id}"
+        self.max_commits = max_commits
+        self._seconds_between = seconds_between
+        self._sent_at = -math.inf
 
     def prepare(self, experiment: CallbackHost) -> None:
         self._hub = import_extra("huggingface_hub", "hub")
@@ -196,18 +206,23 @@ class HubUpload(_Upload):
                 write_text(id_file, secrets.token_hex(4))
             self._mark = f"(run {id_file.read_text()})"
 
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._sent_at >= self._seconds_between
+
     def _send(self, folder: Path, epoch: int) -> None:
+        self._sent_at = time.monotonic()
         client = self._hub.HfApi(endpoint=self.endpoint)
         repo = client.create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
         files = [self._hub.CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
         title = f"Checkpoint of epoch {epoch} {self._mark}"
         client.create_commit(repo, files, commit_message=title)
         try:
-            self._bound_history(client, repo, title)
+            self._squash_history(client, repo, title)
         except Exception as error:  # noqa: BLE001 - the checkpoint itself has arrived
             warn(f"The history of {self.destination} was not shortened: {_first_line(error)}")
 
-    def _bound_history(self, client: Any, repo: str, title: str) -> None:
+    def _squash_history(self, client: Any, repo: str, title: str) -> None:
+        """Squash the commits if there are too many, but never any history that others made."""
         if self.max_commits is None:
             return
         commits = client.list_repo_commits(repo)  # newest first

@@ -1,4 +1,4 @@
-"""Periodic extras for any method: videos and histograms. Only the main rank does the work."""
+"""Callbacks that log videos and histograms. Only the main rank does the work."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -22,7 +22,7 @@ __all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
 
 
 def _showable(frames: np.ndarray) -> np.ndarray:
-    """(..., channels) to the last three if they may be colours, or else to the last as grey."""
+    """Keep the last three channels if they may be colours, or else the last one as grey."""
     channels = frames.shape[-1]
     return frames[..., -3:] if channels % 3 == 0 else frames[..., -1:]
 
@@ -38,9 +38,7 @@ class EpisodeVideos(Callback):
         render: Film the env's `render()`, even if an observation is an image.
     """
 
-    only_observes = True
-
-    at_end = True
+    at_end = only_observes = True
 
     def __init__(
         self, every: int | str = "10 minutes", max_steps: Size = 500, render: bool = False
@@ -52,16 +50,18 @@ class EpisodeVideos(Callback):
         import_extra("PIL", "report")
         if not experiment.has_env:
             raise ConfigError("EpisodeVideos needs an env, and this run has none.")
-        for training in (True, False) if experiment.owns_folder else ():
+        if not experiment.owns_folder:
+            return
+        for training in (True, False):  # take one frame, to refuse an env that cannot be filmed
             with self._one_env(experiment, training) as envs:
                 self._camera(envs)()
 
     def __call__(self, experiment: CallbackHost) -> None:
         if experiment.owns_folder:
             with experiment.progress.clock.evaluating():
-                names = {"training": True, "evaluation": False}
-                videos = {name: self.film(experiment, kind) for name, kind in names.items()}
-                experiment.log(videos, key="video")
+                training = self.film(experiment, training=True)
+                evaluation = self.film(experiment, training=False)
+                experiment.log({"training": training, "evaluation": evaluation}, key="video")
 
     @contextmanager
     def _one_env(self, run: CallbackHost, training: bool) -> Iterator[EnvPool]:
@@ -72,12 +72,12 @@ class EpisodeVideos(Callback):
             pool = build_pool(run, makers, "The env", seed, exploration, first_only=True)
             with closing(pool):
                 pool.set_exploration_steps(run.progress.steps_per_env)
-                self._ask_for_arrays(pool)
+                self._set_render_mode(pool)
                 pool.reset()
                 yield pool
 
-    def _ask_for_arrays(self, envs: EnvPool) -> None:
-        """An env that was made from its id has no render mode yet."""
+    def _set_render_mode(self, envs: EnvPool) -> None:
+        """Ask for RGB arrays, since an env that was made from its id has no render mode."""
         (env,) = envs.call("unwrapped")
         modes = getattr(env, "metadata", {}).get("render_modes", ())
         if self._uses_render(envs) and "rgb_array" in modes and env.render_mode is None:
@@ -87,6 +87,8 @@ class EpisodeVideos(Callback):
         return self.render or not pictures_in(envs.single_observation_space)
 
     def _camera(self, envs: EnvPool) -> Callable[[], np.ndarray]:
+        """Return a function that gives the env's current frame."""
+
         def rendered() -> np.ndarray:
             try:
                 (frame,) = envs.render()
@@ -103,17 +105,19 @@ class EpisodeVideos(Callback):
         if self._uses_render(envs):
             return rendered
         pictures = pictures_in(envs.single_observation_space)
-        read = pictures[key := "image" if "image" in pictures else next(iter(pictures))]
+        key = "image" if "image" in pictures else next(iter(pictures))
+        read = pictures[key]
         return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
 
     def film(self, run: CallbackHost, training: bool) -> Video:
+        """Play one episode in a new env, as in training or as in evaluation."""
         with self._one_env(run, training) as envs:
             camera = self._camera(envs)
             frames = [camera()]
 
             def after_step() -> bool:
-                if over := envs.time_idxs[0, 0] == 0:  # the env already shows the next episode
-                    return over
+                if envs.time_idxs[0, 0] == 0:  # the env already shows the next episode
+                    return True
                 frames.append(camera())
                 return bool(run.stopper.request)
 
@@ -124,25 +128,24 @@ class EpisodeVideos(Callback):
 
 @configurable("engine")
 class PredictionVideos(Callback):
-    """Windows, held out if any are, side by side: the truth, a prediction, and their difference.
+    """Films a world model's predictions of some windows, with the truth and the difference.
 
-    The first window is also laid out as a picture, with time running to the right.
+    It uses held-out data if there is any. The first window is also laid out as a picture.
     For an agent that cannot predict images, it says so at start-up and does nothing.
 
     Args:
-        windows: How many are shown.
+        windows: The number of windows, which are shown side by side.
     """
 
-    only_observes = True
-
-    at_end = True
+    at_end = only_observes = True
 
     def __init__(self, every: int | str = "10 minutes", windows: Size = 6) -> None:
         super().__init__(every)
         self.windows = windows
 
     def prepare(self, experiment: CallbackHost) -> None:
-        if not (reason := experiment.policy.why_no_predictions()):
+        reason = experiment.policy.why_no_predictions()
+        if not reason:
             import_extra("PIL", "report")
         elif experiment.owns_folder:
             warn(f"There will be no videos of predictions: {reason}.")
@@ -167,10 +170,10 @@ class PredictionVideos(Callback):
 
 @configurable("engine")
 class ParameterHistograms(Callback):
-    """One histogram for each trainable tensor.
+    """Logs a histogram of each trainable tensor.
 
     Args:
-        bins: Equal-width bins in each.
+        bins: The number of equal-width bins in each histogram.
     """
 
     only_observes = True
