@@ -18,7 +18,7 @@ def test_a_wheel_holds_the_configs_and_trains_outside_the_checkout(launch, tmp_p
     launch("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source).finish()
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    assert (tmp_path / "site/amago_like/bench/sheeprl_peer.py").exists()
+    assert (tmp_path / "site/amago_like/report/page.html").exists()
     program = "import amago_like.cli as cli; print(cli.__file__); cli.main()"
     flags = ["train", "--config", "cartpole", "--run-dir", "run", "--bind", "Experiment.epochs = 1"]
     output = launch("-c", program, *flags, PYTHONPATH=tmp_path / "site").finish()

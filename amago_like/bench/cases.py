@@ -11,6 +11,8 @@ __all__: list[str] = []
 
 @dataclass(frozen=True)
 class Case:
+    """One piece of work to time. The envs "discrete" and "continuous" cost nothing to step."""
+
     work: Literal["act", "collect", "update", "load"]
     env: Literal["CartPole-v1", "discrete", "continuous"]
     small: bool = True
@@ -19,7 +21,7 @@ class Case:
     context: int = 128
     batch_size: int = 24
     env_mode: Literal["sync", "async"] = "sync"
-    dreamer: str | None = None  # the preset of its size
+    dreamer: str | None = None  # a `DreamerSize.preset`
     recipe: bool = False  # the networks, optimizer and batch of `auto`
 
 
@@ -44,7 +46,7 @@ CASES = {
 
 
 def cases_named(prefixes: list[str]) -> list[str]:
-    """Those whose names start with one of `prefixes`, or all if there are none."""
+    """Return the names that start with one of `prefixes`, or all names if none is given."""
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in CASES):
             raise ConfigError(f"No case is called '{prefix}'.{suggestion(prefix, CASES)}")

@@ -16,10 +16,10 @@ _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_record_function", "is_pinn
 
 
 def count_flops(work: Callable[[], object]) -> int:
-    """Of matrix products and convolutions."""
+    """Count the floating-point operations of the work's matrix products and convolutions."""
 
     def attention(products: int) -> Callable[..., int]:
-        """Causal attention needs half of each (tokens x tokens) product."""
+        """Return a formula for causal attention, which needs half of each square product."""
 
         def count(_: Any, __: Any, keys: Any, *more: Any, **named: Any) -> int:
             return products * math.prod(keys) * keys[-2]
@@ -36,22 +36,25 @@ def count_flops(work: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-class _Operators(TorchDispatchMode):
+class _OperatorCounter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not (func.is_view or func.__name__.startswith(_NO_KERNEL))
+        if not (func.is_view or func.__name__.startswith(_NO_KERNEL)):
+            self.count += 1
         return func(*args, **kwargs or {})
 
 
 def count_launches(run: Experiment, work: Callable[[], object]) -> int:
-    """Operators that compute or copy, and replays of CUDA graphs. Some operators launch more."""
+    """Count the operators that compute or copy, and the replays of CUDA graphs."""
 
     def replays() -> int:
         graphs = [graph for by_mode in run.rollouts.graphs.values() for graph in by_mode.values()]
         return sum(graph.replays for graph in (*graphs, run.update_graph) if graph)
 
     before = replays()
-    with _Operators() as operators:
+    with _OperatorCounter() as operators:
         work()
-    return operators.count + (replays() - before) * (run.DEVICE.type == "cuda")
+    if run.DEVICE.type != "cuda":
+        return operators.count
+    return operators.count + replays() - before

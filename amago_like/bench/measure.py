@@ -2,16 +2,13 @@
 
 import functools
 import itertools
-import json
 import multiprocessing
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
@@ -20,17 +17,15 @@ import torch
 
 from amago_like.bench.cases import CASES, Case
 from amago_like.bench.counting import count_flops, count_launches
-from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.hardware import available_cores, peak_memory_mb, torch_threads
-from amago_like.methods.dreamer import DreamerSize
 from amago_like.settings.config_files import load_config
 
 __all__: list[str] = []
 
 T = TypeVar("T")
 _VECTOR_ENVS = 32
-_OBSERVATIONS, _CHOICES = 16, 4
+OBSERVATION_SIZE, ACTION_COUNT = 16, 4
 _SMALL = [
     *("TformerTrajEncoder.d_model = 64", "TformerTrajEncoder.d_ff = 256"),
     *("TformerTrajEncoder.n_layers = 2", "TformerTrajEncoder.n_heads = 2"),
@@ -40,18 +35,16 @@ _SMALL = [
 
 
 class _FreeEnv(gym.Env):
-    """Episodes of exactly one context, which cost nothing to step."""
+    """An env that costs nothing to step, and whose episodes are exactly one context long."""
 
-    observation_space = gym.spaces.Box(0, 1, (_OBSERVATIONS,), np.float32)
+    observation_space = gym.spaces.Box(0, 1, (OBSERVATION_SIZE,), np.float32)
 
     def __init__(self, length: int, continuous: bool) -> None:
         self.action_space = (
-            gym.spaces.Box(-1, 1, (6,)) if continuous else gym.spaces.Discrete(_CHOICES)
+            gym.spaces.Box(-1, 1, (6,)) if continuous else gym.spaces.Discrete(ACTION_COUNT)
         )
-        self._length, self._frames = (
-            length,
-            np.random.default_rng(0).random((31, _OBSERVATIONS), np.float32),
-        )
+        self._length = length
+        self._frames = np.random.default_rng(0).random((31, OBSERVATION_SIZE), np.float32)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         self._time = 0
@@ -84,6 +77,7 @@ def _vector_env_rate(mode: str) -> float:
 
 
 def measure_yardsticks() -> dict[str, Any]:
+    """Measure this machine's rates of env steps, matrix products and memory copies."""
     env = gym.make("CartPole-v1")
     env.reset(seed=0)
 
@@ -100,20 +94,21 @@ def measure_yardsticks() -> dict[str, Any]:
     }
     on_gpu = torch.cuda.is_available()
     torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
-    side, block = 8192 if on_gpu else 1024, np.ones(1 << 22, np.uint8)
-    matrix, target = torch.randn(side, side, device="cuda" if on_gpu else "cpu"), block.copy()
+    side = 8192 if on_gpu else 1024
+    matrix = torch.randn(side, side, device="cuda" if on_gpu else "cpu")
+    source = np.ones(1 << 22, np.uint8)
+    target = source.copy()
+    copy_seconds = _median_seconds(lambda: np.copyto(target, source), 20)
     return {
         "device": torch.cuda.get_device_name() if on_gpu else f"{available_cores()} CPU cores",
         "float32 matmul GFLOP/s": 2 * side**3 / _median_seconds(lambda: matrix @ matrix, 20) / 1e9,
-        "memory copy MB/s": block.nbytes
-        / _median_seconds(lambda: np.copyto(target, block), 20)
-        / 1e6,
+        "memory copy MB/s": source.nbytes / copy_seconds / 1e6,
         **rates,
     }
 
 
 class Timing(NamedTuple):
-    """`launches` are those of one update, or of one step of all envs."""
+    """The time that some units of work took. `launches` are for one update or one step."""
 
     units: float
     seconds: float
@@ -122,7 +117,7 @@ class Timing(NamedTuple):
 
 
 def _acting_seconds_at_limit(run: Experiment, yardsticks: dict[str, Any]) -> float:
-    """For one frame: two FLOPs for each parameter of the policy."""
+    """Return the least time to act on one frame, at two FLOPs for each parameter."""
     agent = run.policy
     acting = (agent.tstep_encoder, agent.traj_encoder, agent.get_submodule("actor"))
     flops = 2 * sum(parameter.numel() for part in acting for parameter in part.parameters())
@@ -130,7 +125,7 @@ def _acting_seconds_at_limit(run: Experiment, yardsticks: dict[str, Any]) -> flo
 
 
 def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The limit is the bare env and the policy's products."""
+    """Time collecting. Its limit is the time of the bare env and of the policy's products."""
     steps = run.train_timesteps_per_epoch
     frames = run.parallel_actors * steps
     least = 1 / yardsticks["bare CartPole frames/s"] + _acting_seconds_at_limit(run, yardsticks)
@@ -140,7 +135,7 @@ def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
 
 
 def _act(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The policy's part of collecting."""
+    """Time the policy's part of collecting."""
     spans = []
     for _ in range(5):
         before = run.rollouts.seconds["acting"]
@@ -154,7 +149,7 @@ def _act(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
 
 
 def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The limit is the update's matmul FLOPs at the machine's peak matmul rate."""
+    """Time updates. Their limit is their matmul FLOPs at the machine's peak matmul rate."""
     batches = list(itertools.islice(run.init_dloaders(), 3))
 
     def train() -> None:
@@ -163,7 +158,8 @@ def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
 
     if run.update_graph:  # the steps that come before a recording
         train()
-    seconds, steps = _median_seconds(train), sum(int(batch.lengths.sum()) for batch in batches)
+    seconds = _median_seconds(train)
+    steps = sum(int(batch.lengths.sum()) for batch in batches)
     launches = count_launches(run, train) / len(batches)
     run.update_graph = None  # a graph's products cannot be counted
     least = count_flops(train) / 1e9 / yardsticks["float32 matmul GFLOP/s"]
@@ -171,17 +167,11 @@ def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
 
 
 def _load(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """The limit is copying a batch's bytes once."""
+    """Time loading. Its limit is the time to copy a batch's bytes once."""
     loader = run.init_dloaders()
     batch = next(iter(loader))
-    tensors = [
-        *batch.obs.values(),
-        batch.rl2s,
-        batch.rews,
-        batch.dones,
-        batch.actions,
-        batch.time_idxs,
-    ]
+    tensors = [batch.rl2s, batch.rews, batch.dones, batch.actions, batch.time_idxs]
+    tensors += batch.obs.values()
     least = sum(tensor.nbytes for tensor in tensors) / 1e6 / yardsticks["memory copy MB/s"]
     seconds = _median_seconds(lambda: sum(1 for _ in loader)) / len(loader)
     return Timing(len(batch.lengths), seconds, least)
@@ -204,26 +194,8 @@ def _settings(case: Case) -> list[str]:
     return [*method, "Experiment.grad_clip = None", f"DreamerSize.preset = '{case.dreamer}'"]
 
 
-def sheeprl_rate(name: str, python: str, bindings: list[str]) -> float:
-    """Updates a second of SheepRL's DreamerV3, at a Dreamer case's size."""
-    case = CASES[name]
-    load_config(bindings=[*_settings(case), *bindings])
-    size = vars(DreamerSize()) | {"rows": case.batch_size, "timesteps": case.context + 1}
-    size |= {"observations": _OBSERVATIONS, "actions": _CHOICES}
-    script = Path(__file__).with_name("sheeprl_peer.py")
-    try:
-        done = subprocess.run(
-            [python, "-I", script, json.dumps(size)], capture_output=True, text=True
-        )
-    except OSError as error:
-        raise ConfigError(f"--sheeprl: cannot run {python}: {error.strerror}.") from error
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2]
-        raise ConfigError(f"--sheeprl needs a Python with sheeprl 0.8. {python} said: {cause}")
-    return json.loads(done.stdout.splitlines()[-1])["rate"]
-
-
 def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> dict[str, Any]:
+    """Return a case's rate, its share of the limit, its kernel launches and its memory."""
     case = CASES[name]
     load_config(bindings=[*_settings(case), *bindings])
     free_env = functools.partial(_FreeEnv, case.context, case.env == "continuous")
@@ -249,10 +221,12 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
             run.data.on_end_of_collection(run)
         on_gpu = run.DEVICE.type == "cuda"
         peak_mb = (lambda: torch.cuda.max_memory_allocated() / 1e6) if on_gpu else peak_memory_mb
-        before_mb, (measure, unit) = peak_mb(), _WORK[case.work]
+        before_mb = peak_mb()
+        measure, unit = _WORK[case.work]
         with torch_threads(1) if case.recipe else nullcontext():  # as training takes, at that size
             units, seconds, least_seconds, launches = measure(run, yardsticks)
-        least_seconds *= torch.get_num_threads() if case.recipe and not on_gpu else 1
+        if case.recipe and not on_gpu:  # the limit was measured with all threads
+            least_seconds *= torch.get_num_threads()
         if case.dreamer:
             units, unit = units / (case.batch_size * case.context), "updates/s"
         return {
@@ -270,7 +244,7 @@ def _use_start_method(method: str) -> None:
 
 
 def in_new_process(function: Callable[..., T], *arguments: object) -> T:
-    """So that one case's peak memory and warm caches are not another's."""
+    """Call the function in a new process, so that cases share no peak memory or warm caches."""
     # Its own children are started as a script's would be, not spawned like itself.
     usual = multiprocessing.get_start_method()
     spawn = multiprocessing.get_context("spawn")

@@ -1,15 +1,17 @@
-"""Times SheepRL's DreamerV3 update. `amago-like bench --sheeprl` runs it with another Python.
+"""Times SheepRL's DreamerV3 update beside ours, at the sizes of `amago-like bench dreamer`.
 
-It takes sizes as JSON, and prints JSON. It must not import amago_like, which that Python lacks.
+    python benchmarks/sheeprl_peer.py PYTHON
+
+PYTHON is that of an environment with sheeprl 0.8 and setuptools<80. This script runs itself there,
+so it imports amago_like and sheeprl only inside the functions that need them.
 """
 
+import argparse
 import json
 import statistics
+import subprocess
 import sys
 import time
-from typing import Any
-
-__all__: list[str] = []
 
 
 def _overrides(size: dict[str, int]) -> list[str]:
@@ -30,7 +32,8 @@ def _overrides(size: dict[str, int]) -> list[str]:
     ]
 
 
-def measure(size: dict[str, int]) -> dict[str, Any]:
+def measure(size: dict[str, int]) -> float:
+    """Return SheepRL's updates a second."""
     import gymnasium as gym
     import hydra
     import torch
@@ -53,7 +56,7 @@ def measure(size: dict[str, int]) -> dict[str, Any]:
         hydra.utils.instantiate(part.optimizer, params=network.parameters(), _convert_="all")
         for part, network in zip(parts, networks, strict=True)
     ]
-    parts = (*networks, slow_critic, *fabric.setup_optimizers(*optimizers))  # type: ignore[assignment,misc]
+    parts = (*networks, slow_critic, *fabric.setup_optimizers(*optimizers))
     shape, moments = (size["timesteps"], size["rows"]), Moments().to(fabric.device)
     flags = ("terminated", "truncated", "is_first")
     batch = {name: torch.zeros(*shape, 1) for name in flags} | {
@@ -68,8 +71,35 @@ def measure(size: dict[str, int]) -> dict[str, Any]:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         spans.append(time.perf_counter() - start)
-    return {"rate": 1 / statistics.median(spans[3:])}
+    return 1 / statistics.median(spans[3:])
+
+
+def compare(python: str) -> None:
+    from amago_like.bench import measure as ours
+    from amago_like.bench.cases import CASES, cases_named
+    from amago_like.methods.dreamer import DreamerSize
+
+    for name in cases_named(["dreamer"]):
+        case = CASES[name]
+        size = vars(DreamerSize(case.dreamer))
+        size |= {"rows": case.batch_size, "timesteps": case.context + 1}
+        size |= {"observations": ours.OBSERVATION_SIZE, "actions": ours.ACTION_COUNT}
+        command = [python, "-I", __file__, python, "--measure", json.dumps(size)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if done.returncode:
+            sys.exit(f"{python} could not run SheepRL. It needs sheeprl 0.8 and setuptools<80.")
+        theirs = float(done.stdout.splitlines()[-1])
+        yardsticks = ours.in_new_process(ours.measure_yardsticks)
+        rate = ours.in_new_process(ours.measure_case, name, yardsticks, [])["rate"]
+        print(f"{name}: {rate:.2f} updates/s, and SheepRL {theirs:.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(json.loads(sys.argv[1]))))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="a Python that has SheepRL")
+    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.measure:
+        print(measure(flags.measure))
+    else:
+        compare(flags.python)
