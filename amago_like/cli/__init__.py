@@ -7,7 +7,7 @@ import importlib
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from amago_like.cli import bench, data, evaluate, export, import_, report, sweep, train
 from amago_like.errors import ConfigError, exit_status
@@ -15,18 +15,35 @@ from amago_like.version import __version__
 
 __all__ = ["main"]
 
+_EXAMPLES = """examples:
+  amago-like train --env CartPole-v1 --max-minutes 1 --run-dir runs/pole
+  amago-like evaluate runs/pole --episodes 100
+  amago-like report runs/pole
+  amago-like export runs/pole pole-policy
+
+Each command has its own help, as in: amago-like train --help
+"""
+
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that keeps the lines of its examples, and raises `ConfigError` for a mistake."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See '{self.prog} --help'.")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Build a command from each module's docstring, `add_arguments` and `run`."""
     parser = _Parser(prog="amago-like", description="Train agents that need memory.")
+    parser.epilog = _EXAMPLES
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (train, evaluate, sweep, report, export, import_, data, bench):
-        name, summary = module.__name__.rpartition(".")[2].rstrip("_"), module.__doc__ or ""
+        name = module.__name__.rpartition(".")[2].rstrip("_")
+        summary = module.__doc__ or ""
         escaped = summary.replace("%", "%%")  # argparse formats help with the % operator
         command = commands.add_parser(name, help=escaped, description=summary, allow_abbrev=False)
         module.add_arguments(command)
@@ -35,7 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _import_library() -> None:
-    """What imports make lasts to the end, and searching it for garbage costs a run a second."""
+    """Import the library and exempt it from garbage collection, which saves a run a second."""
     if "torch" not in sys.modules:  # otherwise this is someone else's process
         gc.disable()
         importlib.import_module("amago_like.experiment")
@@ -45,7 +62,7 @@ def _import_library() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake in the input, 1 for a run that failed."""
+    """Run a command. Return 2 for a mistake in the input, 1 for a run that failed, or else 0."""
 
     def run() -> None:
         flags = build_parser().parse_args(

@@ -11,8 +11,15 @@ from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, add_s
 
 __all__: list[str] = []
 
+_EXAMPLES = """examples:
+  amago-like evaluate runs/lake
+  amago-like evaluate runs/lake --checkpoint best --episodes 500 --video lake.gif
+  amago-like evaluate pole-policy --env CartPole-v1 --json
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
     add_saved_run(parser)
     add = parser.add_argument
     add("--env", metavar="ID", help="an id, module:id or module:Class; default: the run's")

@@ -6,8 +6,14 @@ from amago_like.cli.arguments import add_import, add_saved_run, user_path
 
 __all__: list[str] = []
 
+_EXAMPLES = """examples:
+  amago-like export runs/lake lake-policy
+  amago-like export runs/lake lake-onnx --checkpoint best --format onnx
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
     add_saved_run(parser)
     parser.add_argument("out", type=user_path, metavar="DIR", help="a new or empty folder")
     formats = ["safetensors", "onnx"]

@@ -6,9 +6,17 @@ from amago_like.cli import train
 
 __all__: list[str] = []
 
+_EXAMPLES = """examples:
+  amago-like sweep --env CartPole-v1 --max-minutes 1 --seeds 0 1 \\
+      --grid 'Agent.gamma = [0.9, 0.99]'
+  amago-like sweep --env CartPole-v1 --max-minutes 1 --trials 30 --jobs 4 \\
+      --search 'Experiment.learning_rate = loguniform(1e-4, 1e-2)'
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_arguments(parser)
+    parser.epilog = _EXAMPLES
     add = parser.add_argument_group("the sweep").add_argument
     add(
         "--grid", action="append", default=[], metavar="'A.b = [x, y]'", help="try each combination"
@@ -28,5 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     from amago_like.sweeps.sweep import Sweep
 
-    plan = flags.grid, flags.search, flags.trials, not flags.no_pruning
-    Sweep(train.options_of(flags), *plan).run(flags.jobs)
+    options = train.options_of(flags)
+    sweep = Sweep(options, flags.grid, flags.search, flags.trials, prunes=not flags.no_pruning)
+    sweep.run(flags.jobs)
