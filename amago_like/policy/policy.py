@@ -1,4 +1,4 @@
-"""A trained agent on its own: no env, dataset, Accelerator or gin file is needed."""
+"""Runs a trained agent on its own, with no env, dataset, Accelerator or gin file."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from amago_like.engine.checkpoints.weights import load_weights, read_weights, wr
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, EnvError
 from amago_like.files import PathLike, require_writable
-from amago_like.onnx_graph import write_onnx
+from amago_like.policy.onnx_graph import write_onnx
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
@@ -34,7 +34,7 @@ class Policy:
 
     Attributes:
         agent: The network.
-        observation_space, action_space: Those of one env.
+        observation_space, action_space: The spaces of one env.
         action_labels: If the logged actions were words, the word of each choice, in order. A
             MultiDiscrete action has such a list, or None, for each entry.
         observation_labels: The words, in order, of each observation that was logged as words.
@@ -59,10 +59,13 @@ class Policy:
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
         self._masked = self._actions.is_masked_in(self._observations.space)
-        self._masks, self._rng = MaskReader(self._actions), np.random.default_rng(0)
-        # A row of a table may be given as it stands, in the order of its import.
-        leaves = dict(space) if isinstance(space := self.observation_space, spaces.Dict) else {}
-        self._columns = list(leaves) * all(leaf.shape in ((), (1,)) for leaf in leaves.values())
+        self._masks = MaskReader(self._actions)
+        self._rng = np.random.default_rng(0)
+        # If the observations are the columns of a table, `act` also takes a row of it.
+        space = self.observation_space
+        leaves = dict(space) if isinstance(space, spaces.Dict) else {}
+        is_table = all(leaf.shape in ((), (1,)) for leaf in leaves.values())
+        self._columns = list(leaves) if is_table else []
         self._action = np.zeros((self._rows, self._actions.width), self._actions.dtype)
         self.reset()
 
@@ -77,11 +80,11 @@ class Policy:
             self._frames = np.zeros(self._rows, np.int64)
             self._to_reset = np.zeros(self._rows, bool)
             return
-        ended = self._one_each("dones", dones).astype(bool)
+        ended = self._for_each_env("dones", dones).astype(bool)
         self._to_reset |= ended & (self._frames > 0)  # a state that is still fresh needs none
         self._rl2[ended] = self._frames[ended] = 0
 
-    def _one_each(self, name: str, values: ArrayLike) -> np.ndarray:
+    def _for_each_env(self, name: str, values: ArrayLike) -> np.ndarray:
         array = np.asarray(values, np.float64)
         if array.ndim and array.size != self._rows:
             raise ValueError(f"{name} has {array.size} entries, for {self._rows} envs.")
@@ -89,10 +92,10 @@ class Policy:
 
     @torch.no_grad()
     def act(self, observation: Any, reward: ArrayLike = 0.0, action_mask: Any = None) -> Any:
-        """The action for `env.step`. In a batch, all three are as a vector env has them.
+        """Return the action for `env.step`. In a batch, all values are as a vector env has them.
 
         Args:
-            reward: The last step's. It is ignored at an episode's first step.
+            reward: The last step's reward. It is ignored at an episode's first step.
             action_mask: What `info["action_mask"]`, `action_masks()` or `AMAGOEnv.mask_key` gives,
                 in any form that training takes. One in the observation "action_mask" need not be
                 passed.
@@ -102,9 +105,11 @@ class Policy:
         if self._masked:
             observation = self._with_mask(observation, action_mask)
         obs = self._observations.encode(observation, self.num_envs)
-        if found := self._observations.find_invalid(obs):
-            raise ValueError(f"Cannot act on {found[1]}.")
-        rewards = self._rl2[:, 0] + self._one_each("reward", reward)
+        invalid = self._observations.find_invalid(obs)
+        if invalid:
+            raise ValueError(f"Cannot act on {invalid[1]}.")
+        # Rewards add up over the frames for which an action is repeated.
+        rewards = self._rl2[:, 0] + self._for_each_env("reward", reward)
         if not (abs(rewards) <= _LARGEST_REWARD).all():  # NaN fails this too
             raise ValueError(f"Cannot act on a reward of {reward!s}.")
         self._rl2[:, 0] = np.where(self._frames > 0, rewards, 0)
@@ -119,7 +124,9 @@ class Policy:
 
     def _with_mask(self, observation: Any, mask: Any) -> dict[str, Any]:
         leaves = observation if isinstance(observation, dict) else {"observation": observation}
-        if mask is None and (mask := leaves.get(ACTION_MASK)) is None:
+        if mask is None:
+            mask = leaves.get(ACTION_MASK)
+        if mask is None:
             raise EnvError("This policy was trained with action masks. Pass it action_mask=.")
         if not isinstance(self._observations.space[ACTION_MASK], spaces.MultiBinary):
             return leaves | {ACTION_MASK: mask}  # the network has learned from the env's own values
@@ -135,11 +142,13 @@ class Policy:
         return np.stack(list(map(self._masks.read, rows)))
 
     def _replace_illegal_actions(self, mask: Any) -> None:
-        """A policy that was trained without masks draws a legal action in place of its own."""
+        """Swap each illegal action for a random legal one, as this policy knows no masks."""
         self._action = self._actions.make_legal(self._action, self._read_masks(mask), self._rng)
         self._rl2[:, 1:] = self._actions.to_stored(self._action)
 
     def _choose(self, obs: Arrays) -> None:
+        """Step the agent, and keep its action as the next step's input."""
+
         def as_step(array: np.ndarray) -> torch.Tensor:
             return torch.tensor(array[:, None], device=self._device)
 
@@ -153,7 +162,8 @@ class Policy:
         act = ACT.method_of(self.agent)
         chosen, self._state, _ = act(observation, self._state, is_first, self.sample)
         self._action = chosen.cpu().numpy().reshape(self._rows, -1).astype(self._actions.dtype)
-        self._rl2[:, 0], self._rl2[:, 1:] = 0, self._actions.to_stored(self._action)
+        self._rl2[:, 0] = 0
+        self._rl2[:, 1:] = self._actions.to_stored(self._action)
 
 
 def load_policy(

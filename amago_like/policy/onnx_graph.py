@@ -1,4 +1,4 @@
-"""A policy's whole step as one ONNX graph, from the raw observation to the env's action."""
+"""Exports a policy's whole step as one ONNX graph, from the raw observation to the env's action."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
 from amago_like.compat.adapters import ACT
-from amago_like.contract import StepInput
+from amago_like.contract import State, StepInput
 from amago_like.engine.graphs.recording import first_line
 from amago_like.errors import ConfigError, import_extra
 from amago_like.files import atomic_write
@@ -29,12 +29,14 @@ from amago_like.spaces.ranges import LogScale
 __all__: list[str] = []
 
 FILE_NAME = "policy.onnx"
-_OURS = ("reward", "state", "next_state")
+_RESERVED_NAMES = ("reward", "state", "next_state")
 
 
 def _leaves(space: spaces.Space, name: str = "action") -> Iterator[tuple[str, Any]]:
+    """Yield each part of an action space, with the name of its output."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, child in children:
             yield from _leaves(child, f"{name}/{key}")
     else:
         yield name, space
@@ -45,7 +47,7 @@ def _torch_type(space: spaces.Space) -> torch.dtype:
 
 
 def _stored_and_env_form(chosen: Tensor, space: Any) -> tuple[Tensor, Tensor]:
-    """Of one leaf's (width,) action in policy form, as its `ActionCodec` gives them."""
+    """Convert one part's (width,) action as its `ActionCodec` does, but with torch operators."""
     if isinstance(space, spaces.Box):
         codec: Any = action_codec(space)
         low, high = torch.tensor(codec.low), torch.tensor(codec.high)
@@ -54,7 +56,8 @@ def _stored_and_env_form(chosen: Tensor, space: Any) -> tuple[Tensor, Tensor]:
             scale = LogScale(*map(torch.tensor, codec.scale))
             amounts = scale.amounts(chosen.double().clamp(-1, 1))
             scaled = torch.where(torch.tensor(codec.unbounded), amounts, scaled)
-        scaled = scaled if space.dtype.kind == "f" else scaled.round()  # type: ignore[union-attr]
+        if not np.issubdtype(space.dtype, np.floating):
+            scaled = scaled.round()
         stored, for_env = chosen, scaled.maximum(low).minimum(high)
     elif isinstance(space, spaces.MultiBinary):
         stored = for_env = chosen
@@ -66,7 +69,7 @@ def _stored_and_env_form(chosen: Tensor, space: Any) -> tuple[Tensor, Tensor]:
 
 
 class _Step(nn.Module):
-    """`Policy.act` for one env, with all that it keeps in one float32 vector.
+    """Does what `Policy.act` does for one env, with all its state in one float32 vector.
 
     That holds the frames so far, the reward since the last choice, that choice in policy form and
     in stored form, and the agent's own state. All zeros begins an episode.
@@ -79,44 +82,48 @@ class _Step(nn.Module):
         self.inputs = dict(ObservationCodec(blueprint.observation_space).space)
         codec = action_codec(blueprint.action_space)
         self.actions = dict(_leaves(codec.env_space))
-        self._first, self._layout = tree_flatten(agent.init_hidden_state(1, torch.device("cpu")))
-        own = [leaf.numel() for leaf in self._first if leaf is not None]
+        self._initial, self._layout = tree_flatten(agent.init_hidden_state(1, torch.device("cpu")))
+        own = [leaf.numel() for leaf in self._initial if leaf is not None]
         self._sizes = [1, 1, codec.width, codec.size, *own]
 
     def examples(self) -> tuple[Tensor, ...]:
+        """Return inputs to trace `forward` with."""
         obs = (
             torch.from_numpy(np.array(leaf.sample(), leaf.dtype)) for leaf in self.inputs.values()
         )
         return *obs, torch.zeros(()), torch.zeros(sum(self._sizes))
 
+    def _unflatten_state(self, flat: list[Tensor], is_first: Tensor) -> State:
+        """Rebuild the agent's state. At an episode's first frame it is the initial one."""
+        parts = iter(flat)
+        leaves = []
+        for leaf in self._initial:
+            if leaf is not None:
+                carried = next(parts).to(leaf.dtype)
+                leaf = torch.where(is_first, leaf.flatten(), carried).view(leaf.shape)
+            leaves.append(leaf)
+        return tree_unflatten(leaves, self._layout)
+
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *obs, reward, state = inputs
-        frames, earned, held, last, *flat = state.split(self._sizes)
-        is_first, parts = frames == 0, iter(flat)
-        leaves = [
-            first
-            if first is None
-            else torch.where(is_first, first.flatten(), next(parts).to(first.dtype)).view(
-                first.shape
-            )
-            for first in self._first
-        ]
+        frames, earned, held_action, last_action, *flat = state.split(self._sizes)
+        is_first = frames == 0
         earned = torch.where(is_first, 0, earned + reward)
         step = StepInput(
             {key: value[None, None] for key, value in zip(self.inputs, obs, strict=True)},
-            torch.cat([earned, last])[None, None],
+            torch.cat([earned, last_action])[None, None],
             (frames.long() // self._repeat)[None, None],
         )
-        before = tree_unflatten(leaves, self._layout)
-        chosen, after, _ = ACT.method_of(self.agent)(
-            step, before, torch.zeros(1, dtype=torch.bool), self._samples
-        )
+        before = self._unflatten_state(flat, is_first)
+        act = ACT.method_of(self.agent)
+        chosen, after, _ = act(step, before, torch.zeros(1, dtype=torch.bool), self._samples)
         chosen = chosen.flatten().float()
         flat_after = [leaf.flatten().float() for leaf in tree_flatten(after)[0] if leaf is not None]
         earned_after = torch.zeros(1)
-        if self._repeat > 1:
+        if self._repeat > 1:  # a graph cannot branch, so the agent acts even when it is ignored
             holds = frames.long() % self._repeat != 0
-            chosen, earned_after = torch.where(holds, held, chosen), torch.where(holds, earned, 0)
+            chosen = torch.where(holds, held_action, chosen)
+            earned_after = torch.where(holds, earned, 0)
             flat_after = [torch.where(holds, *pair) for pair in zip(flat, flat_after, strict=True)]
         widths = [action_codec(space).width for space in self.actions.values()]
         forms = map(_stored_and_env_form, chosen.split(widths), self.actions.values())
@@ -126,7 +133,7 @@ class _Step(nn.Module):
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """torch's exporter tells of its own progress, and of packages that we do not use."""
+    """Silence torch's exporter, which reports its progress and packages that we do not use."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -137,12 +144,13 @@ def _quietly() -> Iterator[None]:
 
 
 def write_onnx(agent: BaseAgent, blueprint: Blueprint, folder: Path) -> None:
+    """Write `policy.onnx`, after checking that ONNX Runtime can open it."""
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     if why := agent.why_not("fixed_shapes"):
         raise ConfigError(f"This policy cannot be one graph, since {why}.")
     step = _Step(agent, blueprint).eval()
-    taken = (*_OURS, *step.actions)
+    taken = (*_RESERVED_NAMES, *step.actions)
     names = [f"observation/{key}" if key in taken else key for key in step.inputs]
     try:
         with _quietly(), torch.no_grad():
