@@ -4,8 +4,8 @@ from amago_like.methods.dagger.cloning import CloningAgent
 from amago_like.methods.dagger.curriculum import Curriculum
 from amago_like.methods.dagger.diffusion import MaskedDiffusion
 from amago_like.methods.dagger.grids import GridTstepEncoder, MapEncoder
+from amago_like.methods.dagger.labelling import DAgger
 from amago_like.methods.dagger.planner import DiffusionPlanner
-from amago_like.methods.dagger.teaching import DAgger
 
 __all__ = [
     "CloningAgent",

@@ -1,4 +1,4 @@
-"""Collecting lessons: the learner plays, and the oracle shows what it should have done."""
+"""Collects DAgger's data: the learner plays, and the oracle labels what it should have done."""
 
 import functools
 from collections import Counter
@@ -15,8 +15,7 @@ from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
 from amago_like.loading.formats.shard import FRAMES_SPENT
 from amago_like.methods.dagger.curriculum import Curriculum
-from amago_like.methods.dagger.teaching import DAgger, LevelResult, OracleLabelWrapper
-from amago_like.trajectory import Trajectory
+from amago_like.methods.dagger.labelling import DAgger, LevelResult, OracleLabelWrapper
 
 __all__: list[str] = []
 
@@ -25,8 +24,11 @@ def tasks_of(run: CollectorHost) -> Sequence[EnvMaker]:
     return listed(run.train_makers, "make_train_env")
 
 
-class LessonCollector(Collector):
-    """The learner takes its steps in all envs at once. The oracle's are added to the frames."""
+class DAggerCollector(Collector):
+    """Steps the learner in all envs at once, and stores the episodes that the oracle labels.
+
+    The oracle's own steps count as frames too.
+    """
 
     def __init__(self, experiment: CollectorHost) -> None:
         super().__init__(experiment)
@@ -40,7 +42,7 @@ class LessonCollector(Collector):
     def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         if run.action_repeat > 1:
             raise ConfigError("DAgger cannot be used with Experiment.action_repeat.")
-        if not run.role.collects:  # then it only tells the spaces
+        if not run.role.collects:  # such a process needs only the env's spaces
             return build_pool(run, tasks_of(run)[0], "make_train_env", seed, first_only=True)
         maker = functools.partial(OracleLabelWrapper, tasks_of(run), DAgger())
         envs = build_pool(run, maker, "make_train_env", seed, run.exploration_wrapper_type)
@@ -53,44 +55,47 @@ class LessonCollector(Collector):
         run.train_envs.call("set_task_weights", self.curriculum.shares, beta)
         frames_before = run.progress.frames.total()
         metrics = super().collect()
-        reports: list[LevelResult] = [r for own in run.train_envs.call("take_reports") for r in own]
+        results = [result for own in run.train_envs.call("take_results") for result in own]
         oracle_frames = Counter[str]()
-        for report in reports:
-            oracle_frames[report.env_name] += report.oracle_steps
+        for result in results:
+            oracle_frames[result.env_name] += result.oracle_steps
         self.add_frames(oracle_frames, 0)
-        self._store(reports, oracle_frames.total())
-        bare = [report._replace(lesson=None, wanted=_is_lesson(report)) for report in reports]
-        self._update_statistics([report for own in run.ranks.gather(bare) for report in own])
+        self._store(results, oracle_frames.total())
+        outcomes = [_without_trajectory(result) for result in results]
+        self._update_statistics([outcome for own in run.ranks.gather(outcomes) for outcome in own])
         self.totals["Frames"] += run.progress.frames.total() - frames_before
-        run.log(self._metrics() | ({"Beta": beta} if settings.labels == "states" else {}), "dagger")
+        logged = self._metrics()
+        if settings.labels == "states":
+            logged["Beta"] = beta
+        run.log(logged, "dagger")
         return metrics
 
-    def _store(self, reports: list[LevelResult], oracle_frames: int) -> None:
+    def _store(self, results: list[LevelResult], oracle_frames: int) -> None:
         run, envs = self.experiment, self.experiment.train_envs
-        lessons: list[Trajectory] = [r.lesson for r in reports if r.lesson and r.wanted]
-        # A learner hears of an actor's frames only through its files.
-        if run.role.follows and run.backends.sink is None and not lessons:
-            lessons = [report.lesson for report in reports if report.lesson][:1]
+        trajectories = [one.trajectory for one in results if one.trajectory and one.wanted]
+        # A separate learner counts an actor's frames from its files, so at least one is stored.
+        if run.role.follows and run.backends.sink is None and not trajectories:
+            trajectories = [result.trajectory for result in results if result.trajectory][:1]
         self._frames_in_files -= oracle_frames
-        for lesson in lessons:
-            lesson.weights_version = run.weights_version
+        for trajectory in trajectories:
+            trajectory.weights_version = run.weights_version
             if envs.writer is not None and envs.writer.format == "traj":
                 spent = envs.steps * envs.num_envs - self._frames_in_files
-                lesson.notes[FRAMES_SPENT] = np.array([spent])
+                trajectory.notes[FRAMES_SPENT] = np.array([spent])
                 self._frames_in_files += spent
-        envs.finished += lessons
+        envs.finished += trajectories
         envs.save_finished_trajs()
 
-    def _update_statistics(self, reports: list[LevelResult]) -> None:
-        for report in reports:
-            if report.won is not None:
-                self.curriculum.note(report.task, report.won)
-                self._task_names[report.task] = report.env_name
-            self.totals.update({"Episodes": 1, "Lessons": int(report.wanted)})
-            self.totals["Oracle Frames"] += report.oracle_steps
-            if report.oracle_won is not None:
-                self.totals[f"played {report.task}"] += 1
-                self.totals[f"won {report.task}"] += report.oracle_won
+    def _update_statistics(self, results: list[LevelResult]) -> None:
+        for result in results:
+            if result.won is not None:
+                self.curriculum.record(result.task, result.won)
+                self._task_names[result.task] = result.env_name
+            self.totals.update({"Episodes": 1, "Lessons": int(result.wanted)})
+            self.totals["Oracle Frames"] += result.oracle_steps
+            if result.oracle_won is not None:
+                self.totals[f"played {result.task}"] += 1
+                self.totals[f"won {result.task}"] += result.oracle_won
 
     def _metrics(self) -> dict[str, float]:
         totals = self.totals
@@ -99,7 +104,8 @@ class LessonCollector(Collector):
         rates, shares = self.curriculum.win_rates, self.curriculum.shares
         for task, name in self._task_names.items():
             metrics |= {f"Win Rate in {name}": rates[task], f"Share of {name}": shares[task]}
-            if played := totals[f"played {task}"]:
+            played = totals[f"played {task}"]
+            if played:
                 metrics[f"Oracle Win Rate in {name}"] = totals[f"won {task}"] / played
         return metrics
 
@@ -111,5 +117,6 @@ class LessonCollector(Collector):
         self.totals = Counter(state["totals"])
 
 
-def _is_lesson(report: LevelResult) -> bool:
-    return report.wanted and report.lesson is not None
+def _without_trajectory(result: LevelResult) -> LevelResult:
+    """Return a result that is small enough to send to the other ranks."""
+    return result._replace(trajectory=None, wanted=result.wanted and result.trajectory is not None)

@@ -36,7 +36,7 @@ class Curriculum:
         prefill = [index % 2 == 0 for index in range(window)]  # alternating, so it fades evenly
         self._outcomes = [deque(prefill, window) for _ in range(tasks)]
 
-    def note(self, task: int, won: bool) -> None:
+    def record(self, task: int, won: bool) -> None:
         self._outcomes[task].append(won)
 
     @property
@@ -45,6 +45,7 @@ class Curriculum:
 
     @property
     def shares(self) -> np.ndarray:
+        """The probability of drawing each task."""
         weights = self._weights[np.searchsorted(self._bounds, self.win_rates, side="right")]
         return weights / weights.sum()
 
@@ -52,7 +53,7 @@ class Curriculum:
         return {"outcomes": [list(outcomes) for outcomes in self._outcomes]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """If the number of tasks has changed, there is no telling which is which."""
+        """Restore the outcomes, unless the number of tasks has changed and they cannot match."""
         if len(state["outcomes"]) == len(self._outcomes):
             for outcomes, saved in zip(self._outcomes, state["outcomes"], strict=True):
                 outcomes.extend(saved)

@@ -53,48 +53,54 @@ class MaskedDiffusion:
         return cosine if self.schedule == "cosine" else cosine.square()
 
     def weight(self, times: Tensor) -> Tensor:
-        """-alpha' / (1 - alpha)"""
+        """Return the ELBO's weight of each time, -alpha' / (1 - alpha)."""
         angles = math.pi * times / (2 if self.schedule == "cosine" else 1)
         slope = torch.ones_like(times) if self.schedule == "linear" else math.pi / 2 * angles.sin()
         return (slope / (1 - self.alpha(times)).clamp(min=_EPS)).clamp(max=_MAX_WEIGHT)
 
     def corrupt(self, plans: Tensor, mask: int) -> tuple[Tensor, Tensor]:
-        """The tokens and their (B,) times. A token below 0 is unknown, and always masked."""
+        """Mask each plan at a random time, and return the tokens and the (B,) times.
+
+        A token below 0 is unknown, and is always masked.
+        """
         times = torch.rand(len(plans), device=plans.device).clamp(_EPS, 1 - _EPS)
         hidden = torch.rand(plans.shape, device=plans.device) >= self.alpha(times)[:, None]
         return plans.masked_fill(hidden | (plans < 0), mask), times
 
     def loss(self, logits: Tensor, plans: Tensor, scored: Tensor, times: Tensor) -> Tensor:
-        """`scored` marks the masked tokens that are known."""
+        """Return the cross-entropy over the `scored` tokens, which are masked and known."""
         errors = F.cross_entropy(logits.float().mT, plans.clamp(min=0), reduction="none") * scored
         if self.weighted:
             return (self.weight(times) * errors.mean(1)).mean()
         return errors.sum() / scored.sum().clamp(min=1)
 
-    def remask_chance(self, most: float, confidence: Tensor, filled: Tensor) -> Tensor:
-        """(B, H) sigma, from sigma_max and each token's probability when it was unmasked."""
+    def remask_chance(self, sigma_max: float, confidence: Tensor, filled: Tensor) -> Tensor:
+        """Return ReMDM's (B, H) sigma. `confidence` is each token's probability when drawn."""
         if self.remasking == "conf":
             scores = torch.exp(-confidence) * filled
-            return self.eta * most * scores / scores.sum(1, keepdim=True).clamp(min=1e-12)
-        chance = min(self.eta, most) if self.remasking == "cap" else self.eta * most
+            return self.eta * sigma_max * scores / scores.sum(1, keepdim=True).clamp(min=1e-12)
+        chance = min(self.eta, sigma_max) if self.remasking == "cap" else self.eta * sigma_max
         return torch.full_like(confidence, chance)
 
     def _draw(self, logits: Tensor) -> Tensor:
+        """Draw a token for each position, by nucleus sampling."""
         probs, order = (logits / self.temperature).softmax(-1).sort(-1, descending=True)
         probs = probs * (probs.cumsum(-1) - probs < self.top_p)
         drawn = torch.multinomial(probs.flatten(0, 1), 1).view(*order.shape[:2], 1)
         return order.gather(-1, drawn)[..., 0]
 
     def sample(self, denoise: Denoiser, blank: Tensor, mask: int) -> Tensor:
-        """`blank` is all `mask`. Nothing is left masked, since alpha is 1 at the last step."""
+        """Draw plans by ReMDM, starting from `blank`, in which every token is `mask`."""
         tokens, confidence = blank, torch.zeros(blank.shape, device=blank.device)
         alphas = self.alpha(torch.arange(self.steps + 1) / self.steps).tolist()
         for step in range(self.steps, 0, -1):
             logits = denoise(tokens, confidence.new_full((len(blank),), step / self.steps)).float()
-            alpha_t, alpha_s, filled = alphas[step], alphas[step - 1], tokens != mask
+            alpha_t, alpha_s = alphas[step], alphas[step - 1]
+            filled = tokens != mask
             sigma_max = min(1.0, (1 - alpha_s) / max(alpha_t, 1e-8))
             sigma = self.remask_chance(sigma_max, confidence, filled)
-            noise, candidates = torch.rand_like(confidence), self._draw(logits)
+            noise = torch.rand_like(confidence)
+            candidates = self._draw(logits)
             unmask_prob = (alpha_s - (1 - sigma) * alpha_t) / (1 - alpha_t)
             unmask = ~filled & ((noise < unmask_prob) | (step == 1))
             remask = filled & (noise < sigma)
@@ -104,8 +110,9 @@ class MaskedDiffusion:
         return tokens
 
     def decode_greedily(self, denoise: Denoiser, blank: Tensor, mask: int) -> Tensor:
-        """Each step unmasks an equal share of the plan, the most confident positions first."""
-        tokens, (rows, length) = blank, blank.shape
+        """Unmask an equal share of the plan at each step, the most confident positions first."""
+        tokens = blank
+        rows, length = blank.shape
         rounds = min(self.greedy_steps, length)
         for done in range(rounds):
             times = torch.full((rows,), 1 - done / rounds, device=blank.device)

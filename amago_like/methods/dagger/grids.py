@@ -4,6 +4,7 @@ Both read `map`, a (rows, columns) Box of ids from 0, and `position`, the agent'
 Any other observation of the map's shape is one more plane, of numbers.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -25,7 +26,7 @@ _MAX_ONE_HOT = 16  # larger vocabularies are embedded at this width
 
 
 class _Planes(nn.Module):
-    """From grids of (n, rows, columns) to (n, channels, rows, columns), for any size of grid."""
+    """Turns (n, rows, columns) grids of any size into (n, channels, rows, columns) planes."""
 
     def __init__(self, obs_space: spaces.Dict) -> None:
         super().__init__()
@@ -81,8 +82,9 @@ class GridTstepEncoder(TstepEncoder):
         if side % 2 == 0 or outside_id >= planes.vocabulary:
             raise ConfigError("GridTstepEncoder.side must be odd, and outside_id one of the map's.")
         self.side, self.outside_id, self._width = side, outside_id, d_output
-        widths, layers = [planes.channels, *channels], list[nn.Module]()
-        for pair in zip(widths, channels, strict=False):
+        widths = [planes.channels, *channels]
+        layers: list[nn.Module] = []
+        for pair in itertools.pairwise(widths):
             layers += [nn.Conv2d(*pair, kernel_size=3, padding=1), nn.GELU()]
         self.convolutions = nn.Sequential(*layers, nn.Flatten())
         self._others = [key for key in obs_space if key not in (POSITION, *planes.keys)]
@@ -94,25 +96,27 @@ class GridTstepEncoder(TstepEncoder):
     def emb_dim(self) -> int:
         return self._width
 
-    def squares(self, obs: Observations) -> Observations:
-        """(n, rows, columns) grids to (n, side, side)."""
-        position, (height, width) = obs[POSITION].long(), self.planes.shape
+    def crops(self, obs: Observations) -> Observations:
+        """Cut the (n, side, side) square around the agent out of each (n, rows, columns) grid."""
+        position = obs[POSITION].long()
+        height, width = self.planes.shape
         reach = torch.arange(self.side, device=position.device) - self.side // 2
-        rows, columns = position[:, :1, None] + reach[:, None], position[:, 1:, None] + reach
+        rows = position[:, :1, None] + reach[:, None]
+        columns = position[:, 1:, None] + reach
         outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
         index = (rows * width + columns).masked_fill(outside, 0).flatten(1)
-        cut = {
-            key: obs[key].flatten(1).gather(1, index).view_as(outside) for key in self.planes.keys
-        }
-        return {k: v.masked_fill(outside, self.outside_id * (k == MAP)) for k, v in cut.items()}
+        crops = {}
+        for key in self.planes.keys:
+            crop = obs[key].flatten(1).gather(1, index).view_as(outside)
+            crops[key] = crop.masked_fill(outside, self.outside_id if key == MAP else 0)
+        return crops
 
     def inner_forward(self, obs: Observations, rl2s: Tensor, log_dict: LogDict = None) -> Tensor:
         flat = {key: values.flatten(0, 1) for key, values in obs.items()}
-        seen = self.from_square(self.convolutions(self.planes(self.squares(flat))))
-        rest = [obs[key].reshape(*rl2s.shape[:2], -1).float() for key in self._others]
-        return seen.unflatten(0, rl2s.shape[:2]) + self.from_rest(
-            symlog(torch.cat([*rest, rl2s], -1))
-        )
+        local = self.from_square(self.convolutions(self.planes(self.crops(flat))))
+        others = [obs[key].reshape(*rl2s.shape[:2], -1).float() for key in self._others]
+        numbers = symlog(torch.cat([*others, rl2s], -1))
+        return local.unflatten(0, rl2s.shape[:2]) + self.from_rest(numbers)
 
 
 @configurable("methods.dagger")
@@ -154,7 +158,7 @@ class MapEncoder(nn.Module):
             self.goal_head = nn.Sequential(nn.Linear(d_model, 128), nn.GELU(), nn.Linear(128, 2))
 
     def _offsets(self, position: Tensor, axis: int) -> Tensor:
-        """(n, patches along the axis, channels), from each patch's offset at three scales."""
+        """Embed each patch's offset from the agent along one axis, as (n, patches, channels)."""
         count = math.ceil(self.planes.shape[axis] / self.patch)
         centres = torch.arange(count, device=position.device) * self.patch + (self.patch - 1) / 2
         away = centres - position[:, axis, None]
@@ -162,13 +166,14 @@ class MapEncoder(nn.Module):
         return self.from_offsets[axis](torch.stack(views, -1))
 
     def _cut(self, grid: Tensor) -> Tensor:
-        """(n, rows, columns) to (n x patches, 1, cells of a patch)."""
-        side, (rows, columns) = self.patch, self.planes.shape
+        """Cut (n, rows, columns) grids into (n x patches, 1, cells of a patch)."""
+        side = self.patch
+        rows, columns = self.planes.shape
         whole = F.pad(grid, (0, -columns % side, 0, -rows % side))
         return whole.unfold(1, side, side).unfold(2, side, side).reshape(-1, 1, side**2)
 
     def forward(self, obs: Observations) -> Tensor:
-        """(n, ...) observations to (n, tokens, `d_model`), before the gate."""
+        """Encode (n, ...) observations as (n, tokens, `d_model`), before the gate."""
         down, across = (self._offsets(obs[POSITION], axis) for axis in (0, 1))
         offsets = down[:, :, None] + across[:, None]
         # On a CPU, this is several times as fast as a strided convolution.
@@ -181,7 +186,7 @@ class MapEncoder(nn.Module):
         return tokens * self.gate.sigmoid()
 
     def goal_loss(self, tokens: Tensor, obs: Observations) -> Tensor:
-        """Over the rows that show a goal. With none it is 0, and still has a gradient."""
+        """Return the squared error of the goal's offset, over the maps that show a goal."""
         assert self.goal_head is not None and self.goal_id is not None
         in_view, index = obs[MAP].eq(self.goal_id).flatten(1).max(1)
         width = self.planes.shape[1]

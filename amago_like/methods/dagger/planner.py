@@ -10,10 +10,10 @@ from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
-from amago_like.methods.dagger.collector import LessonCollector
+from amago_like.methods.dagger.collector import DAggerCollector
 from amago_like.methods.dagger.diffusion import MaskedDiffusion
 from amago_like.methods.dagger.grids import MapEncoder
-from amago_like.methods.dagger.lessons import UNKNOWN, PlanBatch, PlanReplay
+from amago_like.methods.dagger.replay import UNKNOWN, PlanBatch, PlanReplay
 from amago_like.nets.layers.blocks import Block
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
@@ -45,7 +45,7 @@ class DiffusionPlanner(BaseAgent):
     """
 
     dataset_type = PlanReplay
-    collector_type = LessonCollector
+    collector_type = DAggerCollector
     pure = True
 
     def __init__(
@@ -102,7 +102,7 @@ class DiffusionPlanner(BaseAgent):
         return 1
 
     def _observe(self, obs: Observations, rl2s: Tensor) -> tuple[Tensor, Tensor | None]:
-        """(n, ...) inputs to (n, tokens, D) context, and the map's tokens before their gate."""
+        """Return the (n, tokens, D) context, and the map's tokens before their gate."""
         step = {key: values[:, None] for key, values in obs.items()}
         local = self.from_local(self.tstep_encoder(step, rl2s[:, None]))
         if self.map_encoder is None:
@@ -111,7 +111,7 @@ class DiffusionPlanner(BaseAgent):
         return torch.cat([local, self.map_encoder.gated(map_tokens)], 1), map_tokens
 
     def denoise(self, context: Tensor, tokens: Tensor, times: Tensor) -> Tensor:
-        """(n, H) tokens at (n,) times to (n, H, actions + 1) logits."""
+        """Return (n, H, actions + 1) logits for (n, H) tokens at (n,) diffusion times."""
         bins = (times * _TIME_BINS).long().clamp(max=_TIME_BINS - 1)
         plan = self.tokens(tokens) + self.slots.weight + self.times(bins)[:, None]
         x = torch.cat([context.to(plan.dtype), plan], 1)
@@ -119,8 +119,8 @@ class DiffusionPlanner(BaseAgent):
             x = block(x)
         return self.head(self.norm(x[:, -self.plan_length :])) + self.forbidden
 
-    def _legal_first(self, logits: Tensor, obs: Observations) -> Tensor:
-        """Only the first slot's mask is known. A later action is checked when it falls due."""
+    def _mask_first_action(self, logits: Tensor, obs: Observations) -> Tensor:
+        """Rule out illegal first actions. A later action is checked when it is executed."""
         if not self._masked:
             return logits
         illegal = F.pad(obs[ACTION_MASK] == 0, (0, 1))[:, None]
@@ -131,18 +131,18 @@ class DiffusionPlanner(BaseAgent):
     # Acting
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
-        """(N, `replan_every`): each env's queue of planned actions, padded with the end token."""
+        """Return empty (N, `replan_every`) queues of actions. The end token pads a queue."""
         return torch.full((batch_size, self.replan_every), self.end, device=device)
 
     def reset_state(self, state: Tensor, is_first: Tensor) -> Tensor:
         return state.masked_fill(is_first[:, None], self.end)
 
     def plan(self, obs: Observations, rl2s: Tensor, sample: bool) -> Tensor:
-        """(n, ...) inputs to (n, H) tokens. The observation is encoded once."""
+        """Return (n, H) plans. The observation is encoded once for all denoising steps."""
         context = self._observe(obs, rl2s)[0]
 
         def denoise(tokens: Tensor, times: Tensor) -> Tensor:
-            return self._legal_first(self.denoise(context, tokens, times), obs)
+            return self._mask_first_action(self.denoise(context, tokens, times), obs)
 
         blank = torch.full((len(rl2s), self.plan_length), self.mask, device=rl2s.device)
         decode = self.diffusion.sample if sample else self.diffusion.decode_greedily
@@ -151,14 +151,16 @@ class DiffusionPlanner(BaseAgent):
     def act(
         self, observation: StepInput, state: Tensor | None, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        """Plans only for the envs whose queue is empty, or opens with an illegal action."""
+        """Take each queue's next action. A queue that is empty or illegal gets a new plan."""
         if state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
         queue = RESET.method_of(self)(state, is_first)
-        stuck = queue[:, 0] == self.end
+        needs_plan = queue[:, 0] == self.end
         if self._masked:
-            stuck = F.pad(observation.obs[ACTION_MASK][:, -1], (0, 1)).gather(1, queue[:, :1]) == 0
-        if len(rows := stuck.nonzero()[:, 0]):
+            legal = F.pad(observation.obs[ACTION_MASK][:, -1], (0, 1))  # the end token never is
+            needs_plan = legal.gather(1, queue[:, :1]) == 0
+        rows = needs_plan.nonzero()[:, 0]
+        if len(rows):
             obs = {key: values[rows, -1] for key, values in observation.obs.items()}
             plans = self.plan(obs, observation.rl2s[rows, -1], sample)
             queue = queue.index_copy(0, rows, plans[:, : self.replan_every])
@@ -167,7 +169,7 @@ class DiffusionPlanner(BaseAgent):
     # Learning
 
     def _plans_in(self, batch: Batch) -> Tensor:
-        """(B, H) target plans from the windows of another dataset, such as a held-out one."""
+        """Return (B, H) target plans from another dataset's windows, such as held-out data."""
         taken, device = batch.actions.argmax(-1), batch.actions.device
         lengths = torch.as_tensor(batch.lengths, device=device)[:, None]
         rest = torch.where(batch.dones[..., 0].gather(1, lengths - 1), self.end, UNKNOWN)
@@ -179,7 +181,7 @@ class DiffusionPlanner(BaseAgent):
         plans = batch.plans if isinstance(batch, PlanBatch) else self._plans_in(batch)
         context, map_tokens = self._observe(obs, batch.rl2s[:, 0])
         tokens, times = self.diffusion.corrupt(plans, self.mask)
-        logits = self._legal_first(self.denoise(context, tokens, times), obs)
+        logits = self._mask_first_action(self.denoise(context, tokens, times), obs)
         scored = (tokens == self.mask) & (plans >= 0)
         loss = self.diffusion.loss(logits, plans, scored, times)
         metrics = {"Diffusion Loss": loss}

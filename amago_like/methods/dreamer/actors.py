@@ -56,14 +56,14 @@ class Categoricals:
 
 
 def _unimix_of_legal(logits: Tensor, legal: Tensor) -> Tensor:
-    """Where nothing is legal, everything is equally likely."""
+    """Return `unimix` over the legal actions. Where none is legal, all are equally likely."""
     both = torch.stack([logits.float(), torch.zeros_like(logits, dtype=torch.float32)])
     own, uniform = both.masked_fill(legal == 0, MASKED_LOGIT).softmax(-1)
     return (1 - UNIMIX) * own + UNIMIX * uniform
 
 
-class Bits(Categoricals):
-    """A choice between two for each bit of a MultiBinary."""
+class Bernoullis(Categoricals):
+    """One categorical of two classes for each bit of a MultiBinary."""
 
     def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
         return super().draw(outputs, legal)[..., 1::2]
@@ -85,8 +85,9 @@ class BoundedNormal:
     """A Gaussian with a tanh-squashed mean. Samples are clipped only on their way to the env."""
 
     def __init__(self, dimensions: int, unbounded: np.ndarray | None = None) -> None:
-        self.width, self._scales = 2 * dimensions, None
-        if unbounded is not None and unbounded.any():  # these take smaller steps
+        self.width = 2 * dimensions
+        self._scales = None
+        if unbounded is not None and unbounded.any():  # unbounded dimensions get less noise
             self._scales = torch.where(torch.tensor(unbounded), UNBOUNDED_NOISE_SCALE / 2, 1.0)
 
     def _moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,6 +127,7 @@ class Independent:
         self.width: int = sum(part.width for part in self._parts)
 
     def _each(self, outputs: Tensor, legal: Tensor | None) -> Iterator[tuple[Any, Tensor, Any]]:
+        """Yield each part's distribution, with its share of the outputs and of the mask."""
         masks = [None] * len(self._parts) if legal is None else legal.split(self._mask_sizes, -1)
         own = outputs.split([part.width for part in self._parts], -1)
         return zip(self._parts, own, masks, strict=True)
@@ -157,5 +159,5 @@ def action_distribution(space: spaces.Space) -> Categoricals | BoundedNormal | I
     if isinstance(codec := action_codec(space), JoinedActions):
         return Independent(codec.parts)
     if codec.mask_size:
-        return Bits([2] * codec.size)
+        return Bernoullis([2] * codec.size)
     return BoundedNormal(codec.size, codec.unbounded)

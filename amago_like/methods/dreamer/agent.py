@@ -15,7 +15,7 @@ from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.loading.replay.states import MEMORY, state_updates
 from amago_like.methods.dreamer.actors import action_distribution
-from amago_like.methods.dreamer.layers import TwoHot, draw_one_hot, head, steady_draws
+from amago_like.methods.dreamer.layers import TwoHot, deterministic_draws, draw_one_hot, head
 from amago_like.methods.dreamer.replay import LatentReplay
 from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
 from amago_like.methods.dreamer.rssm import join_features
@@ -85,12 +85,14 @@ class DreamerAgent(BaseAgent):
         self.actor = head(size.features, size.units, size.layers, self.distribution.width, 0.01)
         self.critic = head(size.features, size.units, size.layers, bins, scale=0)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        self.return_scale, self.mask_head = ReturnScale(), None
-        if (codec := action_codec(action_space)).is_masked_in(obs_space):
+        self.return_scale = ReturnScale()
+        self.mask_head = None
+        codec = action_codec(action_space)
+        if codec.is_masked_in(obs_space):
             self.mask_head = head(size.features, size.units, 1, codec.mask_size)
 
     def init_encoders(self) -> None:
-        """The world model takes their place."""
+        """Build nothing, since the world model has its own encoder and sequence model."""
 
     def describe(self) -> str:
         return f"DreamerAgent {'without' if self.world.decoder is None else 'with'} a decoder"
@@ -98,7 +100,7 @@ class DreamerAgent(BaseAgent):
     # Acting
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Tensor:
-        """The last timestep's features. An episode starts from zeros, as its last action does."""
+        """Return zeros. The recurrent state is the last timestep's features, (z_t, h_t)."""
         return torch.zeros(batch_size, self.size.features, device=device)
 
     def reset_state(self, state: State, is_first: Tensor) -> State:
@@ -108,14 +110,17 @@ class DreamerAgent(BaseAgent):
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
         state = RESET.method_of(self)(state, is_first)
-        rssm, (obs, rl2s, time_idxs) = self.world.rssm, observation
+        rssm = self.world.rssm
+        obs, rl2s, time_idxs = observation
         if state is None:
             state = self.init_hidden_state(len(rl2s), rl2s.device)
         latent, memory = state.split([self.size.latent, self.size.memory], -1)
         memory = rssm.advance(memory, latent, rssm.encode_actions(rl2s[:, 0, 1:]))
         embedding = self.world.encoder({key: values[:, 0] for key, values in obs.items()})
         posterior = rssm.posterior(memory, rssm.evidence(embedding))
-        draws = None if sample else steady_draws(time_idxs.reshape(-1, 1), self.size.variables)
+        draws = (
+            None if sample else deterministic_draws(time_idxs.reshape(-1, 1), self.size.variables)
+        )
         latent = draw_one_hot(posterior, draws).flatten(1)
         features = join_features(latent, memory)
         choose = self.distribution.draw if sample else self.distribution.mode
@@ -128,24 +133,25 @@ class DreamerAgent(BaseAgent):
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
         batch = self.reward_guard(batch)
-        seen = self.world.filter(batch)
-        rewards = seen.packing.pack(batch.rl2s[..., 0])
-        terminal = seen.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))
-        losses, priors = self.world.losses(seen, rewards, terminal)
+        filtered = self.world.filter(batch)
+        rewards = filtered.packing.pack(batch.rl2s[..., 0])
+        terminal = filtered.packing.pack(F.pad(batch.dones[..., 0].float(), (1, 0)))
+        losses, priors = self.world.losses(filtered, rewards, terminal)
         legal = None
         if self.mask_head is not None:
-            legal, logits = seen.obs[ACTION_MASK] != 0, self.mask_head(seen.features).float()
+            legal = filtered.obs[ACTION_MASK] != 0
+            logits = self.mask_head(filtered.features).float()
             errors = F.binary_cross_entropy_with_logits(logits, legal.float(), reduction="none")
             # Nothing is chosen in a terminal state, so its mask may be anything.
-            losses["Mask Loss"] = seen.packing.mean(errors.sum(-1) * (1 - terminal))
-        of_behaviour, returns, slow_values = self._imagined_losses(
-            seen.features, terminal, seen.packing, metrics if log_step else None, legal
+            losses["Mask Loss"] = filtered.packing.mean(errors.sum(-1) * (1 - terminal))
+        actor_critic_losses, returns, slow_values = self._imagined_losses(
+            filtered.features, terminal, filtered.packing, metrics if log_step else None, legal
         )
-        losses |= of_behaviour
-        losses["Replay Value Loss"] = self._replay_value_loss(batch, seen, returns, slow_values)
+        losses |= actor_critic_losses
+        losses["Replay Value Loss"] = self._replay_value_loss(batch, filtered, returns, slow_values)
 
         if log_step:
-            for name, probabilities in ("Prior", priors), ("Posterior", seen.posteriors):
+            for name, probabilities in ("Prior", priors), ("Posterior", filtered.posteriors):
                 nats = torch.special.entr(probabilities.detach()).sum((-2, -1))
                 metrics[f"{name} Entropy"] = nats.mean()
         weights = self.world.loss_weights | {
@@ -154,22 +160,25 @@ class DreamerAgent(BaseAgent):
         }
         total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
         # A window's first state was only read, and another window may have refreshed it.
-        memories = seen.packing.unpack(seen.memories.detach())[:, 1:]
-        updates = state_updates(memories, range(1, seen.packing.width))
+        memories = filtered.packing.unpack(filtered.memories.detach())[:, 1:]
+        updates = state_updates(memories, range(1, filtered.packing.width))
         return LossOutput(total, metrics | losses, updates)
 
     @torch.no_grad()
     def _imagine(
         self, start: Tensor, legal: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """(H+1, n, features), the (H, n, A) actions between them, and those actions' masks.
+        """Roll the actor out in the model, from (n, features) states whose real mask is `legal`.
 
-        `legal` is the real mask of `start`. The later ones are predicted.
+        Return (H+1, n, features), the (H, n, A) actions between them, and their predicted masks.
         """
-        features, actions, masks = [start], [], [] if legal is None else [legal]
+        features = [start]
+        actions = []
+        masks = [] if legal is None else [legal]
         for step in range(self.horizon):
             if step and self.mask_head is not None:
-                masks.append(legal := self.mask_head(features[-1]) > 0)
+                legal = self.mask_head(features[-1]) > 0
+                masks.append(legal)
             actions.append(self.distribution.draw(self.actor(features[-1]), legal))
             features.append(self.world.rssm.imagine(features[-1], actions[-1]))
         return torch.stack(features), torch.stack(actions), torch.stack(masks) if masks else None
@@ -182,7 +191,7 @@ class DreamerAgent(BaseAgent):
         log: dict[str, Any] | None,
         legal: Tensor | None = None,
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """The actor's and the critic's; and the (n,) returns and slow values of `start`."""
+        """Return the actor's and critic's losses, and the returns and slow values of `start`."""
         features, actions, masks = self._imagine(start.detach(), legal)
         torch.clear_autocast_cache()  # some versions would reuse weights cast with no gradient
         logits = self.critic(features[:-1])
@@ -196,10 +205,8 @@ class DreamerAgent(BaseAgent):
             )
             # Whether a real state is terminal is known, so the model is not asked.
             weights = (self.gamma * torch.cat([1 - terminal[None], continues[:-1]])).cumprod(0)
-            real = packing.real
-            scale = self.return_scale.update(
-                returns if real is None else returns.where(real, torch.nan)
-            )
+            unpadded = returns if packing.real is None else returns.where(packing.real, torch.nan)
+            scale = self.return_scale.update(unpadded)
             advantages = (returns - values[:-1]) / scale
         outputs = self.actor(features[:-1])
         log_probs, entropies = self.distribution.log_prob_and_entropy(outputs, actions, masks)
@@ -223,21 +230,22 @@ class DreamerAgent(BaseAgent):
         return losses, returns[0], slow_values[0]
 
     def _replay_value_loss(
-        self, batch: Batch, seen: Filtered, imagined_returns: Tensor, slow_values: Tensor
+        self, batch: Batch, filtered: Filtered, imagined_returns: Tensor, slow_values: Tensor
     ) -> Tensor:
-        """Returns along the real rewards, bootstrapped from what was imagined at each step."""
-        unpack, acted = seen.packing.unpack, batch.transitions()
+        """Return the critic's loss on real rewards, bootstrapped from the imagined returns."""
+        unpack = filtered.packing.unpack
+        transitions = batch.transitions()
         is_real = unpack(torch.ones_like(slow_values))
         lambdas = self.return_lambda * F.pad(is_real[:, 2:], (0, 1))
         discounts = self.gamma * ~batch.dones[..., 0]
         arrivals = (batch.rews[..., 0], discounts, unpack(imagined_returns)[:, 1:], lambdas)
         returns = lambda_returns(*(values.T for values in arrivals)).T
-        targets = acted.pack(torch.stack([returns, unpack(slow_values)[:, :-1]], -1))
-        logits = self.critic(acted.pack(unpack(seen.features)[:, :-1]))
-        return acted.mean(self.two_hot.loss(logits, targets).sum(-1))
+        targets = transitions.pack(torch.stack([returns, unpack(slow_values)[:, :-1]], -1))
+        logits = self.critic(transitions.pack(unpack(filtered.features)[:, :-1]))
+        return transitions.mean(self.two_hot.loss(logits, targets).sum(-1))
 
     @torch.no_grad()
-    def _move_slow_critic(self, rate: Any) -> None:
+    def _move_slow_critic(self, rate: float | Tensor) -> None:
         slow, live = list(self.slow_critic.parameters()), list(self.critic.parameters())
         for own, target in zip(slow, live, strict=True):
             own.lerp_(target, rate)
@@ -259,8 +267,9 @@ class DreamerAgent(BaseAgent):
     # Looking at the model
 
     def first_values(self, batch: Batch) -> tuple[Tensor, float]:
-        seen = self.world.filter(batch)
-        return self.two_hot.mean(self.critic(seen.packing.unpack(seen.features)[:, 0])), self.gamma
+        filtered = self.world.filter(batch)
+        first_features = filtered.packing.unpack(filtered.features)[:, 0]
+        return self.two_hot.mean(self.critic(first_features)), self.gamma
 
     def why_no_predictions(self) -> str | None:
         if self.world.decoder is None:

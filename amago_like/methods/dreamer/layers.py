@@ -18,7 +18,7 @@ _NORM_EPS_TENSOR = torch.tensor(_NORM_EPS)
 
 
 def initialised(module: M, fan_in: int, scale: float = 1.0) -> M:
-    """A truncated normal whose variance is 1 / `fan_in`, times `scale`; and biases of zero."""
+    """Draw truncated normal weights of variance 1 / `fan_in`, times `scale`. Biases are zero."""
     sigma = 1.1368 / fan_in**0.5
     for name, parameter in module.named_parameters():
         if name == "weight":
@@ -38,7 +38,7 @@ def _inverse_rms(x: Tensor) -> Tensor:
 
 
 class _RMSNormOnCPU(torch.autograd.Function):
-    """torch fuses LayerNorm on a CPU and not RMSNorm, whose gradient is nearly the same."""
+    """RMSNorm with its gradient from LayerNorm's fused kernel, as a CPU has none for RMSNorm."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, gain: Tensor) -> Tensor:
@@ -74,6 +74,8 @@ class NormAct(nn.Module):
 
 
 class Layer(nn.Module):
+    """A linear layer, then RMSNorm and SiLU."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.linear, self.activate = linear(inputs, outputs), NormAct(outputs)
@@ -105,22 +107,22 @@ class BlockLinear(nn.Module):
 
 
 def unimix(logits: Tensor) -> Tensor:
-    """A softmax mixed with 1% of the uniform distribution, which bounds the KL losses."""
+    """Return a softmax mixed with 1% of the uniform distribution, which bounds the KL losses."""
     return short_softmax(logits.float()) * (1 - UNIMIX) + UNIMIX / logits.shape[-1]
 
 
-def steady_draws(times: Tensor, variables: int) -> Tensor:
-    """(n, variables, 1) numbers spread evenly over (0, 1), which follow from the (n, 1) times.
+def deterministic_draws(times: Tensor, variables: int) -> Tensor:
+    """Hash (n, 1) timesteps into (n, variables, 1) numbers that are spread evenly over (0, 1).
 
-    With them a policy that does not sample repeats itself, yet its latents are distributed as in
-    training. Their mode would not be.
+    A greedy policy draws its latents with these, so it is deterministic, yet its latents are
+    distributed as in training. Their mode would not be.
     """
     keys = (times % 1009 * variables + torch.arange(variables, device=times.device)) % 1009 + 3
     return ((keys * keys * keys * 613 % 1013).float()[..., None] + 0.5) / 1013
 
 
 def draw_one_hot(probabilities: Tensor, draws: Tensor | None = None) -> Tensor:
-    """One-hot samples along the last axis, with a straight-through gradient."""
+    """Draw one-hot samples along the last axis, with a straight-through gradient."""
     plain = probabilities.detach()
     draws = torch.rand_like(plain[..., :1]) if draws is None else draws
     # Inverse-CDF sampling takes one random number for each variable, not for each class.
@@ -142,13 +144,13 @@ class TwoHot(nn.Module):
         self.register_buffer("bins", bins, persistent=False)
 
     def mean(self, logits: Tensor) -> Tensor:
-        """Mirrored bins cancel before anything is summed, or rounding would swamp the result."""
+        """Return the expected value. Mirrored bins cancel first, or rounding would swamp it."""
         probabilities, half = logits.float().softmax(-1), self._half
         surplus = probabilities[..., -half:] - probabilities[..., :half].flip(-1)
         return (surplus * self.bins[-half:]).sum(-1)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """(..., k) cross-entropies: the same logits against each of k `targets`."""
+        """Return (..., k) cross-entropies, of the same logits against each of k `targets`."""
         indices, weight = two_hot(targets, self.bins)
         lower, upper = logits.float().log_softmax(-1).gather(-1, indices).chunk(2, -1)
         return -torch.lerp(lower, upper, weight)

@@ -1,5 +1,7 @@
-"""From observations to embeddings, and from the model's features back to observations."""
+"""Dreamer's encoder and decoder of observations."""
 
+import itertools
+import math
 import re
 
 import numpy as np
@@ -71,12 +73,12 @@ class ObservationSpec(nn.Module):
         self.rescalers = nn.ModuleList(map(InputRescale, sizes))
 
     def observe(self, obs: Observations) -> None:
-        """Take in the (n, ...) timesteps of a training batch."""
+        """Update the input scales from the (n, ...) timesteps of a training batch."""
         for key, rescaler in zip(self.boxes, self.rescalers, strict=True):
             rescaler.observe(obs[key].reshape(len(obs[key]), -1))  # type: ignore[operator]
 
     def image(self, obs: Observations) -> Tensor:
-        """(n, height, width, channels) from 0 to 1"""
+        """Return all images as one (n, height, width, channels), from 0 to 1."""
         images = []
         for key, read in self._pictures.items():
             image = read(obs[key]) / 255
@@ -86,7 +88,7 @@ class ObservationSpec(nn.Module):
         return torch.cat(images, -1)
 
     def vector(self, obs: Observations) -> Tensor:
-        """(n, `vector_width`), squashed by symlog"""
+        """Return the other observations as (n, `vector_width`), one-hot or squashed by symlog."""
         parts, rescalers = [], iter(self.rescalers)
         for key, leaf in self.vector_leaves.items():
             values = obs[key].reshape(len(obs[key]), -1)
@@ -94,9 +96,8 @@ class ObservationSpec(nn.Module):
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 bounds = zip(*map(np.ravel, category_bounds(leaf)), strict=True)
                 for column, (first, stop) in zip(values.split(1, -1), bounds, strict=True):
-                    parts.append(
-                        (column == torch.arange(first, stop, device=column.device)).float()
-                    )
+                    classes = torch.arange(first, stop, device=column.device)
+                    parts.append((column == classes).float())
             elif key in self.boxes:
                 parts.append(symlog(next(rescalers)(values)))
             else:
@@ -104,7 +105,7 @@ class ObservationSpec(nn.Module):
         return torch.cat(parts, -1)
 
     def stages(self, size: DreamerSize) -> list[tuple[int, int, int]]:
-        """The (height, width, channels) of the image, and after each stage of the CNN."""
+        """Return the (height, width, channels) of the image, and after each stage of the CNN."""
         if any(side % size.patch for side in self.image_size):
             raise ConfigError(
                 f"DreamerSize.patch ({size.patch}) must divide the images' size {self.image_size}."
@@ -114,7 +115,8 @@ class ObservationSpec(nn.Module):
             height, width, _ = shapes[-1]
             if len(shapes) == 1 or min(height, width) > _SMALLEST_SIDE:
                 stride = max(2, size.patch) if len(shapes) == 1 else 2
-                shapes.append((-(-height // stride), -(-width // stride), depth * size.conv_depth))
+                height, width = math.ceil(height / stride), math.ceil(width / stride)
+                shapes.append((height, width, depth * size.conv_depth))
         return shapes
 
 
@@ -123,7 +125,7 @@ def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
 
 
 def _to_patches(image: Tensor, side: int) -> Tensor:
-    """(n, height, width, channels) to (n, height / side, width / side, side² x channels)"""
+    """Fold (n, height, width, channels) into (n, height / side, width / side, side² channels)."""
     return image.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3).flatten(3)
 
 
@@ -143,7 +145,7 @@ class Encoder(nn.Module):
             if size.patch > 1:
                 colours, *channels = channels
                 self.from_patches = Layer(size.patch**2 * colours, channels[0])
-            pairs = zip(channels, channels[1:], strict=False)
+            pairs = itertools.pairwise(channels)
             self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
             self.activations = nn.ModuleList(map(NormAct, channels[1:]))
             self.width += int(np.prod(stages[-1]))
@@ -167,13 +169,15 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Reconstructs observations from (n, features)."""
+
     def __init__(self, spec: ObservationSpec, size: DreamerSize) -> None:
         super().__init__()
         self.spec, self._split, self._patch = spec, [size.latent, size.memory], size.patch
         if spec.image_keys:
             self._stages = stages = spec.stages(size)[::-1]
             self._cells = int(np.prod(stages[0]))
-            whole_blocks = -(-self._cells // size.groups) * size.groups
+            whole_blocks = math.ceil(self._cells / size.groups) * size.groups
             self.from_memory = BlockLinear(size.memory, whole_blocks, size.groups)
             self.from_latent = head(size.latent, 2 * size.units, 1, self._cells)
             if size.patch > 1:
@@ -181,14 +185,14 @@ class Decoder(nn.Module):
                 inputs, outputs = stages[-2][2], size.patch**2 * stages[-1][2]
                 self.to_patches = nn.Sequential(NormAct(inputs), linear(inputs, outputs))
             channels = [shape[2] for shape in self._stages]
-            pairs = zip(channels, channels[1:], strict=False)
+            pairs = itertools.pairwise(channels)
             self.activations = nn.ModuleList(map(NormAct, channels[:-1]))
             self.convolutions = nn.ModuleList(_convolution(*pair, size.kernel) for pair in pairs)
         if spec.vector_width:
             self.vector_net = head(size.features, size.units, size.layers, spec.vector_width)
 
     def image(self, features: Tensor) -> Tensor:
-        """(n, height, width, channels) from 0 to 1"""
+        """Return the predicted (n, height, width, channels), from 0 to 1."""
         latent, memory = features.split(self._split, -1)
         height, width, channels = self._stages[0]
         x = self.from_memory(memory).flatten(1)[:, : self._cells] + self.from_latent(latent)
@@ -201,7 +205,7 @@ class Decoder(nn.Module):
         return x.float().sigmoid()
 
     def errors(self, features: Tensor, obs: Observations) -> dict[str, Tensor]:
-        """(n,) summed over pixels, as in DreamerV3: a mean lets the KL collapse the posterior."""
+        """Return (n,) squared errors. They are sums, as a mean lets the KL collapse the latent."""
         errors = {}
         if self.spec.image_keys:
             errors["Image Loss"] = self.image(features) - self.spec.image(obs)

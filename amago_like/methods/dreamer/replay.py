@@ -30,6 +30,6 @@ class LatentReplay(DiskTrajDataset):
         return self._gather_batch(size, seed)
 
     def memories_of(self, shard: Shard) -> np.ndarray:
-        """A (rows, memory) float16 copy. Zeros for data that no agent of this size recorded."""
+        """Return a shard's (rows, memory) states. They are zero if none of this size was kept."""
         assert self._store.memory.states is not None
         return self._store.memory.states.of(shard)

@@ -13,12 +13,13 @@ __all__: list[str] = []
 def lambda_returns(
     rewards: Tensor, discounts: Tensor, values: Tensor, lambdas: Tensor | float
 ) -> Tensor:
-    """(T, ...) returns of T transitions.
+    """Return the (T, ...) TD(lambda) returns of T transitions.
 
     Every input is (T, ...), and describes the state that a transition arrives at. A lambda of 0
     ends the sum there with that state's value, as the last one always does.
     """
-    bootstrapped, carried = rewards + discounts * (1 - lambdas) * values, discounts * lambdas
+    bootstrapped = rewards + discounts * (1 - lambdas) * values
+    carried = discounts * lambdas
     returns = [values[-1]]
     for own, share in zip(bootstrapped.unbind()[::-1], carried.unbind()[::-1], strict=True):
         returns.append(torch.addcmul(own, share, returns[-1]))
@@ -26,7 +27,7 @@ def lambda_returns(
 
 
 class ReturnScale(nn.Module):
-    """The gap between running 5th and 95th percentiles. It is at least 1, to spare noise."""
+    """The gap between running 5th and 95th percentiles, or 1 if less, so noise is not scaled up."""
 
     averaged_over_ranks = ("percentiles",)
     percentiles: Tensor
@@ -39,14 +40,14 @@ class ReturnScale(nn.Module):
         self.register_buffer("_levels", torch.tensor([0.05, 0.95]), persistent=False)
 
     def update(self, returns: Tensor) -> Tensor:
-        """Every rank must call it. Returns the new scale."""
+        """Update the percentiles and return the new scale. Every rank must call it."""
         found = _from_all_ranks(returns.flatten()).nanquantile(self._levels)
         self.percentiles.lerp_(torch.where(found.isfinite(), found, self.percentiles), self.rate)
         return (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
 
 
 def _from_all_ranks(values: Tensor) -> Tensor:
-    """Joined, with NaN where a rank has fewer than another."""
+    """Concatenate the values of all ranks, padded with NaN where a rank has fewer."""
     if not has_peers():
         return values
     most = torch.tensor(len(values), device=values.device)

@@ -49,7 +49,7 @@ class RSSM(nn.Module):
         return self.from_action(actions.clamp(-1, 1))
 
     def advance(self, memory: Tensor, latent: Tensor, encoded_action: Tensor) -> Tensor:
-        """The sequence model, a block-diagonal GRU: h_t from h_t-1, z_t-1 and a_t-1."""
+        """Return h_t from h_t-1, z_t-1 and a_t-1, by one step of a block-diagonal GRU."""
         inputs = torch.cat([self.from_memory(memory), self.from_latent(latent), encoded_action], -1)
         hidden = self.activate(self.shared(inputs) + self.own(memory).flatten(1))
         reset, candidate, update = self.gates(hidden).float().chunk(3, -1)
@@ -57,7 +57,7 @@ class RSSM(nn.Module):
         return torch.lerp(memory.view(target.shape), target, (update - 1).sigmoid()).flatten(1)
 
     def first_memory(self, like: Tensor) -> Tensor:
-        """(1, memory) h_0: one step on from a zero state and action."""
+        """Return the (1, memory) h_0, which is one step on from a zero state and action."""
         widths = (self.size.memory, self.size.latent, self._action_width)
         memory, latent, action = (like.new_zeros(1, width) for width in widths)
         return self.advance(memory, latent, self.encode_actions(action))
@@ -66,11 +66,11 @@ class RSSM(nn.Module):
         return unimix(logits.view(len(logits), self.size.variables, -1))
 
     def prior(self, memory: Tensor) -> Tensor:
-        """(n, variables, classes) p(z_t | h_t)"""
+        """Return p(z_t | h_t), as (n, variables, classes)."""
         return self._probabilities(self.prior_net(memory))
 
     def posterior(self, memory: Tensor, evidence: Tensor) -> Tensor:
-        """(n, variables, classes) q(z_t | h_t, x_t). `evidence` is x_t's projected embedding."""
+        """Return q(z_t | h_t, x_t), shaped as the prior. `evidence` is x_t's projection."""
         return self._probabilities(self.posterior_net(self.recall(memory) + evidence))
 
     def observe(
@@ -80,17 +80,20 @@ class RSSM(nn.Module):
 
         `memory` is that of timestep 0. Returns (B, L, ...) memories, latents and posteriors.
         """
-        encoded, steps = self.encode_actions(actions).unbind(1), list[tuple[Tensor, ...]]()
+        encoded = self.encode_actions(actions).unbind(1)
+        memories: list[Tensor] = []
+        latents: list[Tensor] = []
+        posteriors: list[Tensor] = []
         for time, evidence in enumerate(self.evidence(embeddings).unbind(1)):
             if time:
-                memory = self.advance(memory, steps[-1][1], encoded[time - 1])
-            posterior = self.posterior(memory, evidence)
-            steps.append((memory, draw_one_hot(posterior).flatten(1), posterior))
-        memories, latents, posteriors = (torch.stack(part, 1) for part in zip(*steps, strict=True))
-        return memories, latents, posteriors
+                memory = self.advance(memory, latents[-1], encoded[time - 1])
+            memories.append(memory)
+            posteriors.append(self.posterior(memory, evidence))
+            latents.append(draw_one_hot(posteriors[-1]).flatten(1))
+        return torch.stack(memories, 1), torch.stack(latents, 1), torch.stack(posteriors, 1)
 
     def imagine(self, features: Tensor, actions: Tensor) -> Tensor:
-        """One step of latent imagination: the next (n, features), sampled from the prior."""
+        """Imagine one step, and return the next (n, features), sampled from the prior."""
         latent, memory = features.split([self.size.latent, self.size.memory], -1)
         memory = self.advance(memory, latent, self.encode_actions(actions))
         return join_features(draw_one_hot(self.prior(memory)).flatten(1), memory)
@@ -101,5 +104,5 @@ def join_features(latent: Tensor, memory: Tensor) -> Tensor:
 
 
 def kl_divergence(first: Tensor, second: Tensor) -> Tensor:
-    """KL(first || second) of (n, variables, classes) probabilities, summed over the variables."""
+    """Return KL(first || second) of (n, variables, classes), summed over the variables."""
     return F.kl_div(second.log(), first.log(), reduction="none", log_target=True).sum((-2, -1))

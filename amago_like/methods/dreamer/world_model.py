@@ -75,7 +75,8 @@ class WorldModel(nn.Module):
             "Vector Loss": reconstruction_weight,
             "Redundancy Loss": redundancy_weight,
         }
-        self.two_hot, spec = two_hot, ObservationSpec(obs_space, input_keys)
+        self.two_hot = two_hot
+        spec = ObservationSpec(obs_space, input_keys)
         self.encoder = Encoder(spec, size)
         self.rssm = RSSM(size, self.encoder.width, action_width)
         self.reward_head = head(size.features, size.units, 1, len(two_hot.bins), scale=0)
@@ -85,7 +86,7 @@ class WorldModel(nn.Module):
             self.projection = linear(size.features, self.encoder.width, bias=False)
 
     def filter(self, batch: Batch) -> Filtered:
-        """Posterior states. A window starts from its stored h_t, unless it opens an episode."""
+        """Infer the posterior states. A window in mid-episode starts from its stored h_t."""
         packing = batch.packing()
         obs = {key: packing.pack(values) for key, values in batch.obs.items()}
         if self.training:
@@ -100,11 +101,11 @@ class WorldModel(nn.Module):
         return Filtered(packing, obs, embeddings, memories, posteriors, features)
 
     def losses(
-        self, seen: Filtered, rewards: Tensor, terminal: Tensor
+        self, filtered: Filtered, rewards: Tensor, terminal: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Unweighted means, from the (n,) rewards that led to each timestep; and the priors."""
-        features, posteriors = seen.features, seen.posteriors
-        priors = self.rssm.prior(seen.memories)
+        """Return the unweighted losses and the priors. `rewards` led to each of n timesteps."""
+        features, posteriors = filtered.features, filtered.posteriors
+        priors = self.rssm.prior(filtered.memories)
         divergences = {
             "Dynamics Loss": kl_divergence(posteriors.detach(), priors),
             "Representation Loss": kl_divergence(posteriors, priors.detach()),
@@ -115,39 +116,39 @@ class WorldModel(nn.Module):
             self.continue_head(features)[:, 0].float(), 1 - terminal, reduction="none"
         )
         if self.decoder is not None:
-            errors |= self.decoder.errors(features, seen.obs)
-        losses = {name: seen.packing.mean(values) for name, values in errors.items()}
+            errors |= self.decoder.errors(features, filtered.obs)
+        losses = {name: filtered.packing.mean(values) for name, values in errors.items()}
         if self.decoder is None:
-            pair = self.projection(features), seen.embeddings.detach()
-            weight, real = self.off_diagonal_weight, seen.packing.real
-            losses["Redundancy Loss"] = redundancy(*pair, weight, real)
+            predicted, target = self.projection(features), filtered.embeddings.detach()
+            weight, real = self.off_diagonal_weight, filtered.packing.real
+            losses["Redundancy Loss"] = redundancy(predicted, target, weight, real)
         return losses, priors
 
     def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The reward on arriving at each state, and the probability that it is not terminal."""
+        """Return the reward for reaching each state, and the chance that it is not terminal."""
         continues = self.continue_head(features)[..., 0].float().sigmoid()
         return self.two_hot.mean(self.reward_head(features)), continues
 
     def predict_images(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The true and the predicted (B, L, height, width, channels), from 0 to 1.
+        """Return the true and the predicted (B, L, height, width, channels), from 0 to 1.
 
         After the first few timesteps, the prediction is open-loop: it is given only the actions.
         """
         assert self.decoder is not None
-        seen = self.filter(batch)
-        features = list(seen.packing.unpack(seen.features)[:, :_CONTEXT_STEPS].unbind(1))
+        filtered = self.filter(batch)
+        features = list(filtered.packing.unpack(filtered.features)[:, :_CONTEXT_STEPS].unbind(1))
         for actions in batch.actions[:, len(features) - 1 :].unbind(1):
             features.append(self.rssm.imagine(features[-1], actions))
-        predicted = self.decoder.image(seen.packing.pack(torch.stack(features, 1)))
+        predicted = self.decoder.image(filtered.packing.pack(torch.stack(features, 1)))
         first_image = slice(self.decoder.spec.image_channels[0])
-        truth = self.decoder.spec.image(seen.obs)[..., first_image]
-        return seen.packing.unpack(truth), seen.packing.unpack(predicted[..., first_image])
+        truth = self.decoder.spec.image(filtered.obs)[..., first_image]
+        return filtered.packing.unpack(truth), filtered.packing.unpack(predicted[..., first_image])
 
 
 def redundancy(
     first: Tensor, second: Tensor, off_diagonal_weight: float, real: Tensor | None = None
 ) -> Tensor:
-    """The Barlow Twins loss (Zbontar et al., 2021) of two (n, width) matrices' `real` rows."""
+    """Return the Barlow Twins loss (Zbontar et al., 2021) over two matrices' `real` rows."""
     counts = torch.ones_like(first[:, :1], dtype=torch.bool) if real is None else real[:, None]
     rows = counts.sum()
 

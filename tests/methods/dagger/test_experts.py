@@ -11,9 +11,9 @@ from amago_like.envs.oracle import make_oracle
 from amago_like.errors import ConfigError, EnvError
 from amago_like.loading import read_trajectories
 from amago_like.methods.dagger import DAgger
-from amago_like.methods.dagger.teaching import OracleLabelWrapper
+from amago_like.methods.dagger.labelling import OracleLabelWrapper
 from amago_like.settings.config_files import bind
-from tests.methods.dagger.test_teaching import one_level
+from tests.methods.dagger.test_labelling import one_level
 from tests.methods.presets import DAGGER
 from tests.probes import Corridor, GoRight
 from tests.support import metric_rows
@@ -63,12 +63,12 @@ def test_a_function_teaches_a_task_that_has_no_winning_end(experiment, labels):
 
 def test_a_functions_episode_is_kept_where_the_learner_earned_less_or_was_slow():
     fell, _ = one_level(lambda _: 0, balance, env=cartpole)
-    assert (fell.won, fell.wanted, len(fell.lesson)) == (False, True, 30)
+    assert (fell.won, fell.wanted, len(fell.trajectory)) == (False, True, 30)
     equal, length = one_level(lambda _: 1, lambda _: 1)
     assert equal.won and not equal.wanted
     slow, _ = one_level(lambda step: int(step >= length), lambda _: 1)
     assert slow.won and slow.wanted
-    assert one_level(lambda _: 1, lambda _: None)[0].lesson is None
+    assert one_level(lambda _: 1, lambda _: None)[0].trajectory is None
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_an_object_that_remembers_is_copied_for_each_env_and_reset_for_each_epis
         for env in envs * 3:
             env.step(np.array([[0]]))
         for env in envs:
-            (report,) = env.take_reports()
-            assert report.lesson.extras["label"].argmax(1).tolist() == [1, 0, 1]
+            (result,) = env.take_results()
+            assert result.trajectory.extras["label"].argmax(1).tolist() == [1, 0, 1]
 
 
 @pytest.mark.parametrize("method", [Knowing.advise, Knowing().advise])

@@ -34,7 +34,7 @@ def test_the_square_is_centred_on_the_agent_and_padded_as_told(high):
     encoder = GridTstepEncoder(grid_space(high), RL2, side=3, outside_id=12)
     cells = torch.arange(12).view(1, 3, 4)
     obs = {"map": cells.short(), "heat": cells + 1.0, "position": torch.tensor([[0, 3]])}
-    squares = encoder.squares(obs)
+    squares = encoder.crops(obs)
     assert squares["map"][0].tolist() == [[12, 12, 12], [2, 3, 12], [6, 7, 12]]
     assert squares["heat"][0].tolist() == [[0, 0, 0], [3, 4, 0], [7, 8, 0]]
     assert encoder({k: v[None] for k, v in obs.items()}, torch.zeros(1, 1, 5)).shape == (1, 1, 256)

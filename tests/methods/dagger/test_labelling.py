@@ -7,8 +7,8 @@ from amago_like.errors import ConfigError, EnvError, RunError
 from amago_like.loading import DemonstrationWriter, read_trajectories
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.methods.dagger import CloningAgent, Curriculum, DAgger
-from amago_like.methods.dagger.lessons import UNKNOWN, plans_from
-from amago_like.methods.dagger.teaching import OracleLabelWrapper
+from amago_like.methods.dagger.labelling import OracleLabelWrapper
+from amago_like.methods.dagger.replay import UNKNOWN, plans_from
 from tests.probes import Corridor, Counter, GoRight
 from tests.support import metric_rows, same_weights, stored
 
@@ -19,15 +19,15 @@ class GiveUp(Oracle):
 
 
 def one_level(learner, oracle=GoRight, beta=0.0, env=Corridor, **settings):
-    """The report, and the level's length. `learner` gives the action at each step."""
+    """The result, and the level's length. `learner` gives the action at each step."""
     room = OracleLabelWrapper([env], DAgger(oracle, **settings))
     room.set_task_weights([1.0], beta)
     length, steps, over = int(room.reset(seed=4)[0].obs["observation"][0, 0]), 0, False
     while not over:
         _, _, terminated, truncated, _ = room.step(np.array([[learner(steps)]]))
         steps, over = steps + 1, terminated[0] or truncated[0]
-    (report,) = room.take_reports()
-    return report, length
+    (result,) = room.take_results()
+    return result, length
 
 
 def test_the_oracle_replays_the_level_and_the_filter_keeps_what_the_learner_lacks():
@@ -38,29 +38,35 @@ def test_the_oracle_replays_the_level_and_the_filter_keeps_what_the_learner_lack
         length,
         True,
     )
-    assert lost.lesson.obs["observation"][:, 0].tolist() == list(range(length, -1, -1))
-    assert lost.lesson.terminated and lost.lesson.rews.sum() == 1
+    assert lost.trajectory.obs["observation"][:, 0].tolist() == list(range(length, -1, -1))
+    assert lost.trajectory.terminated and lost.trajectory.rews.sum() == 1
     for dawdles, wanted in [(0, False), (length // 2, False), (length // 2 + 1, True)]:
-        report, _ = one_level(lambda step, dawdles=dawdles: int(step >= dawdles))
-        assert report.won and report.wanted == wanted
+        result, _ = one_level(lambda step, dawdles=dawdles: int(step >= dawdles))
+        assert result.won and result.wanted == wanted
 
 
-def test_a_lost_oracle_episode_is_no_lesson_but_its_steps_count():
-    report, length = one_level(lambda _: 0, GiveUp)
-    assert (report.lesson, report.oracle_won, report.oracle_steps) == (None, False, length - 1)
+def test_a_lost_oracle_episode_is_not_stored_but_its_steps_count():
+    result, length = one_level(lambda _: 0, GiveUp)
+    assert (result.trajectory, result.oracle_won, result.oracle_steps) == (None, False, length - 1)
 
 
 def test_classic_dagger_labels_the_states_of_the_learner():
-    report, length = one_level(lambda _: 0, labels="states", max_steps=5)
-    lesson = report.lesson
-    assert (lesson.obs["observation"] == length).all() and len(lesson) == 5 and lesson.truncated
-    assert (lesson.actions == [1, 0]).all() and (lesson.extras["label"] == [0, 1]).all()
+    result, length = one_level(lambda _: 0, labels="states", max_steps=5)
+    trajectory = result.trajectory
+    assert (
+        (trajectory.obs["observation"] == length).all()
+        and len(trajectory) == 5
+        and trajectory.truncated
+    )
+    assert (trajectory.actions == [1, 0]).all() and (trajectory.extras["label"] == [0, 1]).all()
     obeying, _ = one_level(lambda _: 0, labels="states", beta=1.0)
     assert (
-        obeying.won and len(obeying.lesson) == length and (obeying.lesson.actions == [0, 1]).all()
+        obeying.won
+        and len(obeying.trajectory) == length
+        and (obeying.trajectory.actions == [0, 1]).all()
     )
     abandoned, _ = one_level(lambda _: 1, GiveUp, labels="states")
-    assert len(abandoned.lesson) == length - 1 and not abandoned.won
+    assert len(abandoned.trajectory) == length - 1 and not abandoned.won
 
 
 def test_faults_of_the_env_or_the_oracle_are_named(dagger):
@@ -90,11 +96,11 @@ def test_a_plan_is_known_as_far_as_the_oracle_was_followed(taken, ends, plan):
 def test_the_curriculum_favours_the_middle():
     curriculum = Curriculum(3)
     for _ in range(70):
-        curriculum.note(0, False)
-        curriculum.note(2, True)
+        curriculum.record(0, False)
+        curriculum.record(2, True)
     assert curriculum.win_rates == [0.15, 0.5, 0.85]
     assert curriculum.shares == pytest.approx(np.array([1, 1, 0.1]) / 2.1)
-    curriculum.note(0, False)
+    curriculum.record(0, False)
     assert curriculum.shares == pytest.approx(np.array([0.2, 1, 0.1]) / 1.3)
 
 
@@ -124,7 +130,7 @@ def test_tasks_are_drawn_by_the_curriculum_in_worker_processes(dagger):
     envs = [task("Hopeless", 1), task("Easy", 99)]
     run = dagger(*settings, make_train_env=envs, env_mode="async", val_interval=None, epochs=6)
     run.learn()
-    assert {lesson.env_name for lesson in stored(run.folder.path)[-50:]} == {"Hopeless"}
+    assert {trajectory.env_name for trajectory in stored(run.folder.path)[-50:]} == {"Hopeless"}
     assert metric_rows(run.folder.path, "dagger/Beta")[-1]["dagger/Share of Hopeless"] > 0.99
 
 
@@ -137,8 +143,8 @@ def test_pinned_demonstrations_outlast_the_fifo_and_every_step_is_sampled_alike(
     batch = run.data.sample_batch(BatchSize(3000), 0)
     left = batch.obs["observation"][:, :1, 0]
     assert torch.equal(batch.plans, torch.where(torch.arange(4) < left, 1, 2))
-    lessons = [shard.entries[k] for shard, k in map(run.data.store.locate, range(7))]
-    last_steps = 7 / sum(lesson.length for lesson in lessons)
+    trajectories = [shard.entries[k] for shard, k in map(run.data.store.locate, range(7))]
+    last_steps = 7 / sum(trajectory.length for trajectory in trajectories)
     assert (left == 1).float().mean().item() == pytest.approx(last_steps, abs=0.03)
 
 

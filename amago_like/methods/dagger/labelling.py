@@ -51,15 +51,15 @@ class DAgger:
 
 
 class LevelResult(NamedTuple):
-    """The outcome of one level, with its labelled trajectory (`lesson`) if it gave one."""
+    """The outcome of one level, with its labelled trajectory if it gave one."""
 
     task: int
     env_name: str
-    won: bool | None  # by the learner, if it played and that can be told
-    oracle_won: bool | None  # if it played by itself, and can tell
+    won: bool | None  # whether the learner won, if it played and a win is defined
+    oracle_won: bool | None  # likewise, if the oracle played the level by itself
     oracle_steps: int = 0
-    lesson: Trajectory | None = None
-    wanted: bool = True  # False if the learner did as well as the lesson
+    trajectory: Trajectory | None = None
+    wanted: bool = True  # False if the learner did as well as the oracle
 
 
 @dataclass
@@ -73,18 +73,22 @@ class _Episode:
         return len(self.timesteps) - 1
 
     def as_labelled_trajectory(self, env_name: str) -> Trajectory:
-        lesson = as_trajectory(self.timesteps, env_name)
-        lesson.extras[LABEL] = np.concatenate(self.labels)
-        return lesson
+        trajectory = as_trajectory(self.timesteps, env_name)
+        trajectory.extras[LABEL] = np.concatenate(self.labels)
+        return trajectory
 
 
 class OracleLabelWrapper(ForwardingWrapper):
-    """One row of a pool. Each reset picks a task and a level; each end gives a `LevelResult`."""
+    """Holds an env and an oracle for each task, and labels the episodes that are played in it.
+
+    Each reset picks a task and a level, and each episode's end gives a `LevelResult`.
+    """
 
     def __init__(self, makers: Sequence[EnvMaker], settings: DAgger) -> None:
-        if (oracle_type := settings.oracle_type) is None:
+        oracle_type = settings.oracle_type
+        if oracle_type is None:
             raise ConfigError("DAgger needs an oracle. Set DAgger.oracle_type.")
-        self._settings, self._cleanup = settings, ExitStack()
+        self._settings = settings
         with ExitStack() as stack:
             self._tasks = [stack.enter_context(build_env(maker)) for maker in makers]
             shapes = [EnvShape.of(env) for env in self._tasks]
@@ -95,20 +99,21 @@ class OracleLabelWrapper(ForwardingWrapper):
             self._oracles = [make_oracle(oracle_type, env.unwrapped) for env in self._tasks]
             self._cleanup = stack.pop_all()
         super().__init__(self._tasks[0])
-        self._knows_success = not isinstance(self._oracles[0], FunctionOracle)
+        self._defines_wins = not isinstance(self._oracles[0], FunctionOracle)
         self._rng = np.random.default_rng()
         self._shares, self._beta = np.full(len(makers), 1 / len(makers)), 0.0
-        self._reports: list[LevelResult] = []
+        self._results: list[LevelResult] = []
 
     def set_task_weights(self, shares: np.ndarray, beta: float) -> None:
-        """The probability of sampling each task, and of executing the oracle's action."""
+        """Set the probability of sampling each task, and that of executing the oracle's action."""
         self._shares, self._beta = shares, beta
 
-    def take_reports(self) -> list[LevelResult]:
-        taken, self._reports = self._reports, []
+    def take_results(self) -> list[LevelResult]:
+        taken, self._results = self._results, []
         return taken
 
     def demonstrate(self, task: int, seed: int) -> LevelResult:
+        """Have the oracle play one level by itself."""
         self._rng = np.random.default_rng(seed)
         self._begin(task)
         return self._oracle_rollout(learner=None)
@@ -149,12 +154,13 @@ class OracleLabelWrapper(ForwardingWrapper):
     def step(self, action: Any) -> Any:
         if self._settings.labels == "states":
             return self._step_with_label(action)
-        _, _, terminated, truncated, _ = result = self._advance(action, None)
+        result = self._advance(action, None)
+        _, _, terminated, truncated, _ = result
         if terminated[0] or truncated[0]:
             learner = self._episode
             self._restart()
             self._require_same_level(learner.timesteps[0])
-            self._reports.append(self._oracle_rollout(learner))
+            self._results.append(self._oracle_rollout(learner))
         return result
 
     def _step_with_label(self, action: Any) -> Any:
@@ -162,13 +168,14 @@ class OracleLabelWrapper(ForwardingWrapper):
         use_oracle = label is not None and self._rng.random() < self._beta
         executed = label if use_oracle else action
         timestep, reward, terminated, truncated, info = self._advance(executed, label)
-        if not (over := terminated[0] or truncated[0] or label is None):
+        over = terminated[0] or truncated[0] or label is None
+        if not over:
             self._label = self._query_oracle()
         if over or self._label is None:  # without labels, there is no use in going on
             truncated = ~terminated
-            lesson = None if label is None else episode.as_labelled_trajectory(name)
-            won = episode.won if self._knows_success else None
-            self._reports.append(LevelResult(self._task, name, won, None, lesson=lesson))
+            trajectory = None if label is None else episode.as_labelled_trajectory(name)
+            won = episode.won if self._defines_wins else None
+            self._results.append(LevelResult(self._task, name, won, None, trajectory=trajectory))
         return timestep, reward, terminated, truncated, info
 
     def _require_same_level(self, first: Timestep) -> None:
@@ -181,29 +188,24 @@ class OracleLabelWrapper(ForwardingWrapper):
             )
 
     def _oracle_rollout(self, learner: _Episode | None) -> LevelResult:
+        """Have the oracle play the level, and compare its episode with the learner's, if any."""
         episode, name = self._episode, str(self.env.env_name)
         while (action := self._query_oracle()) is not None:
             _, _, terminated, truncated, _ = self._advance(action, action)
             if terminated[0] or truncated[0]:
                 break
-        if not self._knows_success:
-            return self._compare_returns(learner, gave_up=action is None)
-        lesson = episode.as_labelled_trajectory(name) if episode.won else None
-        won = None if learner is None else learner.won
+        won = oracle_won = None
+        if self._defines_wins:
+            succeeded = oracle_won = episode.won
+            if learner is not None:
+                won = learner.won
+        else:  # a plain function is trusted unless it gives up, and the learner must earn as much
+            succeeded = action is not None
+            if learner is not None and succeeded:
+                won = learner.total_reward >= episode.total_reward
+        trajectory = episode.as_labelled_trajectory(name) if succeeded else None
         as_good = learner and won and len(learner) <= self._settings.efficiency * len(episode)
-        return LevelResult(self._task, name, won, episode.won, len(episode), lesson, not as_good)
-
-    def _compare_returns(self, learner: _Episode | None, gave_up: bool) -> LevelResult:
-        """The expert's episode is trusted, and the learner wins by earning as much."""
-        episode, name = self._episode, str(self.env.env_name)
-        if gave_up:
-            return LevelResult(self._task, name, None, None, len(episode))
-        lesson = episode.as_labelled_trajectory(name)
-        if learner is None:
-            return LevelResult(self._task, name, None, None, len(episode), lesson)
-        won = learner.total_reward >= episode.total_reward
-        as_good = won and len(learner) <= self._settings.efficiency * len(episode)
-        return LevelResult(self._task, name, won, None, len(episode), lesson, not as_good)
+        return LevelResult(self._task, name, won, oracle_won, len(episode), trajectory, not as_good)
 
     def close(self) -> None:
         self._cleanup.close()

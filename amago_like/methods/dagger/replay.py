@@ -1,4 +1,4 @@
-"""Replay of lessons: as windows for cloning, or as single steps with the plan that follows."""
+"""Replays labelled episodes: as windows for cloning, or as steps with the plan that follows."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from amago_like.loading.formats.shard import EXTRAS, RL2S
 from amago_like.loading.protocols import RunState
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.methods.dagger.collector import tasks_of
-from amago_like.methods.dagger.teaching import LABEL, DAgger, OracleLabelWrapper
+from amago_like.methods.dagger.labelling import LABEL, DAgger, OracleLabelWrapper
 from amago_like.seeding import derive_seed
 from amago_like.spaces import Arrays
 
@@ -29,17 +29,17 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 UNKNOWN = -1  # in a plan: the oracle was not followed up to here
-_LOSSES_IN_A_ROW = 100
+_MAX_FAILURES = 100
 
 
 def _labels(rows: Arrays) -> np.ndarray:
-    """(n+1, A), the last of them unused. In unlabelled demonstrations, they are the actions."""
+    """Return (n+1, A) labels, the last unused. A demonstration's actions are its own labels."""
     if EXTRAS + LABEL in rows:
         return rows[EXTRAS + LABEL].astype(np.float32, copy=False)
     return np.roll(rows[RL2S][:, 1:], -1, axis=0)
 
 
-class LessonReplay(DiskTrajDataset):
+class LabelledReplay(DiskTrajDataset):
     """A `DiskTrajDataset`, with its settings, whose batches hold the oracle's labels as actions.
 
     `rl2s` still holds the actions that were taken.
@@ -61,25 +61,26 @@ class LessonReplay(DiskTrajDataset):
         return super().on_end_of_collection(experiment)
 
     def _record_demonstrations(self, run: "Experiment") -> Counter[str]:
-        """Those that are still missing, taking the tasks in turn. Returns the frames it took."""
-        settings, tasks, frames = DAgger(), tasks_of(run), Counter[str]()
+        """Record the missing demonstrations, of each task in turn. Return the frames spent."""
+        settings, tasks = DAgger(), tasks_of(run)
+        frames = Counter[str]()
         have = sum(len(s) for s in self.store.protected.shards if EXTRAS + LABEL in s.layout)
         missing = range(have, settings.demonstrations * len(tasks))
         if not missing or (settings.oracle_type is None and len(self.store)):
             return frames
         writer = TrajectoryWriter(self.protected_path, run.save_trajs_as)
-        with closing(OracleLabelWrapper(tasks, settings)) as teacher, writer:
+        with closing(OracleLabelWrapper(tasks, settings)) as env, writer:
             for number in missing:
-                for attempt in range(_LOSSES_IN_A_ROW):
+                for attempt in range(_MAX_FAILURES):
                     seed = derive_seed(run.run_seed, "demonstration", number, attempt)
-                    report = teacher.demonstrate(number % len(tasks), seed)
-                    frames[report.env_name] += report.oracle_steps
-                    if report.lesson is not None:
-                        writer.write([report.lesson])
+                    result = env.demonstrate(number % len(tasks), seed)
+                    frames[result.env_name] += result.oracle_steps
+                    if result.trajectory is not None:
+                        writer.write([result.trajectory])
                         break
                 else:
                     raise RunError(
-                        f"The oracle lost {_LOSSES_IN_A_ROW} levels of {report.env_name} in a row. "
+                        f"The oracle lost {_MAX_FAILURES} levels of {result.env_name} in a row. "
                         "Check its `act` and `won`, and DAgger.max_steps."
                     )
                 if run.stopper.stop_requested:
@@ -87,7 +88,8 @@ class LessonReplay(DiskTrajDataset):
         return frames
 
     def _batch_of(self, windows: Windows) -> Batch | None:
-        if (columns := self._store.gather(windows)) is None:
+        columns = self._store.gather(windows)
+        if columns is None:
             return None
         batch = windows.as_batch(columns)
         batch.actions = columns[LABEL][:, :-1].clone()
@@ -101,8 +103,8 @@ class PlanBatch(Batch):
     """Windows of one step.
 
     Attributes:
-        plans: (B, H) the oracle's actions from there on. After the end of the episode comes the
-            number of actions, which stands for the end. `UNKNOWN` marks what nobody saw.
+        plans: The oracle's (B, H) actions from that step on. Past the episode's end, they are the
+            end token, which is the number of actions. Where they are not known, they are `UNKNOWN`.
     """
 
     plans: Tensor = field(kw_only=True)
@@ -115,8 +117,12 @@ class PlanBatch(Batch):
 def plans_from(
     labels: np.ndarray, taken: np.ndarray, lengths: np.ndarray, terminated: np.ndarray, length: int
 ) -> np.ndarray:
-    """(B, `length`) plans, from (B, L-1, A) one-hots. They last while the oracle was followed."""
-    choices, steps = labels.argmax(-1), np.arange(labels.shape[1])
+    """Return (B, `length`) plans, from the (B, L-1, A) one-hot labels and actions of windows.
+
+    A plan is known only up to the first step at which the action taken was not the oracle's.
+    """
+    choices = labels.argmax(-1)
+    steps = np.arange(labels.shape[1])
     strayed = (choices != taken.argmax(-1)) & (steps < lengths[:, None])
     known = np.where(strayed.any(1), strayed.argmax(1) + 1, lengths)
     ends_there = (terminated > 0) & ~strayed.any(1)
@@ -125,8 +131,8 @@ def plans_from(
     return plans
 
 
-class PlanReplay(LessonReplay):
-    """Samples uniformly over stored steps."""
+class PlanReplay(LabelledReplay):
+    """Samples stored steps uniformly, each with the oracle's plan from there on."""
 
     plan_length = 1
 
@@ -151,8 +157,10 @@ class PlanReplay(LessonReplay):
         is_last = windows.terminated * (windows.lengths == 1)
         first_steps = windows._replace(lengths=np.ones_like(is_last), terminated=is_last)
         ahead = self._store.gather(windows, [LABEL, RL2S])
-        if ahead is None or (columns := self._store.gather(first_steps)) is None:
+        columns = self._store.gather(first_steps)
+        if ahead is None or columns is None:
             return None
-        labels, taken = ahead[LABEL][:, :-1].cpu().numpy(), ahead[RL2S][:, 1:, 1:].cpu().numpy()
+        labels = ahead[LABEL][:, :-1].cpu().numpy()
+        taken = ahead[RL2S][:, 1:, 1:].cpu().numpy()
         plans = plans_from(labels, taken, windows.lengths, windows.terminated, self.plan_length)
         return PlanBatch(**vars(first_steps.as_batch(columns)), plans=torch.from_numpy(plans))
