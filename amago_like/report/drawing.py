@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -60,7 +60,7 @@ _STYLE = {
     "legend.handlelength": 3,  # long enough to show its dashes
 }
 
-Legend = dict[str, object]  # each label, with the artist that it stands for
+Legend = dict[str, Any]  # each label, with the artist that it stands for
 
 
 def colour_of(group: Group) -> str:

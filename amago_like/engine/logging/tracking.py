@@ -200,7 +200,8 @@ class Tracker:
             elif isinstance(value, Picture):
                 converted[name] = wandb.Image(str(folder / in_json[name]))
             elif isinstance(value, Histogram):
-                converted[name] = wandb.Histogram(np_histogram=(value.counts, value.edges))
+                arrays = np.array(value.counts), np.array(value.edges)
+                converted[name] = wandb.Histogram(np_histogram=arrays)
         self._wandb_run.log(row | converted)
 
     def _write_to_tensorboard(self, row: dict[str, Any], in_json: dict[str, Any]) -> None:
