@@ -113,7 +113,14 @@ def test_every_setting_and_link_that_a_page_names_exists():
 
 @pytest.mark.extras
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/architecture.md", "docs/dagger.md"]
+    "page",
+    [
+        "README.md",
+        "docs/tutorial.md",
+        "docs/architecture.md",
+        "docs/callbacks.md",
+        "docs/dagger.md",
+    ],
 )
 def test_the_code_of_a_page_runs_as_it_stands(page, tmp_path):
     """A block that begins with a file's name is saved as that. `sh` blocks are not run."""
