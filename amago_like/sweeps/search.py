@@ -79,7 +79,8 @@ class Search:
         """Return whether a trial is below the median. Its first quarter, four rungs, is spared."""
         warm_up = max(0, min(self._last_rungs, default=0) - 4)
         pruner = self._optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, warm_up)
-        return pruner.prune(self._study, self._study.trials[self._open[number].number])
+        trial = self._study.trials[self._open[number].number]
+        return bool(pruner.prune(self._study, trial))  # it may be NumPy's, which JSON refuses
 
     def tell(self, number: int, score: float | None, pruned: bool) -> None:
         """Close a trial. One that has no score, and was not pruned, has failed."""
