@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from amago_like import multiseed
 from amago_like.cluster import train_on_ray
+from amago_like.engine.distributed.actors import ActorGroup
 from amago_like.engine.logging.reporting import (
     Console,
     describe_sample,
@@ -26,14 +27,13 @@ from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
-from amago_like.processes import end_with_parent
 from amago_like.recipe.selection import resolve_with_recipe
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind
-from amago_like.supervisor import ActorGroup
+from amago_like.system.processes import end_with_parent
 
 __all__: list[str] = []
 

@@ -66,14 +66,14 @@ from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
 from amago_like.errors import ConfigError
 from amago_like.files import PathLike, require_writable, write_json
-from amago_like.hardware import available_cores
 from amago_like.loading import Batch, DiskTrajDataset, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import Spaces, adopt_episodes, labels_of, spaces_of
-from amago_like.seeding import derive_seed, seed_globals, seed_torch
 from amago_like.settings import configurable, gin_state
 from amago_like.settings.config_files import is_users
 from amago_like.settings.usage import UnusedBindings
+from amago_like.system.hardware import available_cores
+from amago_like.system.seeding import derive_seed, seed_globals, seed_torch
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

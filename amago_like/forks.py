@@ -17,8 +17,8 @@ from typing import Generic, TypeVar
 import torch
 
 from amago_like.errors import ConfigError, RunError
-from amago_like.hardware import available_cores
-from amago_like.processes import Terminated, follow_parent, holding_stop_signals
+from amago_like.system.hardware import available_cores
+from amago_like.system.processes import Terminated, follow_parent, holding_stop_signals
 
 __all__: list[str] = []
 

@@ -25,8 +25,8 @@ from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.report.writing import glance, write_report
 from amago_like.saved_runs import evaluate_run
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
+from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["Run", "train"]
 

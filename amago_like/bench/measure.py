@@ -22,9 +22,9 @@ from amago_like.bench.cases import CASES, Case
 from amago_like.bench.counting import count_flops, count_launches
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
-from amago_like.hardware import available_cores, peak_memory_mb, torch_threads
 from amago_like.methods.dreamer import DreamerSize
 from amago_like.settings.config_files import load_config
+from amago_like.system.hardware import available_cores, peak_memory_mb, torch_threads
 
 __all__: list[str] = []
 

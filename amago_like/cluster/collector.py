@@ -15,8 +15,8 @@ from amago_like.engine.acting.pools import pooled_metrics
 from amago_like.engine.distributed.exchange import Snapshot
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
-from amago_like.processes import RestartLimit
 from amago_like.settings import handover
+from amago_like.system.processes import RestartLimit
 
 __all__: list[str] = []
 

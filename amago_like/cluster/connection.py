@@ -21,7 +21,7 @@ from unittest import mock
 
 from amago_like.cluster.layout import RayCluster, Resources
 from amago_like.errors import ConfigError, import_extra
-from amago_like.hardware import available_cores
+from amago_like.system.hardware import available_cores
 
 __all__: list[str] = []
 

@@ -9,7 +9,7 @@ from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.wrappers.forwarding import envs_within
 from amago_like.errors import warn
 from amago_like.loading.goals import ACHIEVED, DESIRED, GoalEnv
-from amago_like.seeding import borrowed_globals
+from amago_like.system.seeding import borrowed_globals
 
 __all__: list[str] = []
 

@@ -21,10 +21,10 @@ from amago_like.experiment import Experiment
 from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.nets.actor_critic.action_table import ActionTable
 from amago_like.nets.tstep_encoders import FlatObservations
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces.observations import category_bounds, count_categories
+from amago_like.system.seeding import borrowed_globals
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []

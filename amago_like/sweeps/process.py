@@ -9,8 +9,8 @@ from typing import Any
 
 from amago_like.errors import exit_status
 from amago_like.files import open_privately
-from amago_like.processes import end_with_parent
 from amago_like.redaction import find_secrets
+from amago_like.system.processes import end_with_parent
 
 LOG, STOP = "train.log", "stop"
 _POLL_SECONDS = 0.2

@@ -32,8 +32,6 @@ from amago_like.files import (
     write_json,
     write_text,
 )
-from amago_like.hardware import available_cores
-from amago_like.processes import StopRequest
 from amago_like.redaction import Numbering, note_secrets, redact
 from amago_like.report.naming import plain_value
 from amago_like.report.runs import Run, read_run
@@ -46,6 +44,8 @@ from amago_like.sweeps.axes import parse_axis
 from amago_like.sweeps.process import LOG, STOP, run_in_process
 from amago_like.sweeps.ranking import describe_best
 from amago_like.sweeps.search import Search, Settings
+from amago_like.system.hardware import available_cores
+from amago_like.system.processes import StopRequest
 
 FORMAT_VERSION = 1
 _POLL_SECONDS = 1.0

@@ -12,13 +12,13 @@ import time
 import pytest
 import torch
 
+from amago_like.engine.distributed.actors import place_actors
 from amago_like.engine.distributed.exchange import DiskWeights, LearnerStatus
 from amago_like.engine.run.role import Role
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.experiment import Experiment
 from amago_like.loading import BatchSize, DiskTrajDataset, TrajectoryWriter, read_trajectories
 from amago_like.loading.replay import folder as watching
-from amago_like.supervisor import place_actors
 from tests.methods.presets import PPO
 from tests.support import (
     CHILD_ENVIRONMENT,

@@ -16,7 +16,7 @@ from amago_like import Experiment, forks, load_policy
 from amago_like.engine import EMA, Callback, Evaluator, ParameterDrift
 from amago_like.errors import AmagoWarning, ConfigError, EnvError, RunError
 from amago_like.forks import has_spare_core
-from amago_like.hardware import available_cores
+from amago_like.system.hardware import available_cores
 from tests.probes import Noise
 from tests.support import (
     fingerprint,

@@ -5,7 +5,7 @@ import torch
 
 from amago_like import get_traj_encoder_cls, load_config, load_policy
 from amago_like.engine.learning.speedups import threads_for
-from amago_like.hardware import available_cores
+from amago_like.system.hardware import available_cores
 from tests.probes import Recall
 from tests.support import fingerprint, metric_rows, random_batch, stored
 from tests.test_learning import QUICK

@@ -16,7 +16,7 @@ from amago_like.envs.vector.tally import StepSummary
 from amago_like.errors import ConfigError, RunError, warn
 from amago_like.forks import Fork, Pulse, portable
 from amago_like.loading.replay.writer import MemoryWriter
-from amago_like.seeding import borrowed_globals, seed_globals
+from amago_like.system.seeding import borrowed_globals, seed_globals
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []

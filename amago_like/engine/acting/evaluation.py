@@ -19,8 +19,8 @@ from amago_like.envs.vector.histories import OVERALL_RETURN, Histories
 from amago_like.errors import ConfigError, warn
 from amago_like.intervals import half_width_of_means
 from amago_like.loading import RLDataset
-from amago_like.seeding import seed_torch
 from amago_like.settings import Count, Share, Size, configurable
+from amago_like.system.seeding import seed_torch
 
 __all__ = ["Evaluator"]
 

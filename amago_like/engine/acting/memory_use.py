@@ -17,7 +17,7 @@ from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.nets.layers.attention import KVCache, SelfAttention
 from amago_like.nets.traj_encoders import TformerTrajEncoder
-from amago_like.seeding import seed_torch
+from amago_like.system.seeding import seed_torch
 
 __all__: list[str] = []
 

@@ -17,7 +17,7 @@ from amago_like.engine.run.stopping import Stopper
 from amago_like.forks import Fork, Pulse, has_spare_core
 from amago_like.loading import RLDataset
 from amago_like.nets.capabilities import overrides
-from amago_like.seeding import seed_globals
+from amago_like.system.seeding import seed_globals
 
 __all__: list[str] = []
 

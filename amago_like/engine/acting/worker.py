@@ -9,7 +9,7 @@ from amago_like.engine.acting.rollout import PolicyRunner
 from amago_like.engine.distributed.exchange import LearnerStatus, WeightChannel
 from amago_like.envs import EnvPool
 from amago_like.envs.vector.histories import Histories
-from amago_like.seeding import seed_torch
+from amago_like.system.seeding import seed_torch
 
 __all__: list[str] = []
 

@@ -15,8 +15,8 @@ from amago_like.envs import EnvPool
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.nets.layers.frames import pictures_in
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import Size, configurable
+from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
 

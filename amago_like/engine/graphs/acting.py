@@ -20,7 +20,7 @@ from amago_like.engine.graphs.recording import (
     refusing_to_wait,
     require_alike,
 )
-from amago_like.seeding import seed_torch
+from amago_like.system.seeding import seed_torch
 
 __all__: list[str] = []
 

@@ -23,7 +23,7 @@ from amago_like.engine.graphs.recording import (
 from amago_like.engine.learning.flat import FlatLearner
 from amago_like.loading import Batch
 from amago_like.loading.fixed import BatchShape, FixedBatch
-from amago_like.seeding import seed_torch
+from amago_like.system.seeding import seed_torch
 
 __all__: list[str] = []
 

@@ -14,7 +14,7 @@ from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.view import RunView
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
-from amago_like.seeding import derive_seed, seed_torch
+from amago_like.system.seeding import derive_seed, seed_torch
 
 __all__: list[str] = []
 

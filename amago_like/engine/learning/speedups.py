@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from amago_like.hardware import available_cores, keep_freed_memory, torch_threads
 from amago_like.loading import DiskTrajDataset, RLDataset
 from amago_like.settings import Fraction, configurable
+from amago_like.system.hardware import available_cores, keep_freed_memory, torch_threads
 
 __all__ = ["Speedups"]
 

@@ -22,9 +22,9 @@ from amago_like.engine.run.view import RunView
 from amago_like.envs import EnvPool
 from amago_like.errors import FormatError, RunError, warn
 from amago_like.files import NewerFormatError, check_version, read_json, write_json
-from amago_like.hardware import peak_memory_mb
 from amago_like.intervals import interval_of_mean
 from amago_like.redaction import redact
+from amago_like.system.hardware import peak_memory_mb
 from amago_like.version import __version__
 
 __all__: list[str] = []

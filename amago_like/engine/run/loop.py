@@ -28,7 +28,7 @@ from amago_like.engine.run.schedule import Interval
 from amago_like.envs.vector.stand_ins import BorrowedEnvs
 from amago_like.errors import warn
 from amago_like.loading import Batch
-from amago_like.seeding import seed_torch
+from amago_like.system.seeding import seed_torch
 
 __all__: list[str] = []
 

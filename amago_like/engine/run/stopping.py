@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.run.schedule import Interval, Progress
-from amago_like.processes import StopRequest
+from amago_like.system.processes import StopRequest
 
 __all__: list[str] = []
 

@@ -13,8 +13,8 @@ from amago_like.envs.makers import make_by_id
 from amago_like.envs.wrappers.attempts import Step
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError, import_extra
-from amago_like.seeding import short_seed
 from amago_like.settings import Size, configurable
+from amago_like.system.seeding import short_seed
 
 __all__ = ["MiniHack", "minihack_tasks"]
 

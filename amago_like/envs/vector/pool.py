@@ -18,11 +18,11 @@ from amago_like.envs.vector.tally import StepTally
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading.logged_actions import space_as_text
 from amago_like.loading.replay.writer import TrajectoryWriter
-from amago_like.processes import Terminated
-from amago_like.seeding import derive_seed, short_seed
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 from amago_like.spaces.description import agent_interface
 from amago_like.spaces.observations import BoxBounds
+from amago_like.system.processes import Terminated
+from amago_like.system.seeding import derive_seed, short_seed
 from amago_like.trajectory import Trajectory
 
 __all__ = ["EnvPool"]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from amago_like.errors import ConfigError
-from amago_like.hardware import memory_bytes
 from amago_like.spaces import Arrays
+from amago_like.system.hardware import memory_bytes
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []

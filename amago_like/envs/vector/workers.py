@@ -23,11 +23,11 @@ from amago_like.envs.ownership import WORKER_NAME, within_reach_of
 from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
 from amago_like.errors import ConfigError, EnvError
 from amago_like.files import write_error
-from amago_like.hardware import available_cores
-from amago_like.processes import follow_parent, holding_stop_signals
-from amago_like.seeding import derive_seed, seed_globals
 from amago_like.settings import Positive, Size, configurable, handover
 from amago_like.settings.tables import copy_tables, is_table
+from amago_like.system.hardware import available_cores
+from amago_like.system.processes import follow_parent, holding_stop_signals
+from amago_like.system.seeding import derive_seed, seed_globals
 
 __all__ = ["WorkerProcesses"]
 

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from amago_like.envs.makers import make_by_id
 from amago_like.envs.wrappers.logged import as_info
 from amago_like.errors import ConfigError
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import Size, configurable
+from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["AttemptLoop", "KAttempts"]
 

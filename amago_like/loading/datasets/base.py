@@ -14,9 +14,9 @@ from amago_like.loading.batch import Batch, BatchSize, PaddedSampling, RLData, R
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
-from amago_like.seeding import borrowed_globals, derive_seed
 from amago_like.settings import configurable
 from amago_like.settings.checks import checked
+from amago_like.system.seeding import borrowed_globals, derive_seed
 
 __all__ = ["BatchSize", "DoNothingDataset", "RLDataset"]
 

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from amago_like.loading.batch import Batch
 from amago_like.loading.datasets.base import BatchSize, RLDataset
-from amago_like.processes import follow_parent, holding_stop_signals
+from amago_like.system.processes import follow_parent, holding_stop_signals
 
 __all__: list[str] = []
 

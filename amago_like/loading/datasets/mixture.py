@@ -19,8 +19,8 @@ from amago_like.loading.protocols import RunSettings, RunState
 from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import Count, NonNegative, configurable
+from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["MixtureOfDatasets"]
 

@@ -7,8 +7,8 @@ from amago_like.errors import ConfigError
 from amago_like.loading.batch import Batch, RLData, RLData_pad_collate
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.protocols import RunSettings
-from amago_like.seeding import borrowed_globals, derive_seed
 from amago_like.settings import configurable
+from amago_like.system.seeding import borrowed_globals, derive_seed
 
 __all__ = ["StreamDataset"]
 

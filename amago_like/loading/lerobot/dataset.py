@@ -16,8 +16,8 @@ from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.lerobot.order import EpisodeOrder
 from amago_like.loading.lerobot.reader import ACTION, REWARD, LeRobotReader, RobotEpisode
 from amago_like.loading.protocols import RunSettings
-from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Size, configurable
+from amago_like.system.seeding import derive_seed
 from amago_like.trajectory import build_rl2s
 
 __all__ = ["LeRobotDataset"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from amago_like.errors import ConfigError, warn
 from amago_like.loading.lerobot.reader import LeRobotReader, RobotEpisode
-from amago_like.seeding import derive_seed
+from amago_like.system.seeding import derive_seed
 
 __all__: list[str] = []
 

@@ -19,8 +19,8 @@ from amago_like.loading.protocols import RunState
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.methods.dagger.collector import tasks_of
 from amago_like.methods.dagger.teaching import LABEL, DAgger, OracleLabelWrapper
-from amago_like.seeding import derive_seed
 from amago_like.spaces import Arrays
+from amago_like.system.seeding import derive_seed
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment

@@ -20,8 +20,8 @@ from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.methods.ppo.fragments import PLACE, Annotator, Slices
 from amago_like.methods.ppo.inbox import FolderInbox
-from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Size, configurable
+from amago_like.system.seeding import derive_seed
 from amago_like.trajectory import Trajectory
 
 if TYPE_CHECKING:

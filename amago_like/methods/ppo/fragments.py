@@ -18,8 +18,8 @@ from amago_like.loading import Batch
 from amago_like.loading.formats.shard import OBS, RL2S, with_prefix
 from amago_like.loading.replay.buffer import RowBuffer
 from amago_like.loading.replay.sampler import Windows
-from amago_like.seeding import derive_seed
 from amago_like.spaces import Arrays
+from amago_like.system.seeding import derive_seed
 from amago_like.trajectory import Trajectory
 
 __all__: list[str] = []

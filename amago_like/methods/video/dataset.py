@@ -32,9 +32,9 @@ from amago_like.methods.video.clip_data import (
     to_swap_actions,
 )
 from amago_like.methods.video.sources import Clip, ClipSource, SourceRun
-from amago_like.seeding import derive_seed
 from amago_like.settings import Count, Fraction, configurable
 from amago_like.spaces import Arrays, action_codec
+from amago_like.system.seeding import derive_seed
 
 __all__ = ["ClipDataset"]
 

@@ -22,8 +22,8 @@ from amago_like.methods.video.clip_data import (
     to_swap_actions,
 )
 from amago_like.methods.video.sources import Clip, ClipSource
-from amago_like.seeding import derive_seed
 from amago_like.settings import Count, configurable
+from amago_like.system.seeding import derive_seed
 
 __all__ = ["LeRobotClips", "LeRobotStream"]
 

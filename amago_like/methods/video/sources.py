@@ -30,9 +30,9 @@ from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.minari import open_minari
 from amago_like.loading.origin import Origin, recorded_action_space
 from amago_like.nets.layers.frames import Frames
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import Fraction, Size, configurable
 from amago_like.spaces import Arrays
+from amago_like.system.seeding import borrowed_globals
 from amago_like.trajectory import Trajectory
 
 __all__ = ["Clip", "ClipSource", "MinariClips", "RecordedClips", "TrajectoryClips", "VideoClips"]

@@ -23,8 +23,8 @@ from amago_like.methods.video.clip_data import (
     strided_starts,
 )
 from amago_like.nets.layers.frames import Frames
-from amago_like.seeding import borrowed_globals
 from amago_like.settings import configurable
+from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["ClipStream"]
 

@@ -13,10 +13,10 @@ import torch
 from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.envs import WorkerProcesses
 from amago_like.errors import ConfigError, exit_status
-from amago_like.hardware import available_cores
-from amago_like.processes import RestartLimit, end_with_parent
 from amago_like.settings import handover
 from amago_like.settings.gin_state import bound
+from amago_like.system.hardware import available_cores
+from amago_like.system.processes import RestartLimit, end_with_parent
 
 __all__: list[str] = []
 
