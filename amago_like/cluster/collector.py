@@ -16,7 +16,7 @@ from amago_like.engine.distributed.exchange import Snapshot
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.settings import handover
-from amago_like.system.processes import RestartLimit
+from amago_like.system.supervisor import RestartLimit
 
 __all__: list[str] = []
 

@@ -1,9 +1,9 @@
-"""One run of a sweep, in a process of its own. `python -m` this is that process."""
+"""Runs one trial of a sweep in a process of its own, which executes this module."""
 
 import json
 import os
-import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ from amago_like.errors import exit_status
 from amago_like.files import open_privately
 from amago_like.redaction import find_secrets
 from amago_like.system.processes import end_with_parent
+from amago_like.system.supervisor import Supervisor
 
 LOG, STOP = "train.log", "stop"
 _POLL_SECONDS = 0.2
 
 
 def run_in_process(options: dict[str, Any], threads: int, home: str) -> int:
-    """`options` are those of `train`. Returns the exit status.
+    """Call `train(**options)` in a new process, and return its exit status.
 
     A file `STOP` in the run folder ends it cleanly, which works across machines too.
     """
@@ -25,22 +26,19 @@ def run_in_process(options: dict[str, Any], threads: int, home: str) -> int:
     variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
     command = [sys.executable, "-m", __spec__.name, str(os.getpid())]
     private = bool(find_secrets(options))  # a traceback in the log may quote one
+    request = json.dumps(options).encode()  # not in the arguments, which any user can read
     with (
         open(folder / LOG, "a", opener=open_privately if private else None) as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, cwd=home
-        ) as child,
+        closing(Supervisor(grace_seconds=None)) as supervisor,
     ):
-        assert child.stdin is not None
-        with child.stdin as pipe:  # any user of the machine can read a process's arguments
-            pipe.write(json.dumps(options).encode())
-        while not (folder / STOP).exists():
-            try:
-                return child.wait(_POLL_SECONDS)
-            except subprocess.TimeoutExpired:
-                continue
-        child.terminate()
-    return child.returncode
+        child = supervisor.run_command(
+            command, request, stdout=log, stderr=log, env=variables, cwd=home
+        )
+        while child.wait(_POLL_SECONDS) is None and not (folder / STOP).exists():
+            pass
+    status = child.wait()
+    assert status is not None  # closing the supervisor has waited for it
+    return status
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What this machine offers, and how much of it one process should take."""
 
 import ctypes
-import math
 import os
 import platform
 import resource
@@ -9,25 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import joblib
 import torch
 
 __all__: list[str] = []
 
 
 def available_cores() -> int:
-    """Cores for this process: affinity and container quota, shared among the local ranks."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = cores or 1
-    quota_file = Path("/sys/fs/cgroup/cpu.max")
-    if quota_file.exists():
-        quota, period = quota_file.read_text().split()
-        if quota != "max":
-            cores = min(cores, math.ceil(int(quota) / int(period)))
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    """Return this rank's share of the cores that the affinity and the container's quota allow."""
+    return max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 def memory_bytes() -> int:
-    """Memory for this process: the machine's or the container's, shared among the local ranks."""
+    """Return this rank's share of the machine's memory, or of the container's."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit_file = Path("/sys/fs/cgroup/memory.max")
     if limit_file.exists() and (limit := limit_file.read_text().strip()) != "max":
@@ -63,6 +56,6 @@ def keep_freed_memory() -> None:
 
 
 def peak_memory_mb() -> float:
-    """The most memory that this process has held."""
+    """Return the most memory that this process has held."""
     bytes_per_unit = 1 if platform.system() == "Darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e6

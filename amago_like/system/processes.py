@@ -1,4 +1,4 @@
-"""Stop signals, for a run's main process and for its helpers."""
+"""How a run's main process and its children respond to Ctrl-C and SIGTERM."""
 
 import math
 import multiprocessing
@@ -10,8 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from amago_like.errors import RunError, warn
-
 __all__: list[str] = []
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -20,7 +18,7 @@ _GRACE_SECONDS = 5.0
 
 
 class Terminated(SystemExit):
-    """An exit that a signal asked for, as against one that an env called."""
+    """Ends the process because of a signal, as opposed to an env that calls `sys.exit`."""
 
 
 class StopRequest:
@@ -54,18 +52,20 @@ class StopRequest:
 
 @contextmanager
 def _exiting_if_stuck() -> Iterator[None]:
-    """Python's handlers never run while an env hangs in C, but a thread can hear the signals."""
+    """Exit on a second signal even if an env hangs in C, where Python's handlers never run."""
     ours, theirs = socket.socketpair()
     theirs.setblocking(False)
 
     def watch() -> None:
-        first = math.inf
+        first_at = math.inf
         with ours:
-            while heard := ours.recv(1):  # until the block ends
-                if heard[0] in STOP_SIGNALS:
-                    first = min(first, time.monotonic())
-                    if time.monotonic() - first > _REPEAT_SECONDS and not over.wait(_GRACE_SECONDS):
-                        os._exit(128 + heard[0])
+            for (number,) in iter(lambda: ours.recv(1), b""):  # until the block ends
+                if number not in STOP_SIGNALS:
+                    continue
+                first_at = min(first_at, time.monotonic())
+                is_repeat = time.monotonic() - first_at > _REPEAT_SECONDS
+                if is_repeat and not over.wait(_GRACE_SECONDS):
+                    os._exit(128 + number)
 
     with theirs:
         # An event loop, as in a notebook, has that descriptor, and its process is not ours to end.
@@ -85,28 +85,9 @@ def _exiting_if_stuck() -> Iterator[None]:
 os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
-class RestartLimit:
-    """Lets a helper be replaced, unless it keeps dying."""
-
-    def __init__(self, name: str, max_restarts: int, window_seconds: float = 600.0) -> None:
-        self._name, self._max_restarts, self._window_seconds = name, max_restarts, window_seconds
-        self._deaths: list[float] = []
-
-    def note_recovery(self) -> None:
-        self._deaths.clear()
-
-    def note_death(self, fate: str) -> None:
-        now = time.monotonic()
-        recent = [when for when in self._deaths if now - when < self._window_seconds]
-        self._deaths = [*recent, now]
-        if len(recent) >= self._max_restarts:
-            raise RunError(f"{self._name} {fate}, after {self._max_restarts} restarts.")
-        warn(f"{self._name} {fate}, and is being replaced.")
-
-
 @contextmanager
 def holding_stop_signals() -> Iterator[None]:
-    """For starting helpers, which inherit the mask and so are safe until `follow_parent`."""
+    """Block stop signals while a child starts. It inherits the mask until `follow_parent`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -115,9 +96,9 @@ def holding_stop_signals() -> Iterator[None]:
 
 
 def follow_parent(_worker_index: int = 0) -> None:
-    """Set up a helper process: it leaves stop signals to its parent, and never outlives it.
+    """Set up a child process, so that it leaves stop signals to its parent, and never outlives it.
 
-    Ctrl-C and Slurm signal a whole process group, and the parent needs its helpers while it
+    Ctrl-C and Slurm signal a whole process group, and the parent needs its children while it
     finishes its step and saves.
     """
     for number in STOP_SIGNALS:
@@ -128,7 +109,7 @@ def follow_parent(_worker_index: int = 0) -> None:
 
 
 def end_with_parent(cleanly: bool = False) -> None:
-    """Watch for the parent's death. `cleanly` then stops this process as SIGTERM would."""
+    """Kill this process when its parent dies. With `cleanly`, send it SIGTERM instead."""
     creator = multiprocessing.parent_process()
     parent_id = os.getppid()
 

@@ -12,13 +12,13 @@ __all__: list[str] = []
 
 
 def derive_seed(*labels: int | str) -> int:
-    """A 63-bit seed that differs whenever any label does."""
+    """Return a 63-bit seed that differs whenever any label does."""
     digest = hashlib.blake2b("/".join(map(str, labels)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def short_seed(seed: int) -> int:
-    """31 bits of a seed, for libraries and envs that take no more."""
+    """Return 31 bits of a seed, for libraries and envs that take no more."""
     return seed % 2**31
 
 

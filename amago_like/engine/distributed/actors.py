@@ -1,12 +1,9 @@
 """Starts a learner's actors, replaces those that die, and stops them at the end."""
 
-import multiprocessing
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from multiprocessing.process import BaseProcess
+from contextlib import closing, contextmanager
 
 import torch
 
@@ -16,7 +13,8 @@ from amago_like.errors import ConfigError, exit_status
 from amago_like.settings import handover
 from amago_like.settings.gin_state import bound
 from amago_like.system.hardware import available_cores
-from amago_like.system.processes import RestartLimit, end_with_parent
+from amago_like.system.processes import end_with_parent
+from amago_like.system.supervisor import Child, RestartLimit, Supervisor
 
 __all__: list[str] = []
 
@@ -49,7 +47,7 @@ def _run_actor(
 
 
 def place_actors(count: int, wanted: Sequence[int] | None, gpus: int) -> list[str | None]:
-    """CUDA_VISIBLE_DEVICES for each, on a machine that shows this many GPUs. None leaves it."""
+    """Return each actor's CUDA_VISIBLE_DEVICES, given the number of GPUs. None leaves it as is."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = listed.split(",")[:gpus] if listed else list(map(str, range(gpus)))
     if wanted is None:
@@ -62,7 +60,12 @@ def place_actors(count: int, wanted: Sequence[int] | None, gpus: int) -> list[st
 
 
 class ActorGroup:
-    """`stopping` says that the learner has had a signal, which its actors have then had too."""
+    """The actors of `--actors`.
+
+    Args:
+        stopping: Tells whether the learner has had a stop signal. Its actors have then had one
+            too, and are not replaced.
+    """
 
     def __init__(
         self, count: int, stopping: Callable[[], bool], gpus: Sequence[int] | None = None
@@ -75,34 +78,25 @@ class ActorGroup:
         ]
         if "workers" not in bound(WorkerProcesses):
             self._bindings.append(f"WorkerProcesses.workers = {self._threads}")
-        self._actors: list[BaseProcess] = []
+        self._actors: list[Child] = []
         self._limits = [RestartLimit(f"Actor {index}", MAX_RESTARTS) for index in range(count)]
 
-    def _start(self, index: int) -> BaseProcess:
-        work = (self._act, self._bindings, self._threads, self._gpus[index])
-        actor = multiprocessing.get_context("spawn").Process(target=_run_actor, args=work)
-        actor.start()
-        return actor
+    def _start(self, index: int) -> Child:
+        arguments = (self._act, self._bindings, self._threads, self._gpus[index])
+        return self._supervisor.run(_run_actor, *arguments)
 
     @contextmanager
     def running(self, act: Act) -> Iterator[None]:
         self._act = handover.pack(act)
-        try:
-            self._actors.extend(map(self._start, range(len(self._limits))))
+        with closing(Supervisor("spawn", _STOP_SECONDS)) as self._supervisor:
+            self._actors = [self._start(index) for index in range(len(self._limits))]
             spare = available_cores() - len(self._actors) * self._threads
             torch.set_num_threads(max(1, min(torch.get_num_threads(), spare)))
             yield
-        finally:
-            for actor in self._actors:
-                actor.terminate()
-            deadline = time.monotonic() + _STOP_SECONDS
-            for actor in self._actors:
-                actor.join(max(0.0, deadline - time.monotonic()))
-                actor.kill()
-                actor.join()
 
     def replace_dead(self) -> None:
         for index, actor in enumerate(self._actors):
-            if not (actor.is_alive() or self._stopping()):
-                self._limits[index].note_death(f"ended with exit code {actor.exitcode}")
+            exit_code = actor.wait()
+            if exit_code is not None and not self._stopping():
+                self._limits[index].note_death(f"ended with exit code {exit_code}")
                 self._actors[index] = self._start(index)

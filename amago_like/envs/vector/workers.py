@@ -1,18 +1,14 @@
 """Env groups in worker processes: one pipe round trip a step, results in shared memory."""
 
+import functools
 import math
 import mmap
-import multiprocessing
 import os
 import tempfile
-import time
-import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle, send_handle
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +17,18 @@ import torch
 
 from amago_like.envs.ownership import WORKER_NAME, within_reach_of
 from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
-from amago_like.errors import ConfigError, EnvError
+from amago_like.errors import EnvError
 from amago_like.files import write_error
 from amago_like.settings import Positive, Size, configurable, handover
 from amago_like.settings.tables import copy_tables, is_table
 from amago_like.system.hardware import available_cores
-from amago_like.system.processes import follow_parent, holding_stop_signals
 from amago_like.system.seeding import derive_seed, seed_globals
+from amago_like.system.supervisor import Server, Supervisor
 
 __all__ = ["WorkerProcesses"]
 
 _CLOSE_SECONDS = 3.0
+Command = tuple[Any, ...]  # the name of an `EnvGroup` method, then its arguments
 
 
 @configurable("envs")
@@ -58,31 +55,23 @@ class WorkerProcesses:
         self._timeouts = {"step": step_timeout_seconds, "start": start_timeout_seconds}
         count = min(len(makers), workers or available_cores())
         self._shares = [share.tolist() for share in np.array_split(np.arange(len(makers)), count)]
-        self._pipes: list[Connection] = []
-        self._processes: list[BaseProcess] = []
-        # Runs at exit too, before multiprocessing would wait for the workers.
-        self._stop = Finalize(self, _stop, (self._pipes, self._processes), exitpriority=10)
-        processes: Any = multiprocessing.get_context(context)
-        forked = processes.get_start_method() == "fork"
+        self._supervisor = Supervisor(context, _CLOSE_SECONDS)
+        self._workers: list[Server] = []
+        forks = self._supervisor.forks
         # Copies that forked workers make of these tables then share one snapshot of them.
-        given = within_reach_of(makers) if forked else {}
+        given = within_reach_of(makers) if forks else {}
         self._tables = copy_tables(filter(is_table, given.values()))
         try:
             for index, share in enumerate(self._shares):
-                mine = [makers[i] for i in share]
-                ours, theirs = processes.Pipe()
-                work = (theirs, mine if forked else handover.pack(mine), derive_seed(seed, index))
-                # Not a daemon, because an env may start processes of its own.
-                process = processes.Process(target=_serve, args=work, name=f"{WORKER_NAME}-{index}")
-                with holding_stop_signals():
-                    process.start()
-                theirs.close()
-                self._pipes.append(ours)
-                self._processes.append(process)
+                own = [makers[i] for i in share]
+                sent = own if forks else handover.pack(own)
+                service = functools.partial(_step_envs, sent, derive_seed(seed, index))
+                name, label = f"{WORKER_NAME}-{index}", f"The worker with envs {share}"
+                self._workers.append(self._supervisor.serve(service, name, label, EnvError))
         except BaseException:
             self.close()
             raise
-        self._shapes_by_worker: list[list[EnvShape]] = self._replies("start")
+        self._shapes_by_worker: list[list[EnvShape]] = self._request([("shapes",)] * count, "start")
         self.shapes = [shape for shapes in self._shapes_by_worker for shape in shapes]
 
     def attach(self) -> StepArrays:
@@ -100,10 +89,10 @@ class WorkerProcesses:
                 return mmap.mmap(file.fileno(), size)
 
             arrays = StepArrays(self.shapes[0], int(rows[-1]), allocate)
-            for pipe, process, first in zip(self._pipes, self._processes, rows, strict=False):
+            for worker, first_row in zip(self._workers, rows, strict=False):
+                worker.send(("attach", self.shapes[0], int(rows[-1]), int(first_row)))
                 with suppress(ConnectionError):  # reported when the reply fails to come
-                    pipe.send(("attach", self.shapes[0], int(rows[-1]), int(first)))
-                    send_handle(pipe, file.fileno(), process.pid)
+                    send_handle(worker.pipe, file.fileno(), worker.pid)
             self._replies("start")
         return arrays
 
@@ -112,105 +101,70 @@ class WorkerProcesses:
         return _merged(self._request(commands, "start"))
 
     def step(self) -> StepEvents | None:
-        return _merged(self._request([("step",)] * len(self._pipes), "step"))
+        return _merged(self._request([("step",)] * len(self._workers), "step"))
 
     def call(self, name: str, *args: Any) -> list[Any]:
-        replies = self._request([("call", name, *args)] * len(self._pipes), "start")
+        replies = self._request([("call", name, *args)] * len(self._workers), "start")
         return [item for reply in replies for item in reply]
 
     def set_exploration_steps(self, steps: int) -> None:
-        self._request([("set_exploration_steps", steps)] * len(self._pipes), "start")
+        self._request([("set_exploration_steps", steps)] * len(self._workers), "start")
 
     def close(self) -> None:
-        self._stop()
+        self._supervisor.close()
+        self._workers = []
 
-    def _request(self, commands: Sequence[tuple[Any, ...]], kind: str) -> list[Any]:
-        if not self._pipes:
+    def _request(self, commands: Sequence[Command], kind: str) -> list[Any]:
+        """Send each worker its command, and wait as long as `<kind>_timeout_seconds` allows."""
+        if not self._workers:
             raise EnvError("These envs have been closed.")
-        for pipe, command in zip(self._pipes, commands, strict=True):
-            with suppress(ConnectionError):  # reported when the reply fails to come
-                pipe.send(command)
+        for worker, command in zip(self._workers, commands, strict=True):
+            worker.send(command)
         return self._replies(kind)
 
     def _replies(self, kind: str) -> list[Any]:
         try:
-            return [self._reply(index, kind) for index in range(len(self._pipes))]
+            return [self._reply(worker, kind) for worker in self._workers]
         except BaseException:
             self.close()
             raise
 
-    def _reply(self, index: int, kind: str) -> Any:
-        pipe, process, share = self._pipes[index], self._processes[index], self._shares[index]
-        slices_left = math.ceil(self._timeouts[kind])
-        try:
-            # In slices, since a dead worker's own children can hold its pipe open. They are
-            # counted, not timed, so that a job can be suspended for longer than the timeout.
-            while not pipe.poll(min(1.0, self._timeouts[kind])):
-                if not process.is_alive():
-                    raise EOFError
-                if (slices_left := slices_left - 1) < 0:
-                    raise EnvError(
-                        f"The worker with envs {share} gave no answer in {self._timeouts[kind]:g} "
-                        f"seconds. If they are that slow, raise "
-                        f"WorkerProcesses.{kind}_timeout_seconds."
-                    )
-            error_type, value = pipe.recv()
-        except (EOFError, ConnectionError):
-            process.join(_CLOSE_SECONDS)
-            message = f"The worker with envs {share} died with exit code {process.exitcode}."
-            raise EnvError(message) from None
-        if error_type is not None:
-            raise error_type(value)
-        return value
+    def _reply(self, worker: Server, kind: str) -> Any:
+        timeout = self._timeouts[kind]
+        # The waits are counted, not timed, so that a job can be suspended past the timeout.
+        for _ in range(math.ceil(timeout) + 1):
+            if worker.poll(min(1.0, timeout)):
+                return worker.receive()
+        raise EnvError(
+            f"{worker.label} gave no answer in {timeout:g} seconds. If they are that slow, raise "
+            f"WorkerProcesses.{kind}_timeout_seconds."
+        )
 
 
 def _merged(replies: list[StepEvents | None]) -> StepEvents | None:
     some = [events for events in replies if events]
     if not some:
         return None
-    return StepEvents(
-        [n for events in some for n in events.names], [m for n in some for m in n.metrics]
-    )
+    names = [name for events in some for name in events.names]
+    metrics = [metric for events in some for metric in events.metrics]
+    return StepEvents(names, metrics)
 
 
-def _stop(pipes: list[Connection], processes: list[BaseProcess]) -> None:
-    for pipe in pipes:
-        with suppress(ConnectionError):  # already gone
-            pipe.send(("close",))
-    deadline = time.monotonic() + _CLOSE_SECONDS
-    for process in processes:
-        process.join(max(0.0, deadline - time.monotonic()))
-        process.kill()
-        process.join()
-        process.close()
-    for pipe in pipes:
-        pipe.close()
-    pipes.clear()
-    processes.clear()
-
-
-def _serve(pipe: Connection, makers: Any, seed: int) -> None:
-    follow_parent()
+@contextmanager
+def _step_envs(makers: Any, seed: int, pipe: Connection) -> Iterator[Callable[[Command], Any]]:
+    """Build a worker's envs in its process, and yield the function that runs commands on them."""
     torch.set_num_threads(1)
     seed_globals(seed)
-    try:
-        group = EnvGroup(makers if isinstance(makers, list) else handover.unpack(makers))
-        pipe.send((None, group.shapes))
-        try:
-            while (command := pipe.recv())[0] != "close":
-                pipe.send((None, _execute(group, pipe, *command)))
-        finally:
-            group.close()
-    except ConfigError as error:
-        pipe.send((ConfigError, str(error)))
-    except EnvError as error:
-        pipe.send((EnvError, str(error)))
-    except Exception:  # noqa: BLE001  (the parent raises it)
-        with suppress(ConnectionError):  # the parent is gone, so nobody is left to tell
-            pipe.send((EnvError, f"An env worker raised:\n{traceback.format_exc()}"))
+    with closing(
+        EnvGroup(makers if isinstance(makers, list) else handover.unpack(makers))
+    ) as group:
+        yield functools.partial(_execute, group, pipe)
 
 
-def _execute(group: EnvGroup, pipe: Connection, name: str, *args: Any) -> Any:
+def _execute(group: EnvGroup, pipe: Connection, command: Command) -> Any:
+    name, *args = command
+    if name == "shapes":
+        return group.shapes
     if name != "attach":
         return getattr(group, name)(*args)
     shape, rows, first_row = args
