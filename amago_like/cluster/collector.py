@@ -1,4 +1,4 @@
-"""A learner's way of collecting on Ray: it has its workers do so."""
+"""The collector of a learner on Ray, whose rollout workers are Ray actors."""
 
 import math
 import time
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.5
 
 
 class _Slot:
-    """A worker's place, which outlasts the worker. `pending` is its bounded queue."""
+    """One of the learner's workers, across its restarts. `pending` holds its requested rollouts."""
 
     def __init__(self, number: int, max_restarts: int) -> None:
         self.number, self.starts = number, 0
@@ -40,18 +40,17 @@ class RayCollector(Collector):
     The workers belong to this process, so they end with it.
     """
 
-    experiment: Experiment
-
     def __init__(self, experiment: Experiment, layout: RayCluster, parcel: handover.Parcel) -> None:
         super().__init__(experiment)
-        self._layout, self._parcel, ranks = layout, parcel, experiment.ranks
+        self._layout, self._parcel = layout, parcel
+        ranks = experiment.ranks
         numbers = range(ranks.rank, layout.workers, ranks.count)
         self._slots = [_Slot(number, layout.max_restarts) for number in numbers]
         self._weights: Any = None
         self._receiving_seconds = 0.0
 
     def _start_all(self) -> None:
-        """Off the run's clock. A failure is dealt with when it comes again."""
+        """Start the workers, with the run's clock stopped. A failure shows again in `collect`."""
         run = self.experiment
         with run.progress.clock.running(False):
             for slot in self._slots:
@@ -110,8 +109,9 @@ class RayCollector(Collector):
                 "Workers Replaced": sum(slot.starts - 1 for slot in self._slots),
             }
         run.log(metrics, key="ray")
-        for panel, own in collections[0].logged.items() if collections else ():
-            run.log(own, key=panel)
+        if collections:
+            for panel, own in collections[0].logged.items():
+                run.log(own, key=panel)
         returns = [history for c in collections for history in c.histories[0]]
         specials = [history for c in collections for history in c.histories[1]]
         return pooled_metrics(run, (returns, specials))

@@ -11,8 +11,9 @@ import site
 import socket
 import sys
 import sysconfig
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -52,10 +53,11 @@ def private_ray() -> Iterator[ModuleType]:
 
 @contextmanager
 def connected(address: str, layout: RayCluster, whole_run: bool = True) -> Iterator[ModuleType]:
-    """`address` is "local", "auto", or the host and port of a head node.
+    """Start or join Ray for a block. `address` is "local", "auto", or a head node's HOST:PORT.
 
     With `whole_run`, it waits until all of the layout's processes fit.
     """
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # Ray reads it as it is imported
     options: dict[str, Any] = {"logging_level": logging.ERROR}
     options["runtime_env"] = _runtime_env(layout.runtime_env, address == "local")
     if address == "local":
@@ -73,7 +75,6 @@ def connected(address: str, layout: RayCluster, whole_run: bool = True) -> Itera
         except ConnectionError as error:
             raise ConfigError(f"Cannot join Ray at '{address}': {error}") from error
     try:
-        _tidy_output(ray)
         if whole_run:
             _require_room(ray, layout)
         yield ray
@@ -90,19 +91,21 @@ def _runtime_env(given: dict[str, Any], is_local: bool) -> dict[str, Any]:
     variables |= {"PYTHONPATH": os.pathsep.join(paths), **given.get("env_vars", {})}
     modules = [] if is_local else [*_users_modules(), *job.get("py_modules", ())]
     modules += given.get("py_modules", ())
-    return given | {"env_vars": variables} | ({"py_modules": modules} if modules else {})
+    entries = {"worker_process_setup_hook": _setup_hook(), **given, "env_vars": variables}
+    return entries | {"py_modules": modules} if modules else entries
 
 
 def scratch_folder() -> Path:
-    """This job's on this node. It is among Ray's files, since a killed process cannot tidy up."""
+    """Return this job's folder on this node. Ray owns it, since a killed process cannot tidy up."""
     context = import_extra("ray", "ray").get_runtime_context()
     name = f"amago_like-{context.get_job_id()}-{context.get_node_id()[:8]}"
-    (folder := Path(context.get_temp_dir(), context.get_session_name(), name)).mkdir(exist_ok=True)
+    folder = Path(context.get_temp_dir(), context.get_session_name(), name)
+    folder.mkdir(exist_ok=True)
     return folder
 
 
 def kill_train_controller() -> None:
-    """This job's. Its learners end with it, and `fit` returns. Ray Train has no call for that."""
+    """Kill this job's Ray Train controller, which stops its learners. Ray has no call for that."""
     ray = import_extra("ray", "ray")
     job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
     for name, actor in ray._private.state.actors(job_id=job).items():
@@ -112,27 +115,32 @@ def kill_train_controller() -> None:
 
 
 def hide_other_gpus() -> None:
-    """Ray leaves every GPU in view of a process that asked for none."""
+    """Hide the GPUs from a process that asked for none, since Ray leaves them all in view."""
     if not import_extra("ray", "ray").get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def _tidy_output(ray: Any) -> None:
-    """Show the learners' lines as a plain run would, without Ray's prefix."""
+def _setup_hook() -> Callable[[], None]:
+    """Return the function that each of Ray's processes calls first.
 
-    def show(output: dict[str, Any]) -> None:
-        source = output.get("actor_name")
-        # This helper of Ray Train's prints a traceback wherever there is no dashboard.
-        if source != "PlacementGroupCleaner":
-            ray._private.worker.print_to_stdstream(output, source == "RayTrainWorker")
+    It is nested so that Ray sends it by value, and its helpers need not import torch.
+    """
 
-    dispatcher = ray._private.worker.global_worker_stdstream_dispatcher
-    dispatcher.remove_handler("ray_print_logs")
-    dispatcher.add_handler("ray_print_logs", show)
+    def ignore_cleaner_errors() -> None:
+        usual = threading.excepthook
+
+        def report(error: threading.ExceptHookArgs) -> None:
+            # This thread of Ray Train's ends in a traceback wherever there is no dashboard.
+            if error.thread is None or error.thread.name != "PlacementGroupCleanerMonitor":
+                usual(error)
+
+        threading.excepthook = report
+
+    return ignore_cleaner_errors
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself would retry for many minutes."""
+    """Raise if nothing answers at the address, where Ray would retry for many minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -174,7 +182,7 @@ def _is_installed(path: str) -> bool:
 
 
 def _users_modules() -> list[str]:
-    """The files and package folders of what has been imported but is not installed."""
+    """Return the files and package folders that have been imported but are not installed."""
     installed = {*importlib.metadata.packages_distributions(), "amago_like"}
     paths = []
     for name, module in list(sys.modules.items()):

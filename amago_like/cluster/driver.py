@@ -34,21 +34,21 @@ _POLL_SECONDS, _GRACE_SECONDS = 0.1, 15.0
 
 @dataclass
 class _Job:
-    """What a learner needs. The first is on the driver's node, so files in `post` link the two."""
+    """What a learner needs. The first runs on the driver's node, and they talk through files."""
 
     parcel: handover.Parcel
     overrides: dict[str, Any]
     started_at: float
     node_id: str
-    post: Path
+    shared_folder: Path
 
     @property
-    def stop_order(self) -> Path:
-        return self.post / "stop"
+    def stop_file(self) -> Path:
+        return self.shared_folder / "stop"
 
     @property
-    def verdict(self) -> Path:
-        return self.post / "verdict.json"
+    def outcome_file(self) -> Path:
+        return self.shared_folder / "outcome.json"
 
 
 def train_on_ray(
@@ -77,42 +77,44 @@ def train_on_ray(
         "resume": True,  # which starts afresh if there is no checkpoint
     }
     parcel = handover.pack(make_experiment)
-    with tempfile.TemporaryDirectory() as post, connected(address, layout) as ray:
+    with tempfile.TemporaryDirectory() as shared, connected(address, layout) as ray:
         job = _Job(
-            parcel, overrides, started_at, ray.get_runtime_context().get_node_id(), Path(post)
+            parcel, overrides, started_at, ray.get_runtime_context().get_node_id(), Path(shared)
         )
         with (request := StopRequest()).listening():
-            verdict = _see_through(job, _trainer(job, layout, address == "local"), request)
-    if "problem" in verdict:
-        raise (ConfigError if verdict["in_settings"] else RunError)(verdict["problem"])
+            outcome = _fit_and_wait(job, _trainer(job, layout, address == "local"), request)
+    if "problem" in outcome:
+        raise (ConfigError if outcome["in_settings"] else RunError)(outcome["problem"])
     if request.signal is not None:
         raise KeyboardInterrupt if request.signal == signal.SIGINT else SystemExit(143)
     return read_json(folder.summary)
 
 
-def _see_through(job: _Job, trainer: Any, request: StopRequest) -> dict[str, Any]:
+def _fit_and_wait(job: _Job, trainer: Any, request: StopRequest) -> dict[str, Any]:
+    """Run the trainer, pass stop signals on to the first learner, and return its outcome."""
     failures: list[Exception] = []
 
     def fit() -> None:
         try:
             trainer.fit()
-        except Exception as error:  # noqa: BLE001  (raised below, unless there is a verdict)
+        except Exception as error:  # noqa: BLE001  (raised below, unless a learner reported)
             failures.append(error)
 
     # In a thread, so that signals come here and not to Ray Train's handler.
-    (fitting := threading.Thread(target=fit, daemon=True)).start()
-    while fitting.is_alive() and not job.verdict.exists():
+    fitting = threading.Thread(target=fit, daemon=True)
+    fitting.start()
+    while fitting.is_alive() and not job.outcome_file.exists():
         fitting.join(_POLL_SECONDS)
         if request.signal is not None:
-            write_json(job.stop_order, {"signal": int(request.signal)})
+            write_json(job.stop_file, {"signal": int(request.signal)})
     # After an error of the first learner's own, the others would wait for it in a collective.
     fitting.join(_GRACE_SECONDS)
     if fitting.is_alive():  # Ray ends the whole process if a thread calls it after its shutdown
         kill_train_controller()
         fitting.join(_GRACE_SECONDS)
-    if not job.verdict.exists():
+    if not job.outcome_file.exists():
         raise RunError(f"Ray Train gave up on the learners: {failures[0]}") from failures[0]
-    return read_json(job.verdict)
+    return read_json(job.outcome_file)
 
 
 def _trainer(job: _Job, layout: RayCluster, embedded: bool) -> Any:
@@ -128,23 +130,23 @@ def _trainer(job: _Job, layout: RayCluster, embedded: bool) -> Any:
         label_selector=[{"ray.io/node-id": job.node_id}] + [{}] * (layout.learners - 1),
     )
     failures = train.FailureConfig(layout.max_restarts, controller_failure_limit=1)
-    config = train.RunConfig("amago_like", str(job.post), failure_config=failures)
+    config = train.RunConfig("amago_like", str(job.shared_folder), failure_config=failures)
     backend = "nccl" if scaling.use_gpu else "gloo"
-    meeting = FileRendezvous(backend, folder=str(job.post)) if embedded else None
+    meeting = FileRendezvous(backend, folder=str(job.shared_folder)) if embedded else None
     return TorchTrainer(
         lambda: _learn(job), torch_config=meeting, scaling_config=scaling, run_config=config
     )
 
 
 def _learn(job: _Job) -> None:
-    """Only a death is left for Ray Train to restart: an error would just come again."""
+    """Run a learner, and report its error to the driver, since a restart would only repeat it."""
     is_main = os.environ["RANK"] == "0"
-    verdict: dict[str, Any] = {}
+    outcome: dict[str, Any] = {}
     try:
         with plain_warnings():
             _run_learner(job, is_main)
     except (KeyboardInterrupt, SystemExit):  # the stop that the driver asked for
-        verdict = {"interrupted": True}
+        outcome = {"interrupted": True}
     except RankLostError:
         raise
     except Exception as error:
@@ -152,9 +154,9 @@ def _learn(job: _Job) -> None:
             raise
         is_known = isinstance(error, ConfigError | RunError)
         problem = str(error) if is_known else f"The learner raised:\n{traceback.format_exc()}"
-        verdict = {"problem": problem, "in_settings": isinstance(error, ConfigError)}
+        outcome = {"problem": problem, "in_settings": isinstance(error, ConfigError)}
     if is_main:
-        write_json(job.verdict, verdict)
+        write_json(job.outcome_file, outcome)
 
 
 def _run_learner(job: _Job, is_main: bool) -> None:
@@ -178,5 +180,5 @@ def _run_learner(job: _Job, is_main: bool) -> None:
 def _pass_on_stop(job: _Job, run: Experiment) -> None:
     while True:
         time.sleep(_POLL_SECONDS)
-        if job.stop_order.exists():
-            run.stopper.request.signal = signal.Signals(read_json(job.stop_order)["signal"])
+        if job.stop_file.exists():
+            run.stopper.request.signal = signal.Signals(read_json(job.stop_file)["signal"])

@@ -57,7 +57,7 @@ class RayCluster:
         self.runtime_env: dict[str, Any] = runtime_env or {}
 
     def fits(self, nodes: list[Resources]) -> bool:
-        """The first learner must go on the first node, which has the run folder."""
+        """Return whether all processes fit, with the first learner on the run folder's node."""
         left = [dict(node) for node in nodes]
         worker = dict(self.per_worker)
         if 0 < worker["GPU"] < 1:  # a share of a GPU cannot straddle two

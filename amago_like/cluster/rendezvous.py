@@ -31,7 +31,7 @@ class _FileBackend(TorchConfig().backend_cls):  # type: ignore[misc]
 
 @dataclass
 class FileRendezvous(TorchConfig):
-    """Torch's usual store listens on every interface, whatever address it is given."""
+    """Has ranks meet through a file, since torch's TCP store listens on every interface."""
 
     folder: str = ""
 

@@ -67,7 +67,7 @@ class RayWorker:
         return self._run
 
     def _keep_for_learner(self, metrics_dict: dict[str, float], key: str) -> None:
-        """The learner logs them, so an override of `log` sees each panel once, and there."""
+        """Keep metrics for the learner to log, so that an override of `log` sees them once."""
         self._logged.setdefault(key, {}).update(metrics_dict)
 
     def collect(self, weights: Snapshot, steps_per_env: int) -> Collection:

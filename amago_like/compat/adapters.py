@@ -11,7 +11,6 @@ class that it was made for, so `super()` works across the two styles.
 """
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
+from amago_like.errors import ConfigError
 
 __all__: list[str] = []
 
@@ -36,7 +36,7 @@ def _act(
     is_first: Tensor,
     sample: bool = True,
 ) -> ActOutput:
-    state = RESET.method_of(self)(state, is_first)
+    state = self.reset_state(state, is_first)  # type: ignore[operator]
     action, state = get_actions(self, **observation._asdict(), hidden_state=state, sample=sample)
     return ActOutput(action, state, vars(self)["step_extras"])
 
@@ -53,27 +53,26 @@ def _get_actions(
     """AMAGO's form of `act`. The caller resets the state, and finds extras in `step_extras`."""
     no_resets = torch.zeros(len(rl2s), dtype=torch.bool, device=rl2s.device)
     observation = StepInput(obs, rl2s, time_idxs)
-    action, state, vars(self)["step_extras"] = act(
-        self, observation, hidden_state, no_resets, sample
-    )
+    action, state, extras = act(self, observation, hidden_state, no_resets, sample)
+    vars(self)["step_extras"] = extras
     return action, state
 
 
 def _loss(self: nn.Module, forward: Method, /, batch: object, log_step: bool = False) -> LossOutput:
-    return loss_through(functools.partial(forward, self), self, batch, log_step)
+    return loss_from_forward(functools.partial(forward, self), self, batch, log_step)
 
 
 def _forward(self: nn.Module, loss: Method, batch: object, log_step: bool = False) -> Tensor:
     """AMAGO's form of `loss`. It leaves the metrics in `update_info`."""
-    left = vars(self)
-    left["update_info"] = {}  # a subclass's hooks may add to it along the way
-    total, metrics, left["replay_updates"] = loss(self, batch, log_step)
-    left["update_info"] |= metrics
+    attributes = vars(self)
+    attributes["update_info"] = {}  # a subclass's hooks may add to it along the way
+    total, metrics, attributes["replay_updates"] = loss(self, batch, log_step)
+    attributes["update_info"] |= metrics
     return total
 
 
-def loss_through(call: Method, agent: nn.Module, batch: object, log_step: bool) -> LossOutput:
-    """`agent.loss` by way of `forward`, which is all that DDP, autocast and torch's hooks wrap."""
+def loss_from_forward(call: Method, agent: nn.Module, batch: object, log_step: bool) -> LossOutput:
+    """Return the result of `agent.loss`, given the agent's `forward` or a wrapper around it."""
     total = call(batch, log_step=log_step)
     return LossOutput(total, vars(agent)["update_info"], vars(agent).pop("replay_updates", {}))
 
@@ -92,62 +91,43 @@ def _reset_hidden_state(
     return reset(self, hidden_state, is_first.to(own.device, non_blocking=True))
 
 
-def _written(cls: type, name: str) -> bool:
-    """The class's own body defines it, as opposed to inheriting it or getting an adapter."""
+def _defines(cls: type, name: str) -> bool:
+    """Return whether the class's own body has the method, and not just an adapter."""
     return name in vars(cls) and not isinstance(vars(cls)[name], functools.partialmethod)
 
 
 class MethodPair(NamedTuple):
-    """`marker` is an argument of ours. A method of that name without it is a user's own helper."""
+    """The names of our method and of AMAGO's, and the adapters that make each from the other."""
 
     ours: str
-    marker: str
-    released: str
+    amago: str
     as_ours: Method
-    as_released: Method
+    as_amago: Method
 
     def complete(self, cls: type) -> None:
         """Give a new class, and each of its mixins, the other half of what it defines."""
-        if owner := _helper_owner(self, cls):
-            if next(parent for parent in cls.__mro__ if self.ours in vars(parent)) is not owner:
-                setattr(cls, self.ours, vars(owner)[self.ours])  # ours must not hide a mixin's
-            return
         base = max(index for index, one in enumerate(cls.__mro__) if self.ours in vars(one))
         for one in cls.__mro__[:base]:
-            if self.ours in vars(one) and self.released not in vars(one):
-                adapter = functools.partialmethod(self.as_released, getattr(one, self.ours))
-                setattr(one, self.released, adapter)
-            elif self.released in vars(one) and self.ours not in vars(one):
-                adapter = functools.partialmethod(self.as_ours, getattr(one, self.released))
+            if _defines(one, self.ours) and _defines(one, self.amago):
+                raise ConfigError(
+                    f"{one.__name__} defines both `{self.ours}` and `{self.amago}`, which are two "
+                    f"forms of one method. Keep one, or rename `{self.ours}` if it is a helper."
+                )
+            if self.ours in vars(one) and self.amago not in vars(one):
+                adapter = functools.partialmethod(self.as_amago, getattr(one, self.ours))
+                setattr(one, self.amago, adapter)
+            elif self.amago in vars(one) and self.ours not in vars(one):
+                adapter = functools.partialmethod(self.as_ours, getattr(one, self.amago))
                 setattr(one, self.ours, adapter)
 
-    def method_of(self, module: nn.Module) -> Method:
-        """Ours, bound; also where a released class has taken its name for something else."""
-        cls: type = type(module)
-        if self.released not in vars(module) and not _helper_owner(self, cls):
-            return functools.partial(getattr(cls, self.ours), module)
-
-        def released(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return getattr(module, self.released)(*args, **kwargs)
-
-        return functools.partial(self.as_ours, module, released)
+    def has_amago_form(self, module: nn.Module) -> bool:
+        """Return whether the module, or one of its classes, defines AMAGO's half of the pair."""
+        if self.amago in vars(module) and "_original_forward" not in vars(module):
+            return True  # that attribute marks Accelerate's own replacement, for autocast
+        classes = type(module).__mro__
+        return any(_defines(cls, self.amago) for cls in classes if cls not in nn.Module.__mro__)
 
 
-@functools.cache
-def _helper_owner(pair: MethodPair, cls: type) -> type | None:
-    """The nearest class that uses the name of our method for something of its own."""
-    owners = [parent for parent in cls.__mro__ if _written(parent, pair.ours)]
-    for owner in owners:
-        method = vars(owner)[pair.ours]
-        has_marker = callable(method) and pair.marker in inspect.signature(method).parameters
-        # A released `forward` may well call a `loss(batch, log_step)` of its own.
-        if not has_marker or (pair is LOSS and _written(owner, pair.released)):
-            return owners[0] if issubclass(owners[0], owner) else owner
-    return None
-
-
-ACT = MethodPair("act", "is_first", "get_actions", _act, _get_actions)
-LOSS = MethodPair("loss", "log_step", "forward", _loss, _forward)
-RESET = MethodPair(
-    "reset_state", "is_first", "reset_hidden_state", _reset_state, _reset_hidden_state
-)
+ACT = MethodPair("act", "get_actions", _act, _get_actions)
+LOSS = MethodPair("loss", "forward", _loss, _forward)
+RESET = MethodPair("reset_state", "reset_hidden_state", _reset_state, _reset_hidden_state)

@@ -22,8 +22,9 @@ class LossParts:
     def hand_out(self, output: LossOutput) -> dict[str, Any]:
         if not (isinstance(output.loss, Tensor) and output.loss.numel() == 1):
             raise ConfigError(f"{self._agent_name}.forward must return one scalar loss.")
-        self._originals, names = {"Loss": output.loss, **output.metrics}, ("Loss", *self._weights)
-        # Copies, so that an edit in place shows in their version counters.
+        self._originals = {"Loss": output.loss, **output.metrics}
+        names = ("Loss", *self._weights)
+        # They are copied, so that an edit in place shows in their version counters.
         self._handed_out = {
             name: value.clone() if name in names and isinstance(value, Tensor) else value
             for name, value in self._originals.items()
@@ -35,6 +36,7 @@ class LossParts:
         return value is not self._handed_out.get(name) or getattr(value, "_version", 0) > 0
 
     def total(self, losses: dict[str, Any]) -> Tensor:
+        """Return the loss to train on, given what `compute_loss` returned."""
         if "Loss" in losses and self._edited(losses, "Loss"):
             return losses["Loss"]
         if not self._originals:  # the override never called its parent

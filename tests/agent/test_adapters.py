@@ -1,6 +1,7 @@
 """A class defines AMAGO's methods or ours, and callers of either style reach all of its code."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from torch import nn
 
 from amago_like import Agent
 from amago_like.agent import BaseAgent
-from amago_like.compat.adapters import ACT, LOSS, RESET
 from amago_like.contract import ActOutput, LossOutput, StepInput
+from amago_like.errors import ConfigError
 from amago_like.nets import check_traj_encoder
 from amago_like.nets.traj_encoders import GRUTrajEncoder, IdentityTrajEncoder
 from tests.support import make_agent, random_batch
@@ -74,13 +75,13 @@ def layer(style, digit, *parents):
 
 def assert_both_styles_give(agent, digits=""):
     actions, loss = [int(f"6{digits}"), int(f"1{digits}")], int(f"1{digits}")
-    action, state, extras = ACT.method_of(agent)(STEP, torch.tensor([5, 5]), SECOND, False)
+    action, state, extras = agent.act(STEP, torch.tensor([5, 5]), SECOND, False)
     assert (action.tolist(), state.tolist(), extras) == (actions, [6, 1], {"sample": False})
     state = agent.reset_hidden_state(torch.tensor([5, 5]), SECOND.numpy())
     action, state = agent.get_actions(*STEP, hidden_state=state, sample=True)
     assert (action.tolist(), state.tolist()) == (actions, [6, 1])
     assert agent.step_extras == {"sample": True}
-    assert LOSS.method_of(agent)(None, True) == (loss, {"logged": True}, {})
+    assert agent.loss(None, True) == (loss, {"logged": True}, {})
     assert (agent(None, log_step=False), agent.update_info) == (loss, {"logged": False})
 
 
@@ -111,73 +112,53 @@ def test_super_runs_each_override_once_and_in_order(shape, styles):
     assert_both_styles_give(make_agent(agent=type("Child", parents, {})), "23")
 
 
-class Helpers:
-    def act(self, x):
-        return "helper"
+def test_a_class_with_both_forms_of_a_method_is_refused():
+    with pytest.raises(ConfigError, match="Both defines both `loss` and `forward`.*rename `loss`"):
 
-    def loss(self, predicted, target):
-        return "helper"
+        class Both(Released):
+            def forward(self, batch, log_step):
+                return self.loss(batch, batch)
 
-
-@pytest.mark.parametrize("parents", [(Helpers, Released), (Released, Helpers)])
-def test_unrelated_methods_called_act_and_loss_stay_the_users_own(parents):
-    cls = type("WithHelpers", parents, {})
-    for agent_type, digits in ((cls, ""), (layer(Released, 2, cls), "2")):
-        agent = make_agent(agent=agent_type)
-        assert agent.act(0) == agent.loss(0, 0) == "helper"
-        assert_both_styles_give(agent, digits)
+            def loss(self, predicted, target):
+                return 0
 
 
-def test_a_released_forward_may_call_its_own_loss_of_the_same_signature():
-    class Template(Released):
+@pytest.mark.parametrize("name", ["act", "loss", "get_actions", "reset_hidden_state"])
+def test_an_attribute_that_the_engine_would_pass_over_is_refused(name):
+    with pytest.raises(ConfigError, match=f"`{name}`"):
+        setattr(make_agent(agent=Native), name, nn.PReLU())
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+@pytest.mark.parametrize("in_amago_style", [False, True])
+def test_training_goes_through_forward_only_for_amagos_style(experiment, in_amago_style, precision):
+    callers = set()
+
+    class Watched(Agent):
+        def loss(self, batch, log_step=False):
+            callers.add(sys._getframe(1).f_globals["__name__"])
+            self.update_info["From a Hook"] = 7
+            return super().loss(batch, log_step)
+
+    class WithForward(Watched):
         def forward(self, batch, log_step):
-            return 10 * super().forward(batch, log_step) + self.loss(batch, log_step)
+            return super().forward(batch, log_step)
 
-        def loss(self, batch, log_step):
-            return 2
-
-    class Filled(Template):
-        def loss(self, batch, log_step):
-            return 3
-
-    assert LOSS.method_of(make_agent(agent=Template))(None).loss == 12
-    assert make_agent(agent=Filled)(None, False) == 13
+    run = experiment(
+        agent_type=WithForward if in_amago_style else Watched, mixed_precision=precision
+    )
+    metrics = run.train_step(random_batch([3, 2]), log_step=True)
+    assert callers == {"amago_like.compat.adapters" if in_amago_style else "amago_like.experiment"}
+    assert metrics["From a Hook"] == 7 and "Critic Loss" in metrics
 
 
-def test_layers_called_act_and_loss_stay_the_users_own():
-    class WithLayers(Agent):
-        def init_encoders(self):
-            super().init_encoders()
-            self.act, self.loss = nn.PReLU(), nn.MSELoss()
-
-        def forward(self, batch, log_step):
-            zero = torch.zeros(1)
-            return super().forward(batch, log_step) + self.loss(self.act(zero + 3), zero)
-
-    batch, results = random_batch([3, 2]), []
-    for cls in (Agent, WithLayers):
-        agent = make_agent(agent=cls).eval()
-        action = ACT.method_of(agent)(STEP, None, SECOND, False).action
-        results.append((action, LOSS.method_of(agent)(batch).loss))
-    assert "act.weight" in agent.state_dict()
-    torch.testing.assert_close(results[1], (results[0][0], results[0][1] + 9))
-
-
-def test_a_released_method_replaced_on_an_instance_is_used():
-    agent = make_agent(agent=Native)
-    agent.get_actions = lambda hidden_state, **_: ("patched", hidden_state)
-    action, state, _ = ACT.method_of(agent)(STEP, torch.tensor([5, 5]), SECOND)
-    assert (action, state.tolist()) == ("patched", [5, 0])
-
-
-def test_a_built_in_act_passes_over_a_users_helper_called_reset_state():
-    class WithHelper(Agent):
-        def reset_state(self):
-            raise AssertionError("This is not the library's to call.")
-
-    agent = make_agent(encoder=GRUTrajEncoder, agent=WithHelper).eval()
-    state = agent.init_hidden_state(2, torch.device("cpu"))
-    assert torch.equal(*(agent.act(STEP, one, SECOND).state[:, 1] for one in (state, state + 1)))
+def test_a_forward_that_is_replaced_or_hooked_on_an_instance_is_trained_through(experiment):
+    replaced, hooked = experiment(), experiment()
+    usual = replaced.policy.forward
+    replaced.policy.forward = lambda batch, log_step: 0 * usual(batch, log_step)
+    hooked.policy.register_forward_hook(lambda _, inputs, loss: 0 * loss)
+    for run in (replaced, hooked):
+        assert run.train_step(random_batch([3, 2]), log_step=False)["Loss"] == 0
 
 
 class ReleasedGRU(GRUTrajEncoder):
@@ -191,12 +172,7 @@ class NativeGRU(ReleasedGRU):
         return super().reset_state(state, is_first)
 
 
-class GRUWithHelper(ReleasedGRU):
-    def reset_state(self):
-        raise AssertionError("This is not the library's to call.")
-
-
-@pytest.mark.parametrize("cls", [ReleasedGRU, NativeGRU, GRUWithHelper])
+@pytest.mark.parametrize("cls", [ReleasedGRU, NativeGRU])
 def test_an_encoder_resets_in_both_styles_and_the_released_one_only_when_an_episode_ends(cls):
     check_traj_encoder(cls, d_hidden=4, d_output=4)
     agent, ones = make_agent(encoder=cls), torch.ones(1, 2, 1)
@@ -211,7 +187,7 @@ def test_a_released_reset_is_called_only_when_an_episode_has_ended():
         def reset_hidden_state(self, hidden_state, dones):
             return {"sum": hidden_state["sum"] * torch.from_numpy(~dones)}
 
-    reset = RESET.method_of(Lazy(4, 8))
+    reset = Lazy(4, 8).reset_state
     assert reset({}, torch.tensor([False, False])) == {}
     assert reset({"sum": torch.ones(2)}, SECOND)["sum"].tolist() == [1, 0]
 

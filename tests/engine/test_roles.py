@@ -10,7 +10,7 @@ import torch
 from amago_like import Experiment, load_config
 from amago_like.engine import CheckpointEvaluation, Speedups
 from amago_like.engine.acting.rollout import PolicyRunner
-from amago_like.engine.acting.worker import RolloutWorker
+from amago_like.engine.acting.worker import RolloutRequest, RolloutWorker
 from amago_like.engine.distributed.exchange import DiskWeights, LearnerStatus, MemoryWeights
 from amago_like.engine.run.role import Role
 from amago_like.envs import EnvPool
@@ -163,7 +163,7 @@ def test_a_rollout_worker_needs_no_experiment_and_keeps_to_its_own_weights_and_s
         for version in (0, 5):
             if version:
                 assert weights.has_new_weights() and worker.load_weights().updates == version
-            rollout = worker.collect(40, sample=True, weights_version=version)
+            rollout = worker.collect(RolloutRequest(40, sample=True, weights_version=version))
             worker.deliver()
             found.append([t for t in worker.envs.writer.take() if t.weights_version == version])
         assert not weights.has_new_weights() and rollout.seconds["acting"] > 0

@@ -12,10 +12,11 @@ import psutil
 import pytest
 import torch
 
-from amago_like import Experiment, forks, load_policy
-from amago_like.engine import EMA, Callback, Evaluator, ParameterDrift
+from amago_like import Experiment, load_policy
+from amago_like.engine import EMA, Callback, Collector, Evaluator, ParameterDrift
 from amago_like.errors import AmagoWarning, ConfigError, EnvError, RunError
-from amago_like.forks import has_spare_core
+from amago_like.system import forks
+from amago_like.system.forks import has_spare_core
 from amago_like.system.hardware import available_cores
 from tests.probes import Noise
 from tests.support import (
@@ -76,7 +77,7 @@ class DrawsGlobally(Noise):
 def test_a_seed_gives_the_same_run_on_one_core_and_on_two(forked, options):
     alone = learn_on_one_core(forked(OPEN, epochs=5, **options))
     (beside := forked(OPEN, PACED, epochs=5, **options)).learn()
-    assert beside.collector.fork_has_worked and not alone.collector.fork_has_worked
+    assert beside.rollout_worker.fork_has_worked and not alone.rollout_worker.fork_has_worked
     assert same_weights(alone.policy.state_dict(), beside.policy.state_dict())
     assert alone.progress.frames.total() == beside.progress.frames.total() == 5 * 4 * 25
     ours, theirs = (list(map(fingerprint, stored(run.folder.path))) for run in (alone, beside))
@@ -218,6 +219,19 @@ def test_code_that_watches_the_envs_step_keeps_them_here(forked):
     assert run.train_envs.steps == 75
 
 
+def test_an_empty_subclass_of_the_collector_still_collects_ahead(forked):
+    (run := forked(collector_type=type("Mine", (Collector,), {}))).learn()
+    assert run.rollout_worker.fork_has_worked
+
+
+def test_envs_that_a_script_rebuilds_are_collected_from(forked):
+    (run := forked(epochs=1, val_interval=None)).learn()
+    run.make_train_env, run.epochs = DrawsGlobally, 2
+    run.init_envs()
+    run.learn()
+    assert run.progress.frames == {"Noise": 100, "DrawsGlobally": 100}
+
+
 class Curriculum(ParameterDrift):
     def __call__(self, run):
         assert run.train_envs.call("action_space")
@@ -268,18 +282,17 @@ def test_a_daemon_does_not_fork(monkeypatch):
 RANK_SCRIPT = """
 import os, signal, sys
 from amago_like.cli import main
-from amago_like.engine.acting.ahead import AheadCollector
-from amago_like.engine.acting import ahead
+from amago_like.engine.acting import second_core
 
-ahead.may_fork = lambda run: True  # as with two cores for each rank
-usual = AheadCollector._await
+second_core.has_spare_core = lambda: True  # as with two cores for each rank
+usual = second_core.SecondCoreWorker.collect
 
-def stopped_while_waiting(self):
-    if self.experiment.progress.epoch == 2 and os.environ["RANK"] == "1":
+def stopped_while_waiting(self, *arguments):
+    if self._progress.epoch == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
-    return usual(self)
+    return usual(self, *arguments)
 
-AheadCollector._await = stopped_while_waiting
+second_core.SecondCoreWorker.collect = stopped_while_waiting
 sys.exit(main(["train", *sys.argv[1:]]))
 """
 

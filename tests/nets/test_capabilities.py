@@ -106,7 +106,7 @@ def test_every_method_is_pure_and_all_but_the_planners_act_in_fixed_shapes(case)
         run.start()
         assert run.policy.why_not("pure") is None
         assert run.policy.is_pure
-        assert run.policy.acts_in_fixed_shapes == (case not in ("dagger", "video"))
+        assert (run.policy.why_not("fixed_shapes") is None) == (case not in ("dagger", "video"))
 
 
 def test_every_built_in_part_declares_for_all_of_its_methods():
@@ -137,7 +137,7 @@ def test_an_empty_subclass_of_a_sequence_model_computes_the_same_bits(name, more
 def test_an_unchanged_subclass_or_a_declaration_gets_the_fast_paths(cls):
     agent = copy.deepcopy(agent_of(tstep=cls))
     assert agent.is_pure
-    assert agent.acts_in_fixed_shapes
+    assert agent.why_not("fixed_shapes") is None
     assert rl2s_seen_by(agent.tstep_encoder).shape == (1, 4, 3)
 
 
@@ -153,7 +153,7 @@ def test_a_changed_subclass_sees_the_padding_and_the_agent_says_why(cls, reason)
     agent = agent_of(tstep=cls)
     assert agent.why_not("pure") == f"{cls.__name__} (tstep_encoder) {reason}"
     assert not agent.is_pure
-    assert not agent.acts_in_fixed_shapes
+    assert agent.why_not("fixed_shapes")
     assert (rl2s_seen_by(agent.tstep_encoder)[0, 1:] == MAGIC_PAD_VAL).all()
 
 
@@ -181,7 +181,7 @@ def test_subclasses_of_an_agent_follow_the_same_rules():
             return ~pad_mask
 
     class Branching(Agent):
-        acts_in_fixed_shapes = False
+        fixed_shapes = False
 
     assert agent_of(Same).is_pure
     assert agent_of(Masked).why_not("pure").startswith("Masked overrides `edit_actor_mask`")

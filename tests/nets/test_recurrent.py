@@ -52,7 +52,7 @@ def test_the_scan_and_its_gradients_stay_accurate_at_any_length_and_timescale(le
 def test_it_keeps_the_contract_and_its_acting_step_can_be_recorded(cls):
     check_traj_encoder(cls, d_hidden=8, d_output=6, n_layers=2)
     agent = make_agent(encoder=cls, bindings=[*SMALL, "Agent.store_states = True"]).eval()
-    assert agent.is_pure and agent.acts_in_fixed_shapes
+    assert agent.is_pure and agent.why_not("fixed_shapes") is None
     assert_replays(agent)
 
 

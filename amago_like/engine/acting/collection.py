@@ -1,47 +1,29 @@
-"""The phase that gathers training data."""
+"""The phase of an epoch that gathers training data."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
+from amago_like.engine.acting.pools import build_pool, pooled_metrics
 from amago_like.engine.acting.predictions import predicted_and_real
-from amago_like.engine.acting.worker import RolloutWorker
-from amago_like.engine.run.role import Backends
+from amago_like.engine.acting.worker import RolloutRequest
 from amago_like.envs import EnvPool
-from amago_like.envs.makers import EnvMaker
-from amago_like.envs.vector.tally import OPENINGS_KEPT, Opening, StepSummary
+from amago_like.envs.vector.tally import OPENINGS_KEPT, Opening
 from amago_like.loading import TrajectoryWriter
+
+if TYPE_CHECKING:
+    from amago_like.engine.run.setup import RunSetup
+    from amago_like.experiment import Experiment
 
 __all__ = ["Collector"]
 
-_BATCHES_BETWEEN = 64  # comparisons of predicted and real returns
-
-
-class CollectorHost(ActingHost, Protocol):
-    """The `Experiment`, as far as the built-in collectors use it."""
-
-    train_timesteps_per_epoch: int
-    sample_actions_train: bool
-    force_reset_train_envs_every: int | None
-    exploration_wrapper_type: Callable[..., Any] | None
-    start_number: int
-    train_envs: EnvPool
-    rollout_worker: RolloutWorker
-    run_backends: Backends
-    defers_train_envs: bool
-
-    @property
-    def backends(self) -> Backends: ...
-    @property
-    def train_makers(self) -> EnvMaker | Sequence[EnvMaker]: ...
-    @property
-    def trajectory_lengths(self) -> tuple[int, int]: ...
+_BATCHES_BETWEEN_COMPARISONS = 64  # of predicted and real returns
 
 
 def train_pool(
-    run: CollectorHost, seed: int, writer: TrajectoryWriter | None, deferred: bool = False
+    run: "RunSetup", seed: int, writer: TrajectoryWriter | None, deferred: bool = False
 ) -> EnvPool:
+    """Build envs that explore, and that record their trajectories for `writer`."""
     recording = (run.exploration_wrapper_type, writer, run.trajectory_lengths)
     return build_pool(run, run.train_makers, "make_train_env", seed, *recording, deferred=deferred)
 
@@ -49,64 +31,56 @@ def train_pool(
 class Collector:
     """Has the rollout worker take `train_timesteps_per_epoch` steps, and counts the frames."""
 
-    _openings: Sequence[Opening] = ()
-    _next_comparison = 1  # in batches
-
-    def __init__(self, experiment: CollectorHost) -> None:
+    def __init__(self, experiment: "Experiment") -> None:
         self.experiment = experiment
-        self._frames_counted: Counter[str] = Counter()
-        self._steps_counted = 0
+        self._openings: Sequence[Opening] = ()
+        self._next_comparison = 1  # in batches
 
     @classmethod
-    def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
-        """The training envs. `writer` is None in a process that does not collect."""
+    def make_envs(cls, run: "Experiment", seed: int, writer: TrajectoryWriter | None) -> EnvPool:
+        """Build the training envs. `writer` is None in a process that does not collect."""
         return train_pool(run, seed, writer, deferred=run.defers_train_envs)
 
     def collect(self) -> dict[str, float]:
         """Gather and save one epoch's data, count its frames, and return its metrics."""
-        run, period = self.experiment, self.experiment.force_reset_train_envs_every
-        if period and run.progress.epoch % period == 0:
-            run.rollout_worker.reset()
-        steps, sample = run.train_timesteps_per_epoch, run.sample_actions_train
-        try:
-            rollout = run.rollout_worker.collect(
-                steps,
-                sample,
-                run.weights_version,
-                run.interact,
-                lambda: run.data.while_collecting(run),
-            )
-        finally:  # what was finished before a fault is good data
-            run.train_envs.save_finished_trajs()
-        for activity, seconds in rollout.seconds.items():
-            run.progress.clock.by_activity[activity] += seconds
+        run, worker = self.experiment, self.experiment.rollout_worker
+        request = self._request(run.progress.epoch)
+        worker.prefetch(request)  # in the first epoch, nothing has been announced yet
+        result = worker.collect(request, run.interact, lambda: run.data.while_collecting(run))
         self.count_frames()
-        return pooled_metrics(run, rollout.histories)
+        histories = ([], []) if result is None else result.histories
+        if result is not None:
+            for activity, seconds in result.seconds.items():
+                run.progress.clock.by_activity[activity] += seconds
+            worker.prefetch(self._request(run.progress.epoch + 1))
+        return pooled_metrics(run, histories)
+
+    def _request(self, epoch: int) -> RolloutRequest:
+        run, period = self.experiment, self.experiment.force_reset_train_envs_every
+        reset = bool(period and epoch % period == 0)
+        steps = run.train_timesteps_per_epoch
+        return RolloutRequest(steps, run.sample_actions_train, run.weights_version, reset)
 
     def take_step_metrics(self) -> dict[str, float]:
-        """Of this process's steps since the last call."""
+        """Return metrics of the steps that this process has collected since the last call."""
         run = self.experiment
-        metrics, openings = self._take_steps()
+        metrics, openings = run.rollout_worker.take_step_summary()
         self._openings = [*self._openings, *openings][-OPENINGS_KEPT:]
         if self._openings and run.progress.batches >= self._next_comparison:
             metrics |= predicted_and_real(run.policy, self._openings, run.DEVICE)
-            self._openings, self._next_comparison = (), run.progress.batches + _BATCHES_BETWEEN
+            self._openings = ()
+            self._next_comparison = run.progress.batches + _BATCHES_BETWEEN_COMPARISONS
         return metrics
 
-    def _take_steps(self) -> StepSummary:
-        return self.experiment.train_envs.tally.take()
-
     def count_frames(self) -> None:
-        run = self.experiment
-        frames, steps = run.train_envs.frames_by_env_name(), run.train_envs.steps
-        new = frames - self._frames_counted
-        self.add_frames(
-            Counter({k: n * run.action_repeat for k, n in new.items()}), steps - self._steps_counted
-        )
-        self._frames_counted, self._steps_counted = frames, steps
+        """Add the rollout worker's new steps to the run's counters. Every rank must call it."""
+        steps_by_name, steps_per_env = self.experiment.rollout_worker.take_step_counts()
+        repeat = self.experiment.action_repeat
+        frames = Counter({name: steps * repeat for name, steps in steps_by_name.items()})
+        self.add_frames(frames, steps_per_env)
 
     def add_frames(self, frames: Counter[str], steps_per_env: int) -> None:
-        """Every rank must call it, with its own new frames."""
+        """Add frames to the run's counters. Every rank must call it, with its own."""
         run = self.experiment
         by_rank = run.ranks.gather((frames, steps_per_env))
         for new_frames, _ in by_rank:

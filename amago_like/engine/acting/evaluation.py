@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from amago_like.engine.acting.cutoff import USUAL_STEP_LIMIT, StuckEpisodes, step_limit
-from amago_like.engine.acting.pools import ActingHost, build_pool, pooled_metrics
+from amago_like.engine.acting.pools import build_pool, pooled_metrics
 from amago_like.engine.learning.held_out import LOSS, held_out_means
 from amago_like.engine.logging.reporting import MARGIN
 from amago_like.envs import EnvPool
@@ -18,9 +18,11 @@ from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.histories import OVERALL_RETURN, Histories
 from amago_like.errors import ConfigError, warn
 from amago_like.intervals import half_width_of_means
-from amago_like.loading import RLDataset
 from amago_like.settings import Count, Share, Size, configurable
 from amago_like.system.seeding import seed_torch
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["Evaluator"]
 
@@ -29,23 +31,6 @@ _COUNTS = ("Episodes", "Unfinished Episodes")
 # A trial plays the episodes that start within this many steps, so its cost is not up to the clock.
 _TRIAL_STEPS = 100
 _FIRST_COMPARISON = 256  # updates before a validation first tries sampled actions
-
-
-class EvaluationHost(ActingHost, Protocol):
-    """The `Experiment`, as far as the built-in evaluators use it."""
-
-    val_timesteps_per_epoch: int | None
-    sample_actions_val: bool | None
-    make_val_env: EnvMaker | Sequence[EnvMaker] | None
-
-    @property
-    def has_env(self) -> bool: ...
-    @property
-    def val_envs(self) -> EnvPool: ...
-    @property
-    def val_makers(self) -> EnvMaker | Sequence[EnvMaker]: ...
-    @property
-    def held_out_data(self) -> RLDataset | None: ...
 
 
 @configurable("engine")
@@ -70,17 +55,18 @@ class Evaluator:
         derive_metrics: From an evaluation's metrics to further ones, such as `crafter_score`.
 
     Attributes:
-        expected_final_seconds: As far as the last validation tells. It is 0 before the first.
+        expected_final_seconds: How long the final evaluation should take, judging by the last
+            validation. It is 0 before the first.
         last_validation: What `Experiment.evaluate_val` found, unless an override took its place.
-        episode_scores: By env name, those behind the last `play`, over all ranks.
-        final_scores: Those of the final evaluation, which callbacks may follow with others.
+        episode_scores: The score of each episode of the last `play`, by env name, over all ranks.
+        final_scores: The same for the final evaluation, since callbacks may play after it.
         usual_episode_length: The longest that episodes lasted in training, for a process that
             evaluates a saved run in its own env.
     """
 
     def __init__(
         self,
-        experiment: EvaluationHost,
+        experiment: "Experiment",
         val_episodes: Size | None = None,
         final_episodes: Count = 100,
         max_episode_steps: Size | None = None,
@@ -116,17 +102,17 @@ class Evaluator:
         return run.sample_actions_val
 
     def score(self, metrics: dict[str, float]) -> float | None:
-        """The one figure that targets and the best checkpoint go by. Higher is better."""
+        """Return the figure that targets and the best checkpoint go by. Higher is better."""
         if not self.experiment.has_env:
             return -metrics[LOSS] if LOSS in metrics else None
         return self.score_of_episodes(metrics)
 
     def final_score(self, metrics: dict[str, float]) -> float | None:
-        """The one in summary.json."""
+        """Return the score for summary.json."""
         return self.score(metrics)
 
     def score_of_episodes(self, metrics: dict[str, float]) -> float | None:
-        """The mean over env names, so that each counts the same."""
+        """Return the mean score over env names, so that each name counts the same."""
         if self.metric is None or OVERALL_RETURN not in metrics:
             return metrics.get(OVERALL_RETURN)
         means = [v for key, v in metrics.items() if key.startswith(f"Average {self.metric} in ")]
@@ -138,7 +124,7 @@ class Evaluator:
         return float(np.mean(means))
 
     def held_out(self) -> dict[str, float]:
-        """The loss on held-out data, if there is any."""
+        """Return the loss on held-out data, if there is any."""
         run = self.experiment
         if run.held_out_data is None:
             return {}
@@ -161,9 +147,8 @@ class Evaluator:
         if played:
             # Envs play side by side, so the time goes by the episodes of each.
             envs = run.val_envs.num_envs * run.ranks.count
-            rounds, needed = (
-                math.ceil(n / envs) for n in (played["Episodes"], self.final_episodes)
-            )
+            rounds = math.ceil(played["Episodes"] / envs)
+            needed = math.ceil(self.final_episodes / envs)
             self.expected_final_seconds = (time.monotonic() - start) * needed / max(1, rounds)
         return held_out | self._with_margin(played)
 
@@ -173,9 +158,9 @@ class Evaluator:
             return self.held_out()
         purpose = "confirmation" if self._is_deciding else "final"
         seed = run.seed_for(purpose, run.progress.epoch, run.progress.updates)
-        return self.held_out() | self._with_margin(
-            self.play(run.val_envs, seed, None, self.final_episodes)
-        )
+        held_out = self.held_out()
+        played = self.play(run.val_envs, seed, None, self.final_episodes)
+        return held_out | self._with_margin(played)
 
     def trial(self) -> dict[str, float]:
         """Play a short evaluation for choosing between policies, which all get the same seed."""
@@ -260,7 +245,8 @@ class Evaluator:
         envs.reset(seed=seed)
         left = self._shares(envs.num_envs, episodes) * (timesteps != 0)
         histories, cut_short = self._play_shares(envs, left, timesteps, options)
-        abandoned, envs.counted[:] = bool(envs.counted.any()), True
+        abandoned = bool(envs.counted.any())
+        envs.counted[:] = True
         if cut_short and not self._is_deciding:
             warn(
                 f"{len(cut_short)} evaluation episodes had not ended after {min(cut_short)} steps "
@@ -339,7 +325,7 @@ class Evaluator:
         return self.usual_episode_length
 
     def play_levels(self, makers: EnvMaker | Sequence[EnvMaker], levels: range) -> dict[str, float]:
-        """Each maker's env plays the episodes that these seeds give. Nothing, if cut short."""
+        """Play the episodes with these seeds in each maker's env. A stop gives no metrics."""
         run, by_env, scores = self.experiment, [], dict[str, list[float]]()
         for maker in listed(makers, "make_val_env"):
             if run.ranks.any(run.stopper.stop_requested):
@@ -366,6 +352,7 @@ class Evaluator:
             self.episode_scores.setdefault(name, []).extend(values)
 
     def _shares(self, envs: int, episodes: int | None) -> np.ndarray:
+        """Return how many of the episodes each of this rank's envs plays."""
         if episodes is None:
             return np.full(envs, _NO_LIMIT)
         ranks = self.experiment.ranks

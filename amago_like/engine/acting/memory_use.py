@@ -1,7 +1,7 @@
 """What a policy's memory is used for: its score with less of it, and where it attends."""
 
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from amago_like.agent import BaseAgent
-from amago_like.compat.adapters import ACT
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
-from amago_like.engine.acting.pools import ActingHost, build_pool
+from amago_like.engine.acting.pools import build_pool
 from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.nets.layers.attention import KVCache, SelfAttention
 from amago_like.nets.traj_encoders import TformerTrajEncoder
 from amago_like.system.seeding import seed_torch
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
@@ -44,7 +46,7 @@ class ShortMemory(BaseAgent):
         times, count = observation.time_idxs.reshape(-1, 1), self._copies
         resets = (times % count == torch.arange(count, device=times.device)) | (times == 0)
         repeated = tree_map(lambda tensor: tensor.repeat_interleave(count, 0), observation)
-        actions, state, _ = ACT.method_of(self.agent)(repeated, state, resets.flatten(), sample)
+        actions, state, _ = self.agent.act(repeated, state, resets.flatten(), sample)
         oldest = count * torch.arange(len(times), device=times.device) + (times[:, 0] + 1) % count
         return ActOutput(actions[oldest], state, {})
 
@@ -52,8 +54,8 @@ class ShortMemory(BaseAgent):
         return self.agent.loss(batch, log_step)
 
 
-def attention_by_lag(run: ActingHost, maker: EnvMaker, seed: int, most_steps: int) -> np.ndarray:
-    """(layers, timesteps, lags) weights in one episode, as the mean over heads."""
+def attention_by_lag(run: "Experiment", maker: EnvMaker, seed: int, most_steps: int) -> np.ndarray:
+    """Return (layers, timesteps, lags) attention weights of one episode, averaged over heads."""
     found = (one for one in run.policy.modules() if isinstance(one, TformerTrajEncoder))
     if (encoder := next(found, None)) is None:
         raise ConfigError(f"--attention needs a Transformer, and this is {run.policy.describe()}.")

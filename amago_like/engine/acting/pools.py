@@ -1,14 +1,12 @@
-"""Building env pools as a run's options ask, and pooling their episodes over the ranks."""
+"""Builds env pools as a run's options ask, and pools their episodes over the ranks."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any
 
-from amago_like.contract import State
-from amago_like.engine.run.view import RunView
-from amago_like.envs import EnvPool, ReturnHistory, SpecialMetricHistory, WorkerProcesses
+from amago_like.envs import EnvPool, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
 from amago_like.envs.makers import EnvMaker, listed, one_maker_each
 from amago_like.envs.ownership import AlreadyInUseError
@@ -22,31 +20,13 @@ from amago_like.envs.wrappers.repeat import ActionRepeat
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading import TrajectoryWriter
 
+if TYPE_CHECKING:
+    from amago_like.engine.run.setup import RunSetup
+    from amago_like.experiment import Experiment
+
 __all__: list[str] = []
 
 Makers = EnvMaker | Sequence[EnvMaker]
-
-
-class ActingHost(RunView, Protocol):
-    env_mode: Literal["async", "sync", "already_vectorized"]
-    async_env_mp_context: str | None
-    parallel_actors: int
-    action_repeat: int
-    val_in_train_envs: bool
-
-    def interact(
-        self,
-        envs: EnvPool,
-        timesteps: int,
-        hidden_state: State = None,
-        render: bool = False,
-        save_on_done: bool = False,
-        episodes: int | None = None,
-        sample: bool = True,
-    ) -> tuple[State, Histories]: ...
-    def policy_metrics(
-        self, returns: Sequence[ReturnHistory], specials: Sequence[SpecialMetricHistory] | None
-    ) -> dict[str, float]: ...
 
 
 def _wrapped(wrapper_type: Callable[..., Any], maker: Callable[[], Any], *arguments: Any) -> Any:
@@ -71,7 +51,7 @@ def _last_line(error: Exception) -> str:
 
 
 def build_pool(
-    experiment: ActingHost,
+    experiment: "RunSetup",
     makers: Makers,
     setting: str,
     seed: int,
@@ -82,22 +62,25 @@ def build_pool(
     levels: range | None = None,
     deferred: bool = False,
 ) -> EnvPool:
-    """Envs in the experiment's `env_mode`, or with `first_only`, one env in this process.
+    """Build envs in the run's `env_mode`, or with `first_only`, one env in this process.
 
     `setting` names the makers in error messages. `levels` are the seeds of the episodes to play,
     which are dealt out over the envs of all ranks. `deferred` envs are built when first used.
     """
     vectorized = experiment.env_mode == "already_vectorized"
-    count, ranks = 1 if vectorized else experiment.parallel_actors, experiment.ranks
+    count = 1 if vectorized else experiment.parallel_actors
+    ranks = experiment.ranks
     if levels is not None:
         count = min(count, math.ceil(len(levels) / ranks.count))
     each = one_maker_each(makers, count, setting)
-    each, given = each[:1] if first_only else each, list(listed(makers, setting))
+    if first_only:
+        each = each[:1]
+    given = list(listed(makers, setting))
+    # For each env, the index of the first env that has the same maker.
     tasks = [given.index(given[index % len(given)]) for index in range(len(each))]
     for index, task in enumerate(tasks):
-        each[index] = (
-            each[index] if task == index else functools.partial(_further_copy, each[index])
-        )
+        if task != index:
+            each[index] = functools.partial(_further_copy, each[index])
     if levels is not None:
         firsts = (levels.start + ranks.rank + row * ranks.count for row in range(count))
         each = [
@@ -129,8 +112,8 @@ def build_pool(
     return pool
 
 
-def validation_pool(run: ActingHost, makers: Makers, seed: int, lender: EnvPool | None) -> EnvPool:
-    """The envs of `lender` stand in if the run says so, or if no more copies can be built."""
+def validation_pool(run: "RunSetup", makers: Makers, seed: int, lender: EnvPool | None) -> EnvPool:
+    """Build the validation envs. Borrow `lender`'s if the run says so, or if that fails."""
     if lender is not None and isinstance(lender.stepper, DeferredEnvs | RetiredEnvs):
         lender = None
     if run.val_in_train_envs and lender is not None:
@@ -153,7 +136,7 @@ def validation_pool(run: ActingHost, makers: Makers, seed: int, lender: EnvPool 
     return envs
 
 
-def pooled_metrics(experiment: ActingHost, histories: Histories) -> dict[str, float]:
+def pooled_metrics(experiment: "Experiment", histories: Histories) -> dict[str, float]:
     """Summarize the episodes of all ranks, and note the longest. Every rank must call it."""
     by_rank = experiment.ranks.gather(histories)
     returns = [history for mine, _ in by_rank for history in mine]

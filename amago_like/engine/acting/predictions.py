@@ -1,4 +1,4 @@
-"""What the critic expected of the latest episodes, beside what they brought."""
+"""Compares the returns that the critic predicted for recent episodes with the real ones."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ PREDICTED, REAL, DISCOUNT = "Predicted Return", "Discounted Return", "Discount"
 def predicted_and_real(
     agent: BaseAgent, openings: Sequence[Opening], device: torch.device
 ) -> dict[str, float]:
-    """Both are discounted, and in the env's reward units. Empty for an agent with no critic."""
+    """Return both mean discounted returns, in reward units. An agent with no critic has none."""
     if not agent.is_pure:  # an extra pass might change what a user's module keeps
         return {}
     firsts = [RLData.from_frozen(FrozenTraj.copy_of(one.first)) for one in openings]

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from amago_like.agent import BaseAgent
-from amago_like.compat.adapters import ACT, RESET
 from amago_like.contract import ActOutput, State, StepInput
 from amago_like.engine.graphs.acting import ActingGraph, cloned
 from amago_like.engine.graphs.recording import why_not_recordable
@@ -30,11 +29,11 @@ class PolicyRunner:
 
     Args:
         autocast: Gives the mixed-precision context.
-        on_step: Is called after each step of `interact`, and ends it by returning True.
+        after_step: Is called after each step, and ends the rollout by returning True.
         say: Is told if a graph turns out not to work.
 
     Attributes:
-        graphs: By pool, and then by whether actions are sampled.
+        graphs: The recorded acting steps, by pool and then by whether actions are sampled.
         seconds: The total time spent on "acting" and in the "env".
     """
 
@@ -44,62 +43,42 @@ class PolicyRunner:
         device: torch.device,
         speedups: Speedups,
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
-        on_step: Callable[[], bool] = lambda: False,
+        after_step: Callable[[], bool] = lambda: False,
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.agent, self.device = agent, device
-        self._autocast, self._on_step = autocast, on_step
+        self._autocast, self.after_step = autocast, after_step
         self._parameters, self._pure = agent.parameter_count, agent.is_pure
         self._records = speedups.records_on(device) and why_not_recordable(agent) is None
-        self._say, self.graphs = say, WeakKeyDictionary[EnvPool, dict[bool, ActingGraph]]()
+        self._say = say
+        self.graphs = WeakKeyDictionary[EnvPool, dict[bool, ActingGraph]]()
         self._pinned = speedups.asynchronous and device.type == "cuda"
         self.seconds = defaultdict[str, float](float)
-
-    def interact(
-        self,
-        envs: EnvPool,
-        timesteps: int,
-        hidden_state: State = None,
-        render: bool = False,
-        save_on_done: bool = False,
-        episodes: int | None = None,
-        sample: bool = True,
-    ) -> tuple[State, Histories]:
-        """See `Experiment.interact`."""
-        if envs.needs_reset:
-            hidden_state, _ = None, envs.reset()
-        envs.reset_stats()
-
-        def after_step() -> bool:
-            if render:
-                envs.render()
-            if save_on_done:
-                envs.save_finished_trajs()
-            return self._on_step() or (episodes is not None and envs.episodes_scored >= episodes)
-
-        hidden_state = self.run(envs, int(timesteps), hidden_state, sample, after_step)
-        if save_on_done and envs.writer is not None:
-            envs.writer.flush()
-        return hidden_state, (envs.return_histories, envs.special_histories)
 
     def run(
         self,
         envs: EnvPool,
         timesteps: int,
-        hidden_state: State,
-        sample: bool,
-        after_step: Callable[[], bool],
-    ) -> State:
+        hidden_state: State = None,
+        sample: bool = True,
+        after_step: Callable[[], bool] | None = None,
+    ) -> tuple[State, Histories]:
         """Take `timesteps` steps in each env, or fewer if `after_step` returns True.
 
-        The state comes and goes with no reset pending, and a fresh one is never reset.
+        Returns the recurrent state, already reset for episodes that have just ended, and each
+        env's returns and metrics.
         """
         agent, state = self.agent.eval(), hidden_state
+        after_step = after_step or self.after_step
+        if envs.needs_reset:
+            envs.reset()
+            state = None
         if state is None:
             state = agent.init_hidden_state(envs.num_envs, self.device)
+        envs.reset_stats()
         inputs = _Inputs(envs, self.device, not self._pure, self._pinned)
         graph = self._graph_for(envs, sample) if self._records else None
-        act: Act = graph or ACT.method_of(agent)
+        act: Act = graph or agent.act
         # Tensors made in inference mode can never be trained through, and a user's module might
         # keep one. So does the generator, at the first capture of a CUDA graph.
         no_gradients = torch.inference_mode() if self._pure and not graph else torch.no_grad()
@@ -110,18 +89,19 @@ class PolicyRunner:
                 step_start = time.perf_counter()
                 observation, is_first = inputs.current()
                 action, state, extras = act(observation, state, is_first, sample)
-                on_host = _to_numpy(action), {k: _to_numpy(value) for k, value in extras.items()}
+                env_action = _to_numpy(action)
+                recorded = {name: _to_numpy(value) for name, value in extras.items()}
                 acting_seconds += time.perf_counter() - step_start
-                envs.step(*on_host)
+                envs.step(env_action, recorded)
                 inputs.mark_new_episodes()
                 if after_step():
                     break
             state = cloned(state) if graph else state
             if inputs.is_first.any():
-                state = RESET.method_of(agent)(state, inputs.current()[1])
+                state = agent.reset_state(state, inputs.current()[1])
         self.seconds["acting"] += acting_seconds
         self.seconds["env"] += time.perf_counter() - start - acting_seconds
-        return state
+        return state, (envs.return_histories, envs.special_histories)
 
     def _graph_for(self, envs: EnvPool, sample: bool) -> ActingGraph:
         graphs = self.graphs.setdefault(envs, {})
@@ -136,11 +116,11 @@ def _to_numpy(tensor: Tensor) -> np.ndarray:
 
 
 class _Inputs:
-    """A pool's arrays as (N, 1, ...) tensors: views on a CPU, unless they must be `private`."""
+    """Presents a pool's arrays as (N, 1, ...) tensors. On a CPU they are views, unless `copies`."""
 
-    def __init__(self, envs: EnvPool, device: torch.device, private: bool, pinned: bool) -> None:
+    def __init__(self, envs: EnvPool, device: torch.device, copies: bool, pinned: bool) -> None:
         arrays = [*envs.obs.values(), envs.rl2s, envs.time_idxs]
-        self._keys, self._device, self._private = list(envs.obs), device, private
+        self._keys, self._device, self._copies = list(envs.obs), device, copies
         self._times, self.is_first = envs.time_idxs[:, 0], np.zeros(envs.num_envs, bool)
         self._views = [torch.from_numpy(array).unsqueeze(1) for array in arrays]
         self._views.append(torch.from_numpy(self.is_first))
@@ -150,12 +130,12 @@ class _Inputs:
         np.equal(self._times, 0, out=self.is_first)
 
     def current(self) -> tuple[StepInput, Tensor]:
-        """The next input, and the (N,) mask of the envs whose episodes begin with it."""
+        """Return the next input, and the (N,) mask of the envs whose episodes begin with it."""
         tensors = self._views
         if self._staging:  # safe to reuse, because reading each step's actions waits for the device
             pairs = zip(self._staging, tensors, strict=True)
             tensors = [own.copy_(view).to(self._device, non_blocking=True) for own, view in pairs]
-        elif self._private or self._device.type != "cpu":
+        elif self._copies or self._device.type != "cpu":
             tensors = [view.to(self._device, copy=True) for view in tensors]
         *obs, rl2s, time_idxs, is_first = tensors
         return StepInput(dict(zip(self._keys, obs, strict=True)), rl2s, time_idxs), is_first

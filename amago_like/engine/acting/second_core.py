@@ -1,149 +1,265 @@
-"""When a run may hand work to a fork, and the fork that validates."""
+"""The rollout worker's back end that collects the next epoch's data while this epoch trains."""
 
-import functools
-import os
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from contextlib import closing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
 
-from amago_like.engine.acting.evaluation import Evaluator
-from amago_like.engine.acting.pools import ActingHost
-from amago_like.engine.callbacks.base import CallbackHost
-from amago_like.engine.distributed.exchange import LearnerStatus, Snapshot
-from amago_like.engine.logging.reporting import Console
-from amago_like.engine.run.stopping import Stopper
-from amago_like.forks import Fork, Pulse, has_spare_core
-from amago_like.loading import RLDataset
-from amago_like.nets.capabilities import overrides
-from amago_like.system.seeding import seed_globals
+from amago_like.engine.acting.worker import (
+    Interact,
+    RolloutRequest,
+    RolloutResult,
+    RolloutWorker,
+    Surroundings,
+)
+from amago_like.engine.distributed.exchange import Snapshot
+from amago_like.engine.run.schedule import Progress
+from amago_like.envs import EnvPool
+from amago_like.envs.vector.tally import StepSummary
+from amago_like.errors import ConfigError, RunError, warn
+from amago_like.loading import RLDataset, TrajectoryWriter
+from amago_like.loading.replay.writer import MemoryWriter
+from amago_like.system.forks import Fork, Heartbeat, has_spare_core
+from amago_like.system.overrides import overrides
+from amago_like.system.seeding import borrowed_globals
+from amago_like.system.supervisor import picklable_error
+from amago_like.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
-Parts = dict[str, dict[str, Any]]
-_ACTING_HOOKS = ("interact", "collect_new_training_data", "init_envs")
-_NICENESS = 10  # collecting comes first, since training waits for it
+_LABEL = "The process that collects"
+_POLL_SECONDS = 0.1
+_RETIRED = (
+    "Other envs collect in place of train_envs, an epoch ahead. To reach the training envs, set "
+    "Speedups.second_core = False."
+)
+
+_OpenSteps = tuple[list[int], dict[int, Trajectory]]  # the arguments of `OpenStore.update_open`
+_Job = tuple[RolloutRequest, Snapshot, int]  # with the weights, and the exploration's step count
 
 
-def may_fork(run: ActingHost) -> bool:
-    """A vector env has threads of its own. Who asks for "spawn" knows that forks do not work."""
-    wanted = run.env_mode != "already_vectorized" and run.async_env_mp_context in (None, "fork")
-    return wanted and has_spare_core()
+def why_not_ahead(run: "Experiment") -> str | None:
+    """Return what keeps a run from collecting ahead, if anything does.
 
-
-def why_not_ahead(run: CallbackHost, base: type) -> str | None:
-    """Forks get new weights and nothing else, so code that steers the envs or the policy is lost.
-
-    `base` has the hooks that a subclass may override.
+    A fork gets new weights and nothing else, so it would miss code that steers the envs or policy.
     """
-    if type(run.data).while_collecting is not RLDataset.while_collecting:
+    if run.has_own_collector:
+        return "the run has a collector of its own"
+    if overrides(run.data, RLDataset, "while_collecting"):
         return f"{type(run.data).__name__} watches the envs step"
-    if hooks := [name for name in _ACTING_HOOKS if not _is_inherited(run, base, name)]:
+    if run.val_in_train_envs:
+        return "the training envs are also used for validation"
+    if hooks := run.overridden("interact", "collect_new_training_data", "init_envs"):
         return f"`{hooks[0]}` is overridden"
-    steering = [type(one).__name__ for one in run.callbacks if not one.only_observes]
-    return f"the callback {steering[0]} does not declare `only_observes`" if steering else None
+    if steering := [one for one in run.callbacks if not one.only_observes]:
+        return f"the callback {type(steering[0]).__name__} does not declare `only_observes`"
+    return None
 
 
-def may_fork_validation(run: CallbackHost, base: type) -> bool:
-    """Without `max_time_share`, each validation that is due must take place."""
-    kind: type = type(run.evaluator)
-    plain = not overrides(kind, Evaluator) and run.held_out_data is None
-    paced = run.evaluator.max_time_share is not None
-    return plain and paced and run.ranks.count == 1 and _is_inherited(run, base, "evaluate_val")
+class _Output(NamedTuple):
+    """All that a rollout produced. After an error, it has what was finished before that."""
+
+    result: RolloutResult | Exception
+    trajectories: list[Trajectory]
+    open_steps: list[_OpenSteps]
+    step_counts: tuple[Counter[str], int]
+    step_summary: StepSummary
 
 
-def _is_inherited(run: object, base: type, name: str) -> bool:
-    return getattr(getattr(run, name), "__func__", None) is getattr(base, name)
+class _Outbox(MemoryWriter):
+    """A sink that holds trajectories, and the steps of open episodes, until their epoch comes."""
+
+    def __init__(self, keeps_open_steps: bool) -> None:
+        super().__init__()
+        self.open_store = self if keeps_open_steps else None
+        self._open_steps: list[_OpenSteps] = []
+
+    def update_open(self, closed: list[int], new_steps: dict[int, Trajectory]) -> None:
+        self._open_steps.append((closed, new_steps))
+
+    def take_output(self, worker: RolloutWorker, result: RolloutResult | Exception) -> _Output:
+        open_steps, self._open_steps = self._open_steps, []
+        counts, summary = worker.take_step_counts(), worker.take_step_summary()
+        return _Output(result, self.take(), open_steps, counts, summary)
 
 
-def go_quiet(run: ActingHost, pulse: Pulse) -> None:
-    """In a fork: the terminal and the run's limits are the parent's business."""
-    run.console, run.stopper = Console(False), Stopper(run.progress, run.ranks)
-    run.console.tick = pulse  # type: ignore[method-assign]
+class SecondCoreWorker(RolloutWorker):
+    """Has another `RolloutWorker` collect each rollout one epoch before it is needed.
 
+    That worker runs in a fork if there is a spare core and the envs work there. Otherwise it runs
+    in this process, with the same lag, so a seed gives the same run either way.
 
-class Validation(NamedTuple):
-    """Of `weights`, which the run had with these checkpoint `parts`. Times are wall seconds."""
+    Args:
+        plain: The worker to stand in for. Its envs are closed, and only their sink is used.
+        make_envs: Builds the other worker's envs, given their sink.
+        global_seed_at: Maps a step count to a seed for envs that draw from global generators.
 
-    weights: Snapshot
-    parts: Parts
-    metrics: dict[str, float]
-    episode_scores: dict[str, list[float]]
-    seconds: float
-    expected_final_seconds: float
-    choice_of_actions: tuple[bool, int]
+    Attributes:
+        fork_has_worked: Whether a fork has completed a rollout.
+    """
 
+    def __init__(
+        self,
+        plain: RolloutWorker,
+        progress: Progress,
+        make_envs: Callable[[TrajectoryWriter], EnvPool],
+        global_seed_at: Callable[[int], int],
+        envs_may_fork: bool,
+    ) -> None:
+        super().__init__(plain.envs, plain.runner, plain.weights, plain.seed_at)
+        self._progress, self._make_envs, self._global_seed_at = progress, make_envs, global_seed_at
+        self._envs_may_fork, self.fork_has_worked = envs_may_fork, False
+        self._fork: Fork[_Job, _Output] | None = None
+        self._local: RolloutWorker | None = None
+        self._has_prefetched = False
+        self._output: _Output | None = None
+        self._step_counts, self._step_summary = (Counter[str](), 0), StepSummary({}, [])
 
-class _Request(NamedTuple):
-    weights: Snapshot
-    epoch: int
-    longest_episode: int
-    frames: Counter[str]
+    def describe(self) -> str:
+        if self._envs_may_fork and has_spare_core():
+            return "a second process collects while this one trains"
+        return "collecting and training take turns on one core"
 
+    def prefetch(self, request: RolloutRequest) -> None:
+        if self._has_prefetched:
+            return
+        if self._fork is None and self._local is None:
+            self._start()
+        self._has_prefetched, steps = True, self._progress.steps_per_env
+        if self._fork is not None:
+            self._fork.send((request, Snapshot.of(self.runner.agent), steps))
+            return
+        assert self._local is not None
+        try:
+            with self._at_step(self._local, steps):
+                result = self._local.collect(request)
+        except Exception as error:  # noqa: BLE001  (`collect` raises it, as it does a fork's)
+            self._output = self._outbox.take_output(self._local, error)
+        else:
+            assert result is not None
+            self._output = self._outbox.take_output(self._local, result)
 
-class _Result(NamedTuple):
-    metrics: dict[str, float]
-    episode_scores: dict[str, list[float]]
-    seconds: float
-    expected_final_seconds: float
-    choice_of_actions: tuple[bool, int]
-
-
-class BackgroundValidator:
-    """Validates in a fork while training goes on. It rests for as long as it has worked."""
-
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._run = evaluator.experiment
-        self._fork = Fork("The process that validates", functools.partial(_serving, evaluator))
-        self._pending: tuple[Snapshot, Parts] | None = None
-        self._began_at = self._rests_until = 0.0
-
-    @property
-    def is_free(self) -> bool:
-        return self._pending is None and time.monotonic() >= self._rests_until
-
-    @property
-    def is_stuck(self) -> bool:
-        return self._pending is not None and self._fork.is_silent
-
-    def begin(self, parts: Parts) -> None:
-        run = self._run
-        weights = Snapshot.of(run.policy, LearnerStatus(run.progress.updates))
-        progress = run.progress
-        self._fork.ask(_Request(weights, progress.epoch, progress.longest_episode, progress.frames))
-        self._pending, self._began_at = (weights, parts), time.monotonic()
-
-    def finished(self) -> Validation | None:
-        """It never waits."""
-        if self._pending is None or (result := self._fork.answer()) is None:
+    def collect(
+        self,
+        request: RolloutRequest,
+        interact: Interact | None = None,
+        surroundings: Surroundings = nullcontext,
+    ) -> RolloutResult | None:
+        """Wait for the prefetched rollout, and store it. The hooks are not used."""
+        self.prefetch(request)
+        with self._progress.clock.timing("waiting"):
+            while self._output is None and not self.runner.after_step():
+                self._poll_fork(request)
+        if self._output is None:
             return None
-        (weights, parts), self._pending = self._pending, None
-        validation = Validation(weights, parts, *result)
-        self._rests_until = self._began_at + 2 * validation.seconds
-        return validation
+        output, self._output, self._has_prefetched = self._output, None, False
+        self._store(output)
+        if isinstance(output.result, Exception):
+            raise output.result
+        # The time that a fork spends is not this process's.
+        return output.result._replace(seconds={}) if self._fork else output.result
+
+    def take_step_counts(self) -> tuple[Counter[str], int]:
+        counts, self._step_counts = self._step_counts, (Counter(), 0)
+        return counts
+
+    def take_step_summary(self) -> StepSummary:
+        summary, self._step_summary = self._step_summary, StepSummary({}, [])
+        return summary
 
     def close(self) -> None:
-        self._fork.close()
+        if self._fork is not None:
+            self._fork.close()
+        if self._local is not None:
+            self._local.envs.close()
+        self._fork = self._local = self._output = None
+        self._has_prefetched = False
 
+    def _start(self) -> None:
+        self.envs.retire(_RETIRED)  # first, since an env may hold a port that its copy needs
+        sink = self.envs.writer
+        self._outbox = _Outbox(keeps_open_steps=sink is not None and sink.open_store is not None)
+        if self._envs_may_fork and has_spare_core():
+            self._fork = Fork(_LABEL, self._serve)
+        else:
+            self._local = self._new_worker()
 
-@contextmanager
-def _serving(evaluator: Evaluator, pulse: Pulse) -> Iterator[Callable[[_Request], _Result]]:
-    run = evaluator.experiment
-    go_quiet(run, pulse)
-    os.nice(_NICENESS)
-    seed_globals(run.seed_for("val globals"))
-    vars(run).pop("val_envs", None)  # those belong to the parent
+    def _new_worker(self) -> RolloutWorker:
+        with borrowed_globals(self._global_seed_at(-1)):
+            envs = self._make_envs(self._outbox)
+        return RolloutWorker(envs, self.runner, self.weights, self.seed_at)
 
-    def validate(request: _Request) -> _Result:
-        start = time.monotonic()
-        request.weights.load_into(run.policy)
-        run.progress.epoch, run.progress.updates = request.epoch, request.weights.status.updates
-        run.progress.longest_episode, run.progress.frames = request.longest_episode, request.frames
-        metrics = evaluator.validate()
-        times = time.monotonic() - start, evaluator.expected_final_seconds
-        choice = run.progress.sampling_is_better, run.progress.actions_compared_at
-        return _Result(metrics, evaluator.episode_scores, *times, choice)
+    @contextmanager
+    def _at_step(self, worker: RolloutWorker, steps: int) -> Iterator[None]:
+        """Set the exploration schedule and the global generators, alike in either process."""
+        with borrowed_globals(self._global_seed_at(steps)):
+            worker.envs.set_exploration_steps(steps)
+            yield
 
-    with closing(run.val_envs):
-        yield validate
+    @contextmanager
+    def _serve(self, heartbeat: Heartbeat) -> Iterator[Callable[[_Job], _Output]]:
+        """Build the worker in the fork, and yield the function that runs a job on it."""
+
+        def after_step() -> bool:
+            heartbeat()
+            return False  # the run's limits are for the parent to enforce
+
+        self.runner.after_step = after_step
+        worker = self._new_worker()
+
+        def run_job(job: _Job) -> _Output:
+            request, weights, steps = job
+            weights.load_into(self.runner.agent)
+            try:
+                with self._at_step(worker, steps):
+                    result = worker.collect(request)
+            except Exception as error:  # noqa: BLE001  (the parent saves the rest, and raises it)
+                return self._outbox.take_output(worker, picklable_error(error, _LABEL, RunError))
+            assert result is not None
+            return self._outbox.take_output(worker, result)
+
+        with closing(worker.envs):
+            yield run_job
+
+    def _poll_fork(self, request: RolloutRequest) -> None:
+        """Wait briefly for the fork's output. If its first rollout fails, collect here instead."""
+        assert self._fork is not None
+        try:
+            self._output = output = self._fork.reply(_POLL_SECONDS)
+        except (ConfigError, RunError) as error:
+            if self.fork_has_worked:
+                raise
+            return self._replace_fork(request, str(error))
+        if self.fork_has_worked:
+            return
+        if output is None and self._fork.is_silent:
+            self._replace_fork(request, f"{_LABEL} gave nothing for a minute.")
+        elif output is not None and isinstance(output.result, Exception):
+            self._replace_fork(request, str(output.result))
+        else:
+            self.fork_has_worked = output is not None
+
+    def _replace_fork(self, request: RolloutRequest, problem: str) -> None:
+        """Collect in this process. Libraries with threads, such as JAX, do not survive a fork."""
+        self.close()
+        self._envs_may_fork = False
+        self.prefetch(request)
+        assert self._output is not None
+        if not isinstance(self._output.result, Exception):  # or the fork was not to blame
+            warn(
+                f"{problem.strip()}\nThe env does not work in a fork, so this process collects. "
+                "To have it do so from the start, set Speedups.second_core = False."
+            )
+
+    def _store(self, output: _Output) -> None:
+        self._step_counts, self._step_summary = output.step_counts, output.step_summary
+        sink = self.envs.writer
+        if sink is None:
+            return
+        for new_steps in output.open_steps:
+            assert sink.open_store is not None
+            sink.open_store.update_open(*new_steps)
+        sink.write(output.trajectories)

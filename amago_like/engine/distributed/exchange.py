@@ -1,6 +1,8 @@
 """How weights get from a learner to rollout workers: through a file, or in memory."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -18,20 +20,19 @@ __all__: list[str] = []
 
 @dataclass(frozen=True)
 class LearnerStatus:
-    """Travels with the weights, so the two always match.
+    """What a learner tells its actors. It travels with the weights, so the two always match.
 
     Attributes:
         updates: The version of the weights.
         frames: Steps that the agents took; a repeated action counts once.
-        counted_until: For the release's actors: files with a later time are not in `frames` yet.
         waiting: The learner needs more data before it can go on.
-        file_marks: That time for each writer, by its own clock. None if no files are counted.
+        file_marks: For each writer, the time in the name of its last file that is in `frames`.
+            It is None if the learner counts no files.
     """
 
     updates: int = 0
     frames: int = 0
     trained_timesteps: int = 0
-    counted_until: float = 0.0
     waiting: bool = False
     finished: bool = False
     file_marks: dict[str, float] | None = None
@@ -44,22 +45,32 @@ class WeightChannel(Protocol):
         """Whether `fetch` would give something that it has not given before."""
 
     def fetch(self, agent: nn.Module) -> LearnerStatus | None:
-        """Load the newest weights into `agent`. None if there are none."""
+        """Load the newest weights into `agent`, and return their status, if there are any."""
 
 
 class Snapshot(NamedTuple):
-    """As arrays, which Ray's object store shares between a node's workers without copying."""
+    """A copy of an agent's weights as arrays, which Ray shares on a node without copying."""
 
     arrays: dict[str, np.ndarray]
     status: LearnerStatus
 
     @classmethod
-    def of(cls, agent: nn.Module, status: LearnerStatus) -> "Snapshot":
+    def of(cls, agent: nn.Module, status: LearnerStatus = LearnerStatus()) -> "Snapshot":
         state = agent.state_dict().items()
         return cls({name: value.to("cpu", copy=True).numpy() for name, value in state}, status)
 
     def load_into(self, agent: nn.Module) -> None:
         agent.load_state_dict({name: torch.tensor(array) for name, array in self.arrays.items()})
+
+    @contextmanager
+    def swapped_into(self, agent: nn.Module) -> Iterator[None]:
+        """Give the agent these weights for a block, and then its own again."""
+        own = Snapshot.of(agent)
+        self.load_into(agent)
+        try:
+            yield
+        finally:
+            own.load_into(agent)
 
 
 class MemoryWeights:
@@ -86,7 +97,7 @@ class MemoryWeights:
 
 
 class DiskWeights:
-    """One file, which is replaced whole. A missing or unreadable one gives a warning."""
+    """Passes weights through one file. A missing or unreadable file gives a warning."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,11 +1,6 @@
-"""What `accelerate launch` was told: each setting is honoured or refused."""
+"""Honours or refuses the settings that `accelerate launch` passes in its environment."""
 
-import argparse
 import os
-import sys
-from contextlib import suppress
-
-import psutil
 
 from amago_like.errors import ConfigError
 
@@ -32,7 +27,7 @@ def _given(name: str) -> str | None:
 
 
 def launcher_options() -> dict[str, tuple[str, object]]:
-    """By option of `Experiment`: the launcher's flag, and its value. Its defaults are left out."""
+    """Return the launcher's flag and value for each option of `Experiment` that it sets."""
     for name, (flag, advice) in _REFUSED.items():
         if _given(name):
             raise ConfigError(
@@ -43,26 +38,9 @@ def launcher_options() -> dict[str, tuple[str, object]]:
         if precision not in ("bf16", "fp16"):
             raise ConfigError(f"--mixed_precision {precision} is not supported. Use bf16 or fp16.")
         options["mixed_precision"] = "--mixed_precision", precision
-    typed = _flags_of_deepspeed()
-    if (steps := _given("GRADIENT_ACCUMULATION_STEPS") or typed.steps) not in (None, "1", "auto"):
+    steps = _given("GRADIENT_ACCUMULATION_STEPS")
+    if steps not in (None, "1", "auto"):
         if not steps.isdecimal():
             raise ConfigError(f"--gradient_accumulation_steps {steps} is not a whole number.")
         options["batches_per_update"] = "--gradient_accumulation_steps", int(steps)
-    if typed.clip is not None:
-        options["grad_clip"] = "--gradient_clipping", typed.clip
     return options
-
-
-def _flags_of_deepspeed() -> argparse.Namespace:
-    """The launcher accepts these two always, but passes them on only with DeepSpeed."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(
-        "--gradient_accumulation_steps", "--gradient-accumulation-steps", dest="steps"
-    )
-    parser.add_argument("--gradient_clipping", "--gradient-clipping", dest="clip", type=float)
-    words = []
-    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # which it always sets
-        with suppress(psutil.Error):
-            words = psutil.Process(os.getppid()).cmdline()
-    is_launcher = any("accelerate" in os.path.basename(word) for word in words[:3])
-    return parser.parse_known_args(words[: -len(sys.argv)] if is_launcher else [])[0]

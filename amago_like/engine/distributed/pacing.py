@@ -4,13 +4,15 @@ import math
 import os
 import time
 from collections import Counter
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from amago_like.engine.acting.collection import CollectorHost
 from amago_like.engine.distributed.exchange import LearnerStatus
 from amago_like.errors import ConfigError, warn
 from amago_like.loading.replay.arrivals import Arrivals, add_marks
 from amago_like.settings import NonNegative, Positive, configurable
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["Pacing"]
 
@@ -20,29 +22,11 @@ _IDLE_EPOCHS_BEFORE_WARNING = 50
 
 
 class _Files(NamedTuple):
+    """What an actor has written, and the time in the name of the last file."""
+
     time: float
     frames: int
     trajectories: int
-
-
-class PacingHost(CollectorHost, Protocol):
-    """The `Experiment`, as far as `Pacing` uses it."""
-
-    train_ratio: float | None
-    train_batches_per_epoch: int
-    batches_per_update: int
-    pretrain_updates: int
-    max_seq_len: int
-    epochs: float
-    always_save_latest: bool
-
-    @property
-    def learns(self) -> bool: ...
-    @property
-    def paces_training(self) -> bool: ...
-
-    def read_latest_policy(self) -> None: ...
-    def write_latest_policy(self) -> None: ...
 
 
 @configurable("engine")
@@ -63,7 +47,7 @@ class Pacing:
 
     def __init__(
         self,
-        experiment: PacingHost,
+        experiment: "Experiment",
         min_replay_ratio: Positive | None = None,
         max_replay_ratio: Positive | None = None,
         stale_seconds: Positive = 60.0,
@@ -96,7 +80,7 @@ class Pacing:
 
     @property
     def _batch_timesteps(self) -> float:
-        """Over all ranks: the mean so far, since short episodes make short windows."""
+        """The mean size of a batch so far, over all ranks. Short episodes make short windows."""
         run = self._run
         if run.progress.batches:
             return run.progress.trained_timesteps / run.progress.batches
@@ -104,7 +88,7 @@ class Pacing:
 
     @property
     def _steps_replayed(self) -> int:
-        """Below 0 until pretraining is over, since that is on top of the ratio."""
+        """The timesteps that count towards the ratio. They are negative during pretraining."""
         run = self._run
         pretraining = run.pretrain_updates * run.batches_per_update * self._batch_timesteps
         return run.progress.trained_timesteps - round(pretraining + self._replay_offset)
@@ -118,19 +102,20 @@ class Pacing:
         return {"timesteps_owed": float(self._timesteps_owed)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Follows the counters. A changed ratio holds from here on, and not for the past."""
+        """Apply a changed ratio only from here on. `Progress` must be restored first."""
         self._replay_offset = 0.0
         if self._run.train_ratio and self._run.progress.batches:
             self._replay_offset = state["timesteps_owed"] - self._timesteps_owed
 
     def batches_due(self) -> int:
-        """In what is left of this epoch. It follows from the counters, so a resume agrees."""
+        """Return the batches left in this epoch. The counters decide, so a resume agrees."""
         run, progress = self._run, self._run.progress
         if run.paces_training:
             batches = max(0, int(self._timesteps_owed // self._batch_timesteps))
             return batches - batches % run.batches_per_update
         done = 0 if progress.epoch_finished else progress.batches_in_epoch
-        pretraining = run.pretrain_updates * run.batches_per_update * (progress.batches == done)
+        is_first_epoch = progress.batches == done
+        pretraining = run.pretrain_updates * run.batches_per_update if is_first_epoch else 0
         return max(0, run.train_batches_per_epoch + pretraining - done)
 
     def refresh_dataset(self) -> bool:
@@ -169,7 +154,6 @@ class Pacing:
             updates=progress.updates,
             frames=self._steps_collected,
             trained_timesteps=max(0, self._steps_replayed),
-            counted_until=time.time() if marks is None else max(marks.values(), default=0.0),
             file_marks=marks,
             waiting=self._waiting,
             finished=run.stopper.reason is not None and not run.stopper.paused,
@@ -180,14 +164,14 @@ class Pacing:
             self._run.write_latest_policy()
 
     def count_only_later_files(self) -> None:
-        """The restored counters already hold the frames of the files up to their checkpoint."""
+        """Skip the files up to a restored checkpoint, whose counters already hold their frames."""
         if (arrivals := self._run.data.arrivals) is not None:
             arrivals.counted_until = self._run.progress.files_counted_until
             arrivals.marks = arrivals.marks | (self._run.progress.file_marks or {})
             self._frames_counted = arrivals.frames.copy()
 
     def count_files_as_collected(self) -> None:
-        """Before a trainer's checkpoint, for the case that it is resumed as a learner."""
+        """Mark a trainer's own files as counted, in case the run is resumed as a learner."""
         run, folder = self._run, self._run.data.save_new_trajs_to
         if run.process_role.collects and folder is not None and os.path.isdir(folder):
             run.progress.file_marks = add_marks({}, sorted(os.listdir(folder)))
@@ -214,11 +198,10 @@ class Pacing:
     def _explain_idleness(self, fed_by_actors: bool) -> None:
         run = self._run
         self._idle_epochs += 1
+        patience = min(_IDLE_EPOCHS_BEFORE_WARNING, run.epochs)
         if fed_by_actors and self._idle_epochs == 1:
             run.console.say(f"Waiting for trajectories to train on in {run.data.save_new_trajs_to}")
-        elif run.process_role.collects and self._idle_epochs >= min(
-            _IDLE_EPOCHS_BEFORE_WARNING, run.epochs
-        ):
+        elif run.process_role.collects and self._idle_epochs >= patience:
             self._warn_once(
                 "idle",
                 f"After {self._idle_epochs} epochs there is still too little to train on. If "
@@ -245,8 +228,6 @@ class Pacing:
             self._uncounted = [file for file in self._uncounted if file.time > counted]
         self._saw_learner_at_work |= not status.finished
         self._note_contact()
-
-    hear = on_learner_status  # its released name
 
     def _note_own_files(self) -> None:
         writer, (_, frames, trajectories) = self._run.train_envs.writer, self._written

@@ -62,13 +62,13 @@ def make_accelerator(
 
 @functools.cache
 def _host_group(timeout: timedelta) -> Any:
-    """A gloo group, so that agreeing on a Python value never waits for a GPU."""
+    """Return a gloo group, so that agreeing on a Python value never waits for a GPU."""
     atexit.register(_leave_group)
     return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def _leave_group() -> None:
-    """NCCL waits here for the other ranks, which after an error are waiting for this one."""
+    """Leave the group, with a time limit after an error. NCCL would then wait for ever."""
     if dist.is_initialized():
         if _failed.is_set():
             sys.stdout.flush()
@@ -79,7 +79,7 @@ def _leave_group() -> None:
 
 
 class Ranks:
-    """Every rank must make the same calls in the same order. With one rank they cost nothing."""
+    """The data-parallel ranks. All must make the same calls in the same order."""
 
     def __init__(self, timeout_minutes: float | None = None) -> None:
         timeout = _NO_LIMIT if timeout_minutes is None else timedelta(minutes=timeout_minutes)
@@ -105,6 +105,11 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return bool(self.max(int(flag)))
 
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        if self.count > 1:
+            dist.barrier(self._group)
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
@@ -118,11 +123,11 @@ class Ranks:
         return box[0]
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """The result of calling `work` on the main rank alone."""
+        """Call `work` on the main rank alone, and return its result on all."""
         return self.from_main(work() if self.is_main else cast(T, None))
 
     def average(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Each number's mean over the ranks that have it. Other values stay as they are."""
+        """Average each number over the ranks that have it. Other values stay as they are."""
         if self.count == 1:
             return metrics
         numbers = {name: v for name, v in metrics.items() if isinstance(v, int | float)}

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amago_like.agent import BaseAgent
-from amago_like.compat.adapters import ACT
 from amago_like.contract import ActOutput, State, StepInput
 from amago_like.engine.graphs.recording import (
     CHECKED_STEPS,
@@ -62,7 +61,7 @@ class ActingGraph:
     def _eager(self, *arguments: Any) -> ActOutput:
         # Autocast is entered for each step, since it keeps the casts of weights while it lasts.
         with self._autocast():
-            return ACT.method_of(self._agent)(*arguments)
+            return self._agent.act(*arguments)
 
     def __call__(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool

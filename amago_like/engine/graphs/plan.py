@@ -1,55 +1,50 @@
-"""What a run can graph, as far as that can be told before it starts."""
+"""Decides what a run can record as graphs, as far as that can be told before it starts."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from amago_like.agent import BaseAgent
 from amago_like.engine.graphs.recording import why_not_recordable
 from amago_like.engine.learning.optimizers import LaProp, Muon, Optimizers
-from amago_like.engine.learning.speedups import Speedups
-from amago_like.engine.run.view import RunView
+from amago_like.engine.run.setup import RunSetup
 
 __all__: list[str] = []
 
 
-class GraphHost(RunView, Protocol):
-    @property
-    def speedups(self) -> Speedups: ...
-    @property
-    def mixed_precision(self) -> str: ...
-
-
 class GraphPlan(NamedTuple):
-    """`notes` are for the start-up summary."""
+    """Whether updates are graphed, with notes for the start-up summary."""
 
     updates: bool
     notes: list[str]
 
-    @classmethod
-    def of(cls, run: GraphHost, optimizers: Optimizers, base: type) -> "GraphPlan":
-        """`base` has the methods that a graph stands in for."""
-        if not run.speedups.records_on(run.DEVICE):
-            hint = "no graphs, for which there is --config gpu"
-            return cls(False, [hint] if run.DEVICE.type == "cuda" else [])
-        if why := why_not_recordable(run.policy):
-            return cls(False, [f"nothing is graphed, since {why}"])
-        if why := _why_not_updates(run, base) or _why_not_these(optimizers):
-            return cls(False, [f"acting is graphed, but not updates, since {why}"])
-        return cls(True, ["acting and updates are graphed"])
+
+def plan_graphs(
+    run: RunSetup, agent: BaseAgent, optimizers: Optimizers, overridden_hooks: Sequence[str]
+) -> GraphPlan:
+    if not run.speedups.records_on(run.DEVICE):
+        hint = "no graphs, for which there is --config gpu"
+        return GraphPlan(False, [hint] if run.DEVICE.type == "cuda" else [])
+    if reason := why_not_recordable(agent):
+        return GraphPlan(False, [f"nothing is graphed, since {reason}"])
+    if reason := _why_not_updates(run, overridden_hooks) or _why_not_optimizers(optimizers):
+        return GraphPlan(False, [f"acting is graphed, but not updates, since {reason}"])
+    return GraphPlan(True, ["acting and updates are graphed"])
 
 
-def _why_not_updates(run: GraphHost, base: type) -> str | None:
+def _why_not_updates(run: RunSetup, overridden_hooks: Sequence[str]) -> str | None:
     if run.mixed_precision == "fp16":
         return "fp16 scales its loss on the host, as bf16 need not"
-    # With several ranks, another `train_step` may count on DDP.
-    for name in ["compute_loss", "train_step"][: 1 + (run.ranks.count > 1)]:
-        if getattr(getattr(run, name), "__func__", None) is not getattr(base, name):
-            return f"`{name}` is overridden"
+    if "compute_loss" in overridden_hooks:
+        return "`compute_loss` is overridden"
+    if "train_step" in overridden_hooks and run.ranks.count > 1:  # it may count on DDP
+        return "`train_step` is overridden"
     return None
 
 
-def _why_not_these(optimizers: Optimizers) -> str | None:
-    """A recorded step reads its rate from the device, and is skipped there."""
+def _why_not_optimizers(optimizers: Optimizers) -> str | None:
+    """A recorded step must read its learning rate from the device, and be skipped there."""
     for name, optimizer in optimizers.items():
         is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         if not (type(optimizer) in (Muon, LaProp) or (is_adam and optimizer.defaults["fused"])):

@@ -21,15 +21,15 @@ CHECKED_STEPS = 3
 _TOLERANCE = 0.05
 
 
-class Unfaithful(RuntimeError):
+class ReplayMismatchError(RuntimeError):
     """A replay did not do what the code does."""
 
 
 def record(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
-    """A CUDA graph of `work`, or on a CPU a trace of its operators. It may run `work` once.
+    """Record `work` as a CUDA graph, or on a CPU as a trace, and return its replay.
 
-    Each replay reads and writes the tensors that `work` did, and may overwrite the last result.
-    Python numbers and branches stay as they were.
+    Recording may run `work` once. Each replay reads and writes the tensors that `work` did, and
+    may overwrite the last result. Python numbers and branches stay as they were.
     """
     if device.type != "cuda":
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -72,7 +72,7 @@ def require_alike(what: str, eager: Sequence[Tensor], replayed: Sequence[Tensor]
     if eager:
         wanted = joined(eager)
         if (gap := float((joined(replayed) - wanted).norm())) > _TOLERANCE * wanted.norm() + 1e-6:
-            raise Unfaithful(f"a replay's {what} differed from eager ones by {gap:.2g}")
+            raise ReplayMismatchError(f"a replay's {what} differed from eager ones by {gap:.2g}")
 
 
 def why_not_recordable(agent: BaseAgent) -> str | None:
@@ -113,7 +113,7 @@ class Assumptions:
         return [holder.get(name) for holder, name in self._numbers] + places
 
     def changed(self) -> str | None:
-        """The name of something that has changed since the last call."""
+        """Return the name of something that has changed since the last call."""
         last, self._last = self._last, self._now()
         if last == self._last:
             return None

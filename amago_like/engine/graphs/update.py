@@ -27,7 +27,8 @@ from amago_like.system.seeding import seed_torch
 
 __all__: list[str] = []
 
-_SHAPES_KEPT, _MOST_PATIENCE, _RESTLESS = 32, 512, 200  # batches
+_SHAPES_KEPT, _MOST_PATIENCE = 32, 512  # batches
+_CHANGES_BEFORE_NOTICE = 200
 
 
 class _Recording(NamedTuple):
@@ -65,7 +66,7 @@ class UpdateGraph:
         self.recordings = self.replays = 0
 
     def learn_from(self, batch: Batch) -> LossOutput | None:
-        """None if the batch has to be learned from eagerly."""
+        """Replay the recorded update on a batch. Return None if it must be learned from eagerly."""
         if self.why_off:
             return None
         self._forget_if_stale()
@@ -96,11 +97,11 @@ class UpdateGraph:
             self._recording = None
             self._unrecorded.clear()
             self._changes += 1
-            if self._changes == _RESTLESS:
+            if self._changes == _CHANGES_BEFORE_NOTICE:
                 self._say(f"Updates are often not graphed, because `{name}` keeps changing.")
 
     def _may_record(self) -> bool:
-        """Eager steps come first, since they make the optimizers' states."""
+        """Return whether enough eager steps have run. They create the optimizers' states."""
         warm = len(self._unrecorded) == CHECKED_STEPS and not self._learner.mid_update
         return warm and self._missed >= self._patience
 
@@ -127,7 +128,7 @@ class UpdateGraph:
         )
 
     def _checked(self, fixed: FixedBatch, samples: list[Batch]) -> _Recording:
-        """It leaves the run as it was, and involves no other rank."""
+        """Record the update and compare it with eager steps, on this rank. Then undo them all."""
         learner, device = self._learner, fixed.rl2s.device
         state = learner.tensors()
         before = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), state)
@@ -147,8 +148,11 @@ class UpdateGraph:
                     losses.append(add_gradient()[0].clone())
                     step()
             moves = {
-                name: [now.detach().float() - old.float() for now, old in zip(*pair, strict=True)]
-                for name, *pair in ((name, state[name], before[name]) for name in state)
+                name: [
+                    now.detach().float() - old.float()
+                    for now, old in zip(state[name], before[name], strict=True)
+                ]
+                for name in state
             }
             restore()
             return {"losses": losses, **moves}
@@ -157,7 +161,7 @@ class UpdateGraph:
         try:
             with keeping_generators(device):
                 eager = effects(add_gradient, learner.step)
-                if learner.needs_no_pause:
+                if learner.steps_after_every_batch:
                     whole = record(lambda: (add_gradient(), learner.step())[0], device)
                     recording = _Recording(fixed, whole, lambda: None)
                 else:
@@ -172,7 +176,7 @@ class UpdateGraph:
         return recording
 
     def _add_gradient(self, batch: FixedBatch) -> tuple[Any, ...]:
-        """The fields of a `LossOutput`, detached."""
+        """Accumulate the batch's gradient, and return the fields of its `LossOutput`, detached."""
         outputs = []
 
         def compute() -> Tensor:

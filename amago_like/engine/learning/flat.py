@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from amago_like.engine.learning.learner import Learner, start_reading
+from amago_like.engine.learning.learner import Learner, copy_to_host
 from amago_like.nets.layers.calibration import merging_later
 from amago_like.nets.layers.tracing import is_tracing
 
@@ -38,10 +38,8 @@ class FlatLearner(Learner):
         self._flat = self._parameters[0].new_zeros(sum(sizes))
         parts = iter(self._flat.split(sizes))
         self._gradients = {p: next(parts).as_strided(p.shape, p.stride()) for p in self._parameters}
-        self._all_gradients, self._count = (
-            self._flat[: sum(sizes[: len(self._parameters)])],
-            next(parts),
-        )
+        self._all_gradients = self._flat[: sum(sizes[: len(self._parameters)])]
+        self._count = next(parts)
         self._by_rank = [next(parts).view(-1, *buffer.shape) for buffer, _ in self._statistics]
         self._rates = self._flat.new_zeros(len(self.groups))
         self._outcome = self._flat.new_zeros(2)  # whether the step was taken, and its transitions
@@ -62,12 +60,12 @@ class FlatLearner(Learner):
         return metrics
 
     @property
-    def needs_no_pause(self) -> bool:
-        """Every batch is followed at once by its step, so the two can be one recording."""
+    def steps_after_every_batch(self) -> bool:
+        """Whether no all-reduce or other batch comes before a step, so one graph can hold both."""
         return self._ranks.count == self.batches_per_update == 1
 
     def advance(self, add_gradient: Callable[[], T], step: Callable[[], object]) -> T:
-        """Take in one batch, by these two methods or by recordings of them."""
+        """Learn from one batch, with the two methods of these names or recordings of them."""
         self._timesteps.append(0)  # only the device knows how many all ranks have
         steps_now = self.close_update or len(self._timesteps) >= self.batches_per_update
         try:
@@ -78,7 +76,7 @@ class FlatLearner(Learner):
                 if self._ranks.count > 1:
                     dist.all_reduce(self._flat)
                 step()
-                self._unread = start_reading(self._outcome)
+                self._pending_outcome = copy_to_host(self._outcome)
                 self._count_update()
                 self._timesteps.clear()
                 self.close_update = False
@@ -93,9 +91,9 @@ class FlatLearner(Learner):
         rates = torch.tensor([group["lr"] for group in self.groups])
         self._rates.copy_(rates, non_blocking=True)
 
-    def _take_in(self, outcome: Tensor) -> None:
+    def _apply_outcome(self, outcome: Tensor) -> None:
         self._progress.trained_timesteps += int(outcome[1])
-        super()._take_in(outcome[0])
+        super()._apply_outcome(outcome[0])
 
     # The device's part
 
@@ -127,7 +125,8 @@ class FlatLearner(Learner):
                 group["lr"] = rate
                 if "capturable" in group:  # torch wants it in a capture, and warns of it outside
                     group["capturable"] = rate.is_cuda and is_tracing()
-            self._move_weights(applied := finite.float())
+            applied = finite.float()
+            self._step_optimizers(applied)
         finally:
             for group, settings in zip(self.groups, before, strict=True):
                 group.update(settings)
@@ -138,7 +137,7 @@ class FlatLearner(Learner):
         return metrics
 
     def tensors(self) -> dict[str, list[Tensor]]:
-        """Everything that an update changes."""
+        """Return every tensor that an update changes."""
         states = (state for one in self.optimizers.values() for state in one.state.values())
         moments = itertools.chain.from_iterable(state.values() for state in states)
         return {

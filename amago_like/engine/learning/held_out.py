@@ -1,20 +1,20 @@
 """Losses on data that is not trained on."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from amago_like.compat.adapters import loss_through
 from amago_like.engine.logging.tracking import plain_metrics
-from amago_like.engine.run.view import RunView
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.system.seeding import derive_seed, seed_torch
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
@@ -23,7 +23,7 @@ LOSS = "Loss"
 
 @contextmanager
 def _restoring_buffers(agent: nn.Module) -> Iterator[None]:
-    """A loss may move running statistics as it is worked out."""
+    """Undo what a block does to the running statistics, which computing a loss may move."""
     buffers = [(buffer, buffer.clone()) for buffer in agent.buffers()]
     try:
         yield
@@ -34,9 +34,11 @@ def _restoring_buffers(agent: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def held_out_means(
-    run: RunView, batches: Iterable[Batch], measure: Callable[[Batch], dict[str, Any]] | None = None
+    run: "Experiment",
+    batches: Iterable[Batch],
+    measure: Callable[[Batch], dict[str, Any]] | None = None,
 ) -> dict[str, float]:
-    """Means over all real transitions, whatever the batches' sizes.
+    """Return means over all real transitions, whatever the batches' sizes.
 
     Every rank goes through every batch, since a loss may reduce statistics over the ranks.
     `measure` gives a batch's metrics. By default they are the agent's loss and its parts.
@@ -44,12 +46,12 @@ def held_out_means(
     agent = run.policy.eval()
 
     def losses(batch: Batch) -> dict[str, Any]:
-        loss, metrics, _ = loss_through(agent, agent, batch, log_step=False)
+        loss, metrics, _ = agent.loss(batch, False)
         return {name: v for name, v in metrics.items() if name.endswith(LOSS)} | {LOSS: loss}
 
     sums: dict[str, float] = {}
     counts, windows = Counter[str](), 0
-    for batch, number in zip(batches, itertools.count()):
+    for number, batch in enumerate(batches):
         seed_torch(derive_seed("held out", number))
         steps, windows = int(batch.lengths.sum()), windows + len(batch.lengths)
         with _restoring_buffers(agent), run.caster():

@@ -1,9 +1,9 @@
-"""From losses to optimizer steps: accumulation, clipping, warm-up and loss scaling."""
+"""Turns losses into optimizer steps, with accumulation, clipping, warm-up and loss scaling."""
 
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,6 @@ from amago_like.errors import ConfigError, RunError, warn
 __all__: list[str] = []
 
 MAX_SKIPS_IN_A_ROW = 50
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def autocast(device: torch.device, mixed_precision: str) -> AbstractContextManager[Any]:
-    if mixed_precision == "no":
-        return nullcontext()
-    return torch.autocast(device.type, _DTYPES[mixed_precision])
 
 
 @dataclass(frozen=True)
@@ -42,9 +35,9 @@ class RateSchedule:
         rise = min(1.0, number / max(1, warmup))
         if self.cosine_until is None:
             return min(rise, ((self.decay_after or number) / number) ** 0.5)
-        way = min(1.0, max(0, updates_done - warmup) / max(1, self.cosine_until - warmup))
-        left = (1 + math.cos(math.pi * way)) / 2
-        return rise * (self.final_share + (1 - self.final_share) * left)
+        progress = min(1.0, max(0, updates_done - warmup) / max(1, self.cosine_until - warmup))
+        cosine = (1 + math.cos(math.pi * progress)) / 2
+        return rise * (self.final_share + (1 - self.final_share) * cosine)
 
 
 class Learner:
@@ -92,7 +85,9 @@ class Learner:
         self.close_update = False
         """Set it to make the next batch end an update, however few have been accumulated."""
         self._timesteps: list[int] = []  # of each batch in this update, over all ranks
-        self._unread: tuple[Tensor, Any] | None = None
+        self._pending_outcome: tuple[Tensor, Any] | None = (
+            None  # the last step's outcome; see `settle`
+        )
         self._skips_in_a_row = self.skipped = 0
 
     @property
@@ -135,17 +130,18 @@ class Learner:
     def _step(self, grad_norms: Callable[[], dict[str, Any]] | None) -> dict[str, Any]:
         self.settle()
         self._agent.before_optimizer_step()
-        for optimizer in self.optimizers.values() if self._scaler else ():
-            self._scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        if self._scaler:
+            for optimizer in self.optimizers.values():
+                self._scaler.unscale_(optimizer)
         if len(self._timesteps) > 1:
             torch._foreach_mul_(self._grads(), self._timesteps[0] / sum(self._timesteps))
         finite, metrics = self._clip(grad_norms)
         if self._skip_on_device:
-            self._move_weights(finite.float())
+            self._step_optimizers(finite.float())
             self._count_update()
-            self._unread = start_reading(finite)
+            self._pending_outcome = copy_to_host(finite)
         elif finite:
-            self._move_weights(1.0)
+            self._step_optimizers(1.0)
             self._count_update()
             self._skips_in_a_row = 0
         if self._scaler:
@@ -161,20 +157,25 @@ class Learner:
     def _clip(
         self, grad_norms: Callable[[], dict[str, Any]] | None
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Returns whether the gradient is finite, and the metrics from before clipping."""
+        """Clip the gradient. Return whether it is finite, and the metrics from before clipping."""
         grads, metrics = self._grads(), {}
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
         if grad_norms is not None:
-            first, *others = ((k, one.param_groups[0]["lr"]) for k, one in self.optimizers.items())
-            metrics = {"Learning Rate": first[1], "Skipped Updates": self.skipped, **grad_norms()}
-            if first[1] == 0 < self.schedules[first[0]].base_lrs[0]:
-                warn("The learning rate has fallen to 0, so updates change nothing.")
-            metrics |= {f"Learning Rate of {name}": rate for name, rate in others}
+            metrics = {**self._learning_rates(), "Skipped Updates": self.skipped, **grad_norms()}
         if self._grad_clip:
             torch._foreach_mul_(grads, (self._grad_clip / (norm + 1e-6)).clamp(max=1))
         return norm.isfinite(), metrics
 
-    def _move_weights(self, applied: Tensor | float) -> None:
+    def _learning_rates(self) -> dict[str, Any]:
+        rates = {name: one.param_groups[0]["lr"] for name, one in self.optimizers.items()}
+        first, *others = rates
+        if rates[first] == 0 and self.schedules[first].base_lrs[0] > 0:
+            warn("The learning rate has fallen to 0, so updates change nothing.")
+        further = {f"Learning Rate of {name}": rates[name] for name in others}
+        return {"Learning Rate": rates[first], **further}
+
+    def _step_optimizers(self, applied: Tensor | float) -> None:
+        """Step the optimizers. A tensor of 0 for `applied` has them skip it on the device."""
         for optimizer in self.optimizers.values():
             if isinstance(applied, Tensor):
                 vars(optimizer).update(found_inf=1 - applied, grad_scale=None)
@@ -194,14 +195,14 @@ class Learner:
 
     def settle(self) -> None:
         """Roll back the step counter and LR schedule if the last step was skipped as non-finite."""
-        if self._unread is None:
+        if self._pending_outcome is None:
             return
-        (outcome, copied), self._unread = self._unread, None
+        (outcome, copied), self._pending_outcome = self._pending_outcome, None
         if copied is not None:
             copied.synchronize()
-        self._take_in(outcome)
+        self._apply_outcome(outcome)
 
-    def _take_in(self, finite: Tensor, /) -> None:
+    def _apply_outcome(self, finite: Tensor, /) -> None:
         if finite:
             self._skips_in_a_row = 0
         else:
@@ -233,17 +234,15 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Follows the counters. Moments are restored, but rates and decays stay as now set."""
+        """Restore the moments, but keep the present rates. `Progress` must be restored first."""
         if state["optimizers"].keys() != self.optimizers.keys():
             saved = list(state["optimizers"])
             raise ConfigError(f"it has the optimizers {saved}, not {list(self.optimizers)}")
         for name, optimizer in self.optimizers.items():
             settings = [*optimizer.defaults, "initial_lr"]
             saved_groups = state["optimizers"][name]["param_groups"]
-            sizes = [
-                [len(g["params"]) for g in gs] for gs in (saved_groups, optimizer.param_groups)
-            ]
-            if sizes[0] != sizes[1]:
+            saved_sizes = [len(group["params"]) for group in saved_groups]
+            if saved_sizes != [len(group["params"]) for group in optimizer.param_groups]:
                 raise ConfigError(f"its optimizer '{name}' trains other parameters")
             for saved_group, group in zip(saved_groups, optimizer.param_groups, strict=True):
                 saved_group.update({key: group[key] for key in settings if key in group})
@@ -254,8 +253,8 @@ class Learner:
         self._rewind_schedules()
 
 
-def start_reading(flag: Tensor) -> tuple[Tensor, Any]:
-    """The flag on its way to the host, and the event that marks its arrival."""
+def copy_to_host(flag: Tensor) -> tuple[Tensor, Any]:
+    """Start copying a flag to the host. Return the copy, and the event that marks its arrival."""
     if not flag.is_cuda:
         return flag, None
     return flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()

@@ -66,7 +66,7 @@ class Muon(torch.optim.Optimizer):
         if isinstance(gate, Tensor):
             gradients.nan_to_num_(0.0, 0.0, 0.0).mul_(gate)
         momentum = torch.stack(momenta).lerp_(gradients, gate * (1 - group["momentum"]))
-        # That of a dead unit would decay into subnormal numbers, whose products are very slow.
+        # The momentum of a dead unit would decay into subnormal numbers, which are very slow.
         momentum = F.hardshrink(momentum, _NEGLIGIBLE)
         torch._foreach_copy_(momenta, momentum.unbind())
         nesterov = gradients.lerp_(momentum, group["momentum"])
@@ -83,7 +83,7 @@ def _wide(matrix: Tensor) -> Tensor:
 
 
 def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
-    """A quintic Newton-Schulz iteration on (n, rows, columns), with rows <= columns."""
+    """Run a quintic Newton-Schulz iteration on (n, rows, columns), with rows <= columns."""
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(iterations):
         gram = x @ x.mT
@@ -204,7 +204,7 @@ class AdamWRel(torch.optim.AdamW):
 def make_optimizers(
     agent: BaseAgent, kind: str, learning_rate: float, weight_decay: float, fused: bool | None
 ) -> Optimizers:
-    """The agent's own optimizers, after one of `kind` for the parameters that they leave."""
+    """Return the agent's own optimizers, after one of `kind` for the remaining parameters."""
     own: Optimizers = agent.make_optimizers()
     taken = [p for one in own.values() for group in one.param_groups for p in group["params"]]
     if len(claimed := set(taken)) < len(taken):
@@ -226,7 +226,7 @@ def _of_kind(
     weight_decay: float,
     fused: bool | None,
 ) -> Optimizers:
-    """AdamW or LaProp for everything; or Muon for the hidden matrices, and AdamW for the rest."""
+    """Build AdamW or LaProp for everything, or Muon for hidden matrices and AdamW for the rest."""
     if kind == "laprop":
         return {"laprop": LaProp(parameters, learning_rate, weight_decay)}
     if kind == "adamw":

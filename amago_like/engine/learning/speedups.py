@@ -68,13 +68,15 @@ class Speedups:
             self.notes = ["replay is on the host, where this dataset or its loader workers sample"]
 
     def prepare_agent(self, agent: nn.Module) -> None:
-        for module in agent.modules() if self.compile else ():
+        if not self.compile:
+            return
+        for module in agent.modules():
             for name in getattr(module, "per_token_methods", ()):
                 setattr(module, name, _compiled_for_training(getattr(module, name)))
 
 
 def _compiled_for_training(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Only the first axis of these methods' inputs varies: it counts packed tokens."""
+    """Compile a method once for all lengths. Only its inputs' first axis, the tokens, varies."""
     compiled = torch.compile(method)
 
     def call(*tensors: torch.Tensor) -> Any:

@@ -1,3 +1,3 @@
-"""One run: its options, role, folder, counters and epoch loop."""
+"""One run: its options, role, folder, counters, and the phases of its epochs."""
 
 __all__: list[str] = []

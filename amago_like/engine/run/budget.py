@@ -36,13 +36,13 @@ class EvaluationBudget:
         return (share * self._stopper.elapsed - self._spent) / (1 - share)
 
     def allows_validation(self, updates: int) -> bool:
-        """A budget is not spent on an untrained policy."""
+        """Return whether there is time to validate. None is spent on an untrained policy."""
         affordable = self._spare_seconds(_FOR_VALIDATIONS) >= self._validation_seconds
         return self._share is None or (updates > 0 and affordable)
 
     @contextmanager
     def validation(self) -> Iterator[None]:
-        """One that overruns is abandoned, and the next waits until twice as long is spare."""
+        """Time a validation. If it overruns it is abandoned, and the next needs twice the time."""
         start, allowed = time.monotonic(), self._spare_seconds()
         with self._stopper.at_most(allowed):
             yield
@@ -51,10 +51,9 @@ class EvaluationBudget:
         self._validation_seconds = seconds * (2 if seconds > allowed else 1)
         self._reserve()
 
-    def note_background_validation(self, seconds: float, expected_final_seconds: float) -> None:
-        """It cost the run nothing, but tells how long the final evaluation will take."""
+    def note_background_validation(self, seconds: float) -> None:
+        """Note how long a fork's validation took. It is not charged to the budget."""
         self._validation_seconds = seconds
-        self._evaluator.expected_final_seconds = expected_final_seconds
         self._reserve()
 
     @contextmanager

@@ -46,7 +46,7 @@ class RunFolder:
         return self.path / "actors" / f"metrics-{start_number}.jsonl"
 
     def default_dataset(self, agent_type: type[BaseAgent]) -> RLDataset:
-        """The agent's usual kind. A buffer on disk lies here, unless gin puts it elsewhere."""
+        """Build the agent's usual dataset. A buffer on disk lies here, unless gin moves it."""
         kind: Any = getattr(agent_type, "dataset_type", None) or DiskTrajDataset
         if inspect.isabstract(kind):
             raise ConfigError(f"{agent_type.__name__} needs data. Set Experiment.dataset.")
@@ -64,7 +64,7 @@ class RunFolder:
         return any(path.exists() for path in (self.config, self.metrics, self.latest))
 
     def records(self) -> dict[Path, bytes]:
-        """By their place in the folder, the small files that say how it was trained."""
+        """Return the small files that say how the run was trained, by their relative paths."""
         files = [*self.settings_records, self.summary, self.description]
         files.append(self.blueprint.with_suffix(PRIVATE_SUFFIX))
         found = {file: file.read_bytes() for file in files if file and file.is_file()}
@@ -92,12 +92,12 @@ class RunFolder:
                 )
 
     def has_lost_checkpoints(self) -> bool:
-        """For a run that has none. A kill in the first can leave one file of weights, no more."""
+        """Return whether a run with no checkpoint once had some. A kill may leave one policy."""
         saved = len(list(self.weights.glob("policy_epoch_*.pt")))
         return saved > 1 or (saved == 1 and (self.summary.exists() or not self.states.exists()))
 
     def keep_policies(self, start_number: int, after_epoch: int) -> Path | None:
-        """Put aside those that training on from that epoch would replace. Returns their folder."""
+        """Copy the policies that training on from that epoch would replace. Return where to."""
         kept = self.ckpts / "kept" / str(start_number)
         names = {self.latest: "latest.pt", self.best / "policy.pt": "best.pt"}
         for path in self.weights.glob("policy_epoch_*.pt"):
@@ -120,7 +120,7 @@ class RunFolder:
         return self.weights / f"policy_epoch_{epoch}.pt"
 
     def states_by_epoch(self) -> dict[int, Path]:
-        """Oldest first. Found by their ending, so a run folder can be renamed."""
+        """Return the checkpoints, oldest first. Their suffix finds them, even after a rename."""
         matches = ((re.search(r"_epoch_(\d+)$", p.name), p) for p in self.states.glob("*_epoch_*"))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
@@ -133,18 +133,18 @@ class RunFolder:
 
     @property
     def description(self) -> Path | None:
-        """policy.json, of a run or an export."""
+        """The path of policy.json, in a run or in an export."""
         return next(
             (p for p in (self.path / EXPORTED_DESCRIPTION, self.blueprint) if p.is_file()), None
         )
 
     def weights_to_adopt(self) -> Path:
-        """For `init_from`, whose path may also be an export or a file of weights."""
+        """Return the weights for `init_from`, which may name a run, an export or a file."""
         exported = self.path / EXPORTED_WEIGHTS
         return exported if exported.is_file() else self.newest_weights() or self.path
 
     def policy_files(self, checkpoint: int | str) -> tuple[Path, Path]:
-        """The description and the weights, here or in a folder that `export` wrote."""
+        """Return the paths of a policy's description and weights, in a run or in an export."""
         if checkpoint not in ("latest", "best") and not isinstance(checkpoint, int):
             raise ConfigError(
                 f"checkpoint is {checkpoint!r}, but must be 'latest', 'best' or an epoch."
@@ -165,7 +165,7 @@ class RunFolder:
         return description, weights
 
     def claim_start_number(self) -> int:
-        """A number that no other process of this run has had, past or present.
+        """Take a number that no other process of this run has had, past or present.
 
         It goes into the seeds of envs, so actors differ and a resumed run repeats no episode.
         """

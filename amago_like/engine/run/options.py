@@ -28,6 +28,7 @@ from amago_like.nets.traj_encoders import TformerTrajEncoder, TrajEncoder
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, TstepEncoder
 from amago_like.settings import Count, CountOrInf, Fraction, NonNegative, Positive, Size, SizeOrInf
 from amago_like.settings.checks import checked
+from amago_like.system.overrides import overrides
 
 __all__: list[str] = []
 
@@ -208,10 +209,10 @@ class Options:
     """Act with a moving average of the weights: `EMA` is added to callbacks that lack it."""
 
     def __post_init__(self) -> None:
-        """For `Experiment` and its subclasses."""
+        """Do nothing. The dataclass calls a subclass's version only if this one exists."""
 
     def check_options(self) -> None:
-        """Scripts edit options between construction and `start`, so all are checked again."""
+        """Check every option. Scripts may have edited them since the constructor ran."""
         note_secret_settings(self)
         self.follow_launcher()
         for option in fields(Options):
@@ -271,15 +272,25 @@ class Options:
 
     @property
     def may_lend_envs(self) -> bool:
-        """The training envs would score a policy as the validation envs do."""
+        """Whether the training envs would score a policy as the validation envs do."""
         exploration = self.exploration_wrapper_type
         plain = exploration is None or works_on_whole_batches(exploration)
         same = self.make_val_env in (None, self.make_train_env)
-        return plain and same and self.part_type("collector_type", Collector) is Collector
+        return plain and same and not self.has_own_collector
+
+    @property
+    def has_own_collector(self) -> bool:
+        collector = self.part_type("collector_type", Collector)
+        return bool(overrides(collector, Collector) or overrides(collector, Collector, "__init__"))
+
+    @property
+    def envs_may_fork(self) -> bool:
+        """Whether a fork may step the envs. Vector envs have threads, which would not survive."""
+        return self.env_mode != "already_vectorized" and self.async_env_mp_context in (None, "fork")
 
     @property
     def has_one_env(self) -> bool:
-        """One object, which may be a vector env."""
+        """Whether there is one env object, which may be a vector env."""
         return self.parallel_actors == 1 or self.env_mode == "already_vectorized"
 
     def _check_dataset(self) -> None:
@@ -291,7 +302,7 @@ class Options:
             )
 
     def part_type(self, name: str, usual: type[T]) -> type[T]:
-        """The collector's or evaluator's class: the one that is set, or the agent's, or `usual`."""
+        """Return the collector's or evaluator's class: the option, the agent's, or `usual`."""
         given, needed = getattr(self, name), getattr(self.agent_type, name, None)
         if isinstance(given, type) and needed and not issubclass(given, needed):
             raise ConfigError(
@@ -319,6 +330,10 @@ class Options:
     def learns(self) -> bool:
         return self.train_batches_per_epoch > 0 and self.start_learning_at_epoch < math.inf
 
+    @property
+    def process_role(self) -> Role:
+        return Role.of(self.collects, follows=self.always_load_latest and not self.learns)
+
     def take_role(self, role: Role, keep_limits: bool = False) -> None:
         """Set the options that a role follows from.
 
@@ -340,7 +355,7 @@ class Options:
 
     @property
     def paces_training(self) -> bool:
-        """`train_ratio` sets the length of epochs. With separate actors it makes one side wait."""
+        """Whether `train_ratio` sets an epoch's batches. With actors, it makes one side wait."""
         return self.train_ratio is not None and self.collects and self.learns
 
     @property
@@ -357,7 +372,7 @@ class Options:
 
     @property
     def trajectory_lengths(self) -> tuple[int, int]:
-        """A trajectory is cut once it exceeds `traj_save_len`, give or take a window."""
+        """The range of lengths at which a trajectory is cut: `traj_save_len`, ± a window."""
         if self.traj_save_len >= UNCUT[0] // 2:
             return UNCUT
         length = int(self.traj_save_len) + 1

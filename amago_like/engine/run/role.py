@@ -10,13 +10,14 @@ from amago_like.engine.logging.tracking import Tracker
 from amago_like.loading import TrajectoryWriter
 
 if TYPE_CHECKING:
-    from amago_like.engine.acting.collection import Collector, CollectorHost
+    from amago_like.engine.acting.collection import Collector
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
 
 class Role(Enum):
-    """It follows from the options. Each data-parallel rank has the same one.
+    """A process's role follows from its options. All data-parallel ranks have the same one.
 
     | Role | Collects | Weights | Run folder |
     |---|---|---|---|
@@ -40,13 +41,13 @@ class Role(Enum):
 
     @property
     def follows(self) -> bool:
-        """Another process owns the weights and the run folder."""
+        """Whether another process owns the weights and the run folder."""
         return self in (Role.ACTOR, Role.EVALUATOR)
 
 
 @dataclass(frozen=True)
 class Backends:
-    """What stands in for the run folder, as on Ray. Set it before `start`.
+    """Replacements for the run folder as the link to other processes. Set them before `start`.
 
     Attributes:
         weights: Carries weights from a learner to those who follow it.
@@ -59,5 +60,5 @@ class Backends:
     weights: WeightChannel | None = None
     sink: TrajectoryWriter | None = None
     tracker: Tracker | None = None
-    collector: "Callable[[CollectorHost], Collector] | None" = None
+    collector: "Callable[[Experiment], Collector] | None" = None
     supervise: Callable[[], None] = lambda: None

@@ -38,7 +38,8 @@ class Stopwatch:
             self._switch(was_on)
 
     def _switch(self, on: bool) -> None:
-        self.counted, self._since = self.seconds, time.perf_counter() if on else None
+        self.counted = self.seconds
+        self._since = time.perf_counter() if on else None
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -50,7 +51,7 @@ class Stopwatch:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """One such block may lie in another, and is then counted once."""
+        """Count a block as evaluation, with the main clock stopped. Nested blocks count once."""
         before = self.by_activity["evaluation"]
         start = time.perf_counter()
         try:
@@ -102,7 +103,7 @@ class Progress:
 
     @property
     def position(self) -> tuple[int, ...]:
-        """Changes whenever there is something new to save."""
+        """A value that changes whenever there is something new to save."""
         return self.next_epoch, self.batches, self.frames.total()
 
     def go_to_epoch(self, epoch: int) -> None:
@@ -169,7 +170,7 @@ class Interval:
         return count / self.length if self.length else 0.0
 
     def due(self, progress: Progress, ranks: Ranks) -> bool:
-        """True at the first asking, then once in each period."""
+        """Return True at the first call, and then once in each period."""
         if not self.length:
             return False
         if self.unit == "epoch":

@@ -17,7 +17,7 @@ _REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", 
 
 
 class Limits(NamedTuple):
-    """`Experiment`'s attributes of these names."""
+    """The limits of one call of `learn`, which are `Experiment`'s attributes of these names."""
 
     epochs: float = math.inf
     budget: str | None = None
@@ -27,7 +27,7 @@ class Limits(NamedTuple):
 
 
 class Stopper:
-    """Decides for all ranks at once. Outside `enforcing` there are no limits.
+    """Decides, for all ranks at once, when to stop. Outside `enforcing` there are no limits.
 
     Attributes:
         request: A signal that this process has received.
@@ -50,7 +50,7 @@ class Stopper:
 
     @contextmanager
     def enforcing(self, limits: Limits) -> Iterator[None]:
-        """A signal that ended the block is raised after it, so that a script does not carry on."""
+        """Apply limits in a block. A signal that ends it is raised after it, to stop a script."""
         self._begin(limits)
         try:
             with self.request.listening():
@@ -84,7 +84,7 @@ class Stopper:
 
     @property
     def stop_requested(self) -> bool:
-        """This rank has had a signal or is out of time, so a rollout should end early."""
+        """Whether this rank has had a signal or is out of time, so that a rollout should end."""
         late = self.elapsed > min(self._training_seconds, self._block_ends_at)
         return bool(self.request) or (late and self._deadline_holds)
 
@@ -99,14 +99,12 @@ class Stopper:
 
     @contextmanager
     def ignoring_deadline(self) -> Iterator[None]:
-        """For the final evaluation, which only a signal may cut short."""
+        """Let only a signal cut the block's rollouts short, as the final evaluation needs."""
         self._deadline_holds = False
         try:
             yield
         finally:
             self._deadline_holds = True
-
-    in_a_hurry, taking_time = stop_requested, ignoring_deadline  # their released names
 
     @property
     def interrupted(self) -> bool:
@@ -114,19 +112,19 @@ class Stopper:
 
     @property
     def paused(self) -> bool:
-        """The run is meant to be resumed."""
+        """Whether the run has stopped in a way that expects a resume."""
         return self.interrupted or self.reason == "steps_per_run"
 
     @property
     def finished(self) -> bool:
-        """The run has come to its end, though `should_stop` may not have been asked yet."""
+        """Whether the run has come to its end, though `should_stop` may not have been asked yet."""
         used = self._shares_used()
         if self.reason is None:
             return max(used["epochs"], used["budget"]) >= 1
         return not self.paused
 
     def stop(self, reason: str) -> None:
-        """For a reason that all ranks have already agreed on."""
+        """Stop the run, for a reason that all ranks have already agreed on."""
         self.reason = reason
 
     def _agree(self, mine: str | None) -> str | None:
@@ -134,7 +132,10 @@ class Stopper:
         return _REASONS[self._ranks.max(_REASONS.index(mine))]
 
     def should_stop(self, mid_epoch: bool = False) -> bool:
-        """All ranks must ask at the same point. Frames that were collected are trained on."""
+        """Return whether a limit or a signal ends the run. All ranks must ask at the same point.
+
+        In `mid_epoch`, a budget of frames does not, so that collected frames are trained on.
+        """
         if self.reason is None:
             used = self._shares_used()
             if mid_epoch and self._budget.unit == "frame":
@@ -143,12 +144,13 @@ class Stopper:
         return self.reason is not None
 
     def should_stop_seldom_asking(self) -> bool:
-        """Between updates. Ranks confer at every 16th, and when a count that they share is up."""
+        """Like `should_stop`, but ranks confer only at every 16th update, or at a limit of them."""
         used = self._shares_used()
-        counted = max(used["steps_per_run"], used["budget"] * (self._budget.unit == "update"))
-        asks = self._ranks.count == 1 or counted >= 1 or self._progress.updates % 16 == 0
+        budget_is_up = self._budget.unit == "update" and used["budget"] >= 1
+        at_limit = budget_is_up or used["steps_per_run"] >= 1
+        asks = self._ranks.count == 1 or at_limit or self._progress.updates % 16 == 0
         return asks and self.should_stop(mid_epoch=True)
 
     def notice_late_signal(self) -> None:
-        """One that came after the run had ended for another reason."""
+        """Record a signal that came after the run had ended for another reason."""
         self.reason = self._agree(None) or self.reason

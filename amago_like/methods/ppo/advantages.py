@@ -33,7 +33,7 @@ def joined_advantages(
     bootstrap_truncation: bool,
     gather: Callable[[list[_Link]], list[list[_Link]]],
 ) -> list[np.ndarray]:
-    """(n,) for each fragment, from the (n+1,) values of its timesteps in reward units.
+    """Return (n,) advantages for each fragment, from its (n+1,) values in reward units.
 
     Each is first worked out alone, from its own last value. Where the next fragment of the episode
     is on any rank, one correction then makes it what the unbroken episode would give.
@@ -63,6 +63,6 @@ def joined_advantages(
 
 
 def pooled_moments(values: np.ndarray, ranks: RankGroup) -> tuple[float, float]:
-    """The mean and the standard deviation over all ranks."""
+    """Return the mean and the standard deviation over all ranks."""
     count, total, squares = np.sum(ranks.gather((len(values), values.sum(), values @ values)), 0)
     return total / count, max(0.0, squares / count - (total / count) ** 2) ** 0.5

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.steps import unroll
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.loading import Batch
 from amago_like.loading.protocols import RankGroup
@@ -132,7 +131,7 @@ class PPOAgent(BaseAgent):
 
     @property
     def iteration(self) -> int:
-        """That of the data that was last prepared. It is on the device, where a graph reads it."""
+        """The iteration that was last prepared. It is kept on the device, for a graph to read."""
         return int(self._iteration)
 
     @iteration.setter
@@ -141,7 +140,7 @@ class PPOAgent(BaseAgent):
         self._only_values_learn = number < self.value_warmup_iterations
 
     def train(self, mode: bool = True) -> "PPOAgent":
-        """Dropout and moving statistics stay off: either would move the ratio by itself."""
+        """Keep dropout and moving statistics off, since either would move the ratio by itself."""
         super().train(False)
         for module in (m for name in _POLICY_PARTS for m in getattr(self, name).modules()):
             # cuDNN has no backward pass otherwise, and a spectral norm must follow its weights.
@@ -162,7 +161,7 @@ class PPOAgent(BaseAgent):
 
     @property
     def _carries_reference(self) -> bool:
-        """Then the second half of the state's first axis is the reference policy's."""
+        """Whether the second half of the state's first axis belongs to the reference policy."""
         return self.reference is not None and self.stores_state
 
     def init_hidden_state(self, batch_size: int, device: torch.device) -> Any:
@@ -172,7 +171,7 @@ class PPOAgent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = RESET.method_of(self)(state, is_first)
+        state = self.reset_state(state, is_first)
         obs, rl2s, time_idxs = observation
         if self._carries_reference:
             state, theirs = state.chunk(2)
@@ -193,7 +192,7 @@ class PPOAgent(BaseAgent):
     def _unroll(
         self, nets: Any, batch: Batch, steps: Packing, state: Any
     ) -> tuple[Tensor, Tensor, Any]:
-        """One pass of this policy or of the reference.
+        """Run this policy, or the reference, over a batch.
 
         Returns (B, L, D) features, (T, outputs) of the actor, and the state before timestep L-1.
         """
@@ -214,7 +213,7 @@ class PPOAgent(BaseAgent):
         return features, nets.actor.outputs(_steps(steps, features)[None], legal)[0, :, 0], state
 
     def _states(self, batch: Batch) -> tuple[Any, ...]:
-        """This policy's, and the reference's."""
+        """Return the batch's stored states for this policy, and for the reference."""
         if self._carries_reference and batch.states is not None:
             return batch.states.chunk(2, dim=1)
         return batch.states, None
@@ -224,7 +223,7 @@ class PPOAgent(BaseAgent):
 
     @torch.no_grad()
     def recompute(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor | None]:
-        """What the present weights make of a batch.
+        """Recompute a batch's log-probabilities and values with the present weights.
 
         Returns:
             (T, ...) "old" quantities for the loss; (B, L) values in reward units; and the
@@ -251,8 +250,9 @@ class PPOAgent(BaseAgent):
         batch_size: int,
         ranks: RankGroup,
     ) -> tuple[Slices, dict[str, float]]:
-        """Slices with the targets that `loss` needs, and metrics. Every rank must call it."""
-        self.iteration, initial_state = iteration, None
+        """Cut fragments into slices with advantages and returns. Every rank must call it."""
+        self.iteration = iteration
+        initial_state = None
         if self.stores_state:
             initial_state = self.init_hidden_state(1, torch.device("cpu"))[:, 0].numpy()
         fragments = self.reward_guard.of_fresh(fragments, iteration)
@@ -276,7 +276,7 @@ class PPOAgent(BaseAgent):
         return slices, {"Explained Variance": explained}
 
     def _recompute_slices(self, slices: Slices, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Fill in their states and old quantities.
+        """Fill in the slices' states and old log-probabilities.
 
         Returns the (T,) values of the steps, and of each fragment's last timestep.
         """
@@ -341,9 +341,10 @@ class PPOAgent(BaseAgent):
         return errors
 
     def before_optimizer_step(self) -> None:
-        """The policy's gradients are dropped only here, since data-parallel ranks expect them."""
-        for name in _POLICY_PARTS if self._only_values_learn else ():
-            getattr(self, name).zero_grad()
+        """Drop the policy's gradients during the value warm-up. DDP needs them until now."""
+        if self._only_values_learn:
+            for name in _POLICY_PARTS:
+                getattr(self, name).zero_grad()
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
         """Take the policy of a PPO run or of an `Agent`, and make it the reference too."""
@@ -369,5 +370,5 @@ class PPOAgent(BaseAgent):
 
 
 def _steps(steps: Packing, padded: Tensor) -> Tensor:
-    """(B, L or L-1, ...) to (T, ...)."""
+    """Pack a (B, L or L-1, ...) tensor into the (T, ...) steps that are learned from."""
     return steps.pack(padded[:, : steps.width])

@@ -57,7 +57,7 @@ class FragmentDataset(RLDataset):
     """
 
     slices: Slices
-    """Those of the present iteration."""
+    """The slices of the present iteration."""
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class FragmentDataset(RLDataset):
         return {"Fragments": len(self._held), "Fragments Dropped Unused": self._dropped}
 
     def _warn_of_waste(self, from_actors: list[Trajectory], fresh: range) -> None:
-        """Judged by iteration, so that what piled up before a resume counts only once."""
+        """Warn if most iterations drop most fragments. A backlog from before a resume is one."""
         if from_actors and self._wasteful is not None:
             dropped = sum(one.weights_version not in fresh for one in from_actors)
             self._wasteful.append(2 * dropped > len(from_actors))
@@ -190,7 +190,7 @@ class FragmentDataset(RLDataset):
         return metrics
 
     def on_end_of_training(self, experiment: RunState) -> None:
-        """Only now do input statistics move: acting, recomputing and training must share them."""
+        """Update the input statistics, which acting, recomputing and training had to share."""
         agent, count = cast("PPOAgent", experiment.policy), len(self.slices)
         if self.iterations > agent.value_warmup_iterations:
             some = np.arange(0, count, math.ceil(count / self.recompute_batch_size))

@@ -29,7 +29,7 @@ LOG_PROB = "log_prob"  # the extra that acting records
 
 
 def _timesteps(fragment: Trajectory) -> Arrays:
-    """Its columns, after those of its prefix."""
+    """Return the fragment's observations and rl2s, with its burn-in before them."""
     columns = {RL2S: fragment.rl2s} | {OBS + key: array for key, array in fragment.obs.items()}
     if not (prefix := with_prefix(fragment.notes, PREFIX)):
         return columns
@@ -45,7 +45,7 @@ class Annotator:
         self._prefixes: list[Arrays] = [{} for _ in range(envs)]
 
     def annotate(self, fragment: Trajectory, states: np.ndarray | None) -> None:
-        """`states` (N, layers, ...) are those with which this epoch's acting began."""
+        """Write a fragment's notes. `states` (N, layers, ...) are from the start of the epoch."""
         row = fragment.env_index
         prefix = self._prefixes[row] if fragment.start_time else {}
         fragment.notes |= {PREFIX + name: array for name, array in prefix.items()}
@@ -113,14 +113,14 @@ class Slices:
         return len(self.lengths)
 
     def steps_of(self, which: np.ndarray) -> np.ndarray:
-        """The rows of `targets` that these slices cover, slice after slice."""
+        """Return the rows of `targets` that these slices cover, slice after slice."""
         lengths = self.lengths[which]
         return np.arange(lengths.sum()) + (self.first_steps[which] - _starts(lengths)).repeat(
             lengths
         )
 
     def batch(self, which: np.ndarray) -> Batch:
-        """Its `targets` are (T, ...) over the steps that are learned from, row after row."""
+        """Gather these slices. The batch's `targets` are (T, ...) over the learned steps."""
         windows, steps = self.windows.select(which), self.steps_of(which)
         batch = windows.as_batch(self._buffer.gather(windows.buffer_rows(), self._buffer.columns))
         batch.targets = {key: torch.from_numpy(rows[steps]) for key, rows in self.targets.items()}

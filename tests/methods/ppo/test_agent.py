@@ -54,8 +54,8 @@ def test_they_do_so_for_every_action_space_and_a_saved_policy_acts_in_it(ppo, ac
     run = ppo("PPOAgent.kl_coeff = 1", make_train_env=lambda: Noise(action_space=space))
     targets = prepare(run)
     np.testing.assert_allclose(targets["old_log_probs"], targets["log_prob"], atol=1e-4)
-    run.learn()
-    assert run.progress.updates == 12 and run.policy.update_info["KL to Reference"] > 0
+    updates = [row for row in run.learn() if "train-update/Loss" in row]
+    assert run.progress.updates == 12 and updates[-1]["train-update/KL to Reference"] > 0
     assert load_policy(run.folder.path).act(np.zeros(4, np.float32)) in space
 
 
