@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from amago_like.engine.callbacks.base import Callback, CallbackHost
+from amago_like.engine.callbacks.base import Callback
 from amago_like.settings import Fraction, configurable
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["EMA", "ParameterDrift"]
 
@@ -16,10 +19,10 @@ __all__ = ["EMA", "ParameterDrift"]
 class _WeightCopy(Callback):
     """Keeps a copy of the trainable weights, which starts anew with weights from elsewhere."""
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         self.on_new_weights(experiment)
 
-    def on_new_weights(self, experiment: CallbackHost) -> None:
+    def on_new_weights(self, experiment: "Experiment") -> None:
         self._weights: list[Tensor] = list(experiment.policy.trainable_params)
         self._copy = [weight.detach().clone() for weight in self._weights]
 
@@ -49,7 +52,7 @@ class EMA(_WeightCopy):
         self.decay = decay
 
     @contextmanager
-    def while_training(self, experiment: CallbackHost) -> Iterator[None]:
+    def while_training(self, experiment: "Experiment") -> Iterator[None]:
         self._swap()
         try:
             yield
@@ -63,7 +66,7 @@ class EMA(_WeightCopy):
         self._copy = held
 
     @torch.no_grad()
-    def after_update(self, experiment: CallbackHost) -> None:
+    def after_update(self, experiment: "Experiment") -> None:
         done = experiment.progress.updates
         decay = min(self.decay, (1 + done) / (10 + done))
         torch._foreach_lerp_(self._copy, self._weights, 1 - decay)
@@ -79,7 +82,7 @@ class ParameterDrift(_WeightCopy):
         super().__init__(every)
 
     @torch.no_grad()
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         moves = torch._foreach_sub(self._weights, self._copy)
         norm, drift = map(nn.utils.get_total_norm, (self._weights, moves))
         experiment.log({"Norm": norm, "Drift": drift}, key="parameters")

@@ -3,35 +3,16 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from amago_like.agent.blueprint import Blueprint
-from amago_like.engine.acting.collection import CollectorHost
-from amago_like.engine.acting.evaluation import EvaluationHost, Evaluator
-from amago_like.engine.acting.rollout import PolicyRunner
-from amago_like.engine.logging.tracking import Tracker
 from amago_like.engine.run.schedule import Interval
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["Callback"]
 
 _INERT = {"__init__", "__init_subclass__"}
-
-
-class CallbackHost(CollectorHost, EvaluationHost, Protocol):
-    """The `Experiment`, as far as the built-in callbacks use it."""
-
-    callbacks: Sequence["Callback"]
-    log_to_wandb: bool
-    resume: bool
-    blueprint: Blueprint
-    rollouts: PolicyRunner
-    evaluator: Evaluator
-    tracker: Tracker
-
-    @property
-    def owns_folder(self) -> bool: ...
-
-    def x_axis_metrics(self) -> dict[str, int]: ...
 
 
 class Callback:
@@ -60,23 +41,23 @@ class Callback:
     def __init__(self, every: int | str = 1) -> None:
         self.interval = Interval(every, f"{type(self).__name__}.every")
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         """Runs at start-up, once the envs and the agent exist: the place to refuse a setting."""
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         """The periodic work."""
 
-    def on_new_weights(self, experiment: CallbackHost) -> None:
+    def on_new_weights(self, experiment: "Experiment") -> None:
         """Runs as a run starts anew, and whenever weights come without their training state."""
 
-    def while_training(self, experiment: CallbackHost) -> AbstractContextManager[None]:
+    def while_training(self, experiment: "Experiment") -> AbstractContextManager[None]:
         """Surrounds each epoch's updates."""
         return nullcontext()
 
-    def after_update(self, experiment: CallbackHost) -> None:
+    def after_update(self, experiment: "Experiment") -> None:
         """Runs after each of those updates."""
 
-    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
+    def after_checkpoint(self, experiment: "Experiment", folder: Path) -> None:
         """Runs once a checkpoint is in `folder`, unless a fault is ending the run."""
 
     def close(self) -> None:

@@ -4,19 +4,21 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from amago_like.engine.acting.pools import build_pool
-from amago_like.engine.callbacks.base import Callback, CallbackHost
+from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.checkpoints.saved_settings import settings_as_gin
 from amago_like.engine.logging.reporting import SCORE, with_score
-from amago_like.engine.run.options import Options
 from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError
 from amago_like.files import write_json, write_text
 from amago_like.settings import Count, Size, configurable
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["CheckpointEvaluation", "EvaluationSuite"]
 
@@ -56,14 +58,14 @@ class EvaluationSuite(Callback):
         self._last: tuple[Any, dict[str, float]] = (None, {})
         self._logged: dict[str, float] = {}
 
-    def _makers(self, run: CallbackHost) -> Sequence[EnvMaker]:
+    def _makers(self, run: "Experiment") -> Sequence[EnvMaker]:
         return listed(run.val_makers if self.envs is None else self.envs, self._setting)
 
     @property
     def _setting(self) -> str:
         return f"The suite '{self.name}'"
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         if [suite.name for suite in _suites(experiment)].count(self.name) > 1:
             raise ConfigError(f"Two evaluation suites are called '{self.name}'.")
         if self.envs is None and not experiment.has_env:
@@ -73,10 +75,10 @@ class EvaluationSuite(Callback):
             with closing(pool):
                 require_same_spaces(experiment.train_envs.shape, pool.shape)
 
-    def on_new_weights(self, experiment: CallbackHost) -> None:
+    def on_new_weights(self, experiment: "Experiment") -> None:
         self._last = (None, {})
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         if (
             not experiment.process_role.follows
             and (metrics := self.evaluate(experiment)) is not self._logged
@@ -84,7 +86,7 @@ class EvaluationSuite(Callback):
             experiment.log(metrics, key=f"suite/{self.name}")
             self._logged = metrics
 
-    def evaluate(self, run: CallbackHost) -> dict[str, float]:
+    def evaluate(self, run: "Experiment") -> dict[str, float]:
         """Nothing, if it was cut short. The same weights are not evaluated twice in a row."""
         finished = run.ranks.from_main(run.stopper.finished)
         episodes = self.final_episodes if finished else self.episodes
@@ -94,13 +96,13 @@ class EvaluationSuite(Callback):
                 self._last = key, self._play(run, episodes)
         return self._last[1]
 
-    def _play(self, run: CallbackHost, episodes: int) -> dict[str, float]:
+    def _play(self, run: "Experiment", episodes: int) -> dict[str, float]:
         levels = range(self.first_level, self.first_level + episodes)
         metrics = run.evaluator.play_levels(self._makers(run), levels)
         return with_score(metrics, run.evaluator.score_of_episodes(metrics))
 
 
-def _suites(run: CallbackHost) -> list[EvaluationSuite]:
+def _suites(run: "Experiment") -> list[EvaluationSuite]:
     return [callback for callback in run.callbacks if isinstance(callback, EvaluationSuite)]
 
 
@@ -117,7 +119,7 @@ class CheckpointEvaluation(Callback):
     def __init__(self) -> None:
         super().__init__(every=0)
 
-    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
+    def after_checkpoint(self, experiment: "Experiment", folder: Path) -> None:
         run, progress = experiment, experiment.progress
         results = {suite.name: suite.evaluate(run) for suite in _suites(run)}
         if not results:
@@ -135,7 +137,7 @@ class CheckpointEvaluation(Callback):
             "scores": scores,
             "results": results,
         }
-        write_text(folder / "settings.gin", settings_as_gin(cast(Options, run)))
+        write_text(folder / "settings.gin", settings_as_gin(run))
         write_json(folder / "evaluation.json", evaluation)
         if (wandb_run := run.tracker.wandb_run) is not None:
             known = {name: score for name, score in scores.items() if score is not None}

@@ -7,13 +7,16 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from amago_like.engine.callbacks.base import Callback, CallbackHost
+from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.checkpoints.weights import write_export
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.files import write_text
 from amago_like.settings import NonNegative, Size, configurable
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["HubUpload", "WandbUpload"]
 
@@ -48,11 +51,11 @@ class _Upload(Callback):
         cause = _first_line(error)
         warn(f"The checkpoint of epoch {epoch} was not sent to {self.destination}: {cause}")
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         if experiment.owns_folder and (left := experiment.folder.ckpts / "uploads").exists():
             shutil.rmtree(left)  # the copies of a start that was killed
 
-    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
+    def after_checkpoint(self, experiment: "Experiment", folder: Path) -> None:
         if not experiment.owns_folder:
             return
         staged = None
@@ -102,7 +105,7 @@ class _Upload(Callback):
                 self._gave_up = True
                 warn(f"Gave up waiting for an upload to {self.destination}.")
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         """At the run's end, since a script may never close its experiment."""
         self._send_last()
 
@@ -126,7 +129,7 @@ class WandbUpload(_Upload):
     def __init__(self, patience_seconds: NonNegative = 300) -> None:
         super().__init__(patience_seconds)
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         if experiment.owns_folder and not experiment.log_to_wandb:
             raise ConfigError("WandbUpload needs Experiment.log_to_wandb = True.")
         super().prepare(experiment)
@@ -183,7 +186,7 @@ class HubUpload(_Upload):
         self.repo_id, self.private, self.endpoint = repo_id, private, endpoint
         self.max_commits, self.destination = max_commits, f"the Hub repository {repo_id}"
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         self._hub = import_extra("huggingface_hub", "hub")
         try:
             import_extra("huggingface_hub.utils", "hub").validate_repo_id(self.repo_id)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from gymnasium.error import DependencyNotInstalled
 
 from amago_like.engine.acting.pools import build_pool
-from amago_like.engine.callbacks.base import Callback, CallbackHost
+from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.logging.media import Histogram, Picture, Video
 from amago_like.envs import EnvPool
 from amago_like.errors import ConfigError, import_extra, warn
@@ -17,6 +18,9 @@ from amago_like.loading.datasets.base import BatchSize
 from amago_like.nets.layers.frames import pictures_in
 from amago_like.settings import Size, configurable
 from amago_like.system.seeding import borrowed_globals
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
 
@@ -48,7 +52,7 @@ class EpisodeVideos(Callback):
         super().__init__(every)
         self.max_steps, self.render = max_steps, render
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         import_extra("PIL", "report")
         if not experiment.has_env:
             raise ConfigError("EpisodeVideos needs an env, and this run has none.")
@@ -56,7 +60,7 @@ class EpisodeVideos(Callback):
             with self._one_env(experiment, training) as envs:
                 self._camera(envs)()
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         if experiment.owns_folder:
             with experiment.progress.clock.evaluating():
                 names = {"training": True, "evaluation": False}
@@ -64,7 +68,7 @@ class EpisodeVideos(Callback):
                 experiment.log(videos, key="video")
 
     @contextmanager
-    def _one_env(self, run: CallbackHost, training: bool) -> Iterator[EnvPool]:
+    def _one_env(self, run: "Experiment", training: bool) -> Iterator[EnvPool]:
         seed = run.seed_for("video", run.progress.updates, training)
         makers = run.train_makers if training else run.val_makers
         exploration = run.exploration_wrapper_type if training else None
@@ -106,7 +110,7 @@ class EpisodeVideos(Callback):
         read = pictures[key := "image" if "image" in pictures else next(iter(pictures))]
         return lambda: _showable(read(torch.tensor(envs.obs[key][:1]))[0].numpy())
 
-    def film(self, run: CallbackHost, training: bool) -> Video:
+    def film(self, run: "Experiment", training: bool) -> Video:
         with self._one_env(run, training) as envs:
             camera = self._camera(envs)
             frames = [camera()]
@@ -141,13 +145,13 @@ class PredictionVideos(Callback):
         super().__init__(every)
         self.windows = windows
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         if not (reason := experiment.policy.why_no_predictions()):
             import_extra("PIL", "report")
         elif experiment.owns_folder:
             warn(f"There will be no videos of predictions: {reason}.")
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         agent, held_out = experiment.policy, experiment.held_out_data
         data = experiment.data if held_out is None else held_out
         if not experiment.owns_folder or agent.why_no_predictions() or not data.ready_for_training:
@@ -179,7 +183,7 @@ class ParameterHistograms(Callback):
         super().__init__(every)
         self.bins = bins
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         if not experiment.owns_folder:
             return
         histograms = {}

@@ -1,26 +1,19 @@
 """Puts a newly built run where a checkpoint left off."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from amago_like.engine.callbacks.base import CallbackHost, by_checkpoint_name
-from amago_like.engine.checkpoints.checkpointer import Checkpointer
+from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.reading import Checkpoint, CheckpointReader
-from amago_like.engine.distributed.pacing import Pacing
 from amago_like.engine.logging.summary import summary_at
 from amago_like.errors import warn
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
 
-class RestoringHost(CallbackHost, Protocol):
-    seed: int | None
-    seed_was_given: bool
-    checkpointer: Checkpointer
-    pacing: Pacing
-    start_number: int
-
-
-def restore(run: RestoringHost, checkpoint: Checkpoint) -> None:
+def restore(run: "Experiment", checkpoint: Checkpoint) -> None:
     changes = run.checkpointer.restore(checkpoint)
     if not run.seed_was_given:
         run.seed = checkpoint.seed
@@ -36,7 +29,7 @@ def restore(run: RestoringHost, checkpoint: Checkpoint) -> None:
             callback.on_new_weights(run)
 
 
-def resume(run: RestoringHost, newest: Checkpoint | None) -> None:
+def resume(run: "Experiment", newest: Checkpoint | None) -> None:
     """Restore it, and bring the run folder back to that point. None starts the folder afresh."""
     progress = run.progress
     if newest is not None:
@@ -60,7 +53,7 @@ def resume(run: RestoringHost, newest: Checkpoint | None) -> None:
     run.tracker.set_aside_lost_rows()
 
 
-def _keep_later_policies(run: RestoringHost, from_best: bool) -> None:
+def _keep_later_policies(run: "Experiment", from_best: bool) -> None:
     if run.folder.has_trained():
         kept = run.folder.keep_policies(run.start_number, run.progress.epoch if from_best else -1)
         fate = "goes on from the best one" if from_best else "starts over"

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from gymnasium import spaces
@@ -11,11 +11,9 @@ from torch import Tensor
 
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
-from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.reading import CheckpointReader, as_on_main
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike
 from amago_like.nets.actor_critic import Actor
 from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.ensemble import EnsembleMLP
@@ -24,6 +22,9 @@ from amago_like.spaces import ObservationCodec
 from amago_like.spaces.description import same_space
 from amago_like.spaces.observations import category_bounds
 
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
+
 __all__: list[str] = []
 
 Labels = list[Hashable]
@@ -31,11 +32,7 @@ Labels = list[Hashable]
 Axes = dict[str, tuple[int, Labels, bool]]
 
 
-class TransferHost(CallbackHost, Protocol):
-    def load_checkpoint_from_path(self, path: PathLike, is_accelerate_state: bool) -> None: ...
-
-
-def start_from(run: TransferHost, source: RunFolder) -> None:
+def start_from(run: "Experiment", source: RunFolder) -> None:
     path, theirs = run.ranks.on_main(source.weights_to_adopt), None
     # Without a description, the weights must fit as they are.
     with suppress(ConfigError), as_on_main(source, run.ranks) as copy:
@@ -54,7 +51,7 @@ def start_from(run: TransferHost, source: RunFolder) -> None:
     run.policy.on_checkpoint_loaded(is_resume=False)
 
 
-def _carry_over_logs(theirs: Blueprint, run: TransferHost, source: RunFolder) -> None:
+def _carry_over_logs(theirs: Blueprint, run: "Experiment", source: RunFolder) -> None:
     """A policy that knows only logs must not have its actions stretched or renumbered."""
     ours = run.blueprint
     if not ours.bounds_from_logs:

@@ -7,7 +7,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from termcolor import colored
@@ -18,7 +18,6 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.options import Options
 from amago_like.engine.run.schedule import Progress
 from amago_like.engine.run.stopping import Stopper
-from amago_like.engine.run.view import RunView
 from amago_like.envs import EnvPool
 from amago_like.errors import FormatError, RunError, warn
 from amago_like.files import NewerFormatError, check_version, read_json, write_json
@@ -26,6 +25,9 @@ from amago_like.intervals import interval_of_mean
 from amago_like.redaction import redact
 from amago_like.system.hardware import peak_memory_mb
 from amago_like.version import __version__
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
@@ -41,7 +43,7 @@ _NEEDED: dict[str, Any] = {
 }
 
 
-def describe_run(run: RunView, options: Options, env_summary: str, speed: list[str]) -> str:
+def describe_run(run: "Experiment", options: Options, env_summary: str, speed: list[str]) -> str:
     agent, batch = run.policy, run.data.describe_batch(run.size_of_batches)
     batches = f"{options.train_batches_per_epoch * options.learns:,} batches of {batch}"
     if options.paces_training:
@@ -60,7 +62,7 @@ def describe_run(run: RunView, options: Options, env_summary: str, speed: list[s
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
 
 
-def _describe_space(run: RunView, options: Options) -> str:
+def _describe_space(run: "Experiment", options: Options) -> str:
     leaves: list[Any] = [run.policy.rl2_space, *run.policy.obs_space.values()]
     step = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
     epoch = step * options.train_timesteps_per_epoch * options.parallel_actors * options.collects
@@ -101,7 +103,7 @@ def _position(progress: Progress) -> dict[str, int]:
 
 
 def summarize_run(
-    run: RunView,
+    run: "Experiment",
     options: Options,
     evaluator: Evaluator,
     final_metrics: dict[str, float],

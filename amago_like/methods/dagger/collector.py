@@ -3,11 +3,11 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amago_like.engine.acting.collection import Collector, CollectorHost
+from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.pools import build_pool
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import EnvMaker, listed
@@ -18,17 +18,20 @@ from amago_like.methods.dagger.curriculum import Curriculum
 from amago_like.methods.dagger.teaching import DAgger, LevelResult, OracleLabelWrapper
 from amago_like.trajectory import Trajectory
 
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
+
 __all__: list[str] = []
 
 
-def tasks_of(run: CollectorHost) -> Sequence[EnvMaker]:
+def tasks_of(run: "Experiment") -> Sequence[EnvMaker]:
     return listed(run.train_makers, "make_train_env")
 
 
 class LessonCollector(Collector):
     """The learner takes its steps in all envs at once. The oracle's are added to the frames."""
 
-    def __init__(self, experiment: CollectorHost) -> None:
+    def __init__(self, experiment: "Experiment") -> None:
         super().__init__(experiment)
         self.settings = DAgger()
         self.curriculum = Curriculum(len(tasks_of(experiment)))
@@ -37,10 +40,10 @@ class LessonCollector(Collector):
         self._frames_in_files = 0
 
     @classmethod
-    def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
+    def make_envs(cls, run: "Experiment", seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         if run.action_repeat > 1:
             raise ConfigError("DAgger cannot be used with Experiment.action_repeat.")
-        if not run.role.collects:  # then it only tells the spaces
+        if not run.process_role.collects:  # then it only tells the spaces
             return build_pool(run, tasks_of(run)[0], "make_train_env", seed, first_only=True)
         maker = functools.partial(OracleLabelWrapper, tasks_of(run), DAgger())
         envs = build_pool(run, maker, "make_train_env", seed, run.exploration_wrapper_type)
@@ -69,7 +72,7 @@ class LessonCollector(Collector):
         run, envs = self.experiment, self.experiment.train_envs
         lessons: list[Trajectory] = [r.lesson for r in reports if r.lesson and r.wanted]
         # A learner hears of an actor's frames only through its files.
-        if run.role.follows and run.backends.sink is None and not lessons:
+        if run.process_role.follows and run.run_backends.sink is None and not lessons:
             lessons = [report.lesson for report in reports if report.lesson][:1]
         self._frames_in_files -= oracle_frames
         for lesson in lessons:
