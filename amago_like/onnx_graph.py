@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
-from amago_like.compat.adapters import ACT
 from amago_like.contract import StepInput
 from amago_like.engine.graphs.recording import first_line
 from amago_like.errors import ConfigError, import_extra
@@ -108,7 +107,7 @@ class _Step(nn.Module):
             (frames.long() // self._repeat)[None, None],
         )
         before = tree_unflatten(leaves, self._layout)
-        chosen, after, _ = ACT.method_of(self.agent)(
+        chosen, after, _ = self.agent.act(
             step, before, torch.zeros(1, dtype=torch.bool), self._samples
         )
         chosen = chosen.flatten().float()

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from amago_like.agent.blueprint import Blueprint, blaming
-from amago_like.compat.adapters import ACT
 from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
@@ -150,7 +149,7 @@ class Policy:
         )
         is_first = torch.tensor(self._to_reset, device=self._device)
         self._to_reset[:] = False
-        act = ACT.method_of(self.agent)
+        act = self.agent.act
         chosen, self._state, _ = act(observation, self._state, is_first, self.sample)
         self._action = chosen.cpu().numpy().reshape(self._rows, -1).astype(self._actions.dtype)
         self._rl2[:, 0], self._rl2[:, 1:] = 0, self._actions.to_stored(self._action)

@@ -17,7 +17,6 @@ from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.steps import Steps, unroll
 from amago_like.agent.trust_region import TrustRegion
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -230,7 +229,7 @@ class Agent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = RESET.method_of(self)(state, is_first)
+        state = self.reset_state(state, is_first)
         if self._store_states and state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
         recorded = self._to_store(state)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from amago_like.agent.actor_critic import Agent
 from amago_like.agent.steps import Steps
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -144,7 +143,7 @@ class AutoAgent(Agent):
             return super().act(observation, state, is_first, sample)
         if state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
-        state, keys = RESET.method_of(self)(state, is_first), None
+        state, keys = self.reset_state(state, is_first), None
         recorded = self._to_store(state)
         if self.action_memory is None:
             features, state = self.get_state_embedding(*observation, state)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from amago_like.agent.reward_guard import RewardGuard
 from amago_like.compat.adapters import ACT, LOSS, RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
+from amago_like.errors import ConfigError
 from amago_like.loading import Batch, RLDataset
 from amago_like.nets.capabilities import Capability, Capable, why_not
 from amago_like.nets.traj_encoders import TrajEncoder
@@ -65,16 +66,17 @@ class BaseAgent(Capable, ABC):
         self.init_encoders()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        if vars(cls).get("acts_in_fixed_shapes") is False:  # the released way to opt out
-            cls.fixed_shapes = False
         super().__init_subclass__(**kwargs)
         for pair in (ACT, LOSS, RESET):
             pair.complete(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # Either would be ignored: a method hides a layer of its name, and the engine calls `act`.
+        if name in ("act", "loss") and isinstance(value, nn.Module):
+            raise ConfigError(f"`{name}` is a method of every agent. Give the layer another name.")
+        if name in ("get_actions", "reset_hidden_state"):
+            raise ConfigError(f"Override `{name}` in a subclass, and not on an instance.")
         super().__setattr__(name, value)
-        if name in (ACT.ours, LOSS.ours):  # or the method would hide a subclass's own layer
-            vars(self)[name] = value
 
     def init_encoders(self) -> None:
         self.tstep_encoder = self.tstep_encoder_type(
@@ -110,7 +112,7 @@ class BaseAgent(Capable, ABC):
 
     def reset_state(self, state: State, is_first: Tensor) -> State:
         """Reset the recurrent state of the envs that the (N,) bool mask marks."""
-        return RESET.method_of(self.traj_encoder)(state, is_first)
+        return self.traj_encoder.reset_state(state, is_first)
 
     @abstractmethod
     def act(
@@ -125,18 +127,13 @@ class BaseAgent(Capable, ABC):
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         """`log_step`: the metrics will be logged, so the costly ones are wanted too."""
 
-    get_actions = partialmethod(ACT.as_released, act)
-    forward = partialmethod(LOSS.as_released, loss)
-    reset_hidden_state = partialmethod(RESET.as_released, reset_state)
+    get_actions = partialmethod(ACT.as_amago, act)
+    forward = partialmethod(LOSS.as_amago, loss)
+    reset_hidden_state = partialmethod(RESET.as_amago, reset_state)
 
     def why_not(self, capability: Capability) -> str | None:
         """Which module is not `pure`, or has no `fixed_shapes`, and why. None if there is none."""
         return why_not(self, capability)
-
-    @property
-    def acts_in_fixed_shapes(self) -> bool:
-        """`act` can be captured as a graph."""
-        return self.why_not("fixed_shapes") is None
 
     @property
     def is_pure(self) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amago_like.compat.adapters import RESET
 from amago_like.contract import State
 from amago_like.errors import ConfigError
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL, Packing
@@ -178,7 +177,7 @@ class _Trial:
             outputs.append(output.clone())
             times = np.where(done, 0, times + 1)
             had_state = state is not None
-            state = RESET.method_of(encoder)(state, torch.tensor(done, device=self.device))
+            state = encoder.reset_state(state, torch.tensor(done, device=self.device))
             if had_state and state is None:
                 raise _BrokenError("a reset must return the state, not None.")
         return torch.cat(outputs, dim=1)

@@ -6,7 +6,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.agent.base import BaseAgent, grad_norm
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -154,7 +153,7 @@ class DiffusionPlanner(BaseAgent):
         """Plans only for the envs whose queue is empty, or opens with an illegal action."""
         if state is None:
             state = self.init_hidden_state(len(is_first), is_first.device)
-        queue = RESET.method_of(self)(state, is_first)
+        queue = self.reset_state(state, is_first)
         stuck = queue[:, 0] == self.end
         if self._masked:
             stuck = F.pad(observation.obs[ACTION_MASK][:, -1], (0, 1)).gather(1, queue[:, :1]) == 0

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -107,7 +106,7 @@ class DreamerAgent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = RESET.method_of(self)(state, is_first)
+        state = self.reset_state(state, is_first)
         rssm, (obs, rl2s, time_idxs) = self.world.rssm, observation
         if state is None:
             state = self.init_hidden_state(len(rl2s), rl2s.device)

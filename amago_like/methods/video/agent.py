@@ -10,7 +10,6 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -286,7 +285,7 @@ class VideoWorldModel(BaseAgent):
         if reason := self.why_no_planning():
             raise ConfigError(f"The world model cannot plan in this env: {reason}.")
         state = state or self.init_hidden_state(len(is_first), is_first.device)
-        frames, actions, plans, steps = RESET.method_of(self)(state, is_first)
+        frames, actions, plans, steps = self.reset_state(state, is_first)
         planner, skip, obs = self.planner, self.frame_skip, observation.obs
         period = planner.execute * skip
         plans = F.pad(plans, (0, 0, 0, planner.horizon * skip - plans.shape[1]))  # a new planner's

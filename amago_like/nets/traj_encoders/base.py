@@ -53,7 +53,7 @@ class TrajEncoder(Capable, ABC):
         """Reset the state of the envs that the (N,) bool mask marks. It runs before every step."""
         return state
 
-    reset_hidden_state = partialmethod(RESET.as_released, reset_state)
+    reset_hidden_state = partialmethod(RESET.as_amago, reset_state)
 
     def forward_packed(
         self, tokens: Tensor, times: Tensor, packing: Packing, log_dict: LogDict = None

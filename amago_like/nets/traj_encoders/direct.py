@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from amago_like.compat.adapters import RESET
 from amago_like.contract import State
 from amago_like.nets.capabilities import declares
 from amago_like.nets.ff import plain_layer_norm
@@ -35,7 +34,7 @@ class DirectPath(TrajEncoder):
         return self.inner.init_hidden_state(batch_size, device)
 
     def reset_state(self, state: State, is_first: Tensor) -> State:
-        return RESET.method_of(self.inner)(state, is_first)
+        return self.inner.reset_state(state, is_first)
 
     def forward(
         self, seq: Tensor, time_idxs: Tensor, hidden_state: State = None, log_dict: LogDict = None
