@@ -37,6 +37,7 @@ from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_k
 from amago_like.registry import register_agent
 from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
+from amago_like.system.overrides import overrides
 
 __all__ = ["Agent", "Multigammas"]
 
@@ -288,7 +289,7 @@ class Agent(BaseAgent):
         batch, packing = steps.batch, steps.packing
         updates: dict[str, Tensor] = {}
         # An override must shape training as it does acting.
-        overridden = type(self).get_state_embedding is not BaseAgent.get_state_embedding
+        overridden = overrides(self, BaseAgent, "get_state_embedding")
         tokens = None
         if not overridden:
             tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
@@ -414,17 +415,16 @@ class Agent(BaseAgent):
             "Batch Size (in Timesteps)": rows * (width - 1),  # with the padding
             "Unmasked Batch Size (in Timesteps)": counted,
         }
-        if type(self).auxiliary_loss is not Agent.auxiliary_loss:  # or unpacking would be wasted
+        if overrides(self, Agent, "auxiliary_loss"):  # or unpacking would be wasted
             auxiliary = self.auxiliary_loss(steps.packing.unpack(states[0]), steps.batch)
             if auxiliary is not None:
                 total, metrics["Auxiliary Loss"] = total + auxiliary, auxiliary
         return total, metrics
 
     def _mean(self, steps: Steps, losses: Tensor, hook_name: str) -> tuple[Tensor, Tensor | int]:
-        hook = getattr(self, hook_name)
-        if getattr(hook, "__func__", None) is getattr(BaseAgent, hook_name):
+        if not overrides(self, BaseAgent, hook_name):
             return steps.mean(losses), steps.transitions
-        return steps.edited_mean(losses, hook)
+        return steps.edited_mean(losses, getattr(self, hook_name))
 
     @torch.no_grad()
     def _value_metrics(

@@ -11,6 +11,7 @@ from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError
 from amago_like.registry import register_exploration
 from amago_like.settings import Count, CountOrInf, NonNegative, Size, SizeOrInf, configurable
+from amago_like.system.overrides import overrides
 
 __all__ = [
     "BilevelEpsilonGreedy",
@@ -283,6 +284,14 @@ class HeldEpsilonGreedy(EpsilonGreedy):
 
 
 def works_on_whole_batches(wrapper_type: object) -> bool:
-    """Subclasses may treat `local_step` as a scalar, so they get an instance per env."""
-    is_held = isinstance(wrapper_type, type) and issubclass(wrapper_type, HeldEpsilonGreedy)
-    return is_held or wrapper_type in (EpsilonGreedy, BilevelEpsilonGreedy, QuietEpsilonGreedy)
+    """Return whether one instance can explore for all envs.
+
+    A subclass with code of its own may treat `local_step` as a scalar, so each env gets one.
+    """
+    if not isinstance(wrapper_type, type):
+        return False
+    return issubclass(wrapper_type, HeldEpsilonGreedy) or any(
+        issubclass(wrapper_type, built_in)
+        and not (overrides(wrapper_type, built_in) or overrides(wrapper_type, built_in, "__init__"))
+        for built_in in (EpsilonGreedy, BilevelEpsilonGreedy, QuietEpsilonGreedy)
+    )

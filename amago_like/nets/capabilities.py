@@ -15,12 +15,13 @@ from typing import Any, Literal, get_args
 
 from torch import nn
 
+from amago_like.system.overrides import overrides
+
 __all__ = ["declares"]
 
 Capability = Literal["packs", "fixed_shapes", "carries_state", "pure"]
 
 # Overriding one of these keeps a capability. Any other method may run in a forward pass.
-_HARMLESS = {"__init__", "__dict__", "__weakref__", "__repr__", "extra_repr", "describe"}
 _HARMLESS_TO = {"packs": {"init_hidden_state", "reset_state", "reset_hidden_state", "reach"}}
 _TORCH_LAYERS = {layer for layer in vars(nn).values() if isinstance(layer, type)} - {nn.Module}
 
@@ -60,18 +61,6 @@ def _layers(module: nn.Module) -> dict[str, type]:
     parameters = module.named_parameters(remove_duplicate=False)
     trainable = {path: type(one) for path, one in parameters if one.requires_grad}
     return {path: type(one) for path, one in modules if path} | trainable
-
-
-@functools.cache
-def overrides(cls: type, parent: type) -> tuple[str, ...]:
-    """The methods and properties of `parent` that its subclass `cls` replaces."""
-    return tuple(
-        name
-        for later in cls.__mro__
-        if later not in parent.__mro__
-        for name, value in vars(later).items()
-        if name not in _HARMLESS and hasattr(value, "__get__") and hasattr(parent, name)
-    )
 
 
 def has_hooks(module: nn.Module) -> bool:

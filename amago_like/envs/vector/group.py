@@ -15,6 +15,7 @@ from amago_like.envs.wrappers.time_limit import declared_time_limit
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
+from amago_like.system.overrides import overrides
 
 __all__: list[str] = []
 
@@ -106,10 +107,8 @@ class RetiredEnvs:
 
 def _is_plain_wrapper(env: ForwardingWrapper) -> bool:
     """Whether the env inside can be stepped directly, skipping a `Timestep` per step."""
-    methods = ("step", "reset", "inner_step", "inner_reset")
-    unchanged = all(getattr(type(env), name, None) is getattr(AMAGOEnv, name) for name in methods)
-    unchanged = unchanged and type(env.env) is PolicyActions
-    return unchanged and not env.resets_itself and not vars(env).keys() & methods
+    changed = overrides(env, AMAGOEnv, "step", "reset", "inner_step", "inner_reset")
+    return not changed and type(env.env) is PolicyActions and not env.resets_itself
 
 
 class EnvGroup:

@@ -16,6 +16,7 @@ from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.settings import configurable
 from amago_like.settings.checks import checked
+from amago_like.system.overrides import overrides
 from amago_like.system.seeding import borrowed_globals, derive_seed
 
 __all__ = ["BatchSize", "DoNothingDataset", "RLDataset"]
@@ -156,8 +157,7 @@ class RLDataset(torch.utils.data.Dataset, Sized, ABC):
 
     def _samples_as(self, cls: type) -> bool:
         """Whether a shortcut of `cls` still holds: no subclass has changed what a row is."""
-        methods = ("sample_random_trajectory", "__getitem__")
-        return all(getattr(type(self), name) is getattr(cls, name) for name in methods)
+        return not overrides(self, cls, "sample_random_trajectory", "__getitem__")
 
     def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
         """The run's batch `number`. Override it if batches are not drawn independently."""

@@ -38,6 +38,7 @@ from amago_like.loading.replay.writer import FILES_PER_BUFFER, SHARD_BYTES, Traj
 from amago_like.settings import Count, Fraction, Size, configurable
 from amago_like.spaces import action_codec
 from amago_like.system.hardware import memory_bytes
+from amago_like.system.overrides import overrides
 
 __all__ = ["DiskTrajDataset"]
 
@@ -189,8 +190,11 @@ class DiskTrajDataset(RLDataset):
 
     def gather_on(self, device: torch.device, max_bytes: int) -> bool:
         """Mirror that much of the cache there. False for a sampler that works on the host."""
-        own = type(self).__module__.startswith("amago_like.") and not self._store.memory.derived
-        if own and not self._has_loader_workers:
+        built_in = next(
+            cls for cls in type(self).__mro__ if cls.__module__.startswith("amago_like.")
+        )
+        on_host = overrides(self, built_in) or self._store.memory.derived
+        if not (on_host or self._has_loader_workers):
             self._store.memory.buffer.mirror = DeviceMirror(device, max_bytes)
         return self._store.memory.buffer.mirror is not None
 

@@ -20,6 +20,7 @@ from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.settings import Count, NonNegative, configurable
+from amago_like.system.overrides import overrides
 from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["MixtureOfDatasets"]
@@ -122,7 +123,7 @@ class MixtureOfDatasets(RLDataset):
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
         for member in self.datasets:
-            if type(member).configure_from_experiment is not RLDataset.configure_from_experiment:
+            if overrides(member, RLDataset, "configure_from_experiment"):
                 member.configure_from_experiment(experiment)
 
     def configure(

@@ -11,6 +11,7 @@ from amago_like.nets.ff import MLP, Norm, make_norm
 from amago_like.nets.layers.activations import Activation, LogDict
 from amago_like.nets.policy_dists import GMM, Discrete, PolicyOutput, TanhGaussian
 from amago_like.settings import Count, Fraction, Size, configurable
+from amago_like.system.overrides import overrides
 
 __all__ = ["Actor", "BaseActorHead", "ResidualActor"]
 
@@ -69,7 +70,7 @@ class BaseActorHead(Capable, ABC):
 
     def act(self, state: Tensor, straight_from_obs: ObsForActor, sample: bool) -> Tensor:
         """(B, L, width) actions in policy form, from the last discount's policy."""
-        if type(self).forward is not BaseActorHead.forward:
+        if overrides(self, BaseActorHead, "forward"):
             dist = self(state, straight_from_obs=straight_from_obs)
             return self.policy_dist.choose(dist, sample)[..., -1, :]
         vec = self.outputs(state, straight_from_obs)

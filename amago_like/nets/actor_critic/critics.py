@@ -10,13 +10,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
-from amago_like.nets.capabilities import Capable, overrides
+from amago_like.nets.capabilities import Capable
 from amago_like.nets.layers.activations import Activation, LogDict, symexp, symlog
 from amago_like.nets.layers.ensemble import EnsembleMLP
 from amago_like.nets.layers.two_hot import two_hot
 from amago_like.settings import Fraction, Positive, Size, configurable
 from amago_like.spaces import action_codec
 from amago_like.spaces.ranges import UNBOUNDED_NOISE_SCALE
+from amago_like.system.overrides import overrides
 
 __all__ = ["BaseCriticHead", "NCritics", "NCriticsTwoHot"]
 
@@ -109,7 +110,7 @@ class _EnsembleCritics(BaseCriticHead):
     def _is_customised(self) -> bool:
         """Then a shortcut that goes straight to `net` would skip a subclass's forward pass."""
         built_in = NCritics if isinstance(self, NCritics) else NCriticsTwoHot
-        return not {"forward", "critic_network_forward"}.isdisjoint(overrides(type(self), built_in))
+        return bool(overrides(self, built_in, "forward", "critic_network_forward"))
 
     def _outputs(self, projected: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
         samples, rows, steps, discounts, _ = action.shape
