@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import Blueprint
-from amago_like.compat.adapters import ACT
 from amago_like.contract import State, StepInput
 from amago_like.engine.graphs.recording import first_line
 from amago_like.errors import ConfigError, import_extra
@@ -115,7 +114,7 @@ class _Step(nn.Module):
             (frames.long() // self._repeat)[None, None],
         )
         before = self._unflatten_state(flat, is_first)
-        act = ACT.method_of(self.agent)
+        act = self.agent.act
         chosen, after, _ = act(step, before, torch.zeros(1, dtype=torch.bool), self._samples)
         chosen = chosen.flatten().float()
         flat_after = [leaf.flatten().float() for leaf in tree_flatten(after)[0] if leaf is not None]

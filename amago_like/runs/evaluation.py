@@ -93,7 +93,9 @@ def _take_options(folder: Path) -> dict[str, Any]:
     settings = gin_state.current_layer()
     gin_state.install({key: one for key, one in settings.items() if key.owner != EXPERIMENT})
     options = {"env_mode": "sync", "sample_actions_val": (folder / "ckpts").exists() or None}
-    return options | {name: settings[option(name)].value for name in _KEPT if option(name) in settings}
+    return options | {
+        name: settings[option(name)].value for name in _KEPT if option(name) in settings
+    }
 
 
 def _resolve_envs(makers: object, folder: Path) -> list[EnvMaker]:

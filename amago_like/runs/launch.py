@@ -11,10 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from amago_like.runs.resolution import Resolution, resolve
-from amago_like.runs.sizing import limit_memory, share_envs_evenly
-from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
 from amago_like.cluster import train_on_ray
+from amago_like.engine.distributed.actors import ActorGroup
 from amago_like.engine.logging.reporting import (
     Console,
     describe_sample,
@@ -27,13 +25,15 @@ from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.files import PathLike, require_writable
-from amago_like.processes import end_with_parent
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
+from amago_like.runs.resolution import Resolution, resolve
+from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
+from amago_like.runs.sizing import limit_memory, share_envs_evenly
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind, load_config
-from amago_like.supervisor import ActorGroup
+from amago_like.system.processes import end_with_parent
 
 __all__: list[str] = []
 

@@ -13,7 +13,6 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 
-from amago_like.runs.launch import TrainRequest, launch
 from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.engine.logging.tracking import History
 from amago_like.engine.run.folder import RunFolder
@@ -25,8 +24,9 @@ from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.report.writing import notebook_view, write_report
 from amago_like.runs.evaluation import evaluate_run
-from amago_like.seeding import borrowed_globals
+from amago_like.runs.launch import TrainRequest, launch
 from amago_like.settings import gin_state
+from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["Run", "train"]
 

@@ -16,7 +16,6 @@ from amago_like.runs.resolution import LIMITS
 from amago_like.settings.gin_state import bound
 
 
-
 def choose_folders(plan: Experiment, seeds: Sequence[int]) -> dict[int, RunFolder]:
     """Return a folder for each seed inside the plan's, and check all before the first trains."""
     parent = plan.folder

@@ -12,13 +12,13 @@ import time
 import pytest
 import torch
 
+from amago_like.engine.distributed.actors import place_actors
 from amago_like.engine.distributed.exchange import DiskWeights, LearnerStatus
 from amago_like.engine.run.role import Role
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.experiment import Experiment
 from amago_like.loading import BatchSize, DiskTrajDataset, TrajectoryWriter, read_trajectories
 from amago_like.loading.replay import folder as watching
-from amago_like.supervisor import place_actors
 from tests.methods.presets import PPO
 from tests.support import (
     CHILD_ENVIRONMENT,
@@ -170,9 +170,10 @@ def test_ppo_says_when_most_of_its_actors_data_is_too_old(experiment):
 
 @pytest.mark.extras
 def test_the_launchers_precision_and_accumulation_are_honoured(launch, tmp_path):
-    flags = ("--mixed_precision", "bf16", "--gradient_accumulation_steps", 4, "--num_processes", 1)
+    flags = ("--mixed_precision", "bf16", "--num_processes", 1)
     script = (ROOT / "examples/train.py", *train_arguments(tmp_path / "run"))
-    said = launch("-m", "accelerate.commands.launch", *flags, *script).finish()
+    variables = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": 4}
+    said = launch("-m", "accelerate.commands.launch", *flags, *script, **variables).finish()
     assert "mixed precision: bf16" in said and summary(tmp_path / "run")["gradient_steps"] == 3
 
 

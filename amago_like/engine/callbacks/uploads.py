@@ -10,13 +10,16 @@ import shutil
 import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from amago_like.engine.callbacks.base import Callback, CallbackHost
+from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.checkpoints.weights import write_export
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.files import write_text
 from amago_like.settings import NonNegative, Size, configurable
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__ = ["HubUpload", "WandbUpload"]
 
@@ -57,12 +60,12 @@ class _Upload(Callback):
         cause = _first_line(error)
         warn(f"The checkpoint of epoch {epoch} was not sent to {self.destination}: {cause}")
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         self._copies = experiment.folder.ckpts.absolute() / "uploads"
         if experiment.owns_folder and self._copies.exists():
             shutil.rmtree(self._copies)  # a start that was killed has left them
 
-    def after_checkpoint(self, experiment: CallbackHost, folder: Path) -> None:
+    def after_checkpoint(self, experiment: "Experiment", folder: Path) -> None:
         if not experiment.owns_folder:
             return
         # The checkpoint itself may be replaced or pruned before it is sent.
@@ -103,7 +106,7 @@ class _Upload(Callback):
             if copy.folder.exists():
                 shutil.rmtree(copy.folder)
 
-    def __call__(self, experiment: CallbackHost) -> None:
+    def __call__(self, experiment: "Experiment") -> None:
         self.close()  # at the run's end, since a script may never close its experiment
 
     def close(self) -> None:
@@ -132,7 +135,7 @@ class WandbUpload(_Upload):
     def __init__(self, patience_seconds: NonNegative = 300) -> None:
         super().__init__("wandb", patience_seconds)
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         if experiment.owns_folder and not experiment.log_to_wandb:
             raise ConfigError("WandbUpload needs Experiment.log_to_wandb = True.")
         super().prepare(experiment)
@@ -193,7 +196,7 @@ class HubUpload(_Upload):
         self._seconds_between = seconds_between
         self._sent_at = -math.inf
 
-    def prepare(self, experiment: CallbackHost) -> None:
+    def prepare(self, experiment: "Experiment") -> None:
         self._hub = import_extra("huggingface_hub", "hub")
         try:
             import_extra("huggingface_hub.utils", "hub").validate_repo_id(self.repo_id)

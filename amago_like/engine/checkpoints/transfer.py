@@ -1,28 +1,25 @@
 """Starts a run from the weights of another, whose env may have had other spaces."""
 
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from gymnasium import spaces
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.agent.transplant import action_leaves, describe_differences, transplant
-from amago_like.engine.callbacks.base import CallbackHost
 from amago_like.engine.checkpoints.reading import CheckpointReader, as_on_main
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike
 from amago_like.spaces.description import same_space
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
 
 __all__: list[str] = []
 
 
-class TransferHost(CallbackHost, Protocol):
-    def load_checkpoint_from_path(self, path: PathLike, is_accelerate_state: bool) -> None: ...
-
-
-def start_from(run: TransferHost, source: RunFolder) -> None:
+def start_from(run: "Experiment", source: RunFolder) -> None:
     path, theirs = run.ranks.on_main(source.weights_to_adopt), None
     # Without a description, the weights must fit as they are.
     with suppress(ConfigError), as_on_main(source, run.ranks) as copy:
@@ -43,7 +40,7 @@ def start_from(run: TransferHost, source: RunFolder) -> None:
     run.policy.on_checkpoint_loaded(is_resume=False)
 
 
-def _carry_over_logs(theirs: Blueprint, run: TransferHost, source: RunFolder) -> None:
+def _carry_over_logs(theirs: Blueprint, run: "Experiment", source: RunFolder) -> None:
     """A policy that knows only logs must not have its actions stretched or renumbered."""
     ours = run.blueprint
     if not ours.bounds_from_logs:

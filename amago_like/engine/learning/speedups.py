@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from amago_like.hardware import available_cores, keep_freed_memory, torch_threads
 from amago_like.loading import DiskTrajDataset, RLDataset
 from amago_like.settings import Fraction, configurable
+from amago_like.system.hardware import available_cores, keep_freed_memory, torch_threads
 
 __all__ = ["Speedups"]
 
@@ -68,13 +68,15 @@ class Speedups:
             self.notes = ["replay is on the host, where this dataset or its loader workers sample"]
 
     def prepare_agent(self, agent: nn.Module) -> None:
-        for module in agent.modules() if self.compile else ():
+        if not self.compile:
+            return
+        for module in agent.modules():
             for name in getattr(module, "per_token_methods", ()):
                 setattr(module, name, _compiled_for_training(getattr(module, name)))
 
 
 def _compiled_for_training(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Only the first axis of these methods' inputs varies: it counts packed tokens."""
+    """Compile a method once for all lengths. Only its inputs' first axis, the tokens, varies."""
     compiled = torch.compile(method)
 
     def call(*tensors: torch.Tensor) -> Any:

@@ -3,11 +3,11 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amago_like.engine.acting.collection import Collector, CollectorHost
+from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.pools import build_pool
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import EnvMaker, listed
@@ -17,10 +17,13 @@ from amago_like.loading.formats.shard import FRAMES_SPENT
 from amago_like.methods.dagger.curriculum import Curriculum
 from amago_like.methods.dagger.labelling import DAgger, LevelResult, OracleLabelWrapper
 
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
+
 __all__: list[str] = []
 
 
-def tasks_of(run: CollectorHost) -> Sequence[EnvMaker]:
+def tasks_of(run: "Experiment") -> Sequence[EnvMaker]:
     return listed(run.train_makers, "make_train_env")
 
 
@@ -30,7 +33,7 @@ class DAggerCollector(Collector):
     The oracle's own steps count as frames too.
     """
 
-    def __init__(self, experiment: CollectorHost) -> None:
+    def __init__(self, experiment: "Experiment") -> None:
         super().__init__(experiment)
         self.settings = DAgger()
         self.curriculum = Curriculum(len(tasks_of(experiment)))
@@ -39,10 +42,10 @@ class DAggerCollector(Collector):
         self._frames_in_files = 0
 
     @classmethod
-    def make_envs(cls, run: CollectorHost, seed: int, writer: TrajectoryWriter | None) -> EnvPool:
+    def make_envs(cls, run: "Experiment", seed: int, writer: TrajectoryWriter | None) -> EnvPool:
         if run.action_repeat > 1:
             raise ConfigError("DAgger cannot be used with Experiment.action_repeat.")
-        if not run.role.collects:  # such a process needs only the env's spaces
+        if not run.process_role.collects:  # such a process needs only the env's spaces
             return build_pool(run, tasks_of(run)[0], "make_train_env", seed, first_only=True)
         maker = functools.partial(OracleLabelWrapper, tasks_of(run), DAgger())
         envs = build_pool(run, maker, "make_train_env", seed, run.exploration_wrapper_type)
@@ -74,7 +77,7 @@ class DAggerCollector(Collector):
         run, envs = self.experiment, self.experiment.train_envs
         trajectories = [one.trajectory for one in results if one.trajectory and one.wanted]
         # A separate learner counts an actor's frames from its files, so at least one is stored.
-        if run.role.follows and run.backends.sink is None and not trajectories:
+        if run.process_role.follows and run.run_backends.sink is None and not trajectories:
             trajectories = [result.trajectory for result in results if result.trajectory][:1]
         self._frames_in_files -= oracle_frames
         for trajectory in trajectories:

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm
-from amago_like.compat.adapters import RESET
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
@@ -109,7 +108,7 @@ class DreamerAgent(BaseAgent):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
-        state = RESET.method_of(self)(state, is_first)
+        state = self.reset_state(state, is_first)
         rssm = self.world.rssm
         obs, rl2s, time_idxs = observation
         if state is None:

@@ -1,0 +1,5 @@
+"""Training a run, and opening or evaluating one that is saved."""
+
+from amago_like.runs.run import Run, train
+
+__all__ = ["Run", "train"]
