@@ -20,7 +20,8 @@ __all__: list[str] = []
 # The stored name of a class or function -> its name now.
 RENAMED_CLASSES: dict[str, str] = {}
 # A stored "Class.setting" -> its key now, or None if it has been deleted.
-RENAMED_SETTINGS: dict[str, str | None] = {}
+RENAMED_SETTINGS: dict[str, str | None] = {"PPOAgent.bootstrap_truncation": None}
+_PPO_REAL_END = re.compile(r"(?m)^(?:[\w.]+\.)?PPOAgent\.bootstrap_truncation = False$")
 # The former defaults of these settings, for runs that used the class and recorded no value.
 _EARLIER_DEFAULTS = {
     "LeRobotReader.revision": "main",
@@ -84,6 +85,8 @@ def _with_current_references(text: str) -> str:
 def upgrade_checkpoint_settings(stored: Mapping[str, str]) -> dict[str, str]:
     """Upgrade the settings in a `state.pt`, whose values are text."""
     settings = _with_current_keys(stored)
+    if stored.get("PPOAgent.bootstrap_truncation") == "False":
+        settings["Experiment.truncated_is_done"] = "True"
     return {key: _with_current_references(str(text)) for key, text in settings.items()}
 
 
@@ -134,6 +137,7 @@ def upgrade_settings_gin(text: str, folder: Path) -> str:
         key = current_key(binding["key"])
         return "" if key is None else key + _with_current_references(binding["rest"])
 
+    text = _PPO_REAL_END.sub("Experiment.truncated_is_done = True", text)
     text = BINDING.sub(upgrade_binding, text)
     return text if text.startswith(HEADER) else _from_format_1(text, folder)
 

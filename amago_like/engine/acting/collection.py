@@ -25,7 +25,9 @@ def train_pool(
 ) -> EnvPool:
     """Build envs that explore, and that record their trajectories for `writer`."""
     recording = (run.exploration_wrapper_type, writer, run.trajectory_lengths)
-    return build_pool(run, run.train_makers, "make_train_env", seed, *recording, deferred=deferred)
+    envs = build_pool(run, run.train_makers, "make_train_env", seed, *recording, deferred=deferred)
+    envs.truncated_is_done = run.truncated_is_done
+    return envs
 
 
 class Collector:

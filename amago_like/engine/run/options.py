@@ -207,6 +207,8 @@ class Options:
     """The GPUs that --actors take in turn; [] is the CPU. None: those that the learner leaves."""
     average_weights: bool = False
     """Act with a moving average of the weights: `EMA` is added to callbacks that lack it."""
+    truncated_is_done: bool = False
+    """Record a training env's time limit as its task's real end, so no value is bootstrapped."""
 
     def __post_init__(self) -> None:
         """Do nothing. The dataclass calls a subclass's version only if this one exists."""

@@ -46,6 +46,7 @@ class EnvPool:
         needs_reset: The envs have not been reset yet, or another pool has stepped them since.
         episodes_ended: The episodes that have ended in all envs, whether scored or not.
         tally: Statistics of the steps that are recorded.
+        truncated_is_done: A truncated episode is recorded as terminated too.
         on_cut: It is called with the row and each trajectory that is cut, and may add notes.
     """
 
@@ -80,6 +81,7 @@ class EnvPool:
         self.counted = np.ones(count, bool)
         self.env_names = [""] * count
         self.weights_version = -1
+        self.truncated_is_done = False
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
         self._named_at_step = [0] * count
@@ -233,6 +235,7 @@ class EnvPool:
         for row in rows[self.counted[rows]].tolist():
             terminated = bool(self._arrays.terminated[row]) and not mid_episode
             truncated = bool(self._arrays.truncated[row]) and not mid_episode
+            terminated |= truncated and self.truncated_is_done
             name = self.env_names[row]
             self.finished.append(self._recorder.cut(row, terminated, truncated, name))
             self.tally.add_trajectory(row, self.finished[-1])

@@ -30,7 +30,6 @@ def joined_advantages(
     values: Sequence[np.ndarray],
     gamma: float,
     gae_lambda: float,
-    bootstrap_truncation: bool,
     gather: Callable[[list[_Link]], list[list[_Link]]],
 ) -> list[np.ndarray]:
     """Return (n,) advantages for each fragment, from its (n+1,) values in reward units.
@@ -41,7 +40,7 @@ def joined_advantages(
     decay, alone, links = gamma * gae_lambda, [], []
     for fragment, value in zip(fragments, values, strict=True):
         deltas = fragment.rews[:, 0] + gamma * value[1:] - value[:-1]
-        if fragment.terminated or (fragment.truncated and not bootstrap_truncation):
+        if fragment.terminated:
             deltas[-1] -= gamma * value[-1]
         backwards = itertools.accumulate(deltas[::-1].tolist(), lambda later, d: d + decay * later)
         alone.append(np.array(list(backwards))[::-1])

@@ -44,7 +44,6 @@ class PPOAgent(BaseAgent):
     Args:
         gamma: Discount factor.
         gae_lambda: The lambda of generalised advantage estimation (GAE).
-        bootstrap_truncation: Bootstrap from the value at a time limit. False treats it as terminal.
         clip_range: PPO's epsilon: the probability ratio is clipped to 1 +/- this.
         value_clip_range: Clip on the change in a normalised value prediction. None does not clip.
         critic_loss_weight: Coefficient of the value loss.
@@ -74,7 +73,6 @@ class PPOAgent(BaseAgent):
         traj_encoder_type: type[TrajEncoder],
         gamma: Fraction = 0.99,
         gae_lambda: Fraction = 0.95,
-        bootstrap_truncation: bool = True,
         clip_range: Positive = 0.2,
         value_clip_range: Positive | None = None,
         critic_loss_weight: NonNegative = 0.5,
@@ -92,7 +90,6 @@ class PPOAgent(BaseAgent):
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
         )
         self.gamma, self.gae_lambda = gamma, gae_lambda
-        self.bootstrap_truncation = bootstrap_truncation
         self.clip_range, self.value_clip_range = clip_range, value_clip_range
         self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
         self.normalize_advantages = normalize_advantages
@@ -260,7 +257,7 @@ class PPOAgent(BaseAgent):
         old_values, last_values = self._recompute_slices(slices, batch_size)
         by_fragment = np.split(old_values, slices.first_steps[slices.depths == 0][1:])
         values = [np.append(*pair) for pair in zip(by_fragment, last_values, strict=True)]
-        settings = self.gamma, self.gae_lambda, self.bootstrap_truncation
+        settings = self.gamma, self.gae_lambda
         advantages = np.concatenate(joined_advantages(fragments, values, *settings, ranks.gather))
         returns = advantages + old_values
 

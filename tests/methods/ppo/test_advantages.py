@@ -10,25 +10,24 @@ def fragment(rewards, index=0, stream=0, **facts):
     return Trajectory({}, rl2s, notes={"place": np.array([[stream, index]])}, **facts)
 
 
-def advantages(fragments, values, bootstrap=True, gather=lambda links: [links], gamma=0.5):
+def advantages(fragments, values, gather=lambda links: [links], gamma=0.5):
     values = [np.array(own, float) for own in values]
-    found = joined_advantages(fragments, values, gamma, 0.5, bootstrap, gather)
+    found = joined_advantages(fragments, values, gamma, 0.5, gather)
     return [own.tolist() for own in found]
 
 
 # The deltas are 1 + 0.5 * 4 - 2 = 1, then 2 + 0.5 * 8 - 4 = 2, or -2 with no bootstrap.
 @pytest.mark.parametrize(
-    ("ends", "bootstrap", "expected"),
+    ("ends", "expected"),
     [
-        ({}, False, [1.5, 2]),
-        ({"truncated": True}, True, [1.5, 2]),
-        ({"truncated": True}, False, [0.5, -2]),
-        ({"terminated": True}, True, [0.5, -2]),
-        ({"terminated": True, "truncated": True}, True, [0.5, -2]),
+        ({}, [1.5, 2]),
+        ({"truncated": True}, [1.5, 2]),
+        ({"terminated": True}, [0.5, -2]),
+        ({"terminated": True, "truncated": True}, [0.5, -2]),
     ],
 )
-def test_one_fragment_by_hand(ends, bootstrap, expected):
-    assert advantages([fragment([1, 2], **ends)], [[2, 4, 8]], bootstrap) == [expected]
+def test_one_fragment_by_hand(ends, expected):
+    assert advantages([fragment([1, 2], **ends)], [[2, 4, 8]]) == [expected]
 
 
 def pieces(seed):

@@ -58,7 +58,7 @@ def test_recall_is_learned_without_ever_taking_a_masked_action(ppo):
 
 @pytest.mark.parametrize(("bootstrap", "value"), [(True, 10), (False, 1 / (1 - 0.9 * 7 / 8))])
 def test_a_time_limit_is_bootstrapped_unless_told_otherwise(ppo, bootstrap, value):
-    bindings = [f"PPOAgent.bootstrap_truncation = {bootstrap}", "PPOAgent.gae_lambda = 0"]
+    bindings = [f"Experiment.truncated_is_done = {not bootstrap}", "PPOAgent.gae_lambda = 0"]
     bindings += ["Experiment.traj_encoder_type = @FFTrajEncoder"]
     options = {"epochs": 60, "val_interval": None, "parallel_actors": 4}
     run = ppo(*QUICK, *bindings, make_train_env=lambda: Endless(False, True), **options)
