@@ -67,6 +67,7 @@ class Server(Child):
     ) -> None:
         super().__init__(process)
         self.pipe, self.label, self._error_type = pipe, label, error_type
+        self._has_exited = False
 
     def send(self, request: object) -> None:
         with suppress(ConnectionError):  # `receive` reports the death, with its exit code
@@ -74,13 +75,16 @@ class Server(Child):
 
     def poll(self, seconds: float = 0.0) -> bool:
         """Wait up to `seconds` until there is a reply or a death for `receive` to report."""
+        if self.pipe.poll(seconds):
+            return True
         # A dead server's own children can hold its pipe open, so the process is checked too.
-        return self.pipe.poll(seconds) or self.wait() is not None
+        self._has_exited = self.wait() is not None
+        return self._has_exited
 
     def receive(self) -> Any:
         """Return the reply that `poll` found, or raise the server's error."""
         try:
-            if not self.pipe.poll():
+            if self._has_exited and not self.pipe.poll():
                 raise EOFError
             reply = self.pipe.recv()
         except (EOFError, OSError):
