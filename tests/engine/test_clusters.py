@@ -170,10 +170,9 @@ def test_ppo_says_when_most_of_its_actors_data_is_too_old(experiment):
 
 @pytest.mark.extras
 def test_the_launchers_precision_and_accumulation_are_honoured(launch, tmp_path):
-    flags = ("--mixed_precision", "bf16", "--num_processes", 1)
+    flags = ("--mixed_precision", "bf16", "--gradient_accumulation_steps", 4, "--num_processes", 1)
     script = (ROOT / "examples/train.py", *train_arguments(tmp_path / "run"))
-    variables = {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": 4}
-    said = launch("-m", "accelerate.commands.launch", *flags, *script, **variables).finish()
+    said = launch("-m", "accelerate.commands.launch", *flags, *script).finish()
     assert "mixed precision: bf16" in said and summary(tmp_path / "run")["gradient_steps"] == 3
 
 

@@ -1,6 +1,11 @@
-"""Honours or refuses the settings that `accelerate launch` passes in its environment."""
+"""Honours or refuses each setting that `accelerate launch` was given."""
 
+import argparse
 import os
+import sys
+from contextlib import suppress
+
+import psutil
 
 from amago_like.errors import ConfigError
 
@@ -38,9 +43,26 @@ def launcher_options() -> dict[str, tuple[str, object]]:
         if precision not in ("bf16", "fp16"):
             raise ConfigError(f"--mixed_precision {precision} is not supported. Use bf16 or fp16.")
         options["mixed_precision"] = "--mixed_precision", precision
-    steps = _given("GRADIENT_ACCUMULATION_STEPS")
-    if steps not in (None, "1", "auto"):
+    typed = _flags_of_deepspeed()
+    if (steps := _given("GRADIENT_ACCUMULATION_STEPS") or typed.steps) not in (None, "1", "auto"):
         if not steps.isdecimal():
             raise ConfigError(f"--gradient_accumulation_steps {steps} is not a whole number.")
         options["batches_per_update"] = "--gradient_accumulation_steps", int(steps)
+    if typed.clip is not None:
+        options["grad_clip"] = "--gradient_clipping", typed.clip
     return options
+
+
+def _flags_of_deepspeed() -> argparse.Namespace:
+    """Read two flags from the launcher's command line, since it silently drops them otherwise."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(
+        "--gradient_accumulation_steps", "--gradient-accumulation-steps", dest="steps"
+    )
+    parser.add_argument("--gradient_clipping", "--gradient-clipping", dest="clip", type=float)
+    words = []
+    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # which it always sets
+        with suppress(psutil.Error):
+            words = psutil.Process(os.getppid()).cmdline()
+    is_launcher = any("accelerate" in os.path.basename(word) for word in words[:3])
+    return parser.parse_known_args(words[: -len(sys.argv)] if is_launcher else [])[0]
