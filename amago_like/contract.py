@@ -9,6 +9,9 @@ __all__: list[str] = []
 State = Any
 """An agent's recurrent state: None, or tensors in any nesting that `torch.utils._pytree` knows."""
 
+EXPLORER_ACTION = "explorer action"
+"""An extra of `ActOutput` that is not recorded: the (N, A) stored form of an exploring action."""
+
 
 class StepInput(NamedTuple):
     """What the policy knows at one timestep of N envs, as sequences of length 1.

@@ -3,6 +3,7 @@
 from amago_like.agent.actor_critic import Agent, Multigammas
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.base import BaseAgent
+from amago_like.agent.explorer import Explorer
 from amago_like.agent.filters import binary_filter, exp_filter, leaky_relu_filter, relative_filter
 from amago_like.agent.multitask import MultiTaskAgent
 from amago_like.contract import ActOutput, LossOutput, StepInput
@@ -12,6 +13,7 @@ __all__ = [
     "Agent",
     "AutoAgent",
     "BaseAgent",
+    "Explorer",
     "LossOutput",
     "MultiTaskAgent",
     "Multigammas",

@@ -1,26 +1,30 @@
 """AMAGO's off-policy actor-critic (Grigsby et al., 2024).
 
-Shapes: T real timesteps, C critics, G discounts, K sampled actions, A the action's stored width.
+This module has its settings and its loss, and `networks` has the rest.
+
+Shapes: T real timesteps, C critics, G discounts, A listed actions or an action's stored width.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributions as D
 from gymnasium import spaces
 from torch import Tensor
 
-from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
+from amago_like.agent.base import BaseAgent
+from amago_like.agent.explorer import Explorer
 from amago_like.agent.filters import binary_filter
-from amago_like.agent.steps import Steps, unroll
+from amago_like.agent.networks import ActorCriticNetworks, Encoding
+from amago_like.agent.reward_model import RewardModel
+from amago_like.agent.steps import Steps
 from amago_like.agent.trust_region import TrustRegion
-from amago_like.contract import ActOutput, LossOutput, State, StepInput
+from amago_like.contract import LossOutput
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
-from amago_like.loading.replay.states import MEMORY, state_updates
+from amago_like.nets.actor_critic.action_table import ActionTable, greedy_target
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, Actor, BaseActorHead
 from amago_like.nets.actor_critic.critics import (
     BaseCriticHead,
@@ -30,20 +34,43 @@ from amago_like.nets.actor_critic.critics import (
 )
 from amago_like.nets.capabilities import declares
 from amago_like.nets.layers.activations import LogDict
-from amago_like.nets.layers.statistics import PopArtLayer, RewardScale
-from amago_like.nets.policy_dists.joint import forced_dist_type
+from amago_like.nets.layers.statistics import PopArtLayer, RewardScale, mean_over_ranks
 from amago_like.nets.traj_encoders import TrajEncoder
-from amago_like.nets.tstep_encoders import Observations, TstepEncoder, require_key
+from amago_like.nets.tstep_encoders import TstepEncoder, require_key
 from amago_like.registry import register_agent
-from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, configurable
+from amago_like.settings import (
+    Count,
+    CountOrInf,
+    Fraction,
+    NonNegative,
+    Positive,
+    Size,
+    configurable,
+)
 from amago_like.spaces import ACTION_MASK, action_codec
 from amago_like.system.overrides import overrides
 
 __all__ = ["Agent", "Multigammas"]
 
 _EXTRA_GAMMAS = (0.1, 0.9, 0.95, 0.97, 0.99, 0.995)
-# Of each window. A fused RNN gives only its last state, so each one costs another call.
-_STATES_WRITTEN_BACK = 8
+_FIRST_ENTROPY_COEFF, _ENTROPY_COEFF_RATE = 0.01, 0.02
+# These two are in standard deviations of the values.
+_TRACE_TOLERANCE = 0.1  # an action that is this much worse than the policy divides λ by e
+_NOISY_TEMPERATURE = 0.015  # is added to the greedy temperature where rewards are all noise
+
+
+class _Values(NamedTuple):
+    """What the critics make of a batch, in their own units.
+
+    Attributes:
+        output: (1, T, C, G, ...) for the stored actions. It trains the critics and the encoders.
+        of_policy: (1, T, C, G, 1) for the policy. It trains only the actor.
+        table: (1, T, G, A) for every listed action, averaged over the critics, with no gradient.
+    """
+
+    output: Tensor
+    of_policy: Tensor
+    table: Tensor | None = None
 
 
 @configurable("agent")
@@ -51,7 +78,7 @@ class Multigammas:
     """Auxiliary discount factors, learned beside the acting one as extra tasks for the encoders.
 
     Args:
-        discrete: The auxiliary discounts for a Discrete action space.
+        discrete: The auxiliary discounts where actions are listed, as those of a Discrete are.
         continuous: Those for every other action space.
     """
 
@@ -65,13 +92,14 @@ class Multigammas:
 
 @register_agent("agent")
 @configurable("agent")
-class Agent(BaseAgent):
+class Agent(ActorCriticNetworks):
     """One sequence model, trained through an actor and a critic ensemble for several discounts.
 
     Args:
         num_critics: Size of the critic ensemble.
         num_critics_td: Target critics behind each TD target, as in REDQ. They are drawn with
-            replacement, so it may exceed `num_critics`.
+            replacement, so it may exceed `num_critics`. None takes all: their mean where actions
+            are listed, since an exact expectation needs no pessimism, and otherwise their minimum.
         online_coeff: Weight of the actor loss that maximises Q.
         offline_coeff: Weight of filtered behaviour cloning of the stored actions.
         critic_loss_weight: Weight of the critics' TD loss, against 1 for the actor loss.
@@ -89,7 +117,7 @@ class Agent(BaseAgent):
         popart: PopArt normalisation of each discount's value targets.
         use_target_actor: A Polyak-averaged actor, not the live one, acts in the TD target.
         use_multigamma: Also learn the auxiliary discounts of `Multigammas`.
-        n_step: Length of the n-step return in the TD target.
+        n_step: The most rewards in a TD target. None takes all that the window has.
         actor_type, critic_type: The classes of the policy head and of the critic ensemble.
         pass_obs_keys_to_actor: Observation keys that also reach the actor head directly.
         entropy_coeff: Coefficient of the entropy bonus in the actor loss.
@@ -97,10 +125,27 @@ class Agent(BaseAgent):
             carry no loss (Kapturowski et al., 2019).
         store_states: Start each window from a stored recurrent state, which acting records and
             updates refresh. For encoders whose state is one tensor, such as the GRU and Mamba.
+        td_lambda: λ of Peng's Q(λ) (Peng and Williams, 1994), within those `n_step` rewards.
+        cut_traces: Shrink λ at a stored action that is clearly worse than the policy, so that
+            exploration is not blamed on the steps before it.
+        list_actions: Give each of up to 1,024 combinations of a MultiDiscrete its own output.
+        greedy_temperature: For listed actions, the online loss fits the policy to the softmax of
+            the advantages, in units of their spread, at this temperature. None maximises Q.
+        target_entropy: For sampled actions, a further entropy bonus is tuned to hold this many
+            nats for each dimension, as in SAC (Haarnoja et al., 2018). None adds none.
+        action_memory: For listed actions, the width of a memory of what each last led to.
+        action_memory_for: The fewest and the most actions for which that memory is kept.
+        direct_path: The heads see the timestep's embedding beside the sequence model's output.
+        transition_width: If positive, the timestep encoder reads the observation alone. Tokens of
+            this width add how it has changed, and the previous reward and action.
+        explorer: Train an `Explorer` too, which `HeldEpsilonGreedy` lets play in some envs.
+        reward_model: Measure how much of the reward the latest step leaves unexplained. The more
+            there is, the longer the windows, the shorter the traces, and the softer the policy.
     """
 
-    gammas: Tensor
     pure = fixed_shapes = True
+    averaged_over_ranks = ("log_temperature",)
+    log_temperature: Tensor
 
     def __init__(
         self,
@@ -111,7 +156,7 @@ class Agent(BaseAgent):
         tstep_encoder_type: type[TstepEncoder],
         traj_encoder_type: type[TrajEncoder],
         num_critics: Size = 4,
-        num_critics_td: Size = 2,
+        num_critics_td: Size | None = 2,
         online_coeff: NonNegative = 1.0,
         offline_coeff: NonNegative = 0.1,
         critic_loss_weight: NonNegative = 10.0,
@@ -125,14 +170,26 @@ class Agent(BaseAgent):
         popart: bool = True,
         use_target_actor: bool = True,
         use_multigamma: bool = True,
-        n_step: Size = 1,
+        n_step: Size | None = 1,
         actor_type: type[BaseActorHead] = Actor,
         critic_type: type[BaseCriticHead] = NCritics,
         pass_obs_keys_to_actor: Sequence[str] | None = None,
         entropy_coeff: NonNegative = 0.0,
         burn_in: Count = 0,
         store_states: bool = False,
+        td_lambda: Fraction = 1.0,
+        cut_traces: bool = False,
+        list_actions: bool = False,
+        greedy_temperature: Positive | None = None,
+        target_entropy: float | None = None,
+        action_memory: Count = 0,
+        action_memory_for: tuple[Count, CountOrInf] = (0, math.inf),
+        direct_path: bool = False,
+        transition_width: Count = 0,
+        explorer: bool = False,
+        reward_model: bool = False,
     ) -> None:
+        self._transition_width = transition_width  # which `init_encoders` reads
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
         )
@@ -144,6 +201,8 @@ class Agent(BaseAgent):
         self.num_actions_for_value_in_critic_loss = num_actions_for_value_in_critic_loss
         self.num_actions_for_value_in_actor_loss = num_actions_for_value_in_actor_loss
         self.use_target_actor = use_target_actor
+        self.td_lambda, self.cut_traces = td_lambda, cut_traces
+        self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
         self._burn_in, self._store_states = burn_in, store_states
         self.actor_type, self.critic_type = actor_type, critic_type
         self.pass_obs_keys_to_actor = list(pass_obs_keys_to_actor or ())
@@ -153,8 +212,11 @@ class Agent(BaseAgent):
         if action_codec(action_space).is_masked_in(obs_space):
             self._actor_inputs[LEGAL_ACTIONS] = ACTION_MASK
 
+        self._add_paths(direct_path)
+        listed = self.discrete or (list_actions and ActionTable.fits(action_space))
+        self._add_table(listed and not self._expects_bins, action_memory, action_memory_for)
         extra = Multigammas()
-        gammas = (extra.discrete if self.discrete else extra.continuous) if use_multigamma else []
+        gammas = (extra.discrete if listed else extra.continuous) if use_multigamma else []
         self.register_buffer("gammas", torch.tensor([*gammas, gamma], dtype=torch.float32), False)
         scales: dict[str, Any] = {}
         if reward_multiplier is None:
@@ -163,28 +225,22 @@ class Agent(BaseAgent):
         self.popart = PopArtLayer(len(self.gammas), enabled=popart, **scales)
         unbounded = action_codec(action_space).unbounded
         self.trust_region = TrustRegion(unbounded) if unbounded.any() else None
+        self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_ENTROPY_COEFF)))
         self.init_actor_critic()
+        self.explorer = Explorer(obs_space, action_space, self.state_dim) if explorer else None
+        self.reward_model = None
+        if reward_model and self.uses_critics and not self._overrides_encoding:
+            self.reward_model = RewardModel(self.traj_encoder.tstep_dim, self.action_dim)
         self.init_extra_networks()
         self._refuse_impossible_settings()
         if not self.uses_critics:
             self.critics.requires_grad_(False)
         self.hard_sync_targets()
 
-    def init_actor_critic(self) -> None:
-        shared: dict[str, Any] = {
-            "state_dim": self.state_dim,
-            "action_dim": self.action_dim,
-            "discrete": self.discrete,
-            "gammas": self.gammas.clone(),
-        }
-        self.critics = self.critic_type(**shared, num_critics=self.num_critics)
-        self.actor = self.actor_type(**shared, **forced_dist_type(self.action_space))
-        self.actor.policy_dist.adapt_to(self.action_space)
-        self.critics.adapt_to(self.action_space)
-        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False).eval()
-        self.target_actor = None
-        if self.use_target_actor:
-            self.target_actor = copy.deepcopy(self.actor).requires_grad_(False).eval()
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        """Weights that were saved without a tuned entropy bonus keep the initial one."""
+        state.setdefault(f"{prefix}log_temperature", self.log_temperature)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def init_extra_networks(self) -> None:
         """A hook for subclasses. Whatever it adds is trained too."""
@@ -220,129 +276,151 @@ class Agent(BaseAgent):
     def uses_critics(self) -> bool:
         return bool(self.online_coeff) or not self.fake_filter
 
-    @property
-    def window_memory(self) -> tuple[int, int]:
-        """What the dataset is asked for: timesteps of burn-in, and the width of a stored state."""
-        if not self._store_states:
-            return self._burn_in, 0
-        return self._burn_in, self.init_hidden_state(1, self.gammas.device).numel()
-
-    def act(
-        self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
-    ) -> ActOutput:
-        state = self.reset_state(state, is_first)
-        if self._store_states and state is None:
-            state = self.init_hidden_state(len(is_first), is_first.device)
-        recorded = self._to_store(state)
-        features, state = self.get_state_embedding(*observation, state)
-        for_actor = {name: observation.obs[key] for name, key in self._actor_inputs.items()}
-        action = self.actor.act(features, for_actor, sample)
-        return ActOutput(action, state, self.step_extras | recorded)
-
-    def _to_store(self, state: State) -> dict[str, Tensor]:
-        return {MEMORY: state.transpose(0, 1).flatten(1).half()} if self._store_states else {}
-
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
         log = metrics if log_step else None
         steps = Steps(self.reward_guard(batch))
         # One pass gives each state and its successor; there is no target encoder.
-        states, for_actor, updates = self._encode(steps, log)
-        policy = self.actor(states, log_dict=log, straight_from_obs=for_actor)
-        taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
-        log_probs = self.actor.policy_dist.log_prob(policy, taken)
+        encoding = self._encode(steps, log)
+        policy = self._policy(self.actor, encoding, log)
+        taken = self._taken(steps)
+        side_losses = self._side_losses(steps, encoding)
 
         critic_loss, weights = None, None
-        actor_loss = torch.zeros_like(log_probs)
+        actor_loss = taken.new_zeros(*taken.shape[:-1], 1)
         if self.uses_critics:
-            output, policy_values = self._evaluate_critics(states, taken, policy, log)
+            rewards = self._scaled_rewards(steps)
+            if self.reward_model is not None and encoding.tokens is not None:
+                side_losses["Reward Loss"] = self.reward_model.loss(steps, encoding.tokens, rewards)
+                metrics["Memory Need"] = self.reward_model.memory_need
+                steps.dones = self.reward_model.ends_with_time_limit(steps)
+            values = self._evaluate_critics(encoding, taken, policy, log)
             with torch.no_grad():
-                values = self._target_values(states.detach(), policy, for_actor)
-                targets = self._targets(steps, values)
+                advantages = (self._values(values.output) - values.of_policy).mean(2)
+                next_values = self._target_values(encoding, policy)
+                decay = self._trace_decay(advantages)
+                targets = steps.targets(rewards, next_values, self.gammas, self.n_step, decay)
                 if self.training:
                     self.popart.update_stats(targets, steps.acted)
                 if self.offline_coeff and not self.fake_filter:
-                    advantages = (self._values(output) - policy_values).mean(2)
                     weights = self.fbc_filter_func(advantages).float()
-            critic_loss = self._critic_loss(output, targets.unsqueeze(2))
+            critic_loss = self._critic_loss(values.output, targets.unsqueeze(2))
             if self.online_coeff:
-                lowest = self._in_returns(policy_values).min(dim=2).values
-                actor_loss = -self.online_coeff * self.popart.normalize_values(lowest)
+                actor_loss = -self.online_coeff * self._improvement(encoding, policy, values)
                 actor_loss = actor_loss + self._overreach(steps, policy)
             if log_step:
-                metrics |= self._value_metrics(steps, output, targets, weights)
+                metrics |= self._value_metrics(steps, values.output, targets, weights)
         if self.offline_coeff:
+            log_probs = self.actor.policy_dist.log_prob(policy, taken)
             cloning = log_probs if weights is None else weights * log_probs
             actor_loss = actor_loss - self.offline_coeff * cloning
-        if self.entropy_coeff:
-            actor_loss = actor_loss - self.entropy_coeff * self.actor.policy_dist.entropy(policy)
+        actor_loss = actor_loss - self._entropy_bonus(steps, policy)
         if log_step:
             # Nothing random follows in this batch, so a sampled estimate cannot change the run.
             with torch.no_grad():
                 entropy = self.actor.policy_dist.entropy(policy)
             metrics["Policy Entropy"] = steps.mean(entropy[..., -1, :])
-        total, parts = self._total(steps, states, actor_loss, critic_loss)
-        return LossOutput(total, metrics | parts, updates)
+        total, parts = self._total(steps, actor_loss, critic_loss)
+        total = total + sum(side_losses.values()) if side_losses else total
+        return LossOutput(total, metrics | parts | side_losses, encoding.replay_updates)
 
-    def _encode(self, steps: Steps, log: LogDict) -> tuple[Tensor, Observations, dict[str, Tensor]]:
-        """(1, T, D) states, the observations that go straight to the actor, and replay updates."""
-        batch, packing = steps.batch, steps.packing
-        updates: dict[str, Tensor] = {}
-        # An override must shape training as it does acting.
-        overridden = overrides(self, BaseAgent, "get_state_embedding")
-        tokens = None
-        if not overridden:
-            tokens = self.tstep_encoder.forward_packed(batch.obs, batch.rl2s, packing, log)
-        if self._store_states and batch.states is not None:
-            padded, updates = self._unroll(
-                batch, None if tokens is None else packing.unpack(tokens)
-            )
-            states = packing.pack(padded)
-        elif tokens is None:
-            inputs = batch.obs, batch.rl2s, batch.time_idxs
-            states = packing.pack(self.get_state_embedding(*inputs)[0])
-        elif self._burn_in:
-            states = self.traj_encoder.replay(tokens, steps.times, packing)
-        else:
-            states = self.traj_encoder.forward_packed(tokens, steps.times, packing, log)
-        for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
-        return states[None], for_actor, updates
+    def _taken(self, steps: Steps) -> Tensor:
+        """Return the (1, T, G, A) stored actions, as one-hots if they are listed."""
+        actions = steps.actions
+        if self.table is not None and not self.discrete:
+            actions = self.table(actions).float()
+        return actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
 
-    def _unroll(self, batch: Batch, tokens: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-        """(B, L, D) features from the stored states, and fresh states to store."""
-        assert batch.states is not None
-        times, (rows, width, _) = batch.time_idxs, batch.rl2s.shape
+    def _side_losses(self, steps: Steps, encoding: Encoding) -> dict[str, Tensor]:
+        """Return the losses of the explorer and of the user, which share the encoders."""
+        losses = {}
+        if self.explorer is not None:
+            losses["Explorer Loss"] = self.explorer.loss(steps, encoding.states, encoding.legal)
+        if overrides(self, Agent, "auxiliary_loss"):  # or unpacking would be wasted
+            auxiliary = self.auxiliary_loss(steps.packing.unpack(encoding.states[0]), steps.batch)
+            if auxiliary is not None:
+                losses["Auxiliary Loss"] = auxiliary
+        return losses
 
-        def advance(span: slice, state: Tensor) -> tuple[Tensor, Tensor]:
-            if tokens is not None:
-                return self.traj_encoder(tokens[:, span], times[:, span], state)
-            obs = {key: values[:, span] for key, values in batch.obs.items()}
-            return self.get_state_embedding(obs, batch.rl2s[:, span], times[:, span], state)
-
-        initial = self.init_hidden_state(rows, times.device).transpose(0, 1)
-        stored = torch.where(times[:, 0] == 0, initial.flatten(1), batch.states.float())
-        stride = math.ceil((width - 1) / _STATES_WRITTEN_BACK)
-        cuts = range(stride, width, stride)
-        features, fresh = unroll(advance, stored.view(initial.shape), cuts)
-        return features, state_updates(fresh.flatten(2), cuts)
+    # The critics
 
     def _evaluate_critics(
-        self, states: Tensor, taken: Tensor, policy: D.Distribution, log: LogDict
-    ) -> tuple[Tensor, Tensor]:
-        """The critics' output for the stored actions, and their value of the policy.
-
-        The first trains the critics and the encoders. The second, (1, T, C, G, 1), trains only
-        through the actor.
-        """
-        if self._sums_over_actions:
-            table = self.critics.action_values(states, log).float()
-            return _expectation(table, taken), _expectation(table.detach(), policy.probs)  # type: ignore[attr-defined]
+        self, encoding: Encoding, taken: Tensor, policy: D.Distribution, log: LogDict
+    ) -> _Values:
+        if self.table is not None:
+            table = self.critics.listed_values(encoding.states, encoding.keys, log)
+            of_policy = _expectation(table.detach(), policy.probs)  # type: ignore[attr-defined]
+            return _Values(_expectation(table, taken), of_policy, table.detach().mean(2))
         with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.online_coeff)):
-            proposed = self.actor.policy_dist.sample(
-                policy, self.num_actions_for_value_in_actor_loss
-            )
-        output, of_proposed = self.critics.judge(states, taken[None], proposed, log)
-        return output.squeeze(0).float(), self._values(of_proposed).mean(0)
+            count = self.num_actions_for_value_in_actor_loss
+            proposed = self.actor.policy_dist.sample(policy, count)
+        output, of_proposed = self.critics.judge(encoding.states, taken[None], proposed, log)
+        return _Values(output.squeeze(0).float(), self._values(of_proposed).mean(0))
+
+    def _target_values(self, encoding: Encoding, policy: D.Distribution) -> Tensor:
+        """Return each state's (1, T, G, 1) value by the target networks, in return units."""
+        if self.target_actor is not None:
+            policy = self._policy(self.target_actor, encoding)
+        if self.table is not None:
+            table = self.target_critics.listed_values(encoding.states, encoding.keys)
+            values = _expectation(table, policy.probs)  # type: ignore[attr-defined]
+        else:
+            count = self.num_actions_for_value_in_critic_loss
+            actions = self.actor.policy_dist.sample(policy, count)
+            values = self._values(self.target_critics(encoding.states, actions)).mean(0)
+        if self.num_critics_td is not None:
+            # A random subset for each step and discount (Chen et al., 2021).
+            shape = (*values.shape[:2], self.num_critics_td, *values.shape[3:])
+            values = values.gather(2, torch.randint(self.num_critics, shape, device=values.device))
+        return self._in_returns(self._over_critics(values))
+
+    def _over_critics(self, values: Tensor) -> Tensor:
+        """The minimum offsets an actor's search for overestimates; without one it only misleads."""
+        is_exact = self.table is not None and self.num_critics_td is None
+        return values.mean(2) if is_exact or not self.online_coeff else values.min(2).values
+
+    def _trace_decay(self, advantages: Tensor) -> Tensor | float:
+        """Return the λ by which each step's return counts towards the step before it."""
+        decay: Tensor | float = self.td_lambda
+        if self.reward_model is not None:  # noisy later rewards would drown out this step's
+            decay = decay * (1 - self.reward_model.noise)
+        if self.cut_traces:
+            shortfall = self._in_returns(advantages).clamp(max=0) / self.popart.sigma
+            decay = decay * (shortfall / _TRACE_TOLERANCE).exp()
+        return decay
+
+    def _scaled_rewards(self, steps: Steps) -> Tensor:
+        if self.reward_multiplier is None:
+            return self.reward_scale(steps.rewards, steps.acted)
+        return self.reward_multiplier * steps.rewards
+
+    # The actor
+
+    def _improvement(self, encoding: Encoding, policy: D.Distribution, values: _Values) -> Tensor:
+        """Return the (1, T, G, 1) objective by which the policy follows the critics."""
+        if self.table is None or values.table is None or self.greedy_temperature is None:
+            returns = self._over_critics(self._in_returns(values.of_policy))
+            return self.popart.normalize_values(returns)
+        legal = None if encoding.legal is None else self.table(encoding.legal).unsqueeze(2)
+        # While the critics fit noise, a greedy policy would pass that noise on to the encoders.
+        floor = 0.0 if self.reward_model is None else _NOISY_TEMPERATURE * self.reward_model.noise
+        wanted = greedy_target(self.popart(values.table), legal, self.greedy_temperature, floor)
+        return (wanted * policy.logits).sum(-1, keepdim=True)  # type: ignore[attr-defined]
+
+    def _entropy_bonus(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
+        """Return the (1, T, G, 1) bonus, and move its tuned part towards `target_entropy`."""
+        target = self.target_entropy if self.table is None else None
+        if target is None and not self.entropy_coeff:
+            return 0.0
+        entropy = self.actor.policy_dist.entropy(policy)
+        if target is None:
+            return self.entropy_coeff * entropy
+        bonus = entropy * (self.entropy_coeff + self.log_temperature.exp())
+        if self.training:
+            per_dimension = mean_over_ranks(steps.mean(entropy.detach())) / self.action_dim
+            shortfall = (target - per_dimension).clamp(-1, 1).nan_to_num()
+            self.log_temperature.add_(shortfall, alpha=_ENTROPY_COEFF_RATE).clamp_(max=0)
+        return bonus
 
     def _overreach(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the actor's (1, T, G, 1) penalty for unbounded actions that are untried."""
@@ -353,41 +431,8 @@ class Agent(BaseAgent):
         proposed = family.stored(family.choose(policy, sample=False))
         return self.online_coeff * self.trust_region(proposed, steps.actions)
 
-    def _target_values(
-        self, states: Tensor, policy: D.Distribution, for_actor: Observations
-    ) -> Tensor:
-        """Each state's value by the target networks: (1, T, G, 1), in return units."""
-        if self.target_actor is not None:
-            policy = self.target_actor(states, straight_from_obs=for_actor)
-        if self._sums_over_actions:
-            table = self.target_critics.action_values(states).float()
-            values = _expectation(table, policy.probs)  # type: ignore[attr-defined]
-        else:
-            actions = self.actor.policy_dist.sample(
-                policy, self.num_actions_for_value_in_critic_loss
-            )
-            values = self._values(self.target_critics(states, actions)).mean(0)
-        # A random subset for each step and discount (Chen et al., 2021). The minimum offsets
-        # the actor's search for overestimates; without that search it only underestimates.
-        shape = (*values.shape[:2], self.num_critics_td, *values.shape[3:])
-        subset = values.gather(2, torch.randint(self.num_critics, shape, device=values.device))
-        return self._in_returns(subset.amin(2) if self.online_coeff else subset.mean(2))
-
-    def _targets(self, steps: Steps, values: Tensor) -> Tensor:
-        """(1, T, G, 1) in return units, shared by all critics."""
-        return steps.targets(self._scaled_rewards(steps), values, self.gammas, self.n_step)
-
-    def _scaled_rewards(self, steps: Steps) -> Tensor:
-        if self.reward_multiplier is None:
-            return self.reward_scale(steps.rewards, steps.acted)
-        return self.reward_multiplier * steps.rewards
-
     # How a critic's output is read. `MultiTaskAgent` differs in these alone.
     _expects_bins = False
-
-    @property
-    def _sums_over_actions(self) -> bool:
-        return self.discrete and not self._expects_bins
 
     def _values(self, output: Tensor) -> Tensor:
         """Values (..., 1) in the units that advantages are measured in."""
@@ -399,8 +444,10 @@ class Agent(BaseAgent):
     def _critic_loss(self, output: Tensor, targets: Tensor) -> Tensor:
         return ((self._in_returns(output) - targets) / self.popart.sigma).square()
 
+    # Means and metrics
+
     def _total(
-        self, steps: Steps, states: Tensor, actor_losses: Tensor, critic_losses: Tensor | None
+        self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None
     ) -> tuple[Tensor, dict[str, Any]]:
         actor_loss, counted = self._mean(steps, actor_losses, "edit_actor_mask")
         critic_loss: Tensor | float = 0.0
@@ -415,10 +462,6 @@ class Agent(BaseAgent):
             "Batch Size (in Timesteps)": rows * (width - 1),  # with the padding
             "Unmasked Batch Size (in Timesteps)": counted,
         }
-        if overrides(self, Agent, "auxiliary_loss"):  # or unpacking would be wasted
-            auxiliary = self.auxiliary_loss(steps.packing.unpack(states[0]), steps.batch)
-            if auxiliary is not None:
-                total, metrics["Auxiliary Loss"] = total + auxiliary, auxiliary
         return total, metrics
 
     def _mean(self, steps: Steps, losses: Tensor, hook_name: str) -> tuple[Tensor, Tensor | int]:
@@ -442,10 +485,12 @@ class Agent(BaseAgent):
         was_training = self.training
         try:
             steps = Steps(batch)
-            states, for_actor, _ = self.eval()._encode(steps, None)
-            q_sa, v_s = self._taken_and_expected(steps, states, for_actor)
+            encoding = self.eval()._encode(steps, None)
+            policy = self._policy(self.actor, encoding)
+            output, v_s, _ = self._evaluate_critics(encoding, self._taken(steps), policy, None)
         finally:
             self.train(was_training)
+        q_sa = self._values(output)
         advantage = (q_sa - v_s).mean(2)
         weights = (
             torch.ones_like(advantage) if self.fake_filter else self.fbc_filter_func(advantage)
@@ -464,53 +509,9 @@ class Agent(BaseAgent):
     def first_values(self, batch: Batch) -> tuple[Tensor, float] | None:
         if not self.uses_critics:
             return None
-        values = self._from_filter_units(self.get_values(batch)["v_s"])[:, 0, -1, 0]
+        values = self._in_returns(self.get_values(batch)["v_s"])[:, 0, -1, 0]
         scale = self.reward_multiplier or self.reward_scale(values.new_ones(()), values)
         return values / scale, float(self.gammas[-1])
-
-    def _from_filter_units(self, values: Tensor) -> Tensor:
-        return self._in_returns(values)
-
-    def _taken_and_expected(
-        self, steps: Steps, states: Tensor, for_actor: Observations
-    ) -> tuple[Tensor, Tensor]:
-        """Q(s, a) and V(s) in the critics' units, each (1, T, C, G, 1)."""
-        policy = self.actor(states, straight_from_obs=for_actor)
-        taken = steps.actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
-        output, v_s = self._evaluate_critics(states, taken, policy, None)
-        return self._values(output), v_s
-
-    def outer_layers(self) -> list[Tensor]:
-        last = [weight_matrices(head)[-1:] for head in (self.actor, self.critics)]
-        return super().outer_layers() + last[0] + last[1]
-
-    def _live_and_target(self) -> list[tuple[torch.nn.Module, torch.nn.Module]]:
-        pairs = [(self.critics, self.target_critics), (self.actor, self.target_actor)]
-        return [(live, target) for live, target in pairs if target is not None]
-
-    def train(self, mode: bool = True) -> "Agent":
-        super().train(mode)
-        for _, target in self._live_and_target():
-            target.eval()
-        return self
-
-    def hard_sync_targets(self) -> None:
-        for live, target in self._live_and_target():
-            target.load_state_dict(live.state_dict())
-
-    @torch.no_grad()
-    def soft_sync_targets(self) -> None:
-        rate = self.tau * self.step_applied
-        for live, target in self._live_and_target():
-            moving: list[Tensor] = list(target.parameters())
-            rates: Any = [rate] * len(moving) if isinstance(rate, Tensor) else rate
-            torch._foreach_lerp_(moving, list(live.parameters()), rates)
-            for target_buffer, buffer in zip(target.buffers(), live.buffers(), strict=True):
-                target_buffer.copy_(buffer)
-
-    def get_grad_norms(self) -> dict[str, Tensor]:
-        heads = {"Actor Grad Norm": self.actor, "Critic Grad Norm": self.critics}
-        return super().get_grad_norms() | {name: grad_norm(head) for name, head in heads.items()}
 
 
 def _expectation(table: Tensor, probs: Tensor) -> Tensor:

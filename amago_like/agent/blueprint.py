@@ -39,10 +39,12 @@ _LONGEST = 2**40
 _LARGEST_ARRAY = 100_000  # entries; as text, a table takes many times its own size
 _UNSAVED = "which could not be saved"
 # Every setting of a network shapes its weights. Of an agent's settings, only these do.
-_SHAPING_CLASSES = ("Multigammas", "DreamerSize")
+_SHAPING_CLASSES = ("Multigammas", "DreamerSize", "Explorer")
 _SHAPING_SETTINGS = {
     *("num_critics", "use_multigamma", "use_target_actor", "actor_type", "critic_type"),
     *("pass_obs_keys_to_actor", "action_memory", "value_layers", "value_width"),
+    *("action_memory_for", "list_actions", "direct_path", "transition_width"),
+    *("explorer", "reward_model"),
     *("bins", "decoder", "input_keys"),
 }
 

@@ -38,16 +38,13 @@ class Steps:
     Each row's last timestep only serves to bootstrap from, and its burn-in only to warm up the
     state. They are given a zero action and reward, and no weight in any mean.
 
-    Args:
-        horizon: The transition into this timestep of an episode counts as terminal.
-
     Attributes:
         actions: (1, T, A).
         rewards, dones: (1, T, 1, 1), which broadcasts over (1, T, G, 1).
         acted: (1, T, 1, 1), false at those timesteps.
     """
 
-    def __init__(self, batch: Batch, horizon: int | None = None) -> None:
+    def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.packing, self.transitions = batch.packing(), batch.transition_count()
         self.acted = batch.acted().view(1, -1, 1, 1)
@@ -59,29 +56,30 @@ class Steps:
         packed = torch.where(self.acted.view(-1, 1), packed, 0)[None]
         self.rewards, self.dones = packed[:, :, 0, None, None], packed[:, :, 1, None, None]
         self.actions = packed[:, :, 2:]
-        if horizon is not None:
-            self.dones = self.dones.masked_fill(self.times.view(1, -1, 1, 1) + 1 >= horizon, 1)
 
-    def targets(self, rewards: Tensor, values: Tensor, gammas: Tensor, n_step: int) -> Tensor:
-        """n-step returns (1, T, G, 1), bootstrapped early where a window ends.
+    def targets(
+        self,
+        rewards: Tensor,
+        values: Tensor,
+        gammas: Tensor,
+        n_step: int | None,
+        decay: Tensor | float = 1.0,
+    ) -> Tensor:
+        """Return (1, T, G, 1) λ-returns, bootstrapped in full where a window ends.
 
-        `values` (1, T, G, 1) are those of each timestep's own state.
+        Args:
+            values: (1, T, G, 1) values of each timestep's own state.
+            n_step: The most rewards in a return. None takes all that the window has.
+            decay: λ. A tensor has each step's, by which its return counts towards the step before.
         """
         discounts = gammas[:, None] * (1 - self.dones)
-        targets = torch.addcmul(rewards, discounts, values.roll(-1, dims=1))
-        for _ in range(n_step - 1):
-            onward = torch.where(self.acted, targets, values)
-            targets = torch.addcmul(rewards, discounts, onward.roll(-1, dims=1))
-        return targets
-
-    def lambda_targets(
-        self, rewards: Tensor, values: Tensor, gammas: Tensor, decay: Tensor | float
-    ) -> Tensor:
-        """λ-returns (1, T, G, 1), with λ = `decay`, bootstrapped in full where a window ends.
-
-        A tensor has the λ of each step, by which its return counts towards the step before.
-        """
-        discounts = gammas[:, None] * (1 - self.dones) * self.acted
+        if n_step is not None:
+            targets = torch.addcmul(rewards, discounts, values.roll(-1, dims=1))
+            for _ in range(n_step - 1):
+                onward = torch.where(self.acted, values.lerp(targets, decay), values)
+                targets = torch.addcmul(rewards, discounts, onward.roll(-1, dims=1))
+            return targets
+        discounts = discounts * self.acted
         carried = discounts * (decay * self.acted).roll(-1, dims=1)
         targets = torch.addcmul(rewards, discounts - carried, values.roll(-1, dims=1))
         # Each pass doubles the span that has been summed.

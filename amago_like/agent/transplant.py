@@ -17,6 +17,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.nets.actor_critic import Actor
 from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.ensemble import EnsembleMLP
+from amago_like.nets.transition_encoder import TransitionEncoder
 from amago_like.nets.tstep_encoders import FFTstepEncoder
 from amago_like.spaces import ObservationCodec
 from amago_like.spaces.description import same_space
@@ -27,6 +28,9 @@ __all__: list[str] = []
 Labels = list[Hashable]
 # The lists of modules that have one for each observation key, and the attribute with those keys.
 _LISTS_BY_KEY = {"converters": "keys", "extractors": "extracted_keys", "rescalers": "boxes"}
+
+# What is novel, or explains the reward, is another matter in another env.
+_RELEARNED = ("explorer.", "reward_model.")
 
 
 class _Axis(NamedTuple):
@@ -78,6 +82,8 @@ def transplant(old: BaseAgent, new: BaseAgent) -> list[str]:
     for name, lasting, tensor in _tensors(new):
         if name not in stored_names and not name.endswith("calibration"):
             continue
+        if name.startswith(_RELEARNED):
+            continue
         source = saved.get(lasting)
         if source is not None and name in old_axes and name in new_axes:
             fits = _copy_by_label(source, old_axes[name].labels, tensor, new_axes[name])
@@ -86,7 +92,9 @@ def transplant(old: BaseAgent, new: BaseAgent) -> list[str]:
             if source is not None and fits:
                 tensor.copy_(source)
         owner = new.get_submodule(name.rpartition(".")[0])
-        if isinstance(owner, InputRescale):
+        if isinstance(owner, InputRescale) and name in new_axes:
+            owner.adopt(tensor.clone() if fits else None)
+        elif isinstance(owner, InputRescale):
             owner.adopt(None if source is None else source.to(tensor.device))
         elif name.endswith("in_norm.mu") and fits:
             seen = set(old_axes[name].labels)
@@ -136,6 +144,13 @@ def _axes(agent: BaseAgent) -> dict[str, _Axis]:
             axes[f"{name}.mlp.{first}.weight"] = _Axis(1, flat + _features(module), is_input=True)
             for moment in ("mu", "nu"):
                 axes[f"{name}.in_norm.{moment}"] = _Axis(0, flat[: len(module.in_norm.mu)])
+        elif isinstance(module, TransitionEncoder):
+            amounts = _labelled(((key, agent.obs_space[key]) for key in module.keys), "change")
+            amounts.append("reward")
+            axes[f"{name}.from_step.weight"] = _Axis(1, amounts + actions, is_input=True)
+            for moment in ("mu", "nu"):
+                axes[f"{name}.in_norm.{moment}"] = _Axis(0, amounts)
+            axes[f"{name}.rescale.calibration"] = _Axis(1, amounts)
         elif isinstance(module, Actor):
             outputs = _by_gamma(_policy_outputs(agent, module), module.mlp.output.out_features)  # type: ignore[arg-type]
             for kind in ("weight", "bias"):

@@ -10,7 +10,15 @@ import numpy as np
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError
 from amago_like.registry import register_exploration
-from amago_like.settings import Count, CountOrInf, NonNegative, Size, SizeOrInf, configurable
+from amago_like.settings import (
+    Count,
+    CountOrInf,
+    Fraction,
+    NonNegative,
+    Size,
+    SizeOrInf,
+    configurable,
+)
 from amago_like.system.overrides import overrides
 
 __all__ = [
@@ -34,7 +42,10 @@ class ExplorationWrapper(ForwardingWrapper, ABC):
     Attributes:
         rng: Draw from it to keep runs repeatable.
         global_step: Steps that each env has taken, over the whole run.
+        explorer_action: What the agent's `Explorer` would do at this step, in stored form.
     """
+
+    explorer_action: np.ndarray | None = None
 
     def __init__(self, amago_env: _Explored) -> None:
         super().__init__(amago_env)
@@ -190,72 +201,72 @@ class QuietEpsilonGreedy(EpsilonGreedy):
 
 @configurable("envs.exploration")
 class HeldEpsilonGreedy(EpsilonGreedy):
-    """Plays at random until two episodes have had different returns, and anneals as they rise.
+    """εz-greedy exploration (Dabney et al., 2021), with some episodes left to an `Explorer`.
 
-    Epsilon follows the gin bindings of `EpsilonGreedy`, but its clock runs only while more than a
-    quarter of the latest episodes beat the worst one ever: a rare reward keeps it high. Half of
-    the envs hold each random action for n steps, with P(n) proportional to 1 / n², which finds
-    goals that take momentum (Dabney et al., 2021).
+    Epsilon follows the gin bindings of `EpsilonGreedy`. Half of the envs hold each random action
+    for n steps, with P(n) proportional to 1 / n², which finds goals that take momentum.
 
     Args:
         longest_hold: The largest n.
-        count_visits: For Discrete actions and observations that recur: take an action that has
-            been tried less than sqrt(visits) / 4 times at this observation. It needs a pool's
-            observations, and starts its counts afresh on a resume.
+        explorer_share: The share of envs in which the agent's explorer plays, if it has one.
+        rare_reward_share: That share while none of the policy's latest episodes beats its worst
+            ever. It falls back as more do, and is `explorer_share` before half of them do.
+        explorer_eps: The mean epsilon of those envs is at least this.
     """
 
-    _LONGEST_EPISODE = 1000  # steps: one that goes on is judged in pieces
-    _MOST_COUNTED = 200_000  # observations
+    _JUDGED_EPISODES = 32
 
     def __init__(
-        self, amago_env: _Explored, longest_hold: Size = 100, count_visits: bool = False
+        self,
+        amago_env: _Explored,
+        longest_hold: Size = 100,
+        explorer_share: Fraction = 0.125,
+        rare_reward_share: Fraction = 0.75,
+        explorer_eps: Fraction = 0.1,
     ) -> None:
         super().__init__(amago_env)
-        self._tries: dict[int, np.ndarray] | None = {} if count_visits else None
+        self.explorer_share, self.rare_reward_share = explorer_share, rare_reward_share
+        self.explorer_eps = explorer_eps
         weights = 1 / np.arange(1, longest_hold + 1) ** 2
         self._cumulative = weights.cumsum() / weights.sum()
         self._holds = np.arange(self.batched_envs) % 2 == 0
         self._mean_hold = np.where(self._holds, 1 + (1 - self._cumulative).sum(), 1)
         self._steps_left = np.zeros(self.batched_envs, np.int64)
         self._held: np.ndarray | None = None
-        self._judged = np.zeros(self.batched_envs)  # of each running return
-        self._latest: deque[float] = deque(maxlen=32)
-        self._worst, self._returns_differ, self._clock_runs, self._waited = np.inf, False, False, 0
-        self._clock_has_run = self._just_resumed = False
+        self._explores = np.zeros(self.batched_envs, bool)
+        self._latest_returns: deque[float] = deque(maxlen=self._JUDGED_EPISODES)
+        self._worst_return = np.inf
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)
         self._steps_left[rows] = 0
-        self._judge(rows & (self.env.step_count > 0))
-        self._judged[rows] = 0
+        ended = rows & (self.env.step_count > 0) & ~self._explores
+        if ended.any():
+            self._latest_returns.extend(self.env.running_returns[ended].tolist())
+            self._worst_return = min(self._worst_return, *self._latest_returns)
+        # The first envs always explore. Chance decides only for the one at the boundary.
+        places = np.flatnonzero(rows) + self.rng.random(np.count_nonzero(rows))
+        self._explores[rows] = places < self.current_share() * self.batched_envs
 
-    def _judge(self, rows: np.ndarray) -> None:
-        if rows.any():
-            self._latest.extend((self.env.running_returns - self._judged)[rows].tolist())
-            self._judged[rows] = self.env.running_returns[rows]
-            self._worst = min(self._worst, *self._latest)
-            better = sum(one > self._worst for one in self._latest)
-            self._returns_differ |= better > 0
-            self._clock_runs = 4 * better > len(self._latest)
-            self._clock_has_run |= self._clock_runs
-            self._just_resumed &= len(self._latest) < min(32, self.batched_envs)
-
-    def current_eps(self, local_step: np.ndarray) -> np.ndarray:
-        self._clock_has_run |= self.global_step >= FULLY_ANNEALED
-        # A resumed run's steps count as annealing only once its returns show that they were.
-        steps = (self.global_step - self._waited) * (self._clock_has_run or self._just_resumed)
-        trained = min(1.0, max(0, steps) / max(1, self.steps_anneal))
-        eps = np.full(self.batched_envs, self.scheduled_eps(trained, local_step))
-        varies = self._returns_differ or self._just_resumed
-        return np.minimum(1, eps * self.global_multiplier if varies else eps)
+    def current_share(self) -> float:
+        """Return the share of envs that the explorer gets as episodes begin."""
+        if not self._latest_returns:
+            return self.explorer_share
+        better = float(np.mean(np.array(self._latest_returns) > self._worst_return))
+        return max(self.explorer_share, self.rare_reward_share * (1 - 2 * better))
 
     def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
+        eps = self.current_eps(local_step)
+        if self.explorer_action is not None and self.global_step < FULLY_ANNEALED:
+            novel = self.env.action_codec.from_stored(self.explorer_action)
+            action = np.where(self._explores[:, None], novel, action)
+            eps = np.maximum(eps, 2 * self.explorer_eps * self.global_multiplier * self._explores)
+        return self._with_held_actions(action, np.minimum(eps, 1))
+
+    def _with_held_actions(self, action: np.ndarray, eps: np.ndarray) -> np.ndarray:
         if self._held is None:
             self._held = np.zeros_like(action)
-            self._just_resumed = self.global_step > 0
-        self._judge((local_step > 0) & (local_step % self._LONGEST_EPISODE == 0))
-        self._waited += not self._clock_runs
-        eps, draws = self.current_eps(local_step), self.rng.random((2, self.batched_envs))
+        draws = self.rng.random((2, self.batched_envs))
         # A hold begins less often than eps, so that eps stays the share of random steps.
         begins = (self._steps_left <= 0) & (draws[0] * (eps + self._mean_hold * (1 - eps)) < eps)
         if begins.any():
@@ -263,24 +274,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
             fresh = self.env.action_codec.draw(action, self.rng)
             self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
         self._steps_left -= 1
-        action = np.where((self._steps_left >= 0)[:, None], self._held, action)
-        if self._tries is None or self.global_step >= FULLY_ANNEALED:
-            return action
-        return self._with_neglected(action, self._tries)
-
-    def _with_neglected(self, action: np.ndarray, tries: dict[int, np.ndarray]) -> np.ndarray:
-        if len(tries) > self._MOST_COUNTED:
-            tries.clear()
-        actions = int(self.env.action_space.n)
-        for row, parts in enumerate(zip(*self.env.obs.values(), strict=True)):
-            key = hash(b"".join(part.tobytes() for part in parts))
-            if (counts := tries.get(key)) is None:
-                counts = tries[key] = np.zeros(actions, np.int32)
-            visits, fewest = counts.sum(), counts.min()
-            if visits >= actions and 16 * int(fewest) ** 2 < visits:
-                action[row] = self.rng.choice(np.flatnonzero(counts == fewest))
-            counts[action[row]] += 1
-        return action
+        return np.where((self._steps_left >= 0)[:, None], self._held, action)
 
 
 def works_on_whole_batches(wrapper_type: object) -> bool:

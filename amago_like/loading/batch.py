@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -130,15 +130,15 @@ class BatchSize:
 
     rows: int | None
     timesteps: int = 0
-    MIN_ROWS: ClassVar[int] = 4  # however long they are, fewer windows are too correlated
+    min_rows: int = 4  # however long they are, fewer windows are too correlated
 
     def wants_more(self, rows: int, timesteps: int) -> bool:
         too_short = self.rows is None and timesteps < self.timesteps
-        return too_short or rows < (self.rows or self.MIN_ROWS)
+        return too_short or rows < (self.rows or self.min_rows)
 
     def rows_of(self, window: int) -> int:
         """For windows that all have this many timesteps."""
-        return self.rows or max(self.MIN_ROWS, self.timesteps // window)
+        return self.rows or max(self.min_rows, self.timesteps // window)
 
     def timesteps_at_most(self, window: int) -> int:
         """Roughly, for a number of rows that is not fixed."""

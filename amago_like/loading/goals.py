@@ -35,7 +35,7 @@ class GoalEnv:
 
     def relabel(self, batch: Batch, rows: np.ndarray, goals: np.ndarray) -> None:
         """Rewrite these rows of a batch as if each had been pursuing its entry of `goals`."""
-        real = batch.learned_steps(batch.rews.shape[1])[rows]
+        real = np.arange(batch.rews.shape[1]) < batch.ends[rows, None]  # with any burn-in
         row, step = np.nonzero(real)
         arrived = _on_host(batch.obs[ACHIEVED])[rows[row], step + 1]
         own_goals = _on_host(batch.obs[DESIRED])[rows[row], step]

@@ -20,8 +20,16 @@ __all__: list[str] = []
 # The stored name of a class or function -> its name now.
 RENAMED_CLASSES: dict[str, str] = {}
 # A stored "Class.setting" -> its key now, or None if it has been deleted.
-RENAMED_SETTINGS: dict[str, str | None] = {"PPOAgent.bootstrap_truncation": None}
-_PPO_REAL_END = re.compile(r"(?m)^(?:[\w.]+\.)?PPOAgent\.bootstrap_truncation = False$")
+RENAMED_SETTINGS: dict[str, str | None] = {
+    "AutoAgent.horizon": None,
+    "AutoAgent.soften_above": None,
+    "HeldEpsilonGreedy.count_visits": None,
+    "PPOAgent.bootstrap_truncation": None,
+}
+# The two earlier ways to say that a time limit is a real end.
+_REAL_END = re.compile(
+    r"(?m)^(?:[\w.]+\.)?(?:PPOAgent\.bootstrap_truncation = False|AutoAgent\.horizon = \d+)$"
+)
 # The former defaults of these settings, for runs that used the class and recorded no value.
 _EARLIER_DEFAULTS = {
     "LeRobotReader.revision": "main",
@@ -102,6 +110,11 @@ def upgrade_policy_json(stored: dict[str, Any]) -> dict[str, Any]:
     owners = {short_key(key).rpartition(".")[0] for key in settings}
     if "/FFTstepEncoder" in owners:  # before this setting existed, every category was a one-hot
         settings.setdefault(f"/{current_gin_name('amago_like.nets.AutoTstepEncoder')}.embed_above")
+    # `AutoAgent` once built its own dueling critics for listed actions, and no target actor.
+    dueling = f"/{current_gin_name('amago_like.nets.NCritics')}.dueling"
+    if "/AutoAgent" in owners and "/NCritics" in owners and dueling not in settings:
+        settings[dueling] = True
+        settings[f"/{current_gin_name('amago_like.agent.Agent')}.use_target_actor"] = False
     rows = []
     for key, value in settings.items():
         scope, _, path = key.rpartition("/")
@@ -137,7 +150,7 @@ def upgrade_settings_gin(text: str, folder: Path) -> str:
         key = current_key(binding["key"])
         return "" if key is None else key + _with_current_references(binding["rest"])
 
-    text = _PPO_REAL_END.sub("Experiment.truncated_is_done = True", text)
+    text = _REAL_END.sub("Experiment.truncated_is_done = True", text)
     text = BINDING.sub(upgrade_binding, text)
     return text if text.startswith(HEADER) else _from_format_1(text, folder)
 
@@ -152,6 +165,8 @@ def _from_format_1(text: str, folder: Path) -> str:
             if key not in written:
                 text += f"\n{key} = {value!r}"
                 sources[key] = UNRECORDED
+    for key, value in _ignored_by_auto_agent(written).items():
+        text += f"\n{key} = {value!r}"
     # The experiment copied this weight from its agent, and recorded it as if it had been set.
     weight = "Experiment.critic_loss_weight"
     copies = [key for key in written if key.endswith(".critic_loss_weight")]
@@ -164,6 +179,16 @@ def _from_format_1(text: str, folder: Path) -> str:
     }
     text = re.sub(r"(?m) = 1e\+300$", " = 1e999", text)  # which stood for infinity
     return format_record(text, sources, json_values)
+
+
+def _ignored_by_auto_agent(written: Mapping[str, str]) -> dict[str, Any]:
+    """Return the values at which the settings that `AutoAgent` once ignored have no effect."""
+    if "AutoAgent" not in written.get("Experiment.agent_type", ""):
+        return {}
+    neutral: dict[str, Any] = {"Agent.num_critics_td": None}
+    if "None" not in written.get("AutoAgent.greedy_temperature", ""):
+        neutral |= {"Agent.offline_coeff": 0, "Agent.entropy_coeff": 0}
+    return neutral
 
 
 def _earlier_defaults(written: Mapping[str, str], operative_config: Path) -> dict[str, Any]:

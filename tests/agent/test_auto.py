@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from amago_like.agent import Agent, relative_filter
+from amago_like.agent import Agent, MultiTaskAgent, relative_filter
 from amago_like.agent.auto import AutoAgent
 from amago_like.agent.steps import Steps
-from amago_like.contract import StepInput
+from amago_like.contract import EXPLORER_ACTION, StepInput
 from amago_like.nets.traj_encoders import GRUTrajEncoder, LSTMTrajEncoder
 from tests.agent.test_actor_critic import two_steps
 from tests.support import ACTION_SPACES, make_agent, random_batch
@@ -18,12 +18,15 @@ def constant_agent(*bindings):
     """Everywhere, pi = (0.5, 0.25, 0.25), Q = (1, 2, 3), and the target critic's Q = (4, 0, 0)."""
     settings = ["use_multigamma = False", "num_critics = 1", "gamma = 0.5", "reward_multiplier = 2"]
     settings = [f"Agent.{setting}" for setting in (*settings, "popart = False")]
+    settings.append("NCritics.dueling = True")
     agent = make_agent(agent=AutoAgent, bindings=[*settings, *bindings])
     with torch.no_grad():
         agent.actor.mlp.output.weight.zero_()
         agent.actor.mlp.output.bias.copy_(torch.tensor([0.5, 0.25, 0.25]).log())
         agent.critics.net.weights[-1].zero_()
         agent.critics.net.biases[-1].copy_(torch.tensor([2.0, 1, 2, 3]))  # V, then advantages
+        agent.critics.advantage_scales.fill_(1)
+        agent.target_critics.advantage_scales.fill_(1)
         agent.hard_sync_targets()
         agent.target_critics.net.biases[-1].copy_(torch.tensor([4 / 3, 4, 0, 0]))
     return agent
@@ -35,7 +38,8 @@ def constant_agent(*bindings):
         (True, "td_lambda = 0", (3, 4)),  # the rewards are 2 and 4, and the target V is 2
         (True, "td_lambda = 1", (4, 4)),
         (False, "td_lambda = 0.5", (2 + 0.5 * (1 + 2.5), 5)),
-        (False, "horizon = 2", (2 + 0.5 * (0.4 + 3.2), 4)),
+        (False, "n_step = 1", (3, 5)),
+        (False, "n_step = 2", (2 + 0.5 * (0.2 * 2 + 0.8 * 5), 5)),
     ],
 )
 def test_critic_loss(terminated, setting, targets):
@@ -44,19 +48,17 @@ def test_critic_loss(terminated, setting, targets):
     assert metrics["Critic Loss"].item() == pytest.approx(expected)
 
 
-# The value is 2, and the mean reward of 3 would be worth 6 if it lasted: a share of a third.
-@pytest.mark.parametrize(("above", "temperature"), [(None, 2), (0.5, 2), (0.2, 2 + 4 / 3)])
-def test_the_actor_is_fitted_to_the_softmax_of_gaps_over_their_spread(above, temperature):
-    agent = constant_agent("AutoAgent.greedy_temperature = 2", f"AutoAgent.soften_above = {above}")
+def test_the_actor_is_fitted_to_the_softmax_of_gaps_over_their_spread():
+    agent = constant_agent("AutoAgent.greedy_temperature = 2", "Agent.offline_coeff = 0")
     metrics = agent.loss(two_steps()).metrics
-    wanted = (torch.tensor([-1.0, 0, 1]) / (temperature * math.sqrt(2 / 3))).softmax(0)
+    wanted = (torch.tensor([-1.0, 0, 1]) / (2 * math.sqrt(2 / 3))).softmax(0)
     expected = -(wanted * torch.tensor([0.5, 0.25, 0.25]).log()).sum()
     assert metrics["Actor Loss"].item() == pytest.approx(expected.item())
 
 
-def test_without_that_the_actor_clones_what_has_an_advantage():
+def test_without_that_the_actor_maximises_q_and_clones_what_has_an_advantage():
     metrics = constant_agent("AutoAgent.greedy_temperature = None").loss(two_steps()).metrics
-    assert metrics["Actor Loss"].item() == pytest.approx(0.1 * -math.log(0.25) / 2)
+    assert metrics["Actor Loss"].item() == pytest.approx(-1.75 + 0.1 * -math.log(0.25) / 2)
 
 
 def test_get_values():
@@ -65,11 +67,12 @@ def test_get_values():
     assert values["advantage"].flatten().tolist() == pytest.approx([-0.75, 1.25])
 
 
-def test_lambda_targets_equal_the_recursion_and_never_cross_into_another_row():
+@pytest.mark.parametrize("n_step", [None, 7])
+def test_lambda_targets_equal_the_recursion_and_never_cross_into_another_row(n_step):
     batch = random_batch([7, 1, 4])
     steps, values = Steps(batch), torch.randn(1, 15, 1, 1)
     rewards = torch.randn(1, 15, 1, 1) * steps.acted
-    found = steps.lambda_targets(rewards, values, torch.tensor([0.9]), 0.7).flatten()
+    found = steps.targets(rewards, values, torch.tensor([0.9]), n_step, 0.7).flatten()
     for first, length in [(0, 7), (8, 1), (10, 4)]:
         target = rewards.flatten()[first + length - 1]  # each row terminates
         for t in reversed(range(first, first + length - 1)):
@@ -89,7 +92,7 @@ def test_the_memory_of_actions_is_the_same_step_by_step(actions):
     agent = make_agent(actions, agent=AutoAgent, bindings=["AutoAgent.action_memory = 4"]).eval()
     batch = random_batch([7], actions)
     steps = Steps(batch)
-    whole, state = agent._keys(steps, agent._encode(steps, None)[0]), None
+    whole, state = agent._encode(steps, None).keys, None
     for t in range(8):
         obs = {key: value[:, t : t + 1] for key, value in batch.obs.items()}
         now = StepInput(obs, batch.rl2s[:, t : t + 1], batch.time_idxs[:, t : t + 1])
@@ -113,11 +116,69 @@ def test_a_table_of_actions_trains_from_stored_states(experiment, encoder):
     assert states.abs().sum() > 0
 
 
-def test_a_trace_is_cut_at_an_unlikely_action():
+@pytest.mark.parametrize(("last_q", "decay"), [(3, 1), (0.9, math.exp(-0.1 * 0.75 / 0.1))])
+def test_a_trace_is_cut_at_an_action_that_is_worse_than_the_policy(last_q, decay):
     agent = constant_agent("AutoAgent.td_lambda = 1", "AutoAgent.cut_traces = True")
-    target = 2 + 0.5 * (0.5 * 2 + 0.5 * 4)  # the second action is half as likely as the favourite
+    with torch.no_grad():  # the second step takes the last action
+        agent.critics.net.biases[-1].copy_(torch.tensor([(2 + last_q) / 3, 1, 1, last_q]))
+    target = 2 + 0.5 * ((1 - decay) * 2 + decay * 4)
     loss = agent.loss(two_steps()).metrics["Critic Loss"].item()
-    assert loss == pytest.approx(((1 - target) ** 2 + 1) / 2)
+    assert loss == pytest.approx(((1 - target) ** 2 + (last_q - 4) ** 2) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("owner", ["Agent", "AutoAgent"])
+def test_a_setting_holds_on_either_class_and_changes_no_other(owner):
+    plain = make_agent(agent=AutoAgent)
+    changed = make_agent(agent=AutoAgent, bindings=[f"{owner}.td_lambda = 0.3"])
+    numbers = {k: v for k, v in vars(plain).items() if isinstance(v, int | float | None)}
+    assert {k: vars(changed)[k] for k in numbers} == numbers | {"td_lambda": 0.3}
+
+
+WHOLE = ["transition_width = 8", "explorer = True", "reward_model = True", "action_memory = 4"]
+WHOLE = [f"Agent.{setting}" for setting in WHOLE]
+
+
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+@pytest.mark.parametrize("agent_type", [Agent, AutoAgent, MultiTaskAgent])
+def test_every_part_learns_and_acts_in_every_agent(actions, agent_type):
+    agent = make_agent(actions, agent=agent_type, bindings=WHOLE)
+    batch = random_batch([5, 2], actions)
+    agent.loss(batch, True).loss.backward()
+    assert all(one.grad is not None and one.grad.isfinite().all() for one in agent.trainable_params)
+    acted = agent.eval().act(step_of(batch, 0), None, torch.ones(2, dtype=torch.bool))
+    assert acted.extras[EXPLORER_ACTION].shape == (2, agent.action_dim)
+
+
+def step_of(batch, t):
+    obs = {key: value[:, t : t + 1] for key, value in batch.obs.items()}
+    return StepInput(obs, batch.rl2s[:, t : t + 1], batch.time_idxs[:, t : t + 1])
+
+
+def test_transitions_are_encoded_alike_in_training_and_over_two_episodes_of_acting():
+    agent = make_agent(agent=AutoAgent, bindings=["Agent.transition_width = 8"]).eval()
+    batch, state = random_batch([6]), agent.init_hidden_state(1, "cpu")
+    whole = agent._encode(Steps(batch), None).states
+    with torch.no_grad():
+        for t in [*range(4), *range(7)]:
+            state = agent.reset_state(state, torch.tensor([t == 0]))
+            features, state = agent.get_state_embedding(*step_of(batch, t), state)
+            torch.testing.assert_close(features[0, 0], whole[0, t], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("binding", "changed"),
+    [("hide_rewards = True", 0), ("hide_rl2s = True", 1), ("specify_obs_keys = []", None)],
+)
+def test_what_the_timestep_encoder_hides_never_reaches_the_memory(binding, changed):
+    def is_noticed(*bindings):
+        agent = make_agent(agent=AutoAgent, bindings=["Agent.transition_width = 8", *bindings])
+        batch = random_batch([4])
+        before = agent.eval()._encode(Steps(batch), None).states
+        for values in batch.obs.values() if changed is None else [batch.rl2s[..., changed]]:
+            values[:, 2] += 0.5
+        return not torch.equal(before, agent._encode(Steps(batch), None).states)
+
+    assert is_noticed() and not is_noticed(f"FFTstepEncoder.{binding}")
 
 
 def test_the_relative_filter_ignores_the_level_and_scale_of_advantages():

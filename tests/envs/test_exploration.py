@@ -6,6 +6,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 from amago_like import ExplorationWrapper
+from amago_like.contract import EXPLORER_ACTION
 from amago_like.envs import AMAGOEnv
 from amago_like.envs.exploration import (
     BilevelEpsilonGreedy,
@@ -102,33 +103,21 @@ class Pays(Counter):
         return observation, float(self.np_random.random() < self.share), True, False, {}
 
 
-@pytest.mark.parametrize("resumed_at", [0, 1000])
-@pytest.mark.parametrize(("share", "eps"), [(0, 1), (0.05, 0.5), (0.8, 0.025)])
-def test_held_exploration_anneals_only_once_reward_is_common(experiment, share, eps, resumed_at):
+@pytest.mark.parametrize(("paid", "share"), [(0, 0.75), (0.8, 0.125)])
+def test_the_explorer_gets_more_envs_while_reward_is_rare(experiment, paid, share):
     run = experiment(
-        "EpsilonGreedy.steps_anneal = 50",
-        make_train_env=lambda: Pays(share),
+        *("EpsilonGreedy.eps_start = 0", "EpsilonGreedy.eps_end = 0"),
+        "HeldEpsilonGreedy.explorer_eps = 0",
+        make_train_env=lambda: Pays(paid),
         exploration_wrapper_type=HeldEpsilonGreedy,
         parallel_actors=32,
-        train_timesteps_per_epoch=100,
     )
-    run.train_envs.set_exploration_steps(resumed_at)
-    with recorded_epsilons() as seen:
-        run.collect_new_training_data()
-    assert np.mean(seen[-20:]) == pytest.approx(eps, rel=0.15)  # times U(0, 1), on average
-
-
-@contextmanager
-def recorded_epsilons():
-    seen, original = [], HeldEpsilonGreedy.current_eps
-
-    def current_eps(self, local_step):
-        seen.append(original(self, local_step))
-        return seen[-1]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(HeldEpsilonGreedy, "current_eps", current_eps)
-        yield seen
+    envs = run.train_envs
+    explorers_action = envs.action_codec.to_stored(np.ones((32, 1), int))
+    for _ in range(20):
+        envs.step(np.zeros((32, 1), int), {EXPLORER_ACTION: explorers_action})
+    assert envs.arrays.actions.mean() == share
+    assert not any(trajectory.extras for trajectory in envs.finished)
 
 
 @pytest.mark.parametrize(("longest", "repeats"), [(1, False), (100, True)])
@@ -138,18 +127,3 @@ def test_half_of_the_envs_hold_their_random_actions(longest, repeats):
     same = (actions[1:] == actions[:-1]) & (np.abs(actions[1:]) < 1)
     assert not same[:, 1::2].any()
     assert (same[:, ::2].mean() > 0.3) == repeats
-
-
-@pytest.mark.parametrize(("counts", "fewest"), [(True, 8), (False, 0)])
-def test_counting_visits_tries_what_a_greedy_policy_neglects(experiment, counts, fewest):
-    run = experiment(
-        *(f"HeldEpsilonGreedy.count_visits = {counts}", "EpsilonGreedy.eps_start = 0"),
-        "EpsilonGreedy.eps_end = 0",
-        make_train_env=lambda: Endless(terminated=True, truncated=False),
-        exploration_wrapper_type=HeldEpsilonGreedy,
-    )
-    envs, other = run.train_envs, 0
-    for _ in range(256):  # 1,024 visits to the one observation
-        envs.step(np.zeros((4, 1), int))
-        other += envs._arrays.actions.sum()
-    assert other == fewest

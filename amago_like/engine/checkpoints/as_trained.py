@@ -16,8 +16,8 @@ __all__: list[str] = []
 
 _SOURCE = "implied by the run's start"
 ACTION_RANGE = Key("", gin_state.gin_name(ActionRange), "like")
-# These decide how a network reads observations. Their defaults once were other ones.
-_INPUT_SETTINGS = ("input_keys", "embed_above")
+# These shape a network, and their defaults once were other ones.
+_NETWORK_SETTINGS = ("input_keys", "embed_above", "dueling", "use_target_actor")
 
 
 def as_trained(description: Path, source: str = _SOURCE) -> Layer:
@@ -34,7 +34,7 @@ def as_trained(description: Path, source: str = _SOURCE) -> Layer:
         Key("", env, "allow_running_normalizers"): bool(stored["allow_running_normalizers"]),
     }
     for scope, owner, own in stored["settings"]:
-        for name in own.keys() & _INPUT_SETTINGS:
+        for name in own.keys() & _NETWORK_SETTINGS:
             if owner.startswith("amago_like.") and owner in known:
                 values[Key(scope, owner, name)] = own[name]
     return {key: Binding(value, source) for key, value in values.items()}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from amago_like.contract import EXPLORER_ACTION
 from amago_like.envs.exploration import ExplorationWrapper
 from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepArrays, StepEvents, Stepper
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
@@ -143,6 +144,10 @@ class EnvPool:
         """Take (N, width) actions in policy form. `extras` (N, ...) are recorded with them."""
         arrays = self._arrays
         actions = np.reshape(actions, arrays.actions.shape)
+        extras = dict(extras or {})
+        explorer_action = extras.pop(EXPLORER_ACTION, None)
+        if self._exploration:
+            self._exploration.explorer_action = explorer_action
         arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
         try:  # a `with` would cost each step more
             events = self._stepper.step()
@@ -170,7 +175,7 @@ class EnvPool:
         if events:
             self._record_scores(events)
         if self._recorder:
-            due = self._recorder.append(arrived, self.rl2s, extras or {}, self.weights_version)
+            due = self._recorder.append(arrived, self.rl2s, extras, self.weights_version)
             if any_ended or due.any():
                 self._cut(np.flatnonzero(ended | due))
         if any_ended:

@@ -1,5 +1,6 @@
 """The default dataset: a replay buffer, with the disk as its log."""
 
+import dataclasses
 import functools
 import random
 import shutil
@@ -39,6 +40,7 @@ from amago_like.settings import Count, Fraction, Size, configurable
 from amago_like.spaces import action_codec
 from amago_like.system.hardware import memory_bytes
 from amago_like.system.overrides import overrides
+from amago_like.system.seeding import derive_seed
 
 __all__ = ["DiskTrajDataset"]
 
@@ -97,6 +99,8 @@ class DiskTrajDataset(RLDataset):
         best_above: A quantile of returns. `best_share` then comes from all that reach it.
         hindsight_share: For an env with `achieved_goal`, `desired_goal` and `compute_reward`: this
             share of windows is relabeled with a goal that their episode went on to achieve.
+        short_window: Some batches are many windows of this length, which are less alike than a few
+            long ones. The agent's `reward_model` says how many; without it there are none.
 
     Attributes:
         goal_env: The env's rules for such goals, which the experiment sets.
@@ -118,6 +122,7 @@ class DiskTrajDataset(RLDataset):
         recent_share: Fraction = 1.0,
         best_above: Fraction | None = None,
         hindsight_share: Fraction = 0.0,
+        short_window: Size | None = None,
     ) -> None:
         super().__init__(dset_name)
         self.dset_root = dset_root
@@ -125,6 +130,7 @@ class DiskTrajDataset(RLDataset):
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
         self.hindsight_share = hindsight_share
+        self.short_window, self._long_share = short_window, 1.0
         self.goal_env: GoalEnv | None = None
         focuses = best_share or recent_share < 1
         self._focus = Focus(best_share, recent_share, best_above) if focuses else None
@@ -268,6 +274,10 @@ class DiskTrajDataset(RLDataset):
         if (states := self._store.memory.states) is not None:
             states.write_back(batch, updates)
 
+    def on_start_of_training(self, experiment: RunState) -> dict[str, Any]:
+        self._long_share = getattr(experiment.policy, "long_window_share", 1.0)
+        return {}
+
     def on_end_of_training(self, experiment: RunState | None = None) -> None:
         if (states := self._store.memory.states) is not None:
             states.settle()
@@ -339,7 +349,7 @@ class DiskTrajDataset(RLDataset):
             batch = self._batch_of(windows)
         if (states := self._store.memory.states) is not None:
             states.fill_in(batch, windows.state_rows)
-        elif self.goal_env is not None and not self._burn_in:  # a memory would hold the old goal
+        elif self.goal_env is not None:  # a stored state would hold the old goal
             self._relabel(self.goal_env, batch, windows, seed)
         return batch
 
@@ -354,12 +364,19 @@ class DiskTrajDataset(RLDataset):
             goal_env.relabel(batch, rows, achieved[later[rows]])
 
     def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
-        floor = self._weight_floor
+        window, burn_in = self.max_seq_len, self._burn_in
+        if self.short_window is not None:
+            size = dataclasses.replace(size, min_rows=1)  # the other batches supply the variety
+            if random.Random(derive_seed(seed, "window")).random() >= self._long_share:
+                # The first timestep cannot show how the observation changed, so it is not learned.
+                window, burn_in = min(window, self.short_window), max(1, burn_in)
         if self._focus:
-            draw = self._focus.draws(self._store, seed, self.max_seq_len)
+            draw = self._focus.draws(self._store, seed, window)
+        elif self.weight_by_length:
+            draw = sampler.draws_by_length(seed, window)
         else:
-            draw = sampler.draws(seed) if floor is None else sampler.draws_by_length(seed, floor)
-        return sampler.sample(size, draw, self.max_seq_len, self.padded_sampling, self._burn_in)
+            draw = sampler.draws(seed)
+        return sampler.sample(size, draw, window, self.padded_sampling, burn_in)
 
     def _batch_of(self, windows: Windows) -> Batch | None:
         """None if a file had gone bad, and the windows must be drawn again."""

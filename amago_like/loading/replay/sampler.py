@@ -130,7 +130,7 @@ class WindowSampler:
 
     def __init__(self, *indexes: TrajectoryIndex) -> None:
         self._indexes = indexes
-        self._likely_rows = BatchSize.MIN_ROWS  # saves a second draw; the result is the same
+        self._likely_rows = BatchSize.min_rows  # saves a second draw; the result is the same
 
     def __len__(self) -> int:
         return sum(map(len, self._indexes))
@@ -218,7 +218,7 @@ class WindowSampler:
                 break
             totals = (stop - start).cumsum()
             if totals[-1] >= size.timesteps:
-                count = max(size.MIN_ROWS, int(totals.searchsorted(size.timesteps)) + 1)
+                count = max(size.min_rows, int(totals.searchsorted(size.timesteps)) + 1)
                 self._likely_rows = count + count // 4 + 2
                 break
             count = math.ceil(1.25 * count * size.timesteps / totals[-1])

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from amago_like.nets.layers.activations import short_softmax
 from amago_like.nets.layers.packing import Packing
+from amago_like.nets.policy_dists.base import MASKED_LOGIT
 from amago_like.spaces import action_codec
 
 __all__: list[str] = []
@@ -91,3 +93,29 @@ class ActionMemory(nn.Module):
         marks = led_here[..., None]
         halves = torch.where(marks, first, old_first), torch.where(pending > 0, second, old_second)
         return torch.cat([*halves, marks], dim=-1)
+
+
+def add_queries(outputs: Tensor, keys: Tensor | None) -> Tensor:
+    """Map (B, L, ..., A+K) to (B, L, ..., A): an action's own output, plus a query of its key."""
+    if keys is None:
+        return outputs.float()
+    timesteps, actions, width = keys.shape
+    flat = outputs.float().reshape(timesteps, -1, actions + width)
+    own, query = flat.split([actions, width], dim=-1)
+    return torch.baddbmm(own, query, keys.float().mT).float().view(*outputs.shape[:-1], actions)
+
+
+def greedy_target(
+    values: Tensor, legal: Tensor | None, temperature: float, floor: Tensor | float
+) -> Tensor:
+    """Return the softmax of (..., A) values over the legal actions.
+
+    Action gaps can be a thousandth of a value, so `temperature` is in units of their own spread.
+    `floor` is a further temperature, in the units of the values.
+    """
+    allowed = torch.ones_like(values) if legal is None else legal.float()
+    share = allowed / allowed.sum(-1, keepdim=True).clamp(min=1)
+    gaps = values - (share * values).sum(-1, keepdim=True)
+    spread = (share * gaps.square()).sum(-1, keepdim=True).sqrt()
+    logits = gaps / (temperature * spread + floor + 1e-8)
+    return short_softmax(logits.masked_fill(allowed == 0, MASKED_LOGIT))

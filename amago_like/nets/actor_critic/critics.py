@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.actor_critic.action_table import add_queries
 from amago_like.nets.capabilities import Capable
 from amago_like.nets.layers.activations import Activation, LogDict, symexp, symlog
 from amago_like.nets.layers.ensemble import EnsembleMLP
@@ -57,6 +58,10 @@ class BaseCriticHead(Capable, ABC):
         one_hots = torch.eye(self.action_dim, device=state.device)[:, None, None, None]
         actions = one_hots.expand(-1, *state.shape[:2], self.num_gammas, -1)
         return self(state, actions, log_dict=log_dict).squeeze(-1).movedim(0, -1)
+
+    def listed_values(self, state: Tensor, keys: Tensor | None, log_dict: LogDict = None) -> Tensor:
+        """Return `action_values`, whose last outputs query the `keys` of an `ActionMemory`."""
+        return add_queries(self.action_values(state, log_dict), keys)
 
     def judge(
         self, state: Tensor, taken: Tensor, proposed: Tensor, log_dict: LogDict = None
@@ -143,7 +148,9 @@ class NCritics(_EnsembleCritics):
     """Scalar Q-values. For discrete actions, one pass gives those of all actions and discounts.
 
     Args:
-        n_layers, d_hidden: Number and width of each critic's hidden layers.
+        n_layers: Hidden layers of each critic. None is one for a table of discrete actions, and
+            two where the action is an input.
+        d_hidden: Width of those layers.
         dropout_p: Dropout probability after each hidden layer.
         activation: Activation function of the hidden layers.
         layer_norm: Apply LayerNorm, with no learned scale, before each activation.
@@ -164,7 +171,7 @@ class NCritics(_EnsembleCritics):
         gammas: Tensor,
         num_critics: Size = 4,
         d_hidden: Size = 256,
-        n_layers: Size = 2,
+        n_layers: Size | None = 2,
         dropout_p: Fraction = 0.0,
         activation: Activation = "leaky_relu",
         layer_norm: bool = False,
@@ -176,19 +183,25 @@ class NCritics(_EnsembleCritics):
         self.register_buffer("advantage_scales", scales, persistent=False)
         table_size = self.num_gammas * (action_dim + dueling)
         extras, outputs = (0, table_size) if discrete else (1 + action_dim, 1)
+        n_layers = n_layers or (1 if discrete else 2)
         sizes = (num_critics, state_dim, extras, d_hidden, n_layers, outputs)
         self.net = EnsembleMLP(*sizes, activation, dropout_p, layer_norm)
         for parameter in (self.net.weights[-1], self.net.biases[-1]) if zero_output else ():
             nn.init.zeros_(parameter)
 
-    def _table(self, state: Tensor) -> Tensor:
+    def _table(self, state: Tensor, keys: Tensor | None = None) -> Tensor:
         outputs = self.net(self.net.project(state.flatten(0, 1)))
-        table = outputs.view(self.num_critics, *state.shape[:2], self.num_gammas, -1)
-        if self.advantage_scales is not None:
-            shared, advantages = table.split([1, self.action_dim], dim=-1)
-            advantages = advantages * self.advantage_scales
-            table = advantages + (shared - advantages.mean(-1, keepdim=True))
-        return table.movedim(0, 2)
+        table = outputs.view(self.num_critics, *state.shape[:2], self.num_gammas, -1).movedim(0, 2)
+        if self.advantage_scales is None:
+            return add_queries(table, keys)
+        shared, advantages = table.split([1, self.action_dim], dim=-1)
+        advantages = add_queries(advantages, keys) * self.advantage_scales
+        return advantages + (shared - advantages.mean(-1, keepdim=True))
+
+    def listed_values(self, state: Tensor, keys: Tensor | None, log_dict: LogDict = None) -> Tensor:
+        if keys is None or self._is_customised:
+            return super().listed_values(state, keys, log_dict)
+        return self._table(state, keys)  # the advantages are centred only once they are whole
 
     def action_values(self, state: Tensor, log_dict: LogDict = None) -> Tensor:
         return super().action_values(state, log_dict) if self._is_customised else self._table(state)
