@@ -15,6 +15,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent
+from amago_like.agent.discount import FIRST_HORIZON, AdaptiveDiscount
 from amago_like.agent.explorer import Explorer
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.networks import ActorCriticNetworks, Encoding
@@ -103,7 +104,8 @@ class Agent(ActorCriticNetworks):
         online_coeff: Weight of the actor loss that maximises Q.
         offline_coeff: Weight of filtered behaviour cloning of the stored actions.
         critic_loss_weight: Weight of the critics' TD loss, against 1 for the actor loss.
-        gamma: Discount factor of the policy that acts.
+        gamma: Discount factor of the policy that acts. None starts at 0.99, and lets it rise to
+            0.999 where rewards are dense; that adds the `reward_model`.
         reward_multiplier: Reward scale; aim for scaled returns between 1 and 100,000. None divides
             rewards by their running root mean square, and sizes each critic output by its
             discount's horizon.
@@ -160,7 +162,7 @@ class Agent(ActorCriticNetworks):
         online_coeff: NonNegative = 1.0,
         offline_coeff: NonNegative = 0.1,
         critic_loss_weight: NonNegative = 10.0,
-        gamma: Fraction = 0.999,
+        gamma: Fraction | None = 0.999,
         reward_multiplier: Positive | None = 10.0,
         tau: Fraction = 0.003,
         fake_filter: bool = False,
@@ -217,7 +219,9 @@ class Agent(ActorCriticNetworks):
         self._add_table(listed and not self._expects_bins, action_memory, action_memory_for)
         extra = Multigammas()
         gammas = (extra.discrete if listed else extra.continuous) if use_multigamma else []
-        self.register_buffer("gammas", torch.tensor([*gammas, gamma], dtype=torch.float32), False)
+        gammas = [*gammas, 1 - 1 / FIRST_HORIZON if gamma is None else gamma]
+        self.register_buffer("gammas", torch.tensor(gammas, dtype=torch.float32), False)
+        self.discount = AdaptiveDiscount() if gamma is None else None
         scales: dict[str, Any] = {}
         if reward_multiplier is None:
             self.reward_scale = RewardScale()
@@ -229,7 +233,7 @@ class Agent(ActorCriticNetworks):
         self.init_actor_critic()
         self.explorer = Explorer(obs_space, action_space, self.state_dim) if explorer else None
         self.reward_model = None
-        if reward_model and self.uses_critics and not self._overrides_encoding:
+        if (reward_model or gamma is None) and self.uses_critics and not self._overrides_encoding:
             self.reward_model = RewardModel(self.traj_encoder.tstep_dim, self.action_dim)
         self.init_extra_networks()
         self._refuse_impossible_settings()
@@ -276,6 +280,14 @@ class Agent(ActorCriticNetworks):
     def uses_critics(self) -> bool:
         return bool(self.online_coeff) or not self.fake_filter
 
+    @property
+    def discounts(self) -> Tensor:
+        """The (G,) discounts of the TD targets: `gammas`, unless the acting one adapts."""
+        if self.discount is None or self.reward_model is None:
+            return self.gammas
+        acting = self.discount(self.reward_model.noise, self.reward_model.latest_time)
+        return torch.cat([self.gammas[:-1], acting[None]])
+
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
         log = metrics if log_step else None
@@ -293,13 +305,15 @@ class Agent(ActorCriticNetworks):
             if self.reward_model is not None and encoding.tokens is not None:
                 side_losses["Reward Loss"] = self.reward_model.loss(steps, encoding.tokens, rewards)
                 metrics["Memory Need"] = self.reward_model.memory_need
+                if self.discount is not None and self.training:
+                    self.discount.observe(steps)
                 steps.dones = self.reward_model.ends_with_time_limit(steps)
             values = self._evaluate_critics(encoding, taken, policy, log)
             with torch.no_grad():
                 advantages = (self._values(values.output) - values.of_policy).mean(2)
                 next_values = self._target_values(encoding, policy)
                 decay = self._trace_decay(advantages)
-                targets = steps.targets(rewards, next_values, self.gammas, self.n_step, decay)
+                targets = steps.targets(rewards, next_values, self.discounts, self.n_step, decay)
                 if self.training:
                     self.popart.update_stats(targets, steps.acted)
                 if self.offline_coeff and not self.fake_filter:
@@ -449,6 +463,13 @@ class Agent(ActorCriticNetworks):
     def _total(
         self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None
     ) -> tuple[Tensor, dict[str, Any]]:
+        if self.reward_model is not None and critic_losses is not None:
+            # Short horizons teach a memory what the reward depends on. Where that is known already,
+            # their large errors at rare events would only crowd out the discount that acts.
+            auxiliary = self.reward_model.noise.expand(len(self.gammas) - 1)
+            weights = torch.cat([auxiliary, auxiliary.new_ones(1)])[:, None]
+            weights = weights / weights.mean()
+            actor_losses, critic_losses = weights * actor_losses, weights * critic_losses
         actor_loss, counted = self._mean(steps, actor_losses, "edit_actor_mask")
         critic_loss: Tensor | float = 0.0
         if critic_losses is not None:
@@ -511,7 +532,7 @@ class Agent(ActorCriticNetworks):
             return None
         values = self._in_returns(self.get_values(batch)["v_s"])[:, 0, -1, 0]
         scale = self.reward_multiplier or self.reward_scale(values.new_ones(()), values)
-        return values / scale, float(self.gammas[-1])
+        return values / scale, float(self.discounts[-1])
 
 
 def _expectation(table: Tensor, probs: Tensor) -> Tensor:

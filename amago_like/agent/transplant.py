@@ -30,7 +30,7 @@ Labels = list[Hashable]
 _LISTS_BY_KEY = {"converters": "keys", "extractors": "extracted_keys", "rescalers": "boxes"}
 
 # What is novel, or explains the reward, is another matter in another env.
-_RELEARNED = ("explorer.", "reward_model.")
+_RELEARNED = ("explorer.", "reward_model.", "discount.")
 
 
 class _Axis(NamedTuple):

@@ -201,27 +201,33 @@ class QuietEpsilonGreedy(EpsilonGreedy):
 
 @configurable("envs.exploration")
 class HeldEpsilonGreedy(EpsilonGreedy):
-    """εz-greedy exploration (Dabney et al., 2021), with some episodes left to an `Explorer`.
+    """εz-greedy exploration (Dabney et al., 2021), in which an `Explorer` takes turns too.
 
     Epsilon follows the gin bindings of `EpsilonGreedy`. Half of the envs hold each random action
     for n steps, with P(n) proportional to 1 / n², which finds goals that take momentum.
 
+    In the explorer's envs, it and the policy hand over to each other at random, every 2 to 256
+    steps on average (Pislar et al., 2022). So it starts from where the policy gets to, and the
+    policy learns what to do with what it has found.
+
     Args:
         longest_hold: The largest n.
-        explorer_share: The share of envs in which the agent's explorer plays, if it has one.
-        rare_reward_share: That share while none of the policy's latest episodes beats its worst
-            ever. It falls back as more do, and is `explorer_share` before half of them do.
-        explorer_eps: The mean epsilon of those envs is at least this.
+        explorer_share: The share of envs in which the agent's explorer plays, if it has one. It
+            falls to a hundredth of this as a quarter of the steps come to pay a positive reward.
+        rare_reward_share: That share while none of the latest episodes beats the worst
+            ever. It falls as more do, and has no effect once half of them do.
+        explorer_eps: The mean epsilon during its turns is at least this.
     """
 
-    _JUDGED_EPISODES = 32
+    _JUDGED_EPISODES, _JUDGED_STEPS = 32, 100
+    _SHORTEST_TURN, _LONGEST_TURN = 2, 256
 
     def __init__(
         self,
         amago_env: _Explored,
         longest_hold: Size = 100,
-        explorer_share: Fraction = 0.125,
-        rare_reward_share: Fraction = 0.75,
+        explorer_share: Fraction = 0.25,
+        rare_reward_share: Fraction = 1.0,
         explorer_eps: Fraction = 0.1,
     ) -> None:
         super().__init__(amago_env)
@@ -233,34 +239,53 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         self._mean_hold = np.where(self._holds, 1 + (1 - self._cumulative).sum(), 1)
         self._steps_left = np.zeros(self.batched_envs, np.int64)
         self._held: np.ndarray | None = None
-        self._explores = np.zeros(self.batched_envs, bool)
+        self._explores = np.zeros(self.batched_envs, bool)  # in this episode
+        self._explorers_turn = np.zeros(self.batched_envs, bool)
+        self._mean_turn = np.ones(self.batched_envs)
         self._latest_returns: deque[float] = deque(maxlen=self._JUDGED_EPISODES)
         self._worst_return = np.inf
+        self._returns_so_far = np.zeros(self.batched_envs)
+        self._paying_share = 0.0  # of recent steps
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)
         self._steps_left[rows] = 0
-        ended = rows & (self.env.step_count > 0) & ~self._explores
+        ended = rows & (self.env.step_count > 0)
         if ended.any():
             self._latest_returns.extend(self.env.running_returns[ended].tolist())
             self._worst_return = min(self._worst_return, *self._latest_returns)
+        place, first_turn, turn_length = self.rng.random((3, np.count_nonzero(rows)))
         # The first envs always explore. Chance decides only for the one at the boundary.
-        places = np.flatnonzero(rows) + self.rng.random(np.count_nonzero(rows))
-        self._explores[rows] = places < self.current_share() * self.batched_envs
+        place += np.flatnonzero(rows)
+        self._explores[rows] = place < self.current_share() * self.batched_envs
+        self._explorers_turn[rows] = first_turn < 2 / 3
+        ratio = self._LONGEST_TURN / self._SHORTEST_TURN
+        self._mean_turn[rows] = self._SHORTEST_TURN * ratio**turn_length
 
     def current_share(self) -> float:
         """Return the share of envs that the explorer gets as episodes begin."""
+        # Where rewards lead the way, the explorer's detours would only distort the values' scale.
+        usual = self.explorer_share * max(0.01, 1 - 4 * self._paying_share)
         if not self._latest_returns:
-            return self.explorer_share
+            return usual
         better = float(np.mean(np.array(self._latest_returns) > self._worst_return))
-        return max(self.explorer_share, self.rare_reward_share * (1 - 2 * better))
+        return max(usual, self.rare_reward_share * (1 - 2 * better))
+
+    def _note_rewards(self, local_step: np.ndarray) -> None:
+        """Follow the share of steps that pay. A reward that ends an episode is not counted."""
+        paid = (self.env.running_returns > self._returns_so_far) & (local_step > 0)
+        self._paying_share += (paid.mean() - self._paying_share) / self._JUDGED_STEPS
+        self._returns_so_far[:] = self.env.running_returns
 
     def add_exploration_noise(self, action: np.ndarray, local_step: np.ndarray) -> np.ndarray:
         eps = self.current_eps(local_step)
         if self.explorer_action is not None and self.global_step < FULLY_ANNEALED:
+            self._note_rewards(local_step)
+            explores = self._explores & self._explorers_turn
+            self._explorers_turn ^= self.rng.random(self.batched_envs) * self._mean_turn < 1
             novel = self.env.action_codec.from_stored(self.explorer_action)
-            action = np.where(self._explores[:, None], novel, action)
-            eps = np.maximum(eps, 2 * self.explorer_eps * self.global_multiplier * self._explores)
+            action = np.where(explores[:, None], novel, action)
+            eps = np.maximum(eps, 2 * self.explorer_eps * self.global_multiplier * explores)
         return self._with_held_actions(action, np.minimum(eps, 1))
 
     def _with_held_actions(self, action: np.ndarray, eps: np.ndarray) -> np.ndarray:

@@ -1,5 +1,3 @@
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,7 +13,7 @@ from amago_like.envs.exploration import (
     QuietEpsilonGreedy,
 )
 from amago_like.errors import ConfigError
-from tests.probes import Counter, Endless, Noise
+from tests.probes import Counter, Noise
 from tests.support import stored
 
 WRAPPERS = {
@@ -103,7 +101,7 @@ class Pays(Counter):
         return observation, float(self.np_random.random() < self.share), True, False, {}
 
 
-@pytest.mark.parametrize(("paid", "share"), [(0, 0.75), (0.8, 0.125)])
+@pytest.mark.parametrize(("paid", "share"), [(0, 1), (0.8, 0.25)])
 def test_the_explorer_gets_more_envs_while_reward_is_rare(experiment, paid, share):
     run = experiment(
         *("EpsilonGreedy.eps_start = 0", "EpsilonGreedy.eps_end = 0"),
@@ -114,9 +112,12 @@ def test_the_explorer_gets_more_envs_while_reward_is_rare(experiment, paid, shar
     )
     envs = run.train_envs
     explorers_action = envs.action_codec.to_stored(np.ones((32, 1), int))
-    for _ in range(20):
+    explored = np.zeros(32)
+    for _ in range(40):
         envs.step(np.zeros((32, 1), int), {EXPLORER_ACTION: explorers_action})
-    assert envs.arrays.actions.mean() == share
+        explored += envs.arrays.actions[:, 0] / 40
+    assert (explored > 0.2).mean() == share
+    assert explored[:8].mean() == pytest.approx(2 / 3, abs=0.1)  # the share of first turns
     assert not any(trajectory.extras for trajectory in envs.finished)
 
 
