@@ -8,7 +8,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from amago_like import registry, settings
-from amago_like.version import __version__
+from amago_like.system.version import __version__
 
 if TYPE_CHECKING:
     from amago_like import (

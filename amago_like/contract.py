@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-__all__: list[str] = []
-
 State = Any
 """An agent's recurrent state: None, or tensors in any nesting that `torch.utils._pytree` knows."""
 

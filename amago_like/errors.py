@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from amago_like.redaction import redact
+from amago_like.system.redaction import redact
 
 __all__ = ["AmagoWarning", "ConfigError", "EnvError", "FormatError", "RunError"]
 

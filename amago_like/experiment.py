@@ -60,7 +60,6 @@ from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
-from amago_like.files import PathLike, require_writable
 from amago_like.loading import Batch, DiskTrajDataset, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import adopt_episodes, labels_of
@@ -68,6 +67,7 @@ from amago_like.nets.capabilities import has_hooks
 from amago_like.settings import configurable, gin_state
 from amago_like.settings.config_files import is_users
 from amago_like.settings.usage import UnusedBindings
+from amago_like.system.files import PathLike, require_writable
 from amago_like.system.hardware import available_cores
 from amago_like.system.overrides import overrides
 from amago_like.system.seeding import derive_seed, seed_globals, seed_torch

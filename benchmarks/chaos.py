@@ -31,9 +31,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for the tests
 from amago_like import load_policy
 from amago_like.cli import main as amago_like_main
 from amago_like.engine.run.folder import RunFolder
-from amago_like.files import read_tensors
 from amago_like.loading import read_trajectories
 from amago_like.loading.formats import writer_and_time
+from amago_like.system.files import read_tensors
 from tests.methods.presets import METHODS
 from tests.support import TINY, two_ranks
 

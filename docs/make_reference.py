@@ -131,7 +131,9 @@ def reference() -> str:
     lines += ["## Public names", "", "| Module | Names |", "|---|---|"]
     found = pkgutil.walk_packages(amago_like.__path__, "amago_like.")
     for name in ["amago_like", *(one.name for one in found if one.ispkg)]:
-        if name not in INTERNAL and (names := importlib.import_module(name).__all__):
+        if name not in INTERNAL and (
+            names := getattr(importlib.import_module(name), "__all__", ())
+        ):
             lines.append(f"| `{name}` | {', '.join(f'`{one}`' for one in names)} |")
     return "\n".join(lines) + "\n"
 

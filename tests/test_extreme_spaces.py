@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from amago_like.runs.sizing import limit_memory
 from gymnasium import spaces
 
 from amago_like import Experiment, export_policy, load_policy, train
@@ -16,6 +15,7 @@ from amago_like.errors import ConfigError
 from amago_like.nets.policy_dists import GMM, Beta, TanhGaussian
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, FFTstepEncoder
 from amago_like.runs.launch import TrainRequest, configure
+from amago_like.runs.sizing import limit_memory
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces import action_codec

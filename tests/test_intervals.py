@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from amago_like.intervals import interval_of_mean
+from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.aggregates import estimate, interquartile_mean
 
 TASKS = {

@@ -15,9 +15,9 @@ from amago_like.cli import main
 from amago_like.engine import Callback, CheckpointEvaluation
 from amago_like.errors import AmagoWarning
 from amago_like.nets.traj_encoders import FFTrajEncoder
-from amago_like.redaction import HIDDEN, redact
 from amago_like.report.groups import group_runs
 from amago_like.report.runs import find_runs
+from amago_like.system.redaction import HIDDEN, redact
 from tests.report.folders import readable_files_with, scores, write_run
 from tests.support import TINY
 

@@ -19,18 +19,16 @@ from torch import nn
 
 from amago_like.agent.base import BaseAgent
 from amago_like.errors import ConfigError, FormatError
-from amago_like.files import check_version, read_json, write_json
 from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
-from amago_like.redaction import HIDDEN, redact
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.settings.migrations import is_stored_as, upgrade_policy_json
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.description import build_space, describe_space
 from amago_like.spaces.labels import Labels
-
-__all__: list[str] = []
+from amago_like.system.files import check_version, read_json, write_json
+from amago_like.system.redaction import HIDDEN, redact
 
 FORMAT_VERSION = 1
 PRIVATE_SUFFIX = ".private.json"

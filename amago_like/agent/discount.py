@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from amago_like.agent.steps import Steps
 from amago_like.nets.layers.statistics import RunningMoments
 
-__all__: list[str] = []
-
 FIRST_HORIZON, _LONGEST_HORIZON = 100, 1000  # steps, each 1 / (1 - gamma)
 _UPDATES_PER_STEP = 16  # of horizon that is gained
 

@@ -31,8 +31,6 @@ from amago_like.nets.transition_encoder import TransitionEncoder
 from amago_like.nets.tstep_encoders import FFTstepEncoder, Observations
 from amago_like.system.overrides import overrides
 
-__all__: list[str] = []
-
 # Of each window. A fused RNN gives only its last state, so each one costs another call.
 _STATES_WRITTEN_BACK = 8
 _LEAST_LONG_SHARE = 0.1  # so that a need for memory which shows late is still met

@@ -13,8 +13,6 @@ from amago_like.nets.layers.activations import symlog
 from amago_like.nets.layers.calibration import max_over_ranks
 from amago_like.nets.layers.statistics import RunningMoments
 
-__all__: list[str] = []
-
 _WIDTH = 64
 _END_SCALE = 5.0  # so that this one input is heard among a token's many
 _LEAST_VARIANCE = 0.05  # as a share of the mean square, so that a constant reward counts as known

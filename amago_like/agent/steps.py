@@ -10,8 +10,6 @@ from torch import Tensor
 from amago_like.loading import Batch
 from amago_like.nets.layers.statistics import mean_over_ranks
 
-__all__: list[str] = []
-
 MaskEditor = Callable[[Batch, Tensor, Tensor], Tensor]
 
 

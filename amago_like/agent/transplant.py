@@ -23,8 +23,6 @@ from amago_like.spaces import ObservationCodec
 from amago_like.spaces.description import same_space
 from amago_like.spaces.observations import category_bounds
 
-__all__: list[str] = []
-
 Labels = list[Hashable]
 # The lists of modules that have one for each observation key, and the attribute with those keys.
 _LISTS_BY_KEY = {"converters": "keys", "extractors": "extracted_keys", "rescalers": "boxes"}

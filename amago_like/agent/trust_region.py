@@ -6,8 +6,6 @@ from torch import Tensor, nn
 
 from amago_like.spaces.ranges import UNBOUNDED_NOISE_SCALE
 
-__all__: list[str] = []
-
 
 class TrustRegion(nn.Module):
     """A penalty on actions beyond the least and the greatest of those in the batch.

@@ -1,3 +1,1 @@
 """The measurements behind `amago-like bench`."""
-
-__all__: list[str] = []

@@ -6,8 +6,6 @@ from typing import Literal
 from amago_like.errors import ConfigError
 from amago_like.settings.checks import suggestion
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Case:

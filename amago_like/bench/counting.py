@@ -10,8 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_record_function", "is_pinned")
 
 

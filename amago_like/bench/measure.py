@@ -21,8 +21,6 @@ from amago_like.experiment import Experiment
 from amago_like.settings.config_files import load_config
 from amago_like.system.hardware import available_cores, peak_memory_mb, torch_threads
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 _VECTOR_ENVS = 32
 OBSERVATION_SIZE, ACTION_COUNT = 16, 4

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from amago_like.cli import bench, data, evaluate, export, import_, report, sweep, train
 from amago_like.errors import ConfigError, exit_status
-from amago_like.version import __version__
+from amago_like.system.version import __version__
 
 __all__ = ["main"]
 

@@ -5,8 +5,6 @@ import ast
 from pathlib import Path
 from typing import Any
 
-__all__: list[str] = []
-
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()

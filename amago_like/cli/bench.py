@@ -7,8 +7,6 @@ from typing import Any
 from amago_like.bench.cases import CASES, cases_named
 from amago_like.cli.arguments import add_bind
 
-__all__: list[str] = []
-
 _ROW = "{:<26}{:>9} {:<10}{:>9}{:>10}{:>9}{:>11}"
 _EXAMPLES = """examples:
   amago-like bench

@@ -8,8 +8,6 @@ from amago_like.cli.arguments import user_path
 from amago_like.errors import ConfigError
 from amago_like.report.text import figure, shortened
 
-__all__: list[str] = []
-
 FORMATS = ("traj", "npz", "npz-compressed")
 _MAX_LINES = 20
 

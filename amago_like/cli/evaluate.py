@@ -9,8 +9,6 @@ from typing import Any
 
 from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, add_saved_run
 
-__all__: list[str] = []
-
 _EXAMPLES = """examples:
   amago-like evaluate runs/lake
   amago-like evaluate runs/lake --checkpoint best --episodes 500 --video lake.gif

@@ -4,8 +4,6 @@ import argparse
 
 from amago_like.cli.arguments import add_import, add_saved_run, user_path
 
-__all__: list[str] = []
-
 _EXAMPLES = """examples:
   amago-like export runs/lake lake-policy
   amago-like export runs/lake lake-onnx --checkpoint best --format onnx

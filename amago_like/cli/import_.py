@@ -6,8 +6,6 @@ import shlex
 
 from amago_like.cli.arguments import user_path
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (

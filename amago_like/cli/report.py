@@ -4,8 +4,6 @@ import argparse
 
 from amago_like.cli.arguments import user_path
 
-__all__: list[str] = []
-
 _EXAMPLES = """examples:
   amago-like report runs/lake
   amago-like report runs/gru runs/lstm --labels GRU LSTM --format pdf --out paper

@@ -4,8 +4,6 @@ import argparse
 
 from amago_like.cli import train
 
-__all__: list[str] = []
-
 _EXAMPLES = """examples:
   amago-like sweep --env CartPole-v1 --max-minutes 1 --seeds 0 1 \\
       --grid 'Agent.gamma = [0.9, 0.99]'

@@ -7,8 +7,6 @@ from typing import Any
 from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, user_path
 from amago_like.settings.config_files import shipped_names
 
-__all__: list[str] = []
-
 _EXAMPLES = """examples:
   amago-like train --env CartPole-v1 --max-minutes 1 --run-dir runs/pole
   amago-like train --run-dir runs/pole --resume --max-minutes 2

@@ -18,8 +18,6 @@ from amago_like.experiment import Experiment
 from amago_like.settings import handover
 from amago_like.system.supervisor import RestartLimit
 
-__all__: list[str] = []
-
 _POLL_SECONDS = 0.5
 
 

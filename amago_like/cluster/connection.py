@@ -24,8 +24,6 @@ from amago_like.cluster.layout import RayCluster, Resources
 from amago_like.errors import ConfigError, import_extra
 from amago_like.system.hardware import available_cores
 
-__all__: list[str] = []
-
 _CONNECT_SECONDS = 10
 _LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds to loopback anywhere

@@ -23,8 +23,8 @@ from amago_like.engine.run.role import Backends
 from amago_like.envs.makers import make_by_id
 from amago_like.errors import ConfigError, RankLostError, RunError
 from amago_like.experiment import Experiment
-from amago_like.files import read_json, write_json
 from amago_like.settings import gin_state, handover
+from amago_like.system.files import read_json, write_json
 from amago_like.system.processes import StopRequest
 
 __all__ = ["train_on_ray"]

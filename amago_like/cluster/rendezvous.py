@@ -10,8 +10,6 @@ import torch.distributed as dist
 from ray import train
 from ray.train.torch import TorchConfig, get_device
 
-__all__: list[str] = []
-
 
 def _join(path: str, backend: str) -> None:
     context = train.get_context()

@@ -20,8 +20,6 @@ from amago_like.loading.replay.writer import MemoryWriter
 from amago_like.settings import gin_state, handover
 from amago_like.settings.config_files import bind
 
-__all__: list[str] = []
-
 
 class Collection(NamedTuple):
     """What one epoch of one worker gave."""

@@ -22,8 +22,6 @@ from torch import Tensor, nn
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 Method = Callable[..., Any]
 
 

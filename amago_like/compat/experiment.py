@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from amago_like.engine.run.schedule import Progress
     from amago_like.loading import Batch
 
-__all__: list[str] = []
-
 
 class AmagoAttributes:
     """A mixin of `Experiment` that passes each of them on to the part that holds it."""

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from amago_like.contract import LossOutput
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 
 class LossParts:
     """Hands out one batch's losses, and sums them again with whatever was changed."""

@@ -11,8 +11,6 @@ from amago_like.errors import warn
 from amago_like.loading.goals import ACHIEVED, DESIRED, GoalEnv
 from amago_like.system.seeding import borrowed_globals
 
-__all__: list[str] = []
-
 
 def has_goals(observation_space: spaces.Dict) -> bool:
     """Return whether a flat space has an achieved goal that could stand in for the desired one."""

@@ -13,8 +13,6 @@ from amago_like.spaces import action_codec
 from amago_like.spaces.actions import ActionCodec
 from amago_like.spaces.description import includes, same_space
 
-__all__: list[str] = []
-
 
 class _SameAmounts(ForwardingWrapper):
     """Converts the policy's actions to those that mean the same amounts within the env's bounds."""

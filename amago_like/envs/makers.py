@@ -19,8 +19,6 @@ from amago_like.settings import gin_state
 from amago_like.settings.checks import suggestion
 from amago_like.settings.copies import copy_arguments, copy_setting
 
-__all__: list[str] = []
-
 EnvMaker = str | Callable[[], Any]
 
 

@@ -22,8 +22,6 @@ from amago_like.envs.wrappers.forwarding import ForwardingWrapper, layers_of
 from amago_like.errors import ConfigError
 from amago_like.settings.copies import parts_of
 
-__all__: list[str] = []
-
 WORKER_NAME = "env-worker"
 _ENVS_COMPARED, _ATTRIBUTES_DEEP, _LARGEST_WATCHED_BYTES = 64, 3, 1 << 16
 # Queues, loggers and progress bars exist in order to be shared. `types` has `SimpleNamespace`.

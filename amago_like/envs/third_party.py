@@ -4,8 +4,6 @@ import gymnasium as gym
 
 from amago_like.errors import import_extra
 
-__all__: list[str] = []
-
 # Packages that register their ids on import, by how those ids start.
 _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
 

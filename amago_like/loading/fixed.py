@@ -11,8 +11,6 @@ from torch import Tensor
 from amago_like.loading.batch import Batch
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL, FixedPacking, slots
 
-__all__: list[str] = []
-
 _PER_TIMESTEP, _PER_TRANSITION = ("rl2s", "time_idxs"), ("rews", "dones", "actions")
 
 

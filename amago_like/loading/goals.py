@@ -14,8 +14,6 @@ from torch import Tensor
 from amago_like.errors import warn
 from amago_like.loading.batch import Batch
 
-__all__: list[str] = []
-
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 GoalFunction = Callable[[np.ndarray, np.ndarray, dict], object]
 

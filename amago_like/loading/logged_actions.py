@@ -15,8 +15,6 @@ from amago_like.spaces.actions import ActionCodec, JoinedActions
 from amago_like.spaces.description import build_space, describe_space, same_space
 from amago_like.spaces.ranges import ActionRange, with_action_range
 
-__all__: list[str] = []
-
 _EARLIER_LIMIT = 10
 _ROUNDING = 1e-4  # of a Box's span: how far outside it an action may lie
 

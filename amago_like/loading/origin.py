@@ -8,14 +8,12 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, FormatError
-from amago_like.files import PathLike, check_version, read_json, write_json
 from amago_like.loading.formats import inspect_file
 from amago_like.loading.formats.shard import Shard
 from amago_like.loading.logged_actions import space_as_text, space_from_text
 from amago_like.spaces.description import build_space, describe_space
 from amago_like.spaces.labels import Labels
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, check_version, read_json, write_json
 
 FORMAT_VERSION, RECORD = 1, "import.json"
 IMPORTED = "imported"  # how the names of an import's trajectory files begin

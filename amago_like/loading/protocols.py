@@ -10,8 +10,6 @@ import torch
 
 from amago_like.loading.batch import PaddedSampling
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 
 

@@ -11,8 +11,6 @@ from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.statistics import InputNorm
 from amago_like.nets.tstep_encoders import FFTstepEncoder, Observations, TstepEncoder
 
-__all__: list[str] = []
-
 # Tokens keep this size, since growing ones would drown out the position encoding.
 _TOKEN_SCALE = 0.3
 

@@ -12,8 +12,6 @@ from amago_like.nets.layers.frames import Frames
 from amago_like.nets.layers.statistics import RunningMoments, mean_over_ranks
 from amago_like.nets.tstep_encoders import Observations
 
-__all__: list[str] = []
-
 _TABLES, _BITS = 4, 14
 _MOST_ENTRIES = 1024  # of one observation key; a larger one is averaged down
 _POOLED_SIDE = 12

@@ -20,12 +20,10 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.contract import State, StepInput
 from amago_like.engine.graphs.recording import first_line
 from amago_like.errors import ConfigError, import_extra
-from amago_like.files import atomic_write
 from amago_like.nets.policy_dists.base import one_hots_of
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.ranges import LogScale
-
-__all__: list[str] = []
+from amago_like.system.files import atomic_write
 
 FILE_NAME = "policy.onnx"
 _RESERVED_NAMES = ("reward", "state", "next_state")

@@ -13,12 +13,12 @@ from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, EnvError
-from amago_like.files import PathLike, require_writable
 from amago_like.policy.onnx_graph import write_onnx
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec, action_codec
 from amago_like.spaces.masks import MaskReader, row_of
+from amago_like.system.files import PathLike, require_writable
 
 __all__ = ["Policy", "export_policy", "load_policy"]
 

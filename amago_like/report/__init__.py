@@ -1,3 +1,1 @@
 """Turns run folders into one HTML page, and a PNG for each chart on it."""
-
-__all__: list[str] = []

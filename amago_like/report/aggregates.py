@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amago_like.engine.acting.intervals import Interval, are_successes, interval_of_mean
 from amago_like.errors import ConfigError
-from amago_like.intervals import Interval, are_successes, interval_of_mean
 from amago_like.report.groups import Group
 from amago_like.report.runs import RunRecord
 from amago_like.report.series import SCORE

@@ -14,8 +14,6 @@ from amago_like.report.groups import Group
 from amago_like.report.runs import TRAINING_RETURN, RunRecord, natural_order
 from amago_like.report.series import SCORE, number
 
-__all__: list[str] = []
-
 ATTEMPT = "Attempt"
 _AXES = {"Frames": "total_frames", "Updates": "gradient_steps", "Seconds": "seconds"}
 # The envs that come from AMAGO call an attempt an episode or a trial.

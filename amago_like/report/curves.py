@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amago_like.intervals import interval_of_mean
+from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.groups import Group
 from amago_like.report.runs import RunRecord
 from amago_like.report.series import downsample
-
-__all__: list[str] = []
 
 MAX_POINTS = 120
 

@@ -13,17 +13,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from amago_like.errors import ConfigError, import_extra, warn
-from amago_like.files import OUR_MARK, atomic_write, require_replaceable, require_writable
 from amago_like.report.charts import ATTEMPT, Chart, IntervalChart, LineChart, TimeChart
 from amago_like.report.groups import Group
 from amago_like.report.text import compact, wrapped
 from amago_like.report.text import figure as format_number
+from amago_like.system.files import OUR_MARK, atomic_write, require_replaceable, require_writable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-__all__: list[str] = []
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")

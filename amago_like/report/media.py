@@ -6,8 +6,6 @@ from amago_like.errors import FormatError
 from amago_like.report.runs import RunRecord
 from amago_like.report.series import Moment
 
-__all__: list[str] = []
-
 MAX_BYTES = 20_000_000
 _SIGNATURES = {b"GIF8": "gif", b"\x89PNG": "png"}
 

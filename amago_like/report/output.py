@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from amago_like.errors import ConfigError
-from amago_like.files import atomic_write, digest, read_json, write_json
+from amago_like.system.files import atomic_write, digest, read_json, write_json
 
 
 def replace_own_files(manifest: Path, files: Mapping[str, bytes]) -> None:

@@ -17,11 +17,9 @@ from amago_like.engine.logging.summary import FAILED, PAUSES, SUMMARY_VERSION
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError
-from amago_like.files import NewerFormatError, check_version, read_json
-from amago_like.redaction import Numbering, find_secrets, redact
 from amago_like.report.series import SCORE, Moment, moment_of, number, read_log
-
-__all__: list[str] = []
+from amago_like.system.files import NewerFormatError, check_version, read_json
+from amago_like.system.redaction import Numbering, find_secrets, redact
 
 TRAINING_RETURN = f"train-rollout/{OVERALL_RETURN}"
 _CHARTED = re.compile(r"(val|suite|time|train-\w+)/.*")

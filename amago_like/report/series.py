@@ -15,8 +15,6 @@ import numpy as np
 
 from amago_like.envs.vector.histories import OVERALL_RETURN
 
-__all__: list[str] = []
-
 SCORE = "val/Score"
 _RETURN = f"val/{OVERALL_RETURN}"
 _LARGEST = 1e100  # beyond it, variances and the limits of axes overflow

@@ -9,8 +9,6 @@ from amago_like.report.aggregates import Comparison, Estimate
 from amago_like.report.groups import Group
 from amago_like.report.text import figure, printable
 
-__all__: list[str] = []
-
 _IN_LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from amago_like.errors import ConfigError, import_extra, warn
-from amago_like.files import require_writable
 from amago_like.report.aggregates import compare, key_of
 from amago_like.report.charts import Chart, plan_sections, score_charts
 from amago_like.report.drawing import draw_all
@@ -19,6 +18,7 @@ from amago_like.report.page import render_notebook_view, render_page
 from amago_like.report.runs import find_runs, read_run
 from amago_like.report.tables import runs_csv, scores_csv, scores_latex
 from amago_like.settings.checks import checked, suggestion
+from amago_like.system.files import require_writable
 
 
 def write_report(

@@ -10,6 +10,7 @@ import gin
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
+from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
 from amago_like.engine.checkpoints.as_trained import ACTION_RANGE, as_trained
 from amago_like.engine.checkpoints.opening import StoredSettings, merged_env_kwargs
@@ -23,16 +24,13 @@ from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError, import_extra
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike, read_json, require_replaceable, require_writable
-from amago_like.intervals import interval_of_mean
 from amago_like.loading import DoNothingDataset
 from amago_like.report.drawing import check_chart_file, draw_attention
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import ENV_KEYS, ConfigReader, install_checked
 from amago_like.settings.layers import BIND, EXPERIMENT, FLAG, SETTINGS, Layer, option
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, read_json, require_replaceable, require_writable
 
 FORMAT_VERSION = 1
 # Of a run's own arguments, those that say how it is evaluated.

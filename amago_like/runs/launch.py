@@ -24,7 +24,6 @@ from amago_like.engine.run.role import Backends, Role
 from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike, require_writable
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.runs.resolution import Resolution, resolve
@@ -33,9 +32,8 @@ from amago_like.runs.sizing import limit_memory, share_envs_evenly
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind, load_config
+from amago_like.system.files import PathLike, require_writable
 from amago_like.system.processes import end_with_parent
-
-__all__: list[str] = []
 
 _ROLES = {"both": None, "collect": Role.ACTOR, "learn": Role.LEARNER}
 

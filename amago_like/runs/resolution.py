@@ -28,8 +28,6 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import unless_bound
 from amago_like.errors import ConfigError, FormatError
 from amago_like.experiment import Experiment
-from amago_like.files import PathLike, read_json
-from amago_like.redaction import find_secrets, redact
 from amago_like.registry import get_agent_cls
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import (
@@ -53,8 +51,8 @@ from amago_like.settings.layers import (
     option,
     with_implied,
 )
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, read_json
+from amago_like.system.redaction import find_secrets, redact
 
 # Each is the name of a setting, and a reason in summary.json for which a run stops.
 LIMITS = ("epochs", "budget", "max_minutes", "target_score")

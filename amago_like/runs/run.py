@@ -18,7 +18,6 @@ from amago_like.engine.logging.tracking import History
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike, read_json
 from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
@@ -26,6 +25,7 @@ from amago_like.report.writing import notebook_view, write_report
 from amago_like.runs.evaluation import evaluate_run
 from amago_like.runs.launch import TrainRequest, launch
 from amago_like.settings import gin_state
+from amago_like.system.files import PathLike, read_json
 from amago_like.system.seeding import borrowed_globals
 
 __all__ = ["Run", "train"]

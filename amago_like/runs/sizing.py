@@ -15,8 +15,6 @@ from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces import ObservationCodec, action_codec
 
-__all__: list[str] = []
-
 _LARGE_STEP_BYTES, _MAX_STEP_BYTES = 128 << 10, 16 << 20
 _MAX_BATCH_BYTES, _MAX_RECORDING_BYTES = 64 << 20, 256 << 20
 _BYTES_PER_ACTION = 32  # of its values and probabilities, at each timestep of a batch

@@ -16,8 +16,6 @@ from annotated_types import Interval
 
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 Count = Annotated[int, Interval(ge=0), "a whole number, 0 or more"]
 Size = Annotated[int, Interval(ge=1), "a whole number, 1 or more"]
 CountOrInf = Annotated[float, Interval(ge=0), "a number, 0 or more"]

@@ -18,11 +18,11 @@ import gin
 
 from amago_like import registry
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike
 from amago_like.settings import gin_state, gin_text, record
 from amago_like.settings.checks import checked, suggestion
 from amago_like.settings.layers import BIND, FLAG, MACRO, PYTHON, Binding, Layer, is_preset, option
 from amago_like.settings.migrations import upgrade_settings_gin
+from amago_like.system.files import PathLike
 
 __all__ = ["load_config"]
 

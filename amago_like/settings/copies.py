@@ -18,8 +18,6 @@ import numpy as np
 
 from amago_like.settings.tables import copy_tables, is_instance, is_table
 
-__all__: list[str] = []
-
 ById = dict[int, Any]
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _CONTAINERS = frozenset({dict, list, tuple})

@@ -18,8 +18,6 @@ from amago_like.settings.checks import check_arguments
 from amago_like.settings.copies import copy_setting, leaves_of
 from amago_like.settings.layers import EXPERIMENT, PYTHON, Binding, Key, Layer
 
-__all__: list[str] = []
-
 T = TypeVar("T", bound=Callable[..., Any])
 # The form of gin's own tables: (scope, full name of a configurable) -> argument -> value.
 Bindings = dict[tuple[str, str], dict[str, Any]]

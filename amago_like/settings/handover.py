@@ -19,8 +19,6 @@ from amago_like import registry
 from amago_like.errors import ConfigError
 from amago_like.settings import gin_state
 
-__all__: list[str] = []
-
 _GIN, _IDS, _MAIN = "gin", "ids", "__main__"
 _PICKLING_ERRORS = (pickle.PicklingError, RuntimeError, TypeError, ValueError)
 

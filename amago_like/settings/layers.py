@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-__all__: list[str] = []
-
 EXPERIMENT = "amago_like.experiment.Experiment"
 MACRO = "gin.macro"
 # Sources of settings. Others are "recipe NAME", "config NAME", "file PATH" and "implied by CAUSE".

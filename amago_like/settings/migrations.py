@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from amago_like.errors import FormatError
-from amago_like.files import check_version, read_json
 from amago_like.settings import gin_state
 from amago_like.settings.layers import BIND, DEFAULT, SETTINGS, UNRECORDED, Binding, short_key
 from amago_like.settings.record import BINDING, HEADER, JSON_KEYS, format_record
-
-__all__: list[str] = []
+from amago_like.system.files import check_version, read_json
 
 # The stored name of a class or function -> its name now.
 RENAMED_CLASSES: dict[str, str] = {}

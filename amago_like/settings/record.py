@@ -17,8 +17,6 @@ from gin import config_parser
 from amago_like.errors import FormatError
 from amago_like.settings.layers import UNRECORDED, short_key
 
-__all__: list[str] = []
-
 HEADER = "# The settings of an amago_like run, format 2. Give this file to --config to repeat it.\n"
 # gin indents the further lines of a long value.
 BINDING = re.compile(r"^(?P<key>[\w./]+)(?P<rest> = .*(?:\n[ \t].*)*)", re.MULTILINE)

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from amago_like.errors import warn
 
-__all__: list[str] = []
-
 
 def _mark_of(records: Sequence[Path]) -> Path:
     """Return the file that marks these records as the user's. Its name is their checksum."""

@@ -12,9 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from amago_like.files import write_error
-
-__all__: list[str] = []
+from amago_like.system.files import write_error
 
 Result = TypeVar("Result")
 # Below these sizes, of one array and of all together, a plain copy costs less than a mapping.

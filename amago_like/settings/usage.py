@@ -14,8 +14,6 @@ from amago_like.settings.checks import nearest
 from amago_like.settings.config_files import is_record
 from amago_like.settings.layers import BIND, MACRO, PYTHON, SETTINGS, Key, Layer
 
-__all__: list[str] = []
-
 Call = tuple[str, str]  # a scope, and the full name of a configurable
 _EXEMPTION = "# some of these may go unused"
 _OF_NETWORKS = ("amago_like.nets.", "amago_like.agent.")

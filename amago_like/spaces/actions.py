@@ -32,8 +32,6 @@ from amago_like.spaces.ranges import (
     with_action_range,
 )
 
-__all__: list[str] = []
-
 # The observation key that marks legal discrete actions.
 ACTION_MASK = "action_mask"
 _MOST_CHOICES = 100_000  # each timestep stores a number for each of them

@@ -10,8 +10,6 @@ from amago_like.spaces.observations import ObservationCodec
 from amago_like.spaces.ranges import UnboundedBox, ends_of
 from amago_like.spaces.text import Tokens, holds_text
 
-__all__: list[str] = []
-
 
 def describe_space(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):

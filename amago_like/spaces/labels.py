@@ -6,8 +6,6 @@ from typing import Any
 
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 
 @dataclass
 class Labels:

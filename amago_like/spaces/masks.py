@@ -9,8 +9,6 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError
 from amago_like.spaces.actions import ActionCodec, JoinedActions
 
-__all__: list[str] = []
-
 
 class MaskReader:
     """Reads one env's masks: flat, or nested as its actions are. None allows everything.

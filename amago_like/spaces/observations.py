@@ -10,8 +10,6 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError, EnvError
 from amago_like.spaces.text import Tokens, holds_text, tokenize
 
-__all__: list[str] = []
-
 Arrays = dict[str, np.ndarray]
 _Path = tuple[str | int, ...]
 _MOST_CATEGORIES = 10_000_000

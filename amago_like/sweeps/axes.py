@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 _RANGES = ("uniform", "loguniform", "int")
 
 

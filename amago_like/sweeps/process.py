@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from amago_like.errors import exit_status
-from amago_like.files import open_privately
-from amago_like.redaction import find_secrets
+from amago_like.system.files import open_privately
 from amago_like.system.processes import end_with_parent
+from amago_like.system.redaction import find_secrets
 from amago_like.system.supervisor import Supervisor
 
 LOG, STOP = "train.log", "stop"

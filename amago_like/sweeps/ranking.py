@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from amago_like.intervals import interval_of_mean
+from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.naming import task_of
 from amago_like.report.runs import RunRecord
 from amago_like.report.text import describe_interval, figure

@@ -9,8 +9,6 @@ from amago_like.report.runs import RunRecord
 from amago_like.report.series import SCORE
 from amago_like.sweeps.axes import Axis
 
-__all__: list[str] = []
-
 Settings = dict[str, str]
 _RANDOM_TRIALS, _TRIALS_BEFORE_PRUNING = 6, 3
 _PARSERS: dict[str, type] = {"int": int, "uniform": float, "loguniform": float}

@@ -24,8 +24,6 @@ from amago_like.engine.logging.reporting import print_line
 from amago_like.engine.run.folder import RunFolder, new_run_name
 from amago_like.errors import ConfigError, FormatError, RunError, warn
 from amago_like.experiment import Experiment
-from amago_like.files import check_version, read_json, require_writable, write_json, write_text
-from amago_like.redaction import Numbering, note_secrets, redact
 from amago_like.report.naming import plain_value
 from amago_like.report.output import replace_own_files
 from amago_like.report.runs import RunRecord, read_run
@@ -39,8 +37,16 @@ from amago_like.sweeps.axes import parse_axis
 from amago_like.sweeps.process import LOG, STOP, run_in_process
 from amago_like.sweeps.ranking import describe_best
 from amago_like.sweeps.search import Search, Settings
+from amago_like.system.files import (
+    check_version,
+    read_json,
+    require_writable,
+    write_json,
+    write_text,
+)
 from amago_like.system.hardware import available_cores
 from amago_like.system.processes import StopRequest
+from amago_like.system.redaction import Numbering, note_secrets, redact
 
 FORMAT_VERSION = 1
 _POLL_SECONDS = 1.0

@@ -14,8 +14,6 @@ import torch
 from amago_like.system.hardware import available_cores
 from amago_like.system.supervisor import Supervisor
 
-__all__: list[str] = []
-
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 Heartbeat = Callable[[], None]

@@ -11,8 +11,6 @@ from pathlib import Path
 import joblib
 import torch
 
-__all__: list[str] = []
-
 
 def available_cores() -> int:
     """Return this rank's share of the cores that the affinity and the container's quota allow."""

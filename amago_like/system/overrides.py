@@ -2,8 +2,6 @@
 
 import functools
 
-__all__: list[str] = []
-
 # Every subclass may have these without behaving differently.
 _HARMLESS = {"__init__", "__dict__", "__weakref__", "__repr__", "extra_repr", "describe"}
 

@@ -10,8 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-__all__: list[str] = []
-
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _REPEAT_SECONDS = 1.0  # a launcher repeats the signal that its group just had; people are slower
 _GRACE_SECONDS = 5.0

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-__all__: list[str] = []
-
 
 def derive_seed(*labels: int | str) -> int:
     """Return a 63-bit seed that differs whenever any label does."""

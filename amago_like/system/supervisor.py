@@ -19,8 +19,6 @@ from typing import Any
 from amago_like.errors import ConfigError, RunError, warn
 from amago_like.system.processes import Terminated, follow_parent, holding_stop_signals
 
-__all__: list[str] = []
-
 Service = Callable[[Connection], AbstractContextManager[Callable[[Any], Any]]]
 """A server enters this with its end of the pipe, and gets the function that answers requests."""
 

@@ -8,7 +8,7 @@ import pytest
 
 from amago_like.cli import main
 from amago_like.engine.logging.media import Video
-from amago_like.files import digest, write_json
+from amago_like.system.files import digest, write_json
 from tests.report.folders import row, scores, write_run
 
 

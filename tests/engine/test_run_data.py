@@ -12,7 +12,7 @@ import torch
 from amago_like import Run
 from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.errors import AmagoWarning, ConfigError, EnvError
-from amago_like.files import write_tensors
+from amago_like.system.files import write_tensors
 from tests.support import (
     CHILD_ENVIRONMENT,
     ROOT,

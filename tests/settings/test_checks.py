@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike
 from amago_like.nets.traj_encoders import GRUTrajEncoder, TrajEncoder
 from amago_like.settings import Count, CountOrInf, Fraction, Positive, Size, gin_state
 from amago_like.settings.checks import checked
+from amago_like.system.files import PathLike
 
 PARTIAL = functools.partial(GRUTrajEncoder, d_output=5)
 

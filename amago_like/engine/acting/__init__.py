@@ -1,3 +1,1 @@
 """Running a policy in envs: to collect training data, and to score it."""
-
-__all__: list[str] = []

@@ -18,8 +18,6 @@ from amago_like.system.seeding import seed_globals
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 Parts = dict[str, dict[str, Any]]  # the states in a checkpoint, apart from the agent's
 _Request = tuple[Snapshot, dict[str, Any]]  # the weights, and the state of `Progress`
 _NICENESS = 10  # collecting comes first, since training waits for it

@@ -4,8 +4,6 @@ import numpy as np
 
 from amago_like.envs import EnvPool
 
-__all__: list[str] = []
-
 USUAL_STEP_LIMIT = 10_000
 _LEAST_PATIENCE = 200  # steps before any episode can count as stuck
 _IDLE_STEPS = 100

@@ -21,8 +21,6 @@ from amago_like.system.seeding import seed_torch
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 
 class ShortMemory(BaseAgent):
     """Acts as `agent` would on seeing only this timestep and the `steps` before it.

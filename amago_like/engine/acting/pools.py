@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from amago_like.engine.run.setup import RunSetup
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 Makers = EnvMaker | Sequence[EnvMaker]
 
 

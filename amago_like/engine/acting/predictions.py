@@ -11,8 +11,6 @@ from amago_like.envs.vector.tally import Opening
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading import RLData, RLData_pad_collate
 
-__all__: list[str] = []
-
 PREDICTED, REAL, DISCOUNT = "Predicted Return", "Discounted Return", "Discount"
 
 

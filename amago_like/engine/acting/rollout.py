@@ -19,8 +19,6 @@ from amago_like.engine.learning.speedups import Speedups, threads_for
 from amago_like.envs import EnvPool
 from amago_like.envs.vector.histories import Histories
 
-__all__: list[str] = []
-
 Act = Callable[[StepInput, State, Tensor, bool], ActOutput]
 
 

@@ -28,8 +28,6 @@ from amago_like.trajectory import Trajectory
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 _LABEL = "The process that collects"
 _POLL_SECONDS = 0.1
 _RETIRED = (

@@ -21,8 +21,6 @@ from amago_like.envs.vector.histories import Histories
 from amago_like.envs.vector.tally import StepSummary
 from amago_like.system.seeding import seed_torch
 
-__all__: list[str] = []
-
 Interact = Callable[..., tuple[State, Histories]]
 Surroundings = Callable[[], AbstractContextManager[object]]
 

@@ -14,8 +14,8 @@ from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError
-from amago_like.files import write_json, write_text
 from amago_like.settings import Count, Size, configurable
+from amago_like.system.files import write_json, write_text
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment

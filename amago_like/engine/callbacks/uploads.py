@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.checkpoints.weights import write_export
 from amago_like.errors import ConfigError, import_extra, warn
-from amago_like.files import write_text
 from amago_like.settings import NonNegative, Size, configurable
+from amago_like.system.files import write_text
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment

@@ -1,3 +1,1 @@
 """Saving and restoring weights, training state and settings."""
-
-__all__: list[str] = []

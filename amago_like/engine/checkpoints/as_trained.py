@@ -6,13 +6,11 @@ from amago_like.agent.blueprint import blaming, read_description
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs import AMAGOEnv
 from amago_like.envs.wrappers.logged import logged_keys
-from amago_like.files import PathLike, read_json
 from amago_like.settings import gin_state
 from amago_like.settings.layers import Binding, Key, Layer
 from amago_like.spaces import ActionRange, ObservationCodec, action_codec
 from amago_like.spaces.description import build_space
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, read_json
 
 _SOURCE = "implied by the run's start"
 ACTION_RANGE = Key("", gin_state.gin_name(ActionRange), "like")

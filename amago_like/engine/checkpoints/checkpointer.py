@@ -17,13 +17,11 @@ from amago_like.engine.checkpoints.saved_settings import without_secrets
 from amago_like.engine.checkpoints.weights import misfit, write_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
-from amago_like.files import (
+from amago_like.system.files import (
     PARTIAL_SUFFIX,
     sync_folder,
     write_tensors,
 )
-
-__all__: list[str] = []
 
 # The seed has a check of its own, and the others follow from the stored policy.
 _NOT_LISTED = (

@@ -24,8 +24,6 @@ from amago_like.settings.migrations import upgrade_settings_gin
 from amago_like.settings.record import Line, parse_record
 from amago_like.settings.stored import is_own
 
-__all__: list[str] = []
-
 _LIBRARY = re.compile(r"amago(_like)?(\.[a-z]\w*)*")
 _TAKES_ENVS = re.compile(r"[._]envs?$")
 _MAKER = re.compile(r"[\w.-]+:[A-Za-z_][\w./-]*")

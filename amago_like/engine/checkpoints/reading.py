@@ -11,10 +11,8 @@ from amago_like.engine.checkpoints.weights import read_weights
 from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, FormatError, warn
-from amago_like.files import NewerFormatError, atomic_write, check_version, read_tensors
 from amago_like.settings.migrations import upgrade_checkpoint_settings
-
-__all__: list[str] = []
+from amago_like.system.files import NewerFormatError, atomic_write, check_version, read_tensors
 
 FORMAT_VERSION = 1
 # One file, so that a checkpoint is whole or absent, and replacing it is one rename.

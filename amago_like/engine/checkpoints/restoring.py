@@ -10,8 +10,6 @@ from amago_like.errors import warn
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 
 def restore(run: "Experiment", checkpoint: Checkpoint) -> None:
     changes = run.checkpointer.restore(checkpoint)

@@ -15,8 +15,6 @@ import gin
 import numpy as np
 
 from amago_like.agent.blueprint import Blueprint, to_json_value
-from amago_like.files import write_json, write_text
-from amago_like.redaction import find_secrets, note_secrets, redact
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import ENV_KEYS
 from amago_like.settings.layers import (
@@ -31,12 +29,12 @@ from amago_like.settings.layers import (
 )
 from amago_like.settings.migrations import SETTINGS_JSON_VERSION, read_settings_json
 from amago_like.settings.record import JSON_KEYS, format_record
+from amago_like.system.files import write_json, write_text
+from amago_like.system.redaction import find_secrets, note_secrets, redact
 
 if TYPE_CHECKING:
     from amago_like.engine.run.folder import RunFolder
     from amago_like.engine.run.options import Options
-
-__all__: list[str] = []
 
 _OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
 _NOT_COMPARED = (

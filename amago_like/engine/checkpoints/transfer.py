@@ -16,8 +16,6 @@ from amago_like.spaces.description import same_space
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 
 def start_from(run: "Experiment", source: RunFolder) -> None:
     path, theirs = run.ranks.on_main(source.weights_to_adopt), None

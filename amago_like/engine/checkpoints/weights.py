@@ -9,10 +9,14 @@ from torch import Tensor, nn
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.errors import ConfigError, FormatError
-from amago_like.files import atomic_write, check_version, read_tensors, write_json, write_tensors
 from amago_like.nets.layers.calibration import Calibrated
-
-__all__: list[str] = []
+from amago_like.system.files import (
+    atomic_write,
+    check_version,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
 
 FORMAT_VERSION = 1
 _KEY = "amago_like"

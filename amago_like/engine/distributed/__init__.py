@@ -1,3 +1,1 @@
 """What processes agree on: data-parallel ranks, and a learner with its actors."""
-
-__all__: list[str] = []

@@ -16,8 +16,6 @@ from amago_like.system.hardware import available_cores
 from amago_like.system.processes import end_with_parent
 from amago_like.system.supervisor import Child, RestartLimit, Supervisor
 
-__all__: list[str] = []
-
 # Runs an actor, with some more gin bindings. It must be picklable.
 Act = Callable[[Sequence[str]], None]
 MAX_RESTARTS = 3

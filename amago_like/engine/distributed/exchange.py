@@ -13,9 +13,7 @@ from torch import nn
 
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_weights
 from amago_like.errors import FormatError, warn
-from amago_like.files import PASSING_ERRORS, NewerFormatError
-
-__all__: list[str] = []
+from amago_like.system.files import PASSING_ERRORS, NewerFormatError
 
 
 @dataclass(frozen=True)

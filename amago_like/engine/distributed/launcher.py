@@ -9,8 +9,6 @@ import psutil
 
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 _WHOLE_COPIES = "Each rank keeps a whole copy of the agent to act with: use --multi_gpu"
 _OFF = ("", "no", "false", "0", "none")
 _REFUSED = {

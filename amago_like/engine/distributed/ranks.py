@@ -20,8 +20,6 @@ from amago_like.errors import RankLostError
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 _NO_LIMIT = timedelta(days=365)  # gloo learns of a dead peer from its socket, not from this
 _EXIT_SECONDS = 3.0

@@ -1,3 +1,1 @@
 """Updates and acting steps that are recorded once, and then replayed without Python."""
-
-__all__: list[str] = []

@@ -21,8 +21,6 @@ from amago_like.engine.graphs.recording import (
 )
 from amago_like.system.seeding import seed_torch
 
-__all__: list[str] = []
-
 _MOST_PATIENCE = 4096  # steps
 
 

@@ -10,8 +10,6 @@ from amago_like.engine.graphs.recording import why_not_recordable
 from amago_like.engine.learning.optimizers import LaProp, Muon, Optimizers
 from amago_like.engine.run.setup import RunSetup
 
-__all__: list[str] = []
-
 
 class GraphPlan(NamedTuple):
     """Whether updates are graphed, with notes for the start-up summary."""

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from amago_like.agent import BaseAgent
 from amago_like.nets.capabilities import has_hooks
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 
 CHECKED_STEPS = 3

@@ -25,8 +25,6 @@ from amago_like.loading import Batch
 from amago_like.loading.fixed import BatchShape, FixedBatch
 from amago_like.system.seeding import seed_torch
 
-__all__: list[str] = []
-
 _SHAPES_KEPT, _MOST_PATIENCE = 32, 512  # batches
 _CHANGES_BEFORE_NOTICE = 200
 

@@ -1,3 +1,1 @@
 """From batches to optimizer steps."""
-
-__all__: list[str] = []

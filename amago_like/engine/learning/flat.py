@@ -12,8 +12,6 @@ from amago_like.engine.learning.learner import Learner, copy_to_host
 from amago_like.nets.layers.calibration import merging_later
 from amago_like.nets.layers.tracing import is_tracing
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 
 

@@ -16,8 +16,6 @@ from amago_like.system.seeding import derive_seed, seed_torch
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 LOSS = "Loss"
 
 

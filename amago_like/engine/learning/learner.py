@@ -16,8 +16,6 @@ from amago_like.engine.learning.optimizers import Optimizers
 from amago_like.engine.run.schedule import Progress
 from amago_like.errors import ConfigError, RunError, warn
 
-__all__: list[str] = []
-
 MAX_SKIPS_IN_A_ROW = 50
 
 

@@ -1,3 +1,1 @@
 """Writes a run's metrics, its console output and its summary.json."""
-
-__all__: list[str] = []

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from amago_like.errors import import_extra
-from amago_like.files import OUR_MARK, atomic_write
+from amago_like.system.files import OUR_MARK, atomic_write
 
 __all__ = ["Histogram", "Picture", "Video"]
 

@@ -14,9 +14,7 @@ from tqdm.auto import tqdm
 
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
-from amago_like.redaction import redact
-
-__all__: list[str] = []
+from amago_like.system.redaction import redact
 
 T = TypeVar("T")
 SCORE, MARGIN = "Score", "Score Margin (95%)"

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from amago_like.engine.logging.media import Histogram, Picture, Video
 from amago_like.errors import ConfigError, import_extra
-from amago_like.files import write_error, write_text
-from amago_like.redaction import redact
+from amago_like.system.files import write_error, write_text
+from amago_like.system.redaction import redact
 
 # wandb has one current run in a process, whichever tracker or script opened it.
 _OUR_WANDB_RUNS: set[str] = set()

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.run.stopping import Stopper
 
-__all__: list[str] = []
-
 # Of the budget, what validations are scheduled by. The rest is for the final evaluation, and for a
 # validation that takes longer than the last, as it does when a policy learns to stay alive.
 _FOR_VALIDATIONS = 0.7

@@ -6,10 +6,8 @@ from amago_like.engine.checkpoints.saved_settings import write_settings
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.options import Options
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike
 from amago_like.settings.stored import mark_as_own
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike
 
 
 class FolderClaim:

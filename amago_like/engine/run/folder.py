@@ -12,12 +12,10 @@ from amago_like.agent import BaseAgent
 from amago_like.agent.blueprint import PRIVATE_SUFFIX
 from amago_like.engine.checkpoints.weights import EXPORTED_DESCRIPTION, EXPORTED_WEIGHTS
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike, atomic_write, require_writable
 from amago_like.loading import DiskTrajDataset, RLDataset
-from amago_like.redaction import redact
 from amago_like.settings import gin_state
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, atomic_write, require_writable
+from amago_like.system.redaction import redact
 
 
 def new_run_name(makers: object) -> str:

@@ -20,7 +20,6 @@ from amago_like.envs.exploration import EpsilonGreedy, works_on_whole_batches
 from amago_like.envs.makers import EnvMaker
 from amago_like.envs.vector.pool import UNCUT
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike
 from amago_like.loading import BatchSize, RLDataset
 from amago_like.loading.batch import PaddedSampling
 from amago_like.loading.replay.writer import Format
@@ -28,9 +27,8 @@ from amago_like.nets.traj_encoders import TformerTrajEncoder, TrajEncoder
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, TstepEncoder
 from amago_like.settings import Count, CountOrInf, Fraction, NonNegative, Positive, Size, SizeOrInf
 from amago_like.settings.checks import checked
+from amago_like.system.files import PathLike
 from amago_like.system.overrides import overrides
-
-__all__: list[str] = []
 
 T = TypeVar("T")
 NO_ENV = "No env is set. Give --env ID, or set Experiment.make_train_env."

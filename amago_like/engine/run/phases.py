@@ -11,14 +11,12 @@ from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.schedule import Interval
 from amago_like.engine.run.stopping import Limits
 from amago_like.engine.run.validation import Validator
-from amago_like.files import write_json
 from amago_like.loading import Batch
+from amago_like.system.files import write_json
 from amago_like.system.seeding import seed_torch
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
-
-__all__: list[str] = []
 
 
 class Phases:

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from amago_like.engine.acting.collection import Collector
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 
 class Role(Enum):
     """A process's role follows from its options. All data-parallel ranks have the same one.

@@ -11,8 +11,6 @@ from typing import Any
 from amago_like.engine.distributed.ranks import Ranks
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 _SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 
 

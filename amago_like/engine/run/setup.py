@@ -23,8 +23,6 @@ from amago_like.system.seeding import derive_seed
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-__all__: list[str] = []
-
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -10,8 +10,6 @@ from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.run.schedule import Interval, Progress
 from amago_like.system.processes import StopRequest
 
-__all__: list[str] = []
-
 # In rising order of precedence, for when ranks differ.
 _REASONS = (None, "epochs", "budget", "steps_per_run", "max_minutes", "SIGINT", "SIGTERM")
 

@@ -19,8 +19,6 @@ from amago_like.errors import warn
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 Metrics = dict[str, float]
 
 

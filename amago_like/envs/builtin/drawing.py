@@ -7,8 +7,6 @@ import numpy as np
 
 from amago_like.errors import import_extra
 
-__all__: list[str] = []
-
 Cell = tuple[int, int]
 
 

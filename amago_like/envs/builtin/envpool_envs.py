@@ -11,8 +11,6 @@ from amago_like.envs.attempts import Step
 from amago_like.errors import ConfigError, import_extra
 from amago_like.settings.checks import suggestion
 
-__all__: list[str] = []
-
 _BOOKKEEPING = ("env_id", "players", "elapsed_step")
 
 

@@ -1,3 +1,1 @@
 """Stepping and recording many envs at once."""
-
-__all__: list[str] = []

@@ -19,8 +19,6 @@ from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
 from amago_like.system.overrides import overrides
 
-__all__: list[str] = []
-
 _STEPS_WATCHED = 32  # for changes to objects that several envs hold
 _ALIGNMENT = 64
 

@@ -9,8 +9,6 @@ import numpy as np
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 
-__all__: list[str] = []
-
 _NUMBERS = {bool, int, float, *(np.dtype(code).type for code in "?bhilBHILefd")}
 _MOST_KEYS = 16
 

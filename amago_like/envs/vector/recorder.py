@@ -7,8 +7,6 @@ from amago_like.spaces import Arrays
 from amago_like.system.hardware import memory_bytes
 from amago_like.trajectory import Trajectory
 
-__all__: list[str] = []
-
 _FIRST_CAPACITY = 32
 
 

@@ -12,9 +12,9 @@ from amago_like.envs.makers import EnvMaker, as_amago_env, build_env
 from amago_like.envs.vector.group import EnvGroup
 from amago_like.envs.vector.pool import UNCUT, EnvPool, PoolMember
 from amago_like.envs.wrappers.base import ForwardingWrapper
-from amago_like.files import PathLike
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays
+from amago_like.system.files import PathLike
 
 __all__ = ["EnvCreator", "SequenceWrapper"]
 

@@ -9,8 +9,6 @@ from amago_like.envs.vector.group import StepArrays, StepEvents, Stepper
 from amago_like.envs.vector.pool import EnvPool, require_same_spaces
 from amago_like.envs.wrappers.base import ForwardingWrapper
 
-__all__: list[str] = []
-
 Maker = Callable[[], ForwardingWrapper]
 
 

@@ -9,8 +9,6 @@ from gymnasium import spaces
 from amago_like.spaces.actions import ActionCodec
 from amago_like.trajectory import Trajectory
 
-__all__: list[str] = []
-
 COMMONEST, SATURATION = "Commonest Action Share", "Action Saturation"
 REWARDS = ("Lowest Reward", "Highest Reward")
 _STEPS_KEPT, OPENINGS_KEPT, _SATURATED = 128, 32, 0.95

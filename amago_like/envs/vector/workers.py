@@ -18,9 +18,9 @@ import torch
 from amago_like.envs.ownership import WORKER_NAME, within_reach_of
 from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
 from amago_like.errors import EnvError
-from amago_like.files import write_error
 from amago_like.settings import Positive, Size, configurable, handover
 from amago_like.settings.tables import copy_tables, is_table
+from amago_like.system.files import write_error
 from amago_like.system.hardware import available_cores
 from amago_like.system.seeding import derive_seed, seed_globals
 from amago_like.system.supervisor import Server, Supervisor

@@ -1,3 +1,1 @@
 """Wrappers around one env."""
-
-__all__: list[str] = []

@@ -5,8 +5,6 @@ from typing import Any
 
 import gymnasium as gym
 
-__all__: list[str] = []
-
 
 class ForwardingWrapper(gym.Env):
     """Passes unknown attributes down the chain of wrappers, as Gymnasium did before 1.0."""

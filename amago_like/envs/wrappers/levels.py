@@ -5,8 +5,6 @@ from typing import Any
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 # Level n is what `reset(seed=n)` gives. Those below this are for evaluation, never for training.
 RESERVED_LEVELS = 2**20
 

@@ -10,8 +10,6 @@ from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 AMAGO_ENV_LOG_PREFIX = "AMAGO_LOG_METRIC"
 _KEY_PREFIX = "log_"
 

@@ -18,8 +18,6 @@ from amago_like.errors import ConfigError
 from amago_like.spaces import ACTION_MASK, action_codec
 from amago_like.spaces.masks import MaskReader, row_of
 
-__all__: list[str] = []
-
 _STEPS_TO_FIND_A_MASK = 32
 METHOD = "action_masks"  # sb3-contrib's name
 HOW_TO_IGNORE = "To ignore the masks, set AMAGOEnv.find_masks = False, and no AMAGOEnv.mask_key."

@@ -9,8 +9,6 @@ from gymnasium.vector import AsyncVectorEnv
 from amago_like.envs.wrappers.forwarding import envs_within
 from amago_like.errors import ConfigError, warn
 
-__all__: list[str] = []
-
 # The names that Gymnasium, the old gym, Stable-Baselines3 and Tianshou give to their statistics,
 # and to the switches that freeze them.
 _STATISTICS = {

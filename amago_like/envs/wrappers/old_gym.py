@@ -16,8 +16,6 @@ from gymnasium import spaces
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper, layers_of
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 Step = tuple[Any, Any, Any, Any, Any]
 _RESET_ARGUMENTS = frozenset({"seed", "options"})
 _SCALARS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefd")})

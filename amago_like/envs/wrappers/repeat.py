@@ -7,8 +7,6 @@ import numpy as np
 from amago_like.envs.wrappers.base import AMAGO_ENV_LOG_PREFIX, ForwardingWrapper
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 
 class ActionRepeat(ForwardingWrapper):
     """Steps an `AMAGOEnv` `repeat` times, or until its episode ends, and sums the rewards."""

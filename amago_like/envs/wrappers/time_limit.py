@@ -5,8 +5,6 @@ from typing import Any
 
 from amago_like.envs.wrappers.forwarding import layers_of
 
-__all__: list[str] = []
-
 
 def declared_time_limit(env: Any) -> int | None:
     """Return a number of steps by which every episode has ended, or None if the env names none."""

@@ -7,8 +7,6 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-__all__: list[str] = []
-
 # An (N,) mask in `info`: these sub-envs only reset in this step, so it is no transition.
 ONLY_RESET = "only_reset"
 # The `info` that goes with the first observations of the sub-envs that this step has reset.

@@ -1,3 +1,1 @@
 """The datasets that an `Experiment` trains on."""
-
-__all__: list[str] = []

@@ -9,13 +9,13 @@ import torch.utils.data
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, BatchSize, PaddedSampling, RLData, RLData_pad_collate
 from amago_like.loading.protocols import RunSettings, RunState, window_memory
 from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.settings import configurable
 from amago_like.settings.checks import checked
+from amago_like.system.files import PathLike
 from amago_like.system.overrides import overrides
 from amago_like.system.seeding import borrowed_globals, derive_seed
 

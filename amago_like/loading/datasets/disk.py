@@ -14,7 +14,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError, FormatError, RunError, warn
-from amago_like.files import PARTIAL_SUFFIX, PathLike, require_writable
 from amago_like.hindsight import FrozenTraj, NoOpRelabeler
 from amago_like.loading.batch import Batch, BatchSize, RLData
 from amago_like.loading.datasets.base import RLDataset
@@ -38,6 +37,7 @@ from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, SHARD_BYTES, TrajectoryWriter
 from amago_like.settings import Count, Fraction, Size, configurable
 from amago_like.spaces import action_codec
+from amago_like.system.files import PARTIAL_SUFFIX, PathLike, require_writable
 from amago_like.system.hardware import memory_bytes
 from amago_like.system.overrides import overrides
 from amago_like.system.seeding import derive_seed

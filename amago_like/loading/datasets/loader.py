@@ -9,8 +9,6 @@ from amago_like.loading.batch import Batch
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.system.processes import follow_parent, holding_stop_signals
 
-__all__: list[str] = []
-
 
 class _Batches(Dataset):
     def __init__(self, dataset: RLDataset, size: BatchSize, seed: int) -> None:

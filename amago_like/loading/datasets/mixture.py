@@ -12,7 +12,6 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.errors import ConfigError, RunError
-from amago_like.files import PathLike
 from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.protocols import RunSettings, RunState
@@ -20,6 +19,7 @@ from amago_like.loading.replay.arrivals import Arrivals
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.settings import Count, NonNegative, configurable
+from amago_like.system.files import PathLike
 from amago_like.system.overrides import overrides
 from amago_like.system.seeding import borrowed_globals
 

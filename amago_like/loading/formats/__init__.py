@@ -14,10 +14,10 @@ import numpy as np
 from zstandard import ZstdError
 
 from amago_like.errors import ConfigError, FormatError, RunError
-from amago_like.files import PASSING_ERRORS, PathLike, UnreachableError
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading.formats import npz_format, shard_format
 from amago_like.loading.formats.shard import EXTRAS, Shard
+from amago_like.system.files import PASSING_ERRORS, PathLike, UnreachableError
 from amago_like.trajectory import Trajectory
 
 __all__ = ["get_path_to_trajs", "load_traj_from_disk", "read_trajectories"]

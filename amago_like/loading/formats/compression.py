@@ -11,8 +11,6 @@ from amago_like.loading.formats.shard import RL2S
 from amago_like.loading.formats.tensor_file import StoredArray, checked_sizes
 from amago_like.spaces import Arrays
 
-__all__: list[str] = []
-
 _BLOCKS, _BLOCK_ENDS, _REWARDS, _ONES = "blocks/", "block_ends/", "rewards", "action_indices"
 # A block holds several frames, so that what they share is stored once, but is quick to decode.
 _BLOCK_BYTES, _LEVEL = 1 << 17, 3

@@ -9,12 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from amago_like.errors import FormatError
-from amago_like.files import atomic_write, check_version, retrying
 from amago_like.loading.formats.shard import EXTRAS, OBS, RL2S, Entry, Layout, Shard
 from amago_like.spaces import Arrays
+from amago_like.system.files import atomic_write, check_version, retrying
 from amago_like.trajectory import build_rl2s
-
-__all__: list[str] = []
 
 SUFFIX = ".npz"
 FORMAT_VERSION = 1

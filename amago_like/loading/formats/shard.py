@@ -11,8 +11,6 @@ import numpy as np
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 OBS, EXTRAS, RL2S = "obs/", "extras/", "rl2s"
 # A note: the env steps that it took to get a trajectory, where they are more than its length.

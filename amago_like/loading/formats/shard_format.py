@@ -12,13 +12,11 @@ import numpy as np
 import safetensors.numpy
 
 from amago_like.errors import FormatError
-from amago_like.files import atomic_write, check_version, retrying
 from amago_like.loading.formats.compression import Column, compress, open_columns
 from amago_like.loading.formats.shard import EXTRAS, OBS, RL2S, Entry, Shard
 from amago_like.loading.formats.tensor_file import StoredArray, read_header
 from amago_like.spaces import Arrays
-
-__all__: list[str] = []
+from amago_like.system.files import atomic_write, check_version, retrying
 
 SUFFIX = ".safetensors"
 FORMAT_VERSION = 2  # of a compressed file. Any other is the same as in version 1, and says so.

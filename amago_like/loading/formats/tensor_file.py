@@ -11,8 +11,6 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-__all__: list[str] = []
-
 _DTYPES = {"BOOL": np.dtype(bool)} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind, sizes in (("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)), ("f", (2, 4, 8)))

@@ -1,3 +1,1 @@
 """Data from elsewhere, and tools for stored data."""
-
-__all__: list[str] = []

@@ -12,7 +12,6 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike, write_text
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.datasets.disk import DiskTrajDataset
 from amago_like.loading.formats import files_in, read_trajectories, shard_format
@@ -25,9 +24,8 @@ from amago_like.loading.replay.writer import SHARD_BYTES
 from amago_like.spaces import ACTION_MASK, Arrays, ObservationCodec
 from amago_like.spaces.description import includes
 from amago_like.spaces.labels import Labels
+from amago_like.system.files import PathLike, write_text
 from amago_like.trajectory import Trajectory
-
-__all__: list[str] = []
 
 Spaces = tuple[spaces.Space, spaces.Space]
 # The names of the copies in `protected`, and of the file beside it that says they are whole.

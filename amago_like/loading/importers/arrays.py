@@ -25,8 +25,6 @@ from amago_like.loading.importers.rows import (
 )
 from amago_like.spaces import Arrays
 
-__all__: list[str] = []
-
 _OBSERVATIONS, _ACTIONS = ("observations", "obs", "observation"), ("actions", "action")
 _OPTIONAL = {
     "reward": ("rewards", "reward"),

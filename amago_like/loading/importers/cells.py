@@ -13,8 +13,6 @@ import pyarrow.compute
 
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 TEXT = pandas.StringDtype("pyarrow")
 MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 _FLAGS = {"true": "1", "false": "0", "yes": "1", "no": "0", "y": "1", "n": "0", "t": "1", "f": "0"}

@@ -7,13 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PARTIAL_SUFFIX, require_writable, write_error
 from amago_like.loading.formats import file_name, files_in, npz_format, shard_format, time_in_name
 from amago_like.loading.formats.shard import Shard
 from amago_like.loading.importers.survey import Buffer
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, SHARD_BYTES, Format
-
-__all__: list[str] = []
+from amago_like.system.files import PARTIAL_SUFFIX, require_writable, write_error
 
 
 class _Copier:

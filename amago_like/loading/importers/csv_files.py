@@ -14,8 +14,6 @@ from amago_like.loading.importers.cells import MISSING, TEXT
 from amago_like.loading.importers.rows import plain_name
 from amago_like.settings.gin_text import decode
 
-__all__: list[str] = []
-
 _LINES_TO_THE_HEADER = 100
 _SPARE_COLUMNS = 8  # so that a row with too many cells is read, and can be named
 _ROWS_AT_A_TIME = 50_000  # pandas makes a Python string of each cell that it reads

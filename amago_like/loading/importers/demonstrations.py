@@ -8,10 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, EnvError, warn
-from amago_like.files import PathLike, require_writable
 from amago_like.loading.logged_actions import encode_actions, finite_numbers, space_as_text
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
+from amago_like.system.files import PathLike, require_writable
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["DemonstrationWriter"]

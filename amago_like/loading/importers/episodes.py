@@ -8,8 +8,6 @@ from amago_like.errors import ConfigError, warn
 from amago_like.loading.importers.order import leads_to_next_row, restarts_of
 from amago_like.loading.importers.rows import Columns, Log, plain_name
 
-__all__: list[str] = []
-
 _STANDS_OUT = 3  # standard deviations
 
 

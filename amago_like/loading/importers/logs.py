@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, import_extra
-from amago_like.files import require_writable
 from amago_like.loading.formats import shard_format
 from amago_like.loading.formats.shard import OBS, RL2S, Entry, Shard, layout_of
 from amago_like.loading.importers.arrays import read_arrays
@@ -29,9 +28,8 @@ from amago_like.loading.origin import IMPORTED, Origin
 from amago_like.loading.replay.writer import SHARD_BYTES
 from amago_like.spaces import Arrays
 from amago_like.spaces.labels import Labels
+from amago_like.system.files import require_writable
 from amago_like.trajectory import build_rl2s
-
-__all__: list[str] = []
 
 _MOST_INFERRED_CHOICES = 20
 _ARRAY_FILES = (".npz", ".h5", ".hdf5", ".hdf")

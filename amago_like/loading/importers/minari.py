@@ -15,7 +15,6 @@ import torch
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, FormatError, import_extra
-from amago_like.files import PathLike
 from amago_like.hindsight import FrozenTraj
 from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
@@ -31,6 +30,7 @@ from amago_like.spaces import ObservationCodec, Tokens, action_codec
 from amago_like.spaces.description import same_space
 from amago_like.spaces.observations import category_bounds
 from amago_like.spaces.text import holds_text
+from amago_like.system.files import PathLike
 from amago_like.trajectory import Trajectory
 
 __all__ = ["MinariDataset", "export_to_minari"]

@@ -5,8 +5,6 @@ import numpy as np
 from amago_like.errors import ConfigError
 from amago_like.loading.importers.rows import Columns, Log, TimeColumn
 
-__all__: list[str] = []
-
 # Shuffled rows go back in time at half of their steps, and a clock that wraps at far fewer.
 _SHUFFLED, _REVERSED = 1 / 3, 3 / 4
 _HOUR = 3600

@@ -12,8 +12,6 @@ from amago_like.errors import ConfigError
 from amago_like.settings.checks import suggestion
 from amago_like.spaces import Arrays
 
-__all__: list[str] = []
-
 MOST_CATEGORIES = 1000
 _STEP_NAMES = r"(time ?|episode |global )?step( (index|idx|id|number|num|no))?|frame index"
 _TIME_NAMES = (

@@ -22,8 +22,6 @@ from amago_like.loading.formats import (
 from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.loading.origin import Origin
 
-__all__: list[str] = []
-
 SURVEY_VERSION = 1
 _SUFFIXES = (npz_format.SUFFIX, shard_format.SUFFIX, ".traj")
 

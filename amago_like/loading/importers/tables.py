@@ -23,8 +23,6 @@ from amago_like.loading.importers.rows import (
 from amago_like.loading.importers.words import is_number, labels_given_for, require_few_words
 from amago_like.spaces import Arrays
 
-__all__: list[str] = []
-
 _TOTALS = r"(?:(?:.* )?(?:sub)?totals?:?|total .*|sum|summe|gesamt|average|mean)"
 
 

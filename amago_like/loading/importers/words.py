@@ -9,8 +9,6 @@ import numpy as np
 from amago_like.errors import ConfigError
 from amago_like.loading.importers.rows import MOST_CATEGORIES, Columns, Log, plain_name
 
-__all__: list[str] = []
-
 Words = dict[str, list[str]]  # by column
 
 

@@ -9,9 +9,7 @@ from typing import BinaryIO
 from urllib.parse import quote
 
 from amago_like.errors import ConfigError, FormatError, RunError, import_extra
-from amago_like.files import PathLike, cache_home, require_writable, write_text
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, cache_home, require_writable, write_text
 
 INFO = "meta/info.json"
 # LeRobot reads the tag of its own format, and the main branch only if there is no such tag.

@@ -10,8 +10,6 @@ from amago_like.errors import ConfigError, warn
 from amago_like.loading.lerobot.reader import LeRobotReader, RobotEpisode
 from amago_like.system.seeding import derive_seed
 
-__all__: list[str] = []
-
 _OPEN_BLOCKS, _EPISODES_IN_A_BLOCK = 8, 256
 
 

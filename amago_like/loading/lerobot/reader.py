@@ -11,11 +11,11 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.errors import ConfigError, FormatError, import_extra
-from amago_like.files import PathLike
 from amago_like.loading.lerobot.depth import DEPTH_MODES, DepthCoding, is_marked_as_depth
 from amago_like.loading.lerobot.files import INFO, files_of
 from amago_like.settings import Count, Size, configurable
 from amago_like.spaces import Arrays
+from amago_like.system.files import PathLike
 
 __all__ = ["LeRobotReader"]
 

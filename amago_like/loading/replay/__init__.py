@@ -1,3 +1,1 @@
 """The replay buffer: what it holds, its log on disk, and sampling windows from it."""
-
-__all__: list[str] = []

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from amago_like.loading.formats import writer_and_time
 
-__all__: list[str] = []
-
 # For each writer, the time in the name of its newest file. The latest to be heard from come last.
 Marks = dict[str, float]
 _MOST_WRITERS = 4096  # the release gave each file a writer of its own

@@ -14,8 +14,6 @@ from amago_like.loading.replay.mirror import DeviceMirror
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.spaces import Arrays
 
-__all__: list[str] = []
-
 
 class RowBuffer:
     """Lends out ranges of rows, which keep their place until they are freed. Row 0 is padding.

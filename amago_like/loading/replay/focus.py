@@ -6,8 +6,6 @@ from amago_like.loading.formats.shard import Shard
 from amago_like.loading.replay.sampler import Draw, seeded_uniforms
 from amago_like.loading.replay.store import TrajectoryStore
 
-__all__: list[str] = []
-
 _ALWAYS_RECENT = 10_000  # steps: fewer would be learned by heart
 _FAR_OUT = 3  # interquartile ranges above the upper quartile (Tukey, 1977)
 

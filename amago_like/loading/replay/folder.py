@@ -7,9 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from amago_like.errors import warn
-from amago_like.files import PARTIAL_SUFFIX, PASSING_ERRORS
-
-__all__: list[str] = []
+from amago_like.system.files import PARTIAL_SUFFIX, PASSING_ERRORS
 
 # Two changes within one tick of the file system's clock leave the same modification time.
 _CLOCK_TICK_SECONDS = 0.02

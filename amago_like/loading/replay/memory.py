@@ -11,8 +11,6 @@ from amago_like.loading.replay.states import MEMORY, StateTable
 from amago_like.spaces import Arrays
 from amago_like.trajectory import Trajectory
 
-__all__: list[str] = []
-
 
 class ReplayMemory:
     """Holds the columns that batches are made of. A shard keeps any others itself.

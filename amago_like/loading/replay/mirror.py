@@ -9,8 +9,6 @@ from torch import Tensor
 from amago_like.nets.layers.packing import upload
 from amago_like.spaces import Arrays
 
-__all__: list[str] = []
-
 
 class DeviceMirror:
     """Holds the first rows, as many as fit in `max_bytes`. Others are sent with each batch.

@@ -13,8 +13,6 @@ from amago_like.loading.batch import Batch, BatchSize, window_bounds
 from amago_like.loading.formats.shard import OBS, RL2S, Shard, with_prefix
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 
-__all__: list[str] = []
-
 Draw = Callable[[int], tuple[np.ndarray, np.ndarray]]
 """From a count to that many trajectory numbers, and uniforms that place a window in each.
 

@@ -12,13 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from amago_like.errors import ConfigError, FormatError, warn
-from amago_like.files import atomic_write, check_version
 from amago_like.loading.batch import Batch
 from amago_like.loading.formats import reading
 from amago_like.loading.formats.shard import EXTRAS, Shard
 from amago_like.loading.replay.buffer import RowBuffer
-
-__all__: list[str] = []
+from amago_like.system.files import atomic_write, check_version
 
 MEMORY = "memory"
 """The extra in which acting records the (N, width) state that each timestep started from."""

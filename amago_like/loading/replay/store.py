@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from amago_like.errors import FormatError, warn
-from amago_like.files import UnreachableError
 from amago_like.loading.formats import inspect_file, load_columns, reading, time_in_name
 from amago_like.loading.formats.shard import Shard
 from amago_like.loading.replay.arrivals import Arrivals, add_marks
@@ -21,9 +20,8 @@ from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
 from amago_like.spaces import Arrays
+from amago_like.system.files import UnreachableError
 from amago_like.trajectory import Trajectory
-
-__all__: list[str] = []
 
 T = TypeVar("T")
 

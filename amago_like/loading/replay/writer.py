@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike
 from amago_like.loading.formats import file_name, npz_format, shard_format, time_in_name
 from amago_like.loading.formats.shard import Shard
 from amago_like.loading.replay.store import TrajectoryStore
 from amago_like.settings import NonNegative, Size, configurable
 from amago_like.settings.checks import checked
+from amago_like.system.files import PathLike
 from amago_like.trajectory import Trajectory
 
 __all__ = ["TrajectoryWriter"]

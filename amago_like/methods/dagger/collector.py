@@ -20,8 +20,6 @@ from amago_like.methods.dagger.labelling import DAgger, LevelResult, OracleLabel
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__: list[str] = []
-
 
 def tasks_of(run: "Experiment") -> Sequence[EnvMaker]:
     return listed(run.train_makers, "make_train_env")

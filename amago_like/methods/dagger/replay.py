@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError, RunError
-from amago_like.files import PathLike
 from amago_like.hindsight import NoOpRelabeler
 from amago_like.loading import MAGIC_PAD_VAL, Batch, BatchSize, DiskTrajDataset, TrajectoryWriter
 from amago_like.loading.formats.shard import EXTRAS, RL2S
@@ -20,13 +19,12 @@ from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.methods.dagger.collector import tasks_of
 from amago_like.methods.dagger.labelling import LABEL, DAgger, OracleLabelWrapper
 from amago_like.spaces import Arrays
+from amago_like.system.files import PathLike
 from amago_like.system.seeding import derive_seed
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
     from amago_like.methods.dagger.planner import DiffusionPlanner
-
-__all__: list[str] = []
 
 UNKNOWN = -1  # in a plan: the oracle was not followed up to here
 _MAX_FAILURES = 100

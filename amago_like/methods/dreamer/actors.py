@@ -18,8 +18,6 @@ from amago_like.nets.policy_dists.base import MASKED_LOGIT, pick
 from amago_like.spaces.actions import ActionCodec, JoinedActions, action_codec
 from amago_like.spaces.ranges import UNBOUNDED_NOISE_SCALE
 
-__all__: list[str] = []
-
 
 class Categoricals:
     """One categorical for each part of a Discrete or MultiDiscrete."""

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from amago_like.nets.layers.activations import short_softmax, symexp
 from amago_like.nets.layers.two_hot import two_hot
 
-__all__: list[str] = []
-
 M = TypeVar("M", bound=nn.Module)
 UNIMIX = 0.01
 _NORM_EPS = 1e-4

@@ -29,8 +29,6 @@ from amago_like.nets.tstep_encoders.ff import require_room_for_one_hots
 from amago_like.spaces.observations import category_bounds, count_categories
 from amago_like.spaces.text import Tokens
 
-__all__: list[str] = []
-
 _STAGE_DEPTHS = (2, 3, 4, 4)
 _SMALLEST_SIDE = 4
 

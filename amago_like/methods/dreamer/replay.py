@@ -3,12 +3,12 @@
 import numpy as np
 
 from amago_like.errors import ConfigError
-from amago_like.files import PathLike
 from amago_like.hindsight import NoOpRelabeler
 from amago_like.loading import Batch, BatchSize, DiskTrajDataset
 from amago_like.loading.formats.shard import Shard
 from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.settings import configurable
+from amago_like.system.files import PathLike
 
 __all__ = ["LatentReplay"]
 

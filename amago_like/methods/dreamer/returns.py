@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from amago_like.nets.layers.calibration import has_peers
 
-__all__: list[str] = []
-
 
 def lambda_returns(
     rewards: Tensor, discounts: Tensor, values: Tensor, lambdas: Tensor | float

@@ -16,8 +16,6 @@ from amago_like.methods.dreamer.layers import (
 )
 from amago_like.methods.dreamer.size import DreamerSize
 
-__all__: list[str] = []
-
 
 class RSSM(nn.Module):
     """An RSSM with deterministic state h_t (`memory`) and stochastic state z_t (`latent`)."""

@@ -10,8 +10,6 @@ from amago_like.loading.protocols import RankGroup
 from amago_like.methods.ppo.fragments import PLACE
 from amago_like.trajectory import Trajectory
 
-__all__: list[str] = []
-
 
 class _Link(NamedTuple):
     """What a fragment's neighbours need to know of it. It is all that ranks exchange."""

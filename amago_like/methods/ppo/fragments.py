@@ -22,8 +22,6 @@ from amago_like.spaces import Arrays
 from amago_like.system.seeding import derive_seed
 from amago_like.trajectory import Trajectory
 
-__all__: list[str] = []
-
 PLACE, STATE, PREFIX = "place", "state", "prefix/"
 LOG_PROB = "log_prob"  # the extra that acting records
 

@@ -3,14 +3,12 @@
 from pathlib import Path
 
 from amago_like.errors import FormatError, warn
-from amago_like.files import UnreachableError
 from amago_like.loading import read_trajectories
 from amago_like.loading.formats import time_in_name
 from amago_like.loading.replay.arrivals import Arrivals, add_marks
 from amago_like.methods.ppo.fragments import LOG_PROB, PLACE
+from amago_like.system.files import UnreachableError
 from amago_like.trajectory import Trajectory
-
-__all__: list[str] = []
 
 
 class FolderInbox:

@@ -10,11 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike, atomic_write, cache_home, require_writable, write_json
 from amago_like.methods.video.encoders import PatchEncoder
 from amago_like.methods.video.sources import Clip
-
-__all__: list[str] = []
+from amago_like.system.files import PathLike, atomic_write, cache_home, require_writable, write_json
 
 FORMAT_VERSION = 1  # part of the key, so that no release reads another's files wrongly
 FEATURES, PICTURES = "features", "pictures"

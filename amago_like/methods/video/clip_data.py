@@ -23,8 +23,6 @@ from amago_like.spaces import action_codec
 if TYPE_CHECKING:
     from amago_like.methods.video.agent import VideoWorldModel
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 IMAGE, GOAL, PROPRIO, GOAL_PROPRIO = "image", "goal", "proprio", "goal_proprio"
 

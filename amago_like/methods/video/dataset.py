@@ -14,7 +14,6 @@ from gymnasium import spaces
 from torch import nn
 
 from amago_like.errors import ConfigError, warn
-from amago_like.files import PathLike
 from amago_like.loading import Batch
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.loading.logged_actions import convert_actions
@@ -34,6 +33,7 @@ from amago_like.methods.video.clip_data import (
 from amago_like.methods.video.sources import Clip, ClipSource, SourceRun
 from amago_like.settings import Count, Fraction, configurable
 from amago_like.spaces import Arrays, action_codec
+from amago_like.system.files import PathLike
 from amago_like.system.seeding import derive_seed
 
 __all__ = ["ClipDataset"]

@@ -12,8 +12,6 @@ from amago_like.methods.video.clip_data import ClipData
 if TYPE_CHECKING:
     from amago_like.methods.video.agent import VideoWorldModel
 
-__all__: list[str] = []
-
 SKILL = "Skill"
 
 

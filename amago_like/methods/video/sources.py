@@ -23,7 +23,6 @@ from amago_like.envs.oracle import Expert, Oracle, as_trajectory, ask, make_orac
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
-from amago_like.files import PARTIAL_SUFFIX, PathLike, atomic_write, write_error
 from amago_like.loading import TrajectoryWriter, read_trajectories
 from amago_like.loading.formats import buffer_folders, files_in
 from amago_like.loading.importers.demonstrations import EpisodeCodec
@@ -32,6 +31,7 @@ from amago_like.loading.origin import Origin, recorded_action_space
 from amago_like.nets.layers.frames import Frames
 from amago_like.settings import Fraction, Size, configurable
 from amago_like.spaces import Arrays
+from amago_like.system.files import PARTIAL_SUFFIX, PathLike, atomic_write, write_error
 from amago_like.system.seeding import borrowed_globals
 from amago_like.trajectory import Trajectory
 

@@ -16,8 +16,6 @@ from amago_like.nets.layers.packing import Packing
 from amago_like.nets.policy_dists.base import MASKED_LOGIT
 from amago_like.spaces import action_codec
 
-__all__: list[str] = []
-
 _MOST_COMBINATIONS = 1024
 
 

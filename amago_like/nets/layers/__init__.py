@@ -1,3 +1,1 @@
 """Building blocks that the encoders and heads share."""
-
-__all__: list[str] = []

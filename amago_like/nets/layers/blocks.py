@@ -6,8 +6,6 @@ from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
 
-__all__: list[str] = []
-
 _FEW_TOKENS = 64
 
 

@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from amago_like.nets.ff import drop, hidden_activation, plain_layer_norm
 
-__all__: list[str] = []
-
 
 def _uniform(bound: float, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))

@@ -4,8 +4,6 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-__all__: list[str] = []
-
 _SMALLEST_PICTURE_SIDE = 12  # anything smaller is more likely a grid of ids
 
 

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-__all__: list[str] = []
-
 
 def autocasts(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)

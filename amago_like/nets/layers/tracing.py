@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-__all__: list[str] = []
-
 
 def is_tracing() -> bool:
     """Under `torch.compile`, `torch.export`, `make_fx`, `torch.jit.trace` or a CUDA capture."""

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__: list[str] = []
-
 
 def two_hot(values: Tensor, bins: Tensor) -> tuple[Tensor, Tensor]:
     """Encode (..., k) values over ascending `bins`. Those out of range go to the end bins.

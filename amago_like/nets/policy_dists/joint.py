@@ -15,8 +15,6 @@ from amago_like.nets.policy_dists.continuous import TanhGaussian
 from amago_like.nets.policy_dists.discrete import Multibinary, MultiDiscrete
 from amago_like.spaces import action_codec
 
-__all__: list[str] = []
-
 
 def forced_dist_type(space: spaces.Space, sum_bits: bool = False) -> dict[str, Any]:
     """Arguments for an actor head. For Discrete and Box, the choice is left to its settings."""

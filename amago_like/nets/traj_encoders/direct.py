@@ -10,8 +10,6 @@ from amago_like.nets.layers.activations import LogDict
 from amago_like.nets.layers.packing import Packing
 from amago_like.nets.traj_encoders.base import TrajEncoder
 
-__all__: list[str] = []
-
 
 class DirectPath(TrajEncoder):
     """Joins `inner`'s output with an embedding, so that what needs no memory is learned as fast.

@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-__all__: list[str] = []
-
 
 def _scan(decays: Tensor, inputs: Tensor) -> Tensor:
     """h[t] = decays[t] * h[t-1] + inputs[t] along axis 1 from zero, in log2(L) passes.

@@ -18,8 +18,6 @@ from torch.autograd.function import once_differentiable
 from amago_like.nets.layers.packing import Packing, upload
 from amago_like.nets.layers.precision import full_precision
 
-__all__: list[str] = []
-
 _Chunk = tuple[slice, slice]  # timesteps, and the rows that have not ended before them
 
 

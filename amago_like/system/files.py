@@ -17,8 +17,6 @@ from typing import IO, Any, ParamSpec, TypeVar
 
 from amago_like.errors import ConfigError, FormatError, RunError
 
-__all__: list[str] = []
-
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 OUR_MARK = "Written by amago_like"
