@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.aggregates import estimate, interquartile_mean
+from amago_like.system.intervals import interval_of_mean
 
 TASKS = {
     "one task": ([3], [2]),

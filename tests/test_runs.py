@@ -190,19 +190,17 @@ def test_an_undecorated_class_is_bound_in_each_later_process(launch, tmp_path):
     assert "Return: 1.5 " in run("evaluate", tmp_path / "run", "--bind", "Pays.delay = 1")
 
 
-def test_an_id_is_found_in_an_installed_package_and_a_typo_imports_nothing(
+def test_an_id_is_found_in_the_package_that_is_named_and_a_typo_imports_nothing(
     quick, tmp_path, monkeypatch
 ):
     site = tmp_path / "site"
-    (record := site / "far_envs-1.0.dist-info").mkdir(parents=True)
-    (record / "METADATA").write_text("Name: far-envs\nVersion: 1.0\nRequires-Dist: gymnasium\n")
-    (record / "RECORD").write_text("far_envs.py,,\n")
+    site.mkdir()
     (site / "far_envs.py").write_text(f"import gymnasium\ngymnasium.register('Far-v0', {PAYS!r})\n")
     monkeypatch.syspath_prepend(site)
     with pytest.raises(ConfigError, match="Cannot make the env 'Fra-v0'"):
         quick("Fra-v0", "typo")
     assert "far_envs" not in sys.modules
-    assert quick("Far-v0").score == 2
+    assert quick("far_envs:Far-v0").score == 2
 
 
 def test_a_resume_needs_only_the_folder_and_forgets_no_binding(tmp_path, capsys):

@@ -111,7 +111,6 @@ def test_a_run_from_a_good_policy_starts_at_its_level(probe_seed):
 
     def first_returns(settings):
         settings |= {"epochs": 3, "verbose": False, "learning_rate": 0}
-        settings["HeldEpsilonGreedy.count_visits"] = True
         run = train(Signs, init_from=good, settings=settings, seed=probe_seed)
         return np.mean([one.rews.sum() for one in read_trajectories(run.path / "buffer/fifo")])
 

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent
-from amago_like.agent.discount import FIRST_HORIZON, AdaptiveDiscount
+from amago_like.agent.discount import FIRST_HORIZON
 from amago_like.agent.explorer import Explorer
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.networks import ActorCriticNetworks, Encoding
@@ -104,8 +104,8 @@ class Agent(ActorCriticNetworks):
         online_coeff: Weight of the actor loss that maximises Q.
         offline_coeff: Weight of filtered behaviour cloning of the stored actions.
         critic_loss_weight: Weight of the critics' TD loss, against 1 for the actor loss.
-        gamma: Discount factor of the policy that acts. None starts at 0.99, and lets it rise to
-            0.999 where rewards are dense; that adds the `reward_model`.
+        gamma: Discount factor of the policy that acts. None starts at 0.99, and lets the
+            `reward_model` raise it towards 0.999 where rewards are dense.
         reward_multiplier: Reward scale; aim for scaled returns between 1 and 100,000. None divides
             rewards by their running root mean square, and sizes each critic output by its
             discount's horizon.
@@ -221,7 +221,7 @@ class Agent(ActorCriticNetworks):
         gammas = (extra.discrete if listed else extra.continuous) if use_multigamma else []
         gammas = [*gammas, 1 - 1 / FIRST_HORIZON if gamma is None else gamma]
         self.register_buffer("gammas", torch.tensor(gammas, dtype=torch.float32), False)
-        self.discount = AdaptiveDiscount() if gamma is None else None
+        self._adapts_discount = gamma is None
         scales: dict[str, Any] = {}
         if reward_multiplier is None:
             self.reward_scale = RewardScale()
@@ -229,22 +229,18 @@ class Agent(ActorCriticNetworks):
         self.popart = PopArtLayer(len(self.gammas), enabled=popart, **scales)
         unbounded = action_codec(action_space).unbounded
         self.trust_region = TrustRegion(unbounded) if unbounded.any() else None
-        self.register_buffer("log_temperature", torch.tensor(math.log(_FIRST_ENTROPY_COEFF)))
+        first = torch.tensor(math.log(_FIRST_ENTROPY_COEFF))
+        self.register_buffer("log_temperature", first, persistent=target_entropy is not None)
         self.init_actor_critic()
         self.explorer = Explorer(obs_space, action_space, self.state_dim) if explorer else None
         self.reward_model = None
-        if (reward_model or gamma is None) and self.uses_critics and not self._overrides_encoding:
+        if reward_model and self.uses_critics and not self._overrides_encoding:
             self.reward_model = RewardModel(self.traj_encoder.tstep_dim, self.action_dim)
         self.init_extra_networks()
         self._refuse_impossible_settings()
         if not self.uses_critics:
             self.critics.requires_grad_(False)
         self.hard_sync_targets()
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """Weights that were saved without a tuned entropy bonus keep the initial one."""
-        state.setdefault(f"{prefix}log_temperature", self.log_temperature)
-        super()._load_from_state_dict(state, prefix, *args)
 
     def init_extra_networks(self) -> None:
         """A hook for subclasses. Whatever it adds is trained too."""
@@ -283,10 +279,9 @@ class Agent(ActorCriticNetworks):
     @property
     def discounts(self) -> Tensor:
         """The (G,) discounts of the TD targets: `gammas`, unless the acting one adapts."""
-        if self.discount is None or self.reward_model is None:
+        if self.reward_model is None or not self._adapts_discount:
             return self.gammas
-        acting = self.discount(self.reward_model.noise, self.reward_model.latest_time)
-        return torch.cat([self.gammas[:-1], acting[None]])
+        return torch.cat([self.gammas[:-1], self.reward_model.gamma[None]])
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
@@ -305,8 +300,6 @@ class Agent(ActorCriticNetworks):
             if self.reward_model is not None and encoding.tokens is not None:
                 side_losses["Reward Loss"] = self.reward_model.loss(steps, encoding.tokens, rewards)
                 metrics["Memory Need"] = self.reward_model.memory_need
-                if self.discount is not None and self.training:
-                    self.discount.observe(steps)
                 steps.dones = self.reward_model.ends_with_time_limit(steps)
             values = self._evaluate_critics(encoding, taken, policy, log)
             with torch.no_grad():

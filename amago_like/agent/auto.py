@@ -33,3 +33,11 @@ class AutoAgent(Agent):
         bound = gin_state.bound(Agent)
         defaults = {name: value for name, value in _DEFAULTS.items() if name not in bound}
         super().__init__(*args, **defaults | settings)
+        # Its stored weights hold this whether or not it is tuned.
+        self.register_buffer("log_temperature", self.log_temperature)
+
+    def init_actor_critic(self) -> None:
+        super().init_actor_critic()
+        if self.table is not None:
+            # Its stored optimizers, which go by position, have the actor before the critics.
+            self._modules["critics"] = self._modules.pop("critics")

@@ -33,7 +33,6 @@ from amago_like.system.overrides import overrides
 
 # Of each window. A fused RNN gives only its last state, so each one costs another call.
 _STATES_WRITTEN_BACK = 8
-_LEAST_LONG_SHARE = 0.1  # so that a need for memory which shows late is still met
 
 
 class Encoding(NamedTuple):
@@ -147,11 +146,9 @@ class ActorCriticNetworks(BaseAgent):
         return self._burn_in, self.traj_encoder.init_hidden_state(1, self.gammas.device).numel()
 
     @property
-    def long_window_share(self) -> float:
-        """The share of batches whose windows should be as long as the context."""
-        if self.reward_model is None:
-            return 1.0
-        return max(_LEAST_LONG_SHARE, float(self.reward_model.memory_need))
+    def memory_need(self) -> float:
+        """A number from 0 to 1 that says how long the windows of a batch should tend to be."""
+        return 1.0 if self.reward_model is None else float(self.reward_model.memory_need)
 
     # Acting
 
@@ -210,7 +207,7 @@ class ActorCriticNetworks(BaseAgent):
         state = self.reset_state(state, is_first)
         if state is None and (self._store_states or self.transition_encoder or self.action_memory):
             state = self.init_hidden_state(len(is_first), is_first.device)
-        extras = self.step_extras | self._to_store(state)
+        extras = self._to_store(state)
         keys = None
         if self.table is None or self.action_memory is None:
             features, state = self.get_state_embedding(*observation, state)
@@ -223,7 +220,7 @@ class ActorCriticNetworks(BaseAgent):
         encoding = Encoding(features, for_actor, keys, None, {})
         if self.explorer is not None:
             extras[EXPLORER_ACTION] = self.explorer.act(features, encoding.legal)[:, 0]
-        return ActOutput(self._choose(encoding, sample), state, extras)
+        return ActOutput(self._choose(encoding, sample), state, self.step_extras | extras)
 
     def _choose(self, encoding: Encoding, sample: bool) -> Tensor:
         if self.table is None or self._actor_suffices:

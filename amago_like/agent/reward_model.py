@@ -7,6 +7,7 @@ short traces and a cautious policy, so the learner need not tell them apart.
 import torch
 from torch import Tensor, nn
 
+from amago_like.agent.discount import AdaptiveDiscount
 from amago_like.agent.steps import Steps
 from amago_like.nets.ff import MLP
 from amago_like.nets.layers.activations import symlog
@@ -36,6 +37,7 @@ class RewardModel(nn.Module):
         for parameter in self.net.output.parameters():
             nn.init.zeros_(parameter)
         self.moments = RunningMoments(torch.zeros(2), beta=0.02)  # of the reward, and of the error
+        self.discount = AdaptiveDiscount()
         self.register_buffer("latest_time", torch.zeros((), dtype=torch.int64))
 
     @property
@@ -50,6 +52,11 @@ class RewardModel(nn.Module):
         """A number from 0 to 1 for the error of a typical step. It is small if rewards are rare."""
         return (self.moments.nu[1] / _FULL_NOISE).clamp(max=1)
 
+    @property
+    def gamma(self) -> Tensor:
+        """The discount that suits these rewards."""
+        return self.discount(self.noise, self.latest_time)
+
     def loss(self, steps: Steps, tokens: Tensor, rewards: Tensor) -> Tensor:
         """Return the squared error on (1, T, 1, 1) scaled rewards. It trains no encoder."""
         actions, ends = steps.actions, steps.dones[..., 0]
@@ -60,6 +67,7 @@ class RewardModel(nn.Module):
         errors = (weights * terms).sum(-1) + self.moments.mu[0] - targets
         if self.training:
             self.moments.observe(torch.cat([targets, errors]).T, steps.acted.view(-1, 1))
+            self.discount.observe(steps)
             self.latest_time.copy_(max_over_ranks(self.latest_time.maximum(steps.times.max())))
         return steps.mean(errors.square())
 

@@ -28,7 +28,7 @@ Labels = list[Hashable]
 _LISTS_BY_KEY = {"converters": "keys", "extractors": "extracted_keys", "rescalers": "boxes"}
 
 # What is novel, or explains the reward, is another matter in another env.
-_RELEARNED = ("explorer.", "reward_model.", "discount.")
+_RELEARNED = ("explorer.", "reward_model.")
 
 
 class _Axis(NamedTuple):

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amago_like.engine.acting.intervals import Interval, are_successes, interval_of_mean
 from amago_like.errors import ConfigError
 from amago_like.report.groups import Group
 from amago_like.report.runs import RunRecord
 from amago_like.report.series import SCORE
+from amago_like.system.intervals import Interval, are_successes, interval_of_mean
 
 
 class Estimate(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.groups import Group
 from amago_like.report.runs import RunRecord
 from amago_like.report.series import downsample
+from amago_like.system.intervals import interval_of_mean
 
 MAX_POINTS = 120
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jinja2
 
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.aggregates import Comparison
 from amago_like.report.charts import Chart, Section
 from amago_like.report.drawing import colour_of
@@ -20,6 +19,7 @@ from amago_like.report.runs import RunRecord
 from amago_like.report.series import SCORE, Moment
 from amago_like.report.tables import grid_of
 from amago_like.report.text import describe_interval, figure, printable, shortened
+from amago_like.system.intervals import interval_of_mean
 from amago_like.system.version import __version__
 
 

@@ -3,7 +3,7 @@
 import math
 import textwrap
 
-from amago_like.engine.acting.intervals import Interval
+from amago_like.system.intervals import Interval
 
 
 def printable(text: str) -> str:

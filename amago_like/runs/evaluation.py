@@ -10,7 +10,6 @@ import gin
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
 from amago_like.engine.checkpoints.as_trained import ACTION_RANGE, as_trained
 from amago_like.engine.checkpoints.opening import StoredSettings, merged_env_kwargs
@@ -31,6 +30,7 @@ from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import ENV_KEYS, ConfigReader, install_checked
 from amago_like.settings.layers import BIND, EXPERIMENT, FLAG, SETTINGS, Layer, option
 from amago_like.system.files import PathLike, read_json, require_replaceable, require_writable
+from amago_like.system.intervals import interval_of_mean
 
 FORMAT_VERSION = 1
 # Of a run's own arguments, those that say how it is evaluated.

@@ -4,7 +4,6 @@ import shlex
 import statistics
 from collections.abc import Sequence
 
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
@@ -14,6 +13,7 @@ from amago_like.report.text import describe_interval
 from amago_like.runs.resolution import LIMITS
 from amago_like.settings.gin_state import bound
 from amago_like.system.files import PathLike
+from amago_like.system.intervals import interval_of_mean
 
 
 def choose_folders(plan: Experiment, seeds: Sequence[int]) -> dict[int, RunFolder]:

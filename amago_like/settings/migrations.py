@@ -36,6 +36,14 @@ _EARLIER_DEFAULTS = {
     "ClipDataset.clip_actions": True,
     "ClipStream.clip_actions": True,
 }
+# The recipe now sets these, so a stored network that lacks them must say that it has no such part.
+_ADDED_TO_AGENT = {
+    "transition_width": 0,
+    "explorer": False,
+    "reward_model": False,
+    "action_memory": 0,
+    "action_memory_for": {"tuple": [0, {"float": "inf"}]},
+}
 SETTINGS_JSON_VERSION = 1
 _REFERENCE = re.compile(r"(@(?:\w+/)*)([\w.]+)")
 
@@ -91,8 +99,11 @@ def _with_current_references(text: str) -> str:
 def upgrade_checkpoint_settings(stored: Mapping[str, str]) -> dict[str, str]:
     """Upgrade the settings in a `state.pt`, whose values are text."""
     settings = _with_current_keys(stored)
-    if stored.get("PPOAgent.bootstrap_truncation") == "False":
-        settings["Experiment.truncated_is_done"] = "True"
+    horizon = stored.get("AutoAgent.horizon")
+    if horizon is not None:  # which every run of that class recorded, while it had its own loss
+        settings |= _as_auto_agent_was(stored)
+    if horizon not in (None, "None") or stored.get("PPOAgent.bootstrap_truncation") == "False":
+        settings["Experiment.truncated_is_done"] = True
     return {key: _with_current_references(str(text)) for key, text in settings.items()}
 
 
@@ -113,6 +124,8 @@ def upgrade_policy_json(stored: dict[str, Any]) -> dict[str, Any]:
     if "/AutoAgent" in owners and "/NCritics" in owners and dueling not in settings:
         settings[dueling] = True
         settings[f"/{current_gin_name('amago_like.agent.Agent')}.use_target_actor"] = False
+    for name, value in _ADDED_TO_AGENT.items() if "/Agent" in owners else ():
+        settings.setdefault(f"/{current_gin_name('amago_like.agent.Agent')}.{name}", value)
     rows = []
     for key, value in settings.items():
         scope, _, path = key.rpartition("/")
@@ -163,8 +176,10 @@ def _from_format_1(text: str, folder: Path) -> str:
             if key not in written:
                 text += f"\n{key} = {value!r}"
                 sources[key] = UNRECORDED
-    for key, value in _ignored_by_auto_agent(written).items():
+    for key, value in _as_auto_agent_was(written).items():
         text += f"\n{key} = {value!r}"
+        if sources.get(key, DEFAULT) == DEFAULT:
+            sources[key] = UNRECORDED
     # The experiment copied this weight from its agent, and recorded it as if it had been set.
     weight = "Experiment.critic_loss_weight"
     copies = [key for key in written if key.endswith(".critic_loss_weight")]
@@ -179,14 +194,21 @@ def _from_format_1(text: str, folder: Path) -> str:
     return format_record(text, sources, json_values)
 
 
-def _ignored_by_auto_agent(written: Mapping[str, str]) -> dict[str, Any]:
-    """Return the values at which the settings that `AutoAgent` once ignored have no effect."""
-    if "AutoAgent" not in written.get("Experiment.agent_type", ""):
+def _as_auto_agent_was(stored: Mapping[str, str]) -> dict[str, Any]:
+    """Return the settings under which `AutoAgent` has the loss that was once its own.
+
+    It had defaults of its own, and it ignored several settings of `Agent`.
+    """
+    if "AutoAgent" not in stored.get("Experiment.agent_type", ""):
         return {}
-    neutral: dict[str, Any] = {"Agent.num_critics_td": None}
-    if "None" not in written.get("AutoAgent.greedy_temperature", ""):
-        neutral |= {"Agent.offline_coeff": 0, "Agent.entropy_coeff": 0}
-    return neutral
+    defaults = {"td_lambda": 0.8, "cut_traces": False, "action_memory": 0}
+    defaults |= {"greedy_temperature": 0.1, "target_entropy": -0.5}
+    own = {f"AutoAgent.{name}": value for name, value in defaults.items()}
+    settings: dict[str, Any] = {key: value for key, value in own.items() if key not in stored}
+    settings |= {"Agent.num_critics_td": None, "Agent.n_step": None}
+    if "None" not in stored.get("AutoAgent.greedy_temperature", ""):
+        settings |= {"Agent.offline_coeff": 0, "Agent.entropy_coeff": 0}
+    return settings
 
 
 def _earlier_defaults(written: Mapping[str, str], operative_config: Path) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.report.naming import task_of
 from amago_like.report.runs import RunRecord
 from amago_like.report.text import describe_interval, figure
+from amago_like.system.intervals import interval_of_mean
 
 
 def describe_best(trials: Mapping[str, Sequence[RunRecord]]) -> list[str]:

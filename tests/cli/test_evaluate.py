@@ -11,8 +11,8 @@ from PIL import Image
 
 from amago_like import load_policy
 from amago_like.cli import main
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.envs.builtin.point import PointGoal
+from amago_like.system.intervals import interval_of_mean
 from tests.methods.presets import VIDEO
 from tests.probes import Counter, Noise
 from tests.support import same_weights

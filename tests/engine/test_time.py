@@ -48,9 +48,8 @@ def test_a_time_limit_leaves_room_for_the_final_evaluation(experiment):
 
 def test_the_commands_clock_starts_before_its_envs_are_built(tmp_path, capsys):
     start = time.monotonic()
-    assert (
-        main(["train", *train_arguments(tmp_path / "r", "--env", f"{__name__}:slow_to_build")]) == 0
-    )
+    flags = ("--config=popgym", "--env", f"{__name__}:slow_to_build")  # it builds all 8 at once
+    assert main(["train", *train_arguments(tmp_path / "r", *flags)]) == 0
     result = summary(tmp_path / "r")
     assert result["seconds"] + 8 * 0.1 < result["wall_seconds"] < time.monotonic() - start
     assert f"after {result['wall_seconds']:.1f} seconds" in capsys.readouterr().out

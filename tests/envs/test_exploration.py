@@ -1,3 +1,4 @@
+import gin
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -123,6 +124,8 @@ def test_the_explorer_gets_more_envs_while_reward_is_rare(experiment, paid, shar
 
 @pytest.mark.parametrize(("longest", "repeats"), [(1, False), (100, True)])
 def test_half_of_the_envs_hold_their_random_actions(longest, repeats):
+    gin.bind_parameter("EpsilonGreedy.randomize_eps", False)
+    gin.bind_parameter("EpsilonGreedy.eps_end", 1)
     wrapper = HeldEpsilonGreedy(hundred_envs(spaces.Box(-1, 1, (1,))), longest)
     actions = draws(wrapper).reshape(100, 100)
     same = (actions[1:] == actions[:-1]) & (np.abs(actions[1:]) < 1)

@@ -155,7 +155,7 @@ def test_a_run_records_each_value_and_its_source(tmp_path):
         "Agent.tau": (0.1, "recipe auto"),
         "Experiment.critic_loss_weight": found["Agent.critic_loss_weight"],
         "Experiment.sample_actions_val": (False, "--bind"),
-        "Agent.n_step": (1, "default"),
+        "Agent.burn_in": (0, "default"),
         "Experiment.max_seq_len": (run.max_seq_len, f"file {TINY.resolve()}"),
         "Experiment.max_minutes": (2, "flag"),
         "Experiment.pretrain_updates": (10, "--bind"),

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from amago_like.engine.acting.cutoff import USUAL_STEP_LIMIT, StuckEpisodes, step_limit
-from amago_like.engine.acting.intervals import half_width_of_means
 from amago_like.engine.acting.pools import build_pool, pooled_metrics
 from amago_like.engine.learning.held_out import LOSS, held_out_means
 from amago_like.engine.logging.reporting import MARGIN
@@ -19,6 +18,7 @@ from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.histories import OVERALL_RETURN, Histories
 from amago_like.errors import ConfigError, warn
 from amago_like.settings import Count, Share, Size, configurable
+from amago_like.system.intervals import half_width_of_means
 from amago_like.system.seeding import seed_torch
 
 if TYPE_CHECKING:

@@ -14,7 +14,6 @@ from termcolor import colored
 from tqdm import tqdm
 
 from amago_like.engine.acting.evaluation import Evaluator
-from amago_like.engine.acting.intervals import interval_of_mean
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.options import Options
 from amago_like.engine.run.schedule import Progress
@@ -23,6 +22,7 @@ from amago_like.envs import EnvPool
 from amago_like.errors import FormatError, RunError, warn
 from amago_like.system.files import NewerFormatError, check_version, read_json, write_json
 from amago_like.system.hardware import peak_memory_mb
+from amago_like.system.intervals import interval_of_mean
 from amago_like.system.redaction import redact
 from amago_like.system.version import __version__
 

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 __all__ = ["FragmentDataset"]
 
-_NEVER_CUT = 1e9  # steps
 _JUDGED_ITERATIONS = 10
 
 
@@ -90,8 +89,10 @@ class FragmentDataset(RLDataset):
                     f"PPO learns from its own sampled actions. Set Experiment.{name} = {value}, "
                     "or start from --config ppo."
                 )
-        if experiment.traj_save_len < _NEVER_CUT:
-            raise ConfigError("PPO cuts its own fragments. Leave Experiment.traj_save_len unset.")
+        if experiment.trajectory_lengths[0] <= experiment.train_timesteps_per_epoch + 1:
+            raise ConfigError(
+                "PPO cuts its own fragments at each epoch. Leave Experiment.traj_save_len unset."
+            )
         if experiment.train_ratio is not None:
             raise ConfigError(
                 "PPO takes no train_ratio. Its reuse of data is train_batches_per_epoch divided "
