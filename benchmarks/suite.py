@@ -11,7 +11,7 @@
 
 Each result is added to a file in --folder as it comes, and is not run again.
 A run has one thread. Limits are scaled by how this machine compares with the reference.
-The peers and the ablations go by the rows of `general`, so run that first.
+The peers and the ablations go by the rows of `general` and `wide`, so run those first.
 """
 
 import argparse
@@ -100,21 +100,16 @@ HELD_OUT = [
     Task("Walker2d-v5", 1500, 300),
 ]
 STABILITY = [Task("CartPole-v1", 450, 180), Task("popgym-PositionOnlyCartPoleEasy-v0", 0.9, 180)]
-# Each binding takes one part out, on a task that the part is there for.
+# Each binding takes one part out, on tasks that the part is there for.
 ABLATIONS = {
-    "Experiment.max_seq_len = 32": "Acrobot",
-    "AutoAgent.td_lambda = 0": "Acrobot",
-    "AutoAgent.greedy_temperature = None": "Acrobot",
-    "HeldEpsilonGreedy.longest_hold = 1": "MountainCar",
-    "DiskTrajDataset.best_share = 0": "MountainCar",
-    "HeldEpsilonGreedy.count_visits = False": "Taxi",
-    "AutoAgent.cut_traces = False": "Taxi",
-    "AutoAgent.target_entropy = None": "HalfCheetah",
-    "DiskTrajDataset.sample_open_episodes = False": "HalfCheetah",
-    "DiskTrajDataset.recent_share = 1": "HalfCheetah",
-    "Experiment.average_weights = False": "HalfCheetah",
-    "AutoAgent.action_memory = 0": "Battleship",
-    "AutoAgent.horizon = None": "MineSweeper",
+    "Agent.explorer = False": ("DeepSea", "MountainCar"),
+    "Agent.gamma = 0.99": ("Hopper", "LunarLander"),
+    "Agent.use_multigamma = False": ("Autoencode", "Concentration"),
+    "Agent.cut_traces = False": ("Taxi", "cliff"),
+    "Agent.action_memory = 0": ("Battleship", "Concentration"),
+    "Agent.transition_width = 0": ("blind_lander", "Inventory"),
+    "DiskTrajDataset.short_window = None": ("HalfCheetah", "Inventory"),
+    "DiskTrajDataset.best_share = 0": ("MountainCar", "KeyCorridor"),
 }
 OURS, PEERS = "ours", ("ppo", "sac", "lstm")
 
@@ -203,14 +198,14 @@ def print_ablations(rows: dict[tuple[str, str, int], Row], seeds: list[int]) -> 
         return "; ".join(f"{row['score']:.4g} at {row['gradient_steps']:,}" for row in own)
 
     print("| Binding | Task | With it: score at updates | Without |\n|---|---|---|---|")
-    for binding, name in ABLATIONS.items():
-        env = next(task.env for task in GENERAL if name in task.env)
-        print(f"| `{binding}` | {env} | {cell(env, binding)} | {cell(env, OURS)} |")
+    for binding, names in ABLATIONS.items():
+        for env in (task.env for task in GENERAL + WIDE for name in names if name in task.env):
+            print(f"| `{binding}` | {env} | {cell(env, binding)} | {cell(env, OURS)} |")
 
 
 def methods_for(task: Task, suite: str) -> list[str]:
     if suite == "ablations":
-        return [binding for binding, name in ABLATIONS.items() if name in task.env]
+        return [one for one, names in ABLATIONS.items() if any(name in task.env for name in names)]
     return list(task.peers) if suite == "peers" else [OURS]
 
 
@@ -230,19 +225,21 @@ def main() -> None:
     flags.train_flags, on_popgym = train_flags, flags.suite == "popgym"
     flags.folder.mkdir(parents=True, exist_ok=True)
     beside_ours = flags.suite in ("peers", "ablations")
-    results = flags.folder / f"{'general' if beside_ours else flags.suite}.jsonl"
+    results = flags.folder / f"{'general' if flags.suite == 'peers' else flags.suite}.jsonl"
     popgym = [Task(env, 0.995, 180) for env in published()]
-    tasks = (suites | {"popgym": popgym}).get(flags.suite, GENERAL)
+    tasks = (suites | {"popgym": popgym, "ablations": GENERAL + WIDE}).get(flags.suite, GENERAL)
     tasks = [task for task in tasks if any(text in task.env for text in flags.only)]
     fixed_time = flags.suite in ("popgym", "stability")
     scale = flags.scale or (1.0 if fixed_time else slowness(flags.folder))
     done = read_rows(results)
+    for suite in ("general", "wide") if flags.suite == "ablations" else ():
+        done |= read_rows(flags.folder / f"{suite}.jsonl")
 
     def run(task: Task, method: str, seed: int) -> None:
         seconds = scale * task.seconds
         if beside_ours:
             if (ours := done.get((task.env, OURS, seed))) is None:
-                raise LookupError(f"Run `general` for {task.env} with seed {seed} first.")
+                raise LookupError(f"Run `general` or `wide` for {task.env} with seed {seed} first.")
             seconds = max(30, ours["wall_seconds"] * (1 if method in PEERS else 1.5))
         row = json.dumps(train(task, method, seed, seconds, flags))
         with open(results, "a") as file:
@@ -262,7 +259,7 @@ def main() -> None:
         finally:
             pool.shutdown(cancel_futures=True)
     if flags.suite == "ablations":
-        print_ablations(read_rows(results), flags.seeds)
+        print_ablations(done | read_rows(results), flags.seeds)
     else:
         print_table(tasks, list(read_rows(results).values()), flags.seeds, on_popgym)
     if errors:

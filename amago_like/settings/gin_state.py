@@ -16,7 +16,7 @@ from gin import config as gin_config
 from amago_like.registry import load_library
 from amago_like.settings.checks import check_arguments
 from amago_like.settings.copies import copy_setting, leaves_of
-from amago_like.settings.layers import EXPERIMENT, PYTHON, Binding, Key, Layer
+from amago_like.settings.layers import PYTHON, Binding, Key, Layer
 
 T = TypeVar("T", bound=Callable[..., Any])
 # The form of gin's own tables: (scope, full name of a configurable) -> argument -> value.
@@ -248,14 +248,6 @@ def used_values() -> Bindings:
 def imported_modules() -> set[str]:
     """Return the modules that the configs' import lines name."""
     return {statement.module for statement in gin_config._IMPORTS}
-
-
-def shared_objects() -> list[Any]:
-    """Return the constants, singletons and bound objects that gin may hand to many envs."""
-    constants = [value for _, value in gin_config._CONSTANTS.items()]
-    values = [dict(own) for key, own in gin_config._CONFIG.items() if key[1] != EXPERIMENT]
-    objects = [one for one in leaves_of(values) if not is_reference(one)]
-    return [*constants, *gin_config._SINGLETONS.values(), *objects]
 
 
 # Blocks with a configuration of their own

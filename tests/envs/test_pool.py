@@ -250,9 +250,13 @@ def test_a_native_vector_env_takes_no_python_for_each_of_its_envs(experiment):
             return gym.make_vec("CartPole-v1", count, vectorization_mode="vector_entry_point")
 
         run = experiment(make_train_env=native, env_mode="already_vectorized", val_interval=None)
-        with cProfile.Profile() as profile:  # for fewer steps than it takes a pole to fall
-            run.rollouts.run(run.train_envs, 5, None, True, lambda: False)
-        assert run.train_envs.num_envs == count and run.train_envs.steps == 5
-        return pstats.Stats(profile).total_calls
+        run.interact(run.train_envs, 1)
+        totals = []
+        for steps in (1, 5):  # in all, fewer than it takes a pole to fall
+            with cProfile.Profile() as profile:
+                run.interact(run.train_envs, steps)
+            totals.append(pstats.Stats(profile).total_calls)
+        assert run.train_envs.num_envs == count and run.train_envs.steps == 7
+        return totals[1] - totals[0]  # without what a rollout costs to start
 
     assert calls(512) < calls(4) + 100
