@@ -54,10 +54,10 @@ from amago_like.system.overrides import overrides
 __all__ = ["Agent", "Multigammas"]
 
 _EXTRA_GAMMAS = (0.1, 0.9, 0.95, 0.97, 0.99, 0.995)
+_CLONING_WEIGHT, _CAUTIOUS_ENTROPY = 0.3, 0.05
 _FIRST_ENTROPY_COEFF, _ENTROPY_COEFF_RATE = 0.01, 0.02
-# These two are in standard deviations of the values.
-_TRACE_TOLERANCE = 0.1  # an action that is this much worse than the policy divides λ by e
-_NOISY_TEMPERATURE = 0.015  # is added to the greedy temperature where rewards are all noise
+# An action that is this many deviations of the values worse than the policy divides λ by e.
+_TRACE_TOLERANCE = 0.1
 
 
 class _Values(NamedTuple):
@@ -102,7 +102,8 @@ class Agent(ActorCriticNetworks):
             replacement, so it may exceed `num_critics`. None takes all: their mean where actions
             are listed, since an exact expectation needs no pessimism, and otherwise their minimum.
         online_coeff: Weight of the actor loss that maximises Q.
-        offline_coeff: Weight of filtered behaviour cloning of the stored actions.
+        offline_coeff: Weight of filtered behaviour cloning of the stored actions. None is 0, or
+            0.3 if cloning is asked for by `fake_filter`, another filter or no online loss.
         critic_loss_weight: Weight of the critics' TD loss, against 1 for the actor loss.
         gamma: Discount factor of the policy that acts. None starts at 0.99, and lets the
             `reward_model` raise it towards 0.999 where rewards are dense.
@@ -139,10 +140,11 @@ class Agent(ActorCriticNetworks):
         action_memory_for: The fewest and the most actions for which that memory is kept.
         direct_path: The heads see the timestep's embedding beside the sequence model's output.
         transition_width: If positive, the timestep encoder reads the observation alone. Tokens of
-            this width add how it has changed, and the previous reward and action.
+            this width add how it has changed, and the previous reward and action. A subclass with
+            its own `get_state_embedding` has neither these tokens nor a `reward_model`.
         explorer: Train an `Explorer` too, which `HeldEpsilonGreedy` lets play in some envs.
         reward_model: Measure how much of the reward the latest step leaves unexplained. The more
-            there is, the longer the windows, the shorter the traces, and the softer the policy.
+            there is, the longer the windows, the shorter the traces, and the less greedy the actor.
     """
 
     pure = fixed_shapes = True
@@ -160,7 +162,7 @@ class Agent(ActorCriticNetworks):
         num_critics: Size = 4,
         num_critics_td: Size | None = 2,
         online_coeff: NonNegative = 1.0,
-        offline_coeff: NonNegative = 0.1,
+        offline_coeff: NonNegative | None = 0.1,
         critic_loss_weight: NonNegative = 10.0,
         gamma: Fraction | None = 0.999,
         reward_multiplier: Positive | None = 10.0,
@@ -191,11 +193,16 @@ class Agent(ActorCriticNetworks):
         explorer: bool = False,
         reward_model: bool = False,
     ) -> None:
-        self._transition_width = transition_width  # which `init_encoders` reads
+        own_encoding = overrides(type(self), ActorCriticNetworks, "get_state_embedding")
+        self._transition_width = 0 if own_encoding else transition_width  # for `init_encoders`
         super().__init__(
             obs_space, rl2_space, action_space, max_seq_len, tstep_encoder_type, traj_encoder_type
         )
         self.num_critics, self.num_critics_td = num_critics, num_critics_td
+        if offline_coeff is None:
+            filter_name = getattr(fbc_filter_func, "__name__", None)  # gin wraps what it hands over
+            clones = fake_filter or not online_coeff or filter_name != binary_filter.__name__
+            offline_coeff = _CLONING_WEIGHT if clones else 0.0
         self.online_coeff, self.offline_coeff = online_coeff, offline_coeff
         self.critic_loss_weight, self.entropy_coeff = critic_loss_weight, entropy_coeff
         self.reward_multiplier, self.tau, self.n_step = reward_multiplier, tau, n_step
@@ -232,9 +239,11 @@ class Agent(ActorCriticNetworks):
         first = torch.tensor(math.log(_FIRST_ENTROPY_COEFF))
         self.register_buffer("log_temperature", first, persistent=target_entropy is not None)
         self.init_actor_critic()
-        self.explorer = Explorer(obs_space, action_space, self.state_dim) if explorer else None
+        self.explorer = None
+        if explorer:
+            self.explorer = Explorer(self._explorable_space(), action_space, self.state_dim)
         self.reward_model = None
-        if reward_model and self.uses_critics and not self._overrides_encoding:
+        if reward_model and self.uses_critics and not own_encoding:
             self.reward_model = RewardModel(self.traj_encoder.tstep_dim, self.action_dim)
         self.init_extra_networks()
         self._refuse_impossible_settings()
@@ -300,6 +309,7 @@ class Agent(ActorCriticNetworks):
             if self.reward_model is not None and encoding.tokens is not None:
                 side_losses["Reward Loss"] = self.reward_model.loss(steps, encoding.tokens, rewards)
                 metrics["Memory Need"] = self.reward_model.memory_need
+                metrics["Reward Noise"] = self.reward_model.noise
                 steps.dones = self.reward_model.ends_with_time_limit(steps)
             values = self._evaluate_critics(encoding, taken, policy, log)
             with torch.no_grad():
@@ -313,8 +323,8 @@ class Agent(ActorCriticNetworks):
                     weights = self.fbc_filter_func(advantages).float()
             critic_loss = self._critic_loss(values.output, targets.unsqueeze(2))
             if self.online_coeff:
-                actor_loss = -self.online_coeff * self._improvement(encoding, policy, values)
-                actor_loss = actor_loss + self._overreach(steps, policy)
+                objective = self._improvement(encoding, policy, values, taken, advantages)
+                actor_loss = self._overreach(steps, policy) - self.online_coeff * objective
             if log_step:
                 metrics |= self._value_metrics(steps, values.output, targets, weights)
         if self.offline_coeff:
@@ -366,6 +376,7 @@ class Agent(ActorCriticNetworks):
 
     def _target_values(self, encoding: Encoding, policy: D.Distribution) -> Tensor:
         """Return each state's (1, T, G, 1) value by the target networks, in return units."""
+        encoding = encoding._replace(states=encoding.states.detach())
         if self.target_actor is not None:
             policy = self._policy(self.target_actor, encoding)
         if self.table is not None:
@@ -403,16 +414,29 @@ class Agent(ActorCriticNetworks):
 
     # The actor
 
-    def _improvement(self, encoding: Encoding, policy: D.Distribution, values: _Values) -> Tensor:
+    def _improvement(
+        self,
+        encoding: Encoding,
+        policy: D.Distribution,
+        values: _Values,
+        taken: Tensor,
+        advantages: Tensor,
+    ) -> Tensor:
         """Return the (1, T, G, 1) objective by which the policy follows the critics."""
+        returns = self._over_critics(self._in_returns(values.of_policy))
+        value = self.popart.normalize_values(returns)
         if self.table is None or values.table is None or self.greedy_temperature is None:
-            returns = self._over_critics(self._in_returns(values.of_policy))
-            return self.popart.normalize_values(returns)
+            return value
         legal = None if encoding.legal is None else self.table(encoding.legal).unsqueeze(2)
-        # While the critics fit noise, a greedy policy would pass that noise on to the encoders.
-        floor = 0.0 if self.reward_model is None else _NOISY_TEMPERATURE * self.reward_model.noise
-        wanted = greedy_target(self.popart(values.table), legal, self.greedy_temperature, floor)
-        return (wanted * policy.logits).sum(-1, keepdim=True)  # type: ignore[attr-defined]
+        wanted = greedy_target(values.table, legal, self.greedy_temperature)
+        family = self.actor.policy_dist
+        greedy = family.log_prob(policy, wanted)
+        if self.reward_model is None:
+            return greedy
+        # A greedy policy would chase the noise that the critics fit. AMAGO's objective averages it.
+        cloning = (advantages > 0) * family.log_prob(policy, taken)
+        cautious = value + _CAUTIOUS_ENTROPY * family.entropy(policy) + _CLONING_WEIGHT * cloning
+        return greedy.lerp(cautious, self.reward_model.noise)
 
     def _entropy_bonus(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the (1, T, G, 1) bonus, and move its tuned part towards `target_entropy`."""
@@ -431,7 +455,7 @@ class Agent(ActorCriticNetworks):
 
     def _overreach(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the actor's (1, T, G, 1) penalty for unbounded actions that are untried."""
-        if self.trust_region is None or not self.online_coeff:
+        if self.trust_region is None:
             return 0.0
         # A penalty on samples would outweigh a faint slope, and hold the policy in mid-range.
         family = self.actor.policy_dist

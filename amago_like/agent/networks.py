@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributions as D
+from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
@@ -18,6 +19,7 @@ from amago_like.agent.reward_model import RewardModel
 from amago_like.agent.steps import Steps, unroll
 from amago_like.contract import EXPLORER_ACTION, ActOutput, State, StepInput
 from amago_like.loading import Batch
+from amago_like.loading.goals import DESIRED
 from amago_like.loading.replay.states import MEMORY, state_updates
 from amago_like.nets.actor_critic.action_table import ActionMemory, ActionTable, add_queries
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, BaseActorHead
@@ -110,6 +112,15 @@ class ActorCriticNetworks(BaseAgent):
         fewest, most = remembered
         if self.table is not None and memory_width and fewest <= self.table.size <= most:
             self.action_memory = ActionMemory(self.state_dim, memory_width)
+
+    def _explorable_space(self) -> spaces.Dict:
+        """Return the observations that the agent reads, less a goal, which no action changes."""
+        keys = set(self.obs_space)
+        if isinstance(self.tstep_encoder, FFTstepEncoder):
+            extracted = getattr(self.tstep_encoder, "extracted_keys", ())
+            keys = {*self.tstep_encoder.flatten.keys, *extracted}
+        keys = keys - {DESIRED} or set(self.obs_space)
+        return spaces.Dict({key: self.obs_space[key] for key in sorted(keys)})
 
     def init_actor_critic(self) -> None:
         shared: dict[str, Any] = {
@@ -215,12 +226,16 @@ class ActorCriticNetworks(BaseAgent):
             features, encoders = self.get_state_embedding(*observation, state[0])
             led_here = self.table(observation.rl2s[:, 0, 1:])
             memory = self.action_memory.step(features[:, 0], led_here, state[1])
-            state, keys = (encoders, memory), memory[..., :-1]
+            state, keys = (encoders, memory), self._as_needed(memory[..., :-1])
         for_actor = {name: observation.obs[key] for name, key in self._actor_inputs.items()}
         encoding = Encoding(features, for_actor, keys, None, {})
         if self.explorer is not None:
             extras[EXPLORER_ACTION] = self.explorer.act(features, encoding.legal)[:, 0]
         return ActOutput(self._choose(encoding, sample), state, self.step_extras | extras)
+
+    def _as_needed(self, keys: Tensor) -> Tensor:
+        """Fade the memory of actions out where windows are short, and so hold only a part of it."""
+        return keys if self.reward_model is None else keys * self.reward_model.memory_need
 
     def _choose(self, encoding: Encoding, sample: bool) -> Tensor:
         if self.table is None or self._actor_suffices:
@@ -277,6 +292,7 @@ class ActorCriticNetworks(BaseAgent):
         keys = None
         if self.table is not None and self.action_memory is not None:
             keys = self.action_memory(states, self.table(batch.rl2s[..., 1:]), packing)
+            keys = self._as_needed(keys)
         for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
         tokens = None if tokens is None else tokens[None]
         return Encoding(states[None], for_actor, keys, tokens, updates)

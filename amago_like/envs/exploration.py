@@ -9,6 +9,7 @@ import numpy as np
 
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError
+from amago_like.loading.goals import DESIRED
 from amago_like.registry import register_exploration
 from amago_like.settings import (
     Count,
@@ -215,11 +216,13 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         explorer_share: The share of envs in which the agent's explorer plays, if it has one. It
             falls to a hundredth of this as a quarter of the steps come to pay a positive reward.
         rare_reward_share: That share while none of the latest episodes beats the worst
-            ever. It falls as more do, and has no effect once half of them do.
+            ever. It falls as more do, and has no effect once half of them do, or in an env with
+            a `desired_goal`.
         explorer_eps: The mean epsilon during its turns is at least this.
     """
 
     _JUDGED_EPISODES, _JUDGED_STEPS = 32, 100
+    _LONGEST_ROLE = 1000  # steps, since an episode may never end
     _SHORTEST_TURN, _LONGEST_TURN = 2, 256
 
     def __init__(
@@ -244,6 +247,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         self._mean_turn = np.ones(self.batched_envs)
         self._latest_returns: deque[float] = deque(maxlen=self._JUDGED_EPISODES)
         self._worst_return = np.inf
+        self._has_goals = DESIRED in getattr(self.env.observation_space, "spaces", ())
         self._returns_so_far = np.zeros(self.batched_envs)
         self._paying_share = 0.0  # of recent steps
 
@@ -254,6 +258,10 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         if ended.any():
             self._latest_returns.extend(self.env.running_returns[ended].tolist())
             self._worst_return = min(self._worst_return, *self._latest_returns)
+        self._assign_roles(rows)
+
+    def _assign_roles(self, rows: np.ndarray) -> None:
+        """Decide in which of the marked envs the explorer plays, and how long its turns are."""
         place, first_turn, turn_length = self.rng.random((3, np.count_nonzero(rows)))
         # The first envs always explore. Chance decides only for the one at the boundary.
         place += np.flatnonzero(rows)
@@ -266,7 +274,8 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         """Return the share of envs that the explorer gets as episodes begin."""
         # Where rewards lead the way, the explorer's detours would only distort the values' scale.
         usual = self.explorer_share * max(0.01, 1 - 4 * self._paying_share)
-        if not self._latest_returns:
+        # With goals, relabeling makes a reward of whatever the policy itself achieves.
+        if not self._latest_returns or self._has_goals:
             return usual
         better = float(np.mean(np.array(self._latest_returns) > self._worst_return))
         return max(usual, self.rare_reward_share * (1 - 2 * better))
@@ -281,6 +290,9 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         eps = self.current_eps(local_step)
         if self.explorer_action is not None and self.global_step < FULLY_ANNEALED:
             self._note_rewards(local_step)
+            overdue = (local_step > 0) & (local_step % self._LONGEST_ROLE == 0)
+            if overdue.any():
+                self._assign_roles(overdue)
             explores = self._explores & self._explorers_turn
             self._explorers_turn ^= self.rng.random(self.batched_envs) * self._mean_turn < 1
             novel = self.env.action_codec.from_stored(self.explorer_action)

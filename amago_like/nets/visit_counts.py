@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from amago_like.errors import ConfigError
 from amago_like.nets.layers.frames import Frames
 from amago_like.nets.layers.statistics import RunningMoments, mean_over_ranks
 from amago_like.nets.tstep_encoders import Observations
@@ -44,9 +45,14 @@ class VisitCounts(nn.Module):
         self.register_buffer("offsets", planes[0], persistent=False)
         self.register_buffer("place_values", 2 ** torch.arange(_BITS), persistent=False)
         self.register_buffer("counts", torch.zeros(_TABLES, 2**_BITS))
-        self.moments = RunningMoments(torch.zeros(width), beta=1e-4)
+        self.moments = RunningMoments(torch.zeros(width), beta=1e-4, has_prior=False)
 
     def _flatten(self, obs: Observations) -> Tensor:
+        if missing := sorted(set(self.obs_space) - set(obs)):
+            raise ConfigError(
+                f"The batch lacks the observations {missing}, whose novelty is counted. If a "
+                "relabeler removes them, set Agent.explorer = False."
+            )
         return torch.cat([_entries(obs[key], leaf) for key, leaf in self.obs_space.items()], dim=1)
 
     @torch.no_grad()

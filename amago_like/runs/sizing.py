@@ -15,7 +15,7 @@ from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces import ObservationCodec, action_codec
 
-_LARGE_STEP_BYTES, _MAX_STEP_BYTES = 128 << 10, 16 << 20
+_MAX_STEP_BYTES = 16 << 20
 _MAX_BATCH_BYTES, _MAX_RECORDING_BYTES = 64 << 20, 256 << 20
 _BYTES_PER_ACTION = 32  # of its values and probabilities, at each timestep of a batch
 _BY_TASKS, _BY_SPACES = "implied by the list of envs", "implied by the size of a timestep"
@@ -39,8 +39,6 @@ def limit_memory(experiment: Experiment) -> None:
             "gymnasium.wrappers.ResizeObservation does for images."
         )
     bytes_in_batch = step_bytes + _BYTES_PER_ACTION * actions
-    if bytes_in_batch <= _LARGE_STEP_BYTES:
-        return
 
     def cap(name: str, limit: int) -> None:
         _replace_preset(experiment, name, min(limit, getattr(experiment, name)), _BY_SPACES)

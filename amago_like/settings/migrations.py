@@ -208,6 +208,10 @@ def _as_auto_agent_was(stored: Mapping[str, str]) -> dict[str, Any]:
     settings |= {"Agent.num_critics_td": None, "Agent.n_step": None}
     if "None" not in stored.get("AutoAgent.greedy_temperature", ""):
         settings |= {"Agent.offline_coeff": 0, "Agent.entropy_coeff": 0}
+    # The recipe gave its critics a second layer if actions were sampled.
+    is_sampled = stored.get("NCritics.n_layers", "").endswith("2")
+    if is_sampled and "None" not in stored.get("AutoAgent.target_entropy", ""):
+        settings["Agent.entropy_coeff"] = 0
     return settings
 
 

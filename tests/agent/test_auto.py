@@ -209,3 +209,28 @@ def test_an_auxiliary_loss_gets_the_features_of_the_one_pass_and_trains_the_enco
     torch.testing.assert_close(losses[1].loss, losses[0].loss + added)
     added.backward()
     assert agent.get_grad_norms()["TstepEncoder Grad Norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("binding", "weight"),
+    [
+        ("tau = 0.5", 0),
+        ("fbc_filter_func = @binary_filter", 0),
+        ("online_coeff = 0", 0.3),
+        ("fake_filter = True", 0.3),
+        ("fbc_filter_func = @exp_filter", 0.3),
+    ],
+)
+def test_cloning_has_a_weight_whenever_a_setting_asks_for_it(binding, weight):
+    agent = make_agent(agent=AutoAgent, bindings=["Agent.offline_coeff = None", f"Agent.{binding}"])
+    assert agent.offline_coeff == weight
+
+
+def test_a_subclass_may_encode_with_the_two_encoders_alone():
+    class Own(AutoAgent):
+        def get_state_embedding(self, obs, rl2s, time_idxs, hidden_state=None):
+            return self.traj_encoder(self.tstep_encoder(obs, rl2s), time_idxs, hidden_state)
+
+    agent, batch = make_agent(agent=Own, bindings=WHOLE), random_batch([5, 2])
+    assert agent.loss(batch).loss.isfinite()
+    assert len(agent.eval().act(step_of(batch, 0), None, torch.ones(2) > 0).action) == 2

@@ -20,11 +20,18 @@ def test_bench_reports_rates_beside_their_limits(launch):
     assert report["yardsticks"]["Gymnasium async frames/s"] > 0
 
 
+WITHOUT_SIDE_NETWORKS = ["explorer = False", "reward_model = False", "transition_width = 0"]
+
+
 @pytest.mark.extras
-def test_the_recipes_cases_count_launches():
-    yardsticks = {"float32 matmul GFLOP/s": 100}
-    update, act = (measure_case(name, yardsticks, []) for name in ("recipe-update", "recipe-act"))
-    assert 20 < act["launches"] < 100 < update["launches"] < 700
+@pytest.mark.parametrize(
+    ("settings", "most"), [(WITHOUT_SIDE_NETWORKS, (100, 700)), ([], (130, 1200))]
+)
+def test_the_recipes_cases_count_launches(settings, most):
+    yardsticks, bindings = {"float32 matmul GFLOP/s": 100}, [f"Agent.{one}" for one in settings]
+    cases = ("recipe-update", "recipe-act")
+    update, act = (measure_case(name, yardsticks, bindings) for name in cases)
+    assert 20 < act["launches"] < most[0] < update["launches"] < most[1]
     assert 0 < act["share_of_limit"] < update["share_of_limit"] < 1
 
 

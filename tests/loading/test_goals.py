@@ -132,5 +132,6 @@ class Switches(gym.Env):
 @pytest.mark.parametrize("relabels", [True, False])
 def test_the_default_recipe_learns_goals_only_by_relabeling(relabels, probe_seed, tmp_path):
     settings = {"verbose": False} | ({} if relabels else {"DiskTrajDataset.hindsight_share": 0})
-    run = train(Switches, settings=settings, max_frames=25_000, seed=probe_seed, run_dir=tmp_path)
+    settings["budget"] = "784 updates"
+    run = train(Switches, settings=settings, seed=probe_seed, run_dir=tmp_path)
     assert run.score > 0.8 if relabels else run.score < 0.3

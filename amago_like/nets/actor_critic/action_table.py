@@ -103,17 +103,14 @@ def add_queries(outputs: Tensor, keys: Tensor | None) -> Tensor:
     return torch.baddbmm(own, query, keys.float().mT).float().view(*outputs.shape[:-1], actions)
 
 
-def greedy_target(
-    values: Tensor, legal: Tensor | None, temperature: float, floor: Tensor | float
-) -> Tensor:
+def greedy_target(values: Tensor, legal: Tensor | None, temperature: float) -> Tensor:
     """Return the softmax of (..., A) values over the legal actions.
 
     Action gaps can be a thousandth of a value, so `temperature` is in units of their own spread.
-    `floor` is a further temperature, in the units of the values.
     """
     allowed = torch.ones_like(values) if legal is None else legal.float()
     share = allowed / allowed.sum(-1, keepdim=True).clamp(min=1)
     gaps = values - (share * values).sum(-1, keepdim=True)
     spread = (share * gaps.square()).sum(-1, keepdim=True).sqrt()
-    logits = gaps / (temperature * spread + floor + 1e-8)
+    logits = gaps / (temperature * spread + 1e-8)
     return short_softmax(logits.masked_fill(allowed == 0, MASKED_LOGIT))

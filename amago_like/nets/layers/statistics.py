@@ -35,12 +35,13 @@ class RunningMoments(nn.Module):
     nu: Tensor
     _t: Tensor
 
-    def __init__(self, initial_nu: Tensor, beta: float) -> None:
+    def __init__(self, initial_nu: Tensor, beta: float, has_prior: bool = True) -> None:
+        """Without `has_prior`, the first batch replaces the initial values."""
         super().__init__()
         self.beta = beta
         self.register_buffer("mu", torch.zeros_like(initial_nu))
         self.register_buffer("nu", initial_nu.clone())
-        self.register_buffer("_t", torch.ones((), dtype=torch.int64))
+        self.register_buffer("_t", torch.tensor(int(has_prior)))
 
     @torch.no_grad()
     def observe(self, values: Tensor, counts: Tensor | None = None) -> None:
@@ -127,8 +128,7 @@ class ValueScale(RunningMoments):
     """Value normalisation by running return statistics, without PopArt's output correction."""
 
     def __init__(self) -> None:
-        super().__init__(torch.zeros(()), beta=1e-5)
-        self._t.zero_()  # so that the first batch replaces the initial values
+        super().__init__(torch.zeros(()), beta=1e-5, has_prior=False)
 
     @property
     def sigma(self) -> Tensor:
