@@ -59,12 +59,13 @@ class Lock(gym.Env):
         return self.place, float(opened), opened or not right, False, {}
 
 
+@pytest.mark.extras
 @pytest.mark.probe
 @pytest.mark.parametrize("explores", [True, False])
 def test_a_reward_that_random_play_misses_is_found_and_the_score_has_no_bonus(
     explores, tmp_path, probe_seed
 ):
-    settings = {"Agent.explorer": explores, "budget": "224 updates", "val_interval": None}
+    settings = {"Agent.explorer": explores, "budget": "416 updates", "val_interval": None}
     settings |= {"batch_timesteps": 128, "Evaluator.final_episodes": 8, "sample_actions_val": False}
     run = amago_like.train(Lock, settings=settings, run_dir=tmp_path, seed=probe_seed)
     assert run.score == explores

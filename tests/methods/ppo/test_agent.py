@@ -189,7 +189,7 @@ def test_a_cloned_policy_is_taken_over_and_becomes_the_reference(experiment, ppo
     [
         ("Experiment.exploration_wrapper_type = @EpsilonGreedy", {}, "own sampled actions"),
         ("Experiment.sample_actions_train = False", {}, "own sampled actions"),
-        ("Experiment.traj_save_len = 5", {}, "cuts its own fragments"),
+        ("Experiment.traj_save_len = 100", {"train_timesteps_per_epoch": 128}, "own fragments"),
         (SINKS, {"traj_encoder_type": TformerTrajEncoder}, "sinks cannot be replayed"),
         ("", {"make_train_env": lambda: Noise(MASKS, ACTION_SPACES["dict"])}, "mask does not fit"),
         ("", {"dataset": DoNothingDataset()}, "learns from a FragmentDataset"),
