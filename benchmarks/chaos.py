@@ -73,6 +73,14 @@ def _train(log: Path, arguments: list[str], variables: dict[str, object]) -> Non
     sys.exit(amago_like_main(arguments))
 
 
+def shared_inodes_of(pid: int) -> set[int]:
+    """Return the files of /dev/shm that a process maps. Other programs keep files there too."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        return {int(line.split()[4]) for line in mappings if " /dev/shm/" in line}
+    return set()
+
+
 class Job:
     """One role in one run folder. Its ranks start from a warm server, which saves the imports."""
 
@@ -80,6 +88,7 @@ class Job:
         self.folder, self.case, self.mode = folder, case, mode
         self.log = folder.path.with_name(f"{folder.path.name} {mode}.log")
         self.ranks: list[Any] = []
+        self.shared_inodes: set[int] = set()
 
     def start(self) -> None:
         arguments = ["train", "--config", str(TINY), "--seed", "0", "--resume"]
@@ -106,6 +115,7 @@ class Job:
 
     def strike(self, fault: str, rng: random.Random, has_joined: bool) -> None:
         targets = self.family()
+        self.shared_inodes = {inode for one in targets for inode in shared_inodes_of(one.pid)}
         if fault == "SIGKILL":  # until ranks have met, it is their launcher that ends the others
             ranks = [rng.choice(self.ranks)] if has_joined else self.ranks
             targets = [one for one in targets if one.pid in {rank.pid for rank in ranks}]
@@ -148,7 +158,6 @@ class Audit:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.sizes = folder, dict[Path, int]()
         self.epoch, self.best, self.evicted = -1, -float("inf"), 0
-        self.shared_memory = set(Path("/dev/shm").iterdir())
 
     def after_fault(self, job: Job) -> None:
         if job.mode != "collect":  # otherwise the learner is alive, and is pruning
@@ -157,7 +166,7 @@ class Audit:
         if self.folder.latest.exists():
             load_policy(self.folder.path)
         assert "Falling back" not in job.log.read_text(), job.log.read_text()
-        left = set(Path("/dev/shm").iterdir()) - self.shared_memory
+        left = [one.name for one in os.scandir("/dev/shm") if one.inode() in job.shared_inodes]
         assert not left, f"Shared memory is left: {left}"
 
     def _check_trajectories(self) -> None:

@@ -7,6 +7,8 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -23,6 +25,7 @@ Service = Callable[[Connection], AbstractContextManager[Callable[[Any], Any]]]
 """A server enters this with its end of the pipe, and gets the function that answers requests."""
 
 _EXIT_CODE_SECONDS = 3.0  # how long a process may outlive its end of the pipe
+_REPEAT_SECONDS = 0.05
 
 
 class Child:
@@ -163,7 +166,15 @@ def _serve(pipe: Connection, service: Service, label: str, error_type: type[RunE
     def leave(*_: object) -> None:
         raise Terminated  # unwinding the stack lets the service close its envs
 
+    def leave_again(swallowed: Any) -> None:
+        """Python cannot raise out of a finalizer, so a signal that lands in one is repeated."""
+        if isinstance(swallowed.exc_value, Terminated):
+            threading.Timer(_REPEAT_SECONDS, os.kill, (os.getpid(), Server.stop_signal)).start()
+        else:
+            sys.__unraisablehook__(swallowed)
+
     signal.signal(Server.stop_signal, leave)
+    sys.unraisablehook = leave_again
     follow_parent()
     try:
         # Reading comes first, so that a service that hangs as it starts cannot block the sender.
@@ -175,6 +186,8 @@ def _serve(pipe: Connection, service: Service, label: str, error_type: type[RunE
     except Exception as error:  # noqa: BLE001  (the parent raises it)
         with suppress(ConnectionError):  # the parent is gone, so nobody is left to tell
             pipe.send(picklable_error(error, label, error_type))
+    finally:
+        signal.signal(Server.stop_signal, signal.SIG_IGN)  # there is nothing left to unwind
 
 
 def picklable_error(error: Exception, label: str, error_type: type[RunError]) -> Exception:
