@@ -15,13 +15,12 @@ from amago_like.nets.layers.calibration import max_over_ranks
 from amago_like.nets.layers.statistics import RunningMoments
 
 _WIDTH = 64
-_END_SCALE = 5.0  # so that this one input is heard among a token's many
 _LEAST_VARIANCE = 0.05  # as a share of the mean square, so that a constant reward counts as known
 _FULL_NOISE = 0.25  # the error on rewards that are coin tosses between 0 and 1 is about this
 
 
 class RewardModel(nn.Module):
-    """Predicts each reward from one token, the action, and whether the episode then ends.
+    """Predicts each reward from one token and the action, before and after seeing if it is the last.
 
     Attributes:
         latest_time: The greatest time index that any batch has held.
@@ -33,24 +32,27 @@ class RewardModel(nn.Module):
 
     def __init__(self, token_dim: int, action_dim: int) -> None:
         super().__init__()
-        self.net = MLP(token_dim + 1, _WIDTH, 1, 3 + action_dim, "relu", "layer")
+        self.net = MLP(token_dim, _WIDTH, 1, 3 * (2 + action_dim), "relu", "layer")
         for parameter in self.net.output.parameters():
             nn.init.zeros_(parameter)
-        self.moments = RunningMoments(torch.zeros(2), beta=0.02)  # of the reward, and of the error
+        self.moments = RunningMoments(torch.zeros(3), beta=0.02)  # of the reward and both errors
         self.discount = AdaptiveDiscount()
         self.register_buffer("latest_time", torch.zeros((), dtype=torch.int64))
 
     @property
     def memory_need(self) -> Tensor:
-        """A number that rises from 0 to 1 as 15% to 65% of the reward's variance is unexplained."""
-        mean, (square, error) = self.moments.mu[0], self.moments.nu
+        """A number from 0 to 1 for the share of the reward's variance that is unexplained.
+
+        A rare crash is a surprise in any task, so an end is taken as known unless it is common.
+        """
+        mean, (square, _, error) = self.moments.mu[0], self.moments.nu
         variance = (square - mean.square()).clamp(min=0) + _LEAST_VARIANCE * square + 1e-8
-        return (2 * error / variance - 0.3).clamp(0, 1)
+        return _ramp(error / variance, 0.3, 0.6).maximum(_ramp(self.noise, 0.5, 1.0))
 
     @property
     def noise(self) -> Tensor:
         """A number from 0 to 1 for the error of a typical step. It is small if rewards are rare."""
-        return (self.moments.nu[1] / _FULL_NOISE).clamp(max=1)
+        return _ramp(self.moments.nu[1], 0.0, _FULL_NOISE)
 
     @property
     def gamma(self) -> Tensor:
@@ -60,16 +62,18 @@ class RewardModel(nn.Module):
     def loss(self, steps: Steps, tokens: Tensor, rewards: Tensor) -> Tensor:
         """Return the squared error on (1, T, 1, 1) scaled rewards. It trains no encoder."""
         actions, ends = steps.actions, steps.dones[..., 0]
-        weights = self.net(torch.cat([tokens.detach(), _END_SCALE * ends], dim=-1)).float()
         effort = actions.square().mean(-1, keepdim=True)
-        terms = torch.cat([torch.ones_like(effort), effort, ends, actions], dim=-1)
+        terms = torch.cat([torch.ones_like(effort), effort, actions], dim=-1)
+        weights = self.net(tokens.detach()).float().unflatten(-1, (3, -1))
+        before, if_ongoing, if_last = (weights * terms.unsqueeze(2)).sum(-1).unbind(-1)
+        after = if_ongoing.lerp(if_last, ends[..., 0])
         targets = symlog(rewards.flatten(1))  # so that a rare crash does not outweigh all else
-        errors = (weights * terms).sum(-1) + self.moments.mu[0] - targets
+        errors = torch.cat([before, after]) + self.moments.mu[0] - targets
         if self.training:
             self.moments.observe(torch.cat([targets, errors]).T, steps.acted.view(-1, 1))
             self.discount.observe(steps)
             self.latest_time.copy_(max_over_ranks(self.latest_time.maximum(steps.times.max())))
-        return steps.mean(errors.square())
+        return steps.mean(errors.T[None].square())
 
     def ends_with_time_limit(self, steps: Steps) -> Tensor:
         """Return `steps.dones`, with the last step of the longest episodes as a partial end.
@@ -79,3 +83,8 @@ class RewardModel(nn.Module):
         """
         at_limit = steps.times.view(1, -1, 1, 1) + 1 >= self.latest_time
         return steps.dones.maximum(at_limit * self.memory_need)
+
+
+def _ramp(value: Tensor, start: float, stop: float) -> Tensor:
+    """Rise from 0 to 1 as `value` goes from `start` to `stop`."""
+    return ((value - start) / (stop - start)).clamp(0, 1)
