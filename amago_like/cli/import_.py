@@ -64,6 +64,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file leaves it open"
     )
+    add(
+        "--skip-bad-episodes",
+        action="store_true",
+        help="leave out episodes with a missing, NaN or infinite value, in place of stopping",
+    )
 
 
 def run(flags: argparse.Namespace) -> None:
