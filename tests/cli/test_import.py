@@ -70,9 +70,9 @@ def test_a_file_as_it_is_saved_gives_the_same_episodes(tmp_path, content):
         ),
         (
             CLEAN.replace("tue,1,2", "tue,1,"),
-            "row 4, column 'profit': the empty cell needs a finite",
+            "row 4, column 'profit': the value is missing",
         ),
-        (CLEAN.replace("b,7", "b,n/a"), "row 3, column 'stock': 'n/a' needs a finite"),
+        (CLEAN.replace("b,7", "b,n/a"), "row 3, column 'stock': the value is missing"),
         (CLEAN.replace("b,7", ",7"), "row 3, column 'id': the empty cell names no episode"),
         (CLEAN.replace("-1.5", "-1,5"), "row 3: it has more cells than the header"),
         (SEMICOLONS.replace("0,25", "0.25"), "row 2, column 'order': '0.25' is not a number"),
@@ -114,12 +114,14 @@ def test_d4rls_layout_is_mended_and_a_bad_episode_is_named(tmp_path, capsys, nam
     else:
         with h5py.File(tmp_path / name, "w") as file:
             file.update(arrays)
-    ended, cut = imported(tmp_path, None, name=name)
+    assert imported(tmp_path, None, name=name) is None
+    assert "row 7, column 'rewards': the value is missing, NaN" in capsys.readouterr().err
+    ended, cut = imported(tmp_path, None, "--skip-bad-episodes", name=name)
     assert (
         ended.obs["observation"][:, 0].tolist() == [0, 2, 4, 4 + 2 * has_next] and ended.terminated
     )
     assert cut.rews[:, 0].tolist() == [3, 4, 5] and cut.truncated
-    assert "Episode 2: 'rewards' holds NaN" in capsys.readouterr().err
+    assert "Skipped       1 episodes" in capsys.readouterr().out
 
 
 def test_a_log_that_stops_in_mid_episode_gains_no_terminal_state(tmp_path):

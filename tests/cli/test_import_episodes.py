@@ -120,6 +120,7 @@ AUTUMN_BY_DAY = [time.replace(" 0", " 1") for time in AUTUMN]  # when no clock i
 @pytest.mark.parametrize(
     ("name", "cell", "flags"),
     [
+        ("turn", lambda _, t: t % 2, BY_ID),
         ("tick", lambda _, t: [101, 99, 100, 102][t], BY_ID),
         ("step", lambda _, t: [0.3, 0.1, 0.2, 0.4][t], WHOLE),
         ("step", lambda _, t: 4 - t, WHOLE),
@@ -214,6 +215,12 @@ def test_a_stray_quote_is_named(tmp_path, capsys, notes):
     rows = [(*row, notes.get(index, "")) for index, row in enumerate(steps())]
     assert imported(tmp_path, table(f"{HEADER},note", rows), *WHOLE) is None
     assert "row 4: a quote" in capsys.readouterr().err
+
+
+def test_a_row_without_its_step_is_not_sorted_to_the_end(tmp_path, capsys):
+    text = table(f"{HEADER},n", with_column(lambda _, t: [3, "", 1, 0][t]))
+    assert imported(tmp_path, text, *BY_ID, "--step", "n") is None
+    assert "cannot be sorted" in capsys.readouterr().err
 
 
 def test_a_quoted_note_may_have_several_lines(tmp_path):

@@ -100,7 +100,7 @@ def test_a_pair_without_a_space_is_no_negative_amount(tmp_path):
 
 def test_a_reward_must_be_one_number(tmp_path, capsys):
     assert imported(tmp_path, "x,a,r,done\n1,0,[1 2],1\n", *FLAGS) is None
-    assert "row 2, column 'r': '[1 2]' must be a single number" in capsys.readouterr().err
+    assert "'r' needs a single number" in capsys.readouterr().err
 
 
 def test_parquet_is_sorted_by_its_timestamps(tmp_path):
@@ -231,3 +231,27 @@ def test_a_folder_with_arrays_for_each_episode_and_no_rewards(tmp_path):
     for count in (2, 10):
         np.savez(tmp_path / f"demos/{count}.npz", obs=SEEN[:count], action=SEEN[:count, :2])
     assert list(map(len, imported(tmp_path, None, name="demos"))) == [2, 10]
+
+
+@pytest.mark.parametrize(
+    ("name", "second", "said"),
+    [
+        ("1.csv.gz", "", "It has .csv and .gz"),
+        ("1.csv", "x,a,done\n1,0,1\n", "1.csv has no 'reward'"),
+        ("1.csv", "x,a,reward,done\n1,up,0,1\n", "but words in"),
+        ("1.csv", "x,a,reward,done\n" + "1,1,2,1\n" * 6 + "6,6,12,\n", "1.csv, row 8: it holds"),
+    ],
+)
+def test_no_file_of_a_folder_is_lost_or_misread(tmp_path, capsys, name, second, said):
+    (folder := tmp_path / "logs").mkdir()
+    for file in ("0.csv", "2.csv"):
+        (folder / file).write_text("x,a,reward,done\n1,0,5,1\n")
+    (folder / name).write_text(second)
+    assert imported(tmp_path, None, *FLAGS[:4], *FLAGS[6:], name="logs") is None
+    assert said in capsys.readouterr().err
+
+
+def test_a_group_may_hold_several_episodes(tmp_path):
+    arrays = {"observations": SEEN, "actions": ACTIONS, "rewards": REWARDS, "terminals": DONE}
+    np.savez(tmp_path / "log.npz", **{f"run_0/{name}": one for name, one in arrays.items()})
+    assert_is_the_log(imported(tmp_path, None, name="log.npz"), width=12)

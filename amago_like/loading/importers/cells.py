@@ -2,9 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas
@@ -37,36 +39,44 @@ def _without_number_format(text: pandas.Series) -> pandas.Series:
     return text.str.replace(_SYMBOLS, "", regex=True)
 
 
-def _as_floats(text: pandas.Series | pyarrow.Array) -> np.ndarray:
-    return np.array(pyarrow.array(text).cast(pyarrow.float64()))
+def _as_floats(text: pandas.Series) -> np.ndarray:
+    """Read plain numbers, with NaN for an empty cell."""
+    cells = pyarrow.array(text)
+    filled = pyarrow.compute.if_else(pyarrow.compute.equal(cells, ""), None, cells)
+    return np.array(filled.cast(pyarrow.float64()))
 
 
 @dataclass
 class Table:
-    """The cells of one or more files. Those of CSV are text, and those of Parquet have types.
+    """The cells of one file. Those of CSV are text, and those of Parquet have types.
 
     Attributes:
-        describe_row: Gives the file and the row of a position in the table.
-        decimal: The decimal mark of the cells that are text.
+        cells: They are indexed by the row numbers that a spreadsheet would show.
+        separator, decimal: The marks between the cells of a CSV file, and within its numbers.
+        notes: Lines that tell the user what was assumed.
     """
 
     cells: pandas.DataFrame
-    describe_row: Callable[[int], str]
+    path: Path
+    separator: str = ""
     decimal: str = "."
+    notes: Sequence[str] = ()
 
     def refusal(self, marks: Iterable[bool], name: str, problem: str) -> ConfigError:
         """Return the error for the first cell that is marked."""
         first = int(np.argmax(np.asarray(marks, bool)))
         cell = self.cells[name].iloc[first]
         shown = "the empty cell" if cell is pandas.NA or cell == "" else repr(str(cell)[:40])
-        return ConfigError(f"{self.describe_row(first)}, column '{name}': {shown} {problem}.")
+        place = f"{self.path}, row {self.cells.index[first]}"
+        return ConfigError(f"{place}, column '{name}': {shown} {problem}.")
 
     def is_text(self, name: str) -> bool:
         return self.cells[name].dtype == TEXT
 
     def spellings(self, name: str) -> pandas.Series:
         """Return the cells as they are written."""
-        return self.cells[name].astype(TEXT).fillna("")
+        cells = self.cells[name]
+        return cells if cells.dtype == TEXT else cells.astype(TEXT).fillna("")
 
     def text(self, name: str) -> pandas.Series:
         """Return the cells in lower case, with plain digits, spaces and minus signs."""
@@ -91,7 +101,7 @@ class Table:
             return self._typed_numbers(name)
         if self.decimal == ".":
             with suppress(pyarrow.ArrowInvalid):  # plain numbers need none of the slower steps
-                return _as_floats(self.spellings(name).replace("", "nan"))[:, None]
+                return _as_floats(self.cells[name])[:, None]
         text = self.text(name)
         is_missing = text.isin(MISSING)
         if self._are_arrays(text.iloc[int(is_missing.argmin())]):
@@ -157,42 +167,52 @@ class Table:
     def has_dates(self, name: str) -> bool:
         return re.match(_DATE, str(self.cells[name].iloc[0]).lower()) is not None
 
-    def times(self, name: str) -> np.ndarray:
-        """Return (ways to read the column, rows) numbers that rise with time. There may be none."""
-        if pandas.api.types.is_numeric_dtype(self.cells[name]):
-            return self._typed_numbers(name).T
-        if not (self.is_text(name) or self.has_dates(name)):
-            return np.array([])
-        text, readings = self.spellings(name), []
-        if not self.has_dates(name):
-            text = text.str.replace(":", "").str.replace(self.decimal, ".")  # 9:59 is before 10:00
-            with suppress(pyarrow.ArrowInvalid):
-                readings.append(_as_floats(text.replace("", "nan")))
-            return np.array(readings)
-        is_iso = re.match(r"\d{4}-", text.iloc[0]) is not None
-        for way in [{"format": "ISO8601"}] if is_iso else [{}, {"dayfirst": True}]:
-            with warnings.catch_warnings(), suppress(ValueError):
-                warnings.simplefilter("ignore", UserWarning)  # of the formats that pandas infers
-                dates = pandas.to_datetime(text, utc=True, **way)
-                since_midnight = dates - dates.min().normalize()
-                readings.append(since_midnight.dt.total_seconds().to_numpy(float))
-        return np.array(readings)
+    def times(self, name: str, must_be_sure: bool) -> np.ndarray | None:
+        """Return dates, or floats that rise with time, or None if the column has neither.
 
-    def infer_decimal_mark(self, names: Sequence[str], is_comma_usual: bool) -> str:
+        Dates such as 01/02/2024 may begin with the day or the month. They give floats, which only
+        hint at the order of the rows, or None if `must_be_sure` is set.
+        """
+        if pandas.api.types.is_numeric_dtype(self.cells[name]):
+            return self._typed_numbers(name)[:, 0]
+        if self.has_dates(name):
+            readings = _readings_of_dates(self.spellings(name))
+            if len(readings) == 1:
+                return readings[0]
+            return readings[0].astype(float) if readings and not must_be_sure else None
+        if self.is_text(name):
+            digits = self.spellings(name).str.replace(":", "")  # 9:59 is before 10:00
+            with suppress(pyarrow.ArrowInvalid):
+                return _as_floats(digits.str.replace(self.decimal, "."))
+        return None
+
+    def infer_decimal_mark(self, names: Sequence[str]) -> Literal[".", ","] | None:
         """Go by the cells that read only one way. Without any, a cell such as 1,234 is refused."""
         marked = {}
         for name in filter(self.is_text, names):
             column = self.spellings(name)
             has_mark = column.str.contains("[.,]") & ~column.str.startswith("(")
             some = column[has_mark].iloc[:1000].to_frame()
-            marked[name] = _without_number_format(Table(some, self.describe_row).text(name))
+            marked[name] = _without_number_format(Table(some, self.path).text(name))
             point, comma = (marked[name].str.fullmatch(_number_pattern(mark)) for mark in ".,")
             if (point ^ comma).any():
                 return "." if (point & ~comma).sum() >= (comma & ~point).sum() else ","
         for name, text in marked.items():
             unsure = text.str.fullmatch(_THOUSAND_OR_ONE)
-            unsure &= text.str.contains(",") | is_comma_usual
+            unsure &= text.str.contains(",") | (self.separator == ";")
             if unsure.any():
                 problem = "has two readings. Give --decimal . or --decimal ,"
                 raise self.refusal(self.cells.index == unsure.idxmax(), name, problem)
-        return "."
+        return None
+
+
+def _readings_of_dates(text: pandas.Series) -> list[np.ndarray]:
+    """Return each different way in which all the cells are dates."""
+    is_iso = re.match(r"\d{4}-", text.iloc[0]) is not None
+    readings = {}
+    for way in [{"format": "ISO8601"}] if is_iso else [{"dayfirst": True}, {}]:
+        with warnings.catch_warnings(), suppress(ValueError):
+            warnings.simplefilter("ignore", UserWarning)  # of the formats that pandas infers
+            dates = pandas.to_datetime(text, utc=True, **way).dt.tz_localize(None).to_numpy()
+            readings[dates.tobytes()] = dates
+    return list(readings.values())

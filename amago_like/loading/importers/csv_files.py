@@ -6,14 +6,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import clevercsv
 import pandas
 
 from amago_like.errors import ConfigError
-from amago_like.loading.importers.cells import MISSING, TEXT
+from amago_like.loading.importers.cells import MISSING, TEXT, Table
 from amago_like.loading.importers.rows import plain_name
 from amago_like.settings.gin_text import decode
 
+_SEPARATORS = "\t;|, "  # those that are least often found within a cell come first
 _LINES_TO_THE_HEADER = 100
 _SPARE_COLUMNS = 8  # so that a row with too many cells is read, and can be named
 _ROWS_AT_A_TIME = 50_000  # pandas makes a Python string of each cell that it reads
@@ -21,20 +21,14 @@ _NUMBER = re.compile(r"""["']?[-+(\[$€£\N{MINUS SIGN}]*\s*[.,]?\d(?!/[a-z])""
 _LIST_CELL = re.compile(r"(?<![^,;|\s])\[(?:[^\[\]]|\[[^\[\]]*\])*\]")
 
 
-def read_csv(path: Path, names: Sequence[str]) -> tuple[pandas.DataFrame, str, list[str]]:
-    """Read a CSV file that should have columns with these names.
-
-    Returns:
-        The cells, indexed by the row numbers that a spreadsheet would show; the separator; and
-        lines that tell the user what was assumed.
-    """
+def read_csv(path: Path, names: Sequence[str]) -> Table:
+    """Read a CSV file that should have columns with these names."""
     content = decode(path.read_bytes(), str(path)).encode()
-    lines = [line.decode(errors="ignore") for line in content[:1_000_000].splitlines()]
-    lines = lines[: 2 * _LINES_TO_THE_HEADER]
-    separator = _separator_of(lines, names)
-    header: list[str] = []
+    lines = content[:1_000_000].splitlines()[:_LINES_TO_THE_HEADER] or [b""]
     try:
-        header, first_row = _find_header(lines, separator, names)
+        separator, header, first_row = _layout(
+            [one.decode(errors="ignore") for one in lines], names
+        )
         titles = rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % first_row
         # An empty first row keeps pandas from taking a column for the index.
         content = re.sub(titles, b"\n", content, count=1)
@@ -44,9 +38,7 @@ def read_csv(path: Path, names: Sequence[str]) -> tuple[pandas.DataFrame, str, l
     except (csv.Error, pandas.errors.ParserError) as error:
         if unclosed := re.search(r"EOF inside string starting at row (\d+)", str(error)):
             raise _stray_quote(path, first_row + int(unclosed[1])) from error
-        raise ConfigError(
-            f"{path} is not a table of {len(header)} columns: {str(error).strip()}"
-        ) from error
+        raise ConfigError(f"{path} is not a table: {str(error).strip()}") from error
     is_quoted = content.startswith(b'\n"')
     del content
     cells.index += first_row
@@ -62,55 +54,56 @@ def read_csv(path: Path, names: Sequence[str]) -> tuple[pandas.DataFrame, str, l
         )
     cells = cells.iloc[:, : len(header)].set_axis(header, axis=1)
     if _begins_with_units(cells):
-        return cells.iloc[1:], separator, [f"Skipped       row {cells.index[0]}, which has units"]
-    return cells, separator, []
-
-
-def _separator_of(lines: list[str], names: Sequence[str]) -> str:
-    """Let CleverCSV judge the last of these lines, since the first may be titles."""
-    for line in lines:
-        is_spaced_header = {*names} <= {*line.split()} and not re.search(r"[,;\t|]", line)
-        if is_spaced_header and not line.startswith("#") and not _NUMBER.match(names[0]):
-            return " "  # whatever commas the rows have are decimal marks
-    rows = [line for line in lines if line.strip() and not line.startswith("#")]
-    sample = _LIST_CELL.sub("0", "\n".join(rows))
-    sample = "\n".join(" ".join(filter(None, row.split(" "))) for row in sample.split("\n")[-30:])
-    # Spaces are also found within cells, so they separate cells only where nothing else does.
-    usual = [mark for mark in ",;\t|" if 2 * sample.count(mark) > sample.count("\n")]
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=usual) if usual else None
-    return dialect.delimiter if dialect and dialect.delimiter else " "
+        note = f"Skipped       row {cells.index[0]}, which has units"
+        return Table(cells.iloc[1:], path, separator, notes=[note])
+    return Table(cells, path, separator)
 
 
 def _split(line: str, separator: str) -> list[str]:
-    line = line.strip() if separator == " " else line
+    line = re.sub(r"^#+ *(?=[^,;\t|])", "", line)  # NumPy's savetxt puts "# " before the header
+    line = line.expandtabs().strip() if separator == " " else line
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     return [cell.strip() for cell in cells]
 
 
-def _find_header(lines: list[str], separator: str, names: Sequence[str]) -> tuple[list[str], int]:
-    """Return the names of the columns, and the number of lines that come before the steps."""
+def _layout(lines: list[str], names: Sequence[str]) -> tuple[str, list[str], int]:
+    """Return the separator, the names of the columns, and the number of lines above the steps.
+
+    The header is the first line that some separator splits into the wanted names.
+    """
     wanted = set(map(plain_name, names))
-    # NumPy's savetxt puts "# " before the header.
-    rows = [_split(re.sub(r"^#+ *(?=[^,;\t|])", "", line), separator) for line in lines] or [[]]
-    matches = [len(wanted.intersection(map(plain_name, row))) for row in rows]
-    best = max(range(len(rows[:_LINES_TO_THE_HEADER])), key=lambda i: (matches[i], len(rows[i])))
-    width = max(map(len, rows))
-    positions = [str(position) for position in range(width)]
-    are_positions = all(name.isdecimal() for name in wanted)
-    if not wanted <= set(positions):
-        if are_positions and matches[best] < len(wanted):
-            return positions, best
-        if matches[best] or not any(map(_NUMBER.match, rows[best])):
-            return rows[best], best + 1
-        return positions, best  # there is no header, and the error will list the positions
+    if all(name.isdecimal() for name in wanted):
+        return _layout_by_position(lines, [int(name) for name in wanted])
+    most_matches, layout = 0, None
+    for number, line in enumerate(lines, 1):
+        for separator in _SEPARATORS:
+            cells = _split(line, separator)
+            matches = len(wanted.intersection(map(plain_name, cells)))
+            if matches > most_matches:
+                most_matches, layout = matches, (separator, cells, number)
+        if most_matches == len(wanted):
+            break
+    return layout or _layout_by_position(lines, [])
+
+
+def _layout_by_position(lines: list[str], wanted: list[int]) -> tuple[str, list[str], int]:
+    """Number the columns from 0, unless the first of the widest rows is plainly their header."""
+    sample = [_LIST_CELL.sub("0", line) for line in lines if line and not line.startswith("#")]
+    usual = (mark for mark in _SEPARATORS if 2 * sum(mark in one for one in sample) > len(sample))
+    separator = next(usual, " ")
+    rows = [_split(_LIST_CELL.sub("0", line), separator) for line in lines]
+    widest = max(rows, key=len)
+    positions = [str(position) for position in range(len(widest))]
+    named = list(filter(None, widest))
+    is_from_pandas = named == positions[: len(named)] and len(named) > 1
+    has_other_names = not wanted and not any(map(_NUMBER.match, widest))
+    if is_from_pandas or has_other_names or max(wanted, default=0) >= len(widest):
+        return separator, widest, rows.index(widest) + 1
     for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
-        named = [cell for cell in row if cell]
-        if len(named) > 1 and named == positions[: len(named)]:
-            return row, index + 1  # pandas gave the columns these very names
-        is_full = len(row) > max(map(int, wanted)) and not line.startswith("#")
-        if is_full and any(_NUMBER.match(row[int(name)]) for name in wanted):
-            return positions, index
-    return positions, len(lines)
+        is_full = len(row) > max(wanted, default=0) and not line.startswith("#")
+        if is_full and any(_NUMBER.match(row[position]) for position in wanted):
+            return separator, positions, index
+    return separator, positions, 0
 
 
 def _parse(content: bytes, separator: str, width: int) -> pandas.DataFrame:
@@ -137,8 +130,10 @@ def _stray_quote(path: Path, row: int) -> ConfigError:
 def _refuse_swallowed_rows(path: Path, cells: pandas.DataFrame, separator: str, width: int) -> None:
     """A stray quote makes one cell of all the rows up to the next quote."""
     for _, column in cells.items():
-        long = column[column.str.contains("\n", regex=False)]
-        long = long[~long.str.match(r"\w*[(\[]")]  # arrays are printed over several lines
+        is_long = column.str.contains("\n", regex=False)
+        if not is_long.any():
+            continue
+        long = column[is_long & ~column.str.match(r"\w*[(\[]")]  # arrays are printed in lines
         holds_rows = long.str.count(re.escape(separator)) >= max(1, width - 1)
         if holds_rows.any():
             raise _stray_quote(path, holds_rows.idxmax())

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError
 from amago_like.loading.importers.order import leads_to_next_row, restarts_of
-from amago_like.loading.importers.rows import Columns, Log, plain_name
+from amago_like.loading.importers.rows import Log, plain_name
 
 _STANDS_OUT = 3  # standard deviations
 
@@ -45,12 +45,12 @@ class Episodes:
         return str(index if log.ids is None else log.ids[self.first[index]])
 
 
-def split(log: Log, columns: Columns) -> Episodes:
-    """Return the log's episodes, with their endings."""
-    ends = _ends(log, columns)
-    if log.ids is None and not (columns.flags or ends.any()):
+def split(log: Log) -> Episodes:
+    """Return the log's episodes, with their endings. Its words must have been numbered."""
+    ends = _ends(log)
+    if log.ids is None and not (log.columns.flags or ends.any()):
         raise ConfigError("Give --episode, --terminated or --truncated, to say where episodes end.")
-    has_action, is_last = log.has_action(columns), log.last_of_id()
+    has_action, is_last = log.has_action(), log.last_of_id()
     # A row with only the final observation may follow the one that is marked.
     follows_end = np.roll(ends & ~is_last, 1)
     is_last |= ends & np.roll(has_action, -1)
@@ -59,40 +59,41 @@ def split(log: Log, columns: Columns) -> Episodes:
     first = np.append(0, last[:-1] + 1)
     has_final_row = (last > first) & ~has_action[last]
     episodes = Episodes(first, last, last + 1 - first - has_final_row, np.zeros(len(last), bool))
-    episodes.terminated = _terminations(episodes, log, columns)
+    episodes = _without_bad_values(episodes, log)
+    episodes.terminated = _terminations(episodes, log)
     return episodes
 
 
-def _ends(log: Log, columns: Columns) -> np.ndarray:
+def _ends(log: Log) -> np.ndarray:
     """Mark the rows at which flags, next observations or a step counter show an end."""
-    if columns.row_order == "shuffled" and not columns.step:
+    if log.columns.row_order == "shuffled" and not log.columns.step:
         return np.ones(len(log), bool)
-    ends, rows = log.marked_ends(columns), log.continuing_rows(columns)
+    ends, rows = log.ends | log.flagged(), log.continuing_rows()
     agrees = leads_to_next_row(log, rows)
     if len(rows) and agrees.mean() < 0.5:
         log.next_observations = {}  # those columns are something else, such as forecasts
     else:
         ends[rows[~agrees]] = True
-    for column in log.times:
-        restarts = restarts_of(column.readings[0], rows) if column.kind == "counter" else None
+    for name in log.counters():
+        restarts = restarts_of(log, name)
         if restarts is not None:
             ends[restarts] = True
     return ends
 
 
-def rewards_of(episodes: Episodes, log: Log, columns: Columns) -> np.ndarray:
+def rewards_of(episodes: Episodes, log: Log) -> np.ndarray:
     """Return each row's reward. One that is logged beside a final observation joins the last."""
-    if columns.reward is None:
+    if log.columns.reward is None:
         return np.zeros(len(log))
-    rewards = log.values[columns.reward].ravel().astype(float)
+    rewards = log.values[log.columns.reward].ravel().astype(float)
     final_rows = episodes.last[episodes.has_final_row]
     rewards[final_rows - 1] += np.nan_to_num(rewards[final_rows])
-    rewards[final_rows] = 0
     return rewards
 
 
-def _terminations(episodes: Episodes, log: Log, columns: Columns) -> np.ndarray:
+def _terminations(episodes: Episodes, log: Log) -> np.ndarray:
     """Return whether each episode ended for good. Otherwise it was cut short."""
+    columns = log.columns
     terminal, limited = log.flag(columns.terminated), log.flag(columns.truncated)
     if plain_name(columns.terminated) in ("done", "dones"):  # gym's flag covers time limits too
         terminal &= ~limited
@@ -108,11 +109,11 @@ def _terminations(episodes: Episodes, log: Log, columns: Columns) -> np.ndarray:
         if (episodes.first == episodes.last).all() and not log.next_observations:
             if_unmarked = True  # a bandit's log, with nothing to bootstrap from
         elif columns.reward:
-            _require_plain_time_limit(episodes, log, columns)
+            _require_plain_time_limit(episodes, log)
     return np.where(episodes.any_row(terminal | limited), episodes.any_row(terminal), if_unmarked)
 
 
-def _require_plain_time_limit(episodes: Episodes, log: Log, columns: Columns) -> None:
+def _require_plain_time_limit(episodes: Episodes, log: Log) -> None:
     """Episodes of one length whose last step pays like any other have met a time limit."""
     length = episodes.steps[0]
     if len(episodes) > 2 and episodes.steps[-1] < length:
@@ -126,8 +127,7 @@ def _require_plain_time_limit(episodes: Episodes, log: Log, columns: Columns) ->
     elif length == 1:
         evidence = "each has one step"
     else:
-        rows = episodes.first[:, None] + np.arange(length)
-        rewards = np.ma.masked_invalid(rewards_of(episodes, log, columns)[rows])
+        rewards = rewards_of(episodes, log)[episodes.first[:, None] + np.arange(length)]
         earlier, last = rewards[:, :-1], rewards[:, -1]
         if np.sqrt(np.mean((last - earlier.mean()) ** 2)) <= _STANDS_OUT * earlier.std() + 1e-9:
             return
@@ -148,33 +148,21 @@ def is_finite(cells: np.ndarray) -> np.ndarray:
     return np.asarray(in_range.reshape(len(cells), -1).all(1))
 
 
-def without_damaged(episodes: Episodes, log: Log, columns: Columns) -> Episodes:
-    """Name and skip the episodes that have NaN or infinite values, unless all of them do."""
+def _without_bad_values(episodes: Episodes, log: Log) -> Episodes:
+    """Refuse a missing, NaN or infinite value, or skip its episode on request."""
+    columns, is_kept = log.columns, np.ones(len(episodes), bool)
     is_step = np.ones(len(log), bool)
     is_step[episodes.last[episodes.has_final_row]] = False
-    problems = {}
     for name in (name for name in columns.values if name not in columns.flags):
         is_bad = ~is_finite(log.values[name]) & (is_step | (name in columns.observations))
-        for index in np.flatnonzero(episodes.any_row(is_bad)).tolist():
-            problems[index] = name
-    lines = [
-        f"Episode {episodes.name(index, log)}: '{problems[index]}' holds NaN or infinite values."
-        for index in sorted(problems)[:10]
-    ]
-    if len(problems) == len(episodes):
-        raise ConfigError(lines[0])
-    if problems:
-        shown = "\n  ".join(lines)
-        warn(f"{len(problems):,} of {len(episodes):,} episodes are skipped.\n  {shown}")
-    return episodes[np.delete(np.arange(len(episodes)), list(problems))]
-
-
-def refuse_missing_actions(episodes: Episodes, log: Log, columns: Columns) -> None:
-    """Only the row with an episode's final observation may lack an action."""
-    is_missing = ~log.has_action(columns)
-    is_missing[episodes.last[episodes.has_final_row]] = False
-    if is_missing.any():
-        raise ConfigError(
-            f"{log.place(int(is_missing.argmax()))}, column '{columns.actions[0]}': the action is "
-            "missing. Only an episode's last row may lack it."
-        )
+        if name == columns.reward:
+            is_bad |= np.isinf(log.values[name].ravel())
+        is_kept &= ~episodes.any_row(is_bad)
+        if is_bad.any() and not (columns.skip_bad_episodes and is_kept.any()):
+            raise ConfigError(
+                f"{log.place(int(is_bad.argmax()))}, column '{name}': the value is missing, NaN or "
+                "infinite. Mend it, or give --skip-bad-episodes to import any other episodes."
+            )
+    if not is_kept.all():
+        log.notes.append(f"Skipped       {(~is_kept).sum():,} episodes with bad values")
+    return episodes[is_kept]

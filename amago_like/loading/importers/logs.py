@@ -12,16 +12,10 @@ from amago_like.loading.formats import shard_format
 from amago_like.loading.formats.shard import OBS, RL2S, Entry, Shard, layout_of
 from amago_like.loading.importers.arrays import read_arrays
 from amago_like.loading.importers.demonstrations import EpisodeCodec
-from amago_like.loading.importers.episodes import (
-    Episodes,
-    is_finite,
-    refuse_missing_actions,
-    rewards_of,
-    split,
-    without_damaged,
-)
+from amago_like.loading.importers.episodes import Episodes, is_finite, rewards_of, split
 from amago_like.loading.importers.order import in_time_order
-from amago_like.loading.importers.rows import MOST_CATEGORIES, Columns, Log, natural_order
+from amago_like.loading.importers.parts import Part, join, natural_order
+from amago_like.loading.importers.rows import MOST_CATEGORIES, Columns, Log
 from amago_like.loading.importers.words import given_labels, number_words
 from amago_like.loading.logged_actions import space_as_text
 from amago_like.loading.origin import IMPORTED, Origin
@@ -34,7 +28,7 @@ from amago_like.trajectory import build_rl2s
 _MOST_INFERRED_CHOICES = 20
 _ARRAY_FILES = (".npz", ".h5", ".hdf5", ".hdf")
 _TABLE_FILES = (".csv", ".tsv", ".parquet", ".pq")
-_OTHER_FILES = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".npy", ".json", ".gz", ".zip")
+_OTHER_FILES = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".npy", ".gz", ".zip")
 
 
 def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
@@ -42,24 +36,15 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
     files = _files_of(path)
     if out.is_dir() and any(out.iterdir()):
         raise ConfigError(f"{out} is not empty, and nothing is overwritten. Choose a new folder.")
-    has_arrays = files[0].suffix.lower() in _ARRAY_FILES
-    try:
-        log = (
-            read_arrays(path, files, columns) if has_arrays else _read_tables(path, files, columns)
-        )
-    except OSError as error:
-        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    log = in_time_order(log, columns)
-    episodes = split(log, columns)
-    if not has_arrays:
-        refuse_missing_actions(episodes, log, columns)
-    given = given_labels(log, columns)
+    log = join(path, [part for file in files for part in _read(file, path, columns)], columns)
+    log = in_time_order(log)
+    given = given_labels(log)
     words = number_words(log, given)
-    episodes = without_damaged(episodes, log, columns)
+    episodes = split(log)
 
     parts = {name: log.values[name].reshape(len(log), -1) for name in columns.actions}
     actions = np.hstack(list(parts.values())).astype(float)
-    rewards = rewards_of(episodes, log, columns)
+    rewards = rewards_of(episodes, log)
     keys = {name: re.sub("(?i)^obs(ervations?)?/", "", name) for name in columns.observations}
     labels = Labels(
         actions=[words.get(name) for name, part in parts.items() for _ in range(part.shape[1])],
@@ -97,7 +82,7 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
 
 def _files_of(path: Path) -> list[Path]:
     """Return the log's file, or the files of its folder in the order of their names."""
-    if path.suffix.lower() in _OTHER_FILES:
+    if path.suffix.lower() in (*_OTHER_FILES, ".json"):
         raise ConfigError(f"{path} cannot be imported. Save it as CSV, Parquet, npz or HDF5.")
     if path.is_file():
         return [path]
@@ -106,10 +91,11 @@ def _files_of(path: Path) -> list[Path]:
     files = []
     for file in sorted(path.rglob("*"), key=natural_order):
         is_hidden = any(part[0] in "._" for part in file.relative_to(path).parts)
-        if file.suffix.lower() in _ARRAY_FILES + _TABLE_FILES and file.is_file() and not is_hidden:
+        is_data = file.suffix.lower() in _ARRAY_FILES + _TABLE_FILES + _OTHER_FILES
+        if is_data and file.is_file() and not is_hidden:
             files.append(file)
     suffixes = sorted({file.suffix.lower() for file in files})
-    if len(suffixes) != 1:
+    if len(suffixes) != 1 or suffixes[0] in _OTHER_FILES:
         raise ConfigError(
             f"{path} must hold CSV, Parquet, npz or HDF5 files, all of one kind. It has "
             f"{' and '.join(suffixes) or 'none'}."
@@ -117,12 +103,17 @@ def _files_of(path: Path) -> list[Path]:
     return files
 
 
-def _read_tables(path: Path, files: list[Path], columns: Columns) -> Log:
-    for module in ("pandas", "pyarrow", "clevercsv"):
+def _read(file: Path, root: Path, columns: Columns) -> list[Part]:
+    if file.suffix.lower() in _ARRAY_FILES:
+        return read_arrays(file, columns)
+    for module in ("pandas", "pyarrow"):
         import_extra(module, "tables")
-    from amago_like.loading.importers.tables import read_tables
+    from amago_like.loading.importers.tables import read_table
 
-    return read_tables(path, files, columns)
+    try:
+        return read_table(file, root, columns)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
 
 
 def _observation_space(array: np.ndarray, words: list[str] | None) -> spaces.Space:

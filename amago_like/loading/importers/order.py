@@ -3,33 +3,27 @@
 import numpy as np
 
 from amago_like.errors import ConfigError
-from amago_like.loading.importers.rows import Columns, Log, TimeColumn
+from amago_like.loading.importers.rows import Log, plain_name
 
-# Shuffled rows go back in time at half of their steps, and a clock that wraps at far fewer.
-_SHUFFLED, _REVERSED = 1 / 3, 3 / 4
-_HOUR = 3600
+_HOUR = np.timedelta64(1, "h")
 _ROUNDING = 0.02  # the largest typical error that is put down to rounding, in standard deviations
 
 
-def in_time_order(log: Log, columns: Columns) -> Log:
+def in_time_order(log: Log) -> Log:
     """Sort the rows where the log leaves no doubt, and refuse it where their order is in doubt."""
-    if columns.step and not log.times:
-        raise ConfigError(f"{log.path}: '{columns.step}' holds neither numbers nor dates.")
-    if columns.row_order == "shuffled" and not (log.next_observations or columns.step):
+    step, row_order = log.columns.step, log.columns.row_order
+    if step and step not in log.times:
+        raise ConfigError(f"{log.path}: '{step}' must hold numbers, or dates such as 2024-01-31.")
+    if row_order == "shuffled" and not (log.next_observations or step):
         raise ConfigError(f"{log.path}: shuffled rows need their next observations, or --step.")
-    if columns.row_order == "newest-first":
+    if row_order == "newest-first":
         log = log.reordered(np.arange(len(log))[::-1])
-    log = _grouped_by_id(log)
-    if columns.row_order and not columns.step:
-        return log
-    ends_are_last = _ends_are_last(log, columns)
-    for column in sorted(log.times, key=lambda one: one.kind):
-        ordered = _ordered_by(column, log, columns, ends_are_last)
-        if ordered is not None:
-            return ordered
-    if not ends_are_last:
-        _refuse_signs_of_disorder(log, columns)
-    return log
+    id_numbers = _id_numbers(log)
+    if (np.diff(id_numbers) < 0).any():
+        log = log.reordered(np.argsort(id_numbers, kind="stable"))
+    if step:
+        return _sorted_by(log, step)
+    return log if row_order else _as_the_clocks_say(log)
 
 
 def _id_numbers(log: Log) -> np.ndarray:
@@ -40,19 +34,73 @@ def _id_numbers(log: Log) -> np.ndarray:
     return first_rows[which]
 
 
-def _grouped_by_id(log: Log) -> Log:
-    numbers = _id_numbers(log)
-    if (np.diff(numbers) >= 0).all():
+def _falls_and_rises(log: Log, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows after which a column of times goes back, and those after which it goes on."""
+    times, rows = log.times[name], log.continuing_rows()
+    return rows[times[rows + 1] < times[rows]], rows[times[rows + 1] > times[rows]]
+
+
+def _is_scrambled(falls: np.ndarray, rises: np.ndarray) -> bool:
+    """Shuffled rows go back in time at half of their steps, and a clock that wraps at far fewer."""
+    return len(falls) > 0 and 2 * len(falls) >= len(rises)
+
+
+def restarts_of(log: Log, name: str) -> np.ndarray | None:
+    """Return the rows after which a counter begins again, or None if it falls in any other way."""
+    times, (falls, _) = log.times[name], _falls_and_rises(log, name)
+    first = np.nanmin(times)
+    return falls if times[0] == first and (times[falls + 1] == first).all() else None
+
+
+def _as_the_clocks_say(log: Log) -> Log:
+    """Go by the first step counter or date that moves, or else look for signs of disorder."""
+    flagged, is_last = log.flagged(), log.last_of_id()
+    step_follows = ~is_last & np.roll(log.has_action(), -1)
+    flags_agree = (flagged & ~np.roll(is_last, 1)).any() and not (flagged & step_follows).any()
+    for name in log.clocks():
+        times, (falls, rises) = log.times[name], _falls_and_rises(log, name)
+        is_date = times.dtype.kind == "M"
+        if not len(rises) and (flags_agree or not len(falls)):
+            continue  # it stands still, or counts down
+        if is_date and not _is_scrambled(falls, rises):
+            # Local time goes back by an hour on one night each autumn.
+            is_night = times[falls] - times[falls].astype("datetime64[D]") < 4 * _HOUR
+            falls = falls[~is_night | (times[falls] - times[falls + 1] > _HOUR)]
+        if not len(falls) or (not is_date and restarts_of(log, name) is not None):
+            return log
+        # Without ids, sorting could shuffle the rows of several episodes together.
+        if flags_agree or log.ids is None or (is_date and not _is_scrambled(falls, rises)):
+            raise _order_unknown(log, falls[0] + 1, f"'{name}' goes back here")
+        return _sorted_by(log, name)
+    if not flags_agree:
+        _refuse_signs_of_disorder(log)
+    return log
+
+
+def _has_ties(log: Log, name: str) -> bool:
+    """Return whether two rows of one episode id have the same time."""
+    times, ids = log.times[name], _id_numbers(log)
+    order = np.lexsort((times, ids))
+    return bool(((times[order][1:] == times[order][:-1]) & (np.diff(ids[order]) == 0)).any())
+
+
+def _sorted_by(log: Log, name: str) -> Log:
+    if _has_ties(log, name) or np.isnan(log.times[name][log.has_action()]).any():
+        falls, _ = _falls_and_rises(log, name)
+        if len(falls) and restarts_of(log, name) is None:
+            raise ConfigError(
+                f"{log.place(falls[0] + 1)}: '{name}' goes back here, and cannot be sorted, since "
+                "its values repeat or are missing within an episode. Give each episode its own id "
+                "with --episode, or give only --row-order."
+            )
         return log
-    return log.reordered(np.argsort(numbers, kind="stable"))
-
-
-def _ends_are_last(log: Log, columns: Columns) -> bool:
-    """Return whether flags mark ends, and each is on the last step of its episode id."""
-    marked = log.flag(columns.terminated) | log.flag(columns.truncated)
-    step_follows = ~log.last_of_id() & np.roll(log.has_action(columns), -1)
-    is_first = np.roll(log.last_of_id(), 1)
-    return bool((marked & ~is_first).any() and not (marked & step_follows).any())
+    order = np.lexsort((log.times[name], _id_numbers(log)))
+    jumps = np.diff(order)[~log.last_of_id()[:-1]]
+    if (jumps == 1).all():
+        return log
+    log.notes.append(f"Sorted by     {name}")
+    is_newest_first = (jumps == -1).all()  # then so are the episodes
+    return log.reordered(np.arange(len(log))[::-1] if is_newest_first else order)
 
 
 def _order_unknown(log: Log, row: int, evidence: str) -> ConfigError:
@@ -66,89 +114,34 @@ def _order_unknown(log: Log, row: int, evidence: str) -> ConfigError:
     return ConfigError(message)
 
 
-def restarts_of(times: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
-    """Return those of `rows` after which a counter begins again, or None if it falls otherwise."""
-    falls = rows[times[rows + 1] < times[rows]]
-    first = np.nanmin(times)
-    return falls if times[0] == first and (times[falls + 1] == first).all() else None
-
-
-def _ordered_by(column: TimeColumn, log: Log, columns: Columns, ends_are_last: bool) -> Log | None:
-    """Return the log in this column's order, or None if the column does not tell the order."""
-    rows = log.continuing_rows(columns)
-    times = min(column.readings, key=lambda one: np.sum(one[rows + 1] < one[rows]))
-    changes = times[rows + 1] - times[rows]
-    falls, rises = changes < 0, changes > 0
-    share = falls.sum() / max(1, (falls | rises).sum())
-    if column.kind == "date" and share < _SHUFFLED:
-        # Local time goes back by an hour on one night each autumn.
-        falls &= (changes < -_HOUR) | (times[rows] % (24 * _HOUR) >= 4 * _HOUR)
-    is_sure = column.kind != "hint"
-    if not falls.any() and not columns.step:
-        return log if is_sure and rises.any() else None
-
-    ids = _id_numbers(log)
-    order = np.lexsort((times, ids))
-    is_distinct = not ((np.diff(times[order]) == 0) & (np.diff(ids[order]) == 0)).any()
-    if columns.step and is_distinct:
-        return _sorted(log, column, order)
-    if not falls.any() or (column.kind == "counter" and restarts_of(times, rows) is not None):
-        return log
-    first_fall = rows[falls][0] + 1
-    if columns.step:
-        raise ConfigError(
-            f"{log.place(first_fall)}: '{column.name}' goes back here, and cannot be sorted, since "
-            "its values repeat within an episode. Give each episode its own id, with --episode."
-        )
-    if ends_are_last and not (is_sure and rises.any()):
-        return None  # the flags agree with the file's order, so the column counts down or wraps
-    # Without ids, sorting could shuffle the rows of several episodes together.
-    can_sort = is_distinct and not ends_are_last and (log.ids is not None or not rises.any())
-    if is_sure and can_sort and (column.kind == "counter" or share >= _SHUFFLED):
-        return _sorted(log, column, order)
-    if is_sure or share >= (_SHUFFLED if is_distinct else _REVERSED):
-        raise _order_unknown(log, first_fall, f"'{column.name}' goes back here")
-    return None
-
-
-def _sorted(log: Log, column: TimeColumn, order: np.ndarray) -> Log:
-    jumps = np.diff(order)[~log.last_of_id()[:-1]]
-    if (jumps == 1).all():
-        return log
-    log.notes.append(f"Sorted by     {column.name}")
-    if (jumps == -1).all():  # the episodes are newest first, too
-        return log.reordered(np.arange(len(log))[::-1])
-    ids = _id_numbers(log)
-    if any((np.lexsort((times, ids)) != order).any() for times in column.readings):
-        raise ConfigError(
-            f"{log.path}: the dates in '{column.name}' may begin with the day or the month, and "
-            "the order of the rows depends on it. Write them as 2024-01-31."
-        )
-    return log.reordered(order)
-
-
-def _refuse_signs_of_disorder(log: Log, columns: Columns) -> None:
-    """A log with no column of times may still show that its rows are out of order."""
-    rows = log.continuing_rows(columns)
+def _refuse_signs_of_disorder(log: Log) -> None:
+    """A log with no clock may still show that its rows are out of order."""
+    rows = log.continuing_rows()
     if log.next_observations and len(rows):
         agrees = leads_to_next_row(log, rows)
         if agrees.mean() >= 0.5:
             return
         raise _order_unknown(log, rows[~agrees][0], "its next observation is not the next row's")
-    marked = log.flag(columns.terminated) | log.flag(columns.truncated)
-    is_last = log.last_of_id()
+    for name in log.times:
+        falls, rises = _falls_and_rises(log, name)
+        if not _is_scrambled(falls, rises) or plain_name(name) == "t":  # it may be a temperature
+            continue
+        # A column that repeats, such as whose turn it is, shows only a reversal.
+        if len(falls) >= 3 * len(rises) or not _has_ties(log, name):
+            raise _order_unknown(log, falls[0] + 1, f"'{name}' goes back here")
+    flagged, is_last = log.flagged(), log.last_of_id()
     is_first = np.roll(is_last, 1)
     if log.ids is None:
-        ends_are_elsewhere = marked[-1] or (marked[:-1] & marked[1:]).any()
+        ends_are_elsewhere = flagged[-1] or (flagged[:-1] & flagged[1:]).any()
     else:
-        ends_are_elsewhere = (marked & ~is_first).any()
+        ends_are_elsewhere = (flagged & ~is_first).any()
     firsts = np.flatnonzero(is_first & ~is_last)
-    if marked[firsts].any() and not ends_are_elsewhere:
-        raise _order_unknown(log, firsts[marked[firsts]][0], "an episode ends at its first row")
+    if flagged[firsts].any() and not ends_are_elsewhere:
+        raise _order_unknown(log, firsts[flagged[firsts]][0], "an episode ends at its first row")
     if log.ids is not None and len(firsts) > 2:
         names = log.ids[firsts].astype(str)
         if np.char.isdecimal(names).all() and (np.diff(names.astype(float)) < 0).all():
-            raise _order_unknown(log, firsts[1], f"the ids in '{columns.episode}' count down")
+            raise _order_unknown(log, firsts[1], "the ids of the episodes count down")
 
 
 def leads_to_next_row(log: Log, rows: np.ndarray) -> np.ndarray:

@@ -32,9 +32,9 @@ def labels_given_for(name: str, columns: Columns) -> list[str]:
     return [word for _, *words in own for word in words]
 
 
-def given_labels(log: Log, columns: Columns) -> Words:
+def given_labels(log: Log) -> Words:
     """Match the lists of --action-labels and --observation-labels to their columns."""
-    given = {}
+    columns, given = log.columns, {}
     by_plain_name = {plain_name(name): name for name in columns.observations}
     for name, *words in columns.observation_labels:
         if plain_name(name) not in by_plain_name or not words:
