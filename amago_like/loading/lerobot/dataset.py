@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Protocol, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError
 from amago_like.loading.batch import Batch, BatchSize, RLData, RLData_pad_collate, window_bounds
 from amago_like.loading.datasets.base import RLDataset
-from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.lerobot.order import EpisodeOrder
 from amago_like.loading.lerobot.reader import (
     ACTION,
@@ -21,22 +20,14 @@ from amago_like.loading.lerobot.reader import (
     LeRobotReader,
     RobotEpisode,
 )
+from amago_like.loading.logged_actions import encode_actions
 from amago_like.loading.protocols import RunSettings
 from amago_like.settings import Count, Size, configurable
+from amago_like.spaces import action_codec
 from amago_like.system.seeding import derive_seed
 from amago_like.trajectory import build_rl2s
 
 __all__ = ["LeRobotDataset"]
-
-
-class _Spaces(Protocol):
-    @property
-    def action_space(self) -> spaces.Space: ...
-
-
-class _BuiltRun(Protocol):
-    @property
-    def blueprint(self) -> _Spaces: ...
 
 
 def _is_image_like(leaf: spaces.Box, own: spaces.Box) -> bool:
@@ -122,7 +113,6 @@ class LeRobotDataset(RLDataset):
 
     def configure_from_experiment(self, experiment: RunSettings) -> None:
         super().configure_from_experiment(experiment)
-        self._run = cast(_BuiltRun, experiment)
         self._order = EpisodeOrder(self.reader, self.max_seq_len, 2, self._hold_out)
 
     def expect_spaces(self, rl2_space: spaces.Dict) -> None:
@@ -139,18 +129,18 @@ class LeRobotDataset(RLDataset):
                 raise ConfigError(f"The env's '{key}' is {leaf}, and the data's is like {own}.")
         self._leaves = wanted
 
-    def expect_agent(self, agent: torch.nn.Module) -> None:
-        super().expect_agent(agent)
-        space = self._run.blueprint.action_space
-        observed = spaces.Dict(dict(self._leaves))
-        self._codec = EpisodeCodec(observed, space, clip_actions=self.clip_actions)
-        if self._codec.actions.width != self._action_width or space.shape is None:
-            raise ConfigError(f"The data has {self._action_width} numbers an action, not {space}.")
+    def expect_actions(self, action_space: spaces.Space) -> None:
+        self._codec = action_codec(action_space)
+        if self._codec.width != self._action_width or action_space.shape is None:
+            raise ConfigError(
+                f"The data has {self._action_width} numbers an action, not {action_space}."
+            )
 
     def _stored_actions(self, episode: RobotEpisode, actions: np.ndarray) -> np.ndarray:
-        space = self._codec.actions.env_space
+        space = self._codec.env_space
         try:
-            return self._codec.encode_actions(actions.reshape(len(actions), *space.shape))
+            shaped = actions.reshape(len(actions), *space.shape)
+            return encode_actions(self._codec, shaped, self.clip_actions)
         except ConfigError as error:
             problem = f"Episode {episode.number} of {self.reader.name}: {error}"
             if isinstance(space, spaces.Box):
