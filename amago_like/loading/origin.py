@@ -34,12 +34,14 @@ class Origin:
 
     Attributes:
         is_run: A run recorded them, and not `amago-like import`.
+        predates_labels: The log was imported before the order of its words could be given.
     """
 
     observation_space: spaces.Space
     action_space: spaces.Space
     labels: Labels
     is_run: bool = False
+    predates_labels: bool = False
 
     @classmethod
     def of(cls, folder: PathLike) -> "Origin | None":
@@ -62,7 +64,7 @@ class Origin:
                 labels = _labels_of_categories(record["categories"], observations, actions)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FormatError(f"{path} does not describe spaces ({error!r}).") from error
-        return cls(observations, actions, labels, is_run=path.name != RECORD)
+        return cls(observations, actions, labels, path.name != RECORD, "categories" in record)
 
     def write(self, folder: Path) -> None:
         record = {

@@ -114,6 +114,15 @@ def test_actions_that_the_env_cannot_take_are_refused_and_the_copies_stay(tmp_pa
     assert len(read_trajectories(tmp_path / "run/buffer/protected")) == 2
 
 
+def test_a_damaged_file_is_refused_and_the_copies_stay(tmp_path):
+    demonstrate(tmp_path / "a", WIDE, [0.5])
+    adopted(tmp_path / "a", tmp_path / "run", WIDE)
+    (tmp_path / "a/more.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ConfigError, match="more.safetensors is damaged.*move it away"):
+        adopted(tmp_path / "a", tmp_path / "run", WIDE)
+    assert len(read_trajectories(tmp_path / "run/buffer/protected")) == 2
+
+
 def test_a_runs_buffer_keeps_its_units(experiment, tmp_path):
     source = experiment(make_train_env=functools.partial(Echo, NARROW), epochs=1)
     source.learn()
@@ -255,7 +264,7 @@ def test_a_resume_without_an_env_keeps_its_bounds_and_takes_the_new_logs(tmp_pat
     assert [in_env_units(one.actions, first)[0] for one in copies] == pytest.approx([0.5] * 3)
 
 
-def test_copies_without_a_fingerprint_stay_until_their_logs_change(tmp_path):
+def test_copies_without_a_fingerprint_need_no_labels_until_their_logs_change(tmp_path):
     data, run, space = log(tmp_path, ["heat", "off"]), tmp_path / "run", spaces.Discrete(2)
     adopt_episodes(data, SEEN, space, DiskTrajDataset(tmp_path, "run"), has_env=False)
     for path in list(run.rglob("from-*")):

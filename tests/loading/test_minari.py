@@ -87,6 +87,16 @@ def test_windows_line_up_with_what_was_played():
     assert (times.min(), times.max()) == (0, last)
 
 
+def test_a_bad_episode_is_refused_until_it_is_filtered_out():
+    rewards = iter([1, 1, 1, np.nan])
+    env = gym.make("CartPole-v1", max_episode_steps=2)
+    source, _ = collect(gym.wrappers.TransformReward(env, lambda _: next(rewards)), episodes=2)
+    with pytest.raises(FormatError, match="Episode 1: The rewards hold NaN.*filter_episodes"):
+        MinariDataset(source)
+    sound = source.filter_episodes(lambda episode: np.isfinite(episode.rewards).all())
+    assert MinariDataset(sound).get_description().startswith("1 episodes (2 steps)")
+
+
 def test_box_actions_are_rescaled_and_truncation_is_not_done():
     env = gym.make("Pendulum-v1", max_episode_steps=5)
     source, played = collect(env, episodes=2)

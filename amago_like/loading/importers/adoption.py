@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError, FormatError, warn
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.datasets.disk import DiskTrajDataset
-from amago_like.loading.formats import files_in, read_trajectories, shard_format
+from amago_like.loading.formats import files_in, shard_format
 from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.survey import Buffer
@@ -38,23 +38,36 @@ def spaces_of(source: PathLike, resumed_run: PathLike | None = None) -> Spaces |
     Args:
         resumed_run: A run that keeps its action space, if the logs' actions still lie within it.
     """
-    earlier = None if resumed_run is None else Origin.of(resumed_run)
-    origin = Origin.of(source) if Path(source).exists() else earlier
+    earlier, origin = _origins(resumed_run, source)
     if origin is None:
         _buffer_at(Path(source))
         return None
-    _require_same_words(earlier, origin)
     has_words = any(origin.labels.actions)
     if earlier and not has_words and includes(earlier.action_space, origin.action_space):
         return origin.observation_space, earlier.action_space
     return origin.observation_space, origin.action_space
 
 
-def _require_same_words(run: Origin | None, logs: Origin) -> None:
+def labels_of(source: PathLike | None, run: PathLike, resumes: bool, has_env: bool) -> Labels:
+    """Return the words of a run's logs, or else those that a resumed run has recorded."""
+    _, origin = _origins(run if resumes else None, source)
+    if origin is None:
+        return Labels()
+    # A run that has been allowed to start in an env has no order left in doubt.
+    return replace(origin.labels, alphabetical=[]) if has_env else origin.labels
+
+
+def _origins(run: PathLike | None, source: PathLike | None) -> tuple[Origin | None, Origin | None]:
+    """Return the records of a resumed run and of its logs. The run's stands in for lost logs."""
+    earlier = None if run is None else Origin.of(run)
+    origin = Origin.of(source) if source is not None and Path(source).exists() else earlier
+    if earlier and origin:
+        _require_same_words(earlier.labels, origin.labels)
+    return earlier, origin
+
+
+def _require_same_words(old: Labels, new: Labels) -> None:
     """Refuse to resume if a choice that the run has learned would stand for another word."""
-    if run is None:
-        return
-    old, new = run.labels, logs.labels
     pairs = [(old.action_labels, new.action_labels)]
     pairs += [(words, new.observations.get(key)) for key, words in old.observations.items()]
     for learned, logged in pairs:
@@ -64,17 +77,6 @@ def _require_same_words(run: Origin | None, logs: Origin) -> None:
                 "them with the run's words as --action-labels or --observation-labels, or start a "
                 "new run."
             )
-
-
-def labels_of(source: PathLike | None, run: PathLike, resumes: bool, has_env: bool) -> Labels:
-    """Return the words of a run's logs, or else those that a resumed run has recorded."""
-    earlier = Origin.of(run) if resumes else None
-    origin = Origin.of(source) if source is not None and Path(source).exists() else earlier
-    if origin is None:
-        return Labels()
-    _require_same_words(earlier, origin)
-    # A run that has been allowed to start in an env has no order left in doubt.
-    return replace(origin.labels, alphabetical=[]) if has_env else origin.labels
 
 
 def _buffer_at(source: Path) -> Buffer:
@@ -88,7 +90,7 @@ def _buffer_at(source: Path) -> Buffer:
     return Buffer.at(source)
 
 
-def write_shards(
+def _write_shards(
     episodes: Iterable[Trajectory], folder: Path, stem: str, action_space: spaces.Space
 ) -> None:
     """Write episodes to numbered files, so that a second try replaces the files of a first."""
@@ -132,21 +134,22 @@ def adopt_episodes(
     stem = f"{prefix}-{_fingerprint(buffer, ours, has_env)}"
     if protected.with_name(stem).exists():
         return
+    # A run whose copies have no fingerprint has always numbered such a log's words alphabetically.
+    is_earlier_log = buffer.origin is not None and buffer.origin.predates_labels
+    needs_order = has_env and not (is_earlier_log and protected.with_name(prefix).exists())
     try:
-        # Older releases took no fingerprint, so their copies are compared with the source.
-        if protected.with_name(prefix).exists():
-            copies = sorted(protected.glob(f"{prefix}-??????.*"))
-            if _are_copies(copies, _fitted(buffer, ours, needs_order=False)):
-                return
-        write_shards(_fitted(buffer, ours, has_env), protected, stem, action_space)
+        _write_shards(_fitted(buffer, ours, needs_order), protected, stem, action_space)
+        if buffer.bad_files:
+            problem = next(iter(buffer.bad_files.values()))
+            raise FormatError(f"{problem} Replace it, or move it away to train without it.")
     except ConfigError as error:
         for path in protected.glob(f"{stem}-*"):
             path.unlink()
+        if isinstance(error, FormatError):
+            raise
         raise ConfigError(f"The data in {source} does not fit the env. {error}") from error
-    for problem in buffer.bad_files.values():
-        warn(f"{problem} It is left out.")
     if not any(protected.glob(f"{stem}-*")):
-        raise ConfigError(f"There are no sound trajectories in {source}.")
+        raise ConfigError(f"There are no trajectories in {source}.")
     for path in [*protected.parent.glob("from-*"), *protected.glob("from-*")]:
         if _COPY.fullmatch(path.name) and not path.name.startswith(stem):
             path.unlink()
@@ -165,20 +168,6 @@ def _fingerprint(buffer: Buffer, ours: Spaces, has_env: bool) -> str:
         except OSError as error:  # `Buffer.read` names such a file
             digest.update(repr(error.errno).encode())
     return digest.hexdigest()
-
-
-def _are_copies(files: list[Path], episodes: Iterable[Trajectory]) -> bool:
-    copies = (one for path in files for one in read_trajectories(path))
-    for copy, episode in itertools.zip_longest(copies, episodes):
-        if copy is None or episode is None or copy.terminated != episode.terminated:
-            return False
-        if copy.rl2s.shape != episode.rl2s.shape or copy.obs.keys() != episode.obs.keys():
-            return False
-        if not np.allclose(copy.rl2s[1:], episode.rl2s[1:], atol=1e-6):
-            return False
-        if not all(np.array_equal(copy.obs[key], episode.obs[key]) for key in copy.obs):
-            return False
-    return True
 
 
 def _fitted(buffer: Buffer, ours: Spaces, needs_order: bool) -> Iterator[Trajectory]:

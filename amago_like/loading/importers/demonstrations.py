@@ -1,13 +1,13 @@
 """Episodes in an env's own form, checked and stored as trajectories."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from amago_like.errors import ConfigError, EnvError, warn
+from amago_like.errors import ConfigError, EnvError
 from amago_like.loading.logged_actions import encode_actions, finite_numbers, space_as_text
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays, ObservationCodec, action_codec
@@ -15,16 +15,6 @@ from amago_like.system.files import PathLike, require_writable
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["DemonstrationWriter"]
-
-
-class Episode(NamedTuple):
-    """One episode as `DemonstrationWriter.add` takes it, with a name for messages."""
-
-    name: str
-    observations: Any
-    actions: Any
-    rewards: Any
-    terminated: bool
 
 
 class EpisodeCodec:
@@ -53,21 +43,6 @@ class EpisodeCodec:
         else:
             obs = self.encode_observations(observations, len(stored) + 1)
         return Trajectory(obs, build_rl2s(rewards, stored), **facts)
-
-    def encode_all(self, episodes: Iterable[Episode], **facts: Any) -> Iterator[Trajectory]:
-        """Yield the episodes as trajectories. Bad ones are named and skipped, unless all are."""
-        problems, good = [], 0
-        for name, *steps, ended in episodes:
-            try:
-                yield self.encode(*steps, terminated=bool(ended), truncated=not ended, **facts)
-                good += 1
-            except ConfigError as error:
-                problems.append(f"Episode {name}: {error}")
-        if problems and not good:
-            raise ConfigError(problems[0])
-        if problems:
-            shown = "\n  ".join(problems[:10])
-            warn(f"{len(problems):,} of {len(problems) + good:,} episodes are skipped.\n  {shown}")
 
     def _count(self, observations: Any) -> int:
         space = self.observations.env_space

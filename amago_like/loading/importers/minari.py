@@ -20,8 +20,8 @@ from amago_like.loading.batch import Batch, RLData
 from amago_like.loading.datasets.base import BatchSize, RLDataset
 from amago_like.loading.formats import files_in, inspect_file, load_columns
 from amago_like.loading.formats.shard import OBS, RL2S, Shard
-from amago_like.loading.importers.demonstrations import Episode, EpisodeCodec
-from amago_like.loading.logged_actions import convert_shard, space_as_text
+from amago_like.loading.importers.demonstrations import EpisodeCodec
+from amago_like.loading.logged_actions import assume_earlier_range, convert_shard, space_as_text
 from amago_like.loading.origin import Origin
 from amago_like.loading.replay.memory import ReplayMemory
 from amago_like.loading.replay.sampler import TrajectoryIndex, WindowSampler
@@ -83,17 +83,22 @@ class MinariDataset(RLDataset):
 
     def _read(self, source: Any) -> Iterator[Shard]:
         try:
-            episodes = (
-                Episode(
-                    str(one.id), one.observations, one.actions, one.rewards, one.terminations[-1]
-                )
-                for one in source.iterate_episodes()
-                if len(one.rewards)
-            )
-            for trajectory in self._codec.encode_all(episodes):
-                yield Shard.join([trajectory])
+            for episode in source.iterate_episodes():
+                if len(episode.rewards):
+                    yield Shard.join([self._encode(episode)])
         except (ConfigError, KeyError, OSError) as error:
             raise FormatError(f"The Minari dataset '{source.id}' is unusable: {error}") from error
+
+    def _encode(self, episode: Any) -> Trajectory:
+        steps = episode.observations, episode.actions, episode.rewards
+        terminated = bool(episode.terminations[-1])
+        try:
+            return self._codec.encode(*steps, terminated=terminated, truncated=not terminated)
+        except ConfigError as error:
+            raise ConfigError(
+                f"Episode {episode.id}: {error} To train on the others, open the dataset with "
+                "Minari, and give what its filter_episodes returns."
+            ) from error
 
     @property
     def save_new_trajs_to(self) -> None:
@@ -267,6 +272,7 @@ def _read_for(path: Path, action_space: spaces.Space) -> list[Trajectory]:
             origin.labels.require_order("It")
             origin.describe(shard)
             origin.number_words_as(shard, action_space)
+        assume_earlier_range(shard, action_space)
         convert_shard(shard, action_space)
     except ConfigError as error:
         raise ConfigError(f"{path} is from another env. {error}") from error
