@@ -358,9 +358,13 @@ def test_a_window_for_cloning_is_aligned_and_in_the_envs_units(experiment):
         state = batch.obs["joints"][row, : length + 1, :2]
         assert state.tolist() == told_by(batch.obs["pixels"][row, : length + 1]).tolist()
         assert batch.time_idxs[row, : length + 1, 0].tolist() == state[:, 1].tolist()
-        torch.testing.assert_close(batch.rews[row, :length, 0], state[:-1, 1] / 10)
+        paid, last = state[:-1, 1] / 10, LENGTHS[int(state[0, 0])] - 1
+        paid[-1] += last / 10 if state[-1, 1] == last else 0
+        torch.testing.assert_close(batch.rews[row, :length, 0], paid)
         in_env_units = batch.actions[row, :length] * torch.tensor([10, 20]) + torch.tensor([0, 110])
         torch.testing.assert_close(in_env_units[:, 1], 100 + 2 * state[:-1, 1])
+    whole = dataset.sample_random_trajectory()
+    assert whole.rews.sum() == pytest.approx(whole.obs["joints"][:, 1].sum() / 10)
     with pytest.raises(ConfigError, match="env observes 'joints'.*proprio_key"):
         experiment(dataset=LeRobotDataset(reader(), "pixels"), make_train_env=Arm)
 

@@ -151,7 +151,7 @@ class LeRobotDataset(RLDataset):
             raise ConfigError(problem) from error
 
     def _cut(self, episode: RobotEpisode, start: int, stop: int) -> RLData:
-        """Return these steps. The last row gives only its observation, as no frame follows it."""
+        """Return these steps. The last row's action is left out, as no frame follows it."""
         rows, steps, obs = self.reader.rows(episode), range(start, stop + 1), {}
         for key, leaf in self._leaves.items():
             if key in self._cameras:
@@ -160,7 +160,9 @@ class LeRobotDataset(RLDataset):
             else:
                 obs[key] = rows[self._states[key]][steps].astype(leaf.dtype)
         actions = self._stored_actions(episode, rows[ACTION])
-        rl2s = torch.tensor(build_rl2s(rows.get(REWARD, np.zeros(len(actions))), actions)[steps])
+        rewards = np.array(rows.get(REWARD, np.zeros(len(actions))))
+        rewards[-2] += rewards[-1]  # a success is often paid only in the last row
+        rl2s = torch.tensor(build_rl2s(rewards, actions)[steps])
         return RLData(
             {key: torch.tensor(values) for key, values in obs.items()},
             rews=rl2s[1:, :1],
