@@ -30,8 +30,8 @@ class AttemptLoop(gym.Env, ABC):
 
     Attributes:
         attempt: How many attempts have ended.
-        attempt_steps, attempt_return, attempt_success: Of the attempt under way. Success is
-            None until `succeeded` returns a bool.
+        attempt_steps, attempt_return, attempt_success: These describe the attempt under way.
+            Success is None until `succeeded` returns a bool.
     """
 
     # Whether the episode's last step sets `truncated` beside `terminated`.
@@ -60,19 +60,19 @@ class AttemptLoop(gym.Env, ABC):
 
     @abstractmethod
     def step_attempt(self, action: Any) -> Step:
-        """Gymnasium's `step`, where either flag ends only the attempt."""
+        """Step as Gymnasium does, except that either flag ends only the attempt."""
 
     @abstractmethod
     def observe(self, observation: Any) -> Any:
-        """What the agent sees. `attempt_steps` is 0 on an attempt's first observation."""
+        """Return what the agent sees. `attempt_steps` is 0 on an attempt's first observation."""
 
     def succeeded(self, reward: float, info: dict) -> bool | None:
-        """Whether this step solved the task, or None if that is unknown."""
+        """Return whether this step solved the task, or None if that is unknown."""
         verdict = info.get("success", info.get("is_success"))
         return None if verdict is None else bool(verdict)
 
     def attempt_metrics(self) -> dict[str, float]:
-        """What to log as an attempt ends, before `attempt` counts it."""
+        """Return what to log as an attempt ends, before `attempt` counts it."""
         metrics = {f"Attempt {self.attempt} Return": self.attempt_return}
         if self.attempt_success is not None:
             metrics[f"Attempt {self.attempt} Success"] = self.attempt_success

@@ -15,7 +15,7 @@ _PER_TIMESTEP, _PER_TRANSITION = ("rl2s", "time_idxs"), ("rews", "dones", "actio
 
 
 class BatchShape(NamedTuple):
-    """B and L; and how many timesteps are real, and how many transitions are learned from."""
+    """A batch's B and L, its real timesteps, and the transitions that are learned from."""
 
     rows: int
     width: int
@@ -29,13 +29,13 @@ class BatchShape(NamedTuple):
 
     @classmethod
     def around(cls, shapes: Sequence["BatchShape"], widest: int) -> "BatchShape":
-        """It holds them all, with room to spare in each size that varies. L stays in `widest`."""
+        """Return a shape that holds all these, with room to grow. L grows to `widest` at most."""
         rows, width, timesteps, transitions = map(_with_room, zip(*shapes, strict=True))
         width = min(width, max(widest, *(shape.width for shape in shapes)))
         return cls(rows, width, min(timesteps, rows * width), min(transitions, rows * (width - 1)))
 
     def suits(self, other: "BatchShape") -> bool:
-        """It holds `other`, and does not waste most of its work on doing so."""
+        """Return whether this shape holds `other` without being mostly padding."""
         holds = all(own >= needed for own, needed in zip(self, other, strict=True))
         snug = self.rows * self.width <= 8 * other.rows * other.width
         return holds and snug and self.timesteps <= 3 * other.timesteps
@@ -47,7 +47,7 @@ def _with_room(sizes: Sequence[int]) -> int:
 
 
 class FixedBatch(Batch):
-    """Takes on the contents of one batch after another. All of it is on the device.
+    """A batch on the device, into which one batch after another is copied.
 
     It has no `lengths`, since a graph would keep the first batch's for ever. A loss goes by
     `packing`, `transitions`, `acted` and `transition_count`.
@@ -70,7 +70,7 @@ class FixedBatch(Batch):
         raise RuntimeError("the loss reads Batch.lengths, which are on the host")
 
     def takes(self, batch: Batch) -> bool:
-        """A mixture's batches may differ in their keys."""
+        """Return whether `load` can take a batch. Those of a mixture may differ in their keys."""
         return self.shape.suits(BatchShape.of(batch)) and _fields(self) == _fields(batch)
 
     def load(self, batch: Batch) -> None:
