@@ -13,8 +13,6 @@ from amago_like.settings import Fraction, configurable
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__ = ["EMA", "ParameterDrift"]
-
 
 class _WeightCopy(Callback):
     """Keeps a copy of the trainable weights, and copies them again when others are loaded."""

@@ -10,8 +10,6 @@ from amago_like.engine.run.schedule import Interval
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__ = ["Callback"]
-
 _INERT = {"__init__", "__init_subclass__"}
 
 

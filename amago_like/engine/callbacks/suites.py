@@ -20,8 +20,6 @@ from amago_like.system.files import write_json, write_text
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__ = ["CheckpointEvaluation", "EvaluationSuite"]
-
 FORMAT_VERSION = 1
 
 

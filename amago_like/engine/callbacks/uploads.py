@@ -21,8 +21,6 @@ from amago_like.system.files import write_text
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__ = ["HubUpload", "WandbUpload"]
-
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]

@@ -22,8 +22,6 @@ from amago_like.system.seeding import borrowed_globals
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-__all__ = ["EpisodeVideos", "ParameterHistograms", "PredictionVideos"]
-
 
 def _showable(frames: np.ndarray) -> np.ndarray:
     """Keep the last three channels if they may be colours, or else the last one as grey."""

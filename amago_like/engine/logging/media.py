@@ -9,8 +9,6 @@ import numpy as np
 from amago_like.errors import import_extra
 from amago_like.system.files import OUR_MARK, atomic_write
 
-__all__ = ["Histogram", "Picture", "Video"]
-
 _SMALLEST_HEIGHT = 128
 
 

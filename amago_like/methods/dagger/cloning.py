@@ -9,8 +9,6 @@ from amago_like.registry import register_agent
 from amago_like.settings import configurable
 from amago_like.settings.gin_state import takes_settings_of
 
-__all__ = ["CloningAgent"]
-
 
 @register_agent("cloning")
 @configurable("methods.dagger")

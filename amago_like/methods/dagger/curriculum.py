@@ -9,8 +9,6 @@ import numpy as np
 from amago_like.errors import ConfigError
 from amago_like.settings import Fraction, Positive, Size, configurable
 
-__all__ = ["Curriculum"]
-
 
 @configurable("methods.dagger")
 class Curriculum:

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from amago_like.settings import Fraction, Positive, Rate, Size, configurable
 
-__all__ = ["MaskedDiffusion"]
-
 # From tokens and (B,) times to (B, H, classes) logits.
 Denoiser = Callable[[Tensor, Tensor], Tensor]
 _EPS, _MAX_WEIGHT = 1e-5, 1000.0

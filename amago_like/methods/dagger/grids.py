@@ -19,8 +19,6 @@ from amago_like.nets.tstep_encoders.base import Observations, TstepEncoder, requ
 from amago_like.registry import register_tstep_encoder
 from amago_like.settings import Count, Size, configurable
 
-__all__ = ["GridTstepEncoder", "MapEncoder"]
-
 MAP, POSITION = "map", "position"
 _MAX_ONE_HOT = 16  # larger vocabularies are embedded at this width
 

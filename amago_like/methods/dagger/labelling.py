@@ -18,8 +18,6 @@ from amago_like.hindsight import Timestep
 from amago_like.settings import Count, Fraction, Positive, Size, configurable
 from amago_like.trajectory import Trajectory
 
-__all__ = ["DAgger"]
-
 LABEL = "label"  # the extra that holds the oracle's action, in stored form
 
 

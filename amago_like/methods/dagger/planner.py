@@ -20,8 +20,6 @@ from amago_like.registry import register_agent
 from amago_like.settings import NonNegative, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
 
-__all__ = ["DiffusionPlanner"]
-
 _TIME_BINS = 100
 _MASKED_LOGIT = -1e4  # finite in float16
 

@@ -27,8 +27,6 @@ from amago_like.registry import register_agent
 from amago_like.settings import Fraction, NonNegative, Rate, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
 
-__all__ = ["DreamerAgent"]
-
 
 @register_agent("dreamer")
 @configurable("methods.dreamer")

@@ -10,8 +10,6 @@ from amago_like.methods.dreamer.size import DreamerSize
 from amago_like.settings import configurable
 from amago_like.system.files import PathLike
 
-__all__ = ["LatentReplay"]
-
 
 @configurable("methods.dreamer")
 class LatentReplay(DiskTrajDataset):

@@ -5,8 +5,6 @@ from typing import Literal
 from amago_like.errors import ConfigError
 from amago_like.settings import Size, configurable
 
-__all__ = ["DreamerSize"]
-
 Preset = Literal["cpu", "1M", "12M", "25M", "50M", "100M", "200M", "400M"]
 # memory, units, classes, conv_depth, variables, groups, layers, kernel
 _PRESETS = {

@@ -17,8 +17,6 @@ from amago_like.nets.layers.precision import full_precision
 from amago_like.nets.tstep_encoders import Observations
 from amago_like.settings import NonNegative, configurable
 
-__all__ = ["WorldModel"]
-
 _CONTEXT_STEPS = 5
 
 

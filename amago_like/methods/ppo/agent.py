@@ -30,8 +30,6 @@ from amago_like.settings import Count, Fraction, NonNegative, Positive, Size, co
 from amago_like.spaces import ACTION_MASK, action_codec
 from amago_like.trajectory import Trajectory
 
-__all__ = ["PPOAgent"]
-
 _POLICY_PARTS = ("tstep_encoder", "traj_encoder", "actor")
 _MAX_LOG_RATIO = 50.0
 

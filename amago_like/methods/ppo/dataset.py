@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from amago_like.experiment import Experiment
     from amago_like.methods.ppo.agent import PPOAgent
 
-__all__ = ["FragmentDataset"]
-
 _JUDGED_ITERATIONS = 10
 
 

@@ -26,8 +26,6 @@ from amago_like.nets.tstep_encoders import Observations, TstepEncoder
 from amago_like.registry import register_agent
 from amago_like.settings import Count, NonNegative, Size, configurable
 
-__all__ = ["VideoWorldModel"]
-
 _MIN_STD, _SMALL_ERROR = 1e-6, 0.01
 _DECODED_FRAMES = 8  # of a batch; the decoder should cost little beside the predictor
 

@@ -36,8 +36,6 @@ from amago_like.spaces import Arrays, action_codec
 from amago_like.system.files import PathLike
 from amago_like.system.seeding import derive_seed
 
-__all__ = ["ClipDataset"]
-
 _NAMED_SHORT_CLIPS, _CLIPS_FOR_STATISTICS = 3, 512
 
 

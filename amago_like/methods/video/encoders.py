@@ -16,8 +16,6 @@ from amago_like.errors import ConfigError, import_extra
 from amago_like.nets.layers.precision import full_precision
 from amago_like.settings import Size, configurable
 
-__all__ = ["DinoEncoder", "PatchEncoder", "PixelEncoder"]
-
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CHUNK_FRAMES = 64
 

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from amago_like.errors import ConfigError
 from amago_like.settings import Count, Size, configurable
 
-__all__ = ["Keypoints"]
-
 _HALF_SIDE = math.sqrt(3)  # points that are uniform over the frame then have a variance of 1
 _FIRST_SHARPNESS, _SMALLEST_DISTANCE = 4.0, 5e-3
 

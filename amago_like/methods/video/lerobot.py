@@ -25,8 +25,6 @@ from amago_like.methods.video.sources import Clip, ClipSource
 from amago_like.settings import Count, configurable
 from amago_like.system.seeding import derive_seed
 
-__all__ = ["LeRobotClips", "LeRobotStream"]
-
 _STEPS_TO_KEEP = 48  # of the model, from each episode that is held out or gives statistics
 _EPISODES_FOR_STATISTICS = 32
 

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from amago_like.nets.layers.blocks import Block
 from amago_like.settings import Fraction, Positive, Size, configurable
 
-__all__ = ["FrameDecoder", "FramePredictor"]
-
 
 @configurable("methods.video")
 class FramePredictor(nn.Module):

@@ -13,8 +13,6 @@ from torch import Tensor
 from amago_like.errors import ConfigError
 from amago_like.settings import Fraction, NonNegative, Positive, Size, configurable
 
-__all__ = ["CEM", "MPC", "GradientDescent"]
-
 # From (n, steps, A) plans to their (n,) costs.
 Cost = Callable[[Tensor], Tensor]
 

@@ -35,8 +35,6 @@ from amago_like.system.files import PARTIAL_SUFFIX, PathLike, atomic_write, writ
 from amago_like.system.seeding import borrowed_globals
 from amago_like.trajectory import Trajectory
 
-__all__ = ["Clip", "ClipSource", "MinariClips", "RecordedClips", "TrajectoryClips", "VideoClips"]
-
 _VIDEO_SUFFIXES = (".avi", ".gif", ".mkv", ".mov", ".mp4", ".webm")
 
 

@@ -26,8 +26,6 @@ from amago_like.nets.layers.frames import Frames
 from amago_like.settings import configurable
 from amago_like.system.seeding import borrowed_globals
 
-__all__ = ["ClipStream"]
-
 _BATCHES_FOR_STATISTICS = 8
 
 
