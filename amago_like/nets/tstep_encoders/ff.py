@@ -35,7 +35,7 @@ def require_room_for_one_hots(timesteps: int, categories: int) -> None:
         )
 
 
-class _OneHot(nn.Module):
+class OneHot(nn.Module):
     """(..., n) integers to their joined one-hots."""
 
     entry: Tensor
@@ -71,7 +71,7 @@ class FlatObservations(nn.Module):
         for key in self.keys:
             space = require_key(obs_space, key)
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                self.converters.append(one_hot := _OneHot(space))
+                self.converters.append(one_hot := OneHot(space))
                 self.width += one_hot.width
             else:
                 size, scaled = math.prod(space.shape), rescale and isinstance(space, spaces.Box)
