@@ -1,4 +1,4 @@
-"""The world model as an agent: its loss, and acting by planning."""
+"""The video world model as an agent, which learns to predict and acts by planning."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -45,6 +45,7 @@ def _mean_size(errors: Tensor) -> Tensor:
 
 
 def _proprio_size(space: spaces.Dict) -> int:
+    """Return the length of the observation's proprioception, and refuse a space without any."""
     own, goal = (space[key].shape if key in space.spaces else () for key in (PROPRIO, GOAL_PROPRIO))
     if not own or len(own) > 1 or len(goal or ()) > 1 or (goal or ()) > own:
         raise ConfigError(
@@ -285,7 +286,8 @@ class VideoWorldModel(BaseAgent):
         self, observation: StepInput, state: _MPCState | None, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
         """Encode frames and plan, only for the envs that are due. Planning ignores `sample`."""
-        if reason := self.why_no_planning():
+        reason = self.why_no_planning()
+        if reason:
             raise ConfigError(f"The world model cannot plan in this env: {reason}.")
         state = state or self.init_hidden_state(len(is_first), is_first.device)
         frames, actions, plans, steps = self.reset_state(state, is_first)
@@ -296,7 +298,8 @@ class VideoWorldModel(BaseAgent):
             if planner.max_rounds is not None and step >= planner.max_rounds * period:
                 plans[row] = 0
                 continue
-            if step % skip == 0 and -step % period < self.num_hist * skip:  # the next plan reads it
+            steps_to_next_plan = -step % period
+            if step % skip == 0 and steps_to_next_plan < self.num_hist * skip:
                 now = self._encode(obs, self.image_key, PROPRIO, row)
                 frames[row] = torch.cat([frames[row, 1:], now])
             if step % period == 0:
@@ -317,7 +320,8 @@ class VideoWorldModel(BaseAgent):
         return self._scaled(self.encoder(frame), proprio)
 
     def _plan(self, frames: Tensor, actions: Tensor, warm_start: Tensor, goal: Tensor) -> Tensor:
-        # With these, the mean over all channels is the sum of the two mean squared errors.
+        """Search for one env's plan, given its latest frames and the actions between them."""
+        # With these weights, the mean over all channels sums the two mean squared errors.
         total, visual = goal.shape[-1], self._channels
         weights = goal.new_full((total,), self.proprio_weight * total / max(1, total - visual))
         weights[:visual] = total / visual

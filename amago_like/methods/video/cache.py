@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ FEATURES, PICTURES = "features", "pictures"
 
 
 def require_matching(name: str, frames: int, actions: int) -> None:
+    """Refuse a clip unless it has an action for each frame, or for each but the last."""
     if actions not in (frames - 1, frames):
         raise ConfigError(
             f"{name} has {frames} frames and {actions} actions, but needs {frames - 1} or "
@@ -29,15 +31,15 @@ def require_matching(name: str, frames: int, actions: int) -> None:
 class FeatureCache:
     """Stores features under hashes of their frames, atomically, so that runs can share them.
 
-    Each holds `features` (L, P, C) float16 and the `pictures` (L, side, side, 3) behind them.
+    Each file holds `features` (L, P, C) float16 and the `pictures` (L, side, side, 3) behind them.
     """
 
     def __init__(self, root: PathLike | None, encoder: PatchEncoder, frame_skip: int) -> None:
         root = cache_home() / "features" if root is None else root
         key = encoder.signature | {"frame_skip": frame_skip, "format_version": FORMAT_VERSION}
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-        self.folder, self._encoder = Path(root).expanduser() / digest[:16], encoder
-        self._frame_skip = frame_skip
+        self.folder = Path(root).expanduser() / digest[:16]
+        self._encoder, self._frame_skip = encoder, frame_skip
         require_writable(self.folder)
         write_json(self.folder / "key.json", key)
 
@@ -48,7 +50,6 @@ class FeatureCache:
         if length is None:
             frames = clip.read_frames()
             length = len(frames)
-            require_matching(clip.name, length, len(clip.actions))
             kept = torch.tensor(frames[:: self._frame_skip], device=device)
             pictures = self._encoder.resize(kept)
             arrays = {FEATURES: self._encoder(pictures), PICTURES: pictures.contiguous()}
@@ -71,6 +72,13 @@ def _cached_length(path: Path) -> int | None:
         return None
 
 
-def read_rows(path: Path, name: str, start: int, stop: int) -> np.ndarray:
-    with safe_open(path, "np") as file:
-        return file.get_slice(name)[start:stop]
+@dataclass
+class CachedRows:
+    """An array in a cache file. Only the rows that are asked for are read."""
+
+    path: Path
+    name: str
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with safe_open(self.path, "np") as file:
+            return file.get_slice(self.name)[rows]

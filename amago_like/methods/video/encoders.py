@@ -44,7 +44,7 @@ class PatchEncoder(ABC):
 
     @property
     def signature(self) -> dict[str, Any]:
-        """All that the features depend on. A subclass adds what is its own."""
+        """The settings that the features depend on, as the cache's key. Subclasses add theirs."""
         name = f"{type(self).__module__}.{type(self).__qualname__}"
         return {"encoder": name, "side": self.side, "patch": self.patch, "pool": self.pool}
 

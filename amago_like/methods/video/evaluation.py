@@ -1,4 +1,4 @@
-"""Judging the world model: on held-out windows, and by the goals that its plans reach."""
+"""Judges the world model on held-out windows, and by the goals that its plans reach."""
 
 import itertools
 from typing import TYPE_CHECKING, cast
@@ -41,7 +41,8 @@ class PlanningEvaluator(Evaluator):
 
     def validate(self) -> dict[str, float]:
         run, agent = self.experiment, self._agent
-        if not (metrics := self.held_out()):
+        metrics = self.held_out()
+        if not metrics:
             return {}
         for name, baseline in (SKILL, "Copy Loss"), ("Action Reliance", "Shuffled Action Loss"):
             if not metrics.get(baseline):
@@ -50,7 +51,8 @@ class PlanningEvaluator(Evaluator):
                 metrics[name] = 1 - metrics["Prediction Loss"] / metrics[baseline]
         for steps in range(agent.rollout_steps, 0, -1):  # as far as the clips allow
             batches = cast(ClipData, run.held_out_data).held_out_windows(run.size_of_batches, steps)
-            if (first := next(batches, None)) is not None:
+            first = next(batches, None)
+            if first is not None:
                 batches = itertools.chain([first], batches)
                 return held_out_means(run, batches, agent.rollout_errors) | metrics
         return metrics

@@ -1,12 +1,11 @@
-"""Clips of a LeRobot dataset: all encoded beforehand, or streamed."""
+"""Reads the clips of a LeRobot dataset, either to encode them all beforehand or as a stream."""
 
 import functools
 import hashlib
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-import numpy as np
 import torch
 from gymnasium import spaces
 
@@ -15,12 +14,8 @@ from amago_like.loading import Batch
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.loading.lerobot.order import EpisodeOrder
 from amago_like.loading.lerobot.reader import ACTION, LeRobotReader, RobotEpisode
-from amago_like.methods.video.clip_data import (
-    ClipData,
-    RawWindow,
-    shuffled_batches,
-    strided_starts,
-)
+from amago_like.methods.video.cache import PICTURES
+from amago_like.methods.video.clip_data import ClipData, ClipSteps
 from amago_like.methods.video.sources import Clip, ClipSource
 from amago_like.settings import Count, configurable
 from amago_like.system.seeding import derive_seed
@@ -93,6 +88,7 @@ class LeRobotStream(ClipData):
         self.reader = _with_one_colour_camera(reader)
         self.clip_actions = clip_actions
         self._hold_out, self.holds_out = held_out_episodes, held_out_episodes > 0
+        self._openings: list[ClipSteps] = []
 
     def get_description(self) -> str:
         training, held_out = len(self._order.training), len(self._order.held_out)
@@ -106,59 +102,44 @@ class LeRobotStream(ClipData):
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)
-        model = self._agent
-        span = model.num_hist * model.frame_skip
-        self._order = order = EpisodeOrder(self.reader, span, span + 1, self._hold_out)
-        if not model.fitted:
-            some = order.training[:: math.ceil(len(order.training) / _EPISODES_FOR_STATISTICS)]
-            openings = [self._opening(one) for one in some]
-            batches = (self._encoded([one]) for one in openings)
-            model.fit_scales(batches, np.concatenate([one.actions for one in openings]))
+        span = self._agent.num_hist * self._agent.frame_skip
+        self._order = EpisodeOrder(self.reader, span, span + 1, self._hold_out)
+        if not self._agent.fitted:
+            episodes = self._order.training
+            some = episodes[:: math.ceil(len(episodes) / _EPISODES_FOR_STATISTICS)]
+            self._fit_scales([self._opening(episode) for episode in some])
 
-    def _steps(self, episode: RobotEpisode) -> int:
-        return (episode.frames - 1) // self._agent.frame_skip
-
-    def _window(self, episode: RobotEpisode, first: int, length: int) -> RawWindow:
-        """Return the window that begins at the frame `first`, and has `length` model steps."""
+    def _read(self, episode: RobotEpisode, first: int, length: int) -> ClipSteps:
+        """Decode `length` steps of the model, from the frame `first` on."""
         reader, skip = self.reader, self._agent.frame_skip
-        rows, steps = reader.rows(episode), range(first, first + length * skip + 1, skip)
-        # The encoder's own resizing, so that a frame that is planned from is treated alike.
-        frames = self._agent.encoder.resize(torch.tensor(reader.frames(episode, steps)))
-        name = f"Episode {episode.number} of {reader.name}"
-        proprio = self._proprio_of(name, rows.get(reader.state or ""), episode.frames)
-        actions = self._stored_form(name, rows[ACTION][first : steps[-1]], in_env_units=True)
-        return RawWindow(
-            frames, actions.reshape(length, -1), None if proprio is None else proprio[steps]
-        )
+        name, rows = f"Episode {episode.number} of {reader.name}", reader.rows(episode)
+        last = first + length * skip
+        frames = reader.frames(episode, range(first, last + 1, skip))
+        # The encoder resizes them, as it does the frames that are planned from.
+        pictures = self._agent.encoder.resize(torch.tensor(frames)).numpy()
+        actions = self._stored_form(name, rows[ACTION][first:last], in_env_units=True)
+        proprio = rows[reader.state][first : last + 1] if reader.state else None
+        return self._steps_of(name, {PICTURES: pictures}, actions, proprio)
 
-    def _opening(self, episode: RobotEpisode) -> RawWindow:
-        return self._window(episode, 0, min(_STEPS_TO_KEEP, self._steps(episode)))
+    def _opening(self, episode: RobotEpisode) -> ClipSteps:
+        steps = (episode.frames - 1) // self._agent.frame_skip
+        return self._read(episode, 0, min(_STEPS_TO_KEEP, steps))
 
-    @functools.cached_property
-    def _held_out(self) -> Sequence[RawWindow]:
-        episodes = self._order.held_out or self._order.training[:_EPISODES_FOR_STATISTICS]
-        return [self._opening(one) for one in episodes]
+    def _held_out_clips(self) -> list[ClipSteps]:
+        if not self._openings:
+            episodes = self._order.held_out or self._order.training[:_EPISODES_FOR_STATISTICS]
+            self._openings = [self._opening(episode) for episode in episodes]
+        return self._openings
 
     def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
-        rows, length, windows = self._rows(size), self._agent.num_hist, []
-        rng, span = random.Random(derive_seed(seed, number)), length * self._agent.frame_skip
+        rows, length = self._rows(size), self._agent.num_hist
+        rng = random.Random(derive_seed(seed, number))
+        windows = []
         for place in range(number * rows, (number + 1) * rows):
             episode = self._order.at(seed, place)
-            windows.append(self._window(episode, rng.randrange(episode.frames - span), length))
-        return self._encoded(windows)
+            first = rng.randrange(episode.frames - length * self._agent.frame_skip)
+            windows.append((self._read(episode, first, length), 0))
+        return self._batch_of(windows, length)
 
     def sample_batch(self, size: BatchSize, seed: int) -> Batch:
         return self.numbered_batch(size, seed, 0)
-
-    def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
-        windows = [
-            one.cut(start, length)
-            for one in self._held_out
-            for start in strided_starts(len(one.actions), length)
-        ]
-        return map(self._encoded, shuffled_batches(windows, self._rows(size)))
-
-    def batch_to_show(self, size: BatchSize, seed: int) -> Batch:
-        shown = sorted(self._held_out, key=lambda one: -len(one.actions))[: self._rows(size)]
-        length = min(2 * self._agent.rollout_steps, len(shown[-1].actions))
-        return self._encoded([one.cut(0, length) for one in shown])

@@ -88,7 +88,7 @@ class FramePredictor(nn.Module):
 
 @configurable("methods.video")
 class FrameDecoder(nn.Module):
-    """From features to pixels, only for visualising predictions.
+    """Decodes features into pixels. It serves only to visualise predictions.
 
     Args:
         grid, channels, side: The encoder's `grid`, `width` and `side`. The agent passes them.

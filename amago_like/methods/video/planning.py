@@ -5,7 +5,7 @@ A plan is (steps, A) standardised actions, one for each env step.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,11 +15,8 @@ from amago_like.settings import Fraction, NonNegative, Positive, Size, configura
 
 # From (n, steps, A) plans to their (n,) costs.
 Cost = Callable[[Tensor], Tensor]
-
-
-class Search(Protocol):
-    def __call__(self, cost: Cost, start: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        """Return a low-cost plan within the (A,) bounds, warm-started from the plan `start`."""
+# From a cost, a plan to start from, and the (A,) lower and upper bounds, to a plan of low cost.
+Search = Callable[[Cost, Tensor, Tensor, Tensor], Tensor]
 
 
 @configurable("methods.video")

@@ -2,14 +2,13 @@
 
 import functools
 import hashlib
-import secrets
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +16,12 @@ from gymnasium import spaces
 
 from amago_like.engine.distributed.ranks import Ranks
 from amago_like.engine.logging.reporting import Console
-from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import EnvMaker, build_env
 from amago_like.envs.oracle import Expert, Oracle, as_trajectory, ask, make_oracle
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.envs.wrappers.levels import RESERVED_LEVELS
 from amago_like.errors import ConfigError, FormatError, import_extra
+from amago_like.experiment import Experiment
 from amago_like.loading import TrajectoryWriter, read_trajectories
 from amago_like.loading.formats import buffer_folders, files_in
 from amago_like.loading.importers.demonstrations import EpisodeCodec
@@ -31,7 +30,7 @@ from amago_like.loading.origin import Origin, recorded_action_space
 from amago_like.nets.layers.frames import Frames
 from amago_like.settings import Fraction, Size, configurable
 from amago_like.spaces import Arrays
-from amago_like.system.files import PARTIAL_SUFFIX, PathLike, atomic_write, write_error
+from amago_like.system.files import PARTIAL_SUFFIX, PathLike, atomic_write
 from amago_like.system.seeding import borrowed_globals
 from amago_like.trajectory import Trajectory
 
@@ -43,13 +42,13 @@ class Clip:
     """Consecutive frames of one episode.
 
     Attributes:
-        name: Where it is, for messages.
-        episode: Clips that share it are on the same side of the split.
-        fingerprint: Changes whenever the frames do.
+        name: The place that it came from, for messages.
+        episode: Clips with the same text here are all trained on, or all held out.
+        fingerprint: A text that changes whenever the frames do. It names the clip's cache file.
         actions: (L-1, A), or (L, A). The last of L is dropped, since no frame follows it.
-        read_frames: Gives (L, height, width, 1 or 3) uint8. It is called only to fill the cache.
+        read_frames: It returns (L, height, width, 1 or 3) uint8, and is called to fill the cache.
         proprio: (L, D) proprioception, such as joint angles, if there is any.
-        action_space: The space that `actions` are stored for, if they are and it is known.
+        action_space: If `actions` are in stored form, the space that they were logged in.
     """
 
     name: str
@@ -59,17 +58,6 @@ class Clip:
     read_frames: Callable[[], np.ndarray]
     proprio: np.ndarray | None = None
     action_space: spaces.Space | None = None
-
-
-class SourceRun(Protocol):
-    """What a source reads of the `Experiment`."""
-
-    @property
-    def folder(self) -> RunFolder: ...
-    @property
-    def ranks(self) -> Ranks: ...
-    @property
-    def console(self) -> Console: ...
 
 
 class ClipSource(ABC):
@@ -83,7 +71,7 @@ class ClipSource(ABC):
     image_key: str | None = None
     proprio_key: str | None = None
 
-    def prepare(self, experiment: SourceRun, held_out: bool) -> None:  # noqa: B027
+    def prepare(self, experiment: Experiment, held_out: bool) -> None:  # noqa: B027
         """Prepare on every rank before anything is read. `held_out` marks a validation source."""
 
     @abstractmethod
@@ -126,7 +114,7 @@ class TrajectoryClips(ClipSource):
     Args:
         folder: A folder of trajectory files, a replay buffer, or a run folder.
         image_key: Observation key of the frames. The default is "image", or else the only image.
-        proprio_key: That of the proprioception. The default is "proprio".
+        proprio_key: Observation key of the proprioception. The default is "proprio".
     """
 
     def __init__(
@@ -179,7 +167,7 @@ class RecordedClips(TrajectoryClips):
         self.make_env, self.episodes, self.oracle_type = make_env, episodes, oracle_type
         self.persistence, self.max_steps = persistence, max_steps
 
-    def prepare(self, experiment: SourceRun, held_out: bool) -> None:
+    def prepare(self, experiment: Experiment, held_out: bool) -> None:
         self.folder = experiment.folder.path / "buffer" / ("val_clips" if held_out else "clips")
         first_level = RESERVED_LEVELS * (2 if held_out else 1)
         if experiment.ranks.is_main and not self.folder.exists():
@@ -198,9 +186,11 @@ class RecordedClips(TrajectoryClips):
         partial.rename(self.folder)
 
     def _play(self, env: ForwardingWrapper, oracle: Oracle | None, level: int) -> Trajectory:
-        steps, codec = [env.reset(seed=level)[0]], env.action_codec
-        rng, action, over = np.random.default_rng([level, 1]), None, False
+        codec = env.action_codec
+        steps = [env.reset(seed=level)[0]]
+        rng = np.random.default_rng([level, 1])
         codec.env_space.seed(int(rng.integers(2**31)))
+        action, over = None, False
         if oracle is not None:
             oracle.reset()
         while not over and len(steps) <= self.max_steps:
@@ -218,39 +208,20 @@ class RecordedClips(TrajectoryClips):
 
 def _copy_to_every_disk(folder: Path, ranks: Ranks) -> None:
     """Copy the main rank's clips. Recording again would give others if an env ignores its seed."""
-
-    def listing() -> list[str]:
-        return [path.name for path in files_in(folder)] if folder.exists() else []
-
-    names = ranks.on_main(listing)
-    differs = listing() != names
-    if not ranks.any(differs):
+    ranks.barrier()  # until it has recorded them
+    own = [path.name for path in files_in(folder)] if folder.exists() else []
+    names = ranks.from_main(own)
+    if not ranks.any(own != names):
         return
-    partial = folder.with_suffix(f".{ranks.from_main(secrets.token_hex(4))}{PARTIAL_SUFFIX}")
-    writes = differs and _claim(partial)
+    # Ranks that share a disk do the same work, which is safe because each step is atomic.
+    for name in set(own) - set(names):
+        (folder / name).unlink(missing_ok=True)
     for name in names:
         content = ranks.on_main((folder / name).read_bytes)
-        if writes:
-            with atomic_write(partial / name) as file:
+        if name not in own:
+            with atomic_write(folder / name) as file:
                 file.write(content)
-    ranks.sum(0)  # a barrier: the claim must stand until every rank has tried it
-    if writes:
-        for old in [folder, *folder.parent.glob(f"{folder.name}*{PARTIAL_SUFFIX}")]:
-            if old != partial and old.exists():
-                shutil.rmtree(old)
-        partial.rename(folder)
-    ranks.sum(0)
-
-
-def _claim(folder: Path) -> bool:
-    """Create a folder, and return whether this rank was the first on its disk to do so."""
-    try:
-        folder.mkdir(parents=True)
-    except FileExistsError:
-        return False
-    except OSError as error:
-        raise write_error(folder, error) from error
-    return True
+    ranks.barrier()
 
 
 @configurable("methods.video")
@@ -260,7 +231,7 @@ class MinariClips(ClipSource):
     Args:
         dataset_id: The dataset's Minari id, or its folder.
         image_key: Observation key of the frames. The default is "image", or else the only image.
-        proprio_key: That of the proprioception. The default is "proprio".
+        proprio_key: Observation key of the proprioception. The default is "proprio".
     """
 
     def __init__(

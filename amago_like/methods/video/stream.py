@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +12,8 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch, StreamDataset
 from amago_like.loading.datasets.base import BatchSize
-from amago_like.methods.video.cache import require_matching
-from amago_like.methods.video.clip_data import (
-    PROPRIO,
-    ClipData,
-    RawWindow,
-    bounds_of,
-    box_between,
-    join_actions,
-    strided_starts,
-)
+from amago_like.methods.video.cache import PICTURES, require_matching
+from amago_like.methods.video.clip_data import PROPRIO, ClipData, ClipSteps, bounds_of, box_between
 from amago_like.nets.layers.frames import Frames
 from amago_like.settings import configurable
 from amago_like.system.seeding import borrowed_globals
@@ -30,9 +22,31 @@ _BATCHES_FOR_STATISTICS = 8
 
 
 class _Item(NamedTuple):
-    frames: torch.Tensor  # (B, L, height, width, 1 or 3) uint8
+    """A batch of the loader, once it has been checked."""
+
+    frames: np.ndarray  # (B, L, height, width, 1 or 3) uint8
     actions: np.ndarray  # (B, L-1, A)
     proprio: np.ndarray | None  # (B, L, D)
+
+
+def _unpack(item: Any) -> _Item:
+    if not (isinstance(item, Mapping) and {"frames", "actions"} <= item.keys()):
+        raise ConfigError("Each item of the loader must be a dict of 'frames' and 'actions'.")
+    frames, actions = (torch.as_tensor(item[key]).cpu() for key in ("frames", "actions"))
+    if frames.ndim != 5 or actions.ndim != 3 or len(frames) != len(actions):
+        raise ConfigError(
+            f"The loader gave frames of {tuple(frames.shape)} and actions of "
+            f"{tuple(actions.shape)}, not (B, L, 3, height, width) and (B, L-1, A)."
+        )
+    require_matching("A batch of the loader", frames.shape[1], actions.shape[1])
+    if frames.dtype != torch.uint8:
+        if not (frames.min() >= 0 and frames.max() <= 1):
+            raise ConfigError("The loader's frames must be uint8, or lie from 0 to 1.")
+        frames = (frames * 255).round().byte()
+    pictures = Frames(tuple(frames.shape[2:]))(frames).unflatten(0, frames.shape[:2])
+    proprio = torch.as_tensor(item[PROPRIO]).float().cpu().numpy() if PROPRIO in item else None
+    followed = actions[:, : frames.shape[1] - 1]
+    return _Item(pictures.numpy(), followed.float().numpy(), proprio)
 
 
 @configurable("methods.video")
@@ -55,12 +69,12 @@ class ClipStream(ClipData, StreamDataset):
         self.action_bounds = action_bounds
         self.clip_actions = clip_actions
 
-    def _first_items(self) -> Iterable[_Item]:
+    def _first_items(self, count: int = _BATCHES_FOR_STATISTICS) -> list[_Item]:
         with borrowed_globals(0):
-            items = list(itertools.islice(self._start(), _BATCHES_FOR_STATISTICS))
+            items = list(itertools.islice(self._start(), count))
         if not items:
             raise ConfigError("The loader gives no batches.")
-        return map(self._unpack, items)
+        return [_unpack(item) for item in items]
 
     def env_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         frames, actions, proprio = zip(*self._first_items(), strict=True)
@@ -70,54 +84,31 @@ class ClipStream(ClipData, StreamDataset):
 
     def expect_agent(self, agent: torch.nn.Module) -> None:
         super().expect_agent(agent)
-        batches = [self._cut(item, [0] * len(item.frames), None) for item in self._first_items()]
-        actions = torch.cat([batch.actions.flatten(0, 1) for batch in batches])
-        self._agent.fit_scales(batches, actions.numpy())
+        self._fit_scales([clip for item in self._first_items() for clip in self._clips_in(item)])
 
-    def _unpack(self, item: Any) -> _Item:
-        if not (isinstance(item, Mapping) and {"frames", "actions"} <= item.keys()):
-            raise ConfigError("Each item of the loader must be a dict of 'frames' and 'actions'.")
-        frames, actions = (torch.as_tensor(item[key]).cpu() for key in ("frames", "actions"))
-        if frames.ndim != 5 or actions.ndim != 3 or len(frames) != len(actions):
-            raise ConfigError(
-                f"The loader gave frames of {tuple(frames.shape)} and actions of "
-                f"{tuple(actions.shape)}, not (B, L, 3, height, width) and (B, L-1, A)."
-            )
-        require_matching("A batch of the loader", frames.shape[1], actions.shape[1])
-        if frames.dtype != torch.uint8:
-            if not (frames.min() >= 0 and frames.max() <= 1):
-                raise ConfigError("The loader's frames must be uint8, or lie from 0 to 1.")
-            frames = (frames * 255).round().byte()
-        pictures = Frames(tuple(frames.shape[2:]))(frames).unflatten(0, frames.shape[:2])
-        proprio = torch.as_tensor(item[PROPRIO]).float().cpu().numpy() if PROPRIO in item else None
-        followed = actions[:, : frames.shape[1] - 1]
-        return _Item(pictures, followed.float().numpy(), proprio)
-
-    def _steps_in(self, frames: torch.Tensor) -> int:
-        if (steps := (frames.shape[1] - 1) // self._agent.frame_skip) < self._agent.num_hist:
-            name = "A batch of the loader"
-            raise ConfigError(self._too_short(name, frames.shape[1], self._agent.num_hist))
-        return steps
-
-    def _cut(self, item: _Item, starts: list[int], length: int | None) -> Batch:
-        skip, windows = self._agent.frame_skip, []
-        span = (length or self._steps_in(item.frames)) * skip
-        for row, start in enumerate(starts):
-            first, frames = start * skip, item.frames[row]
-            kept = slice(first, first + span + 1, skip)
-            actions = self._stored_form("The loader", item.actions[row, first : first + span], True)
-            given = None if item.proprio is None else item.proprio[row]
-            proprio = self._proprio_of("Each clip of the loader", given, len(frames))
-            proprio = None if proprio is None else proprio[kept]
-            windows.append(RawWindow(frames[kept], join_actions(actions, skip), proprio))
-        return self._encoded(windows)
+    def _clips_in(self, item: _Item) -> list[ClipSteps]:
+        reason = self._why_too_short("A batch of the loader", item.frames.shape[1])
+        if reason:
+            raise ConfigError(reason)
+        clips = []
+        for row, frames in enumerate(item.frames):
+            obs = {PICTURES: frames[:: self._agent.frame_skip]}
+            actions = self._stored_form("The loader", item.actions[row], in_env_units=True)
+            proprio = None if item.proprio is None else item.proprio[row]
+            clips.append(self._steps_of("Each clip of the loader", obs, actions, proprio))
+        return clips
 
     def to_batch(self, item: Any, seed: int) -> Batch:
-        clips, length, rng = self._unpack(item), self._agent.num_hist, random.Random(seed)
-        starts = [rng.randint(0, self._steps_in(clips.frames) - length) for _ in clips.frames]
-        return self._cut(clips, starts, length)
+        length, rng = self._agent.num_hist, random.Random(seed)
+        clips = self._clips_in(_unpack(item))
+        windows = [(clip, rng.randint(0, len(clip.actions) - length)) for clip in clips]
+        return self._batch_of(windows, length)
+
+    def _held_out_clips(self) -> list[ClipSteps]:
+        return self._clips_in(self._first_items(1)[0])
 
     def held_out_windows(self, size: BatchSize, length: int) -> Iterator[Batch]:
-        for item in map(self._unpack, self._start()):
-            for start in strided_starts(self._steps_in(item.frames), length):
-                yield self._cut(item, [start] * len(item.frames), length)
+        """Yield the windows of one whole pass, without holding more than one item of it."""
+        for item in self._start():
+            clips = self._clips_in(_unpack(item))
+            yield from self._all_windows(clips, len(clips), length)

@@ -233,8 +233,13 @@ def test_a_function_can_be_the_policy_that_is_recorded(video):
 
 def test_recorded_validation_clips_are_other_episodes(video):
     run = video(val_dataset=ClipDataset(RecordedClips(lambda: Slider(goals=False), episodes=3)))
-    trained, unseen = ({c.path for c in d.training + d.held_out} for d in run.datasets)
+    trained, unseen = ({clip.fingerprint for clip in one.source.clips()} for one in run.datasets)
     assert (len(trained), len(unseen)) == (10, 3) and not trained & unseen
+
+
+def test_a_validation_dataset_may_be_one_episode(video):
+    run = video(val_dataset=ClipDataset(RecordedClips(lambda: Slider(goals=False), episodes=1)))
+    assert run.evaluator.validate()["Held-out Windows"] > 0
 
 
 def test_action_bounds_give_the_units_and_clipping_is_never_silent(video, offline, folder):

@@ -23,9 +23,8 @@ def contents(run):
 
 
 def test_two_ranks_on_each_of_two_disks_get_the_same_clips(launch, tmp_path):
-    for stale in ("clips", "clips.0123.partial"):
-        (tmp_path / "disk1/buffer" / stale).mkdir(parents=True)
-        (tmp_path / "disk1/buffer" / stale / "other.npz").touch()
+    (tmp_path / "disk1/buffer/clips").mkdir(parents=True)
+    (tmp_path / "disk1/buffer/clips/stale.npz").touch()
     port = free_port()
     children = [
         launch(__file__, tmp_path / f"disk{n // 2}", fork=True, **rank_environment(n, 4, port))
