@@ -1,6 +1,7 @@
 """Dreamer's action distributions. Actions are (..., A) in stored form.
 
-Each takes `legal`, a (..., `mask_size`) mask or None.
+Their methods take the actor's (..., `width`) outputs, and `legal`: a (..., `mask_size`) mask or
+None. `choose` returns a sample, or else the mode.
 """
 
 import math
@@ -9,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from gymnasium import spaces
 from torch import Tensor
 
@@ -31,16 +31,12 @@ class Categoricals:
             return [unimix(part) for part in parts]
         return list(map(_unimix_of_legal, parts, legal.split(self._counts, -1)))
 
-    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+    def choose(self, outputs: Tensor, legal: Tensor | None = None, sample: bool = True) -> Tensor:
         parts = self._parts(outputs, legal)
-        if legal is None:
+        if sample and legal is None:
             return torch.cat([draw_one_hot(part) for part in parts], -1)
-        # A cumulative sum can round to below 1, which would give the last action a chance.
-        return torch.cat([torch.zeros_like(p).scatter_(-1, pick(p, True), 1) for p in parts], -1)
-
-    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
-        parts = outputs.split(self._counts, -1) if legal is None else self._parts(outputs, legal)
-        return torch.cat([F.one_hot(part.argmax(-1), part.shape[-1]) for part in parts], -1).float()
+        # That cumulative sum can round to below 1, which would give an illegal action a chance.
+        return torch.cat([torch.zeros_like(p).scatter_(-1, pick(p, sample), 1) for p in parts], -1)
 
     def log_prob_and_entropy(
         self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
@@ -63,11 +59,8 @@ def _unimix_of_legal(logits: Tensor, legal: Tensor) -> Tensor:
 class Bernoullis(Categoricals):
     """One categorical of two classes for each bit of a MultiBinary."""
 
-    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
-        return super().draw(outputs, legal)[..., 1::2]
-
-    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
-        return super().mode(outputs, legal)[..., 1::2]
+    def choose(self, outputs: Tensor, legal: Tensor | None = None, sample: bool = True) -> Tensor:
+        return super().choose(outputs, legal, sample)[..., 1::2]
 
     def log_prob_and_entropy(
         self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
@@ -97,12 +90,9 @@ class BoundedNormal:
             self._scales = self._scales.to(outputs.device)
         return (self._scales * raw_mean).tanh(), self._scales * std
 
-    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
+    def choose(self, outputs: Tensor, legal: Tensor | None = None, sample: bool = True) -> Tensor:
         mean, std = self._moments(outputs)
-        return mean + std * torch.randn_like(mean)
-
-    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
-        return self._moments(outputs)[0]
+        return mean + std * torch.randn_like(mean) if sample else mean
 
     def log_prob_and_entropy(
         self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
@@ -130,11 +120,9 @@ class Independent:
         own = outputs.split([part.width for part in self._parts], -1)
         return zip(self._parts, own, masks, strict=True)
 
-    def draw(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
-        return torch.cat([part.draw(*own) for part, *own in self._each(outputs, legal)], -1)
-
-    def mode(self, outputs: Tensor, legal: Tensor | None = None) -> Tensor:
-        return torch.cat([part.mode(*own) for part, *own in self._each(outputs, legal)], -1)
+    def choose(self, outputs: Tensor, legal: Tensor | None = None, sample: bool = True) -> Tensor:
+        parts = self._each(outputs, legal)
+        return torch.cat([part.choose(own, mask, sample) for part, own, mask in parts], -1)
 
     def log_prob_and_entropy(
         self, outputs: Tensor, actions: Tensor, legal: Tensor | None = None
@@ -150,11 +138,12 @@ class Independent:
 
 
 def action_distribution(space: spaces.Space) -> Categoricals | BoundedNormal | Independent:
+    codec = action_codec(space)
     if isinstance(space, spaces.Discrete):
         return Categoricals([int(space.n)])
     if isinstance(space, spaces.MultiDiscrete):
         return Categoricals(space.nvec.reshape(-1).tolist())
-    if isinstance(codec := action_codec(space), JoinedActions):
+    if isinstance(codec, JoinedActions):
         return Independent(codec.parts)
     if codec.mask_size:
         return Bernoullis([2] * codec.size)

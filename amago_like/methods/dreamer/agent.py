@@ -1,4 +1,4 @@
-"""Dreamer's actor and critic, and its loss. Shapes: n real timesteps, H imagined steps."""
+"""Dreamer's replay, actor, critic and loss. Shapes: n real timesteps, H imagined steps."""
 
 import copy
 from typing import Any
@@ -11,11 +11,11 @@ from torch import Tensor
 from amago_like.agent.base import BaseAgent, grad_norm
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.errors import ConfigError
-from amago_like.loading import Batch
+from amago_like.hindsight import NoOpRelabeler
+from amago_like.loading import Batch, BatchSize, DiskTrajDataset
 from amago_like.loading.replay.states import MEMORY, state_updates
 from amago_like.methods.dreamer.actors import action_distribution
 from amago_like.methods.dreamer.layers import TwoHot, deterministic_draws, draw_one_hot, head
-from amago_like.methods.dreamer.replay import LatentReplay
 from amago_like.methods.dreamer.returns import ReturnScale, lambda_returns
 from amago_like.methods.dreamer.rssm import join_features
 from amago_like.methods.dreamer.size import DreamerSize
@@ -26,6 +26,24 @@ from amago_like.nets.tstep_encoders import TstepEncoder
 from amago_like.registry import register_agent
 from amago_like.settings import Fraction, NonNegative, Rate, Size, configurable
 from amago_like.spaces import ACTION_MASK, action_codec
+from amago_like.system.files import PathLike
+
+
+@configurable("methods.dreamer")
+class LatentReplay(DiskTrajDataset):
+    """A `DiskTrajDataset`, with its settings, that stores the deterministic state h_t of each step.
+
+    The stochastic state z_t is not stored: a window's first one is inferred again.
+    """
+
+    def __init__(self, dset_root: PathLike, dset_name: str) -> None:
+        super().__init__(dset_root, dset_name)
+        if type(self.relabeler) is not NoOpRelabeler:
+            raise ConfigError("Dreamer takes no relabeler: its stored memories would not match.")
+        self._keep_states(DreamerSize().memory)
+
+    def sample_batch(self, size: BatchSize, seed: int) -> Batch:
+        return self._gather_batch(size, seed)
 
 
 @register_agent("dreamer")
@@ -115,14 +133,14 @@ class DreamerAgent(BaseAgent):
         memory = rssm.advance(memory, latent, rssm.encode_actions(rl2s[:, 0, 1:]))
         embedding = self.world.encoder({key: values[:, 0] for key, values in obs.items()})
         posterior = rssm.posterior(memory, rssm.evidence(embedding))
-        draws = (
-            None if sample else deterministic_draws(time_idxs.reshape(-1, 1), self.size.variables)
-        )
+        draws = None
+        if not sample:
+            draws = deterministic_draws(time_idxs.reshape(-1, 1), self.size.variables)
         latent = draw_one_hot(posterior, draws).flatten(1)
         features = join_features(latent, memory)
-        choose = self.distribution.draw if sample else self.distribution.mode
         legal = None if self.mask_head is None else obs[ACTION_MASK][:, 0]
-        action = self.distribution.to_policy_form(choose(self.actor(features), legal))[:, None]
+        chosen = self.distribution.choose(self.actor(features), legal, sample)
+        action = self.distribution.to_policy_form(chosen)[:, None]
         return ActOutput(action, features, {MEMORY: memory.half()})
 
     # Learning
@@ -162,9 +180,7 @@ class DreamerAgent(BaseAgent):
         return LossOutput(total, metrics | losses, updates)
 
     @torch.no_grad()
-    def _imagine(
-        self, start: Tensor, legal: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _imagine(self, start: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Roll the actor out in the model, from (n, features) states whose real mask is `legal`.
 
         Return (H+1, n, features), the (H, n, A) actions between them, and their predicted masks.
@@ -176,7 +192,7 @@ class DreamerAgent(BaseAgent):
             if step and self.mask_head is not None:
                 legal = self.mask_head(features[-1]) > 0
                 masks.append(legal)
-            actions.append(self.distribution.draw(self.actor(features[-1]), legal))
+            actions.append(self.distribution.choose(self.actor(features[-1]), legal))
             features.append(self.world.rssm.imagine(features[-1], actions[-1]))
         return torch.stack(features), torch.stack(actions), torch.stack(masks) if masks else None
 
@@ -243,9 +259,8 @@ class DreamerAgent(BaseAgent):
 
     @torch.no_grad()
     def _move_slow_critic(self, rate: float | Tensor) -> None:
-        slow, live = list(self.slow_critic.parameters()), list(self.critic.parameters())
-        for own, target in zip(slow, live, strict=True):
-            own.lerp_(target, rate)
+        for slow, live in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
+            slow.lerp_(live, rate)
 
     def soft_sync_targets(self) -> None:
         self._move_slow_critic(self.tau * self.step_applied)

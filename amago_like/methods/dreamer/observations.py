@@ -25,8 +25,7 @@ from amago_like.nets.layers.activations import symlog
 from amago_like.nets.layers.calibration import InputRescale
 from amago_like.nets.layers.frames import pictures_in
 from amago_like.nets.tstep_encoders import Observations
-from amago_like.nets.tstep_encoders.ff import require_room_for_one_hots
-from amago_like.spaces.observations import category_bounds, count_categories
+from amago_like.nets.tstep_encoders.ff import OneHot
 from amago_like.spaces.text import Tokens
 
 _STAGE_DEPTHS = (2, 3, 4, 4)
@@ -59,21 +58,21 @@ class ObservationSpec(nn.Module):
         self.vector_width = sum(spaces.flatdim(leaf) for leaf in self.vector_leaves.values())
         if not (self.image_keys or self.vector_width):
             raise ConfigError("Dreamer models observations, and this env's are all empty.")
-        self._categories = sum(
-            count_categories(leaf)
-            for leaf in self.vector_leaves.values()
-            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
-        )
-        self.boxes = [
-            key for key, leaf in self.vector_leaves.items() if isinstance(leaf, spaces.Box)
-        ]
-        sizes = (spaces.flatdim(self.vector_leaves[key]) for key in self.boxes)
-        self.rescalers = nn.ModuleList(map(InputRescale, sizes))
+        self._converters: dict[str, nn.Module] = {}
+        self.rescalers, self.one_hots = nn.ModuleList(), nn.ModuleList()
+        for key, leaf in self.vector_leaves.items():
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+                self._converters[key] = OneHot(leaf)
+                self.one_hots.append(self._converters[key])
+            elif isinstance(leaf, spaces.Box):
+                self._converters[key] = InputRescale(spaces.flatdim(leaf))
+                self.rescalers.append(self._converters[key])
 
     def observe(self, obs: Observations) -> None:
         """Update the input scales from the (n, ...) timesteps of a training batch."""
-        for key, rescaler in zip(self.boxes, self.rescalers, strict=True):
-            rescaler.observe(obs[key].reshape(len(obs[key]), -1))  # type: ignore[operator]
+        for key, convert in self._converters.items():
+            if isinstance(convert, InputRescale):
+                convert.observe(obs[key].reshape(len(obs[key]), -1))
 
     def image(self, obs: Observations) -> Tensor:
         """Return all images as one (n, height, width, channels), from 0 to 1."""
@@ -87,19 +86,12 @@ class ObservationSpec(nn.Module):
 
     def vector(self, obs: Observations) -> Tensor:
         """Return the other observations as (n, `vector_width`), one-hot or squashed by symlog."""
-        parts, rescalers = [], iter(self.rescalers)
-        for key, leaf in self.vector_leaves.items():
+        parts = []
+        for key in self.vector_leaves:
             values = obs[key].reshape(len(obs[key]), -1)
-            require_room_for_one_hots(len(values), self._categories)
-            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-                bounds = zip(*map(np.ravel, category_bounds(leaf)), strict=True)
-                for column, (first, stop) in zip(values.split(1, -1), bounds, strict=True):
-                    classes = torch.arange(first, stop, device=column.device)
-                    parts.append((column == classes).float())
-            elif key in self.boxes:
-                parts.append(symlog(next(rescalers)(values)))
-            else:
-                parts.append(symlog(values.float()))
+            convert = self._converters.get(key)
+            values = (values if convert is None else convert(values)).float()
+            parts.append(values if isinstance(convert, OneHot) else symlog(values))
         return torch.cat(parts, -1)
 
     def stages(self, size: DreamerSize) -> list[tuple[int, int, int]]:

@@ -118,4 +118,5 @@ def test_the_actors_distributions():
     choices = action_distribution(spaces.MultiDiscrete([2, 3]))
     found = choices.log_prob_and_entropy(torch.zeros(5), torch.tensor([1.0, 0, 0, 0, 1]))
     assert [value.item() for value in found] == pytest.approx([-math.log(6), math.log(6)])
-    assert choices.to_policy_form(choices.mode(torch.tensor([0.0, 1, 5, 9, 2]))).tolist() == [1, 1]
+    mode = choices.choose(torch.tensor([0.0, 1, 5, 9, 2]), sample=False)
+    assert choices.to_policy_form(mode).tolist() == [1, 1]

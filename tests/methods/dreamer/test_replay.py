@@ -54,7 +54,8 @@ def test_new_memories_are_written_to_their_own_rows_unless_they_are_not_finite(d
 def test_an_update_renews_the_table_and_never_the_trajectories(dreamer):
     run = dreamer(epochs=4)
     run.learn()
-    tables = [(run.dataset.memories_of(s), s.columns) for s in run.dataset.store.fifo.shards]
+    store = run.dataset.store
+    tables = [(store.memory.states.of(shard), shard.columns) for shard in store.fifo.shards]
     assert any((table != columns["extras/memory"]).any() for table, columns in tables)
     on_disk = np.concatenate([piece.extras["memory"] for piece in stored(run.folder.path)])
     cached = [t.extras["memory"] for s in run.dataset.store.fifo.shards for t in s.trajectories()]
