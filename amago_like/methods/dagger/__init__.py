@@ -1,7 +1,7 @@
 """Imitation of an oracle (Ross et al., 2011), by a masked-diffusion planner or by cloning."""
 
 from amago_like.methods.dagger.cloning import CloningAgent
-from amago_like.methods.dagger.curriculum import Curriculum
+from amago_like.methods.dagger.collector import Curriculum
 from amago_like.methods.dagger.diffusion import MaskedDiffusion
 from amago_like.methods.dagger.grids import GridTstepEncoder, MapEncoder
 from amago_like.methods.dagger.labelling import DAgger

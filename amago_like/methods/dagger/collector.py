@@ -1,7 +1,7 @@
 """Collects DAgger's data: the learner plays, and the oracle labels what it should have done."""
 
 import functools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +14,63 @@ from amago_like.envs.makers import EnvMaker, listed
 from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
 from amago_like.loading.formats.shard import FRAMES_SPENT
-from amago_like.methods.dagger.curriculum import Curriculum
 from amago_like.methods.dagger.labelling import DAgger, LevelResult, OracleLabelWrapper
+from amago_like.settings import Fraction, Positive, Size, configurable
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
 
 def tasks_of(run: "Experiment") -> Sequence[EnvMaker]:
+    """Return the run's training envs, each of which is a task of the curriculum."""
     return listed(run.train_makers, "make_train_env")
+
+
+@configurable("methods.dagger")
+class Curriculum:
+    """Favours tasks of intermediate difficulty.
+
+    Args:
+        tasks: Number of tasks. The library passes it.
+        window: Episodes in each task's moving success rate. It starts out half successes.
+        bounds: Rising success rates that divide the tasks into bands.
+        weights: Unnormalised sampling weight of a task in each band, the hardest first.
+    """
+
+    def __init__(
+        self,
+        tasks: int,
+        window: Size = 100,
+        bounds: Sequence[Fraction] = (0.15, 0.85),
+        weights: Sequence[Positive] = (0.2, 1.0, 0.1),
+    ) -> None:
+        if len(weights) != len(bounds) + 1 or list(bounds) != sorted(bounds):
+            raise ConfigError("Curriculum.bounds must rise, and number one less than its weights.")
+        self._bounds, self._weights = bounds, np.array(weights)
+        prefill = [index % 2 == 0 for index in range(window)]  # alternating, so it fades evenly
+        self._outcomes = [deque(prefill, window) for _ in range(tasks)]
+
+    def record(self, task: int, won: bool) -> None:
+        self._outcomes[task].append(won)
+
+    @property
+    def win_rates(self) -> list[float]:
+        return [sum(outcomes) / len(outcomes) for outcomes in self._outcomes]
+
+    @property
+    def shares(self) -> np.ndarray:
+        """The probability of drawing each task."""
+        weights = self._weights[np.searchsorted(self._bounds, self.win_rates, side="right")]
+        return weights / weights.sum()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"outcomes": [list(outcomes) for outcomes in self._outcomes]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the outcomes, unless the number of tasks has changed and they cannot match."""
+        if len(state["outcomes"]) == len(self._outcomes):
+            for outcomes, saved in zip(self._outcomes, state["outcomes"], strict=True):
+                outcomes.extend(saved)
 
 
 class DAggerCollector(Collector):
@@ -62,7 +110,7 @@ class DAggerCollector(Collector):
             oracle_frames[result.env_name] += result.oracle_steps
         self.add_frames(oracle_frames, 0)
         self._store(results, oracle_frames.total())
-        outcomes = [_without_trajectory(result) for result in results]
+        outcomes = [result._replace(trajectory=None) for result in results]  # they are large
         self._update_statistics([outcome for own in run.ranks.gather(outcomes) for outcome in own])
         self.totals["Frames"] += run.progress.frames.total() - frames_before
         logged = self._metrics()
@@ -116,8 +164,3 @@ class DAggerCollector(Collector):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.curriculum.load_state_dict(state["curriculum"])
         self.totals = Counter(state["totals"])
-
-
-def _without_trajectory(result: LevelResult) -> LevelResult:
-    """Return a result that is small enough to send to the other ranks."""
-    return result._replace(trajectory=None, wanted=result.wanted and result.trajectory is not None)

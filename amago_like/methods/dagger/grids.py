@@ -119,7 +119,7 @@ class GridTstepEncoder(TstepEncoder):
 
 @configurable("methods.dagger")
 class MapEncoder(nn.Module):
-    """The whole map as a few tokens, from patches with their positions relative to the agent.
+    """Encodes the whole map as a few tokens, from patches and their offsets from the agent.
 
     Args:
         d_model: Width of the tokens. The planner passes its own.

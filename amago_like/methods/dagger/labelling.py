@@ -55,13 +55,15 @@ class LevelResult(NamedTuple):
     env_name: str
     won: bool | None  # whether the learner won, if it played and a win is defined
     oracle_won: bool | None  # likewise, if the oracle played the level by itself
-    oracle_steps: int = 0
-    trajectory: Trajectory | None = None
-    wanted: bool = True  # False if the learner did as well as the oracle
+    oracle_steps: int
+    trajectory: Trajectory | None
+    wanted: bool  # there is a trajectory, and the learner did not do as well by itself
 
 
 @dataclass
 class _Episode:
+    """The episode that is being played, with the oracle's labels in stored form."""
+
     timesteps: list[Timestep]
     labels: list[np.ndarray] = field(default_factory=list)
     won: bool = False
@@ -137,6 +139,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         return ask(self._oracle, self.env, self._episode.timesteps[-1])
 
     def _advance(self, action: Any, label: np.ndarray | None) -> tuple[Any, ...]:
+        """Step the env, record the step with its label, and apply `DAgger.max_steps`."""
         timestep, reward, terminated, truncated, info = self.env.step(action)
         episode = self._episode
         episode.timesteps.append(timestep)
@@ -162,6 +165,7 @@ class OracleLabelWrapper(ForwardingWrapper):
         return result
 
     def _step_with_label(self, action: Any) -> Any:
+        """Take a step of classic DAgger, which executes the label with probability beta."""
         label, episode, name = self._label, self._episode, str(self.env.env_name)
         use_oracle = label is not None and self._rng.random() < self._beta
         executed = label if use_oracle else action
@@ -173,7 +177,8 @@ class OracleLabelWrapper(ForwardingWrapper):
             truncated = ~terminated
             trajectory = None if label is None else episode.as_labelled_trajectory(name)
             won = episode.won if self._defines_wins else None
-            self._results.append(LevelResult(self._task, name, won, None, trajectory=trajectory))
+            wanted = trajectory is not None
+            self._results.append(LevelResult(self._task, name, won, None, 0, trajectory, wanted))
         return timestep, reward, terminated, truncated, info
 
     def _require_same_level(self, first: Timestep) -> None:
@@ -203,7 +208,8 @@ class OracleLabelWrapper(ForwardingWrapper):
                 won = learner.total_reward >= episode.total_reward
         trajectory = episode.as_labelled_trajectory(name) if succeeded else None
         as_good = learner and won and len(learner) <= self._settings.efficiency * len(episode)
-        return LevelResult(self._task, name, won, oracle_won, len(episode), trajectory, not as_good)
+        wanted = succeeded and not as_good
+        return LevelResult(self._task, name, won, oracle_won, len(episode), trajectory, wanted)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -12,7 +12,7 @@ from amago_like.loading import Batch
 from amago_like.methods.dagger.collector import DAggerCollector
 from amago_like.methods.dagger.diffusion import MaskedDiffusion
 from amago_like.methods.dagger.grids import MapEncoder
-from amago_like.methods.dagger.replay import UNKNOWN, PlanBatch, PlanReplay
+from amago_like.methods.dagger.replay import PlanBatch, PlanReplay, plans_from
 from amago_like.nets.layers.blocks import Block
 from amago_like.nets.traj_encoders import TrajEncoder
 from amago_like.nets.tstep_encoders import Observations, TstepEncoder
@@ -167,11 +167,10 @@ class DiffusionPlanner(BaseAgent):
 
     def _plans_in(self, batch: Batch) -> Tensor:
         """Return (B, H) target plans from another dataset's windows, such as held-out data."""
-        taken, device = batch.actions.argmax(-1), batch.actions.device
-        lengths = torch.as_tensor(batch.lengths, device=device)[:, None]
-        rest = torch.where(batch.dones[..., 0].gather(1, lengths - 1), self.end, UNKNOWN)
-        taken = F.pad(taken, (0, self.plan_length))[:, : self.plan_length]
-        return torch.where(torch.arange(self.plan_length, device=device) < lengths, taken, rest)
+        taken = batch.actions[:, : self.plan_length].cpu().numpy()
+        terminated = batch.dones[..., 0].cpu().numpy()[range(len(taken)), batch.lengths - 1]
+        plans = plans_from(taken, taken, batch.lengths, terminated, self.plan_length)
+        return torch.from_numpy(plans).to(batch.actions.device)
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         obs = {key: values[:, 0] for key, values in batch.obs.items()}

@@ -98,7 +98,7 @@ class LabelledReplay(DiskTrajDataset):
 
 @dataclass
 class PlanBatch(Batch):
-    """Windows of one step.
+    """A batch of windows of one step, each with the plan that is its target.
 
     Attributes:
         plans: The oracle's (B, H) actions from that step on. Past the episode's end, they are the

@@ -35,11 +35,13 @@ def joined_advantages(
     Each is first worked out alone, from its own last value. Where the next fragment of the episode
     is on any rank, one correction then makes it what the unbroken episode would give.
     """
-    decay, alone, links = gamma * gae_lambda, [], []
+    decay = gamma * gae_lambda
+    alone, links = [], []
     for fragment, value in zip(fragments, values, strict=True):
         deltas = fragment.rews[:, 0] + gamma * value[1:] - value[:-1]
         if fragment.terminated:
             deltas[-1] -= gamma * value[-1]
+        # A_t = delta_t + decay * A_t+1, from the last step back to the first.
         backwards = itertools.accumulate(deltas[::-1].tolist(), lambda later, d: d + decay * later)
         alone.append(np.array(list(backwards))[::-1])
         ends = float(value[0]), float(alone[-1][0]), float(value[-1])

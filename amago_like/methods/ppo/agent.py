@@ -37,7 +37,7 @@ _MAX_LOG_RATIO = 50.0
 @register_agent("ppo")
 @configurable("methods.ppo")
 class PPOAgent(BaseAgent):
-    """A policy head and a value head on the same encoders.
+    """A PPO agent, whose policy head and value head share their encoders.
 
     Args:
         gamma: Discount factor.
@@ -255,8 +255,8 @@ class PPOAgent(BaseAgent):
         old_values, last_values = self._recompute_slices(slices, batch_size)
         by_fragment = np.split(old_values, slices.first_steps[slices.depths == 0][1:])
         values = [np.append(*pair) for pair in zip(by_fragment, last_values, strict=True)]
-        settings = self.gamma, self.gae_lambda
-        advantages = np.concatenate(joined_advantages(fragments, values, *settings, ranks.gather))
+        joined = joined_advantages(fragments, values, self.gamma, self.gae_lambda, ranks.gather)
+        advantages = np.concatenate(joined)
         returns = advantages + old_values
 
         mean, deviation = pooled_moments(advantages, ranks)

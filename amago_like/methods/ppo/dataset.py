@@ -1,4 +1,4 @@
-"""PPO's data: fresh fragments, and minibatches of what the agent prepares from them."""
+"""Holds PPO's fresh fragments, and draws minibatches of what the agent prepares from them."""
 
 import math
 import random
@@ -11,16 +11,24 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError, FormatError, warn
 from amago_like.hindsight import FrozenTraj
-from amago_like.loading import Batch, RLData, RLDataset, TrajectoryWriter, get_path_to_trajs
+from amago_like.loading import (
+    Batch,
+    RLData,
+    RLDataset,
+    TrajectoryWriter,
+    get_path_to_trajs,
+    read_trajectories,
+)
 from amago_like.loading.datasets.base import BatchSize
+from amago_like.loading.formats import files_in
 from amago_like.loading.protocols import RunSettings, RunState
-from amago_like.loading.replay.arrivals import Arrivals
+from amago_like.loading.replay.arrivals import Arrivals, add_marks
 from amago_like.loading.replay.writer import MemoryWriter
-from amago_like.methods.ppo.fragments import PLACE, Annotator, Slices
-from amago_like.methods.ppo.inbox import FolderInbox
+from amago_like.methods.ppo.fragments import LOG_PROB, PLACE, Annotator, Slices
 from amago_like.settings import Count, Size, configurable
+from amago_like.system.files import UnreachableError
 from amago_like.system.seeding import derive_seed
 from amago_like.trajectory import Trajectory
 
@@ -33,6 +41,8 @@ _JUDGED_ITERATIONS = 10
 
 @dataclass(slots=True)
 class _Held:
+    """A fragment, with the number of iterations that have trained on it."""
+
     fragment: Trajectory
     uses: int = 0
 
@@ -53,6 +63,7 @@ class FragmentDataset(RLDataset):
         dset_max_size: An actor waits once this many of its fragments are unread.
     """
 
+    arrivals: Arrivals
     slices: Slices
     """The slices of the present iteration."""
 
@@ -74,6 +85,7 @@ class FragmentDataset(RLDataset):
         self._versions: deque[int] = deque(maxlen=max_staleness)  # of the latest iterations
         self._held: list[_Held] = []
         self._fresh = MemoryWriter()
+        self._skipped_files: set[Path] = set()
         self._dropped = 0
         self._wasteful: deque[bool] | None = deque(maxlen=_JUDGED_ITERATIONS)
 
@@ -102,8 +114,7 @@ class FragmentDataset(RLDataset):
             warn("train_batches_per_epoch is below minibatches, so some data is never trained on.")
         run = experiment.folder.path
         self._folder = Path(get_path_to_trajs(run.parent, run.name, fifo=True))
-        assert self.arrivals is not None
-        self._inbox, self._learns = FolderInbox(self._folder, self.arrivals), experiment.learns
+        self._learns = experiment.learns
 
     @property
     def save_new_trajs_to(self) -> Path:
@@ -138,9 +149,35 @@ class FragmentDataset(RLDataset):
                 if PLACE not in fragment.notes:
                     self._annotator.annotate(fragment, states)
 
+    def _take_from_actors(self) -> list[Trajectory]:
+        """Read the files that other processes have left, and delete them, as they soon go stale."""
+        fragments: list[Trajectory] = []
+        for path in files_in(self._folder) if self._folder.exists() else ():
+            if path in self._skipped_files:
+                continue
+            try:
+                found = read_trajectories(path)
+                if not all(PLACE in one.notes and LOG_PROB in one.extras for one in found):
+                    raise FormatError(f"{path} was not recorded by a PPO actor.")
+            except UnreachableError as error:
+                warn(f"{error} It will be tried again.")
+                continue
+            except (FormatError, FileNotFoundError) as error:
+                self._skipped_files.add(path)
+                warn(f"{error} It is skipped, and left where it is.")
+                continue
+            path.unlink()
+            add_marks(self.arrivals.marks, [path.name])
+            for fragment in found:
+                self.arrivals.frames[fragment.env_name] += len(fragment)
+                self.arrivals.latest_weights_version = fragment.weights_version
+            fragments += found
+        return fragments
+
     def on_end_of_collection(self, experiment: RunState) -> dict[str, Any]:
-        ranks, arrived = experiment.ranks, [f for f in self._fresh.take() if PLACE in f.notes]
-        from_actors = ranks.from_main(self._inbox.take() if ranks.is_main else [])
+        ranks = experiment.ranks
+        arrived = [fragment for fragment in self._fresh.take() if PLACE in fragment.notes]
+        from_actors = ranks.from_main(self._take_from_actors() if ranks.is_main else [])
         # Newer weights than ours are from before a crash, and were lost with it.
         newest = experiment.weights_version
         oldest = min(self._versions, default=newest)
@@ -153,7 +190,7 @@ class FragmentDataset(RLDataset):
         return {"Fragments": len(self._held), "Fragments Dropped Unused": self._dropped}
 
     def _warn_of_waste(self, from_actors: list[Trajectory], fresh: range) -> None:
-        """Warn if most iterations drop most fragments. A backlog from before a resume is one."""
+        """Warn if most iterations drop most fragments. One may, on a backlog after a resume."""
         if from_actors and self._wasteful is not None:
             dropped = sum(one.weights_version not in fresh for one in from_actors)
             self._wasteful.append(2 * dropped > len(from_actors))
@@ -185,7 +222,8 @@ class FragmentDataset(RLDataset):
             held.uses += 1
         self._held = [held for held in self._held if held.uses < self.max_reuse]
         self._versions.append(run.weights_version)
-        self._first_batch, self.iterations = run.progress.batches, self.iterations + 1
+        self._first_batch = run.progress.batches
+        self.iterations += 1
         return metrics
 
     def on_end_of_training(self, experiment: RunState) -> None:
@@ -196,7 +234,7 @@ class FragmentDataset(RLDataset):
             agent.observe_inputs(self.slices.batch(some).to(experiment.DEVICE))
 
     def numbered_batch(self, size: BatchSize, seed: int, number: int) -> Batch:
-        """Slices are reshuffled into minibatches at every PPO epoch."""
+        """Return a minibatch. The slices are shuffled anew for every PPO epoch."""
         passes, part = divmod(number - self._first_batch, self.minibatches)
         order = list(range(len(self.slices)))
         random.Random(derive_seed(seed, self._first_batch, passes)).shuffle(order)

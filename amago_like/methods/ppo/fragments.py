@@ -1,4 +1,4 @@
-"""Fragments, the recurrent state that each began with, and their slices as batches.
+"""Notes the recurrent state that each fragment began with, and cuts fragments into slices.
 
 A fragment is one env's steps within one epoch and one episode. Its notes hold:
 
@@ -6,7 +6,7 @@ A fragment is one env's steps within one epoch and one episode. Its notes hold:
     state       (1, layers, ...): a recurrent encoder's state before the first step.
     prefix/...  The timesteps before the first, as burn-in for encoders without such a state.
 
-One that begins its episode has neither of the last two.
+A fragment that begins its episode has neither of the last two.
 """
 
 from collections.abc import Sequence
@@ -75,28 +75,31 @@ class Slices:
         burn_in: int,
         initial_state: np.ndarray | None,
     ) -> None:
-        parts, self._buffer = [_timesteps(fragment) for fragment in fragments], RowBuffer()
+        parts = [_timesteps(fragment) for fragment in fragments]
+        self._buffer = RowBuffer()
         first_row = self._buffer.insert(
             {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         )
-        facts = [
-            (len(p[RL2S]), len(f), f.start_time) for p, f in zip(parts, fragments, strict=True)
-        ]
-        rows, steps, times = np.array(facts).T
-        counts = -(-steps // length)
+        # These have an entry for each fragment.
+        rows = np.array([len(part[RL2S]) for part in parts])
+        steps = np.array([len(fragment) for fragment in fragments])
+        times = np.array([fragment.start_time for fragment in fragments])
+        counts = np.ceil(steps / length).astype(int)
+        # These have one for each slice, and `numbers` gives its fragment.
         numbers = np.repeat(np.arange(len(fragments)), counts)
         self.depths = np.arange(len(numbers)) - _starts(counts)[numbers]
-        starts, prefixes = self.depths * length, (rows - 1 - steps)[numbers]
+        starts = self.depths * length
+        prefixes = (rows - 1 - steps)[numbers]
         self.lengths = np.minimum(length, steps[numbers] - starts)
         self.is_last = self.depths + 1 == counts[numbers]
         self.first_steps = _starts(self.lengths)
-        before, zeros = np.minimum(burn_in, prefixes + starts), np.zeros_like(numbers)
+        before = np.minimum(burn_in, prefixes + starts)
         self.windows = Windows(
             lengths=before + self.lengths,
             start_times=times[numbers] + starts - before,
-            terminated=zeros,
+            terminated=np.zeros_like(numbers),
             rows=first_row + _starts(rows)[numbers] + prefixes + starts - before,
-            state_rows=zeros,
+            state_rows=np.zeros_like(numbers),
             burn_in=before,
             numbers=numbers,
             offsets=starts - before,
@@ -113,9 +116,8 @@ class Slices:
     def steps_of(self, which: np.ndarray) -> np.ndarray:
         """Return the rows of `targets` that these slices cover, slice after slice."""
         lengths = self.lengths[which]
-        return np.arange(lengths.sum()) + (self.first_steps[which] - _starts(lengths)).repeat(
-            lengths
-        )
+        shifts = self.first_steps[which] - _starts(lengths)
+        return np.arange(lengths.sum()) + shifts.repeat(lengths)
 
     def batch(self, which: np.ndarray) -> Batch:
         """Gather these slices. The batch's `targets` are (T, ...) over the learned steps."""
