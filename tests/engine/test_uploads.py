@@ -88,7 +88,7 @@ class Unhurried(Callback):
     reads_checkpoints = True
 
     def after_checkpoint(self, experiment, folder):
-        wait_until(lambda: experiment.callbacks[0]._sender is None)
+        wait_until(lambda: not experiment.callbacks[0]._is_sending())
 
 
 def every_epoch(experiment, hub, epochs, options=(), **settings):

@@ -34,7 +34,10 @@ class _Copy(NamedTuple):
 
 
 class _Upload(Callback):
-    """Sends copies of checkpoints from a thread. If they come too fast, only the newest waits."""
+    """Sends copies of checkpoints from a thread.
+
+    A checkpoint that cannot be sent at once waits for the run's end, unless a newer one comes.
+    """
 
     at_end = reads_checkpoints = True
 
@@ -42,10 +45,9 @@ class _Upload(Callback):
         super().__init__(every=0)
         self.destination = destination
         self._patience_seconds = patience_seconds
-        self._lock = threading.Lock()
         self._waiting: _Copy | None = None
         self._sender: threading.Thread | None = None
-        self._is_ending = self._gave_up = False
+        self._gave_up = False
 
     def _send(self, folder: Path, epoch: int) -> None:
         raise NotImplementedError
@@ -75,28 +77,24 @@ class _Upload(Callback):
             self._warn_of_failure(copy.epoch, error)
             shutil.rmtree(copy.folder, ignore_errors=True)
             return
-        with self._lock:
-            if self._waiting is not None:
-                shutil.rmtree(self._waiting.folder)
-            self._waiting = copy
-            self._gave_up = False
-        self._start_sender(is_ending=False)
+        if self._waiting is not None:
+            shutil.rmtree(self._waiting.folder)
+        self._waiting, self._gave_up = copy, False
+        if self._is_due() and not self._is_sending():
+            self._send_waiting()
 
-    def _start_sender(self, is_ending: bool) -> None:
-        with self._lock:
-            self._is_ending = is_ending
-            if self._sender is None and self._waiting is not None:
-                self._sender = threading.Thread(target=self._send_while_due, daemon=True)
-                self._sender.start()
+    def _is_sending(self) -> bool:
+        return self._sender is not None and self._sender.is_alive()
 
-    def _send_while_due(self) -> None:
-        while True:
-            with self._lock:
-                copy = self._waiting
-                if copy is None or not (self._is_ending or self._is_due()):
-                    self._sender = None
-                    return
-                self._waiting = None
+    def _send_waiting(self) -> None:
+        """Start a thread that sends the waiting copy, once any earlier upload has ended."""
+        copy, earlier = self._waiting, self._sender
+        if copy is None:
+            return
+
+        def send() -> None:
+            if earlier is not None:
+                earlier.join()
             try:
                 self._send(copy.folder, copy.epoch)
             except Exception as error:  # noqa: BLE001 - the clients raise errors of many kinds
@@ -104,25 +102,27 @@ class _Upload(Callback):
             if copy.folder.exists():
                 shutil.rmtree(copy.folder)
 
+        self._waiting, self._sender = None, threading.Thread(target=send, daemon=True)
+        self._sender.start()
+
     def __call__(self, experiment: "Experiment") -> None:
         self.close()  # at the run's end, since a script may never close its experiment
 
     def close(self) -> None:
         """Send the last checkpoint, and wait for it for up to `patience_seconds`."""
-        self._start_sender(is_ending=True)
-        sender = self._sender
-        if sender is not None and not self._gave_up:
-            sender.join(self._patience_seconds)
-            if sender.is_alive():
-                self._gave_up = True
+        self._send_waiting()
+        if self._sender is not None and not self._gave_up:
+            self._sender.join(self._patience_seconds)
+            self._gave_up = self._is_sending()
+            if self._gave_up:
                 warn(f"Gave up waiting for an upload to {self.destination}.")
 
 
 @configurable("engine")
 class WandbUpload(_Upload):
-    """Each checkpoint becomes a version of the run's model artifact, with the alias `epoch-N`.
+    """Sends checkpoints as versions of the run's model artifact, with the alias `epoch-N`.
 
-    Offline only the last does, since its files must be kept until `wandb sync`.
+    Offline, only the last is kept, since its files must be kept until `wandb sync`.
 
     Args:
         patience_seconds: How long the end of the run waits for the last upload.
@@ -163,7 +163,7 @@ class WandbUpload(_Upload):
 
 @configurable("engine")
 class HubUpload(_Upload):
-    """Checkpoints become commits to a model repository on the Hugging Face Hub.
+    """Sends checkpoints as commits to a model repository on the Hugging Face Hub.
 
     The token is that of `hf auth login` or `HF_TOKEN`. It is no setting, since those are saved.
 
