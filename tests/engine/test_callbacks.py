@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from amago_like.engine import EpisodeVideos, ParameterHistograms, PredictionVideos
+from amago_like.engine import EpisodeVideos, EvaluationSuite, ParameterHistograms, PredictionVideos
 from amago_like.envs.builtin.point import PointGoal
 from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.methods.dreamer import DreamerAgent
@@ -36,6 +36,24 @@ def test_videos_show_one_episode_of_each_kind_and_leave_the_run_as_it_was(experi
     times = [row["total_frames"] for row in metric_rows(filmed.folder.path, "video/training")]
     assert times == [100, 200, 300]
     assert same_weights(plain.policy.state_dict(), filmed.policy.state_dict())
+
+
+def test_a_subclass_that_changes_any_method_must_declare_again_that_it_only_observes():
+    class Steering:
+        def after_update(self, experiment):
+            experiment.train_envs.call("steer")
+
+    class Mixed(Steering, EvaluationSuite):
+        pass
+
+    class Changed(EvaluationSuite):
+        def evaluate(self, run):
+            return {}
+
+    class Declared(Changed):
+        only_observes = True
+
+    assert Declared.only_observes and not Mixed.only_observes and not Changed.only_observes
 
 
 def test_an_env_with_nothing_to_film_is_refused_at_the_start(experiment):

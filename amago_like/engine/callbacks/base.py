@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from amago_like.engine.run.schedule import Interval
+from amago_like.system.overrides import overrides
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
-_INERT = {"__init__", "__init_subclass__"}
-
 
 class Callback:
-    """Periodic work. A callback is called on every rank after an epoch, once in each interval.
+    """A callback does periodic work. It is called on every rank, once in each interval.
 
-    Its other methods are hooks. It is checkpointed if it has `state_dict` and `load_state_dict`.
+    The call comes after an epoch, and the other methods are hooks. A callback is checkpointed if it
+    has `state_dict` and `load_state_dict`.
 
     Args:
         every: The interval: epochs, or text such as "500 updates" or "10 minutes". 0 is never.
@@ -33,8 +33,8 @@ class Callback:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        has_hooks = any(callable(getattr(Callback, name, 0)) for name in vars(cls).keys() - _INERT)
-        if has_hooks and "only_observes" not in vars(cls):
+        declarer = next(parent for parent in cls.__mro__ if "only_observes" in vars(parent))
+        if overrides(cls, declarer):
             cls.only_observes = False
 
     def __init__(self, every: int | str = 1) -> None:

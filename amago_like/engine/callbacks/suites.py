@@ -30,7 +30,7 @@ class EvaluationSuite(Callback):
     Level n is what `reset(seed=n)` gives. The score is the mean over the envs.
 
     Args:
-        name: Names the suite in the logs.
+        name: The suite's name in the logs.
         first_level: The seed of the first episode; the others count up from it.
         envs: Env ids or makers. The default is the validation envs.
         episodes: Episodes in each env.
@@ -88,7 +88,7 @@ class EvaluationSuite(Callback):
             self._logged = metrics
 
     def evaluate(self, run: "Experiment") -> dict[str, float]:
-        """Return the metrics, which are empty after a stop. They are kept until the run moves."""
+        """Return the metrics, which are empty after a stop. Only new progress renews them."""
         finished = run.ranks.from_main(run.stopper.finished)
         episodes = self.final_episodes if finished else self.episodes
         now = (run.progress.position, episodes)
@@ -110,8 +110,9 @@ def _suites(run: "Experiment") -> list[EvaluationSuite]:
 class CheckpointEvaluation(Callback):
     """Puts `evaluation.json` and `settings.gin` in each checkpoint's folder.
 
-    It holds the results of the run's suites or, without any, of a validation. Their scores also
-    go to wandb's summary. After a stop by a signal there is no time for them, and they are empty.
+    The first holds the results of the run's suites or, without any, of a validation. Their scores
+    also go to wandb's summary. After a stop by a signal there is no time to evaluate, so the
+    results are empty.
     """
 
     only_observes = True
