@@ -7,6 +7,7 @@ import sys
 import termios
 
 from amago_like.engine.logging.reporting import Console, describe_scores
+from amago_like.engine.logging.tracking import History
 from amago_like.envs.vector.histories import OVERALL_RETURN
 
 
@@ -24,6 +25,11 @@ def test_one_plain_env_has_no_chart_and_many_envs_have_a_short_one():
     lines = describe_scores({f"Average Total Return in E{n}": 5 for n in range(25)}).splitlines()
     assert lines[0].split()[-2:] == ["E0", "5.00"]
     assert lines[20:] == ["  and 5 more in summary.json"]
+
+
+def test_a_history_leaves_out_a_line_that_is_still_being_written(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"Epoch": 0}\n{"Epo')
+    assert list(History(tmp_path / "metrics.jsonl")) == [{"Epoch": 0}]
 
 
 def test_a_script_can_silence_the_messages(capsys, caplog):

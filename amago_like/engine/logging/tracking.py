@@ -54,7 +54,8 @@ class History(Sequence[dict[str, Any]]):
     @functools.cached_property
     def _rows(self) -> list[dict[str, Any]]:
         text = self._path.read_bytes()[: self._bytes] if self._path and self._bytes else b""
-        return [json.loads(line) for line in text.splitlines()]
+        whole_lines = text.split(b"\n")[:-1]  # a live or a killed run may be in mid-line
+        return [json.loads(line) for line in whole_lines]
 
     def __len__(self) -> int:
         return len(self._rows)
