@@ -53,14 +53,16 @@ class _FreeEnv(gym.Env):
         return self._frames[self._time % 31], self._time % 3, self._time == self._length, False, {}
 
 
-def _median_seconds(work: Callable[[], Any], repeats: int = 3) -> float:
+def _median_seconds(
+    work: Callable[[], Any], repeats: int = 3, clock: Callable[[], float] = time.perf_counter
+) -> float:
     spans = []
     for _ in range(1 + repeats):  # the first pass only warms up
-        start = time.perf_counter()
+        start = clock()
         work()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        spans.append(time.perf_counter() - start)
+        spans.append(clock() - start)
     return statistics.median(spans[1:])
 
 
@@ -114,36 +116,23 @@ class Timing(NamedTuple):
     launches: float | None = None
 
 
-def _acting_seconds_at_limit(run: Experiment, yardsticks: dict[str, Any]) -> float:
-    """Return the least time to act on one frame, at two FLOPs for each parameter."""
-    agent = run.policy
+def _collect(run: Experiment, yardsticks: dict[str, Any], only_acting: bool = False) -> Timing:
+    """Time collecting, or only the policy's part of it.
+
+    The limit is two FLOPs for each parameter and frame, plus any steps of the bare env.
+    """
+    agent, steps = run.policy, run.train_timesteps_per_epoch
     acting = (agent.tstep_encoder, agent.traj_encoder, agent.get_submodule("actor"))
     flops = 2 * sum(parameter.numel() for part in acting for parameter in part.parameters())
-    return flops / 1e9 / yardsticks["float32 matmul GFLOP/s"]
-
-
-def _collect(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """Time collecting. Its limit is the time of the bare env and of the policy's products."""
-    steps = run.train_timesteps_per_epoch
+    least = flops / 1e9 / yardsticks["float32 matmul GFLOP/s"]
+    collect = run.collect_new_training_data
+    if only_acting:
+        seconds = _median_seconds(collect, 5, lambda: run.rollouts.seconds["acting"])
+    else:
+        seconds = _median_seconds(collect)
+        least += 1 / yardsticks["bare CartPole frames/s"]
     frames = run.parallel_actors * steps
-    least = 1 / yardsticks["bare CartPole frames/s"] + _acting_seconds_at_limit(run, yardsticks)
-    seconds = _median_seconds(run.collect_new_training_data)
-    launches = count_launches(run, run.collect_new_training_data) / steps
-    return Timing(frames, seconds, frames * least, launches)
-
-
-def _act(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
-    """Time the policy's part of collecting."""
-    spans = []
-    for _ in range(5):
-        before = run.rollouts.seconds["acting"]
-        run.collect_new_training_data()
-        spans.append(run.rollouts.seconds["acting"] - before)
-    steps = run.train_timesteps_per_epoch
-    frames = run.parallel_actors * steps
-    least = frames * _acting_seconds_at_limit(run, yardsticks)
-    launches = count_launches(run, run.collect_new_training_data) / steps
-    return Timing(frames, statistics.median(spans), least, launches)
+    return Timing(frames, seconds, frames * least, count_launches(run, collect) / steps)
 
 
 def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
@@ -175,8 +164,8 @@ def _load(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
     return Timing(len(batch.lengths), seconds, least)
 
 
-_WORK = {
-    "act": (_act, "frames/s"),
+_WORK: dict[str, tuple[Callable[[Experiment, dict[str, Any]], Timing], str]] = {
+    "act": (functools.partial(_collect, only_acting=True), "frames/s"),
     "collect": (_collect, "frames/s"),
     "update": (_update, "steps/s"),
     "load": (_load, "windows/s"),
