@@ -1,31 +1,68 @@
 """Decides which charts a report has, and computes their data. `drawing` makes the pictures."""
 
+import itertools
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from amago_like.engine.acting.predictions import PREDICTED, REAL
+from amago_like.engine.logging.reporting import natural_order
 from amago_like.report.aggregates import Comparison, baseline, key_of
-from amago_like.report.curves import SeedCurves, average_seeds, curve_of
-from amago_like.report.groups import Group
-from amago_like.report.runs import TRAINING_RETURN, RunRecord, natural_order
-from amago_like.report.series import SCORE, number
+from amago_like.report.groups import Group, split_by
+from amago_like.report.runs import TRAINING_RETURN, RunRecord
+from amago_like.report.series import SCORE, downsample, number
+from amago_like.system.intervals import interval_of_mean
 
 ATTEMPT = "Attempt"
 _AXES = {"Frames": "total_frames", "Updates": "gradient_steps", "Seconds": "seconds"}
 # The envs that come from AMAGO call an attempt an episode or a trial.
 _BY_ATTEMPT = re.compile(r"val/Average (?:Attempt|Episode|Trial) (\d{1,6}) (Return|Success) in .*")
-_DIAGNOSTIC = re.compile(
-    r"train-rollout/Episode Length|train-steps/(Exploration|.*Action.*)"
-    r"|train-update/(Q\(s, a\)|Value|Policy Entropy|.*Grad Norm)"
-)
+# Each table goes from a pattern of logged keys to the title of their charts.
+_SUITES = {r"suite/(.+)/Score": r"Suite \1"}
+_DIAGNOSTICS = {
+    r"train-rollout/Episode Length": "Episode Length",
+    r"train-steps/(Exploration|.*Action.*)": r"\1",
+    r"train-update/(Q\(s, a\)|Value|Policy Entropy|.*Grad Norm)": r"\1",
+}
+_LOSSES = {
+    r"train-update/Loss": "Training loss",
+    r"val/Loss": "Held-out loss",
+    r"train-update/(.+) Loss(.*)": r"\1 loss\2",
+}
 _OF_AN_ENV = re.compile(r"val/Average (?!Total Return|(?:Attempt|Episode|Trial) \d)(.+?) in .+")
 _MAX_ENV_METRICS = 12
+MAX_POINTS = 120
 
 Points = dict[float, float]
+
+
+class Curve(NamedTuple):
+    """The points of a line. `x` is strictly increasing."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclass
+class SeedCurves:
+    """A group's curves, with their mean and its confidence band.
+
+    Attributes:
+        averaged: The number of curves behind the mean.
+        mean: It spans the range that all of those cover, and is empty if they do not overlap.
+        band: The (2, points) lower and upper ends of the 95% interval. One run has none.
+    """
+
+    curves: list[Curve]
+    averaged: int
+    mean: Curve
+    band: np.ndarray | None = None
 
 
 @dataclass(eq=False)
@@ -77,6 +114,30 @@ class Section:
     charts: Sequence[Chart]
     caption: str
     small: bool = False
+
+
+def curve_of(values: Mapping[float, float]) -> Curve:
+    """Sort the points by x, and downsample them if there are too many to draw."""
+    points = np.array(sorted(values.items()), float)
+    return Curve(*downsample(points, MAX_POINTS).T)
+
+
+def average_seeds(group: Group, curves: Mapping[RunRecord, Curve]) -> SeedCurves:
+    """Average the curves. Seeds seldom log at the same x, so each is interpolated first."""
+    everyone = list(curves.values())
+    averaged = [curves[run] for run in group.averaged if run in curves] or everyone
+    if len(averaged) == 1:
+        return SeedCurves(everyone, 1, averaged[0])
+    start = max(curve.x[0] for curve in averaged)
+    stop = min(curve.x[-1] for curve in averaged)
+    x = np.unique(np.concatenate([curve.x for curve in averaged]))
+    x = x[(start <= x) & (x <= stop)]
+    if len(x) > MAX_POINTS:
+        x = np.linspace(start, stop, MAX_POINTS)
+    values = np.array([np.interp(x, *curve) for curve in averaged])
+    intervals = [interval_of_mean([column]) for column in values.T.tolist()]
+    band = np.array(intervals).T if intervals else None
+    return SeedCurves(everyone, len(averaged), Curve(x, values.mean(0)), band)
 
 
 def _curves(groups: list[Group], read: Callable[[RunRecord], Points]) -> dict[Group, SeedCurves]:
@@ -164,18 +225,11 @@ def _time_charts(groups: list[Group]) -> list[TimeChart]:
     return [TimeChart(means)] if means else []
 
 
-def _by_task(groups: list[Group]) -> dict[str, list[Group]]:
-    by_task = defaultdict(list)
-    for group in groups:
-        by_task[group.task].append(group)
-    return by_task
-
-
 def score_charts(
     groups: list[Group], metric: str | None = None, references: Mapping[str, float] | None = None
 ) -> list[LineChart]:
     """Chart a single task's score against each axis, or each of several tasks against one."""
-    by_task = _by_task(groups)
+    by_task = split_by(groups, lambda group: group.task)
     name = metric or "Score"
     charts = []
     for task, own in by_task.items():
@@ -193,12 +247,21 @@ def score_charts(
     return charts
 
 
-def _suite_charts(groups: list[Group], keys: list[str], suffix: str) -> list[LineChart]:
+def _logged_keys(groups: list[Group]) -> list[str]:
+    keys = {key for group in groups for run in group.runs for key in run.series}
+    return sorted(keys, key=natural_order)
+
+
+def _charts_matching(
+    groups: list[Group], titles: dict[str, str], y_label: str, suffix: str = ""
+) -> list[LineChart]:
+    """Chart each logged key that one of the patterns in `titles` matches."""
     charts = []
-    for key in keys:
-        if match := re.fullmatch(r"suite/(.+)/Score", key):
-            title = f"Suite {match[1]}{suffix}"
-            charts += _charts_of(groups, key, title, "Score", _progress_axes(groups, key))
+    for (pattern, title), key in itertools.product(titles.items(), _logged_keys(groups)):
+        if match := re.fullmatch(pattern, key):
+            by_updates = key.startswith(("train-update/", "val/"))
+            axes = ["Updates"] if by_updates else _progress_axes(groups, key)
+            charts += _charts_of(groups, key, match.expand(title) + suffix, y_label, axes)
     return charts
 
 
@@ -218,28 +281,13 @@ def _prediction_charts(groups: list[Group], suffix: str) -> list[LineChart]:
     return charts
 
 
-def _diagnostic_charts(groups: list[Group], keys: list[str]) -> list[LineChart]:
-    charts = []
-    for key in filter(_DIAGNOSTIC.fullmatch, keys):
-        panel, _, name = key.partition("/")
-        axis = "Updates" if panel == "train-update" else "Frames"
-        charts += _charts_of(groups, key, name, "", [axis])
-    env_metrics = dict.fromkeys(match[1] for match in map(_OF_AN_ENV.fullmatch, keys) if match)
-    for name in list(env_metrics)[:_MAX_ENV_METRICS]:
-        curves = _curves(groups, partial(_mean_over_envs, name))
-        charts.append(LineChart(name, "Frames", "", curves))
-    return charts
-
-
-def _loss_charts(groups: list[Group], keys: list[str]) -> list[LineChart]:
-    titles = {"train-update/Loss": "Training loss", "val/Loss": "Held-out loss"}
-    for key in keys:
-        if key.startswith("train-update/") and "Loss" in key:
-            titles.setdefault(key, key.partition("/")[2].replace(" Loss", " loss"))
-    charts = []
-    for key, title in titles.items():
-        charts += _charts_of(groups, key, title, "Loss", ["Updates"])
-    return charts
+def _env_metric_charts(groups: list[Group]) -> list[LineChart]:
+    matches = map(_OF_AN_ENV.fullmatch, _logged_keys(groups))
+    names = list(dict.fromkeys(match[1] for match in matches if match))
+    return [
+        LineChart(name, "Frames", "", _curves(groups, partial(_mean_over_envs, name)))
+        for name in names[:_MAX_ENV_METRICS]
+    ]
 
 
 def plan_sections(
@@ -249,19 +297,17 @@ def plan_sections(
     references: Mapping[str, float] | None = None,
 ) -> list[Section]:
     """Return the sections of the page that have any charts."""
-    logged = {key for group in groups for run in group.runs for key in run.series}
-    keys = sorted(logged, key=natural_order)
-    by_task = _by_task(groups)
+    by_task = split_by(groups, lambda group: group.task)
     learning = score_charts(groups, metric, references)
     suites, attempts, predictions = [], [], []
     for task, own in by_task.items():  # returns have a scale of their own in each task
-        suffix, axes = (
-            (f" on {task}", ["Frames"]) if len(by_task) > 1 else ("", ["Frames", "Seconds"])
-        )
+        suffix = f" on {task}" if len(by_task) > 1 else ""
+        axes = ["Frames"] if len(by_task) > 1 else ["Frames", "Seconds"]
         learning += _charts_of(own, TRAINING_RETURN, f"Training return{suffix}", "Return", axes)
-        suites += _suite_charts(own, keys, suffix)
+        suites += _charts_matching(own, _SUITES, "Score", suffix)
         attempts += _attempt_charts(own, suffix)
         predictions += _prediction_charts(own, suffix)
+    losses = _charts_matching(groups, _LOSSES, "Loss")
     overall = []
     has_intervals = any(one.interval for one in comparison.overall.values())
     if has_intervals and len(comparison.tasks) * len(comparison.means) > 1:
@@ -279,12 +325,12 @@ def plan_sections(
         Section("Attempts", attempts, "A rise in the latest evaluation shows in-context learning."),
         Section(
             "Diagnostics",
-            predictions + _diagnostic_charts(groups, keys),
+            predictions + _charts_matching(groups, _DIAGNOSTICS, "") + _env_metric_charts(groups),
             "Predicted returns are the critic's, at the start of training episodes. Actions are "
             "the policy's, before exploration. The env's own metrics are those of validations.",
             small=True,
         ),
-        Section("Losses", _loss_charts(groups, keys), "Long curves are smoothed.", small=True),
+        Section("Losses", losses, "Long curves are smoothed.", small=True),
         Section("Time", _time_charts(groups), "The mean over each group's runs."),
     ]
     return [section for section in sections if section.charts]

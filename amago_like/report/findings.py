@@ -140,9 +140,8 @@ def _no_reward(run: RunRecord) -> Iterator[str]:
 def _short_context(run: RunRecord) -> Iterator[str]:
     length = _recent_mean(run, f"train-rollout/{EPISODE_LENGTH}")
     context = run.setting("Experiment.max_seq_len")
-    carries_state = (
-        _settings_class(run) != "Agent" or run.settings.get("Agent.store_states") == "True"
-    )
+    stores_states = run.settings.get("Agent.store_states") == "True"
+    carries_state = stores_states or _settings_class(run) != "Agent"
     if length and context and round(length) > context and not carries_state:
         yield (
             f"{_STUCK}, and episodes of {length:,.0f} steps outlast the context of "

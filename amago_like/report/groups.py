@@ -17,6 +17,7 @@ from amago_like.report.naming import (
 from amago_like.report.runs import RunRecord
 
 T = TypeVar("T")
+K = TypeVar("K")
 _MOST_VALUES_IN_A_NAME = 4
 _TRIAL = re.compile(r"trial-\d+")
 
@@ -67,11 +68,12 @@ def _settings(run: RunRecord) -> dict[str, str]:
     return kept
 
 
-def _split(items: list[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def split_by(items: list[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Return the items that share each key, in the order in which the keys first come."""
     parts = defaultdict(list)
     for item in items:
         parts[key(item)].append(item)
-    return list(parts.values())
+    return parts
 
 
 def _split_repeated_seeds(runs: list[RunRecord]) -> list[list[RunRecord]]:
@@ -82,7 +84,7 @@ def _split_repeated_seeds(runs: list[RunRecord]) -> list[list[RunRecord]]:
     seeds = [run.seed for run in runs if run.seed is not None]
     if len(set(seeds)) == len(seeds):
         return [runs]
-    by_folder = _split(runs, lambda run: run.path.parent)
+    by_folder = split_by(runs, lambda run: run.path.parent).values()
     if len(by_folder) == 1:
         return [[run] for run in runs]
     return [part for neighbours in by_folder for part in _split_repeated_seeds(neighbours)]
@@ -115,7 +117,7 @@ def _describe_trials(trials: list[Group]) -> None:
 
 def _name_methods(groups: list[Group], label: str | None) -> None:
     """Name the groups that have this label by the settings that set their methods apart."""
-    by_task = _split(groups, lambda group: group.task)
+    by_task = split_by(groups, lambda group: group.task).values()
     if label is not None and len(by_task) == len(groups):  # the label names one method
         for group in groups:
             group.method = label
@@ -127,7 +129,7 @@ def _name_methods(groups: list[Group], label: str | None) -> None:
         if all(len(values) == 1 for values in values_by_task):  # it varies only with the task
             for own in settings.values():
                 own.pop(key, None)
-    for alike in _split(groups, lambda group: frozenset(settings[group].items())):
+    for alike in split_by(groups, lambda group: frozenset(settings[group].items())).values():
         apart = _differences(settings[alike[0]], list(settings.values()))
         name = ", ".join(apart) or "defaults"
         if len(apart) > _MOST_VALUES_IN_A_NAME:
@@ -139,8 +141,12 @@ def _name_methods(groups: list[Group], label: str | None) -> None:
 
 
 def _assign_methods(groups: list[Group]) -> None:
-    for labelled in _split(groups, lambda group: group.runs[0].label):
-        _name_methods(labelled, labelled[0].runs[0].label)
+    """Give each group its label, its method, its name in legends and its colour."""
+    for label, labelled in split_by(groups, lambda group: group.runs[0].label).items():
+        if label is not None:
+            for group in labelled:
+                group.name = label if len(labelled) == 1 else f"{label}: {group.name}"
+        _name_methods(labelled, label)
     uses = Counter((group.method, group.task) for group in groups)
     several_tasks = len({group.task for group in groups}) > 1
     colours: dict[str, int] = {}
@@ -157,7 +163,7 @@ def group_runs(runs: list[RunRecord]) -> list[Group]:
     def identity(run: RunRecord) -> Hashable:
         return (run.label, frozenset(_settings(run).items())) if run.settings else run
 
-    alike = _split(runs, identity)
+    alike = split_by(runs, identity).values()
     parts = [part for same in alike for part in _split_repeated_seeds(same)]
     groups = [Group(_shared_name(part), part) for part in parts]
     uses = Counter(group.name for group in groups)
@@ -165,11 +171,6 @@ def group_runs(runs: list[RunRecord]) -> list[Group]:
         if len(group.runs) > 1 and (not group.name or uses[group.name] > 1):
             group.name = f"{group.runs[0].name}, …"
     _describe_trials([group for group in groups if _TRIAL.fullmatch(group.name)])
-    labels = Counter(group.runs[0].label for group in groups)
-    for group in groups:
-        label = group.runs[0].label
-        if label is not None:
-            group.name = label if labels[label] == 1 else f"{label}: {group.name}"
     _assign_methods(groups)
     return groups
 

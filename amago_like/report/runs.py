@@ -13,29 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from amago_like.engine.checkpoints.saved_settings import settings_by_source
+from amago_like.engine.logging.reporting import natural_order
 from amago_like.engine.logging.summary import FAILED, PAUSES, SUMMARY_VERSION
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import ConfigError, FormatError
-from amago_like.report.series import SCORE, Moment, moment_of, number, read_log
+from amago_like.report.series import Log, Moment, moment_of, number, read_log
 from amago_like.system.files import NewerFormatError, check_version, read_json
 from amago_like.system.redaction import Numbering, find_secrets, redact
 
 TRAINING_RETURN = f"train-rollout/{OVERALL_RETURN}"
-_CHARTED = re.compile(r"(val|suite|time|train-\w+)/.*")
 _SETTING = re.compile(r"([\w./]+) = (.*)")
 
 
 @dataclass(eq=False)
-class RunRecord:
+class RunRecord(Log):
     """The settings, metrics and summary that a run folder holds, with any secrets hidden.
 
     Attributes:
         settings: Each value, as the text that gin wrote.
         chosen: The settings that the user gave, and the recipe's name.
         summary: The contents of summary.json. It is empty if the run has been resumed since.
-        series, extremes, pictures, reached: These are as in `Log`.
-        problems: What was wrong with the run's files.
         secrets: The secrets in its settings, which are kept out of all text from the run.
         numbering: It numbers the hidden secrets. Runs that are compared share one.
     """
@@ -44,14 +42,8 @@ class RunRecord:
     name: str
     settings: dict[str, str] = field(default_factory=dict)
     chosen: dict[str, str] = field(default_factory=dict)
-    extremes: dict[str, tuple[float, float]] = field(default_factory=dict)
     label: str | None = None
     summary: dict[str, Any] = field(default_factory=dict)
-    series: dict[str, list[tuple[Moment, float]]] = field(default_factory=dict)
-    pictures: dict[str, tuple[Moment, str]] = field(default_factory=dict)
-    env_names: set[str] = field(default_factory=set)
-    reached: Moment = Moment()
-    problems: list[str] = field(default_factory=list)
     secrets: set[str] = field(default_factory=set, repr=False)
     numbering: Numbering = field(default_factory=Numbering, repr=False)
 
@@ -88,11 +80,6 @@ class RunRecord:
         with suppress(KeyError, ValueError):
             return number(float(self.settings[key]))
         return None
-
-
-def natural_order(text: str) -> str:
-    """Return a sort key that puts "seed-2" before "seed-10"."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
 def find_runs(
@@ -158,16 +145,13 @@ def read_run(
     only_summary: bool = False,
     numbering: Numbering | None = None,
 ) -> RunRecord:
-    """Read a run folder. A file that cannot be read is noted among the run's problems.
-
-    Only the panels that reports chart are read, and the key `metric`.
-    """
+    """Read a run folder. A file that cannot be read is noted among the run's problems."""
     run, folder = RunRecord(path, name, numbering=numbering or Numbering()), RunFolder(path)
     readers: dict[Path, Callable[[RunRecord, Path], None]] = {
         folder.config: _read_settings,
         folder.settings: _read_settings,
         folder.ckpts / "settings.json": _read_sources,
-        folder.metrics: functools.partial(_read_metrics, metric=metric),
+        folder.metrics: functools.partial(read_log, metric=metric),
         folder.summary: _read_summary,
     }
     for file, read in readers.items():
@@ -238,27 +222,6 @@ def _without_positional_arguments(value: Any, hide: Numbering) -> Any:
         case list():
             return [_without_positional_arguments(item, hide) for item in value]
     return value
-
-
-def _read_metrics(run: RunRecord, path: Path, metric: str | None) -> None:
-    log = read_log(path, lambda key: key == metric or bool(_CHARTED.fullmatch(key)))
-    run.series, run.extremes, run.pictures = log.series, log.extremes, log.pictures
-    run.reached = log.reached
-    run.env_names = {key.partition("-")[2] for key in log.keys if key.startswith("total_frames-")}
-    if log.damaged:
-        run.problems.append(
-            f"{path} has damaged lines, which are left out: {len(log.damaged):,} in all, from line "
-            f"{log.damaged[0]:,}."
-        )
-    diverged = [key for key in log.diverged if key == SCORE or "Loss" in key]
-    if diverged:
-        run.problems.append(
-            f"{path} has values of {min(diverged)} that are not finite, and not drawn."
-        )
-    if log.went_back:
-        run.problems.append(
-            f"The counters in {path} go back. Later rows replace those that they repeat."
-        )
 
 
 def _read_summary(run: RunRecord, path: Path) -> None:

@@ -1,12 +1,11 @@
 """Reads a run's metrics.jsonl into one series of points for each key."""
 
 import bisect
-import functools
 import json
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from amago_like.envs.vector.histories import OVERALL_RETURN
 
 SCORE = "val/Score"
 _RETURN = f"val/{OVERALL_RETURN}"
+_CHARTED_PANELS = ("val/", "suite/", "time/", "train-")
 _LARGEST = 1e100  # beyond it, variances and the limits of axes overflow
 _MAX_POINTS = 2_000
 
@@ -33,27 +33,25 @@ class Moment(NamedTuple):
         return self.total_frames > other.total_frames or self.gradient_steps > other.gradient_steps
 
 
-@dataclass
+@dataclass(eq=False, kw_only=True)
 class Log:
     """The contents of a metrics file.
 
     Attributes:
-        series: The points of each wanted key. A long series is downsampled.
+        series: The points of each key that reports chart. A long series is downsampled.
         extremes: Each series' lowest and highest value, before downsampling.
         pictures: The path of the newest GIF or PNG of each key.
-        damaged: The numbers of the lines that could not be read.
-        diverged: The keys that had a value which is not finite.
-        went_back: Whether the counters ever decreased.
+        env_names: The envs that frames were counted in.
+        reached: The counters of the last row.
+        problems: What was wrong with the run's files.
     """
 
     series: dict[str, list[tuple[Moment, float]]] = field(default_factory=dict)
     extremes: dict[str, tuple[float, float]] = field(default_factory=dict)
     pictures: dict[str, tuple[Moment, str]] = field(default_factory=dict)
-    keys: set[str] = field(default_factory=set)
+    env_names: set[str] = field(default_factory=set)
     reached: Moment = Moment()
-    damaged: list[int] = field(default_factory=list)
-    diverged: set[str] = field(default_factory=set)
-    went_back: bool = False
+    problems: list[str] = field(default_factory=list)
 
 
 def number(value: object) -> float | None:
@@ -80,8 +78,9 @@ def downsample(points: np.ndarray, limit: int) -> np.ndarray:
     return np.array([points[0], *(rows.mean(0) for rows in bins), points[-1]])
 
 
-def _rows(path: Path, damaged: list[int]) -> Iterator[tuple[Moment, dict[str, Any]]]:
-    """Yield each sound row, and add the numbers of the other lines to `damaged`."""
+def _rows(path: Path, problems: list[str]) -> Iterator[tuple[Moment, dict[str, Any]]]:
+    """Yield each sound row, and note any other lines among the `problems`."""
+    damaged = []
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         for line_number, line in enumerate(file, 1):
             try:
@@ -93,39 +92,52 @@ def _rows(path: Path, damaged: list[int]) -> Iterator[tuple[Moment, dict[str, An
                 yield moment, row
             elif line.endswith("\n") and not line.isspace():  # a live run may be in mid-line
                 damaged.append(line_number)
+    if damaged:
+        problems.append(
+            f"{path} has damaged lines, which are left out: {len(damaged):,} in all, from line "
+            f"{damaged[0]:,}."
+        )
 
 
-def read_log(path: Path, wanted: Callable[[str], bool]) -> Log:
-    """Read the keys that are `wanted`. Rows that repeat earlier counters replace those rows."""
-    log = Log()
-    wanted = functools.cache(wanted)
+def read_log(log: Log, path: Path, metric: str | None = None) -> None:
+    """Fill `log` from a metrics file. Of the keys that reports do not chart, `metric` is read."""
     moments: list[Moment] = []
     # Each key has its places in `moments`, and its values. Arrays keep a million rows small.
     columns: dict[str, tuple[array, array]] = defaultdict(lambda: (array("q"), array("d")))
-    for moment, row in _rows(path, log.damaged):
+    not_finite, went_back = set(), False
+    for moment, row in _rows(path, log.problems):
         if log.reached.is_past(moment):
-            log.went_back = True
+            went_back = True
             while moments and not moment.is_past(moments[-1]):
                 moments.pop()
             for places, values in columns.values():
                 kept = bisect.bisect_left(places, len(moments))
                 del places[kept:], values[kept:]
         log.reached = moment
-        log.keys.update(row)
         if _RETURN in row:
             row.setdefault(SCORE, row[_RETURN])
         for key, value in row.items():
             if isinstance(value, str):
                 if value.lower().endswith((".gif", ".png")):
                     log.pictures[key] = moment, value
-            elif wanted(key):
-                if number(value) is None:
-                    log.diverged.add(key)
-                    continue
-                places, values = columns[key]
-                places.append(len(moments))
-                values.append(value)
+            elif key.startswith(_CHARTED_PANELS) or key == metric:
+                if number(value) is not None:
+                    places, values = columns[key]
+                    places.append(len(moments))
+                    values.append(value)
+                elif key == SCORE or "Loss" in key:
+                    not_finite.add(key)
+            elif key.startswith("total_frames-"):
+                log.env_names.add(key.partition("-")[2])
         moments.append(moment)
+    if not_finite:
+        log.problems.append(
+            f"{path} has values of {min(not_finite)} that are not finite, and not drawn."
+        )
+    if went_back:
+        log.problems.append(
+            f"The counters in {path} go back. Later rows replace those that they repeat."
+        )
 
     counters = np.array(moments)
     for key, (places, values) in columns.items():
@@ -134,4 +146,3 @@ def read_log(path: Path, wanted: Callable[[str], bool]) -> Log:
             log.extremes[key] = float(points[:, -1].min()), float(points[:, -1].max())
             points = downsample(points, _MAX_POINTS)
             log.series[key] = [(Moment(*at), value) for *at, value in points.tolist()]
-    return log

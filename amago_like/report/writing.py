@@ -12,9 +12,8 @@ from amago_like.report.aggregates import compare, key_of
 from amago_like.report.charts import Chart, plan_sections, score_charts
 from amago_like.report.drawing import draw_all
 from amago_like.report.groups import group_runs
-from amago_like.report.media import newest_pictures
 from amago_like.report.output import replace_own_files
-from amago_like.report.page import render_notebook_view, render_page
+from amago_like.report.page import newest_pictures, render_notebook_view, render_page
 from amago_like.report.runs import find_runs, read_run
 from amago_like.report.tables import runs_csv, scores_csv, scores_latex
 from amago_like.settings.checks import checked, suggestion

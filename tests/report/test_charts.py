@@ -1,8 +1,7 @@
 import pytest
 
 from amago_like.report.aggregates import compare
-from amago_like.report.charts import plan_sections
-from amago_like.report.curves import MAX_POINTS, curve_of
+from amago_like.report.charts import MAX_POINTS, curve_of, plan_sections
 from amago_like.report.groups import group_runs
 from amago_like.report.runs import find_runs
 from tests.report.folders import row, scores, write_run
@@ -32,7 +31,13 @@ def test_the_mean_and_its_interval_cover_what_all_finished_seeds_do(tmp_path):
 
 
 def test_a_run_without_frames_is_charted_against_updates(tmp_path):
-    keys = ("val/Score", "val/Loss", "suite/push/Score", "train-update/Loss")
+    keys = (
+        "val/Score",
+        "val/Loss",
+        "suite/push/Score",
+        "train-update/Loss",
+        "train-update/Goal Loss",
+    )
     write_run(tmp_path, [row(0, updates, **dict.fromkeys(keys, 1)) for updates in (0, 10)])
     assert list(charts_of(tmp_path)) == [
         "Score by updates",
@@ -40,6 +45,7 @@ def test_a_run_without_frames_is_charted_against_updates(tmp_path):
         "Suite push by updates",
         "Training loss by updates",
         "Held-out loss by updates",
+        "Goal loss by updates",
     ]
 
 

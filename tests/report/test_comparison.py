@@ -15,8 +15,8 @@ from amago_like.report.aggregates import compare, estimate, interquartile_mean
 from amago_like.report.charts import plan_sections
 from amago_like.report.drawing import draw_all, shown_range
 from amago_like.report.groups import group_runs
-from amago_like.report.runs import find_runs
-from amago_like.report.series import SCORE, read_log
+from amago_like.report.runs import find_runs, read_run
+from amago_like.report.series import SCORE
 from amago_like.runs.seeds import describe_seeds
 from amago_like.sweeps.ranking import describe_best
 
@@ -158,6 +158,6 @@ def test_a_long_log_is_thinned_but_keeps_its_ends_and_extremes(tmp_path):
         for n in range(50_000)
     )
     (path := tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    log = read_log(path, SCORE.__eq__)
+    log = read_run(path.parent, "")
     assert 1900 < len(points := log.series[SCORE]) <= 2000 and log.extremes[SCORE] == (0, 996)
     assert (points[0][1], points[-1]) == (0, ((49_999,) * 3, 49_999 % 997))

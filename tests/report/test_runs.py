@@ -3,7 +3,8 @@ import pytest
 from amago_like.envs.vector.histories import OVERALL_RETURN
 from amago_like.errors import AmagoWarning
 from amago_like.report.groups import differing_settings, group_runs
-from amago_like.report.runs import SCORE, find_runs
+from amago_like.report.runs import find_runs
+from amago_like.report.series import SCORE
 from amago_like.report.writing import write_report
 from tests.report.folders import row, scores, write_run
 

@@ -153,6 +153,11 @@ class Console:
             )
 
 
+def natural_order(text: str) -> str:
+    """Return a sort key that puts "seed-2" before "seed-10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
+
+
 def describe_scores(metrics: dict[str, float]) -> str:
     """Return a text chart of an evaluation's other averages, such as success by attempt."""
     shown = {
@@ -165,7 +170,7 @@ def describe_scores(metrics: dict[str, float]) -> str:
         del shown[returns[0]]
         suffix = returns[0].removeprefix("Total Return")
         shown = {key.removesuffix(suffix): value for key, value in shown.items()}
-    names = sorted(shown, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name))
+    names = sorted(shown, key=natural_order)
     width = max(map(len, names), default=0)
     lines = []
     for name in names[:_MAX_SCORE_LINES]:
