@@ -1,11 +1,9 @@
 """Lambda-returns, and the running scale that makes advantages independent of the reward's."""
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from amago_like.nets.layers.calibration import has_peers
+from amago_like.nets.layers.statistics import mean_over_ranks
 
 
 def lambda_returns(
@@ -25,7 +23,10 @@ def lambda_returns(
 
 
 class ReturnScale(nn.Module):
-    """The gap between running 5th and 95th percentiles, or 1 if less, so noise is not scaled up."""
+    """Tracks the gap between the returns' 5th and 95th percentiles, averaged over the ranks.
+
+    The scale is never below 1, so that noise is not magnified.
+    """
 
     averaged_over_ranks = ("percentiles",)
     percentiles: Tensor
@@ -39,18 +40,6 @@ class ReturnScale(nn.Module):
 
     def update(self, returns: Tensor) -> Tensor:
         """Update the percentiles and return the new scale. Every rank must call it."""
-        found = _from_all_ranks(returns.flatten()).nanquantile(self._levels)
+        found = mean_over_ranks(returns.flatten().nanquantile(self._levels))
         self.percentiles.lerp_(torch.where(found.isfinite(), found, self.percentiles), self.rate)
         return (self.percentiles[1] - self.percentiles[0]).clamp(min=1)
-
-
-def _from_all_ranks(values: Tensor) -> Tensor:
-    """Concatenate the values of all ranks, padded with NaN where a rank has fewer."""
-    if not has_peers():
-        return values
-    most = torch.tensor(len(values), device=values.device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    padded = F.pad(values, (0, int(most) - len(values)), value=torch.nan)
-    parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, padded)
-    return torch.cat(parts)
