@@ -143,7 +143,7 @@ def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
         for batch in batches:
             run.train_step(batch, log_step=False)
 
-    if run.update_graph:  # the steps that come before a recording
+    if run.update_graph:  # a graph is recorded only after some ordinary updates
         train()
     seconds = _median_seconds(train)
     steps = sum(int(batch.lengths.sum()) for batch in batches)
@@ -173,7 +173,7 @@ _WORK: dict[str, tuple[Callable[[Experiment, dict[str, Any]], Timing], str]] = {
 
 
 def _settings(case: Case) -> list[str]:
-    if case.recipe:  # as a run has them, but without a second process
+    if case.recipe:  # the recipe's own settings, but in one process
         return ['include "auto.gin"', "Experiment.callbacks = []", "Speedups.second_core = False"]
     if case.dreamer is None:
         return _SMALL if case.small else []
@@ -210,7 +210,8 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
         peak_mb = (lambda: torch.cuda.max_memory_allocated() / 1e6) if on_gpu else peak_memory_mb
         before_mb = peak_mb()
         measure, unit = _WORK[case.work]
-        with torch_threads(1) if case.recipe else nullcontext():  # as training takes, at that size
+        # Training uses one thread for networks as small as the recipe's.
+        with torch_threads(1) if case.recipe else nullcontext():
             units, seconds, least_seconds, launches = measure(run, yardsticks)
         if case.recipe and not on_gpu:  # the limit was measured with all threads
             least_seconds *= torch.get_num_threads()

@@ -154,7 +154,7 @@ class DiffusionPlanner(BaseAgent):
         queue = self.reset_state(state, is_first)
         needs_plan = queue[:, 0] == self.end
         if self._masked:
-            legal = F.pad(observation.obs[ACTION_MASK][:, -1], (0, 1))  # the end token never is
+            legal = F.pad(observation.obs[ACTION_MASK][:, -1], (0, 1))  # the end is not legal
             needs_plan = legal.gather(1, queue[:, :1]) == 0
         rows = needs_plan.nonzero()[:, 0]
         if len(rows):

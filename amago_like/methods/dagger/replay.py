@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from amago_like.experiment import Experiment
     from amago_like.methods.dagger.planner import DiffusionPlanner
 
-UNKNOWN = -1  # in a plan: the oracle was not followed up to here
+UNKNOWN = -1  # a step of a plan that has no label, as the learner had left the oracle's path
 _MAX_FAILURES = 100
 
 

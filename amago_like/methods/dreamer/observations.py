@@ -46,7 +46,8 @@ class ObservationSpec(nn.Module):
             raise ConfigError(f"WorldModel.input_keys is no regular expression: {error}") from error
         if not chosen:
             raise ConfigError(f"WorldModel.input_keys matches none of {list(obs_space)}.")
-        if texts := [key for key, leaf in chosen.items() if isinstance(leaf, Tokens)]:
+        texts = [key for key, leaf in chosen.items() if isinstance(leaf, Tokens)]
+        if texts:
             raise ConfigError(f"Dreamer reads no text. Leave {texts} out of WorldModel.input_keys.")
         self._pictures = pictures_in(spaces.Dict(chosen))
         shapes = {key: frames.shape for key, frames in self._pictures.items()}
@@ -59,6 +60,7 @@ class ObservationSpec(nn.Module):
         if not (self.image_keys or self.vector_width):
             raise ConfigError("Dreamer models observations, and this env's are all empty.")
         self._converters: dict[str, nn.Module] = {}
+        # These lists register the layers. Checkpoints hold the rescalers by their place in theirs.
         self.rescalers, self.one_hots = nn.ModuleList(), nn.ModuleList()
         for key, leaf in self.vector_leaves.items():
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):

@@ -32,8 +32,8 @@ def joined_advantages(
 ) -> list[np.ndarray]:
     """Return (n,) advantages for each fragment, from its (n+1,) values in reward units.
 
-    Each is first worked out alone, from its own last value. Where the next fragment of the episode
-    is on any rank, one correction then makes it what the unbroken episode would give.
+    Each fragment first bootstraps from its own last value. If the next fragment of its episode is
+    on any rank, one correction then gives the advantages that the unbroken episode would have.
     """
     decay = gamma * gae_lambda
     alone, links = [], []
@@ -63,5 +63,7 @@ def joined_advantages(
 
 def pooled_moments(values: np.ndarray, ranks: RankGroup) -> tuple[float, float]:
     """Return the mean and the standard deviation over all ranks."""
-    count, total, squares = np.sum(ranks.gather((len(values), values.sum(), values @ values)), 0)
-    return total / count, max(0.0, squares / count - (total / count) ** 2) ** 0.5
+    of_each_rank = ranks.gather((len(values), values.sum(), values @ values))
+    count, total, squares = np.sum(of_each_rank, axis=0)
+    mean = total / count
+    return mean, max(0.0, squares / count - mean**2) ** 0.5

@@ -105,7 +105,7 @@ class PPOAgent(BaseAgent):
             **forced_dist_type(action_space, sum_bits=True),
         )
         self.actor.policy_dist.adapt_to(action_space)
-        if isinstance(self.actor, Actor):  # there is no other exploration
+        if isinstance(self.actor, Actor):  # start wide, since PPO has no other exploration
             self.actor.mlp.output.get_parameter("bias").data += self.actor.policy_dist.wide_start()
         self.value_head = MLP(self.state_dim, value_width, value_layers, 1, "relu", "layer")
         for parameter in self.value_head.output.parameters():
@@ -330,7 +330,8 @@ class PPOAgent(BaseAgent):
     def _value_errors(self, values: Tensor, targets: dict[str, Tensor]) -> Tensor:
         wanted = self.value_scale.normalize(targets["returns"])
         errors = (values - wanted).square()
-        if (limit := self.value_clip_range) is not None:
+        limit = self.value_clip_range
+        if limit is not None:
             old = self.value_scale.normalize(targets["old_values"])
             errors = errors.maximum((old + (values - old).clamp(-limit, limit) - wanted).square())
         return errors

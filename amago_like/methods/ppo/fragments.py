@@ -29,7 +29,8 @@ LOG_PROB = "log_prob"  # the extra that acting records
 def _timesteps(fragment: Trajectory) -> Arrays:
     """Return the fragment's observations and rl2s, with its burn-in before them."""
     columns = {RL2S: fragment.rl2s} | {OBS + key: array for key, array in fragment.obs.items()}
-    if not (prefix := with_prefix(fragment.notes, PREFIX)):
+    prefix = with_prefix(fragment.notes, PREFIX)
+    if not prefix:
         return columns
     return {name: np.concatenate([prefix[name], array]) for name, array in columns.items()}
 
@@ -130,4 +131,5 @@ class Slices:
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:
+    """Return where each piece starts, when pieces of these lengths are laid end to end."""
     return lengths.cumsum() - lengths

@@ -216,7 +216,7 @@ class VideoWorldModel(BaseAgent):
             )
             loss = loss + self.proprio_weight * metrics["Proprio Loss"]
         if self.keypoints is not None:
-            # Contacts give a few large errors, which would rule a squared loss.
+            # Contacts give a few large errors, which would dominate a squared loss.
             errors = predicted[:, :, 0] - features[:, 1:, 0]
             points, proprio = errors.split([self._channels, size], -1)
             loss = _mean_size(points) + (self.proprio_weight * _mean_size(proprio) if size else 0)
@@ -293,7 +293,8 @@ class VideoWorldModel(BaseAgent):
         frames, actions, plans, steps = self.reset_state(state, is_first)
         planner, skip, obs = self.planner, self.frame_skip, observation.obs
         period = planner.execute * skip
-        plans = F.pad(plans, (0, 0, 0, planner.horizon * skip - plans.shape[1]))  # a new planner's
+        # The planner may have been replaced by one with another horizon.
+        plans = F.pad(plans, (0, 0, 0, planner.horizon * skip - plans.shape[1]))
         for row, step in enumerate(steps.tolist()):
             if planner.max_rounds is not None and step >= planner.max_rounds * period:
                 plans[row] = 0

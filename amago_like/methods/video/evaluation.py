@@ -16,7 +16,7 @@ SKILL = "Skill"
 
 
 class PlanningEvaluator(Evaluator):
-    """An `Evaluator`, with its settings. Validation goes by skill; only the final one plans.
+    """An `Evaluator`, with its settings, that validates by skill and plans only at the run's end.
 
     A falling loss proves little, since most patches hardly change. Skill is the share of the error
     of copying the last frame that the model removes. Action reliance is the share of the error

@@ -20,7 +20,7 @@ from amago_like.methods.video.sources import Clip, ClipSource
 from amago_like.settings import Count, configurable
 from amago_like.system.seeding import derive_seed
 
-_STEPS_TO_KEEP = 48  # of the model, from each episode that is held out or gives statistics
+_STEPS_TO_KEEP = 48  # model steps that are read of an episode, for validation or for statistics
 _EPISODES_FOR_STATISTICS = 32
 
 
