@@ -1,5 +1,6 @@
 """The expert policy for imitation learning."""
 
+import copy
 import functools
 import inspect
 from abc import ABC, abstractmethod
@@ -12,7 +13,6 @@ import numpy as np
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError, EnvError
 from amago_like.hindsight import Timestep
-from amago_like.settings.config_files import copy_of_callable
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["Oracle"]
@@ -65,7 +65,13 @@ class FunctionOracle(Oracle):
             self._takes_observation = bool(inspect.signature(self._function).parameters)
         else:
             # An object may remember, as a PID controller does, so each env has a copy of it.
-            self._function = copy_of_callable("oracle_type", function)
+            try:
+                self._function = copy.deepcopy(function)
+            except (TypeError, RuntimeError) as error:
+                raise ConfigError(
+                    f"oracle_type belongs to an object that cannot be copied ({error}). If one "
+                    "object can serve every env, give a plain function that calls it."
+                ) from error
             self._owner = _owner_of(self._function)
         if isinstance(self._owner, gymnasium.Env):
             raise ConfigError(
