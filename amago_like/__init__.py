@@ -8,6 +8,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from amago_like import registry, settings
+from amago_like.registry import *  # noqa: F403
 from amago_like.system.version import __version__
 
 if TYPE_CHECKING:
@@ -28,20 +29,6 @@ if TYPE_CHECKING:
     from amago_like.experiment import Experiment
     from amago_like.nets import TrajEncoder, TstepEncoder
     from amago_like.policy import Policy, export_policy, load_policy
-    from amago_like.registry import (
-        get_agent_cls,
-        get_exploration_cls,
-        get_traj_encoder_cls,
-        get_tstep_encoder_cls,
-        list_registered_agents,
-        list_registered_explorations,
-        list_registered_traj_encoders,
-        list_registered_tstep_encoders,
-        register_agent,
-        register_exploration,
-        register_traj_encoder,
-        register_tstep_encoder,
-    )
     from amago_like.runs import Run, train
     from amago_like.settings.config_files import load_config
 
@@ -60,27 +47,16 @@ __all__ = [
     "engine",
     "envs",
     "export_policy",
-    "get_agent_cls",
-    "get_exploration_cls",
-    "get_traj_encoder_cls",
-    "get_tstep_encoder_cls",
     "hindsight",
-    "list_registered_agents",
-    "list_registered_explorations",
-    "list_registered_traj_encoders",
-    "list_registered_tstep_encoders",
     "load_config",
     "load_policy",
     "loading",
     "methods",
     "nets",
-    "register_agent",
-    "register_exploration",
-    "register_traj_encoder",
-    "register_tstep_encoder",
     "train",
     "utils",
 ]
+__all__ += registry.__all__
 
 settings.gin_state.adapt_gin()
 

@@ -25,7 +25,7 @@ T = TypeVar("T", bound=type)
 # Between them, these import every configurable class, and hold the package's top-level names.
 _LIBRARY = (
     *("agent", "nets", "envs.exploration", "experiment", "methods", "cluster", "policy"),
-    *("cli_utils", "utils", "registry", "settings.config_files", "runs"),
+    *("cli_utils", "utils", "settings.config_files", "runs"),
 )
 
 

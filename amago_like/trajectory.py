@@ -10,7 +10,7 @@ __all__ = ["Trajectory"]
 
 
 def build_rl2s(rews: np.ndarray, actions: np.ndarray, first: np.ndarray | float = 0) -> np.ndarray:
-    """(n+1, 1+A) policy inputs from n rewards and (n, A) actions; row 0 is `first`."""
+    """Return the (n+1, 1+A) policy inputs for n rewards and (n, A) actions. Row 0 is `first`."""
     rl2s = np.empty((len(actions) + 1, 1 + actions.shape[1]), np.float32)
     rl2s[0] = first
     rl2s[1:, 0] = rews.reshape(-1)
@@ -67,22 +67,22 @@ class Trajectory:
 
     @property
     def actions(self) -> np.ndarray:
-        """(n, A)"""
+        """The (n, A) actions, in stored form."""
         return self.rl2s[1:, 1:]
 
     @property
     def rews(self) -> np.ndarray:
-        """(n, 1)"""
+        """The (n, 1) rewards."""
         return self.rl2s[1:, :1]
 
     @property
     def dones(self) -> np.ndarray:
-        """(n, 1): whether the transition leads to a terminal observation."""
+        """The (n, 1) flags of the transitions that lead to a terminal observation."""
         dones = np.zeros((len(self), 1), bool)
         dones[-1] = self.terminated
         return dones
 
     @property
     def time_idxs(self) -> np.ndarray:
-        """(n+1, 1)"""
+        """The (n+1, 1) numbers of steps since the reset of the episode."""
         return np.arange(self.start_time, self.start_time + len(self.rl2s), dtype=np.int64)[:, None]

@@ -1,4 +1,4 @@
-"""What it takes to build an agent again, as JSON: spaces, class names and settings."""
+"""Describes an agent as JSON, by its spaces, classes and settings, and builds it from that."""
 
 import functools
 import inspect
@@ -23,6 +23,7 @@ from amago_like.nets import TrajEncoder, TstepEncoder
 from amago_like.nets.policy_dists import PolicyOutput
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
+from amago_like.settings.layers import DEFAULT, Binding, Key, Layer
 from amago_like.settings.migrations import is_stored_as, upgrade_policy_json
 from amago_like.spaces import ObservationCodec, action_codec
 from amago_like.spaces.description import build_space, describe_space
@@ -67,7 +68,7 @@ class Blueprint:
     traj_encoder_type: type[TrajEncoder]
     max_seq_len: int
     action_repeat: int = 1
-    bindings: gin_state.Bindings | None = None
+    bindings: Layer | None = None
     path: Path | None = None
     sample_actions: bool = False
     labels: Labels = field(default_factory=Labels)
@@ -100,34 +101,29 @@ class Blueprint:
         options = (*_TYPES, "max_seq_len", "action_repeat")
         settings = {f"Experiment.{name}": getattr(self, name) for name in options}
         known = gin_state.registered()
-        for (scope, owner), values in (self.bindings or {}).items():
-            if scope or owner not in known:
-                continue
+        for (scope, owner, name), (value, _) in (self.bindings or {}).items():
             is_network = owner.startswith("amago_like.nets.") or not owner.startswith("amago_like.")
             shapes_all = is_network or owner.rpartition(".")[2] in _SHAPING_CLASSES
-            for name, value in values.items():
-                if (shapes_all or name in _SHAPING_SETTINGS) and not is_unsaved(value):
-                    settings[f"{owner}.{name}"] = value
+            is_usable = owner in known and not scope and not is_unsaved(value)
+            if is_usable and (shapes_all or name in _SHAPING_SETTINGS):
+                settings[f"{owner}.{name}"] = value
         return settings
 
     def to_json(self) -> dict[str, Any]:
-        settings = [
-            [scope, name, {key: to_json_value(value) for key, value in values.items()}]
-            for (scope, name), values in (self.bindings or {}).items()
-            if values and not name.startswith("gin.")
-        ]
+        settings: dict[tuple[str, str], dict[str, Any]] = {}
+        for (scope, owner, name), (value, _) in (self.bindings or {}).items():
+            if not owner.startswith("gin."):
+                settings.setdefault((scope, owner), {})[name] = to_json_value(value)
         return {
             "format_version": FORMAT_VERSION,
             "observation_space": describe_space(self.observation_space),
             "action_space": describe_space(self.action_space),
-            "agent_type": to_json_value(self.agent_type),
-            "tstep_encoder_type": to_json_value(self.tstep_encoder_type),
-            "traj_encoder_type": to_json_value(self.traj_encoder_type),
+            **{name: to_json_value(getattr(self, name)) for name in _TYPES},
             "max_seq_len": self.max_seq_len,
             "action_repeat": self.action_repeat,
             "sample_actions": self.sample_actions,
             "allow_running_normalizers": self.allow_running_normalizers,
-            "settings": settings,
+            "settings": [[*call, values] for call, values in settings.items()],
             "bounds_from_logs": self.bounds_from_logs,
             **self.labels.to_json(),
         }
@@ -178,15 +174,14 @@ def read_description(path: Path) -> dict[str, Any]:
         return upgrade_policy_json(saved)
 
 
-def _read_bindings(rows: list[Any]) -> gin_state.Bindings:
-    bindings: gin_state.Bindings = {}
-    current = gin_state.current_bindings()
+def _read_bindings(rows: list[Any]) -> Layer:
+    bindings, bound = {}, gin_state.current_layer()
     for scope, owner, values in rows:
         for name, stored in values.items():
-            value, bound = from_json_value(stored), current.get((scope, owner), {})
-            if name in bound and HIDDEN in repr(value):  # the user supplies what is hidden
-                value = gin_state.resolve(bound[name])
-            bindings.setdefault((scope, owner), {})[name] = value
+            key, value = Key(scope, owner, name), from_json_value(stored)
+            if key in bound and HIDDEN in repr(value):  # the user supplies what is hidden
+                value = gin_state.resolve(bound[key].value)
+            bindings[key] = Binding(value, DEFAULT)
     return bindings
 
 

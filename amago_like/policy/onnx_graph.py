@@ -131,13 +131,14 @@ class _Step(nn.Module):
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Silence torch's exporter, which reports its progress and packages that we do not use."""
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 def write_onnx(agent: BaseAgent, blueprint: Blueprint, folder: Path) -> None:

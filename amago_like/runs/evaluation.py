@@ -33,7 +33,7 @@ from amago_like.system.files import PathLike, read_json, require_replaceable, re
 from amago_like.system.intervals import interval_of_mean
 
 FORMAT_VERSION = 1
-# Of a run's own arguments, those that say how it is evaluated.
+# These options of the run's `Experiment` say how it is evaluated. The others are dropped.
 _KEPT = (
     *("make_train_env", "make_val_env", "env_mode", "parallel_actors"),
     *("env_kwargs", "async_env_mp_context", "sample_actions_val", "sample_actions"),
@@ -52,17 +52,18 @@ class _Replay(Experiment):
         return self.saved
 
 
-def _read_settings(
+def _bind_settings(
     folder: RunFolder,
-    env: EnvMaker | None,
+    description: Path,
+    reader: ConfigReader,
     flags: Mapping[str, Any],
     configs: Sequence[PathLike],
     bindings: Sequence[str],
     settings: Mapping[str, Any],
-) -> tuple[Layer, Layer]:
-    """Return the run's settings, and the changes that the command makes to them."""
+) -> Layer:
+    """Bind the run's settings, and the command's on top of them. Return the command's."""
     gin.clear_config()
-    stored, reader = StoredSettings(folder), ConfigReader([env])
+    stored = StoredSettings(folder)
     stored.import_own_code(reader)
     configured = reader.read_configs(configs)
     typed = reader.read_lines(bindings, BIND) | reader.read_values(settings, SETTINGS)
@@ -70,20 +71,13 @@ def _read_settings(
         if key.owner == EXPERIMENT and key.name not in _KEPT:
             raise ConfigError(f"{key} plays no part in an evaluation. Drop it.")
     changes = configured | typed
-    return stored.load(reader, changes | reader.read_values(flags, FLAG)), changes
-
-
-def _configure(description: Path, of_the_run: Layer, changes: Layer) -> Blueprint:
-    """Put the user's changes on top of the run's settings, in gin and in the blueprint alike."""
+    of_the_run = stored.load(reader, changes | reader.read_values(flags, FLAG))
     # The env is to be seen as the policy saw it, even where no settings were kept.
     implied = as_trained(description, "implied by the policy")
     if any(key.owner == ACTION_RANGE.owner for key in changes):
         del implied[ACTION_RANGE]
     install_checked(implied | of_the_run | changes)
-    blueprint = Blueprint.read(description)
-    saved = gin_state.as_layer(blueprint.bindings or {}, "policy.json")
-    blueprint.bindings = gin_state.as_bindings(saved | changes)
-    return blueprint
+    return changes
 
 
 def _take_options(folder: Path) -> dict[str, Any]:
@@ -151,8 +145,10 @@ def evaluate_run(
     description, weights = RunFolder(folder).policy_files(checkpoint)
     settings, env_kwargs = settings or {}, env_kwargs or {}
     flags = {"Experiment.env_kwargs": env_kwargs} | (dict.fromkeys(ENV_KEYS, env) if env else {})
-    layers = _read_settings(RunFolder(folder), env or maker, flags, config, bind, settings)
-    blueprint = _configure(description, *layers)
+    reader = ConfigReader([env or maker])
+    changes = _bind_settings(RunFolder(folder), description, reader, flags, config, bind, settings)
+    blueprint = Blueprint.read(description)
+    blueprint.bindings = (blueprint.bindings or {}) | changes
 
     options = _take_options(folder)
     train_env, val_env = options.pop("make_train_env", None), options.pop("make_val_env", None)
@@ -179,21 +175,23 @@ def evaluate_run(
         if is_own_env and not (env_kwargs or config or bind or settings):
             run.evaluator.usual_episode_length = _usual_episode_length(RunFolder(folder))
         load_weights(run.policy, read_weights(weights)[0], weights)
-        camera = EpisodeVideos(max_steps=run.evaluator.max_episode_steps)
+        evaluator = run.evaluator
+        more: dict[str, Any] = {}
         if video is not None:
+            camera = EpisodeVideos(max_steps=evaluator.max_episode_steps)
             camera.film(run, training=False).save(Path(video))
-        evaluator, first, more = run.evaluator, first_level, dict[str, Any]()
         if attention is not None:
-            by_lag = attention_by_lag(run, makers[0], first, evaluator.max_episode_steps)
+            by_lag = attention_by_lag(run, makers[0], first_level, evaluator.max_episode_steps)
             draw_attention(by_lag, Path(attention))
             more["attention_by_lag"] = by_lag.mean((0, 1)).tolist()
         if memory is not None:
-            run.rollouts.agent, more["memory"] = ShortMemory(run.policy, memory), memory
+            run.rollouts.agent = ShortMemory(run.policy, memory)
+            more["memory"] = memory
         episodes = episodes or evaluator.final_episodes or 100
         if run.env_mode == "already_vectorized":  # such an env takes no seed for each episode
-            metrics = evaluator.play(run.train_envs, first, None, episodes)
+            metrics = evaluator.play(run.train_envs, first_level, None, episodes)
         else:
-            metrics = evaluator.play_levels(makers, range(first, first + episodes))
+            metrics = evaluator.play_levels(makers, range(first_level, first_level + episodes))
         evaluator.score_of_episodes(metrics)  # refuses a metric that is not logged
     by_env = evaluator.episode_scores
     return {

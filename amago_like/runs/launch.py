@@ -35,8 +35,6 @@ from amago_like.settings.config_files import bind, load_config
 from amago_like.system.files import PathLike, require_writable
 from amago_like.system.processes import end_with_parent
 
-_ROLES = {"both": None, "collect": Role.ACTOR, "learn": Role.LEARNER}
-
 
 @dataclass(frozen=True)
 class TrainRequest:
@@ -61,6 +59,7 @@ class TrainRequest:
     settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        checked("--mode", self.mode, Literal["both", "collect", "learn"])
         checked("--max-frames", self.max_frames, Size | None)
         if checked("--actors", self.actors, Count) and self.mode == "collect":
             raise ConfigError("--actors starts a learner too, so it cannot go with --mode collect.")
@@ -72,6 +71,8 @@ class TrainRequest:
             self._check_seeds(self.seeds)
 
     def _check_seeds(self, seeds: Sequence[int]) -> None:
+        if not seeds:
+            raise ConfigError("--seeds needs at least one seed.")
         if self.seed is not None:
             raise ConfigError("--seed and --seeds cannot go together. Drop one.")
         if self.mode != "both":
@@ -96,17 +97,14 @@ def launch(request: TrainRequest, started_at: float | None = None) -> list[RunFo
     Args:
         started_at: When the command began, by `time.monotonic`.
     """
-    if request.seeds is None and request.resume and request.run_dir is not None:
-        _refuse_folder_of_seeds(RunFolder(os.path.expanduser(request.run_dir)))
-    if request.seeds is None:
-        return [_train(request, started_at)]
-    return _train_seeds(request, request.seeds)
-
-
-def _refuse_folder_of_seeds(folder: RunFolder) -> None:
-    seeds = sorted(path.name.removeprefix("seed-") for path in folder.path.glob("seed-*"))
-    if seeds and not folder.holds_a_run():
-        raise ConfigError(f"{folder.path} holds several seeds. Add --seeds {' '.join(seeds)}.")
+    if request.seeds is not None:
+        return _train_seeds(request, request.seeds)
+    if request.resume and request.run_dir is not None:
+        folder = RunFolder(os.path.expanduser(request.run_dir))
+        seeds = sorted(path.name.removeprefix("seed-") for path in folder.path.glob("seed-*"))
+        if seeds and not folder.holds_a_run():
+            raise ConfigError(f"{folder.path} holds several seeds. Add --seeds {' '.join(seeds)}.")
+    return [_train(request, started_at)]
 
 
 def configure(request: TrainRequest) -> Resolution:
@@ -131,14 +129,6 @@ def configure(request: TrainRequest) -> Resolution:
     return resolve(request.config, flags, request.bind, request.settings or {}, is_actor)
 
 
-def _own_folder(folder: RunFolder, resume: bool, cleanup: ExitStack) -> None:
-    """Refuse to train over another run, or beside a live one."""
-    folder.refuse_foreign_files()
-    folder.refuse_to_overwrite(resume)
-    require_writable(folder.ckpts)
-    lock_folder(folder.ckpts / "lock", folder.path, cleanup)
-
-
 def lock_folder(file: Path, folder: Path, cleanup: ExitStack) -> None:
     """Keep other processes out of `folder` until `cleanup` is closed."""
     try:
@@ -152,12 +142,13 @@ def lock_folder(file: Path, folder: Path, cleanup: ExitStack) -> None:
 
 def _scored_experiment(started_at: float | None = None) -> Experiment:
     experiment = Experiment()
-    experiment.always_score, experiment.started_at = True, started_at
+    experiment.always_score = True
+    experiment.started_at = started_at
     return experiment
 
 
-def _build(request: TrainRequest) -> Experiment:
-    experiment = _scored_experiment()
+def _build(request: TrainRequest, started_at: float | None = None) -> Experiment:
+    experiment = _scored_experiment(started_at)
     if experiment.run_name is None and (request.resume or request.mode != "both"):
         flag = "--resume" if request.resume else f"--mode {request.mode}"
         raise ConfigError(f"{flag} needs to know the run's folder. Add --run-dir DIR.")
@@ -187,21 +178,25 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
     started_at = started_at or time.monotonic()
     recipe, remark = configure(request)
     with ExitStack() as cleanup:
-        experiment = cleanup.enter_context(_build(request))
-        experiment.started_at = started_at
+        experiment = cleanup.enter_context(_build(request, started_at))
         is_online = experiment.collects  # a learner's role leaves the collecting to its actors
         if (request.actors or request.mode == "collect") and not is_online:
             raise ConfigError(
                 f"This run of {experiment.agent_type.__name__} collects nothing, so it cannot have "
                 "actors. Drop --actors or --mode collect."
             )
-        if role := _ROLES[request.mode] or (request.actors and Role.LEARNER):
-            experiment.take_role(role)
+        if request.mode == "collect":
+            experiment.take_role(Role.ACTOR)
+        elif request.mode == "learn" or request.actors:
+            experiment.take_role(Role.LEARNER)
         experiment.check_options()
         folder = experiment.folder
         if experiment.owns_folder:
             require_writable(folder.path)
-            _own_folder(folder, experiment.resume, cleanup)
+            folder.refuse_foreign_files()
+            folder.refuse_to_overwrite(experiment.resume)
+            require_writable(folder.ckpts)
+            lock_folder(folder.ckpts / "lock", folder.path, cleanup)
         if remark:
             Console(experiment.verbose and experiment.ranks.is_main).say(remark)
         share_envs_evenly(experiment)
@@ -239,20 +234,20 @@ def _act(run_dir: Path, seed: int, bindings: Sequence[str]) -> None:
 
 
 def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
-    score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
-    sample = ""
-    if outcome.get("episodes"):  # the summary of an earlier release has no count
-        way = ", sampled actions" if outcome["sampled_actions"] else ""
-        counted = describe_sample(outcome["interval"], outcome["episodes"])
-        sample = f"Final evaluation: {counted}{way}. "
+    """Describe the end of a run. A summary that an earlier release wrote lacks some keys."""
     if outcome["stopped_by"] == "steps_per_run":
         return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
-    seconds = outcome.get("wall_seconds", outcome["seconds"])  # an earlier release's has none
     chart = describe_scores(outcome["final_evaluation"])
-    chart = f"Averages over the final evaluation:\n{chart}\n" if chart else ""
-    found = findings(read_run(folder.path, folder.path.name))
-    return "".join([chart, *(f"Finding: {finding}\n" for finding in found)]) + (
+    lines = ["Averages over the final evaluation:", chart] if chart else []
+    lines += [f"Finding: {one}" for one in findings(read_run(folder.path, folder.path.name))]
+    score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
+    seconds = outcome.get("wall_seconds", outcome["seconds"])
+    done = (
         f"Done ({outcome['stopped_by']}): {score} after {seconds:.1f} seconds, "
-        f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates. "
-        f"{sample}The run is in {folder.path}"
+        f"{outcome['total_frames']:,} frames and {outcome['gradient_steps']:,} updates."
     )
+    if outcome.get("episodes"):
+        sample = describe_sample(outcome["interval"], outcome["episodes"])
+        way = ", sampled actions" if outcome["sampled_actions"] else ""
+        done += f" Final evaluation: {sample}{way}."
+    return "\n".join([*lines, f"{done} The run is in {folder.path}"])

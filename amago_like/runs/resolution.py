@@ -1,13 +1,17 @@
-"""Where each setting of a `train` command comes from.
+"""Decides where each setting of a `train` command comes from, in `resolve`.
 
 There is one rule. Later layers win:
 
 1. the defaults of the classes;
 2. the recipe, or for a resume, the settings of the run so far;
 3. the configs, in order;
-4. the flags, then each --bind, then the `settings` of `train`.
+4. the flags, then each --bind, then the `settings` of `train`. A resume keeps the earlier ones.
 
-A few settings follow from flags such as --data. They replace only what the user has not set.
+Other settings are implied, and never replace one that the user gave. `resolve` adds those that
+follow from --data, --init-from and the limits. Two modules add those that need the env or the run
+folder: `runs.sizing` and `engine.checkpoints.as_trained`.
+
+Each binding carries its source (see `settings.layers`), which the run's settings.gin records.
 """
 
 import math
@@ -24,6 +28,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.checkpoints.opening import StoredSettings, merged_env_kwargs
 from amago_like.engine.checkpoints.reading import as_on_main
 from amago_like.engine.checkpoints.saved_settings import bound_values
+from amago_like.engine.distributed.ranks import Ranks, make_accelerator
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import unless_bound
 from amago_like.errors import ConfigError, FormatError
@@ -46,13 +51,12 @@ from amago_like.settings.layers import (
     SETTINGS,
     UNRECORDED,
     Binding,
-    Key,
     Layer,
     option,
     with_implied,
 )
 from amago_like.system.files import PathLike, read_json
-from amago_like.system.redaction import find_secrets, redact
+from amago_like.system.redaction import note_secrets, redact
 
 # Each is the name of a setting, and a reason in summary.json for which a run stops.
 LIMITS = ("epochs", "budget", "max_minutes", "target_score")
@@ -93,25 +97,29 @@ def resolve(
     configured = reader.read_configs(configs)
     typed |= reader.read_lines(bindings, BIND) | reader.read_values(settings, SETTINGS)
 
-    source = _policy_to_start_from(configured | typed)
-    configured = _method_config(reader, configured | typed, source) | configured
+    policy = _policy_to_start_from(configured | typed)
+    configured = _method_config(reader, configured | typed, policy) | configured
     command = configured | typed
+
     earlier = _earlier_settings(reader, command, is_actor)
     recipe = None if earlier or reader.has_read_a_record else choose_recipe(reader.recipes)
-    base = earlier if recipe is None else _read_recipe(reader, recipe, command)
-
-    # On a resume, what was typed before still beats a config.
+    base = earlier
+    if recipe is not None:
+        # gin now holds only what the modules that the configs import have bound.
+        base = _read_recipe(reader, recipe, command) | gin_state.current_layer()
     typed_before = {key: one for key, one in earlier.items() if one.source in (*_TYPED, PYTHON)}
     resolved = base | configured | typed_before | typed
-    implied_before = {key: one for key, one in earlier.items() if one.source.startswith("implied ")}
-    resolved = with_implied(resolved, implied_before)
+
+    implied = {key: one for key, one in earlier.items() if one.source.startswith("implied ")}
     if option("data_from") not in earlier:
-        resolved = with_implied(resolved, _implied_by_data(resolved))
-    if source is not None:
-        resolved = with_implied(resolved, _architecture_of(source, reader, resolved))
-    resolved = _implied_by_limits(resolved) | resolved
+        implied |= _implied_by_data(resolved)
+    if policy is not None:
+        implied |= _architecture_of(policy, reader, resolved)
+    resolved = _implied_by_limits(resolved) | with_implied(resolved, implied)
     resolved |= _env_kwargs(resolved, earlier, command, [*bindings, *settings])
+
     install_checked(resolved)
+    note_secrets(bound_values())
     return Resolution(recipe, _describe_kept(resolved, typed))
 
 
@@ -129,13 +137,13 @@ def _read_recipe(reader: ConfigReader, name: str, command: Layer) -> Layer:
     return reader.read_recipe(name, additions)
 
 
-def _method_config(reader: ConfigReader, command: Layer, source: Blueprint | None) -> Layer:
+def _method_config(reader: ConfigReader, command: Layer, policy: Blueprint | None) -> Layer:
     """Read the config of PPO or Dreamer, if the command gives that short name or such a policy."""
     if reader.recipes or reader.has_read_a_record:
         return {}
     agent = value_in(command, _AGENT)
     for name in _METHODS:
-        is_adopted = source is not None and source.agent_type is get_agent_cls(name)
+        is_adopted = policy is not None and policy.agent_type is get_agent_cls(name)
         if str(agent).lower() == name or (agent is None and is_adopted):
             return reader.read_configs([name])
     return {}
@@ -160,11 +168,9 @@ def _on_any_rank(folder: RunFolder, command: Layer) -> Iterator[RunFolder]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield folder
         return
-    # Only an `Experiment` can join the other ranks, so one is built for that alone.
     timeout = value_in(command, option("rank_timeout_minutes"))
-    with gin_state.only({}):
-        ranks = Experiment(rank_timeout_minutes=timeout).ranks
-    with as_on_main(folder, ranks) as copy:
+    make_accelerator("no", timeout_minutes=timeout)  # which joins the other ranks
+    with as_on_main(folder, Ranks(timeout)) as copy:
         yield copy
 
 
@@ -181,7 +187,7 @@ def _earlier_settings(reader: ConfigReader, command: Layer, is_actor: bool) -> L
         earlier = stored.load(reader, command, presets_only=not resumes)
         outdated = _outdated_options(folder, stored, earlier, command)
 
-    # A config that is given again alone says what it holds, so a deleted line is gone.
+    # A config that is given again is read again, so a line that was deleted from it is gone.
     reread = [key for key, one in earlier.items() if one.source in reader.files]
     recipes = recipes_in(earlier)
     recipe = _read_recipe(reader, choose_recipe(recipes), command) if reread and recipes else {}
@@ -212,9 +218,8 @@ def _outdated_options(
 
 def _describe_kept(resolved: Layer, typed: Layer) -> str:
     """List the flags and bindings of an earlier start that this command does not repeat."""
-    secrets = find_secrets(bound_values())
     kept = [
-        f"{key}={redact(value, str(key), secrets)!r}"
+        f"{key}={redact(value, str(key))!r}"
         for key, (value, source) in resolved.items()
         if source in _TYPED and key not in typed
     ]
@@ -226,7 +231,7 @@ def _describe_kept(resolved: Layer, typed: Layer) -> str:
 
 
 def _implied_by_data(settings: Layer) -> Layer:
-    """With --data, nothing is collected unless the user asks for it."""
+    """Turn collecting off if there is --data, unless the user asks for it."""
     if value_in(settings, option("data_from")) is None:
         return {}
     implied = {_STEPS: Binding(0, "implied by data")}
@@ -238,7 +243,7 @@ def _implied_by_data(settings: Layer) -> Layer:
 
 
 def _implied_by_limits(settings: Layer) -> Layer:
-    """A run with a budget or a time limit is not held to the default number of epochs."""
+    """Lift the default number of epochs for a run that has a budget or a time limit."""
     for name in ("budget", "max_minutes"):
         if value_in(settings, option(name)) is not None:
             return {option("epochs"): Binding(math.inf, f"implied by {name}")}
@@ -269,17 +274,10 @@ def _policy_to_start_from(command: Layer) -> Blueprint | None:
     return None
 
 
-def _architecture_of(source: Blueprint, reader: ConfigReader, settings: Layer) -> Layer:
-    """Return the settings that must change for the weights of `source` to fit."""
-    values = source.architecture()
+def _architecture_of(policy: Blueprint, reader: ConfigReader, settings: Layer) -> Layer:
+    """Return the settings under which the weights of the policy fit."""
+    values = policy.architecture()
     if _AGENT in settings and not settings[_AGENT].source.startswith("recipe "):
         del values[str(_AGENT)]  # a method may adopt the weights of another
     path = value_in(settings, option("init_from"))
-    architecture = reader.read_values(values, f"implied by the architecture of {path}")
-
-    def differs(key: Key) -> bool:
-        if key in settings:
-            return bool(value_in(settings, key) != value_in(architecture, key))
-        return bool(gin_state.default_of(key.owner, key.name) != value_in(architecture, key))
-
-    return {key: architecture[key] for key in filter(differs, architecture)}
+    return reader.read_values(values, f"implied by the architecture of {path}")

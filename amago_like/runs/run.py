@@ -43,7 +43,9 @@ class Run:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self._env: dict[str, Any] = {}  # what `train` knew of the env, which files may not hold
+        # `train` fills these in, since the run's files may be unable to hold them.
+        self._maker: Env | None = None
+        self._env_kwargs: dict[str, Any] = {}
         if not RunFolder(self.path).holds_a_run():
             seeds = sorted(one.name for one in self.path.glob("seed-*"))
             hint = f" Name one of those in it: {', '.join(seeds)}." if seeds else ""
@@ -84,7 +86,8 @@ class Run:
         """Return what `amago-like evaluate --json` prints. Its flags are keywords here."""
         env, kwargs = _nameable(flags.get("env"), _plain(dict(flags.get("env_kwargs") or {})))
         if env is None:
-            flags, kwargs = flags | self._env, self._env.get("env_kwargs", {}) | kwargs
+            flags["maker"] = self._maker
+            kwargs = self._env_kwargs | kwargs
         flags |= {name: _listed(flags.get(name, ())) for name in ("config", "bind")}
         flags |= {"env": env, "env_kwargs": kwargs}
         with _own_settings():
@@ -159,17 +162,28 @@ def train(  # type: ignore[misc]
         env=env,
         env_kwargs=env_kwargs,
         settings=_keyed(settings),
-        **_plain({"data": data, "run_dir": run_dir, "init_from": init_from, "resume": resume}),
-        **_plain({"seed": seed, "seeds": seeds, "mode": mode, "actors": actors, "ray": ray}),
-        **_plain({"max_minutes": max_minutes, "max_frames": max_frames}),
+        data=data,
+        run_dir=run_dir,
+        seed=_plain(seed),
+        seeds=None if seeds is None else _plain(list(seeds)),
+        resume=resume,
+        init_from=_plain(init_from),
+        mode=mode,
+        actors=actors,
+        ray=ray,
+        max_minutes=_plain(max_minutes),
+        max_frames=max_frames,
         target_score=_plain(target_score),
     )
     with _own_settings():
-        runs = [Run.__new__(Run) for _ in request.seeds or [0]]
-        for run, folder in zip(runs, launch(request, started_at), strict=True):
-            run.path = folder.path.absolute()  # an actor or another rank may not see a run there
-            run._env = {} if env is None or isinstance(env, str) else {"maker": env}
-            run._env["env_kwargs"] = {} if resume else env_kwargs
+        folders = launch(request, started_at)
+    runs = []
+    for folder in folders:
+        run = Run.__new__(Run)  # without its check, since an actor or a rank may see no run there
+        run.path = folder.path.absolute()
+        run._maker = None if isinstance(env, str) else env
+        run._env_kwargs = {} if resume else env_kwargs
+        runs.append(run)
     return runs[0] if seeds is None else runs
 
 

@@ -1,26 +1,25 @@
 """Reads gin files and bindings into layers of settings, and explains what is wrong with them."""
 
-import copy
 import functools
 import importlib
 import inspect
-import io
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import gin
+from gin.config_parser import BindingStatement, ConfigParser, ImportStatement, IncludeStatement
 
 from amago_like import registry
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 from amago_like.settings import gin_state, gin_text, record
 from amago_like.settings.checks import checked, suggestion
-from amago_like.settings.layers import BIND, FLAG, MACRO, PYTHON, Binding, Layer, is_preset, option
+from amago_like.settings.layers import MACRO, PYTHON, Binding, Key, Layer, is_preset, option
 from amago_like.settings.migrations import upgrade_settings_gin
 from amago_like.system.files import PathLike
 
@@ -38,109 +37,124 @@ if not SHIPPED.is_dir():
 
 
 class ConfigReader:
-    """Turns gin files, lines of gin and Python values into layers, and binds nothing.
+    """Turns gin files, lines of gin and Python values into layers. It binds nothing.
 
     A recipe that a config names or includes is only noted, since it belongs beneath every config.
 
     Args:
         envs: Envs, or their names, that settings may be bound to though they are not decorated.
+            The envs that gin has bound count too.
 
     Attributes:
         recipes: The recipes that have been named.
-        files: The sources of the other files that have been read.
+        files: The sources of the files that have been read.
         has_read_a_record: One of those files was a run's settings.gin, which needs no recipe.
     """
 
     def __init__(self, envs: Iterable[object] = ()) -> None:
-        self.envs = list(envs)
+        bound = gin_state.current_layer().items()
+        self.envs = [*envs, *(value for key, (value, _) in bound if str(key) in ENV_KEYS)]
         self.recipes: set[str] = set()
         self.files: set[str] = set()
         self.has_read_a_record = False
-        self._layer: Layer = {}
-        self._sources: list[str] = []  # of the text that is being parsed, and of its includers
+        make_importable(Path.cwd())
 
-    def read_configs(self, configs: Iterable[PathLike]) -> Layer:
-        """Read gin files, or shipped configs by name. Later ones win."""
-        with self._new_layer(PYTHON) as layer:
-            for path in map(find_config, configs):
-                make_importable(path.parent)
-                with self._open(str(path)) as file:
-                    _parse(file, str(path))
+    def read_configs(self, configs: Iterable[PathLike], recipe: str | None = None) -> Layer:
+        """Read gin files, or shipped configs by name. Later ones win.
+
+        Args:
+            recipe: The name of the recipe that these files make up, if they do.
+        """
+        layer: Layer = {}
+        for path in map(_find_config, configs):
+            make_importable(path.parent)
+            layer |= self._read_file(path, path.parent, f"recipe {recipe}" if recipe else PYTHON)
         return layer
 
     def read_recipe(self, name: str, additions: Iterable[str] = ()) -> Layer:
         """Read a recipe, and then the shipped configs that add to it."""
-        make_importable(Path.cwd())
-        with gin_state.only({}), gin_state.opening_includes_with(_open_shipped):
-            for path in map(_shipped, [name, *additions]):
-                gin.parse_config_file(str(path))
-            return gin_state.current_layer(f"recipe {name}")
+        return self.read_configs([SHIPPED / f"{one}.gin" for one in (name, *additions)], name)
 
     def read_lines(self, lines: Iterable[str], source: str) -> Layer:
         """Read lines of gin, such as those of --bind."""
-        with self._new_layer(source) as layer:
-            for line in lines:
-                where, text = f"binding {line!r}", gin_text.normalise(line).strip()
-                gin_text.refuse_split_numbers(text, where)
-                self._note_envs_in(text)
-                _parse(text, where)
+        layer: Layer = {}
+        for line in lines:
+            text = gin_text.normalise(line).strip()
+            layer |= self._read_text(text, f"binding {line!r}", source, Path.cwd())
         return layer
 
     def read_values(self, values: Mapping[str, object], source: str) -> Layer:
         """Read Python values, by keys such as "Agent.gamma"."""
         self.envs += [values[key] for key in ENV_KEYS if key in values]
-        with self._new_layer(source) as layer:
-            for key, value in values.items():
-                self._declare_envs_bound_in(key)
-                _bind_value(key, value)
+        layer: Layer = {}
+        for key, value in values.items():
+            if key in _NETWORKS and isinstance(value, functools.partial) and _is_plain(value):
+                owner = gin_state.gin_name(value.func)
+                keywords = {f"{owner}.{name}": one for name, one in value.keywords.items()}
+                layer |= self.read_values(keywords, source)
+                value = value.func
+            if callable(value) and key not in ENV_KEYS and gin_state.is_configurable(value):
+                value = gin_state.reference_to(value)  # which a run's record can hold
+            layer[self.key_of(key)] = Binding(value, source)
         return layer
 
-    def read_stored(self, text: str, where: str) -> Layer:
+    def read_stored(self, text: str, path: Path) -> Layer:
         """Read lines of a run's record. What only that run's script had defined is left out."""
-        with self._new_layer(PYTHON) as layer:
-            self._declare_envs_bound_in(text)
-            _parse(text, where, skip_unknown=True)
-        return {key: one for key, one in layer.items() if gin_state.is_known(one.value)}
+        return self._parse(text, str(path), PYTHON, path.parent, skip_unknown=True)
 
-    @contextmanager
-    def _new_layer(self, source: str) -> Iterator[Layer]:
-        """Yield a layer that receives whatever gin binds in the block."""
-        make_importable(Path.cwd())
-        self._layer, self._sources = {}, [source]
-        with gin_state.only({}), gin_state.opening_includes_with(self._open):
-            yield self._layer
-            self._collect()
+    def key_of(self, written: str) -> Key:
+        """Return the full key for one such as "Agent.gamma", or refuse one that names nothing."""
+        self._declare_envs_bound_in(written)
+        try:
+            return gin_state.key_of(written)
+        except ValueError as error:
+            raise ConfigError(_explain(error)) from error
 
-    def _collect(self) -> None:
-        self._layer |= gin_state.current_layer(self._sources[-1])
-        gin_state.install({})
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[io.StringIO]:
-        """Open a config for gin, and give the bindings that gin makes from it their source."""
-        # A shipped config includes only shipped ones, whatever the working directory holds.
-        is_for_shipped = self._sources[-1].startswith("config ")
-        path = SHIPPED / Path(name).name if is_for_shipped else Path(name).resolve()
-        if path.parent == SHIPPED and path.stem in RECIPES:
+    def _read_file(self, path: Path, folder: Path, includer: str) -> Layer:
+        """Read a file. `includer` is the source of the text that asks for it."""
+        where, path = str(path), path.resolve()
+        if includer.startswith("recipe "):
+            source = includer
+        elif path.parent != SHIPPED:
+            source = f"file {path}"
+        elif path.stem in RECIPES:
             self.recipes.add(path.stem)
-            yield io.StringIO()
-            return
+            return {}
+        else:
+            source = f"config {path.stem}"
         text = gin_text.read_text(path)
         if is_record(path, text):
-            text, self.has_read_a_record = upgrade_settings_gin(text, path.parent), True
-        gin_text.refuse_split_numbers(text, name)
-        self._note_envs_in(text)
-        file = io.StringIO(text)
-        file.name = name  # gin quotes it in errors
-        self._collect()
-        self._sources.append(f"config {path.stem}" if path.parent == SHIPPED else f"file {path}")
-        yield file
-        self._collect()
-        self.files.add(self._sources.pop())
+            self.has_read_a_record = True
+            text = upgrade_settings_gin(text, path.parent)
+            for key in record.JSON_BINDING.findall(text):
+                warn(f"{where} holds {key} in a form that only a resume reads. Give it again.")
+        self.files.add(source)
+        return self._read_text(text, where, source, folder)
 
-    def _note_envs_in(self, text: str) -> None:
+    def _read_text(self, text: str, where: str, source: str, folder: Path) -> Layer:
+        gin_text.refuse_split_numbers(text, where)
         self.envs += re.findall(r"make_\w+_env\s*=[\s\\]*[\"']([\w.]+:\w+)[\"']", text)
+        return self._parse(text, where, source, folder)
+
+    def _parse(
+        self, text: str, where: str, source: str, folder: Path, skip_unknown: bool = False
+    ) -> Layer:
+        """Do as `gin.parse_config` does, but return the bindings. Includes may be in `folder`."""
         self._declare_envs_bound_in(text)
+        layer: Layer = {}
+        with _explaining_errors(text, where), gin_state.import_scope() as run_import:
+            for statement in ConfigParser(text, gin.config.ParserDelegate(skip_unknown)):
+                if isinstance(statement, IncludeStatement):
+                    path = _find_include(statement.filename, folder, source)
+                    layer |= self._read_file(path, folder, source)
+                    continue
+                with gin.utils.try_with_location(statement.location):
+                    if isinstance(statement, ImportStatement):
+                        with suppress(ImportError) if skip_unknown else nullcontext():
+                            run_import(statement)
+                    elif isinstance(statement, BindingStatement):
+                        layer |= _bindings_in(statement, source, skip_unknown)
+        return layer
 
     def _declare_envs_bound_in(self, text: str) -> None:
         """Register only the envs that the text binds, since a name could clash with one of ours."""
@@ -153,27 +167,37 @@ class ConfigReader:
                     gin_state.declare_env(env)
 
 
+def _bindings_in(statement: BindingStatement, source: str, skip_unknown: bool) -> Layer:
+    scope, selector, name, value, _ = statement
+    if not name:  # a name without a class defines a macro
+        scope, selector, name = f"{scope}/{selector}".lstrip("/"), MACRO, "value"
+    if skip_unknown and not gin_state.is_known(selector, value):
+        return {}
+    return {gin_state.key_of((scope, selector, name)): Binding(value, source)}
+
+
+def _is_plain(partial: functools.partial) -> bool:
+    """Whether a partial gives a configurable nothing but plain values, by keyword."""
+    plain = bool | int | float | str | None
+    all_plain = all(isinstance(value, plain) for value in partial.keywords.values())
+    return all_plain and not partial.args and gin_state.is_configurable(partial.func)
+
+
+# Files
+
+
 def is_record(path: Path, text: str) -> bool:
     """Whether a gin file is the settings.gin of a run."""
     return text.startswith(record.HEADER) or (path.name == "settings.gin" and "ckpts" in path.parts)
-
-
-def _open_shipped(name: str) -> io.StringIO:
-    """Open the shipped config of this name, even if the user has a file that is called alike."""
-    return io.StringIO(gin_text.read_text(SHIPPED / Path(name).name))
-
-
-def _shipped(name: str) -> Path:
-    return SHIPPED / f"{name}.gin"
 
 
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.gin"))
 
 
-def find_config(name: PathLike) -> Path:
+def _find_config(name: PathLike) -> Path:
     text = os.fspath(name)
-    for path in (Path(text), SHIPPED / text, _shipped(text)):
+    for path in (Path(text), SHIPPED / text, SHIPPED / f"{text}.gin"):
         if path.is_file():
             return path
     raise ConfigError(
@@ -182,12 +206,21 @@ def find_config(name: PathLike) -> Path:
     )
 
 
+def _find_include(name: str, folder: Path, includer: str) -> Path:
+    """Find an included file. A shipped config includes only shipped ones."""
+    if is_preset(includer):
+        return SHIPPED / name
+    for place in (Path.cwd(), folder, SHIPPED, *gin_state.search_path(), *sys.path):
+        if Path(place, name).is_file():
+            return Path(place, name)
+    raise OSError(f"it includes '{name}', which is not in {folder} or the working directory.")
+
+
 def make_importable(folder: Path) -> None:
-    """Let configs import the modules and include the files in `folder`."""
+    """Let configs import the modules in `folder`."""
     place = str(folder.resolve())
     if place not in sys.path:
         sys.path.append(place)
-    gin_state.search_first(place, str(SHIPPED))
 
 
 # Binding
@@ -199,21 +232,9 @@ def load_config(*configs: PathLike, bindings: Iterable[str] = ()) -> None:
     They add to whatever is bound already, until `gin.clear_config()`. A recipe goes beneath all
     other settings. A file can import the modules in the working directory and beside itself.
     """
-    resolve_settings(configs=configs, bindings=bindings, source=PYTHON)
-
-
-def resolve_settings(
-    *,
-    configs: Iterable[PathLike] = (),
-    flags: Mapping[str, object] | None = None,
-    bindings: Iterable[str] = (),
-    source: str = BIND,
-) -> None:
-    """Add configs, flags and bindings to what is bound. `source` is that of the bindings."""
-    settings, reader = gin_state.current_layer(), _reader_for_bound_envs()
-    given = {key: value for key, value in (flags or {}).items() if value is not None}
-    flagged = reader.read_values(given, FLAG)
-    added = reader.read_configs(configs) | flagged | reader.read_lines(bindings, source)
+    reader = ConfigReader()
+    added = reader.read_configs(configs) | reader.read_lines(bindings, PYTHON)
+    settings = gin_state.current_layer()
     if reader.recipes:
         recipe = reader.read_recipe(choose_recipe(reader.recipes | recipes_in(settings)))
         others = {key: one for key, one in settings.items() if not one.source.startswith("recipe ")}
@@ -234,59 +255,14 @@ def choose_recipe(named: set[str]) -> str:
 
 def bind(key: str, value: Any, source: str = PYTHON) -> None:
     """Add one Python value to what is bound."""
-    added = _reader_for_bound_envs().read_values({key: value}, source)
+    added = ConfigReader().read_values({key: value}, source)
     gin_state.install(gin_state.current_layer() | added)
-
-
-def require_setting(key: str) -> None:
-    """Raise a ConfigError unless `key`, such as "Agent.gamma", names a setting."""
-    _reader_for_bound_envs().read_values({key: None}, PYTHON)
 
 
 def is_users(key: str) -> bool:
     """Whether the user has bound a setting such as "Agent.gamma"."""
     source = gin_state.source_of(key)
     return source is not None and not is_preset(source)
-
-
-def _reader_for_bound_envs() -> ConfigReader:
-    settings = gin_state.current_layer()
-    keys = (option("make_train_env"), option("make_val_env"))
-    return ConfigReader(settings[key].value for key in keys if key in settings)
-
-
-def _bind_value(key: str, value: Any) -> None:
-    """Bind a value. A class or function becomes a reference, which a run's record can hold."""
-    if key in _NETWORKS and isinstance(value, functools.partial) and _is_only_settings(value):
-        for name, argument in value.keywords.items():
-            _bind_value(f"{gin_state.gin_name(value.func)}.{name}", argument)
-        value = value.func
-    if callable(value) and key not in ENV_KEYS and gin_state.is_configurable(value):
-        value = gin_state.reference_to(value)
-    elif callable(value) and key.endswith("_type"):
-        value = copy_of_callable(key, value)  # gin copies it at each use, and would not explain
-    try:
-        gin.bind_parameter(key, value)
-    except ValueError as error:
-        raise ConfigError(_explain(str(error).splitlines()[0])) from error
-
-
-def _is_only_settings(partial: functools.partial) -> bool:
-    """Whether a partial gives a configurable nothing but plain values, by keyword."""
-    plain = bool | int | float | str | None
-    all_plain = all(isinstance(value, plain) for value in partial.keywords.values())
-    return all_plain and not partial.args and gin_state.is_configurable(partial.func)
-
-
-def copy_of_callable(key: str, value: Callable[..., Any]) -> Callable[..., Any]:
-    """Copy a method together with its object. A class or a function is returned as it is."""
-    try:
-        return copy.deepcopy(value)
-    except (TypeError, RuntimeError) as error:
-        raise ConfigError(
-            f"{key} belongs to an object that cannot be copied ({error}). If one object can serve "
-            "every use, give a plain function that calls it."
-        ) from error
 
 
 # Mistakes
@@ -329,11 +305,16 @@ def _with_short_names_expanded(settings: Layer) -> Layer:
     return expanded
 
 
-def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) -> None:
+@contextmanager
+def _explaining_errors(text: str, where: str) -> Iterator[None]:
+    """Turn the errors of parsing `text` into ConfigErrors that give the place and the cause."""
     try:
-        gin.parse_config(source, skip_unknown)
+        yield
+    except ConfigError:  # of an included file
+        raise
     except SyntaxError as error:
-        place = f"{error.filename}, line {error.lineno}" if error.filename else where
+        # It has a file name only if it is in a module that the text imports.
+        place = gin_text.place_in(text, error.filename or where, error.lineno)
         line = (error.text or "").strip()
         said = error.msg.partition("\n")[0]
         usual = "Write Class.setting = value, with text in straight quotes and classes as @Name."
@@ -344,13 +325,13 @@ def _parse(source: io.StringIO | str, where: str, skip_unknown: bool = False) ->
     except RecursionError as error:
         raise ConfigError(f"{where}: a config includes itself.") from error
     except (ValueError, KeyError, TypeError, ImportError, OSError) as error:
-        problem = str(error).splitlines()[0]
-        if place_match := re.search(r'In file "(.+)", line (\d+)', str(error)):
-            where = "{}, line {}".format(*place_match.groups())
-        raise ConfigError(f"{where}: {_explain(problem)}") from error
+        numbers = re.findall(r"In bindings string line (\d+)", str(error))  # as gin appends it
+        place = gin_text.place_in(text, where, numbers[0]) if numbers else where
+        raise ConfigError(f"{place}: {_explain(error)}") from error
 
 
-def _explain(problem: str) -> str:
+def _explain(error: Exception) -> str:
+    problem = str(error).partition("\n")[0]
     if match := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", problem):
         owner, name = match.groups()
         return f"{owner} has no setting '{name}'.{suggestion(name, gin_state.parameters_of(owner))}"

@@ -1,14 +1,13 @@
 """The only module that reaches into gin's private tables (gin-config is pinned for that)."""
 
 import inspect
-import os
 import re
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import IO, Any, TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import gin
 from gin import config as gin_config
@@ -16,11 +15,11 @@ from gin import config as gin_config
 from amago_like.registry import load_library
 from amago_like.settings.checks import check_arguments
 from amago_like.settings.copies import copy_setting, leaves_of
-from amago_like.settings.layers import PYTHON, Binding, Key, Layer
+from amago_like.settings.layers import DEFAULT, PYTHON, Binding, Key, Layer
 
 T = TypeVar("T", bound=Callable[..., Any])
 # The form of gin's own tables: (scope, full name of a configurable) -> argument -> value.
-Bindings = dict[tuple[str, str], dict[str, Any]]
+_Table = dict[tuple[str, str], dict[str, Any]]
 # gin's tables and the global generators belong to the whole process, so threads take turns.
 TURN = threading.RLock()
 _declared_envs: set[str] = set()
@@ -92,7 +91,7 @@ def is_declared_env(owner: str) -> bool:
 
 
 def adapt_gin() -> None:
-    """Change gin in three ways, as the package is imported."""
+    """Have gin find the library's classes, read "amago" as "amago_like", and copy as we do."""
     matching_selectors = gin_config._REGISTRY.matching_selectors
     process_import = gin_config.ParseContext.process_import
 
@@ -127,14 +126,15 @@ def gin_name(cls: Callable[..., Any]) -> str:
 
 
 def parameters_of(name: str) -> dict[str, inspect.Parameter]:
+    """Return the arguments of the configurable that has this name."""
     target = gin_config._REGISTRY.get_match(name).wrapped
     return dict(inspect.signature(target).parameters)
 
 
-def default_of(owner: str, name: str) -> object:
-    """Return an argument's default, or `Parameter.empty` if it has none or is unknown."""
-    known = gin_config._REGISTRY.get_match(owner) and parameters_of(owner).get(name)
-    return known.default if known else inspect.Parameter.empty
+def default_of(key: Key) -> object:
+    """Return a setting's default, or `Parameter.empty` if it has none or is unknown."""
+    parameters = parameters_of(key.owner) if key.owner in gin_config._REGISTRY else {}
+    return parameters[key.name].default if key.name in parameters else inspect.Parameter.empty
 
 
 # References: `@Name`, `@Name()` and `%macro`
@@ -153,10 +153,11 @@ def references_in(value: Any) -> list[tuple[str, str]]:
     return [part.config_key for part in leaves_of(value) if is_reference(part)]
 
 
-def is_known(value: Any) -> bool:
-    """Whether a value is free of references that gin skipped as unknown."""
+def is_known(selector: str, value: Any) -> bool:
+    """Whether gin knows the configurable of a binding, and each reference in its value."""
     unknown = gin_config._UnknownConfigurableReference
-    return not any(isinstance(part, unknown) for part in leaves_of(value))
+    has_unknown = any(isinstance(part, unknown) for part in leaves_of(value))
+    return not has_unknown and bool(gin_config._REGISTRY.matching_selectors(selector))
 
 
 def resolve(value: Any) -> Any:
@@ -169,7 +170,7 @@ def value_in(layer: Layer, key: Key) -> Any:
     value = layer[key].value if key in layer else None
     if not is_reference(value):
         return value
-    with only(as_bindings(layer)):
+    with only(layer):
         return resolve(value)
 
 
@@ -190,48 +191,48 @@ class _SourcedValues(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def as_bindings(layer: Layer) -> Bindings:
-    """Return a layer in the form of gin's tables."""
-    bindings: dict[tuple[str, str], Any] = {}
+def _as_table(layer: Layer) -> _Table:
+    table: dict[tuple[str, str], Any] = {}
     for key, (value, source) in layer.items():
-        values = bindings.setdefault((key.scope, key.owner), _SourcedValues())
+        values = table.setdefault((key.scope, key.owner), _SourcedValues())
         values[key.name] = value
         values.sources[key.name] = source
-    return bindings
+    return table
 
 
-def as_layer(bindings: Bindings, source: str) -> Layer:
+def _as_layer(table: _Table, source: str) -> Layer:
     """Return one of gin's tables as a layer. `source` is for the values that have none yet."""
     return {
         Key(scope, owner, name): Binding(value, getattr(values, "sources", {}).get(name, source))
-        for (scope, owner), values in bindings.items()
+        for (scope, owner), values in table.items()
         for name, value in values.items()
     }
 
 
-def current_layer(source: str = PYTHON) -> Layer:
-    """Return all that is bound. `source` is for what was bound through gin's own functions."""
-    return as_layer(gin_config._CONFIG, source)
+def current_layer() -> Layer:
+    """Return all that is bound. What a script bound through gin itself has the source PYTHON."""
+    return _as_layer(gin_config._CONFIG, PYTHON)
 
 
 def install(layer: Layer) -> None:
     """Make `layer` the whole configuration of this process."""
     gin_config._CONFIG.clear()
-    gin_config._CONFIG.update(as_bindings(layer))
+    gin_config._CONFIG.update(_as_table(layer))
 
 
-def current_bindings() -> Bindings:
+def current_bindings() -> _Table:
+    """Return all that is bound, by scope and configurable."""
     return {key: dict(values) for key, values in gin_config._CONFIG.items()}
 
 
 def bound(cls: type) -> dict[str, Any]:
     """Return the bindings of a configurable class, with references left unevaluated."""
-    return gin_config._get_bindings(gin_config._INVERSE_REGISTRY[cls].selector)
+    return gin.get_bindings(cls, resolve_references=False)
 
 
-def key_of(text: str) -> Key:
-    """Return the key that a text such as "Agent.gamma" stands for."""
-    return Key(*gin_config.ParsedBindingKey.parse(text).scope_selector_arg)
+def key_of(written: str | tuple[str, str, str]) -> Key:
+    """Return the full key for one such as "Agent.gamma". gin raises if there is no such setting."""
+    return Key(*gin_config.ParsedBindingKey.parse(written).scope_selector_arg)
 
 
 def source_of(key: str) -> str | None:
@@ -240,9 +241,30 @@ def source_of(key: str) -> str | None:
     return None if binding is None else binding.source
 
 
-def used_values() -> Bindings:
+def used_values() -> Layer:
     """Return gin's operative config: what it has passed to calls so far, defaults included."""
-    return gin_config._OPERATIVE_CONFIG
+    return _as_layer(gin_config._OPERATIVE_CONFIG, DEFAULT)
+
+
+def calls() -> set[tuple[str, str]]:
+    """Return the scope and full name of each configurable that has been called."""
+    return set(gin_config._OPERATIVE_CONFIG)
+
+
+# Parsing
+
+
+@contextmanager
+def import_scope() -> Iterator[Callable[[gin.config_parser.ImportStatement], None]]:
+    """Yield the function that runs the imports of one file, which the block is to parse."""
+    with gin_config._parse_scope() as context:
+        yield context.process_import
+        gin_config._IMPORTS.update(context.imports)
+
+
+def search_path() -> list[str]:
+    """Return the folders that were given to `gin.add_config_file_search_path`."""
+    return gin_config._LOCATION_PREFIXES
 
 
 def imported_modules() -> set[str]:
@@ -254,7 +276,7 @@ def imported_modules() -> set[str]:
 
 
 @contextmanager
-def _swapped(table: Bindings, content: Bindings) -> Iterator[Bindings]:
+def _swapped(table: _Table, content: _Table) -> Iterator[_Table]:
     before = dict(table)
     table.clear()
     table.update(content)
@@ -266,16 +288,16 @@ def _swapped(table: Bindings, content: Bindings) -> Iterator[Bindings]:
 
 
 @contextmanager
-def only(bindings: Bindings) -> Iterator[None]:
-    """Use `bindings` in place of the process's configuration, and leave no trace."""
-    with _swapped(gin_config._CONFIG, bindings), _swapped(gin_config._OPERATIVE_CONFIG, {}):
+def only(layer: Layer) -> Iterator[None]:
+    """Use `layer` in place of the process's configuration, and leave no trace."""
+    with _swapped(gin_config._CONFIG, _as_table(layer)), _swapped(gin_config._OPERATIVE_CONFIG, {}):
         yield
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
     """Start a block with nothing bound, and forget what it binds, imports or builds."""
-    imports, places = set(gin_config._IMPORTS), list(gin_config._LOCATION_PREFIXES)
+    imports = set(gin_config._IMPORTS)
     entries = gin_config._REGISTRY._selector_map
     declared = {name: entries.pop(name) for name in _declared_envs & entries.keys()}
     try:
@@ -285,24 +307,24 @@ def isolated() -> Iterator[None]:
     finally:
         gin_config._IMPORTS.clear()
         gin_config._IMPORTS.update(imports)
-        gin_config._LOCATION_PREFIXES[:] = places
         for name in _declared_envs:
             entries.pop(name, None)
         entries.update(declared)
 
 
 @contextmanager
-def recording() -> Iterator[Bindings]:
-    """Yield a table that ends up with every bound or default value used in the block."""
-    used: Bindings = {}
+def recording() -> Iterator[Layer]:
+    """Yield a layer that ends up with every bound or default value used in the block."""
+    used: Layer = {}
     with _swapped(gin_config._OPERATIVE_CONFIG, {}) as before:
         yield used
-        used.update(gin_config._OPERATIVE_CONFIG)
-        for key, values in used.items():
-            before[key] = before.get(key, {}) | values
-        for key in [key for key in used if _inherits_constructor(key[1])]:
-            # Its defaults are its parent's, and binding them would hide the parent's bindings.
-            used[key] = {k: v for k, v in used[key].items() if k in gin_config._CONFIG.get(key, ())}
+        for call, values in gin_config._OPERATIVE_CONFIG.items():
+            before[call] = before.get(call, {}) | values
+        settings = current_layer()
+        for key, binding in used_values().items():
+            # A subclass may show its parent's defaults. Bound, they would hide the parent's values.
+            if key in settings or not _inherits_constructor(key.owner):
+                used[key] = binding
 
 
 def _inherits_constructor(name: str) -> bool:
@@ -310,31 +332,6 @@ def _inherits_constructor(name: str) -> bool:
     parents = cls.__mro__[1:] if isinstance(cls, type) else ()
     constructor = inspect.unwrap(cls.__init__)
     return any(inspect.unwrap(parent.__init__) is constructor for parent in parents)  # type: ignore[misc]
-
-
-# Included files
-
-
-@contextmanager
-def opening_includes_with(reader: Callable[[str], AbstractContextManager[IO]]) -> Iterator[None]:
-    """Let `reader` open the files that configs include, in place of gin's own `open`."""
-    before = list(gin_config._FILE_READERS)
-    # gin's other readers search inside packages, and log an error for every absolute path.
-    in_packages = [
-        (read, lambda path, exists=exists: not os.path.isabs(path) and exists(path))
-        for read, exists in before[1:]
-    ]
-    gin_config._FILE_READERS[:] = [(reader, os.path.isfile), *in_packages]
-    try:
-        yield
-    finally:
-        gin_config._FILE_READERS[:] = before
-
-
-def search_first(*folders: str) -> None:
-    """Look for included files in the working directory, then in `folders`, then as before."""
-    places = gin_config._LOCATION_PREFIXES
-    places[:] = dict.fromkeys([os.getcwd(), *folders, *places])
 
 
 # What another process needs

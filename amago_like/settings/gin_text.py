@@ -23,7 +23,6 @@ _CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 _CONSTANT = re.compile(rf"[=,:(\[]\s*({'|'.join(_CONSTANTS)})\s*(?:$|[,)\]}}])", re.IGNORECASE)
 _GROUPED_VALUE = re.compile(r"=\s*(-?[1-9]\d{0,2}(?:[,. '’]\d{3})+)\s*$")
 _DECIMAL_COMMA = re.compile(r"=\s*(-?\d+,\d+(?:[eE][-+]?\d+)?)\s*$")
-# Python reads 000 as 0, so gin would take [10,000] for two numbers.
 _SPLIT_NUMBER = re.compile(r"(?<![\w.])\d+(?:,\d{3})*,0\d+(?:,\d{3})*")
 
 
@@ -33,7 +32,8 @@ def read_text(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    return normalise(re.sub(r"\r\n?", "\n", decode(content, str(path))))
+    text = decode(content, str(path))
+    return normalise(re.sub(r"\r\n?", "\n", text))
 
 
 def decode(content: bytes, where: str) -> str:
@@ -78,11 +78,16 @@ def _code_of(text: str) -> str:
     return _TEXT_OR_COMMENT.sub(blank, text)
 
 
+def place_in(text: str, where: str, line: object) -> str:
+    """Name a line of a text for an error. A text of one line needs no number."""
+    return f"{where}, line {line}" if "\n" in text else where
+
+
 def refuse_split_numbers(text: str, where: str) -> None:
-    for number, line in enumerate(_code_of(text).split("\n"), start=1):
+    """Refuse a number such as 10,000 in a list, where gin would silently read two numbers."""
+    for index, line in enumerate(_code_of(text).split("\n")):
         if match := _SPLIT_NUMBER.search(line):
-            place = f"{where}, line {number}" if "\n" in text else where
-            typed = text.split("\n")[number - 1].strip()
+            place, typed = place_in(text, where, index + 1), text.split("\n")[index].strip()
             raise ConfigError(f"{place}: cannot read '{typed}': {_comma_advice(match[0])}")
 
 

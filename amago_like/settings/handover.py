@@ -1,6 +1,8 @@
 """Pickles an object together with gin's bindings, for a spawned process or a Ray worker.
 
 What a notebook or `python -c` has defined or registered goes along, since no import would bring it.
+cloudpickle sends such code by value, and with a configurable it would send gin's tables and lock
+too. So those go by name, through pickle's `persistent_id`.
 """
 
 import importlib
@@ -38,7 +40,7 @@ class Parcel(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Sends gin's own objects by name. A copy of its tables would not hold the child's bindings."""
+    """Sends gin's references, and the objects in `names`, by name."""
 
     def __init__(self, file: io.BytesIO, names: dict[int, tuple[str, str]]) -> None:
         super().__init__(file)

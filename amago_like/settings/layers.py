@@ -4,9 +4,14 @@ from typing import Any, NamedTuple
 
 EXPERIMENT = "amago_like.experiment.Experiment"
 MACRO = "gin.macro"
-# Sources of settings. Others are "recipe NAME", "config NAME", "file PATH" and "implied by CAUSE".
-DEFAULT, FLAG, BIND, SETTINGS, PYTHON = "default", "flag", "--bind", "settings", "Python"
-UNRECORDED = "an earlier start"
+# The sources of settings. Others are "recipe NAME", "config NAME" for a shipped config, "file PATH"
+# and "implied by CAUSE". `runs.resolution` has the rule that says which wins.
+DEFAULT = "default"  # of the class
+FLAG = "flag"
+BIND = "--bind"
+SETTINGS = "settings"  # the argument of `train`
+PYTHON = "Python"  # a script bound it, or gave it to `Experiment`
+UNRECORDED = "an earlier start"  # the run's record does not say
 
 
 class Key(NamedTuple):

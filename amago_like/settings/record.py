@@ -23,6 +23,7 @@ BINDING = re.compile(r"^(?P<key>[\w./]+)(?P<rest> = .*(?:\n[ \t].*)*)", re.MULTI
 # The settings that are kept as JSON where gin cannot write them. Others must be given again.
 JSON_KEYS = re.compile(r"Experiment\.(\w+_type|env_kwargs)")
 _SOURCE, _JSON = "# Source: ", "# As JSON: "
+JSON_BINDING = re.compile(rf"^{_JSON}(\S+) = ", re.MULTILINE)
 
 
 class Line(NamedTuple):

@@ -6,15 +6,14 @@ import sys
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from amago_like.system.files import write_error
 
-Result = TypeVar("Result")
 # Below these sizes, of one array and of all together, a plain copy costs less than a mapping.
 _SMALLEST_ARRAY_BYTES, _SMALLEST_TOTAL_BYTES = 1 << 12, 1 << 20
 
@@ -37,7 +36,7 @@ class Snapshot:
 
 
 class _PrivateMapping(mmap.mmap):
-    """The system shares its pages with every other mapping of the file, until one is written."""
+    """A mapping that keeps its file alive. The system copies a page when it is first written."""
 
     snapshot: Snapshot
 
@@ -47,7 +46,7 @@ _snapshots: weakref.WeakValueDictionary[bytes, Snapshot] = weakref.WeakValueDict
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` for a class whose module is optional, or slow to import."""
+    """Do as `isinstance` does, for a class whose module is optional or slow to import."""
     return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
@@ -55,35 +54,14 @@ def _is_frame(value: object) -> bool:
     return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
 
 
-def cache_by_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
-    """Cache a function of a class without keeping the class, and what it refers to, alive."""
-    results: dict[int, Result] = {}
-
-    def cached(kind: type) -> Result:
-        if (key := id(kind)) not in results:
-            results[key] = function(kind)
-            weakref.finalize(kind, results.pop, key, None).atexit = False
-        return results[key]
-
-    return cached
-
-
-@cache_by_class
-def may_be_table(kind: type) -> bool:
-    return any(cls.__name__ in ("ndarray", "Tensor", "NDFrame") for cls in kind.__mro__)
-
-
 def is_table(value: Any) -> bool:
-    if not may_be_table(type(value)):
-        return False
-    if is_instance(value, "torch", "Tensor"):
-        torch = sys.modules["torch"]
-        if type(value) is not torch.Tensor:
-            return False
-        is_plain = value.layout is torch.strided and not value.requires_grad
-        return is_plain and value.is_cpu and value.dtype is not torch.bfloat16
+    """Whether a value is a data frame, or an array or a plain tensor of numbers."""
     if type(value) in (np.ndarray, np.memmap, np.recarray):
         return not value.dtype.hasobject
+    torch = sys.modules.get("torch")
+    if torch and type(value) is torch.Tensor:
+        is_plain = value.layout is torch.strided and not value.requires_grad
+        return is_plain and value.is_cpu and value.dtype is not torch.bfloat16
     return _is_frame(value)
 
 
@@ -181,9 +159,8 @@ def _map_privately(arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
         digests.append(digest + b"%d" % repeats[digest])
         repeats[digest] += 1
     snapshots = {digest: found for digest in digests if (found := _snapshots.get(digest))}
-    missing = {
-        d: content for d, content in zip(digests, contents, strict=True) if d not in snapshots
-    }
+    by_digest = dict(zip(digests, contents, strict=True))
+    missing = {digest: by_digest[digest] for digest in digests if digest not in snapshots}
     if missing:
         snapshots |= dict.fromkeys(missing, Snapshot(missing))
         _snapshots.update(snapshots)

@@ -38,7 +38,7 @@ class UnusedBindings:
         if self._is_done:
             return
         self._is_done = True
-        settings, calls = gin_state.current_layer(), set(gin_state.used_values())
+        settings, calls = gin_state.current_layer(), gin_state.calls()
         expected = _with_named_calls(calls, settings)
         lines = [
             f"{key}: {_explain(key, calls)}"
@@ -58,7 +58,7 @@ def _applies_to(key: Key, calls: set[Call]) -> bool:
 
 
 def _with_named_calls(calls: set[Call], settings: Layer) -> set[Call]:
-    """Add what the settings in use name, which may be called later. A network would be built."""
+    """Add what the settings in use refer to, since it may be called later, unlike a network."""
     expected = set(calls)
     while True:
         named = {

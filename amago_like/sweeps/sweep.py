@@ -19,7 +19,6 @@ import torch
 
 from amago_like.cluster.connection import connected
 from amago_like.cluster.layout import RayCluster
-from amago_like.engine.checkpoints.saved_settings import bound_values
 from amago_like.engine.logging.reporting import print_line
 from amago_like.engine.run.folder import RunFolder, new_run_name
 from amago_like.errors import ConfigError, FormatError, RunError, warn
@@ -29,10 +28,10 @@ from amago_like.report.output import replace_own_files
 from amago_like.report.runs import RunRecord, read_run
 from amago_like.report.tables import as_csv
 from amago_like.report.text import figure
-from amago_like.runs.launch import TrainRequest, lock_folder
+from amago_like.runs.launch import TrainRequest, configure, lock_folder
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
-from amago_like.settings.config_files import require_setting, resolve_settings
+from amago_like.settings.config_files import ConfigReader
 from amago_like.sweeps.axes import parse_axis
 from amago_like.sweeps.process import LOG, STOP, run_in_process
 from amago_like.sweeps.ranking import describe_best
@@ -89,10 +88,9 @@ class Sweep:
         own = dict(options)
         self._ray, place, seed, seeds = map(own.pop, ("ray", "run_dir", "seed", "seeds"))
         self._seeds = [seed or 0] if seeds is None else seeds
+        # A request refuses the flags and bindings that cannot go with several seeds.
         with_axes: dict[str, Any] = own | {"bind": [*own["bind"], *(f"{key} =" for key in keys)]}
-        TrainRequest(**with_axes, seeds=self._seeds)  # which refuses flags that clash
-        if seed is not None and seeds is not None:
-            raise ConfigError("--seed and --seeds cannot go together. Drop one.")
+        TrainRequest(**with_axes, seeds=self._seeds, seed=None if seeds is None else seed)
         self._options = json.loads(json.dumps(own | {"resume": True}, default=os.fspath))
         self.path = Path(os.path.abspath(place or Path("runs", new_run_name("sweep"))))
         self._check_settings(keys, is_new_search=bool(search) and not self._record.exists())
@@ -103,12 +101,11 @@ class Sweep:
 
     def _check_settings(self, keys: list[str], is_new_search: bool) -> None:
         """Refuse, before any run starts, the mistakes that every trial would meet."""
-        configs, env = self._options["config"], {"Experiment.make_train_env": self._options["env"]}
         with gin_state.isolated():
-            resolve_settings(configs=configs, flags=env, bindings=self._options["bind"])
+            configure(TrainRequest(**self._options))
             for key in keys:
-                require_setting(key)
-            note_secrets(bound_values())
+                ConfigReader().key_of(key)
+            self._layout = None if self._ray is None else RayCluster()
             of_task = {"Experiment.make_val_env", "Evaluator.metric"}
             if gin_state.bound(Experiment).get("make_val_env") is None:
                 of_task.add("Experiment.make_train_env")
@@ -260,13 +257,11 @@ class Sweep:
 
     @contextmanager
     def _launcher(self, jobs: int) -> Iterator[Callable[[dict[str, Any]], int]]:
-        if self._ray is None:
+        layout = self._layout
+        if layout is None:
             threads = max(1, min(available_cores() // jobs, torch.get_num_threads()))
             yield functools.partial(run_in_process, threads=threads, home=os.getcwd())
             return
-        with gin_state.isolated():
-            resolve_settings(configs=self._options["config"], bindings=self._options["bind"])
-            layout = RayCluster()
         with connected(self._ray, layout, whole_run=False) as ray:
             cpus, gpus = layout.per_learner["CPU"], layout.per_learner["GPU"]
             if not any(

@@ -3,12 +3,14 @@ import sys
 from collections import Counter
 
 import gin
+import numpy as np
 import pytest
 
 from amago_like import Experiment, load_config, train
-from amago_like.engine.checkpoints.saved_settings import write_settings
+from amago_like.engine.checkpoints.saved_settings import settings_as_gin, write_settings
+from amago_like.errors import AmagoWarning, ConfigError
 from amago_like.runs.launch import TrainRequest, configure
-from amago_like.settings import gin_state, handover
+from amago_like.settings import gin_state, gin_text, handover
 from tests.support import TINY
 
 
@@ -110,17 +112,17 @@ def test_a_run_parses_once_and_builds_one_experiment(tmp_path):
     calls = Counter()
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code in (parse.__code__, Experiment.__post_init__.__code__):
-            is_parse = frame.f_code is parse.__code__
-            calls[getattr(frame.f_locals["bindings"], "name", "") if is_parse else "built"] += 1
+        if event == "call" and frame.f_code is gin_text.read_text.__code__:
+            calls[frame.f_locals["path"]] += frame.f_back.f_code.co_name == "_read_file"
+        elif event == "call" and frame.f_code is Experiment.__post_init__.__code__:
+            calls["built"] += 1
 
-    parse = gin.parse_config
     sys.setprofile(count)
     try:
         train(config=TINY, settings={"epochs": 0, "verbose": False}, run_dir=tmp_path)
     finally:
         sys.setprofile(None)
-    assert calls["built"] == calls[str(TINY)] == 1
+    assert calls["built"] == calls[TINY.resolve()] == 1
 
 
 def test_load_config_adds_and_a_source_lasts_as_long_as_its_binding():
@@ -170,3 +172,44 @@ def test_a_run_records_each_value_and_its_source(tmp_path):
     assert (encoder["name"], source) == ("GRUTrajEncoder", "--bind")
     assert "Agent.gamma = 0.5" in run.folder.config.read_text()
     assert "Experiment.action_repeat" in run.folder.settings.read_text()
+
+
+def test_a_config_has_all_of_gins_syntax_and_what_its_imports_bind(tmp_path):
+    (tmp_path / "binds_tau.py").write_text("import gin\ngin.bind_parameter('Agent.tau', 0.25)")
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/rate.gin").write_text("scope/RATE = 0.5\ninclude 'beside.gin'\n")
+    (tmp_path / "beside.gin").write_text("eval/Agent.gamma = 0.25\n")
+    text = "import binds_tau\ninclude 'parts/rate.gin'\nAgent:\n  gamma = %scope/RATE\n"
+    (tmp_path / "mine.gin").write_text(text)
+    configured(config=[tmp_path / "mine.gin"])
+    assert gin.get_bindings("Agent")["gamma"] == 0.5 and bound("Agent.tau") == (0.25, "Python")
+    assert bound("eval/Agent.gamma") == (0.25, f"file {tmp_path.resolve()}/beside.gin")
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("include 'nowhere.gin'", "mine.gin: it includes 'nowhere.gin', which is not in"),
+        ("include 'mine.gin'", "mine.gin: a config includes itself"),
+        ("Agent.gama = 1", "mine.gin, line 2: Agent has no setting 'gama'"),
+        ("Experiment.agent_type = @Agnt", "mine.gin, line 2: gin knows nothing called 'Agnt'"),
+    ],
+)
+def test_a_mistake_in_a_file_is_located_and_binds_nothing(tmp_path, line, said):
+    (tmp_path / "mine.gin").write_text(f"Agent.tau = 0.5\n{line}\n")
+    with pytest.raises(ConfigError, match=said):
+        load_config(tmp_path / "mine.gin")
+    assert not gin_state.current_layer()
+
+
+def test_a_record_that_cannot_repeat_its_run_says_so(tmp_path):
+    record = settings_as_gin(Experiment(env_kwargs={"prices": np.ones(2)}))
+    (tmp_path / "record.gin").write_text(record)
+    with pytest.warns(AmagoWarning, match="holds Experiment.env_kwargs .* Give it again"):
+        load_config(tmp_path / "record.gin")
+
+
+@pytest.mark.parametrize(("flags", "said"), [({"seeds": []}, "one seed"), ({"mode": "x"}, "mode")])
+def test_a_wrong_keyword_of_train_is_named(flags, said):
+    with pytest.raises(ConfigError, match=said):
+        train("CartPole-v1", **flags)

@@ -1,4 +1,4 @@
-"""The settings under which a stored policy sees its env as it did in training."""
+"""Finds the settings under which a stored policy sees its env as it did in training."""
 
 from pathlib import Path
 
@@ -50,6 +50,6 @@ def implied_by(folder: RunFolder, init_from: PathLike | None) -> Layer:
 
 
 def bind_implied(implied: Layer) -> None:
-    """Bind those that are not bound otherwise, in place of what was implied for an earlier run."""
+    """Bind these settings beneath all others, and drop those implied for an earlier run."""
     settings = gin_state.current_layer()
     gin_state.install(implied | {k: one for k, one in settings.items() if one.source != _SOURCE})

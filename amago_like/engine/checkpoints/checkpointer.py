@@ -1,4 +1,4 @@
-"""Saving and restoring everything that has state."""
+"""Saves and restores each part of a run that has state."""
 
 import re
 import secrets
@@ -17,11 +17,7 @@ from amago_like.engine.checkpoints.saved_settings import without_secrets
 from amago_like.engine.checkpoints.weights import misfit, write_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
-from amago_like.system.files import (
-    PARTIAL_SUFFIX,
-    sync_folder,
-    write_tensors,
-)
+from amago_like.system.files import PARTIAL_SUFFIX, sync_folder, write_tensors
 
 # The seed has a check of its own, and the others follow from the stored policy.
 _NOT_LISTED = (
@@ -52,8 +48,9 @@ class Checkpointer:
         keep: int | None,
     ) -> None:
         self._folder, self._writes, self._agent, self._keep = folder, writes, agent, keep
-        for path in (folder.states, folder.weights, folder.latest.parent) if writes() else ():
-            path.mkdir(parents=True, exist_ok=True)
+        if writes():
+            for path in (folder.states, folder.weights, folder.latest.parent):
+                path.mkdir(parents=True, exist_ok=True)
         self._blueprint, self._settings, self._defaults = blueprint, settings, defaults
         self._parts: dict[str, Stateful] = {}
         self._written_sampling: bool | None = None
@@ -70,6 +67,7 @@ class Checkpointer:
             self._written_sampling = self._blueprint.sample_actions
 
     def save(self, epoch: int, seed: int) -> None:
+        """Write an epoch's checkpoint and weights, and prune the older ones."""
         if not self._writes():
             return
         self._write(self._folder.state_of(epoch), self._folder.weights_of(epoch), seed)
@@ -81,8 +79,10 @@ class Checkpointer:
 
     def prune(self, epoch: int) -> None:
         """Delete the oldest checkpoints up to `epoch`, beyond the number to keep."""
+        if not self._keep:
+            return
         earlier = [item for item in self._folder.states_by_epoch().items() if item[0] <= epoch]
-        for old_epoch, old_place in earlier[: -self._keep] if self._keep else ():
+        for old_epoch, old_place in earlier[: -self._keep]:
             shutil.rmtree(old_place)
             self._folder.weights_of(old_epoch).unlink(missing_ok=True)
 

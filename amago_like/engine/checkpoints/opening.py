@@ -50,7 +50,7 @@ class StoredSettings:
         if self._is_own:
             for folder in self._config_folders:
                 make_importable(folder)
-            reader.read_stored("\n".join(self._record.imports.values()), str(self._path))
+            reader.read_stored("\n".join(self._record.imports.values()), self._path)
             reader.envs += map(self.literal, ENV_KEYS)
 
     def load(self, reader: ConfigReader, command: Layer, presets_only: bool = False) -> Layer:
@@ -72,7 +72,7 @@ class StoredSettings:
 
         reader.envs += [line.value for line in bindings if line.key in ENV_KEYS]
         text = "\n".join([*imports.values(), *(line.text for line in bindings), ""])
-        settings = reader.read_stored(text, str(self._path))
+        settings = reader.read_stored(text, self._path)
         for line in json_values:
             value = _from_json(line.value)
             if line.key == _ENV_KWARGS or not is_unsaved(value):

@@ -1,4 +1,4 @@
-"""Finding and reading checkpoints. It needs no agent, so it can come before anything is built."""
+"""Finds and reads checkpoints. This needs no agent, so it can come before anything is built."""
 
 import math
 import tempfile
@@ -15,7 +15,7 @@ from amago_like.settings.migrations import upgrade_checkpoint_settings
 from amago_like.system.files import NewerFormatError, atomic_write, check_version, read_tensors
 
 FORMAT_VERSION = 1
-# One file, so that a checkpoint is whole or absent, and replacing it is one rename.
+# A checkpoint is one file, so it is whole or absent, and replacing it is one rename.
 STATE_FILE = "state.pt"
 
 

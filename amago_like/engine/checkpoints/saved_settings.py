@@ -1,12 +1,10 @@
 """Writes a run's settings to its folder, and describes them for a resume to compare."""
 
-import ast
 import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
@@ -44,6 +42,8 @@ _NOT_COMPARED = (
 )
 # The experiment fills these in itself, if they are left as None.
 _FILLED_IN = ("run_name", "seed", "dataset", "critic_loss_weight")
+# These hold no secrets, though an observation may be called "token".
+_SPACES = ("observation_space", "action_space")
 
 
 # The run's files
@@ -58,7 +58,7 @@ def write_settings(folder: "RunFolder", options: "Options") -> None:
     write_text(folder.settings, settings_as_gin(options, keep_secrets=True), private)
     write_text(folder.config, gin.operative_config_str(), private)
 
-    settings = gin_state.as_layer(gin_state.used_values(), DEFAULT) | _with_options(options)
+    settings = gin_state.used_values() | _with_options(options)
     rows = {}
     for key, (value, source) in settings.items():
         value = getattr(options, key.name) if key == option(key.name) else value
@@ -88,7 +88,7 @@ def settings_as_gin(options: "Options", keep_secrets: bool = False) -> str:
         except _UnwritableError:
             if JSON_KEYS.fullmatch(str(key)):
                 json_values[str(key)] = to_json_value(value)
-    with gin_state.only(gin_state.as_bindings(writable)):
+    with gin_state.only(writable):
         config = gin.config_str()
     sources = {str(key): binding.source for key, binding in settings.items()}
     return format_record(config, sources, json_values)
@@ -96,14 +96,13 @@ def settings_as_gin(options: "Options", keep_secrets: bool = False) -> str:
 
 def _with_options(options: "Options") -> Layer:
     """Return gin's bindings, and a binding for every option of the experiment."""
-    settings = gin_state.current_layer()
-    from_gin = gin_state.used_values().get(("", EXPERIMENT), {})
+    settings, from_gin = gin_state.current_layer(), gin_state.used_values()
     for field in fields(options):
         key, value = option(field.name), getattr(options, field.name)
         bound = settings.get(key)
-        if bound is not None and _has_taken_effect(bound.value, value, field.name in from_gin):
+        if bound is not None and _has_taken_effect(bound.value, value, key in from_gin):
             continue
-        is_filled_in = field.name in _FILLED_IN and from_gin.get(field.name, MISSING) is None
+        is_filled_in = field.name in _FILLED_IN and key in from_gin and from_gin[key].value is None
         is_default = is_filled_in or (bound is None and value in (_default_of(field), []))
         settings[key] = Binding(value, DEFAULT if is_default else PYTHON)
     if options.sample_actions is not None:  # it sets these two
@@ -113,7 +112,7 @@ def _with_options(options: "Options") -> Layer:
 
 
 def _has_taken_effect(bound: object, value: object, was_passed_by_gin: bool) -> bool:
-    """A script may override a binding, by an argument or by assigning to the attribute."""
+    """Whether an option has its bound value. A script may have passed or assigned another."""
     return bound == value if isinstance(bound, int | float | str | None) else was_passed_by_gin
 
 
@@ -165,7 +164,7 @@ def _as_json(value: Any) -> Any:
 
 
 def note_secret_settings(options: "Options") -> None:
-    """From now on, this process keeps the run's secrets out of its errors and its logs."""
+    """Keep the run's secrets out of this process's errors and logs from now on."""
     note_secrets(_named_values(options))
 
 
@@ -177,7 +176,7 @@ def _named_values(options: "Options") -> list[tuple[str, Any]]:
 def bound_values() -> list[tuple[str, Any]]:
     """Return each binding and used default by its name, with gin's macros replaced by values."""
     bound = gin_state.current_layer()
-    settings = gin_state.as_layer(gin_state.used_values(), DEFAULT) | bound
+    settings = gin_state.used_values() | bound
     return [(str(key), _without_macros(value, bound)) for key, (value, _) in settings.items()]
 
 
@@ -195,17 +194,10 @@ def _without_macros(value: Any, bound: Layer) -> Any:
 
 def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
     """Redact settings in the form that `describe_settings` gives them, and checkpoints hold."""
-    return {key: _redact_text(key, text) for key, text in settings.items()}
-
-
-def _redact_text(key: str, text: str) -> str:
-    if key in ("observation_space", "action_space"):  # an observation may be called "token"
-        return text
-    with suppress(SyntaxError, ValueError):  # then it is the name of a class
-        if text.startswith(("{", "[")):
-            return json.dumps(redact(json.loads(text), key))
-        return repr(redact(ast.literal_eval(text), key))
-    return text
+    return {
+        key: text if key in _SPACES else redact(f"{key} = {text}").partition(" = ")[2]
+        for key, text in settings.items()
+    }
 
 
 # What a resume compares
@@ -214,35 +206,31 @@ def _redact_text(key: str, text: str) -> str:
 def describe_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
     """Return each setting that a resumed run is compared on, as text. Secrets are hidden."""
     note_secret_settings(options)
-    settings = {_label(key): _as_text(value) for key, value in _compared(options, blueprint)}
     description = blueprint.to_json()
-    spaces = {name: json.dumps(description[name]) for name in ("observation_space", "action_space")}
-    return without_secrets(settings) | spaces
+    spaces = {name: json.dumps(description[name]) for name in _SPACES}
+    return _as_texts(_compared(options, blueprint)) | spaces
 
 
 def default_settings(options: "Options", blueprint: Blueprint) -> dict[str, str]:
     """Return the defaults of what `describe_settings` gives, in the same form."""
-    defaults = {}
-    for key, _ in _compared(options, blueprint):
-        default = gin_state.default_of(key.owner, key.name)
-        if default is not Parameter.empty:
-            defaults[_label(key)] = _as_text(default)
-    return without_secrets(defaults)
+    defaults = {key: gin_state.default_of(key) for key in _compared(options, blueprint)}
+    return _as_texts({key: one for key, one in defaults.items() if one is not Parameter.empty})
 
 
-def _compared(options: "Options", blueprint: Blueprint) -> Iterator[tuple[Key, Any]]:
-    settings = gin_state.as_layer(blueprint.bindings or {}, DEFAULT) | gin_state.current_layer()
-    for key, (value, _) in settings.items():
-        if key != option(key.name):
-            yield key, value
-    for field in fields(options):
-        if field.name not in _NOT_COMPARED:
-            yield option(field.name), getattr(options, field.name)
+def _compared(options: "Options", blueprint: Blueprint) -> dict[Key, Any]:
+    settings = (blueprint.bindings or {}) | gin_state.current_layer()
+    values = {key: value for key, (value, _) in settings.items() if key != option(key.name)}
+    names = [field.name for field in fields(options) if field.name not in _NOT_COMPARED]
+    return values | {option(name): getattr(options, name) for name in names}
 
 
 def _label(key: Key) -> str:
     """Return a key as checkpoints and settings.json store it."""
     return f"{key.scope}/macro.value" if key.owner == MACRO else str(key)
+
+
+def _as_texts(values: Mapping[Key, Any]) -> dict[str, str]:
+    return without_secrets({_label(key): _as_text(value) for key, value in values.items()})
 
 
 def _as_text(value: Any) -> str:
