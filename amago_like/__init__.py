@@ -57,6 +57,7 @@ __all__ = [
     "utils",
 ]
 __all__ += registry.__all__
+__all__.sort()
 
 settings.gin_state.adapt_gin()
 

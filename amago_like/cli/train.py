@@ -28,7 +28,6 @@ def _count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     shipped = ", ".join(shipped_names())
     add("--config", action="append", default=[], metavar="X", help=f"a gin file, or: {shipped}")

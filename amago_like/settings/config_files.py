@@ -140,7 +140,8 @@ class ConfigReader:
         self, text: str, where: str, source: str, folder: Path, skip_unknown: bool = False
     ) -> Layer:
         """Do as `gin.parse_config` does, but return the bindings. Includes may be in `folder`."""
-        self._declare_envs_bound_in(text)
+        if not source.startswith("recipe "):  # whose names are ours, whatever an env is called
+            self._declare_envs_bound_in(text)
         layer: Layer = {}
         with _explaining_errors(text, where), gin_state.import_scope() as run_import:
             for statement in ConfigParser(text, gin.config.ParserDelegate(skip_unknown)):
@@ -210,7 +211,8 @@ def _find_include(name: str, folder: Path, includer: str) -> Path:
     """Find an included file. A shipped config includes only shipped ones."""
     if is_preset(includer):
         return SHIPPED / name
-    for place in (Path.cwd(), folder, SHIPPED, *gin_state.search_path(), *sys.path):
+    places: list[PathLike] = [Path.cwd(), folder, SHIPPED, *gin_state.search_path(), *sys.path]
+    for place in places:
         if Path(place, name).is_file():
             return Path(place, name)
     raise OSError(f"it includes '{name}', which is not in {folder} or the working directory.")

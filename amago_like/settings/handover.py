@@ -110,8 +110,11 @@ def pack(payload: Any) -> Parcel:
             is_in_notebook = not hasattr(sys.modules[_MAIN], "__file__")
             if is_in_notebook and _MAIN in f"{table} {name}" and name.split(".")[-1] in mentions:
                 raise ConfigError(_cannot_send(f"{name} ({error})")) from error
-    importable = [one for one in modules - {_MAIN} if getattr(sys.modules.get(one), "__spec__", 0)]
-    return Parcel(sorted(importable), definitions, data)
+    return Parcel(sorted(filter(_is_importable, modules)), definitions, data)
+
+
+def _is_importable(module: str) -> bool:
+    return module != _MAIN and getattr(sys.modules.get(module), "__spec__", None) is not None
 
 
 def _cannot_send(what: str) -> str:

@@ -213,3 +213,10 @@ def test_a_record_that_cannot_repeat_its_run_says_so(tmp_path):
 def test_a_wrong_keyword_of_train_is_named(flags, said):
     with pytest.raises(ConfigError, match=said):
         train("CartPole-v1", **flags)
+
+
+def test_an_env_with_the_name_of_a_class_in_the_recipe_gets_none_of_its_settings():
+    env = type("Actor", (), {"__init__": lambda self: None})
+    with gin_state.isolated():
+        configured(env=env)
+        assert gin_state.source_of("Actor.d_hidden") == "recipe auto"

@@ -6,7 +6,7 @@ import shutil
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from torch import Tensor
 
@@ -24,14 +24,6 @@ _NOT_LISTED = (
     *("Experiment.seed", "AMAGOEnv.find_masks", "AMAGOEnv.hide_log_keys"),
     *("AMAGOEnv.allow_running_normalizers", "ActionRange.like", "AutoTstepEncoder.embed_above"),
 )
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    """A part with state, which may hold only tensors and plain values, so as to load safely."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
 
 
 class Checkpointer:
@@ -52,12 +44,12 @@ class Checkpointer:
             for path in (folder.states, folder.weights, folder.latest.parent):
                 path.mkdir(parents=True, exist_ok=True)
         self._blueprint, self._settings, self._defaults = blueprint, settings, defaults
-        self._parts: dict[str, Stateful] = {}
+        self._parts: dict[str, Any] = {}
         self._written_sampling: bool | None = None
 
     def register(self, name: str, part: object) -> None:
         """Include `part` if it has state. Parts are restored in the order they were registered."""
-        if isinstance(part, Stateful):
+        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
             self._parts[name] = part
 
     def write_blueprint(self) -> None:
