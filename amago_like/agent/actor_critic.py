@@ -436,7 +436,7 @@ class Agent(ActorCriticNetworks):
         # A greedy policy would chase the noise that the critics fit. AMAGO's objective averages it.
         cloning = (advantages > 0) * family.log_prob(policy, taken)
         cautious = value + _CAUTIOUS_ENTROPY * family.entropy(policy) + _CLONING_WEIGHT * cloning
-        return greedy.lerp(cautious, self.reward_model.noise)
+        return greedy.lerp(cautious, self.reward_model.memory_need)
 
     def _entropy_bonus(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the (1, T, G, 1) bonus, and move its tuned part towards `target_entropy`."""
@@ -483,7 +483,7 @@ class Agent(ActorCriticNetworks):
         if self.reward_model is not None and critic_losses is not None:
             # Short horizons teach a memory what the reward depends on. Where that is known already,
             # their large errors at rare events would only crowd out the discount that acts.
-            auxiliary = self.reward_model.noise.expand(len(self.gammas) - 1)
+            auxiliary = self.reward_model.memory_need.expand(len(self.gammas) - 1)
             weights = torch.cat([auxiliary, auxiliary.new_ones(1)])[:, None]
             weights = weights / weights.mean()
             actor_losses, critic_losses = weights * actor_losses, weights * critic_losses

@@ -47,7 +47,7 @@ class RewardModel(nn.Module):
         """
         mean, (square, _, error) = self.moments.mu[0], self.moments.nu
         variance = (square - mean.square()).clamp(min=0) + _LEAST_VARIANCE * square + 1e-8
-        return _ramp(error / variance, 0.3, 0.6).maximum(_ramp(self.noise, 0.5, 1.0))
+        return _ramp(error / variance, 0.3, 0.6).maximum(_ramp(self.noise, 0.4, 0.8))
 
     @property
     def noise(self) -> Tensor:

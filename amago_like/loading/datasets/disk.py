@@ -384,7 +384,9 @@ class DiskTrajDataset(RLDataset):
             # The first timestep cannot show how the observation changed, so it is not learned.
             burn_in = max(1, burn_in)
         if self._focus:
-            draw = self._focus.draws(self._store, seed, window)
+            # A memory would learn the newest episodes by heart, so longer windows come from all.
+            recent = self.short_window is None or window <= self.short_window
+            draw = self._focus.draws(self._store, seed, window, recent)
         elif self.weight_by_length:
             draw = sampler.draws_by_length(seed, window)
         else:

@@ -19,14 +19,15 @@ class Focus:
         self._best = np.empty(0, np.int64)  # trajectory numbers
         self._best_among: tuple[int, ...] | None = None
 
-    def draws(self, store: TrajectoryStore, seed: int, window: int) -> Draw:
+    def draws(self, store: TrajectoryStore, seed: int, window: int, recent: bool = True) -> Draw:
+        """Return a drawing function. Without `recent`, old steps are as likely as new ones."""
         best = self._best_of(store) if self._best_share else self._best
         sampler = store.sampler
         sums = store.fifo.index.cumulative_weights(window)
         in_fifo = int(sums[-1] - sums[0])
         # The oldest trajectories have the first numbers, so skipping them shifts the uniforms.
         stale = max(0.0, in_fifo - max(_ALWAYS_RECENT, self._recent_share * in_fifo))
-        stale /= max(1, sampler.total_weight(window))
+        stale = stale / max(1, sampler.total_weight(window)) if recent else 0.0
 
         def draw(count: int) -> tuple[np.ndarray, np.ndarray]:
             kind, which, where = seeded_uniforms(seed, 3 * count).reshape(count, 3).T
