@@ -24,6 +24,7 @@ from amago_like.settings.copies import parts_of
 
 WORKER_NAME = "env-worker"
 _ENVS_COMPARED, _ATTRIBUTES_DEEP, _LARGEST_WATCHED_BYTES = 64, 3, 1 << 16
+_ENTRIES_WATCHED = 64  # of a list or a dict, since it may be a long table
 # Queues, loggers and progress bars exist in order to be shared. `types` has `SimpleNamespace`.
 _UNWATCHED_PACKAGES = (sys.stdlib_module_names - {"types"}) | {"amago_like", "tqdm", "wandb"}
 # The env that has each object which only one env may use, by the id of that object.
@@ -88,7 +89,11 @@ def _members_of(env: ForwardingWrapper) -> list[list[Any]]:
     return [list(layers_of(member)) for member in members]
 
 
-def _attributes_of(value: Any) -> dict[str, Any]:
+def _attributes_of(value: Any) -> dict[Any, Any]:
+    """Return an object's attributes, or the first entries of a dict, a list or a tuple."""
+    if isinstance(value, dict | list | tuple):
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        return dict(itertools.islice(entries, _ENTRIES_WATCHED))
     package = str(getattr(type(value), "__module__", "")).partition(".")[0]
     has_attributes = type(value).__dictoffset__ != 0 and not isinstance(value, type)
     return vars(value) if has_attributes and package not in _UNWATCHED_PACKAGES else {}
@@ -117,9 +122,9 @@ def objects_shared_by_envs() -> list[Any]:
     return [objects[key] for key, count in holders.items() if count > 1]
 
 
-def _state_of(value: Any) -> dict[str, object]:
+def _state_of(value: Any) -> dict[Any, object]:
     """Return the numbers and small arrays that an object holds, or that it is."""
-    state: dict[str, object] = {}
+    state: dict[Any, object] = {}
     for name, part in [("", value), *_attributes_of(value).items()]:
         if isinstance(part, int | float | np.number) and not isinstance(part, bool):
             state[name] = repr(part)  # so that NaN equals itself
@@ -128,11 +133,11 @@ def _state_of(value: Any) -> dict[str, object]:
     return state
 
 
-def states_of(shared: list[Any]) -> list[dict[str, object]]:
+def states_of(shared: list[Any]) -> list[dict[Any, object]]:
     return [_state_of(one) for one in shared]
 
 
-def refuse_changes(shared: list[Any], states: list[dict[str, object]]) -> None:
+def refuse_changes(shared: list[Any], states: list[dict[Any, object]]) -> None:
     """Raise an error if a number in these objects differs from their states before a step."""
     for value, before in zip(shared, states, strict=True):
         if any(before.get(name, now) != now for name, now in _state_of(value).items()):

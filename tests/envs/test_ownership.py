@@ -8,6 +8,7 @@ import socket
 import threading
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import gin
 import gymnasium as gym
@@ -117,6 +118,45 @@ def step_twice(maker, count=2):
 def test_a_simulator_that_is_shared_in_another_way_is_refused(form):
     with pytest.raises(ConfigError, match="hold one Tank.*env_kwargs"):
         step_twice(SHARING_MAKERS[form](Tank()), count=1 if form == "vector env" else 2)
+
+
+class Clocked(Holder):
+    def __init__(self, held, clock_in):
+        super().__init__(held)
+        self.clock_in = clock_in
+
+    def step(self, action):
+        self.clock_in(self.held)[0] += 1
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("simulator", "clock_in"),
+    [
+        ({0: 0}, lambda held: held),
+        (SimpleNamespace(state={0: 0.0}), lambda held: held.state),
+        (SimpleNamespace(zones=[[0, 0]]), lambda held: held.zones[0]),
+    ],
+)
+def test_state_in_a_list_or_dict_is_copied_as_an_argument_and_refused_in_a_closure(
+    simulator, clock_in
+):
+    step_twice(with_arguments(Clocked, {"held": simulator, "clock_in": clock_in}))
+    step_twice(functools.partial(Clocked, simulator, clock_in))
+    assert clock_in(simulator)[0] == 0
+    with pytest.raises(ConfigError, match="Several copies of the env hold one"):
+        step_twice(lambda: Clocked(simulator, clock_in))
+
+
+def test_envs_may_append_to_one_log():
+    class Logs(Holder):
+        def step(self, action):
+            self.held.append(len(self.held))
+            return super().step(action)
+
+    log = [0]
+    step_twice(lambda: Logs(log))
+    assert log == [0, 1, 2, 3, 4]
 
 
 def test_a_shared_object_that_steps_only_read_is_one_object():
