@@ -18,7 +18,7 @@ from amago_like.compat.adapters import LOSS, loss_from_forward
 from amago_like.compat.experiment import AmagoAttributes
 from amago_like.compat.losses import LossParts
 from amago_like.contract import LossOutput, State
-from amago_like.engine.acting.collection import Collector, train_pool
+from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.acting.pools import build_pool, validation_pool
 from amago_like.engine.acting.rollout import PolicyRunner
@@ -29,14 +29,9 @@ from amago_like.engine.callbacks.base import by_checkpoint_name
 from amago_like.engine.checkpoints.as_trained import bind_implied, implied_by
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
 from amago_like.engine.checkpoints.reading import Checkpoint, CheckpointReader
-from amago_like.engine.checkpoints.restoring import restore, resume
-from amago_like.engine.checkpoints.saved_settings import (
-    default_settings,
-    describe_settings,
-)
+from amago_like.engine.checkpoints.saved_settings import default_settings, describe_settings
 from amago_like.engine.checkpoints.transfer import start_from
 from amago_like.engine.checkpoints.weights import load_weights
-from amago_like.engine.distributed.exchange import DiskWeights
 from amago_like.engine.distributed.pacing import Pacing
 from amago_like.engine.graphs.plan import GraphPlan, plan_graphs
 from amago_like.engine.graphs.update import UpdateGraph
@@ -48,9 +43,7 @@ from amago_like.engine.logging.reporting import Console, with_score
 from amago_like.engine.logging.tracking import History, Tracker, plain_metrics
 from amago_like.engine.run.claim import FolderClaim
 from amago_like.engine.run.folder import RunFolder
-from amago_like.engine.run.phases import Phases
-from amago_like.engine.run.role import Backends
-from amago_like.engine.run.schedule import Progress
+from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.setup import RunSetup
 from amago_like.engine.run.stopping import Stopper
 from amago_like.envs import AMAGOEnv, EnvPool, ReturnHistory, SpecialMetricHistory
@@ -60,9 +53,12 @@ from amago_like.envs.makers import EnvMaker, listed
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
+from amago_like.errors import ConfigError
 from amago_like.loading import Batch, DiskTrajDataset, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
 from amago_like.loading.importers.adoption import adopt_episodes, labels_of
+from amago_like.loop.phases import Phases
+from amago_like.loop.restoring import restore, resume
 from amago_like.nets.capabilities import has_hooks
 from amago_like.settings import configurable, gin_state
 from amago_like.settings.config_files import is_users
@@ -90,6 +86,7 @@ class Experiment(AmagoAttributes, RunSetup):
     # The parts, in the order that `start` builds them.
     console: Console
     stopper: Stopper
+    claim: FolderClaim
     train_envs: EnvPool
     collector: Collector
     evaluator: Evaluator
@@ -114,9 +111,11 @@ class Experiment(AmagoAttributes, RunSetup):
         """When the command began, by `time.monotonic`. The next `learn` counts from there."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
-        self.progress, self.tracker = Progress(), Tracker(None)
-        self.started = self.resumed = self.defers_train_envs = self._collects_ahead = False
-        self.start_number = 0
+        self.hidden_state: State = None
+        """The policy's recurrent state in the training envs. None stands for a fresh one."""
+        self.tracker = Tracker(None)
+        self.started = self.resumed = self.collects_ahead = False
+        self._why_not_ahead: str | None = None
         self._pools: list[EnvPool] = []
         self._until_closed = ExitStack()
         self._loss_parts: LossParts | None = None
@@ -181,6 +180,22 @@ class Experiment(AmagoAttributes, RunSetup):
         if self.verbose:
             self.summary(env_summary=env_summary)
 
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.progress.go_to_epoch(epoch)
+
+    @property
+    def grad_update_counter(self) -> int:
+        return self.progress.updates
+
+    @grad_update_counter.setter
+    def grad_update_counter(self, updates: int) -> None:
+        self.progress.updates = updates
+
     def overridden(self, *hooks: str) -> list[str]:
         """Return those of these methods that a subclass or a script has replaced."""
         return overrides(self, Experiment, *hooks)
@@ -207,14 +222,19 @@ class Experiment(AmagoAttributes, RunSetup):
             self.start_number = folder.claim_start_number()
             on_failure.callback(folder.release_start_number, self.start_number)
         self.start_number = ranks.from_main(self.start_number)
-        self._claim = FolderClaim(folder, self, self.start_number)
+        self.claim = FolderClaim(self)
         self._unused = UnusedBindings()
         bind_implied(ranks.on_main(lambda: implied_by(folder, self.init_from)))
         return checkpoint
 
     def init_dsets(self) -> RLDataset:
         self.dataset = self.data
-        self._check_dataset()
+        needed = getattr(self.agent_type, "dataset_type", None)
+        if needed is not None and not isinstance(self.dataset, needed):
+            raise ConfigError(
+                f"{self.agent_type.__name__} learns from a {needed.__name__}, not from a "
+                f"{type(self.dataset).__name__}. Leave Experiment.dataset unset."
+            )
         for dataset in self.datasets:
             dataset.configure_from_experiment(self)
         return self.dataset
@@ -223,34 +243,30 @@ class Experiment(AmagoAttributes, RunSetup):
         """Build the training envs and their collector. Return a line for the start-up summary."""
         self._close_envs()
         collector_type = self.part_type("collector_type", Collector)
-        collects, remote_collector = self.process_role.collects, self.run_backends.collector
-        ahead = self.wants_second_core and not (remote_collector or why_not_ahead(self))
-        # A lone env is built all the same, to find out whether a second copy can open beside it.
-        steps_elsewhere = remote_collector is not None or (ahead and not self.has_one_env)
-        is_idle = steps_elsewhere or not collects
-        self.defers_train_envs = is_idle and self.env_mode != "already_vectorized"
-
-        sink = self.run_backends.sink
-        if collects and sink is None:
+        remote_collector, sink = self.run_backends.collector, self.run_backends.sink
+        trains = self.process_role is Role.TRAINER and self.learns and not remote_collector
+        self.collects_ahead = self.speedups.second_core and trains and self.DEVICE.type == "cpu"
+        hooks = self.overridden("interact", "collect_new_training_data", "init_envs")
+        self._why_not_ahead = why_not_ahead(self, hooks) if self.collects_ahead else None
+        if self._why_not_ahead:
+            self.collects_ahead = False
+        if self.collects and sink is None:
             sink = self.data.open_writer(self.save_trajs_as, self.is_sole_reader)
         envs = collector_type.make_envs(self, self.seed_for("envs", self.start_number), sink)
         self._pools.append(envs)
         self.train_envs, self.rl2_space, self.hidden_state = envs, envs.rl2_space, None
         if not isinstance(envs.stepper, DeferredEnvs):
             envs.reset()
-        if self.validates or (ahead and self.parallel_actors == 1):
+        if self.validates or (self.collects_ahead and self.parallel_actors == 1):
             require_same_spaces(envs.shape, self.val_envs.shape)
-            ahead = ahead and not isinstance(self.val_envs.stepper, BorrowedEnvs)
-        self._collects_ahead = ahead
-        self.collector = (remote_collector or collector_type)(self)
+            self.collects_ahead &= not isinstance(self.val_envs.stepper, BorrowedEnvs)
+        self.collector = remote_collector() if remote_collector else collector_type(self)
         return summary.describe_envs(envs, self.env_mode)
 
     @functools.cached_property
     def val_envs(self) -> EnvPool:
         """The validation envs are built at their first use, since many runs never step them."""
-        seed = self.seed_for("val envs", self.start_number)
-        lender = self.train_envs if self.may_lend_envs else None
-        envs = validation_pool(self, self.val_makers, seed, lender)
+        envs = validation_pool(self, self.train_envs)
         self._pools.append(envs)
         return envs
 
@@ -258,7 +274,7 @@ class Experiment(AmagoAttributes, RunSetup):
         """Add the episodes of `data_from` to the replay, and tell the datasets the env's spaces."""
         envs, source = self.train_envs, self.data_from
         if source is not None and not self.process_role.follows:
-            self.ranks.on_main(self.claim_folder)  # since the data replaces what is there
+            self.ranks.on_main(self.claim.take)  # since the data replaces what is there
             spaces = envs.shape.observation_space, envs.shape.action_space
             # This refuses logs with other words, before they replace the run's copies.
             labels_of(source, self.folder.path, self.resume, self.has_env)
@@ -287,7 +303,14 @@ class Experiment(AmagoAttributes, RunSetup):
         self.policy = self.blueprint.build().to(self.DEVICE)
         self._pass_amago_settings_to_agent()
         self.speedups.prepare_agent(self.policy)
-        self._init_rollout_worker()
+        self.rollouts = PolicyRunner(
+            self.policy, self.DEVICE, self.speedups, self.caster, self._after_step, self.console.say
+        )
+        seed_at = functools.partial(self.seed_for, "collect", self.start_number)
+        if self.collects_ahead:
+            self.rollout_worker = SecondCoreWorker(self.rollouts, seed_at, self)
+        else:
+            self.rollout_worker = RolloutWorker(self.rollouts, seed_at)
         self._init_learner()
 
     def make_blueprint(self) -> Blueprint:
@@ -300,24 +323,6 @@ class Experiment(AmagoAttributes, RunSetup):
         allowed = gin_state.bound(AMAGOEnv).get("allow_running_normalizers", False)
         blueprint.allow_running_normalizers = bool(allowed)
         return blueprint
-
-    def _init_rollout_worker(self) -> None:
-        self.rollouts = PolicyRunner(
-            self.policy, self.DEVICE, self.speedups, self.caster, self._after_step, self.console.say
-        )
-        weights = self.run_backends.weights or DiskWeights(self.folder.latest)
-        seed_at = functools.partial(self.seed_for, "collect", self.start_number)
-        self.rollout_worker = RolloutWorker(self.train_envs, self.rollouts, weights, seed_at)
-        if self._collects_ahead:
-            self.rollout_worker = SecondCoreWorker(
-                self.rollout_worker,
-                self.progress,
-                make_envs=functools.partial(
-                    train_pool, self, self.seed_for("envs", self.start_number)
-                ),
-                global_seed_at=functools.partial(self.seed_for, "env globals", self.start_number),
-                envs_may_fork=self.envs_may_fork,
-            )
 
     def _init_learner(self) -> None:
         agent = self.policy
@@ -367,7 +372,7 @@ class Experiment(AmagoAttributes, RunSetup):
         self.ckpt_dir = str(folder.ckpts)
         follows = self.process_role.follows
         metrics = folder.actor_metrics(self.start_number) if follows else folder.metrics
-        self.tracker = self.run_backends.tracker or Tracker(metrics if self.ranks.is_main else None)
+        self.tracker = Tracker(metrics if self.ranks.is_main else None)
         self.settings = describe_settings(self, self.blueprint)
         self.checkpointer = Checkpointer(
             folder,
@@ -392,7 +397,9 @@ class Experiment(AmagoAttributes, RunSetup):
         self.resumed = checkpoint is not None
         if self.init_from is None or self.resumed:
             return
-        start_from(self, RunFolder(self.init_from))
+        fitting = start_from(self, self.policy, self.blueprint, RunFolder(self.init_from))
+        if fitting is not None:
+            self.load_checkpoint_from_path(fitting, False)
         # A trained policy explores at the final rate, unless the user has set the first one.
         first_rates = ("EpsilonGreedy.eps_start", "BilevelEpsilonGreedy.eps_start_start")
         if not any(map(is_users, first_rates)):
@@ -412,7 +419,7 @@ class Experiment(AmagoAttributes, RunSetup):
 
     def init_logger(self) -> None:
         if self.owns_folder:
-            self._claim.record_settings()
+            self.claim.record_settings()
         if self.log_to_tensorboard and self.owns_folder:
             self.tracker.start_tensorboard(self.folder.path / "tensorboard", self.progress.updates)
         if self.log_to_wandb:
@@ -432,16 +439,19 @@ class Experiment(AmagoAttributes, RunSetup):
         speed = [*self.graph_plan.notes, *self.speedups.notes]
         if isinstance(self.rollout_worker, SecondCoreWorker):
             speed.append(self.rollout_worker.describe())
-        elif self.wants_second_core and (reason := why_not_ahead(self)):
-            speed.append(f"no second process collects, since {reason}")
-        self.console.say(summary.describe_run(self, self, env_summary, speed))
+        elif self._why_not_ahead:
+            speed.append(f"no second process collects, since {self._why_not_ahead}")
+        self.console.say(summary.describe_run(self, self.policy, env_summary, speed))
 
     # Collecting
 
     def collect_new_training_data(self) -> None:
-        self.claim_folder()
+        self.claim.take()
         metrics = self.collector.collect()
-        self.rollout_worker.deliver()
+        self.train_envs.save_finished_trajs()
+        # Within `learn`, a file may gather several rollouts, unless another process waits for it.
+        if not (self.progress.clock.is_running and self.is_sole_reader):
+            self.train_envs.flush()
         if metrics:
             self.log(metrics, key="train-rollout")
         self.log(self.collector.take_step_metrics(), key="train-steps")
@@ -469,8 +479,8 @@ class Experiment(AmagoAttributes, RunSetup):
             return self._after_step() or (episodes is not None and envs.episodes_scored >= episodes)
 
         result = self.rollouts.run(envs, int(timesteps), hidden_state, sample, after_step)
-        if save_on_done and envs.writer is not None:
-            envs.writer.flush()
+        if save_on_done:
+            envs.flush()
         return result
 
     def _after_step(self) -> bool:
@@ -616,13 +626,8 @@ class Experiment(AmagoAttributes, RunSetup):
 
     # Saving and loading. Only the run folder's owner writes.
 
-    def claim_folder(self) -> None:
-        """Raise, before anything is written, if the folder holds another run's results."""
-        if self.owns_folder:
-            self._claim.take(counts_from_zero=not any(self.progress.position))
-
     def save_checkpoint(self) -> None:
-        self.claim_folder()
+        self.claim.take()
         self._record_whether_to_sample()
         self.flush_trajectories()
         self.learner.settle()
@@ -635,10 +640,11 @@ class Experiment(AmagoAttributes, RunSetup):
 
     def write_latest_policy(self) -> None:
         if self.owns_folder:
-            self.claim_folder()
+            self.claim.take()
             self._record_whether_to_sample()
             self.checkpointer.write_blueprint()
-            self.rollout_worker.weights.publish(self.policy, self.pacing.own_status())
+            finished = self.stopper.reason is not None and not self.stopper.paused
+            self.pacing.weights.publish(self.policy, self.pacing.own_status(finished))
 
     def _record_whether_to_sample(self) -> None:
         """Have the saved policy act as it is scored, unless a script has fixed how to score."""
@@ -646,14 +652,17 @@ class Experiment(AmagoAttributes, RunSetup):
             self.blueprint.sample_actions = self.evaluator.samples_actions
 
     def read_latest_policy(self) -> None:
-        self._claim.note_loaded(self.folder.latest)
-        self.pacing.on_learner_status(self.rollout_worker.load_weights())
+        self.claim.note_loaded(self.folder.latest)
+        fetch = self.run_backends.fetch_weights or self.pacing.weights.fetch
+        status = fetch(self.policy)
+        if status is not None:
+            self.pacing.on_learner_status(status, self.train_envs)
 
     def load_checkpoint(self, epoch: int, resume_training_state: bool = True) -> None:
         """Load an epoch's weights. With its training state, `learn` goes on from the next."""
         if resume_training_state:
             restore(self, CheckpointReader(self.folder, self.ranks).of_epoch(epoch))
-            self._claim.note_loaded(self.folder.state_of(epoch))
+            self.claim.note_loaded(self.folder.state_of(epoch))
         else:
             self.load_checkpoint_from_path(self.folder.weights_of(epoch), False)
             self.epoch = epoch
@@ -665,11 +674,11 @@ class Experiment(AmagoAttributes, RunSetup):
             epoch = self.progress.next_epoch
             restore(self, reader.at(Path(path)))
             self.epoch = epoch
-            self._claim.note_loaded(path)
+            self.claim.note_loaded(path)
             return
         state = self.policy.adopt_weights(reader.weights_at(Path(path)))
         load_weights(self.policy, state, Path(path))
-        self._claim.note_loaded(path)
+        self.claim.note_loaded(path)
         self.policy.on_checkpoint_loaded(is_resume=False)
         for callback in self.callbacks:
             callback.on_new_weights(self)
@@ -677,9 +686,7 @@ class Experiment(AmagoAttributes, RunSetup):
     def flush_trajectories(self) -> None:
         """Put every finished trajectory on disk."""
         for envs in self._pools:
-            envs.save_finished_trajs()
-            if envs.writer is not None:
-                envs.writer.flush()
+            envs.flush()
 
     def delete_buffer_from_disk(self) -> None:
         self.flush_trajectories()

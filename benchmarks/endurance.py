@@ -66,7 +66,7 @@ def buffer(folder: Path) -> None:
             start = time.process_time()
             # All that lies between acting and the first update, or follows the last one.
             run.train_envs.save_finished_trajs()
-            run.pacing.refresh_dataset()
+            run.data.on_end_of_collection(run)
             loader = run.init_dloaders()
             run.write_latest_policy()
             middle = time.process_time()

@@ -10,8 +10,7 @@ import ray
 from amago_like.cluster.connection import require_size
 from amago_like.cluster.layout import RayCluster
 from amago_like.cluster.worker import Collection, RayWorker
-from amago_like.engine.acting.collection import Collector
-from amago_like.engine.acting.pools import pooled_metrics
+from amago_like.engine.acting.collection import Collector, pooled_metrics
 from amago_like.engine.distributed.exchange import Snapshot
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment

@@ -170,7 +170,7 @@ def _run_learner(job: _Job, is_main: bool) -> None:
         if ray.get_runtime_context().get_node_id() != job.node_id:
             run.ckpt_base_dir = scratch_folder()  # only this rank's replay goes there
         run.started_at = job.started_at if is_main else None  # only it shares the driver's clock
-        run.run_backends = Backends(collector=lambda _: RayCollector(run, RayCluster(), job.parcel))
+        run.run_backends = Backends(collector=lambda: RayCollector(run, RayCluster(), job.parcel))
         run.start()
         if is_main:
             threading.Thread(target=_pass_on_stop, args=(job, run), daemon=True).start()

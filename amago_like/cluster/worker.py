@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 
 from amago_like.cluster.connection import hide_other_gpus, scratch_folder
-from amago_like.engine.distributed.exchange import MemoryWeights, Snapshot
-from amago_like.engine.logging.tracking import Tracker
+from amago_like.engine.distributed.exchange import LearnerStatus, Snapshot
 from amago_like.engine.run.role import Backends, Role
 from amago_like.envs import WorkerProcesses
 from amago_like.envs.vector.histories import Histories
@@ -40,7 +39,7 @@ class RayWorker:
 
     def __init__(self, parcel: handover.Parcel, seed: int, cpus: float) -> None:
         self._parcel, self._seed, self._threads = parcel, seed, max(1, math.floor(cpus))
-        self._weights, self._sink = MemoryWeights(), MemoryWriter()
+        self._sink = MemoryWriter()
         self._run: Experiment | None = None
         self._logged: dict[str, dict[str, float]] = {}
 
@@ -58,11 +57,15 @@ class RayWorker:
             run.take_role(Role.ACTOR)
             run.ckpt_base_dir, run.seed = tempfile.mkdtemp(dir=scratch_folder()), self._seed
             run.verbose, run.log_to_wandb, run.init_from = False, False, None
-            run.run_backends = Backends(self._weights, self._sink, Tracker(None))
+            run.run_backends = Backends(self._fetch_weights, self._sink)
             vars(run)["log"] = self._keep_for_learner
             run.start()
             self._run = run
         return self._run
+
+    def _fetch_weights(self, agent: torch.nn.Module) -> LearnerStatus:
+        self._weights.load_into(agent)
+        return self._weights.status
 
     def _keep_for_learner(self, metrics_dict: dict[str, float], key: str) -> None:
         """Keep metrics for the learner to log, so that an override of `log` sees them once."""
@@ -70,7 +73,7 @@ class RayWorker:
 
     def collect(self, weights: Snapshot, steps_per_env: int) -> Collection:
         run, start = self._started(), time.perf_counter()
-        self._weights.put(weights)
+        self._weights = weights
         run.read_latest_policy()
         loading_seconds, frames_before = time.perf_counter() - start, run.progress.frames.copy()
         envs = run.train_envs

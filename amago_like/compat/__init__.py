@@ -1,1 +1,1 @@
-"""What keeps AMAGO's scripts, released programs and stored files working."""
+"""What keeps AMAGO's scripts working."""

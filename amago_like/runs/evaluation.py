@@ -10,7 +10,6 @@ import gin
 
 from amago_like.agent.blueprint import Blueprint
 from amago_like.engine import EpisodeVideos
-from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
 from amago_like.engine.checkpoints.as_trained import ACTION_RANGE, as_trained
 from amago_like.engine.checkpoints.opening import StoredSettings, merged_env_kwargs
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
@@ -25,6 +24,7 @@ from amago_like.errors import ConfigError, import_extra
 from amago_like.experiment import Experiment
 from amago_like.loading import DoNothingDataset
 from amago_like.report.drawing import check_chart_file, draw_attention
+from amago_like.runs.memory_use import ShortMemory, attention_by_lag
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import ENV_KEYS, ConfigReader, install_checked

@@ -21,7 +21,7 @@ from amago_like.settings import handover
 load_config({str(TINY)!r})
 layout, parcel = RayCluster(max_restarts=1), handover.pack(Experiment)
 with connected("local", layout), Experiment(verbose=False) as run:
-    run.run_backends = Backends(collector=lambda _: RayCollector(run, layout, parcel))
+    run.run_backends = Backends(collector=lambda: RayCollector(run, layout, parcel))
     run.learn()
 """
 SUBMITTED = """

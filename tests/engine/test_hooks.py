@@ -58,6 +58,23 @@ def test_a_collection_is_seeded_and_stamped_before_the_dataset_surrounds_it(expe
     assert run.dataset.seen == (seed, 0) and torch.initial_seed() == seed
 
 
+def test_the_dataset_sees_the_state_before_and_after_a_collection(experiment, tmp_path):
+    seen = []
+
+    class Watches(DiskTrajDataset):
+        @contextmanager
+        def while_collecting(self, experiment):
+            seen.append(experiment.hidden_state is not None)
+            yield
+            seen.append(experiment.hidden_state is not None)
+
+    options = {"traj_encoder_type": GRUTrajEncoder, "force_reset_train_envs_every": 2}
+    run = experiment(dataset=Watches(tmp_path, "data"), **options)
+    for run.epoch in range(3):
+        run.collect_new_training_data()
+    assert seen == [False, True, True, True, False, True]
+
+
 @pytest.mark.filterwarnings("error::amago_like.errors.AmagoWarning")
 def test_a_setting_that_a_checkpoint_lacks_has_changed_only_if_not_at_its_default(experiment):
     first = experiment(run_name="r", epochs=1)

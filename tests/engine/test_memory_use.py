@@ -6,8 +6,8 @@ import torch
 
 from amago_like import train
 from amago_like.contract import StepInput
-from amago_like.engine.acting.memory_use import ShortMemory, attention_by_lag
 from amago_like.errors import ConfigError
+from amago_like.runs.memory_use import ShortMemory, attention_by_lag
 from tests.probes import Counter, Noise, Recall
 from tests.support import ACTION_SPACES
 

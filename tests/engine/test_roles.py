@@ -11,7 +11,7 @@ from amago_like import Experiment, load_config
 from amago_like.engine import CheckpointEvaluation, Speedups
 from amago_like.engine.acting.rollout import PolicyRunner
 from amago_like.engine.acting.worker import RolloutRequest, RolloutWorker
-from amago_like.engine.distributed.exchange import DiskWeights, LearnerStatus, MemoryWeights
+from amago_like.engine.distributed.exchange import DiskWeights, LearnerStatus
 from amago_like.engine.run.role import Role
 from amago_like.envs import EnvPool
 from amago_like.envs.makers import one_maker_each
@@ -141,20 +141,12 @@ def test_reading_a_property_changes_no_option_and_writes_nothing(tmp_path):
     assert not run.seed_was_given
 
 
-def worker_of(agent, weights):
-    envs = EnvPool(EnvGroup(one_maker_each(Noise, 3, "")), seed=0, writer=MemoryWriter())
-    runner = PolicyRunner(copy.deepcopy(agent), torch.device("cpu"), Speedups())
-    (worker := RolloutWorker(envs, runner, weights, seed_at=lambda steps: steps)).reset()
-    return worker
-
-
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_a_rollout_worker_needs_no_experiment_and_keeps_to_its_own_weights_and_seed(
-    tmp_path, on_disk
-):
+def test_a_rollout_worker_needs_no_experiment_and_keeps_to_its_own_weights_and_seed(tmp_path):
     def collected(outside_seed):
-        agent, weights = make_agent(), DiskWeights(tmp_path / "w") if on_disk else MemoryWeights()
-        worker = worker_of(agent, weights)
+        agent, weights = make_agent(), DiskWeights(tmp_path / "w")
+        envs = EnvPool(EnvGroup(one_maker_each(Noise, 3, "")), seed=0, writer=MemoryWriter())
+        runner = PolicyRunner(copy.deepcopy(agent), torch.device("cpu"), Speedups())
+        worker, state = RolloutWorker(runner, seed_at=lambda steps: steps), None
         agent.actor.mlp.output.bias.data[-1] = 100  # from now on, nearly always the last action
         weights.publish(agent, LearnerStatus(updates=5))
         agent.actor.mlp.output.bias.data[-1] = -100
@@ -162,10 +154,12 @@ def test_a_rollout_worker_needs_no_experiment_and_keeps_to_its_own_weights_and_s
         found = []
         for version in (0, 5):
             if version:
-                assert weights.has_new_weights() and worker.load_weights().updates == version
-            rollout = worker.collect(RolloutRequest(40, sample=True, weights_version=version))
-            worker.deliver()
-            found.append([t for t in worker.envs.writer.take() if t.weights_version == version])
+                assert weights.has_new_weights() and weights.fetch(runner.agent).updates == version
+            request = RolloutRequest(40, sample=True, weights_version=version)
+            rollout = worker.collect(envs, request, state)
+            state = rollout.state
+            assert rollout.step_counts == ({"Noise": 120}, 40)
+            found.append([t for t in envs.writer.take() if t.weights_version == version])
         assert not weights.has_new_weights() and rollout.seconds["acting"] > 0
         return found
 

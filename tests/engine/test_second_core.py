@@ -288,7 +288,7 @@ second_core.has_spare_core = lambda: True  # as with two cores for each rank
 usual = second_core.SecondCoreWorker.collect
 
 def stopped_while_waiting(self, *arguments):
-    if self._progress.epoch == 2 and os.environ["RANK"] == "1":
+    if self._run.progress.epoch == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
     return usual(self, *arguments)
 

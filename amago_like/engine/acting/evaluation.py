@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from amago_like.engine.acting.collection import pooled_metrics
 from amago_like.engine.acting.cutoff import USUAL_STEP_LIMIT, StuckEpisodes, step_limit
-from amago_like.engine.acting.pools import build_pool, pooled_metrics
+from amago_like.engine.acting.pools import build_pool
 from amago_like.engine.learning.held_out import LOSS, held_out_means
 from amago_like.engine.logging.reporting import MARGIN
 from amago_like.envs import EnvPool
@@ -129,7 +130,7 @@ class Evaluator:
         if run.held_out_data is None:
             return {}
         batches = run.held_out_data.held_out_batches(run.size_of_batches, self.held_out_batches)
-        return held_out_means(run, batches)
+        return held_out_means(run, run.policy, batches)
 
     def validate(self) -> dict[str, float]:
         run = self.experiment
@@ -320,7 +321,7 @@ class Evaluator:
         if self._has_own_limit:
             return None
         is_as_trained = run.make_val_env is None and envs is vars(run).get("val_envs")
-        if is_as_trained and run.process_role.collects:
+        if is_as_trained and run.collects:
             return run.progress.longest_episode or run.progress.frames.total()
         return self.usual_episode_length
 

@@ -1,4 +1,4 @@
-"""Builds env pools as a run's options ask, and pools their episodes over the ranks."""
+"""Builds env pools as a run's options ask."""
 
 import functools
 import math
@@ -10,8 +10,7 @@ from amago_like.envs import EnvPool, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
 from amago_like.envs.makers import EnvMaker, listed, one_maker_each
 from amago_like.envs.ownership import AlreadyInUseError
-from amago_like.envs.vector.group import EnvGroup, RetiredEnvs, Stepper
-from amago_like.envs.vector.histories import Histories
+from amago_like.envs.vector.group import EnvGroup, Stepper
 from amago_like.envs.vector.pool import UNCUT, refusing_exit
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
 from amago_like.envs.wrappers.base import ForwardingWrapper
@@ -22,7 +21,6 @@ from amago_like.loading import TrajectoryWriter
 
 if TYPE_CHECKING:
     from amago_like.engine.run.setup import RunSetup
-    from amago_like.experiment import Experiment
 
 Makers = EnvMaker | Sequence[EnvMaker]
 
@@ -49,7 +47,7 @@ def _last_line(error: Exception) -> str:
 
 
 def build_pool(
-    experiment: "RunSetup",
+    run: "RunSetup",
     makers: Makers,
     setting: str,
     seed: int,
@@ -65,9 +63,9 @@ def build_pool(
     `setting` names the makers in error messages. `levels` are the seeds of the episodes to play,
     which are dealt out over the envs of all ranks. `deferred` envs are built when first used.
     """
-    vectorized = experiment.env_mode == "already_vectorized"
-    count = 1 if vectorized else experiment.parallel_actors
-    ranks = experiment.ranks
+    vectorized = run.env_mode == "already_vectorized"
+    count = 1 if vectorized else run.parallel_actors
+    ranks = run.ranks
     if levels is not None:
         count = min(count, math.ceil(len(levels) / ranks.count))
     each = one_maker_each(makers, count, setting)
@@ -85,17 +83,16 @@ def build_pool(
             functools.partial(_wrapped, FixedLevels, maker, first, count * ranks.count)
             for maker, first in zip(each, firsts, strict=False)
         ]
-    if (repeat := experiment.action_repeat) > 1:
+    if (repeat := run.action_repeat) > 1:
         each = [functools.partial(_wrapped, ActionRepeat, maker, repeat) for maker in each]
     if exploration is not None and not works_on_whole_batches(exploration):
         each = [functools.partial(_wrapped, exploration, maker) for maker in each]
         exploration = None
 
     def build(some: Sequence[Callable[[], ForwardingWrapper]]) -> Stepper:
-        with refusing_exit():
-            if experiment.env_mode == "async" and not first_only:
-                return WorkerProcesses(some, seed, experiment.async_env_mp_context)
-            return EnvGroup(some)
+        if run.env_mode == "async" and not first_only:
+            return WorkerProcesses(some, seed, run.async_env_mp_context)
+        return EnvGroup(some)
 
     with refusing_exit():
         stepper = DeferredEnvs(each, tasks, build) if deferred else build(each)
@@ -110,36 +107,25 @@ def build_pool(
     return pool
 
 
-def validation_pool(run: "RunSetup", makers: Makers, seed: int, lender: EnvPool | None) -> EnvPool:
-    """Build the validation envs. Borrow `lender`'s if the run says so, or if that fails."""
-    if lender is not None and isinstance(lender.stepper, DeferredEnvs | RetiredEnvs):
-        lender = None
-    if run.val_in_train_envs and lender is not None:
-        return EnvPool(BorrowedEnvs(lender), seed)
+def validation_pool(run: "RunSetup", train_envs: EnvPool) -> EnvPool:
+    """Build the validation envs. Borrow the training envs if that fails, or the run says so."""
+    makers, seed = run.val_makers, run.seed_for("val envs", run.start_number)
+    may_borrow = run.may_lend_envs and isinstance(train_envs.stepper, EnvGroup | WorkerProcesses)
+    if run.val_in_train_envs and may_borrow:
+        return EnvPool(BorrowedEnvs(train_envs), seed)
     try:
         envs = build_pool(run, makers, "make_val_env", seed)
     except Exception as error:
         is_mistake = isinstance(error, ConfigError) and not isinstance(error, AlreadyInUseError)
-        if lender is None or is_mistake:
+        if is_mistake or not may_borrow:
             raise
         warn(
             f"No more copies of the env can be built ({_last_line(error)}), so it is scored in "
             "those that train. Experiment.val_in_train_envs = True does that from the start."
         )
-        return EnvPool(BorrowedEnvs(lender), seed)
+        return EnvPool(BorrowedEnvs(train_envs), seed)
     with ExitStack() as on_failure:
         on_failure.callback(envs.close)
         envs.reset()
         on_failure.pop_all()
     return envs
-
-
-def pooled_metrics(experiment: "Experiment", histories: Histories) -> dict[str, float]:
-    """Summarize the episodes of all ranks, and note the longest. Every rank must call it."""
-    by_rank = experiment.ranks.gather(histories)
-    returns = [history for mine, _ in by_rank for history in mine]
-    specials = [history for _, mine in by_rank for history in mine]
-    lengths = [length for history in returns for length in getattr(history, "lengths", ())]
-    progress = experiment.progress
-    progress.longest_episode = max([progress.longest_episode, *lengths])
-    return experiment.policy_metrics(returns, specials)

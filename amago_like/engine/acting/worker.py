@@ -1,4 +1,4 @@
-"""The rollout worker takes weights from a source, and sends trajectories to a sink.
+"""The rollout worker steps the training envs, and hands their trajectories to the pool's writer.
 
 | Back end | Weights come from | Trajectories go to |
 |---|---|---|
@@ -9,20 +9,18 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amago_like.contract import State
 from amago_like.engine.acting.rollout import PolicyRunner
-from amago_like.engine.distributed.exchange import LearnerStatus, WeightChannel
 from amago_like.envs import EnvPool
 from amago_like.envs.vector.histories import Histories
 from amago_like.envs.vector.tally import StepSummary
 from amago_like.system.seeding import seed_torch
 
 Interact = Callable[..., tuple[State, Histories]]
-Surroundings = Callable[[], AbstractContextManager[object]]
 
 
 class RolloutRequest(NamedTuple):
@@ -34,109 +32,56 @@ class RolloutRequest(NamedTuple):
     reset: bool = False
 
 
-class RolloutResult(NamedTuple):
-    """The scores of the episodes that ended in a rollout, and its seconds by activity."""
+@dataclass
+class RolloutResult:
+    """What a rollout gives besides its trajectories. The defaults describe one of no steps.
 
-    histories: Histories
-    seconds: dict[str, float]
+    Attributes:
+        state: The policy's recurrent state, since episodes carry over to the next rollout.
+        histories: The scores of the episodes that ended.
+        step_counts: The steps of all envs by env name, and the steps of each env.
+        seconds: This process's time, by activity.
+    """
+
+    state: State = None
+    histories: Histories = field(default_factory=lambda: ([], []))
+    step_counts: tuple[Counter[str], int] = field(default_factory=lambda: (Counter(), 0))
+    summary: StepSummary = field(default_factory=lambda: StepSummary({}, []))
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 class RolloutWorker:
     """Collects training data, and knows nothing of the run around it.
 
     Args:
-        envs: The envs to step. Their `writer` is the sink.
-        runner: Runs the policy. A process that both collects and learns passes the agent that it
-            trains, and any other has a copy of its own.
-        weights: The source that `load_weights` reads.
         seed_at: Maps the steps that each env has taken to torch's seed for the next rollout.
-
-    Attributes:
-        state: The policy's recurrent state. Episodes carry over from one rollout to the next.
     """
 
-    def __init__(
-        self,
-        envs: EnvPool,
-        runner: PolicyRunner,
-        weights: WeightChannel,
-        seed_at: Callable[[int], int],
-    ) -> None:
-        self.runner, self.weights, self.seed_at = runner, weights, seed_at
-        self.state: State = None
-        self._batching_writes = False
-        self.use_envs(envs)
-
-    def use_envs(self, envs: EnvPool) -> None:
-        self.envs = envs
-        self._frames_taken, self._steps_taken = Counter[str](), 0
-
-    def load_weights(self) -> LearnerStatus | None:
-        """Load the newest weights, and return their status. Return None if there are none."""
-        return self.weights.fetch(self.runner.agent)
-
-    def reset(self) -> None:
-        self.envs.reset()
-        self.state = None
-
-    def prefetch(self, request: RolloutRequest) -> None:
-        """Announce the next `collect`. A back end that works ahead starts on it, unless it has."""
+    def __init__(self, runner: PolicyRunner, seed_at: Callable[[int], int]) -> None:
+        self._runner, self._seed_at = runner, seed_at
 
     def collect(
-        self,
-        request: RolloutRequest,
-        interact: Interact | None = None,
-        surroundings: Surroundings = nullcontext,
-    ) -> RolloutResult | None:
-        """Step the envs, and hand their finished trajectories to the sink.
-
-        Args:
-            interact: Takes the place of `PolicyRunner.run`.
-            surroundings: Is entered around the steps, once the seed and the version are set.
-
-        Returns:
-            The result, or None if the run began to stop while it waited for another process.
-        """
-        if request.reset or self.envs.needs_reset:
-            self.reset()
-        before = self.runner.seconds.copy()
-        self.envs.weights_version = request.weights_version
-        seed_torch(self.seed_at(self.envs.steps))
+        self, envs: EnvPool, request: RolloutRequest, state: State, interact: Interact | None = None
+    ) -> RolloutResult:
+        """Run one rollout. `interact` takes the place of `PolicyRunner.run`."""
+        if request.reset or envs.needs_reset:
+            envs.reset()
+            state = None
+        before = self._runner.seconds.copy()
+        envs.weights_version = request.weights_version
+        seed_torch(self._seed_at(envs.steps))
+        interact = interact or self._runner.run
         try:
-            with surroundings():
-                self.state, histories = (interact or self.runner.run)(
-                    self.envs, request.timesteps, hidden_state=self.state, sample=request.sample
-                )
+            state, histories = interact(
+                envs, request.timesteps, hidden_state=state, sample=request.sample
+            )
         finally:  # what was finished before an error is good data
-            self.envs.save_finished_trajs()
-        seconds = {name: now - before[name] for name, now in self.runner.seconds.items()}
-        return RolloutResult(histories, seconds)
+            envs.save_finished_trajs()
+        seconds = {name: now - before[name] for name, now in self._runner.seconds.items()}
+        return RolloutResult(state, histories, envs.take_step_counts(), envs.tally.take(), seconds)
 
-    def take_step_counts(self) -> tuple[Counter[str], int]:
-        """Return the steps since the last call: in all by env name, and for each env."""
-        frames, steps = self.envs.frames_by_env_name(), self.envs.steps
-        new = frames - self._frames_taken, steps - self._steps_taken
-        self._frames_taken, self._steps_taken = frames, steps
-        return new
-
-    def take_step_summary(self) -> StepSummary:
-        """Return statistics of the actions and rewards since the last call."""
-        return self.envs.tally.take()
-
-    def deliver(self) -> None:
-        """Have the sink write the finished trajectories, unless it is batching its writes."""
-        self.envs.save_finished_trajs()
-        if self.envs.writer is not None and not self._batching_writes:
-            self.envs.writer.flush()
-
-    @contextmanager
-    def batching_writes(self, on: bool) -> Iterator[None]:
-        """Let the sink gather several rollouts into a file, if no other process waits for them."""
-        self._batching_writes = on
-        try:
-            yield
-        finally:
-            self._batching_writes = False
+    def prefetch(self, envs: EnvPool, request: RolloutRequest) -> None:
+        """Announce the next `collect`, so that a back end that works ahead can start on it."""
 
     def close(self) -> None:
-        """Stop whatever the back end has started. `envs` belong to the caller."""
+        """Stop whatever the back end has started."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,16 +36,6 @@ class LearnerStatus:
     file_marks: dict[str, float] | None = None
 
 
-class WeightChannel(Protocol):
-    def publish(self, agent: nn.Module, status: LearnerStatus) -> None: ...
-
-    def has_new_weights(self) -> bool:
-        """Whether `fetch` would give something that it has not given before."""
-
-    def fetch(self, agent: nn.Module) -> LearnerStatus | None:
-        """Load the newest weights into `agent`, and return their status, if there are any."""
-
-
 class Snapshot(NamedTuple):
     """A copy of an agent's weights as arrays, which Ray shares on a node without copying."""
 
@@ -71,29 +61,6 @@ class Snapshot(NamedTuple):
             own.load_into(agent)
 
 
-class MemoryWeights:
-    """Holds one snapshot until it is fetched."""
-
-    def __init__(self) -> None:
-        self._waiting: Snapshot | None = None
-
-    def put(self, snapshot: Snapshot) -> None:
-        self._waiting = snapshot
-
-    def publish(self, agent: nn.Module, status: LearnerStatus) -> None:
-        self.put(Snapshot.of(agent, status))
-
-    def has_new_weights(self) -> bool:
-        return self._waiting is not None
-
-    def fetch(self, agent: nn.Module) -> LearnerStatus | None:
-        if self._waiting is None:
-            return None
-        snapshot, self._waiting = self._waiting, None
-        snapshot.load_into(agent)
-        return snapshot.status
-
-
 class DiskWeights:
     """Passes weights through one file. A missing or unreadable file gives a warning."""
 
@@ -113,9 +80,11 @@ class DiskWeights:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
     def has_new_weights(self) -> bool:
+        """Return whether `fetch` would give something that it has not given before."""
         return self._signature() != self._fetched
 
     def fetch(self, agent: nn.Module) -> LearnerStatus | None:
+        """Load the newest weights into `agent`, and return their status, if there are any."""
         self._fetched = self._signature()
         try:
             state, facts = read_weights(self._path)

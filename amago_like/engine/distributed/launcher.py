@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from amago_like.errors import ConfigError
+from amago_like.errors import ConfigError, warn
 
 _WHOLE_COPIES = "Each rank keeps a whole copy of the agent to act with: use --multi_gpu"
 _OFF = ("", "no", "false", "0", "none")
@@ -29,7 +29,17 @@ def _given(name: str) -> str | None:
     return None if value in _OFF else value
 
 
-def launcher_options() -> dict[str, tuple[str, object]]:
+def follow_launcher(options: object, defaults: type) -> None:
+    """Set the options that the launcher was given, unless they differ from their defaults."""
+    for name, (flag, value) in _launcher_options().items():
+        own = getattr(options, name)
+        if own == getattr(defaults, name):
+            setattr(options, name, value)
+        elif own != value:
+            warn(f"Experiment.{name} is {own!r}, so the launcher's {flag} {value} is not used.")
+
+
+def _launcher_options() -> dict[str, tuple[str, object]]:
     """Return the launcher's flag and value for each option of `Experiment` that it sets."""
     for name, (flag, advice) in _REFUSED.items():
         if _given(name):
@@ -37,12 +47,14 @@ def launcher_options() -> dict[str, tuple[str, object]]:
                 f"{flag}, from `accelerate launch` or its config, is not supported. {advice}."
             )
     options: dict[str, tuple[str, object]] = {}
-    if precision := _given("MIXED_PRECISION"):
+    precision = _given("MIXED_PRECISION")
+    if precision:
         if precision not in ("bf16", "fp16"):
             raise ConfigError(f"--mixed_precision {precision} is not supported. Use bf16 or fp16.")
         options["mixed_precision"] = "--mixed_precision", precision
     typed = _flags_of_deepspeed()
-    if (steps := _given("GRADIENT_ACCUMULATION_STEPS") or typed.steps) not in (None, "1", "auto"):
+    steps = _given("GRADIENT_ACCUMULATION_STEPS") or typed.steps
+    if steps not in (None, "1", "auto"):
         if not steps.isdecimal():
             raise ConfigError(f"--gradient_accumulation_steps {steps} is not a whole number.")
         options["batches_per_update"] = "--gradient_accumulation_steps", int(steps)

@@ -4,20 +4,19 @@ import math
 import os
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from amago_like.engine.distributed.exchange import LearnerStatus
+from amago_like.engine.distributed.exchange import DiskWeights, LearnerStatus
+from amago_like.engine.run.setup import RunSetup
+from amago_like.envs import EnvPool
 from amago_like.errors import ConfigError, warn
-from amago_like.loading.replay.arrivals import Arrivals, add_marks
+from amago_like.loading import TrajectoryWriter
+from amago_like.loading.replay.arrivals import add_marks
 from amago_like.settings import NonNegative, Positive, configurable
-
-if TYPE_CHECKING:
-    from amago_like.experiment import Experiment
 
 __all__ = ["Pacing"]
 
 _POLL_SECONDS = 0.02
-_HEARTBEAT_SECONDS = 2.0
 _IDLE_EPOCHS_BEFORE_WARNING = 50
 
 
@@ -43,11 +42,16 @@ class Pacing:
         max_lag_epochs: Policy lag, in the learner's epochs, above which it warns.
         restart_seconds: An actor that starts in a finished run waits this long for a learner
             to take it up again.
+
+    Attributes:
+        weights: The file through which a learner's weights and status reach its actors.
+        status: The status that came with the weights that this process last loaded.
+        is_waiting: This learner needs more data before it can go on.
     """
 
     def __init__(
         self,
-        experiment: "Experiment",
+        experiment: RunSetup,
         min_replay_ratio: Positive | None = None,
         max_replay_ratio: Positive | None = None,
         stale_seconds: Positive = 60.0,
@@ -61,7 +65,7 @@ class Pacing:
             raise ConfigError("Pacing.min_replay_ratio must not exceed max_replay_ratio.")
         self._run, self._stale_seconds = experiment, stale_seconds
         self._max_lag_epochs, self._restart_seconds = max_lag_epochs, restart_seconds
-        self._waiting = False
+        self.weights, self.is_waiting = DiskWeights(experiment.folder.latest), False
         self.status: LearnerStatus | None = None
         self._heard_at = time.monotonic()
         self._saw_learner_at_work = False
@@ -118,54 +122,34 @@ class Pacing:
         pretraining = run.pretrain_updates * run.batches_per_update if is_first_epoch else 0
         return max(0, run.train_batches_per_epoch + pretraining - done)
 
-    def refresh_dataset(self) -> bool:
-        """Catch up with new data, waiting for it if need be. Returns whether to train."""
-        run = self._run
-        fed_by_actors = not run.process_role.collects and run.data.save_new_trajs_to is not None
-        published_at, published_frames = -math.inf, 0
-        while True:
-            run.run_backends.supervise()
-            metrics = dict(run.data.on_end_of_collection(experiment=run) or {})
-            if fed_by_actors and run.data.arrivals is not None:
-                metrics |= self._count_arrivals(run.ranks.from_main(run.data.arrivals))
-            frames = self._steps_collected
-            ahead = fed_by_actors and self._steps_replayed > self._max_ratio * frames
-            blocked = run.ranks.any(ahead or not run.data.ready_for_training)
-            if blocked and run.learns and not run.progress.batches:
-                self._explain_idleness(fed_by_actors)
-            if not (blocked and fed_by_actors and run.learns) or run.stopper.should_stop():
-                break
-            self._waiting = True
-            if frames != published_frames or time.monotonic() - published_at > _HEARTBEAT_SECONDS:
-                published_at, published_frames = time.monotonic(), frames
-                self._publish()
-            self._wait(f"No new data has come to {run.data.save_new_trajs_to}", "an actor")
-        if self._waiting:
-            self._waiting = False
-            self._publish()
-        run.log(metrics, key="dataset")
-        return not blocked
+    @property
+    def is_fed_by_actors(self) -> bool:
+        return not self._run.collects and self._run.data.save_new_trajs_to is not None
 
-    def own_status(self) -> LearnerStatus:
+    @property
+    def learner_is_ahead(self) -> bool:
+        allowed = self._max_ratio * self._steps_collected
+        return self.is_fed_by_actors and self._steps_replayed > allowed
+
+    def wait_for_actors(self) -> None:
+        self._wait(f"No new data has come to {self._run.data.save_new_trajs_to}", "an actor")
+
+    def own_status(self, finished: bool = False) -> LearnerStatus:
         run, progress = self._run, self._run.progress
-        counts_files = run.data.arrivals is not None and not run.process_role.collects
-        marks = (progress.file_marks or {}) if counts_files else None
+        counts_files = run.data.arrivals is not None and not run.collects
         return LearnerStatus(
             updates=progress.updates,
             frames=self._steps_collected,
             trained_timesteps=max(0, self._steps_replayed),
-            file_marks=marks,
-            waiting=self._waiting,
-            finished=run.stopper.reason is not None and not run.stopper.paused,
+            file_marks=(progress.file_marks or {}) if counts_files else None,
+            waiting=self.is_waiting,
+            finished=finished,
         )
-
-    def _publish(self) -> None:
-        if self._run.always_save_latest:
-            self._run.write_latest_policy()
 
     def count_only_later_files(self) -> None:
         """Skip the files up to a restored checkpoint, whose counters already hold their frames."""
-        if (arrivals := self._run.data.arrivals) is not None:
+        arrivals = self._run.data.arrivals
+        if arrivals is not None:
             arrivals.counted_until = self._run.progress.files_counted_until
             arrivals.marks = arrivals.marks | (self._run.progress.file_marks or {})
             self._frames_counted = arrivals.frames.copy()
@@ -173,12 +157,17 @@ class Pacing:
     def count_files_as_collected(self) -> None:
         """Mark a trainer's own files as counted, in case the run is resumed as a learner."""
         run, folder = self._run, self._run.data.save_new_trajs_to
-        if run.process_role.collects and folder is not None and os.path.isdir(folder):
+        if run.collects and folder is not None and os.path.isdir(folder):
             run.progress.file_marks = add_marks({}, sorted(os.listdir(folder)))
 
-    def _count_arrivals(self, arrivals: Arrivals) -> dict[str, float]:
+    def count_arrivals(self) -> dict[str, float]:
+        """Count the frames in the actors' new files, and return the policy lag and replay ratio."""
         run, progress = self._run, self._run.progress
-        if new_frames := arrivals.frames - self._frames_counted:
+        if not self.is_fed_by_actors or run.data.arrivals is None:
+            return {}
+        arrivals = run.ranks.from_main(run.data.arrivals)
+        new_frames = arrivals.frames - self._frames_counted
+        if new_frames:
             self._frames_counted = arrivals.frames.copy()
             progress.frames.update({name: n * run.action_repeat for name, n in new_frames.items()})
             self._note_contact()
@@ -195,13 +184,10 @@ class Pacing:
             "Replay Ratio": progress.trained_timesteps / max(1, self._steps_collected),
         }
 
-    def _explain_idleness(self, fed_by_actors: bool) -> None:
-        run = self._run
+    def note_idle_epoch(self) -> None:
+        """Warn if a trainer has gone many epochs without enough data for its first batch."""
         self._idle_epochs += 1
-        patience = min(_IDLE_EPOCHS_BEFORE_WARNING, run.epochs)
-        if fed_by_actors and self._idle_epochs == 1:
-            run.console.say(f"Waiting for trajectories to train on in {run.data.save_new_trajs_to}")
-        elif run.process_role.collects and self._idle_epochs >= patience:
+        if self._idle_epochs >= min(_IDLE_EPOCHS_BEFORE_WARNING, self._run.epochs):
             self._warn_once(
                 "idle",
                 f"After {self._idle_epochs} epochs there is still too little to train on. If "
@@ -211,60 +197,54 @@ class Pacing:
 
     # An actor's side
 
-    def on_learner_status(self, status: LearnerStatus | None) -> None:
-        """Take note of what came with freshly loaded weights."""
-        if status is None:
-            return
-        run = self._run
-        if self.status is None and run.process_role.follows:
-            # A late joiner anneals as if it had collected all the frames so far itself.
-            steps = status.frames // run.train_envs.num_envs
-            run.train_envs.set_exploration_steps(max(steps, run.progress.steps_per_env))
+    def on_learner_status(self, status: LearnerStatus, envs: EnvPool) -> None:
+        """Take note of what came with freshly loaded weights. `envs` are the training envs."""
+        if self._run.process_role.follows:
+            if self.status is None:
+                # A late joiner anneals as if it had collected all the frames so far itself.
+                steps = status.frames // envs.num_envs
+                envs.set_exploration_steps(max(steps, self._run.progress.steps_per_env))
+            if envs.writer is not None:
+                self._note_own_files(envs.writer)
+                marks = status.file_marks
+                counted = math.inf if marks is None else marks.get(envs.writer.token, 0.0)
+                self._uncounted = [file for file in self._uncounted if file.time > counted]
         self.status = status
-        if run.process_role.follows and (writer := run.train_envs.writer) is not None:
-            self._note_own_files()
-            marks = status.file_marks
-            counted = math.inf if marks is None else marks.get(writer.token, 0.0)
-            self._uncounted = [file for file in self._uncounted if file.time > counted]
         self._saw_learner_at_work |= not status.finished
         self._note_contact()
 
-    def _note_own_files(self) -> None:
-        writer, (_, frames, trajectories) = self._run.train_envs.writer, self._written
-        if writer is not None and writer.frames_written > frames:
+    def _note_own_files(self, writer: TrajectoryWriter) -> None:
+        _, frames, trajectories = self._written
+        if writer.frames_written > frames:
             new = (writer.frames_written - frames, writer.trajectories_written - trajectories)
             self._uncounted.append(_Files(writer.last_file_time, *new))
             self._written = _Files(0, writer.frames_written, writer.trajectories_written)
 
-    def follow_learner(self) -> None:
-        """Load new weights. An actor also waits here while it is ahead, and stops when told."""
-        run = self._run
-        if run.process_role.follows:
-            self._note_own_files()
-        while True:
-            if run.ranks.any(run.rollout_worker.weights.has_new_weights()):
-                run.read_latest_policy()
-            if not run.process_role.follows:
-                return
-            finished = self.status is not None and self.status.finished
-            gave_up = self._saw_learner_at_work or self._silence > self._restart_seconds
-            if run.ranks.any(finished and gave_up):
-                run.stopper.stop("learner_finished")
-            if run.stopper.should_stop() or not run.ranks.any(finished or self._is_ahead()):
-                break
-            self._wait("No new weights have been published", "the learner")
-        self._warn_of_silence("Policy lag: no new weights have been published", "the learner")
-        run.log({"Policy Age (seconds)": self._silence}, key="actor")
+    @property
+    def learner_has_ended(self) -> bool:
+        """Whether the learner has finished, and is not expected to take the run up again."""
+        finished = self.status is not None and self.status.finished
+        return finished and (self._saw_learner_at_work or self._silence > self._restart_seconds)
 
-    def _is_ahead(self) -> bool:
+    def actor_must_wait(self, writer: TrajectoryWriter | None) -> bool:
+        """Return whether the learner has no use yet for more of this actor's data."""
+        if writer is not None:
+            self._note_own_files(writer)
         status = self.status or LearnerStatus()
-        # Nobody is evicting, and a whole buffer's worth is already waiting.
         buffer_size = getattr(self._run.data, "dset_max_size", math.inf)
-        if sum(file.trajectories for file in self._uncounted) >= buffer_size:
-            return True
+        if status.finished or sum(file.trajectories for file in self._uncounted) >= buffer_size:
+            return True  # nobody is evicting, so more would only fill the disk
         frames = status.frames + sum(file.frames for file in self._uncounted)
-        wanted = status.waiting and not self._uncounted
-        return status.trained_timesteps < self._min_ratio * frames and not wanted
+        is_wanted = status.waiting and not self._uncounted
+        return status.trained_timesteps < self._min_ratio * frames and not is_wanted
+
+    def wait_for_learner(self) -> None:
+        self._wait("No new weights have been published", "the learner")
+
+    def check_policy_age(self) -> float:
+        """Return the seconds since new weights came, with a warning if that is too long."""
+        self._warn_of_silence("Policy lag: no new weights have been published", "the learner")
+        return self._silence
 
     # Both sides
 

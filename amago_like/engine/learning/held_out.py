@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from amago_like.agent import BaseAgent
 from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.errors import ConfigError
 from amago_like.loading import Batch
 from amago_like.system.seeding import derive_seed, seed_torch
 
 if TYPE_CHECKING:
-    from amago_like.experiment import Experiment
+    from amago_like.engine.run.setup import RunSetup
 
 LOSS = "Loss"
 
@@ -32,7 +33,8 @@ def _restoring_buffers(agent: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def held_out_means(
-    run: "Experiment",
+    run: "RunSetup",
+    agent: BaseAgent,
     batches: Iterable[Batch],
     measure: Callable[[Batch], dict[str, Any]] | None = None,
 ) -> dict[str, float]:
@@ -41,7 +43,7 @@ def held_out_means(
     Every rank goes through every batch, since a loss may reduce statistics over the ranks.
     `measure` gives a batch's metrics. By default they are the agent's loss and its parts.
     """
-    agent = run.policy.eval()
+    agent.eval()
 
     def losses(batch: Batch) -> dict[str, Any]:
         loss, metrics, _ = agent.loss(batch, False)

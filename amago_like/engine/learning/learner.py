@@ -83,9 +83,7 @@ class Learner:
         self.close_update = False
         """Set it to make the next batch end an update, however few have been accumulated."""
         self._timesteps: list[int] = []  # of each batch in this update, over all ranks
-        self._pending_outcome: tuple[Tensor, Any] | None = (
-            None  # the last step's outcome; see `settle`
-        )
+        self._pending_outcome: tuple[Tensor, Any] | None = None  # see `settle`
         self._skips_in_a_row = self.skipped = 0
 
     @property

@@ -7,16 +7,17 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from termcolor import colored
 from tqdm import tqdm
 
+from amago_like.agent import BaseAgent
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.run.folder import RunFolder
-from amago_like.engine.run.options import Options
 from amago_like.engine.run.schedule import Progress
+from amago_like.engine.run.setup import RunSetup
 from amago_like.engine.run.stopping import Stopper
 from amago_like.envs import EnvPool
 from amago_like.errors import FormatError, RunError, warn
@@ -25,9 +26,6 @@ from amago_like.system.hardware import peak_memory_mb
 from amago_like.system.intervals import interval_of_mean
 from amago_like.system.redaction import redact
 from amago_like.system.version import __version__
-
-if TYPE_CHECKING:
-    from amago_like.experiment import Experiment
 
 SUMMARY_VERSION = 1
 PAUSES, FAILED = ("SIGINT", "SIGTERM", "steps_per_run"), "error"
@@ -41,22 +39,21 @@ _REQUIRED_FIELDS: dict[str, Any] = {
 }
 
 
-def describe_run(run: "Experiment", options: Options, env_summary: str, speed: list[str]) -> str:
+def describe_run(run: RunSetup, agent: BaseAgent, env_summary: str, speed: list[str]) -> str:
     """Return the lines that a run prints as it starts."""
-    agent = run.policy
     batch = run.data.describe_batch(run.size_of_batches)
-    batches = f"{options.train_batches_per_epoch * options.learns:,} batches of {batch}"
-    if options.paces_training:
-        batches = f"batches of {batch}, to replay {options.train_ratio:g} steps for each new one"
-    steps = options.train_timesteps_per_epoch if options.collects else 0
-    precision = options.mixed_precision
+    batches = f"{run.train_batches_per_epoch * run.learns:,} batches of {batch}"
+    if run.paces_training:
+        batches = f"batches of {batch}, to replay {run.train_ratio:g} steps for each new one"
+    steps = run.train_timesteps_per_epoch if run.collects else 0
+    precision = run.mixed_precision
     lines = {
-        "Run": f"{run.folder.path} (seed {options.seed})",
+        "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,
         "Agent": f"{agent.describe()}; {agent.parameter_count:,} parameters; "
         f"context {agent.context:,}",
         "Replay": run.data.get_description(),
-        "Space": _describe_space(run, options),
+        "Space": _describe_space(run, agent),
         "Epoch": f"{steps:,} steps per env, then {batches}",
         "Device": f"{run.ranks.count} x {run.DEVICE.type}, mixed precision: {precision}",
     }
@@ -65,11 +62,11 @@ def describe_run(run: "Experiment", options: Options, env_summary: str, speed: l
     return "\n".join(f"{colored(f'{name:<7}', attrs=['bold'])}{v}" for name, v in lines.items())
 
 
-def _describe_space(run: "Experiment", options: Options) -> str:
-    leaves: list[Any] = [run.policy.rl2_space, *run.policy.obs_space.values()]
+def _describe_space(run: RunSetup, agent: BaseAgent) -> str:
+    leaves: list[Any] = [agent.rl2_space, *agent.obs_space.values()]
     step = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-    epoch = step * options.train_timesteps_per_epoch * options.parallel_actors * options.collects
-    batch = step * run.size_of_batches.timesteps_at_most(options.max_seq_len)
+    epoch = step * run.train_timesteps_per_epoch * run.parallel_actors * run.collects
+    batch = step * run.size_of_batches.timesteps_at_most(run.max_seq_len)
     text = f"{_bytes(step)} a step, {_bytes(epoch)} an epoch, {_bytes(batch)} a batch"
     limits = run.data.space_limits()
     if limits:
@@ -112,8 +109,8 @@ def _position(progress: Progress) -> dict[str, int]:
 
 
 def summarize_run(
-    run: "Experiment",
-    options: Options,
+    run: RunSetup,
+    stopper: Stopper,
     evaluator: Evaluator,
     final_metrics: dict[str, float],
     metrics_bytes: int,
@@ -128,15 +125,15 @@ def summarize_run(
         "interval": interval_of_mean(groups) if episodes and groups else None,
         "episodes": episodes,
         "sampled_actions": evaluator.samples_actions,
-        "longest_episode": run.progress.longest_episode if run.process_role.collects else None,
+        "longest_episode": run.progress.longest_episode if run.collects else None,
         "seconds": run.progress.clock.seconds,
-        "wall_seconds": run.stopper.elapsed,
+        "wall_seconds": stopper.elapsed,
         **_position(run.progress),
-        "stopped_by": run.stopper.reason,
-        "target_score": options.target_score,
+        "stopped_by": stopper.reason,
+        "target_score": run.target_score,
         "metrics_bytes": metrics_bytes,
         "world_size": run.ranks.count,
-        "seed": options.seed,
+        "seed": run.seed,
         "device": run.DEVICE.type,
         "seconds_by_activity": dict(run.progress.clock.by_activity),
         "final_evaluation": final_metrics,

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from amago_like.engine.checkpoints.saved_settings import write_settings
-from amago_like.engine.run.folder import RunFolder
-from amago_like.engine.run.options import Options
+from amago_like.engine.run.setup import RunSetup
 from amago_like.errors import ConfigError
 from amago_like.settings.stored import mark_as_own
 from amago_like.system.files import PathLike
@@ -17,18 +16,18 @@ class FolderClaim:
     may write there once it has resumed, or has loaded one of the folder's checkpoints.
     """
 
-    def __init__(self, folder: RunFolder, options: Options, start_number: int) -> None:
-        self._folder, self._options, self._start_number = folder, options, start_number
+    def __init__(self, run: RunSetup) -> None:
+        self._run, self._folder = run, run.folder
         self._is_held = self._has_loaded_from_folder = False
 
     @property
     def _belongs_to_another_run(self) -> bool:
-        return self._folder.holds_results() and not self._options.resume
+        return self._folder.holds_results() and not self._run.resume
 
     def record_settings(self) -> None:
         """Write the run's settings, unless they would replace those of an earlier run."""
         if self._is_held or not self._belongs_to_another_run:
-            write_settings(self._folder, self._options)
+            write_settings(self._folder, self._run)
             mark_as_own(self._folder.settings_records)
 
     def note_loaded(self, path: PathLike) -> None:
@@ -36,8 +35,10 @@ class FolderClaim:
         inside = Path(path).resolve().is_relative_to(self._folder.path.resolve())
         self._has_loaded_from_folder |= inside
 
-    def take(self, counts_from_zero: bool) -> None:
+    def take(self) -> None:
         """Claim the folder before writing results to it, or refuse if it is another run's."""
+        if not self._run.owns_folder:
+            return
         inherits = not self._is_held and self._belongs_to_another_run
         if inherits and not self._has_loaded_from_folder:
             raise ConfigError(
@@ -47,6 +48,6 @@ class FolderClaim:
             )
         self._is_held = True
         if inherits:
-            if counts_from_zero:  # so its checkpoints will replace the earlier ones
-                self._folder.keep_policies(self._start_number, after_epoch=-1)
+            if not any(self._run.progress.position):  # it counts from 0, so it would replace them
+                self._folder.keep_policies(self._run.start_number, after_epoch=-1)
             self.record_settings()

@@ -1,7 +1,6 @@
 """Where a run keeps its files."""
 
 import inspect
-import itertools
 import re
 import secrets
 import time
@@ -25,6 +24,8 @@ def new_run_name(makers: object) -> str:
 
 
 class RunFolder:
+    """Names the files of one run. Creating it writes nothing."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self.ckpts = self.path / "ckpts"
@@ -51,12 +52,10 @@ class RunFolder:
         if not issubclass(kind, DiskTrajDataset):
             return kind()
         place = {"dset_root": self.path.parent, "dset_name": self.path.name}
-        return kind(
-            **{
-                name: gin_state.resolve(gin_state.bound(DiskTrajDataset).get(name, usual))
-                for name, usual in place.items()
-            }
-        )
+        bound = gin_state.bound(DiskTrajDataset)
+        for name in place.keys() & bound.keys():
+            place[name] = gin_state.resolve(bound[name])
+        return kind(**place)
 
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in (self.config, self.metrics, self.latest))
@@ -99,7 +98,8 @@ class RunFolder:
         kept = self.ckpts / "kept" / str(start_number)
         names = {self.latest: "latest.pt", self.best / "policy.pt": "best.pt"}
         for path in self.weights.glob("policy_epoch_*.pt"):
-            if (epoch := path.stem.rpartition("_")[2]).isdecimal() and int(epoch) > after_epoch:
+            epoch = path.stem.rpartition("_")[2]
+            if epoch.isdecimal() and int(epoch) > after_epoch:
                 names[path] = path.name
         for path, name in (names | {self.blueprint: self.blueprint.name}).items():
             if path.is_file():
@@ -168,13 +168,13 @@ class RunFolder:
         It goes into the seeds of envs, so actors differ and a resumed run repeats no episode.
         """
         require_writable(self.starts)
-        for number in itertools.count():
+        number = 0
+        while True:
             try:
                 (self.starts / str(number)).touch(exist_ok=False)
+                return number
             except FileExistsError:
-                continue
-            return number
-        raise AssertionError("unreachable")
+                number += 1
 
     def release_start_number(self, number: int) -> None:
         (self.starts / str(number)).unlink()

@@ -12,14 +12,14 @@ from amago_like.engine.acting.collection import Collector
 from amago_like.engine.acting.evaluation import Evaluator
 from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.checkpoints.saved_settings import note_secret_settings
-from amago_like.engine.distributed.launcher import launcher_options
+from amago_like.engine.distributed.launcher import follow_launcher
 from amago_like.engine.learning.learner import RateSchedule
 from amago_like.engine.run.role import Role
 from amago_like.engine.run.schedule import Interval
 from amago_like.envs.exploration import EpsilonGreedy, works_on_whole_batches
 from amago_like.envs.makers import EnvMaker
 from amago_like.envs.vector.pool import UNCUT
-from amago_like.errors import ConfigError, warn
+from amago_like.errors import ConfigError
 from amago_like.loading import BatchSize, RLDataset
 from amago_like.loading.batch import PaddedSampling
 from amago_like.loading.replay.writer import Format
@@ -214,7 +214,7 @@ class Options:
     def check_options(self) -> None:
         """Check every option. Scripts may have edited them since the constructor ran."""
         note_secret_settings(self)
-        self.follow_launcher()
+        follow_launcher(self, Options)
         for option in fields(Options):
             value = checked(f"Experiment.{option.name}", getattr(self, option.name), option.type)
             vars(self)[option.name] = value
@@ -262,14 +262,6 @@ class Options:
                 "in frames, such as '1e5 frames'."
             )
 
-    def follow_launcher(self) -> None:
-        """Take what `accelerate launch` was told, where these options are at their defaults."""
-        for name, (flag, value) in launcher_options().items():
-            if (own := getattr(self, name)) == getattr(Options, name):
-                setattr(self, name, value)
-            elif own != value:
-                warn(f"Experiment.{name} is {own!r}, so the launcher's {flag} {value} is not used.")
-
     @property
     def may_lend_envs(self) -> bool:
         """Whether the training envs would score a policy as the validation envs do."""
@@ -282,24 +274,6 @@ class Options:
     def has_own_collector(self) -> bool:
         collector = self.part_type("collector_type", Collector)
         return bool(overrides(collector, Collector) or overrides(collector, Collector, "__init__"))
-
-    @property
-    def envs_may_fork(self) -> bool:
-        """Whether a fork may step the envs. Vector envs have threads, which would not survive."""
-        return self.env_mode != "already_vectorized" and self.async_env_mp_context in (None, "fork")
-
-    @property
-    def has_one_env(self) -> bool:
-        """Whether there is one env object, which may be a vector env."""
-        return self.parallel_actors == 1 or self.env_mode == "already_vectorized"
-
-    def _check_dataset(self) -> None:
-        needed = getattr(self.agent_type, "dataset_type", None)
-        if needed is not None and not isinstance(self.dataset, needed):
-            raise ConfigError(
-                f"{self.agent_type.__name__} learns from a {needed.__name__}, not from a "
-                f"{type(self.dataset).__name__}. Leave Experiment.dataset unset."
-            )
 
     def part_type(self, name: str, usual: type[T]) -> type[T]:
         """Return the collector's or evaluator's class: the option, the agent's, or `usual`."""
@@ -332,7 +306,9 @@ class Options:
 
     @property
     def process_role(self) -> Role:
-        return Role.of(self.collects, follows=self.always_load_latest and not self.learns)
+        if self.always_load_latest and not self.learns:
+            return Role.ACTOR if self.collects else Role.EVALUATOR
+        return Role.TRAINER if self.collects else Role.LEARNER
 
     def take_role(self, role: Role, keep_limits: bool = False) -> None:
         """Set the options that a role follows from.

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING
 
-from amago_like.engine.distributed.exchange import WeightChannel
-from amago_like.engine.logging.tracking import Tracker
+from torch import nn
+
+from amago_like.engine.acting.collection import Collector
+from amago_like.engine.distributed.exchange import LearnerStatus
 from amago_like.loading import TrajectoryWriter
-
-if TYPE_CHECKING:
-    from amago_like.engine.acting.collection import Collector
-    from amago_like.experiment import Experiment
 
 
 class Role(Enum):
@@ -26,12 +23,6 @@ class Role(Enum):
     """
 
     TRAINER, LEARNER, ACTOR, EVALUATOR = "trainer", "learner", "actor", "evaluator"
-
-    @classmethod
-    def of(cls, collects: bool, follows: bool) -> "Role":
-        if follows:
-            return cls.ACTOR if collects else cls.EVALUATOR
-        return cls.TRAINER if collects else cls.LEARNER
 
     @property
     def collects(self) -> bool:
@@ -48,15 +39,13 @@ class Backends:
     """Replacements for the run folder as the link to other processes. Set them before `start`.
 
     Attributes:
-        weights: Carries weights from a learner to those who follow it.
+        fetch_weights: Loads the learner's weights into an agent, and returns their status.
         sink: Takes this process's trajectories.
-        tracker: Takes its metrics.
         collector: Builds the collector, for a learner whose rollout workers are elsewhere.
         supervise: Is called whenever a learner looks for new data, to replace dead actors.
     """
 
-    weights: WeightChannel | None = None
+    fetch_weights: Callable[[nn.Module], LearnerStatus] | None = None
     sink: TrajectoryWriter | None = None
-    tracker: Tracker | None = None
-    collector: "Callable[[Experiment], Collector] | None" = None
+    collector: Callable[[], Collector] | None = None
     supervise: Callable[[], None] = lambda: None

@@ -23,12 +23,17 @@ class Stopwatch:
         self._since: float | None = None
 
     @property
+    def is_running(self) -> bool:
+        """Whether the run is within the epochs of `learn`, and not evaluating."""
+        return self._since is not None
+
+    @property
     def seconds(self) -> float:
         return self.counted + (0 if self._since is None else time.perf_counter() - self._since)
 
     @contextmanager
     def running(self, on: bool = True) -> Iterator[None]:
-        was_on = self._since is not None
+        was_on = self.is_running
         self._switch(on)
         try:
             yield

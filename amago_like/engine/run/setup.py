@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from amago_like.engine.distributed.launcher import follow_launcher
 from amago_like.engine.distributed.ranks import Ranks, make_accelerator
 from amago_like.engine.learning.speedups import Speedups
 from amago_like.engine.run.folder import RunFolder, new_run_name
 from amago_like.engine.run.options import NO_ENV, Options
-from amago_like.engine.run.role import Role
+from amago_like.engine.run.schedule import Progress
 from amago_like.envs.logged_units import acting_within
 from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
 from amago_like.errors import ConfigError
@@ -27,11 +28,21 @@ _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class RunSetup(Options):
-    """Reading one of these properties changes no option and writes no file."""
+    """The engine's parts take this in place of the `Experiment`, since it has no part or hook.
+
+    Reading one of its properties changes no option and writes no file.
+    """
+
+    start_number = 0
+    """Tells this process from all others of the run, past or present, once it has started."""
+
+    @functools.cached_property
+    def progress(self) -> Progress:
+        return Progress()
 
     @functools.cached_property
     def accelerator(self) -> "Accelerator":
-        self.follow_launcher()
+        follow_launcher(self, Options)
         timeout = self.rank_timeout_minutes
         return make_accelerator(self.mixed_precision, self.batches_per_update, timeout)
 
@@ -53,12 +64,6 @@ class RunSetup(Options):
     @functools.cached_property
     def speedups(self) -> Speedups:
         return Speedups()
-
-    @property
-    def wants_second_core(self) -> bool:
-        """Whether `Speedups.second_core` applies: this process collects and learns, on a CPU."""
-        trains = self.process_role is Role.TRAINER and self.learns and self.DEVICE.type == "cpu"
-        return self.speedups.second_core and trains
 
     @property
     def owns_folder(self) -> bool:

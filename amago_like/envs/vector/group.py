@@ -1,5 +1,6 @@
 """Steps several envs in one process and writes the results into shared arrays."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,12 @@ class EnvShape:
     def of(cls, env: ForwardingWrapper) -> "EnvShape":
         own_spaces = env.observation_codec.env_space, env.action_codec.env_space
         return cls(*own_spaces, env.batched_envs, declared_time_limit(env))
+
+
+def rows_of(shapes: Sequence[EnvShape], first_row: int = 0) -> list[range]:
+    """Return the consecutive rows that env objects of these shapes take."""
+    ends = itertools.accumulate((shape.rows for shape in shapes), initial=first_row)
+    return [range(start, stop) for start, stop in itertools.pairwise(ends)]
 
 
 class StepArrays:
@@ -136,9 +143,8 @@ class EnvGroup:
         self._non_finite_metrics: set[str] = set()
 
     def attach(self, arrays: StepArrays | None = None, first_row: int = 0) -> StepArrays:
-        ends = (first_row + np.cumsum([shape.rows for shape in self.shapes])).tolist()
-        self._rows = [slice(*span) for span in zip([first_row, *ends], ends, strict=False)]
-        self._arrays = arrays or StepArrays(self.shapes[0], ends[-1])
+        self._rows = [slice(rows.start, rows.stop) for rows in rows_of(self.shapes, first_row)]
+        self._arrays = arrays or StepArrays(self.shapes[0], self._rows[-1].stop)
         codec = self.envs[0].action_codec
         # Box bounds may differ between the tasks of one run.
         alike = all(

@@ -12,8 +12,9 @@ from gymnasium import spaces
 
 from amago_like.contract import EXPLORER_ACTION
 from amago_like.envs.exploration import ExplorationWrapper
-from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepArrays, StepEvents, Stepper
+from amago_like.envs.vector.group import EnvShape, RetiredEnvs, StepEvents, Stepper, rows_of
 from amago_like.envs.vector.histories import ReturnHistory, SpecialMetricHistory
+from amago_like.envs.vector.members import PoolMember
 from amago_like.envs.vector.recorder import Recorder
 from amago_like.envs.vector.tally import StepTally
 from amago_like.errors import ConfigError, EnvError, warn
@@ -48,7 +49,6 @@ class EnvPool:
         episodes_ended: The episodes that have ended in all envs, whether scored or not.
         tally: Statistics of the steps that are recorded.
         truncated_is_done: A truncated episode is recorded as terminated too.
-        on_cut: It is called with the row and each trajectory that is cut, and may add notes.
     """
 
     def __init__(
@@ -59,12 +59,12 @@ class EnvPool:
         writer: TrajectoryWriter | None = None,
         length_range: tuple[int, int] = UNCUT,
     ) -> None:
-        self._stepper, self._seed, self.writer = stepper, seed, writer
+        self.stepper, self._seed, self.writer = stepper, seed, writer
         try:
             self._adopt_spaces(stepper.shapes)
-            self._arrays = stepper.attach()
+            self.arrays = stepper.attach()
             count = self.num_envs
-            self.obs = self._arrays.obs
+            self.obs = self.arrays.obs
             self.rl2s = np.zeros((count, 1 + self.action_codec.size), np.float32)
             self.time_idxs = np.zeros((count, 1), np.int64)
             self.running_returns = np.zeros(count)
@@ -78,7 +78,6 @@ class EnvPool:
                 writer.action_space = space_as_text(self.shape.action_space)
             self._recorder = Recorder(self.obs, self.rl2s, length_range, derive_seed(seed, "cuts"))
         self.finished: list[Trajectory] = []
-        self.on_cut: Callable[[int, Trajectory], None] | None = None
         self.counted = np.ones(count, bool)
         self.env_names = [""] * count
         self.weights_version = -1
@@ -86,6 +85,7 @@ class EnvPool:
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
         self._named_at_step = [0] * count
+        self._frames_taken, self._steps_taken = Counter[str](), 0
         self._was_reset, self.needs_reset, self.episodes_ended = False, True, 0
         self._pending_call: tuple[Any, ...] = ()
         self.reset_stats()
@@ -105,7 +105,7 @@ class EnvPool:
 
     @property
     def shape(self) -> EnvShape:
-        return self._stepper.shapes[0]
+        return self.stepper.shapes[0]
 
     def _as_batched_env(self) -> SimpleNamespace:
         """Return the attributes that an exploration wrapper reads from an `AMAGOEnv`."""
@@ -126,13 +126,13 @@ class EnvPool:
         self.close_open_trajectories()
         if seed is None and not self._was_reset:
             seed = self._seed
-        envs = range(len(self._stepper.shapes))
+        envs = range(len(self.stepper.shapes))
         seeds = [None if seed is None else short_seed(derive_seed(seed, i)) for i in envs]
         if self._exploration and seed is not None:
             self._exploration.reseed(seed)
         self._was_reset, self.needs_reset = True, False
         with refusing_exit():
-            self._update_env_names(self._stepper.reset(seeds))
+            self._update_env_names(self.stepper.reset(seeds))
         self._refuse_invalid(self.obs)
         self.counted[:] = True
         self._begin_episodes(np.ones(self.num_envs, bool))
@@ -142,7 +142,7 @@ class EnvPool:
         self, actions: np.ndarray, extras: Arrays | None = None
     ) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, dict]:
         """Take (N, width) actions in policy form. `extras` (N, ...) are recorded with them."""
-        arrays = self._arrays
+        arrays = self.arrays
         actions = np.reshape(actions, arrays.actions.shape)
         extras = dict(extras or {})
         explorer_action = extras.pop(EXPLORER_ACTION, None)
@@ -150,7 +150,7 @@ class EnvPool:
             self._exploration.explorer_action = explorer_action
         arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
         try:  # a `with` would cost each step more
-            events = self._stepper.step()
+            events = self.stepper.step()
         except SystemExit:
             with refusing_exit():
                 raise
@@ -186,13 +186,8 @@ class EnvPool:
             self._begin_episodes(arrays.only_reset)
             for row in np.flatnonzero(arrays.only_reset).tolist():
                 self._frames_by_row[row][self.env_names[row]] -= 1
-        return (
-            self.obs,
-            arrays.rewards.copy(),
-            arrays.terminated.copy(),
-            arrays.truncated.copy(),
-            {},
-        )
+        terminated, truncated = arrays.terminated.copy(), arrays.truncated.copy()
+        return self.obs, arrays.rewards.copy(), terminated, truncated, {}
 
     def _refuse_invalid(self, obs: Arrays, rewards: np.ndarray | None = None) -> None:
         found = self.observation_codec.find_invalid(obs)
@@ -204,7 +199,8 @@ class EnvPool:
                 f"Env {row} ({self.env_names[row]}) returned {problem} at step "
                 f"{self.time_idxs[row, 0]} of an episode. That step was not saved."
             )
-        if self._bounds and (found := self._bounds.find_outside(obs)):
+        found = self._bounds.find_outside(obs) if self._bounds else None
+        if found:
             row, problem = found
             self._bounds = None
             warn(f"Env {row} ({self.env_names[row]}) observed {problem}. This is said only once.")
@@ -222,7 +218,8 @@ class EnvPool:
 
     def _update_env_names(self, events: StepEvents | None) -> None:
         for row, _, name in events.names if events else ():
-            if frames := self.steps - self._named_at_step[row]:
+            frames = self.steps - self._named_at_step[row]
+            if frames:
                 self._frames_by_row[row][self.env_names[row]] += frames
             self.env_names[row], self._named_at_step[row] = name, self.steps
 
@@ -238,14 +235,12 @@ class EnvPool:
     def _cut(self, rows: np.ndarray, mid_episode: bool = False) -> None:
         assert self._recorder is not None
         for row in rows[self.counted[rows]].tolist():
-            terminated = bool(self._arrays.terminated[row]) and not mid_episode
-            truncated = bool(self._arrays.truncated[row]) and not mid_episode
+            terminated = bool(self.arrays.terminated[row]) and not mid_episode
+            truncated = bool(self.arrays.truncated[row]) and not mid_episode
             terminated |= truncated and self.truncated_is_done
             name = self.env_names[row]
             self.finished.append(self._recorder.cut(row, terminated, truncated, name))
             self.tally.add_trajectory(row, self.finished[-1])
-            if self.on_cut:
-                self.on_cut(row, self.finished[-1])
         self._recorder.begin(rows, self.obs, self.rl2s, self.time_idxs[:, 0])
 
     def close_open_trajectories(self) -> None:
@@ -263,6 +258,12 @@ class EnvPool:
             self.writer.write(self.finished)
             self.finished = []
 
+    def flush(self) -> None:
+        """Put the finished trajectories on disk now, though the writer would wait for more."""
+        self.save_finished_trajs()
+        if self.writer is not None:
+            self.writer.flush()
+
     def reset_stats(self) -> None:
         self.return_histories = [ReturnHistory() for _ in range(self.num_envs)]
         self.special_histories = [SpecialMetricHistory() for _ in range(self.num_envs)]
@@ -270,7 +271,7 @@ class EnvPool:
 
     def set_exploration_steps(self, steps: int) -> None:
         """Move the annealing clock, which counts the steps of each env."""
-        self._stepper.set_exploration_steps(steps)
+        self.stepper.set_exploration_steps(steps)
         if self._exploration:
             self._exploration.global_step = steps
 
@@ -281,12 +282,18 @@ class EnvPool:
             frames[self.env_names[row]] += self.steps - self._named_at_step[row]
         return frames
 
+    def take_step_counts(self) -> tuple[Counter[str], int]:
+        """Return the steps since the last call: those of all envs by name, and those of each."""
+        frames = self.frames_by_env_name()
+        new = frames - self._frames_taken, self.steps - self._steps_taken
+        self._frames_taken, self._steps_taken = frames, self.steps
+        return new
+
     def call(self, name: str, *args: Any) -> list[Any]:
         """Read or call a member of `SequenceWrapper`, or of the env, for each env object."""
         if not hasattr(PoolMember, name):
-            return self._stepper.call(name, *args)
-        ends = np.cumsum([0] + [shape.rows for shape in self._stepper.shapes]).tolist()
-        members = [PoolMember(self, range(*span)) for span in zip(ends, ends[1:], strict=False)]
+            return self.stepper.call(name, *args)
+        members = [PoolMember(self, rows) for rows in rows_of(self.stepper.shapes)]
         found = [getattr(member, name) for member in members]
         return [item(*args) if callable(item) else item for item in found]
 
@@ -297,24 +304,16 @@ class EnvPool:
         return self.call(*self._pending_call)
 
     def render(self) -> list[Any]:
-        return self._stepper.call("render")
-
-    @property
-    def stepper(self) -> Stepper:
-        return self._stepper
-
-    @property
-    def arrays(self) -> StepArrays:
-        return self._arrays
+        return self.stepper.call("render")
 
     def retire(self, why: str) -> None:
         """Close the envs, and leave the writer to those that take their place."""
         self.close()
         self.needs_reset = False
-        self._recorder, self._stepper = None, RetiredEnvs(self._stepper.shapes, why)
+        self._recorder, self.stepper = None, RetiredEnvs(self.stepper.shapes, why)
 
     def close(self) -> None:
-        self._stepper.close()
+        self.stepper.close()
 
 
 @contextmanager
@@ -330,57 +329,6 @@ def refusing_exit() -> Iterator[None]:
         raise EnvError(
             f"An env called sys.exit({error.code!r}), in {place.filename}, line {place.lineno}."
         ) from error
-
-
-class PoolMember:
-    """The rows of a pool that belong to one env object, under `SequenceWrapper`'s names."""
-
-    def __init__(self, pool: EnvPool, rows: range) -> None:
-        self._pool, self._rows = pool, rows
-
-    @property
-    def rl2_space(self) -> spaces.Dict:
-        return self._pool.rl2_space
-
-    @property
-    def current_timestep(self) -> tuple[Arrays, np.ndarray, np.ndarray]:
-        """Copies of the next policy input: observations, rl2s and time indices."""
-        pool, rows = self._pool, list(self._rows)
-        obs = {key: array[rows] for key, array in pool.obs.items()}
-        return obs, pool.rl2s[rows], pool.time_idxs[rows]
-
-    @property
-    def return_history(self) -> ReturnHistory:
-        merged = ReturnHistory()
-        for row in self._rows:
-            for name, scores in self._pool.return_histories[row].data.items():
-                merged.data.setdefault(name, []).extend(scores)
-        return merged
-
-    @property
-    def special_history(self) -> SpecialMetricHistory:
-        merged = SpecialMetricHistory()
-        for row in self._rows:
-            for name, by_metric in self._pool.special_histories[row].data.items():
-                for metric, values in by_metric.items():
-                    merged.add_score(name, metric, values)
-        return merged
-
-    @property
-    def total_frames(self) -> int:
-        return self._pool.steps * len(self._rows)
-
-    @property
-    def total_frames_by_env_name(self) -> dict[str, int]:
-        return dict(self._pool.frames_by_env_name(self._rows))
-
-    def reset_stats(self) -> None:
-        self._pool.reset_stats()
-
-    def save_finished_trajs(self) -> None:
-        self._pool.save_finished_trajs()
-        if self._pool.writer is not None:
-            self._pool.writer.flush()
 
 
 def call_async_env(envs: Any, method_name: str, *args: Any) -> list[Any]:

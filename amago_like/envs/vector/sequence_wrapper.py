@@ -10,7 +10,8 @@ import numpy as np
 
 from amago_like.envs.makers import EnvMaker, as_amago_env, build_env
 from amago_like.envs.vector.group import EnvGroup
-from amago_like.envs.vector.pool import UNCUT, EnvPool, PoolMember
+from amago_like.envs.vector.members import PoolMember
+from amago_like.envs.vector.pool import UNCUT, EnvPool
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.loading.replay.writer import TrajectoryWriter
 from amago_like.spaces import Arrays

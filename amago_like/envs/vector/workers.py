@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from amago_like.envs.ownership import WORKER_NAME, within_reach_of
-from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents
+from amago_like.envs.vector.group import EnvGroup, EnvShape, StepArrays, StepEvents, rows_of
 from amago_like.errors import EnvError
 from amago_like.settings import Positive, Size, configurable, handover
 from amago_like.settings.tables import copy_tables, is_table
@@ -71,11 +71,11 @@ class WorkerProcesses:
         except BaseException:
             self.close()
             raise
-        self._shapes_by_worker: list[list[EnvShape]] = self._request([("shapes",)] * count, "start")
-        self.shapes = [shape for shapes in self._shapes_by_worker for shape in shapes]
+        replies = self._request([("shapes",)] * count, "start")
+        self.shapes: list[EnvShape] = [shape for shapes in replies for shape in shapes]
 
     def attach(self) -> StepArrays:
-        rows = np.cumsum([0] + [sum(s.rows for s in shapes) for shapes in self._shapes_by_worker])
+        rows = rows_of(self.shapes)
         memory_disk = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         # The file has no name, so a killed run leaks nothing.
         with tempfile.TemporaryFile(dir=memory_disk) as file:
@@ -88,9 +88,9 @@ class WorkerProcesses:
                     raise write_error(Path(memory_disk or tempfile.gettempdir()), error) from error
                 return mmap.mmap(file.fileno(), size)
 
-            arrays = StepArrays(self.shapes[0], int(rows[-1]), allocate)
-            for worker, first_row in zip(self._workers, rows, strict=False):
-                worker.send(("attach", self.shapes[0], int(rows[-1]), int(first_row)))
+            arrays = StepArrays(self.shapes[0], rows[-1].stop, allocate)
+            for worker, share in zip(self._workers, self._shares, strict=True):
+                worker.send(("attach", self.shapes[0], rows[-1].stop, rows[share[0]].start))
                 with suppress(ConnectionError):  # reported when the reply fails to come
                     send_handle(worker.pipe, file.fileno(), worker.pid)
             self._replies("start")
@@ -155,9 +155,8 @@ def _step_envs(makers: Any, seed: int, pipe: Connection) -> Iterator[Callable[[C
     """Build a worker's envs in its process, and yield the function that runs commands on them."""
     torch.set_num_threads(1)
     seed_globals(seed)
-    with closing(
-        EnvGroup(makers if isinstance(makers, list) else handover.unpack(makers))
-    ) as group:
+    unpacked = makers if isinstance(makers, list) else handover.unpack(makers)
+    with closing(EnvGroup(unpacked)) as group:
         yield functools.partial(_execute, group, pipe)
 
 

@@ -54,7 +54,7 @@ class PlanningEvaluator(Evaluator):
             first = next(batches, None)
             if first is not None:
                 batches = itertools.chain([first], batches)
-                return held_out_means(run, batches, agent.rollout_errors) | metrics
+                return held_out_means(run, agent, batches, agent.rollout_errors) | metrics
         return metrics
 
     def final(self) -> dict[str, float]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from amago_like.loading.replay.writer import MemoryWriter
 from tests.engine.graphs.cases import AUTO, BOX, METHODS, RECORDING, ReadsOnTheHost, encoder, shake
 
 pytestmark = pytest.mark.graphs
@@ -20,13 +21,13 @@ CASES = {
 
 def played(run):
     """Short collections across resets, with new weights and a validation after each."""
-    scores, cuts = [], []
-    run.train_envs.on_cut = lambda _, one: cuts.append((one.rl2s, one.extras))
+    scores = []
+    run.train_envs.writer = writer = MemoryWriter()
     for seed in range(4):
         run.collect_new_training_data()
         scores.append(run.evaluate_val()["Score"])
         shake(run.policy.train(), seed)
-    return cuts, scores
+    return [(one.rl2s, one.extras) for one in writer.take()], scores
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -51,7 +51,7 @@ def test_filler_changes_nothing(experiment, case):
     run = experiment(*NO_DROPOUT, *CASES[case], epochs=1, val_interval=None, ckpt_interval=None)
     run.learn()
     run.collect_new_training_data()
-    run.pacing.refresh_dataset()
+    run.data.on_end_of_collection(run)
     run.data.on_start_of_training(run)
     run.progress.begin_epoch()
     batches = [batch.to(run.DEVICE) for batch in run.init_dloaders()][:2]

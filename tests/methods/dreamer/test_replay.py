@@ -71,8 +71,8 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_the_table_for_that(dream
             run = dreamer(run_name=name, resume=True, epochs=epochs, ckpt_interval=50)
             # Two shards share one file, which a resumed run reads as one.
             for _ in range(2 * (not stored(run.folder.path))):
-                run.rollout_worker._batching_writes = True
-                run.collect_new_training_data()
+                with run.progress.clock.running():  # as within `learn`
+                    run.collect_new_training_data()
             run.train_timesteps_per_epoch = 0
             run.learn()
         return run.policy.state_dict()

@@ -1,7 +1,7 @@
-"""What a policy's memory is used for: its score with less of it, and where it attends."""
+"""Measures how a policy uses its memory: its score with less of it, and where it attends."""
 
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +13,11 @@ from amago_like.contract import ActOutput, LossOutput, State, StepInput
 from amago_like.engine.acting.pools import build_pool
 from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError
+from amago_like.experiment import Experiment
 from amago_like.loading import Batch
 from amago_like.nets.layers.attention import KVCache, SelfAttention
 from amago_like.nets.traj_encoders import TformerTrajEncoder
 from amago_like.system.seeding import seed_torch
-
-if TYPE_CHECKING:
-    from amago_like.experiment import Experiment
 
 
 class ShortMemory(BaseAgent):
@@ -52,7 +50,7 @@ class ShortMemory(BaseAgent):
         return self.agent.loss(batch, log_step)
 
 
-def attention_by_lag(run: "Experiment", maker: EnvMaker, seed: int, most_steps: int) -> np.ndarray:
+def attention_by_lag(run: Experiment, maker: EnvMaker, seed: int, most_steps: int) -> np.ndarray:
     """Return (layers, timesteps, lags) attention weights of one episode, averaged over heads."""
     found = (one for one in run.policy.modules() if isinstance(one, TformerTrajEncoder))
     if (encoder := next(found, None)) is None:

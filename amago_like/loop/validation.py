@@ -5,16 +5,16 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from amago_like.engine.acting.background import BackgroundValidator, Parts, Validation
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.exchange import Snapshot
 from amago_like.engine.logging.reporting import MARGIN, SCORE, with_score
 from amago_like.engine.logging.tracking import plain_metrics
-from amago_like.engine.run.budget import EvaluationBudget
 from amago_like.engine.run.schedule import Interval
 from amago_like.envs.vector.stand_ins import BorrowedEnvs
 from amago_like.errors import warn
+from amago_like.loop.background import BackgroundValidator, Parts, Validation
+from amago_like.loop.budget import EvaluationBudget
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment

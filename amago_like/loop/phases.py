@@ -1,5 +1,7 @@
 """The phases of an epoch, which `Experiment.learn` calls in order."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -10,13 +12,15 @@ from amago_like.engine.logging import summary
 from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.schedule import Interval
 from amago_like.engine.run.stopping import Limits
-from amago_like.engine.run.validation import Validator
 from amago_like.loading import Batch
+from amago_like.loop.validation import Validator
 from amago_like.system.files import write_json
 from amago_like.system.seeding import seed_torch
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
+
+_HEARTBEAT_SECONDS = 2.0  # how often a waiting learner shows its actors that it is alive
 
 
 class Phases:
@@ -32,12 +36,13 @@ class Phases:
         self._saved_at: tuple[int, ...] | None = None
         self._during_epochs = ExitStack()
         self._had_finished = False
+        self._data_metrics: dict[str, Any] = {}
 
     @contextmanager
     def running(self, started_at: float) -> Iterator["Phases"]:
         """Enforce the run's limits on a block, and record an error of it in summary.json."""
         run = self._run
-        run.ranks.on_main(run.claim_folder)
+        run.ranks.on_main(run.claim.take)
         limits = Limits(run.epochs, run.budget, run.max_minutes, run.steps_per_run, started_at)
         with ExitStack() as stack:
             stack.enter_context(run.tracker.watching())
@@ -68,9 +73,8 @@ class Phases:
         self._validator = Validator(run)
         stack.enter_context(run.console.showing_progress(lambda: run.stopper.share_done))
         stack.enter_context(run.progress.clock.running())
-        stack.enter_context(run.rollout_worker.batching_writes(run.is_sole_reader))
         stack.callback(self._validator.close)
-        if run.learns and not run.process_role.collects:
+        if run.learns and not run.collects:
             self.publish_weights()  # for actors to start from
 
     def begin_epoch(self) -> bool:
@@ -96,8 +100,22 @@ class Phases:
         return bool(self._stopper.reason or self._progress.batches_in_epoch)
 
     def load_latest_weights(self) -> None:
-        if self._run.always_load_latest and not self._skips_to_training:
-            self._run.pacing.follow_learner()
+        """Load new weights. An actor also waits here while it is ahead, and stops when told."""
+        run, pacing = self._run, self._run.pacing
+        if not run.always_load_latest or self._skips_to_training:
+            return
+        while True:
+            if run.ranks.any(pacing.weights.has_new_weights()):
+                run.read_latest_policy()
+            if not run.process_role.follows:
+                return
+            if run.ranks.any(pacing.learner_has_ended):
+                self._stopper.stop("learner_finished")
+            must_wait = pacing.actor_must_wait(run.train_envs.writer)
+            if self._stopper.should_stop() or not run.ranks.any(must_wait):
+                break
+            pacing.wait_for_learner()
+        run.log({"Policy Age (seconds)": pacing.check_policy_age()}, key="actor")
 
     def validate(self) -> None:
         if not self._skips_to_training:
@@ -109,9 +127,42 @@ class Phases:
 
     def refresh_dataset(self) -> bool:
         """Take in the new data, waiting for actors if need be. Return whether there is enough."""
-        if self._stopper.should_stop(mid_epoch=True) or self._run.process_role.follows:
+        run = self._run
+        if self._stopper.should_stop(mid_epoch=True) or run.process_role.follows:
             return False
-        return self._run.pacing.refresh_dataset()
+        is_ready = self._take_in_data()
+        if run.learns and not is_ready:
+            if run.pacing.is_fed_by_actors:
+                is_ready = self._wait_for_actors()
+            elif run.collects and not self._progress.batches:
+                run.pacing.note_idle_epoch()
+        run.log(self._data_metrics, key="dataset")
+        return is_ready
+
+    def _take_in_data(self) -> bool:
+        run = self._run
+        run.run_backends.supervise()
+        self._data_metrics = dict(run.data.on_end_of_collection(experiment=run) or {})
+        self._data_metrics |= run.pacing.count_arrivals()
+        return not run.ranks.any(run.pacing.learner_is_ahead or not run.data.ready_for_training)
+
+    def _wait_for_actors(self) -> bool:
+        """Return True once there is data to train on, or False if the run stops first."""
+        run, pacing = self._run, self._run.pacing
+        if not self._progress.batches:
+            run.console.say(f"Waiting for trajectories to train on in {run.data.save_new_trajs_to}")
+        is_ready, published_at, published_frames = False, -math.inf, 0
+        pacing.is_waiting = True
+        while not (is_ready or self._stopper.should_stop()):
+            frames, now = self._progress.frames.total(), time.monotonic()
+            if frames != published_frames or now - published_at > _HEARTBEAT_SECONDS:
+                published_at, published_frames = now, frames
+                self.publish_weights()
+            pacing.wait_for_actors()
+            is_ready = self._take_in_data()
+        pacing.is_waiting = False
+        self.publish_weights()
+        return is_ready
 
     def train(self) -> None:
         run = self._run
@@ -235,4 +286,4 @@ class Phases:
     def _outcome(self, final_metrics: dict[str, float]) -> dict[str, Any]:
         run = self._run
         logged_bytes = run.tracker.state_dict()["bytes"]
-        return summary.summarize_run(run, run, run.evaluator, final_metrics, logged_bytes)
+        return summary.summarize_run(run, run.stopper, run.evaluator, final_metrics, logged_bytes)
