@@ -250,6 +250,23 @@ def test_a_script_that_reaches_for_retired_envs_is_told_what_to_set(forked):
         run.train_envs.call("action_space")
 
 
+def test_envs_that_a_script_has_set_up_are_the_ones_that_collect(forked):
+    class Paid(Noise):
+        pay = 0.0
+
+        def set_pay(self, pay):
+            self.pay = pay
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, self.pay, *rest
+
+    run = forked(make_train_env=Paid, epochs=2, val_interval=None)
+    run.train_envs.call("set_pay", 3.0)
+    run.learn()
+    assert {pay for one in stored(run.folder.path) for pay in one.rews[:, 0].tolist()} == {3.0}
+
+
 def test_an_evaluator_of_ones_own_validates_here(forked):
     class Worst(Evaluator):
         def score(self, metrics):

@@ -49,6 +49,7 @@ class EnvPool:
         episodes_ended: The episodes that have ended in all envs, whether scored or not.
         tally: Statistics of the steps that are recorded.
         truncated_is_done: A truncated episode is recorded as terminated too.
+        was_called: `call` has reached the envs, so they may differ from newly built ones.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class EnvPool:
         self.counted = np.ones(count, bool)
         self.env_names = [""] * count
         self.weights_version = -1
-        self.truncated_is_done = False
+        self.truncated_is_done = self.was_called = False
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
         self._named_at_step = [0] * count
@@ -292,7 +293,9 @@ class EnvPool:
     def call(self, name: str, *args: Any) -> list[Any]:
         """Read or call a member of `SequenceWrapper`, or of the env, for each env object."""
         if not hasattr(PoolMember, name):
-            return self.stepper.call(name, *args)
+            results = self.stepper.call(name, *args)
+            self.was_called = True
+            return results
         members = [PoolMember(self, rows) for rows in rows_of(self.stepper.shapes)]
         found = [getattr(member, name) for member in members]
         return [item(*args) if callable(item) else item for item in found]
