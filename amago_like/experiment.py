@@ -26,11 +26,9 @@ from amago_like.engine.acting.second_core import SecondCoreWorker, why_not_ahead
 from amago_like.engine.acting.worker import RolloutWorker
 from amago_like.engine.callbacks.averaging import EMA
 from amago_like.engine.callbacks.base import by_checkpoint_name
-from amago_like.engine.checkpoints.as_trained import bind_implied, implied_by
 from amago_like.engine.checkpoints.checkpointer import Checkpointer
-from amago_like.engine.checkpoints.reading import Checkpoint, CheckpointReader
+from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.saved_settings import default_settings, describe_settings
-from amago_like.engine.checkpoints.transfer import start_from
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.pacing import Pacing
 from amago_like.engine.graphs.plan import GraphPlan, plan_graphs
@@ -42,28 +40,25 @@ from amago_like.engine.logging import summary
 from amago_like.engine.logging.reporting import Console, with_score
 from amago_like.engine.logging.tracking import History, Tracker, plain_metrics
 from amago_like.engine.run.claim import FolderClaim
-from amago_like.engine.run.folder import RunFolder
+from amago_like.engine.run.data import load_data, prepare_sampling
 from amago_like.engine.run.role import Backends, Role
 from amago_like.engine.run.setup import RunSetup
 from amago_like.engine.run.stopping import Stopper
 from amago_like.envs import AMAGOEnv, EnvPool, ReturnHistory, SpecialMetricHistory
-from amago_like.envs.exploration import FULLY_ANNEALED
-from amago_like.envs.goals import has_goals, open_judge
-from amago_like.envs.makers import EnvMaker, listed
+from amago_like.envs.makers import EnvMaker
 from amago_like.envs.vector.histories import Histories, summarize
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.envs.vector.stand_ins import BorrowedEnvs, DeferredEnvs
 from amago_like.errors import ConfigError
-from amago_like.loading import Batch, DiskTrajDataset, RLDataset, TrajectoryWriter
+from amago_like.loading import Batch, RLDataset, TrajectoryWriter
 from amago_like.loading.datasets.loader import make_loader
-from amago_like.loading.importers.adoption import adopt_episodes, labels_of
+from amago_like.loading.importers.adoption import labels_of
 from amago_like.loop.phases import Phases
-from amago_like.loop.restoring import restore, resume
+from amago_like.loop.restoring import load_first_weights, open_folder, restore
 from amago_like.nets.capabilities import has_hooks
 from amago_like.settings import configurable, gin_state
-from amago_like.settings.config_files import is_users
 from amago_like.settings.usage import UnusedBindings
-from amago_like.system.files import PathLike, require_writable
+from amago_like.system.files import PathLike
 from amago_like.system.hardware import available_cores
 from amago_like.system.overrides import overrides
 from amago_like.system.seeding import derive_seed, seed_globals, seed_torch
@@ -114,7 +109,7 @@ class Experiment(AmagoAttributes, RunSetup):
         self.hidden_state: State = None
         """The policy's recurrent state in the training envs. None stands for a fresh one."""
         self.tracker = Tracker(None)
-        self.started = self.resumed = self.collects_ahead = False
+        self.started = self.resumed = self.seed_was_given = self.collects_ahead = False
         self._why_not_ahead: str | None = None
         self._pools: list[EnvPool] = []
         self._until_closed = ExitStack()
@@ -156,11 +151,12 @@ class Experiment(AmagoAttributes, RunSetup):
         if self.average_weights and not any(isinstance(one, EMA) for one in self.callbacks):
             self.callbacks = [EMA(), *self.callbacks]
         with self.ranks.translate_distributed_errors(), ExitStack() as on_failure:
-            checkpoint = self._open_folder(on_failure)
+            checkpoint = open_folder(self, on_failure)
+            self.claim, self._unused = FolderClaim(self), UnusedBindings()
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
-            self._load_data()
+            load_data(self, self.train_envs, self.claim)
             self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
             self.pacing = Pacing(self)
             self.init_dloaders()
@@ -169,8 +165,8 @@ class Experiment(AmagoAttributes, RunSetup):
             self.init_checkpoints()
             for callback in self.callbacks:
                 callback.prepare(self)
-            self._load_first_weights(checkpoint)
-            self._prepare_sampling()
+            load_first_weights(self, checkpoint)
+            prepare_sampling(self, self.policy, self.train_envs, self._until_closed)
             if not self.resumed:  # only now, since the data may have set some weights
                 for callback in self.callbacks:
                     callback.on_new_weights(self)
@@ -201,31 +197,6 @@ class Experiment(AmagoAttributes, RunSetup):
         return overrides(self, Experiment, *hooks)
 
     # The steps of `start`, in its order
-
-    def _open_folder(self, on_failure: ExitStack) -> Checkpoint | None:
-        """Settle the run's folder, seed and start number. Return the checkpoint to resume from."""
-        folder, ranks = self.folder, self.ranks
-        if self.run_name is None:
-            self.run_name = folder.path.name
-        ranks.on_main(folder.refuse_foreign_files)
-        require_writable(folder.path)
-        on_failure.callback(self.close)
-        on_failure.callback(setattr, self, "seed", self.seed)
-        checkpoint = None
-        if self.resume and not self.process_role.follows:
-            if self.owns_folder:
-                on_failure.enter_context(summary.noting_failure(folder, summary.if_paused))
-            checkpoint = CheckpointReader(folder, ranks).newest()
-        self.seed_was_given = self.seed is not None
-        self.seed = checkpoint.seed if checkpoint and not self.seed_was_given else self.run_seed
-        if ranks.is_main:
-            self.start_number = folder.claim_start_number()
-            on_failure.callback(folder.release_start_number, self.start_number)
-        self.start_number = ranks.from_main(self.start_number)
-        self.claim = FolderClaim(self)
-        self._unused = UnusedBindings()
-        bind_implied(ranks.on_main(lambda: implied_by(folder, self.init_from)))
-        return checkpoint
 
     def init_dsets(self) -> RLDataset:
         self.dataset = self.data
@@ -269,19 +240,6 @@ class Experiment(AmagoAttributes, RunSetup):
         envs = validation_pool(self, self.train_envs)
         self._pools.append(envs)
         return envs
-
-    def _load_data(self) -> None:
-        """Add the episodes of `data_from` to the replay, and tell the datasets the env's spaces."""
-        envs, source = self.train_envs, self.data_from
-        if source is not None and not self.process_role.follows:
-            self.ranks.on_main(self.claim.take)  # since the data replaces what is there
-            spaces = envs.shape.observation_space, envs.shape.action_space
-            # This refuses logs with other words, before they replace the run's copies.
-            labels_of(source, self.folder.path, self.resume, self.has_env)
-            self.ranks.on_main(lambda: adopt_episodes(source, *spaces, self.data, self.has_env))
-        for dataset in self.datasets:
-            dataset.expect_actions(envs.shape.action_space)
-            dataset.expect_spaces(envs.rl2_space)
 
     def init_dloaders(self) -> DataLoader:
         """Return a loader whose first pass gives the rest of this epoch's batches."""
@@ -389,33 +347,6 @@ class Experiment(AmagoAttributes, RunSetup):
         for name, callback in by_checkpoint_name(self.callbacks).items():
             self.checkpointer.register(name, callback)
             self.checkpointer.register(f"interval of {name}", callback.interval)
-
-    def _load_first_weights(self, checkpoint: Checkpoint | None) -> None:
-        """Resume from the checkpoint, or else take the weights of `init_from`."""
-        if self.resume and not self.process_role.follows:
-            resume(self, checkpoint)
-        self.resumed = checkpoint is not None
-        if self.init_from is None or self.resumed:
-            return
-        fitting = start_from(self, self.policy, self.blueprint, RunFolder(self.init_from))
-        if fitting is not None:
-            self.load_checkpoint_from_path(fitting, False)
-        # A trained policy explores at the final rate, unless the user has set the first one.
-        first_rates = ("EpsilonGreedy.eps_start", "BilevelEpsilonGreedy.eps_start_start")
-        if not any(map(is_users, first_rates)):
-            self.progress.steps_per_env = FULLY_ANNEALED
-            self.train_envs.set_exploration_steps(FULLY_ANNEALED)
-
-    def _prepare_sampling(self) -> None:
-        """Give the datasets what they need to draw batches for this agent on this device."""
-        data = self.data
-        for dataset in self.datasets:
-            dataset.expect_agent(self.policy)
-        learns_goals = self.learns and has_goals(self.train_envs.single_observation_space)
-        if learns_goals and isinstance(data, DiskTrajDataset) and data.hindsight_share:
-            maker = listed(self.train_makers, "make_train_env")[0]
-            data.goal_env = open_judge(maker, self._until_closed)
-        self.speedups.prepare_data(data, self.DEVICE)
 
     def init_logger(self) -> None:
         if self.owns_folder:
@@ -563,7 +494,9 @@ class Experiment(AmagoAttributes, RunSetup):
         An override that does not call this method returns or logs a `Score` of its own.
         """
         self.evaluator.last_validation = metrics = self.evaluator.validate()
-        return self._log_evaluation(metrics)
+        scored = with_score(metrics, self.evaluator.score(metrics))
+        self.log(scored, key="val")
+        return scored
 
     def evaluate_final(self) -> dict[str, float]:
         """Run the evaluation that gives the score in summary.json."""
@@ -571,13 +504,8 @@ class Experiment(AmagoAttributes, RunSetup):
             return {}
         with self.progress.clock.evaluating(), self.stopper.ignoring_deadline():
             metrics = self.evaluator.final()
-        self._log_evaluation(metrics)
+        self.log(with_score(metrics, self.evaluator.score(metrics)), key="val")
         return metrics
-
-    def _log_evaluation(self, metrics: dict[str, float]) -> dict[str, float]:
-        scored = with_score(metrics, self.evaluator.score(metrics))
-        self.log(scored, key="val")
-        return scored
 
     def evaluate_test(
         self,

@@ -1,17 +1,66 @@
-"""Puts a newly built run where a checkpoint left off."""
+"""Decides where a run starts: afresh, from a checkpoint, or from another run's weights."""
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from amago_like.engine.callbacks.base import by_checkpoint_name
+from amago_like.engine.checkpoints.as_trained import bind_implied, implied_by
 from amago_like.engine.checkpoints.reading import Checkpoint, CheckpointReader
-from amago_like.engine.logging.summary import summary_at
+from amago_like.engine.checkpoints.transfer import start_from
+from amago_like.engine.logging.summary import if_paused, noting_failure, summary_at
+from amago_like.engine.run.folder import RunFolder
+from amago_like.envs.exploration import FULLY_ANNEALED
 from amago_like.errors import warn
+from amago_like.settings.config_files import is_users
+from amago_like.system.files import require_writable
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
 
+def open_folder(run: "Experiment", on_failure: ExitStack) -> Checkpoint | None:
+    """Settle the run's folder, seed and start number. Return the checkpoint to resume from."""
+    folder, ranks = run.folder, run.ranks
+    if run.run_name is None:
+        run.run_name = folder.path.name
+    ranks.on_main(folder.refuse_foreign_files)
+    require_writable(folder.path)
+    on_failure.callback(run.close)
+    on_failure.callback(setattr, run, "seed", run.seed)
+    checkpoint = None
+    if run.resume and not run.process_role.follows:
+        if run.owns_folder:
+            on_failure.enter_context(noting_failure(folder, if_paused))
+        checkpoint = CheckpointReader(folder, ranks).newest()
+    run.seed_was_given = run.seed is not None
+    run.seed = checkpoint.seed if checkpoint and not run.seed_was_given else run.run_seed
+    if ranks.is_main:
+        run.start_number = folder.claim_start_number()
+        on_failure.callback(folder.release_start_number, run.start_number)
+    run.start_number = ranks.from_main(run.start_number)
+    bind_implied(ranks.on_main(lambda: implied_by(folder, run.init_from)))
+    return checkpoint
+
+
+def load_first_weights(run: "Experiment", checkpoint: Checkpoint | None) -> None:
+    """Resume from the checkpoint, or else take the weights of `init_from`."""
+    if run.resume and not run.process_role.follows:
+        _resume(run, checkpoint)
+    run.resumed = checkpoint is not None
+    if run.init_from is None or run.resumed:
+        return
+    fitting = start_from(run, run.policy, run.blueprint, RunFolder(run.init_from))
+    if fitting is not None:
+        run.load_checkpoint_from_path(fitting, False)
+    # A trained policy explores at the final rate, unless the user has set the first one.
+    first_rates = ("EpsilonGreedy.eps_start", "BilevelEpsilonGreedy.eps_start_start")
+    if not any(map(is_users, first_rates)):
+        run.progress.steps_per_env = FULLY_ANNEALED
+        run.train_envs.set_exploration_steps(FULLY_ANNEALED)
+
+
 def restore(run: "Experiment", checkpoint: Checkpoint) -> None:
+    """Load a checkpoint into the run's parts, and warn of settings that have changed since."""
     changes = run.checkpointer.restore(checkpoint)
     if not run.seed_was_given:
         run.seed = checkpoint.seed
@@ -27,8 +76,8 @@ def restore(run: "Experiment", checkpoint: Checkpoint) -> None:
             callback.on_new_weights(run)
 
 
-def resume(run: "Experiment", newest: Checkpoint | None) -> None:
-    """Restore it, and bring the run folder back to that point. None starts the folder afresh."""
+def _resume(run: "Experiment", newest: Checkpoint | None) -> None:
+    """Bring the run and its folder back to the checkpoint. Without one, the folder starts anew."""
     progress = run.progress
     if newest is not None:
         restore(run, newest)
