@@ -68,7 +68,9 @@ class ActionMemory(nn.Module):
         super().__init__()
         self.key = nn.Linear(state_dim, 2 * math.ceil(width / 2))
         self.width = self.key.out_features
-        nn.init.ones_(self.key.bias)  # so that "was taken" is visible from the start
+        # At first, a key says only that its action was taken.
+        nn.init.ones_(self.key.bias)
+        nn.init.zeros_(self.key.weight)
 
     def forward(self, features: Tensor, led_here: Tensor, packing: Packing) -> Tensor:
         """(T, D) features and (B, L, A) marks of each timestep's previous action, to (T, A, K)."""
