@@ -1,6 +1,6 @@
 """Chooses the discount from the run's own data.
 
-A short horizon learns fastest, but it prefers a quick gain to surviving, and hovering to landing.
+A short horizon learns fastest, but it prefers a quick gain to surviving, or to a slow gait.
 """
 
 import torch
@@ -10,37 +10,57 @@ from amago_like.agent.steps import Steps
 from amago_like.nets.layers.statistics import RunningMoments
 
 FIRST_HORIZON, _LONGEST_HORIZON = 100, 1000  # steps, each 1 / (1 - gamma)
-_UPDATES_PER_STEP = 16  # of horizon that is gained
+_UPDATES_PER_STEP = 2  # of horizon that is gained
+_FIRST_UPDATES = 64  # whose rewards stand for an untrained policy's
+_CLEAR_GAIN = 0.5  # in standard deviations of the reward
 
 
 class AdaptiveDiscount(nn.Module):
-    """Starts at 0.99, and may reach 0.999 in a task whose rewards are dense and predictable.
+    """Starts at 0.99, and may reach 0.999 in a task whose rewards vary at every step.
 
-    The horizon grows with the updates, up to the longest episode. Where surviving pays, an end cuts
-    a return off as the discount does, so the rate of ends is taken off the discount's own share.
-    Rare rewards keep 0.99, since the discount is then all that makes a shorter path better.
+    The horizon grows for as long as the policy earns little more than it did untrained. Where
+    surviving pays, an end cuts a return off as the discount does, so the rate of ends is taken off
+    the discount's own share. Rare or constant rewards keep 0.99: they offer no quick gain to
+    resist, and the discount is all that makes a shorter path better.
     """
 
     pure = fixed_shapes = True
-    greatest_over_ranks = ("updates",)
+    averaged_over_ranks, greatest_over_ranks = ("first_reward",), ("updates",)
+    first_reward: Tensor
     updates: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.rates = RunningMoments(torch.zeros(3), beta=0.005)  # of rewards, gains and ends
+        self.moments = RunningMoments(torch.zeros(5), beta=0.005)  # of the columns in `observe`
+        self.register_buffer("first_reward", torch.zeros(()))
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
 
-    def observe(self, steps: Steps) -> None:
-        events = torch.cat([steps.rewards != 0, steps.rewards > 0, steps.dones], dim=-1)
-        self.rates.observe(events.view(-1, 3), steps.acted.view(-1, 1))
+    def observe(self, steps: Steps, scaled_rewards: Tensor) -> None:
+        rewards = steps.rewards
+        varies = rewards != steps.packing.pack(steps.batch.rl2s[..., 0]).view_as(rewards)
+        columns = torch.cat([rewards, scaled_rewards, varies, rewards > 0, steps.dones], dim=-1)
+        self.moments.observe(columns.view(-1, 5), steps.acted.view(-1, 1))
+        self.first_reward.lerp_(self.moments.mu[0], (self.updates < _FIRST_UPDATES).float())
         self.updates.add_(1)
 
-    def forward(self, noise: Tensor, longest_episode: Tensor) -> Tensor:
-        """Return the discount. `noise` runs from 0 for predictable rewards to 1."""
-        reward_rate, gain_rate, end_rate = self.rates.mu
-        trust = reward_rate * (1 - noise)
-        grown = FIRST_HORIZON + trust * self.updates / _UPDATES_PER_STEP
-        horizon = grown.minimum(longest_episode.clamp(min=FIRST_HORIZON))
+    def stretch(self, noise: Tensor, longest_episode: Tensor) -> Tensor:
+        """Return the horizon as a multiple of the first. `noise` is 0 for predictable rewards."""
+        reward, _, varying_share, _, _ = self.moments.mu
+        deviation = (self.moments.nu[0] - reward.square()).clamp(min=1e-30).sqrt()
+        gain = ((reward - self.first_reward) / (_CLEAR_GAIN * deviation)).clamp(0, 1)
+        growth = (varying_share * (1 - noise)).square() * (1 - gain)
+        horizon = FIRST_HORIZON + growth * self.updates / _UPDATES_PER_STEP
+        longest = longest_episode.clamp(FIRST_HORIZON, _LONGEST_HORIZON)
+        return horizon.minimum(longest) / FIRST_HORIZON
+
+    def gamma(self, noise: Tensor, stretch: Tensor) -> Tensor:
+        _, _, varying_share, paying_share, end_rate = self.moments.mu
         # Squared, so that only a task in which nearly every step pays loses its discount.
-        ends = (gain_rate * (1 - noise)).square() * end_rate
-        return 1 - (1 / horizon - ends).clamp(min=1 / _LONGEST_HORIZON)
+        ends = (varying_share * paying_share * (1 - noise)).square() * end_rate
+        return 1 - (1 / (FIRST_HORIZON * stretch) - ends).clamp(min=1 / _LONGEST_HORIZON)
+
+    def mean_returns(self, gammas: Tensor) -> Tensor:
+        """Return the (G, 1) value of an average step, in scaled rewards, for each discount."""
+        _, scaled_reward, _, _, end_rate = self.moments.mu
+        stop_rate = (1 - gammas * (1 - end_rate)).clamp(min=1 / _LONGEST_HORIZON)
+        return (scaled_reward / stop_rate)[:, None]

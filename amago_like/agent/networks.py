@@ -21,6 +21,7 @@ from amago_like.contract import EXPLORER_ACTION, ActOutput, State, StepInput
 from amago_like.loading import Batch
 from amago_like.loading.goals import DESIRED
 from amago_like.loading.replay.states import MEMORY, state_updates
+from amago_like.loading.replay.window_mix import WindowMix
 from amago_like.nets.actor_critic.action_table import ActionMemory, ActionTable, add_queries
 from amago_like.nets.actor_critic.actors import LEGAL_ACTIONS, BaseActorHead
 from amago_like.nets.actor_critic.critics import BaseCriticHead
@@ -157,9 +158,10 @@ class ActorCriticNetworks(BaseAgent):
         return self._burn_in, self.traj_encoder.init_hidden_state(1, self.gammas.device).numel()
 
     @property
-    def memory_need(self) -> float:
-        """A number from 0 to 1 that says how long the windows of a batch should tend to be."""
-        return 1.0 if self.reward_model is None else float(self.reward_model.memory_need)
+    def window_mix(self) -> WindowMix:
+        if self.reward_model is None:
+            return WindowMix()
+        return WindowMix(float(self.reward_model.memory_need), float(self.reward_model.stretch))
 
     # Acting
 

@@ -20,7 +20,10 @@ _FULL_NOISE = 0.25  # the error on rewards that are coin tosses between 0 and 1 
 
 
 class RewardModel(nn.Module):
-    """Predicts each reward from one token and the action, before and after seeing if it is the last.
+    """Predicts each reward from one token and the action: with and without knowing of an end.
+
+    Args:
+        adapts_discount: If false, `stretch` stays at 1.
 
     Attributes:
         latest_time: The greatest time index that any batch has held.
@@ -30,8 +33,9 @@ class RewardModel(nn.Module):
     greatest_over_ranks = ("latest_time",)
     latest_time: Tensor
 
-    def __init__(self, token_dim: int, action_dim: int) -> None:
+    def __init__(self, token_dim: int, action_dim: int, adapts_discount: bool = True) -> None:
         super().__init__()
+        self.adapts_discount = adapts_discount
         self.net = MLP(token_dim, _WIDTH, 1, 3 * (2 + action_dim), "relu", "layer")
         for parameter in self.net.output.parameters():
             nn.init.zeros_(parameter)
@@ -55,9 +59,17 @@ class RewardModel(nn.Module):
         return _ramp(self.moments.nu[1], 0.0, _FULL_NOISE)
 
     @property
-    def gamma(self) -> Tensor:
-        """The discount that suits these rewards."""
-        return self.discount(self.noise, self.latest_time)
+    def stretch(self) -> Tensor:
+        """The horizon that suits these rewards, as a multiple of the first: from 1 to 10."""
+        if not self.adapts_discount:
+            return torch.ones_like(self.noise)
+        return self.discount.stretch(self.noise, self.latest_time)
+
+    def discounts(self, gammas: Tensor) -> Tensor:
+        """Return the (G,) `gammas`, with the last replaced by the one that suits these rewards."""
+        if not self.adapts_discount:
+            return gammas
+        return torch.cat([gammas[:-1], self.discount.gamma(self.noise, self.stretch)[None]])
 
     def loss(self, steps: Steps, tokens: Tensor, rewards: Tensor) -> Tensor:
         """Return the squared error on (1, T, 1, 1) scaled rewards. It trains no encoder."""
@@ -71,7 +83,7 @@ class RewardModel(nn.Module):
         errors = torch.cat([before, after]) + self.moments.mu[0] - targets
         if self.training:
             self.moments.observe(torch.cat([targets, errors]).T, steps.acted.view(-1, 1))
-            self.discount.observe(steps)
+            self.discount.observe(steps, rewards)
             self.latest_time.copy_(max_over_ranks(self.latest_time.maximum(steps.times.max())))
         return steps.mean(errors.T[None].square())
 

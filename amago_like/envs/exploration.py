@@ -249,7 +249,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         self._worst_return = np.inf
         self._has_goals = DESIRED in getattr(self.env.observation_space, "spaces", ())
         self._returns_so_far = np.zeros(self.batched_envs)
-        self._paying_share = 0.25  # of recent steps; rewards are taken as dense until seen not to be
+        self._paying_share = 0.25  # of recent steps, which count as dense until some are seen
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)

@@ -7,8 +7,9 @@ import torch
 from amago_like.agent.discount import AdaptiveDiscount
 from amago_like.agent.reward_model import RewardModel
 from amago_like.agent.steps import Steps
+from amago_like.loading.replay.window_mix import WindowMix
 from tests.probes import Counter
-from tests.support import random_batch
+from tests.support import make_agent, random_batch
 
 
 @pytest.mark.parametrize(("kind", "need"), [("seen", 0), ("constant", 0), ("hidden", 1)])
@@ -35,38 +36,88 @@ def test_only_the_last_step_of_the_longest_episodes_is_an_end_and_only_if_memory
     steps = Steps(batch)
     model = RewardModel(2, steps.actions.shape[-1])
     model.latest_time.fill_(4)
-    model.moments.nu[:] = torch.tensor([1.0, error])
+    model.moments.nu[:] = torch.tensor([1.0, error, error])
     ends = model.ends_with_time_limit(steps)[steps.acted]
     assert ends.tolist() == [0, 0, 0, error, 0, 0]
 
 
+@pytest.mark.parametrize(("end_rate", "need"), [(0.5, 1), (1 / 128, 0)])
+def test_an_end_that_cannot_be_foreseen_calls_for_memory_only_if_it_is_common(end_rate, need):
+    torch.manual_seed(0)
+    steps = Steps(random_batch([15] * 8))
+    model = RewardModel(2, steps.actions.shape[-1])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(250):
+        steps.dones = (torch.rand(1, 128, 1, 1) < end_rate).float()
+        optimizer.zero_grad()
+        model.loss(steps, torch.randn(1, 128, 2).sign(), -3 * steps.dones).backward()
+        optimizer.step()
+    assert model.memory_need == need
+
+
 @pytest.mark.parametrize(
-    ("reward_rate", "end_rate", "noise", "longest", "horizon"),
+    ("varying", "paying", "gain", "end_rate", "noise", "longest", "horizon"),
     [
-        (1, 0, 0, 1000, 200),  # 1,600 updates have added 100 steps
-        (1, 0, 0, 150, 150),
-        (1, 0, 0, 20, 100),
-        (1, 0.003, 0, 1000, 500),  # ends supply 0.003 of the 0.005
-        (1, 0.1, 0, 1000, 1000),
-        (-1, 0.1, 0, 1000, 200),  # every step costs, so an end is no failure
-        (0, 0.1, 0, 1000, 100),
-        (1, 0.1, 1, 1000, 100),
+        (1, 1, 0, 0, 0, 1000, 200),  # 200 updates have added 100 steps
+        (1, 1, 0.25, 0, 0, 1000, 150),  # half of a clear gain
+        (1, 1, 3, 0, 0, 1000, 100),
+        (1, 1, -3, 0, 0, 1000, 200),
+        (1, 1, 0, 0, 0, 150, 150),
+        (1, 1, 0, 0, 0, 20, 100),
+        (1, 1, 0, 0.003, 0, 1000, 500),  # ends supply 0.003 of the 0.005
+        (1, 1, 3, 0.1, 0, 1000, 1000),
+        (1, 0, 0, 0.1, 0, 1000, 200),  # every step costs, so an end is no failure
+        (0, 1, 0, 0.1, 0, 1000, 100),
+        (1, 1, 0, 0.1, 1, 1000, 100),
     ],
 )
-def test_the_horizon_grows_only_where_rewards_are_dense_and_predictable(
-    reward_rate, end_rate, noise, longest, horizon
+def test_the_horizon_grows_only_while_varied_and_predictable_rewards_fail_to_rise(
+    varying, paying, gain, end_rate, noise, longest, horizon
 ):
-    discount = AdaptiveDiscount()
-    discount.updates.fill_(1600)
-    discount.rates.mu[:] = torch.tensor([abs(reward_rate), max(0, reward_rate), end_rate])
-    gamma = discount(torch.tensor(noise), torch.tensor(longest))
+    discount, noise = AdaptiveDiscount(), torch.tensor(noise)
+    discount.updates.fill_(200)
+    discount.first_reward.fill_(-gain)
+    discount.moments.mu[:] = torch.tensor([0, 0, varying, paying, end_rate])
+    discount.moments.nu[0] = 1
+    gamma = discount.gamma(noise, discount.stretch(noise, torch.tensor(longest)))
     assert 1 / (1 - gamma.item()) == pytest.approx(horizon, rel=1e-3)
 
 
+def test_the_mean_return_counts_the_steps_until_the_discount_or_an_end_cuts_it_off():
+    discount = AdaptiveDiscount()
+    discount.moments.mu[:] = torch.tensor([0, 2, 0, 0, 0.5])
+    returns = discount.mean_returns(torch.tensor([0, 0.5, 1]))
+    assert returns.flatten().tolist() == pytest.approx([2, 2 / 0.75, 4])
+
+
+def test_centring_lowers_every_target_by_the_mean_return_whatever_the_ends_and_traces():
+    agent = make_agent(bindings=["Agent.reward_model = True"])
+    agent.reward_model.discount.moments.mu[:] = torch.tensor([0, 2, 0, 0, 0.1])
+    batch = random_batch([6, 3, 1])
+    batch.dones[1, 2] = True
+    steps, gammas = Steps(batch), agent.discounts
+    left_out = agent._mean_returns(gammas)
+    values, decay = torch.randn(2, 1, len(steps.times), len(gammas), 1)
+    plain = steps.targets(steps.rewards, values, gammas, None, decay.sigmoid())
+    rewards = agent._centred(steps, steps.rewards, gammas)
+    centred = steps.targets(rewards, values - left_out, gammas, None, decay.sigmoid())
+    assert left_out.min() > 2
+    acted = steps.acted.flatten()
+    torch.testing.assert_close((centred + left_out)[0, acted], plain[0, acted], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
-    ("need", "shares"), [(0, [0.93, 0, 0.07]), (0.5, [0.5, 0.25, 0.25]), (1, [0, 0, 1])]
+    ("mix", "shares"),
+    [
+        (WindowMix(0, 1), [0.5, 0.43, 0.07]),
+        (WindowMix(0.7, 1), [0.3, 0.21, 0.49]),
+        (WindowMix(1, 1), [0, 0, 1]),
+        (WindowMix(0, 4.5), [0, 0.93, 0.07]),
+    ],
 )
-def test_windows_grow_with_the_need_for_memory(experiment, monkeypatch, need, shares):
+def test_windows_grow_with_the_need_for_memory_and_with_traces(
+    experiment, monkeypatch, mix, shares
+):
     run = experiment(
         "DiskTrajDataset.short_window = 2",
         make_train_env=lambda: Counter((20,)),
@@ -75,7 +126,7 @@ def test_windows_grow_with_the_need_for_memory(experiment, monkeypatch, need, sh
         padded_sampling="clamped",
     )
     run.collect_new_training_data()
-    monkeypatch.setattr(type(run.policy), "memory_need", need)
+    monkeypatch.setattr(type(run.policy), "window_mix", mix)
     run.data.on_end_of_collection(run)
     run.data.on_start_of_training(run)
     batches = [run.data.sample_batch(run.size_of_batches, seed) for seed in range(300)]

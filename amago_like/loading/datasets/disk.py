@@ -34,19 +34,17 @@ from amago_like.loading.replay.mirror import DeviceMirror
 from amago_like.loading.replay.sampler import Windows, WindowSampler
 from amago_like.loading.replay.states import StateTable
 from amago_like.loading.replay.store import TrajectoryStore
+from amago_like.loading.replay.window_mix import WindowMix
 from amago_like.loading.replay.writer import FILES_PER_BUFFER, SHARD_BYTES, TrajectoryWriter
 from amago_like.settings import Count, Fraction, Size, configurable
 from amago_like.spaces import action_codec
 from amago_like.system.files import PARTIAL_SUFFIX, PathLike, require_writable
 from amago_like.system.hardware import memory_bytes
 from amago_like.system.overrides import overrides
-from amago_like.system.seeding import derive_seed
 
 __all__ = ["DiskTrajDataset"]
 
 _USUAL_CACHE_BYTES = 2 << 30
-_LEAST_LONG_SHARE = 0.07  # of batches, so that a need for memory which shows late is still met
-_MEDIUM_FACTOR = 4
 
 
 class _Folder(Protocol):
@@ -101,9 +99,9 @@ class DiskTrajDataset(RLDataset):
         best_above: A quantile of returns. `best_share` then comes from all that reach it.
         hindsight_share: For an env with `achieved_goal`, `desired_goal` and `compute_reward`: this
             share of windows is relabeled with a goal that their episode went on to achieve.
-        short_window: Some batches have windows of this length, or of four times that, since many
+        short_window: Some batches have windows of this length, or of a few times that, since many
             short ones are less alike than a few long ones. The agent's `reward_model` says how
-            many batches; without it there are none.
+            many batches; without it there are none. `recent_share` then holds for those alone.
 
     Attributes:
         goal_env: The env's rules for such goals, which the experiment sets.
@@ -133,7 +131,7 @@ class DiskTrajDataset(RLDataset):
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
         self.hindsight_share = hindsight_share
-        self.short_window, self._memory_need = short_window, 1.0
+        self.short_window, self._window_mix = short_window, WindowMix()
         self.goal_env: GoalEnv | None = None
         focuses = best_share or recent_share < 1
         self._focus = Focus(best_share, recent_share, best_above) if focuses else None
@@ -278,7 +276,7 @@ class DiskTrajDataset(RLDataset):
             states.write_back(batch, updates)
 
     def on_start_of_training(self, experiment: RunState) -> dict[str, Any]:
-        self._memory_need = getattr(experiment.policy, "memory_need", 1.0)
+        self._window_mix = getattr(experiment.policy, "window_mix", WindowMix())
         return {}
 
     def on_end_of_training(self, experiment: RunState | None = None) -> None:
@@ -366,26 +364,17 @@ class DiskTrajDataset(RLDataset):
             achieved = self._store.memory.buffer.columns[OBS + ACHIEVED]
             goal_env.relabel(batch, rows, achieved[later[rows]])
 
-    def _window_length(self, seed: int) -> int:
-        """Choose a batch's windows: short, medium, or as long as the context."""
-        if self.short_window is None:
-            return self.max_seq_len
-        chance = random.Random(derive_seed(seed, "window")).random()
-        if chance < max(_LEAST_LONG_SHARE, self._memory_need**2):
-            return self.max_seq_len
-        factor = _MEDIUM_FACTOR if chance < self._memory_need else 1
-        return min(self.max_seq_len, factor * self.short_window)
-
     def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
-        window, burn_in = self._window_length(seed), self._burn_in
+        window, burn_in, recent = self.max_seq_len, self._burn_in, True
         if self.short_window is not None:
+            window = self._window_mix.choose(self.short_window, self.max_seq_len, seed)
             size = dataclasses.replace(size, min_rows=1)  # the other batches supply the variety
+            # A memory would learn the newest episodes by heart, so it is shown all of them.
+            recent = window < self.max_seq_len or window <= self.short_window
         if window < self.max_seq_len:
             # The first timestep cannot show how the observation changed, so it is not learned.
             burn_in = max(1, burn_in)
         if self._focus:
-            # A memory would learn the newest episodes by heart, so longer windows come from all.
-            recent = self.short_window is None or window <= self.short_window
             draw = self._focus.draws(self._store, seed, window, recent)
         elif self.weight_by_length:
             draw = sampler.draws_by_length(seed, window)
