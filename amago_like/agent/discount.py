@@ -12,6 +12,7 @@ from amago_like.nets.layers.statistics import RunningMoments
 FIRST_HORIZON, _LONGEST_HORIZON = 100, 1000  # steps, each 1 / (1 - gamma)
 _UPDATES_PER_STEP = 2  # of horizon that is gained
 _FIRST_UPDATES = 64  # whose rewards stand for an untrained policy's
+_END_WEIGHT = 2  # so that surviving comes first until episodes are a few horizons long
 _CLEAR_GAIN = 0.5  # in standard deviations of the reward
 
 
@@ -43,24 +44,23 @@ class AdaptiveDiscount(nn.Module):
         self.first_reward.lerp_(self.moments.mu[0], (self.updates < _FIRST_UPDATES).float())
         self.updates.add_(1)
 
-    def stretch(self, noise: Tensor, longest_episode: Tensor) -> Tensor:
-        """Return the horizon as a multiple of the first. `noise` is 0 for predictable rewards."""
-        reward, _, varying_share, _, _ = self.moments.mu
+    def forward(self, noise: Tensor, longest_episode: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the horizon as a multiple of the first, and the discount.
+
+        `noise` runs from 0 for predictable rewards to 1.
+        """
+        reward, _, varying_share, paying_share, end_rate = self.moments.mu
         deviation = (self.moments.nu[0] - reward.square()).clamp(min=1e-30).sqrt()
         gain = ((reward - self.first_reward) / (_CLEAR_GAIN * deviation)).clamp(0, 1)
-        growth = (varying_share * (1 - noise)).square() * (1 - gain)
-        horizon = FIRST_HORIZON + growth * self.updates / _UPDATES_PER_STEP
-        longest = longest_episode.clamp(FIRST_HORIZON, _LONGEST_HORIZON)
-        return horizon.minimum(longest) / FIRST_HORIZON
-
-    def gamma(self, noise: Tensor, stretch: Tensor) -> Tensor:
-        _, _, varying_share, paying_share, end_rate = self.moments.mu
-        # Squared, so that only a task in which nearly every step pays loses its discount.
-        ends = (varying_share * paying_share * (1 - noise)).square() * end_rate
-        return 1 - (1 / (FIRST_HORIZON * stretch) - ends).clamp(min=1 / _LONGEST_HORIZON)
+        # Shares are squared, so that only those near 1 have much effect.
+        trust = (varying_share * (1 - noise)).square()
+        grown = FIRST_HORIZON + trust * (1 - gain) * self.updates / _UPDATES_PER_STEP
+        horizon = grown.minimum(longest_episode.clamp(FIRST_HORIZON, _LONGEST_HORIZON))
+        ends = _END_WEIGHT * trust * paying_share.square() * end_rate
+        return horizon / FIRST_HORIZON, 1 - (1 / horizon - ends).clamp(min=1 / _LONGEST_HORIZON)
 
     def mean_returns(self, gammas: Tensor) -> Tensor:
-        """Return the (G, 1) value of an average step, in scaled rewards, for each discount."""
+        """Return the (..., 1) value of an average step, in scaled rewards, for each discount."""
         _, scaled_reward, _, _, end_rate = self.moments.mu
         stop_rate = (1 - gammas * (1 - end_rate)).clamp(min=1 / _LONGEST_HORIZON)
-        return (scaled_reward / stop_rate)[:, None]
+        return (scaled_reward / stop_rate)[..., None]

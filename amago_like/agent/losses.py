@@ -12,6 +12,7 @@ from torch import Tensor
 
 from amago_like.agent.base import BaseAgent
 from amago_like.agent.networks import ActorCriticNetworks, Encoding
+from amago_like.agent.reward_model import Adaptation
 from amago_like.agent.steps import Steps
 from amago_like.agent.trust_region import TrustRegion
 from amago_like.contract import LossOutput
@@ -72,9 +73,16 @@ class ActorCriticLosses(ActorCriticNetworks):
     @property
     def discounts(self) -> Tensor:
         """The (G,) discounts of the TD targets: `gammas`, unless the acting one adapts."""
+        adapted = self._adaptation()
+        return self.gammas if adapted is None else adapted.discounts
+
+    def _adaptation(self) -> Adaptation | None:
         if self.reward_model is None:
-            return self.gammas
-        return self.reward_model.discounts(self.gammas)
+            return None
+        adapted = self.reward_model.adaptation(self.gammas)
+        if self._expects_bins:  # whose range is fixed, so their values cannot be centred
+            return adapted._replace(offsets=torch.zeros_like(adapted.offsets))
+        return adapted
 
     def loss(self, batch: Batch, log_step: bool = False) -> LossOutput:
         metrics: dict[str, Any] = {}
@@ -86,30 +94,28 @@ class ActorCriticLosses(ActorCriticNetworks):
         taken = self._taken(steps)
         side_losses = self._side_losses(steps, encoding)
 
-        critic_loss, weights = None, None
+        critic_loss, weights, adapted = None, None, None
         actor_loss = taken.new_zeros(*taken.shape[:-1], 1)
         if self.uses_critics:
             rewards = self._scaled_rewards(steps)
             if self.reward_model is not None and encoding.tokens is not None:
                 side_losses["Reward Loss"] = self.reward_model.loss(steps, encoding.tokens, rewards)
-                metrics["Memory Need"] = self.reward_model.memory_need
-                metrics["Reward Noise"] = self.reward_model.noise
-                steps.dones = self.reward_model.ends_with_time_limit(steps)
+                adapted = self._adaptation()
+                assert adapted is not None
+                metrics |= {"Memory Need": adapted.memory_need, "Reward Noise": adapted.noise}
+                steps.dones = self.reward_model.ends_with_time_limit(steps, adapted.memory_need)
             values = self._evaluate_critics(encoding, taken, policy, log)
             with torch.no_grad():
                 advantages = (self._values(values.output) - values.of_policy).mean(2)
                 next_values = self._target_values(encoding, policy)
-                decay = self._trace_decay(advantages)
-                discounts = self.discounts
-                rewards = self._centred(steps, rewards, discounts)
-                targets = steps.targets(rewards, next_values, discounts, self.n_step, decay)
+                targets = self._targets(steps, rewards, next_values, advantages, adapted)
                 if self.training:
                     self.popart.update_stats(targets, steps.acted)
                 if self.offline_coeff and not self.fake_filter:
                     weights = self.fbc_filter_func(advantages).float()
             critic_loss = self._critic_loss(values.output, targets.unsqueeze(2))
             if self.online_coeff:
-                objective = self._improvement(encoding, policy, values, taken, advantages)
+                objective = self._improvement(encoding, policy, values, taken, advantages, adapted)
                 actor_loss = self._overreach(steps, policy) - self.online_coeff * objective
             if log_step:
                 metrics |= self._value_metrics(steps, values.output, targets, weights)
@@ -123,7 +129,7 @@ class ActorCriticLosses(ActorCriticNetworks):
             with torch.no_grad():
                 entropy = self.actor.policy_dist.entropy(policy)
             metrics["Policy Entropy"] = steps.mean(entropy[..., -1, :])
-        total, parts = self._total(steps, actor_loss, critic_loss)
+        total, parts = self._total(steps, actor_loss, critic_loss, adapted)
         total = total + sum(side_losses.values()) if side_losses else total
         return LossOutput(total, metrics | parts | side_losses, encoding.replay_updates)
 
@@ -192,37 +198,37 @@ class ActorCriticLosses(ActorCriticNetworks):
         is_exact = self.table is not None and self.num_critics_td is None
         return values.mean(2) if is_exact or not self.online_coeff else values.min(2).values
 
-    def _trace_decay(self, advantages: Tensor) -> Tensor | float:
-        """Return the λ by which each step's return counts towards the step before it."""
+    def _targets(
+        self,
+        steps: Steps,
+        rewards: Tensor,
+        next_values: Tensor,
+        advantages: Tensor,
+        adapted: Adaptation | None,
+    ) -> Tensor:
+        """Return the (1, T, G, 1) λ-returns, less any offsets of `adapted`."""
         decay: Tensor | float = self.td_lambda
         if self.cut_traces:
             shortfall = self._in_returns(advantages).clamp(max=0) / self.popart.sigma
             decay = decay * (shortfall / _TRACE_TOLERANCE).exp()
-        if self.reward_model is not None:
-            decay = decay ** (1 / self.reward_model.stretch)
-            decay = decay * (1 - self.reward_model.noise)  # later noise would drown out this step
-        return decay
+        if adapted is None:
+            return steps.targets(rewards, next_values, self.gammas, self.n_step, decay)
+        decay = decay ** (1 / adapted.stretch)
+        decay = decay * (1 - adapted.noise)  # since noisy later rewards would drown this one out
+        # The offsets would dwarf the differences between states (Naik et al., 2024).
+        carried = adapted.discounts[:, None] * (1 - steps.dones)
+        centred = rewards - adapted.offsets * (1 - carried)
+        return steps.targets(centred, next_values, adapted.discounts, self.n_step, decay)
+
+    def _uncentred(self, returns: Tensor) -> Tensor:
+        """Add the offsets, which the critics leave out, to (..., G, 1) values."""
+        adapted = self._adaptation()
+        return returns if adapted is None else returns + adapted.offsets
 
     def _scaled_rewards(self, steps: Steps) -> Tensor:
         if self.reward_multiplier is None:
             return self.reward_scale(steps.rewards, steps.acted)
         return self.reward_multiplier * steps.rewards
-
-    def _mean_returns(self, discounts: Tensor) -> Tensor:
-        """Return the (G, 1) part of every value that the critics leave out.
-
-        With a long horizon it dwarfs the differences between states (Naik et al., 2024).
-        """
-        if self.reward_model is None or self._expects_bins:  # bins have a fixed range
-            return torch.zeros_like(discounts)[:, None]
-        return self.reward_model.discount.mean_returns(discounts)
-
-    def _centred(self, steps: Steps, rewards: Tensor, discounts: Tensor) -> Tensor:
-        """Shape the rewards so that every return is lower by `_mean_returns`."""
-        if self.reward_model is None:
-            return rewards
-        carried = discounts[:, None] * (1 - steps.dones)
-        return rewards - self._mean_returns(discounts) * (1 - carried)
 
     # The actor
 
@@ -233,6 +239,7 @@ class ActorCriticLosses(ActorCriticNetworks):
         values: _Values,
         taken: Tensor,
         advantages: Tensor,
+        adapted: Adaptation | None,
     ) -> Tensor:
         """Return the (1, T, G, 1) objective by which the policy follows the critics."""
         returns = self._over_critics(self._in_returns(values.of_policy))
@@ -243,12 +250,12 @@ class ActorCriticLosses(ActorCriticNetworks):
         wanted = greedy_target(values.table, legal, self.greedy_temperature)
         family = self.actor.policy_dist
         greedy = family.log_prob(policy, wanted)
-        if self.reward_model is None:
+        if adapted is None:
             return greedy
         # A greedy policy would chase the noise that the critics fit. AMAGO's objective averages it.
         cloning = (advantages > 0) * family.log_prob(policy, taken)
         cautious = value + _CAUTIOUS_ENTROPY * family.entropy(policy) + CLONING_WEIGHT * cloning
-        return greedy.lerp(cautious, self.reward_model.memory_need)
+        return greedy.lerp(cautious, adapted.memory_need)
 
     def _entropy_bonus(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the (1, T, G, 1) bonus, and move its tuned part towards `target_entropy`."""
@@ -290,12 +297,16 @@ class ActorCriticLosses(ActorCriticNetworks):
     # Means and metrics
 
     def _total(
-        self, steps: Steps, actor_losses: Tensor, critic_losses: Tensor | None
+        self,
+        steps: Steps,
+        actor_losses: Tensor,
+        critic_losses: Tensor | None,
+        adapted: Adaptation | None,
     ) -> tuple[Tensor, dict[str, Any]]:
-        if self.reward_model is not None and critic_losses is not None:
+        if adapted is not None and critic_losses is not None:
             # Short horizons teach a memory what the reward depends on. Where that is known already,
             # their large errors at rare events would only crowd out the discount that acts.
-            auxiliary = self.reward_model.memory_need.expand(len(self.gammas) - 1)
+            auxiliary = adapted.memory_need.expand(len(self.gammas) - 1)
             weights = torch.cat([auxiliary, auxiliary.new_ones(1)])[:, None]
             weights = weights / weights.mean()
             actor_losses, critic_losses = weights * actor_losses, weights * critic_losses
@@ -324,9 +335,12 @@ class ActorCriticLosses(ActorCriticNetworks):
         self, steps: Steps, output: Tensor, targets: Tensor, weights: Tensor | None
     ) -> dict[str, Tensor]:
         """For the acting discount, in scaled return units."""
-        left_out = self._mean_returns(self.discounts)
-        q = self._in_returns(self._values(output)) + left_out
-        values = {"Q(s, a)": q, "TD Target": targets + left_out, "Mean Cloning Weight": weights}
+        q = self._uncentred(self._in_returns(self._values(output)))
+        values = {
+            "Q(s, a)": q,
+            "TD Target": self._uncentred(targets),
+            "Mean Cloning Weight": weights,
+        }
         means = {name: steps.mean(x[..., -1, :]) for name, x in values.items() if x is not None}
         return means | {"PopArt Sigma": self.popart.sigma[-1, 0]}
 
@@ -361,7 +375,7 @@ class ActorCriticLosses(ActorCriticNetworks):
         if not self.uses_critics:
             return None
         values = self._in_returns(self.get_values(batch)["v_s"])
-        values = (values + self._mean_returns(self.discounts))[:, 0, -1, 0]
+        values = self._uncentred(values)[:, 0, -1, 0]
         scale = self.reward_multiplier or self.reward_scale(values.new_ones(()), values)
         return values / scale, float(self.discounts[-1])
 

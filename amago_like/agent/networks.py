@@ -161,7 +161,8 @@ class ActorCriticNetworks(BaseAgent):
     def window_mix(self) -> WindowMix:
         if self.reward_model is None:
             return WindowMix()
-        return WindowMix(float(self.reward_model.memory_need), float(self.reward_model.stretch))
+        adapted = self.reward_model.adaptation(self.gammas)
+        return WindowMix(float(adapted.memory_need), float(adapted.stretch))
 
     # Acting
 
@@ -237,7 +238,10 @@ class ActorCriticNetworks(BaseAgent):
 
     def _as_needed(self, keys: Tensor) -> Tensor:
         """Fade the memory of actions out where windows are short, and so hold only a part of it."""
-        return keys if self.reward_model is None else keys * self.reward_model.memory_need
+        if self.reward_model is None:
+            return keys
+        memory_need, _ = self.reward_model.need_and_noise()
+        return keys * memory_need
 
     def _choose(self, encoding: Encoding, sample: bool) -> Tensor:
         if self.table is None or self._actor_suffices:

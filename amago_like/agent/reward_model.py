@@ -4,6 +4,8 @@ What is unexplained is either noise, or lies further in the past. Both call for 
 short traces and a cautious policy, so the learner need not tell them apart.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -19,11 +21,29 @@ _LEAST_VARIANCE = 0.05  # as a share of the mean square, so that a constant rewa
 _FULL_NOISE = 0.25  # the error on rewards that are coin tosses between 0 and 1 is about this
 
 
+class Adaptation(NamedTuple):
+    """What the learner takes from the rewards so far.
+
+    Attributes:
+        memory_need: From 0 to 1, for the share of the reward's variance that is unexplained.
+        noise: From 0 to 1, for the error on a typical step. It is small if rewards are rare.
+        stretch: From 1 to 10: the horizon of the policy that acts, as a multiple of the first.
+        discounts: (G,), of which the last is that policy's.
+        offsets: (G, 1): what the longer horizon adds to an average value, in scaled rewards.
+    """
+
+    memory_need: Tensor
+    noise: Tensor
+    stretch: Tensor
+    discounts: Tensor
+    offsets: Tensor
+
+
 class RewardModel(nn.Module):
     """Predicts each reward from one token and the action: with and without knowing of an end.
 
     Args:
-        adapts_discount: If false, `stretch` stays at 1.
+        adapts_discount: If false, the discounts stay as they are given.
 
     Attributes:
         latest_time: The greatest time index that any batch has held.
@@ -43,33 +63,24 @@ class RewardModel(nn.Module):
         self.discount = AdaptiveDiscount()
         self.register_buffer("latest_time", torch.zeros((), dtype=torch.int64))
 
-    @property
-    def memory_need(self) -> Tensor:
-        """A number from 0 to 1 for the share of the reward's variance that is unexplained.
+    def adaptation(self, gammas: Tensor) -> Adaptation:
+        """Return what follows from the rewards so far, for an agent with these (G,) discounts."""
+        memory_need, noise = self.need_and_noise()
+        stretch, discounts = torch.ones_like(noise), gammas
+        if self.adapts_discount:
+            stretch, gamma = self.discount(noise, self.latest_time)
+            discounts = torch.cat([gammas[:-1], gamma[None]])
+        first, now = self.discount.mean_returns(torch.stack([gammas, discounts]))
+        return Adaptation(memory_need, noise, stretch, discounts, now - first)
 
-        A rare crash is a surprise in any task, so an end is taken as known unless it is common.
-        """
-        mean, (square, _, error) = self.moments.mu[0], self.moments.nu
+    def need_and_noise(self) -> tuple[Tensor, Tensor]:
+        """Return the first two fields of `Adaptation`."""
+        mean, (square, error, error_knowing_ends) = self.moments.mu[0], self.moments.nu
+        noise = (error / _FULL_NOISE).clamp(max=1)
         variance = (square - mean.square()).clamp(min=0) + _LEAST_VARIANCE * square + 1e-8
-        return _ramp(error / variance, 0.3, 0.6).maximum(_ramp(self.noise, 0.4, 0.8))
-
-    @property
-    def noise(self) -> Tensor:
-        """A number from 0 to 1 for the error of a typical step. It is small if rewards are rare."""
-        return _ramp(self.moments.nu[1], 0.0, _FULL_NOISE)
-
-    @property
-    def stretch(self) -> Tensor:
-        """The horizon that suits these rewards, as a multiple of the first: from 1 to 10."""
-        if not self.adapts_discount:
-            return torch.ones_like(self.noise)
-        return self.discount.stretch(self.noise, self.latest_time)
-
-    def discounts(self, gammas: Tensor) -> Tensor:
-        """Return the (G,) `gammas`, with the last replaced by the one that suits these rewards."""
-        if not self.adapts_discount:
-            return gammas
-        return torch.cat([gammas[:-1], self.discount.gamma(self.noise, self.stretch)[None]])
+        # A rare crash is a surprise in any task, so an end is taken as known unless it is common.
+        unexplained = _ramp(error_knowing_ends / variance, 0.3, 0.6)
+        return unexplained.maximum(_ramp(noise, 0.4, 0.8)), noise
 
     def loss(self, steps: Steps, tokens: Tensor, rewards: Tensor) -> Tensor:
         """Return the squared error on (1, T, 1, 1) scaled rewards. It trains no encoder."""
@@ -87,14 +98,14 @@ class RewardModel(nn.Module):
             self.latest_time.copy_(max_over_ranks(self.latest_time.maximum(steps.times.max())))
         return steps.mean(errors.T[None].square())
 
-    def ends_with_time_limit(self, steps: Steps) -> Tensor:
+    def ends_with_time_limit(self, steps: Steps, memory_need: Tensor) -> Tensor:
         """Return `steps.dones`, with the last step of the longest episodes as a partial end.
 
         No update ever corrects the value at the time limit. A policy that leans on its memory can
         tell that state apart, and would learn to seek whatever the critics imagine there.
         """
         at_limit = steps.times.view(1, -1, 1, 1) + 1 >= self.latest_time
-        return steps.dones.maximum(at_limit * self.memory_need)
+        return steps.dones.maximum(at_limit * memory_need)
 
 
 def _ramp(value: Tensor, start: float, stop: float) -> Tensor:

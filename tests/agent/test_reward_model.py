@@ -25,8 +25,9 @@ def test_memory_is_needed_only_for_rewards_that_the_latest_step_does_not_explain
         optimizer.zero_grad()
         model.loss(steps, tokens, rewards[kind][..., None, None]).backward()
         optimizer.step()
-    assert model.memory_need == need
-    assert model.noise == pytest.approx(need, abs=0.05)
+    memory_need, noise = model.need_and_noise()
+    assert memory_need == need
+    assert noise == pytest.approx(need, abs=0.05)
 
 
 @pytest.mark.parametrize("error", [0.0, 1.0])
@@ -37,7 +38,7 @@ def test_only_the_last_step_of_the_longest_episodes_is_an_end_and_only_if_memory
     model = RewardModel(2, steps.actions.shape[-1])
     model.latest_time.fill_(4)
     model.moments.nu[:] = torch.tensor([1.0, error, error])
-    ends = model.ends_with_time_limit(steps)[steps.acted]
+    ends = model.ends_with_time_limit(steps, model.need_and_noise()[0])[steps.acted]
     assert ends.tolist() == [0, 0, 0, error, 0, 0]
 
 
@@ -52,7 +53,7 @@ def test_an_end_that_cannot_be_foreseen_calls_for_memory_only_if_it_is_common(en
         optimizer.zero_grad()
         model.loss(steps, torch.randn(1, 128, 2).sign(), -3 * steps.dones).backward()
         optimizer.step()
-    assert model.memory_need == need
+    assert model.need_and_noise()[0] == need
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_an_end_that_cannot_be_foreseen_calls_for_memory_only_if_it_is_common(en
         (1, 1, -3, 0, 0, 1000, 200),
         (1, 1, 0, 0, 0, 150, 150),
         (1, 1, 0, 0, 0, 20, 100),
-        (1, 1, 0, 0.003, 0, 1000, 500),  # ends supply 0.003 of the 0.005
+        (1, 1, 0, 0.0015, 0, 1000, 500),  # ends supply 0.003 of the 0.005
         (1, 1, 3, 0.1, 0, 1000, 1000),
         (1, 0, 0, 0.1, 0, 1000, 200),  # every step costs, so an end is no failure
         (0, 1, 0, 0.1, 0, 1000, 100),
@@ -79,7 +80,7 @@ def test_the_horizon_grows_only_while_varied_and_predictable_rewards_fail_to_ris
     discount.first_reward.fill_(-gain)
     discount.moments.mu[:] = torch.tensor([0, 0, varying, paying, end_rate])
     discount.moments.nu[0] = 1
-    gamma = discount.gamma(noise, discount.stretch(noise, torch.tensor(longest)))
+    _, gamma = discount(noise, torch.tensor(longest))
     assert 1 / (1 - gamma.item()) == pytest.approx(horizon, rel=1e-3)
 
 
@@ -90,18 +91,28 @@ def test_the_mean_return_counts_the_steps_until_the_discount_or_an_end_cuts_it_o
     assert returns.flatten().tolist() == pytest.approx([2, 2 / 0.75, 4])
 
 
-def test_centring_lowers_every_target_by_the_mean_return_whatever_the_ends_and_traces():
-    agent = make_agent(bindings=["Agent.reward_model = True"])
-    agent.reward_model.discount.moments.mu[:] = torch.tensor([0, 2, 0, 0, 0.1])
+def test_the_offset_is_what_the_longer_horizon_adds_to_an_average_value():
+    model = RewardModel(2, 2)
+    model.latest_time.fill_(1000)
+    model.discount.updates.fill_(200)
+    model.discount.moments.mu[:] = torch.tensor([0, 2, 1, 0, 0])
+    adapted = model.adaptation(torch.tensor([0.5, 0.99]))
+    assert adapted.stretch == 2 and adapted.discounts.tolist() == pytest.approx([0.5, 0.995])
+    assert adapted.offsets.flatten().tolist() == pytest.approx([0, 200], rel=1e-3)
+
+
+def test_centring_lowers_every_target_by_the_offset_whatever_the_ends_and_traces():
+    agent = make_agent(
+        bindings=["Agent.reward_model = True", "Agent.n_step = None", "Agent.cut_traces = True"]
+    )
     batch = random_batch([6, 3, 1])
     batch.dones[1, 2] = True
-    steps, gammas = Steps(batch), agent.discounts
-    left_out = agent._mean_returns(gammas)
-    values, decay = torch.randn(2, 1, len(steps.times), len(gammas), 1)
-    plain = steps.targets(steps.rewards, values, gammas, None, decay.sigmoid())
-    rewards = agent._centred(steps, steps.rewards, gammas)
-    centred = steps.targets(rewards, values - left_out, gammas, None, decay.sigmoid())
-    assert left_out.min() > 2
+    steps, adapted = Steps(batch), agent.reward_model.adaptation(agent.gammas)
+    left_out = torch.linspace(3, 9, len(agent.gammas))[:, None]
+    adapted = adapted._replace(offsets=left_out)
+    values, advantages = torch.randn(2, 1, len(steps.times), len(agent.gammas), 1)
+    plain = agent._targets(steps, steps.rewards, values, advantages, None)
+    centred = agent._targets(steps, steps.rewards, values - left_out, advantages, adapted)
     acted = steps.acted.flatten()
     torch.testing.assert_close((centred + left_out)[0, acted], plain[0, acted], atol=1e-4, rtol=0)
 
