@@ -95,7 +95,7 @@ class Explorer(nn.Module):
         if self.training:
             self.bonus_moments.observe(bonus, acted)
         # Values are then near 1, however large the counts have grown.
-        bonus = bonus * (1 - self.gammas) * (self.bonus_moments.nu + 1e-12).rsqrt()
+        bonus = bonus * (1 - self.gammas).clamp(min=1e-3) * (self.bonus_moments.nu + 1e-12).rsqrt()
 
         outputs = self.net(states).float()
         value, slopes = outputs[..., :1], _SLOPE_SCALE * outputs[..., 1:]

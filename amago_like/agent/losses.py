@@ -103,6 +103,7 @@ class ActorCriticLosses(ActorCriticNetworks):
                 adapted = self._adaptation()
                 assert adapted is not None
                 metrics |= {"Memory Need": adapted.memory_need, "Reward Noise": adapted.noise}
+                # The losses above needed the true ends. Only the TD targets see these.
                 steps.dones = self.reward_model.ends_with_time_limit(steps, adapted.memory_need)
             values = self._evaluate_critics(encoding, taken, policy, log)
             with torch.no_grad():
@@ -115,8 +116,12 @@ class ActorCriticLosses(ActorCriticNetworks):
                     weights = self.fbc_filter_func(advantages).float()
             critic_loss = self._critic_loss(values.output, targets.unsqueeze(2))
             if self.online_coeff:
-                objective = self._improvement(encoding, policy, values, taken, advantages, adapted)
-                actor_loss = self._overreach(steps, policy) - self.online_coeff * objective
+                objective = self._policy_objective(
+                    encoding, policy, values, taken, advantages, adapted
+                )
+                actor_loss = (
+                    self._trust_region_penalty(steps, policy) - self.online_coeff * objective
+                )
             if log_step:
                 metrics |= self._value_metrics(steps, values.output, targets, weights)
         if self.offline_coeff:
@@ -194,7 +199,7 @@ class ActorCriticLosses(ActorCriticNetworks):
         return self._in_returns(self._over_critics(values))
 
     def _over_critics(self, values: Tensor) -> Tensor:
-        """The minimum offsets an actor's search for overestimates; without one it only misleads."""
+        """Take the minimum, as in TD3, unless the expectation is exact or no actor seeks Q."""
         is_exact = self.table is not None and self.num_critics_td is None
         return values.mean(2) if is_exact or not self.online_coeff else values.min(2).values
 
@@ -213,7 +218,7 @@ class ActorCriticLosses(ActorCriticNetworks):
             decay = decay * (shortfall / _TRACE_TOLERANCE).exp()
         if adapted is None:
             return steps.targets(rewards, next_values, self.gammas, self.n_step, decay)
-        decay = decay ** (1 / adapted.stretch)
+        decay = decay ** (1 / adapted.stretch)  # so that cut traces lengthen too
         decay = decay * (1 - adapted.noise)  # since noisy later rewards would drown this one out
         # The offsets would dwarf the differences between states (Naik et al., 2024).
         carried = adapted.discounts[:, None] * (1 - steps.dones)
@@ -232,7 +237,7 @@ class ActorCriticLosses(ActorCriticNetworks):
 
     # The actor
 
-    def _improvement(
+    def _policy_objective(
         self,
         encoding: Encoding,
         policy: D.Distribution,
@@ -272,7 +277,7 @@ class ActorCriticLosses(ActorCriticNetworks):
             self.log_temperature.add_(shortfall, alpha=_ENTROPY_COEFF_RATE).clamp_(max=0)
         return bonus
 
-    def _overreach(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
+    def _trust_region_penalty(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the actor's (1, T, G, 1) penalty for unbounded actions that are untried."""
         if self.trust_region is None:
             return 0.0

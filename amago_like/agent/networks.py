@@ -158,9 +158,10 @@ class ActorCriticNetworks(BaseAgent):
         return self._burn_in, self.traj_encoder.init_hidden_state(1, self.gammas.device).numel()
 
     @property
-    def window_mix(self) -> WindowMix:
+    def window_mix(self) -> WindowMix | None:
+        """How long the windows of a batch should be. None asks for the whole context."""
         if self.reward_model is None:
-            return WindowMix()
+            return None
         adapted = self.reward_model.adaptation(self.gammas)
         return WindowMix(float(adapted.memory_need), float(adapted.stretch))
 
@@ -196,7 +197,9 @@ class ActorCriticNetworks(BaseAgent):
         embedding = self.tstep_encoder(obs, self._for_tstep_encoder(rl2s))
         changes, latest = self.transition_encoder.changes(obs, time_idxs, previous)
         real = (rl2s != MAGIC_PAD_VAL).any(-1).reshape(-1, 1) if self.training else None
-        tokens = self._beside(self.transition_encoder(embedding, changes, rl2s, real), embedding)
+        tokens = self._append_embedding(
+            self.transition_encoder(embedding, changes, rl2s, real), embedding
+        )
         features, state = self.traj_encoder(tokens, time_idxs=time_idxs, hidden_state=state)
         return features, (state, latest if latest.shape[-1] else None)
 
@@ -207,9 +210,10 @@ class ActorCriticNetworks(BaseAgent):
         """
         if self.transition_encoder is None or not isinstance(self.tstep_encoder, FFTstepEncoder):
             return rl2s
-        return rl2s * (rl2s == MAGIC_PAD_VAL).all(-1, keepdim=True)
+        is_padding = (rl2s == MAGIC_PAD_VAL).all(-1, keepdim=True)
+        return rl2s * is_padding  # all zeros, but for the marks of the padding
 
-    def _beside(self, tokens: Tensor, embedding: Tensor) -> Tensor:
+    def _append_embedding(self, tokens: Tensor, embedding: Tensor) -> Tensor:
         """Append the observation's embedding to its token, where a direct path will take it off."""
         if isinstance(self.traj_encoder, DirectPath):
             return torch.cat([tokens, embedding], dim=-1)
@@ -229,14 +233,14 @@ class ActorCriticNetworks(BaseAgent):
             features, encoders = self.get_state_embedding(*observation, state[0])
             led_here = self.table(observation.rl2s[:, 0, 1:])
             memory = self.action_memory.step(features[:, 0], led_here, state[1])
-            state, keys = (encoders, memory), self._as_needed(memory[..., :-1])
+            state, keys = (encoders, memory), self._scale_by_memory_need(memory[..., :-1])
         for_actor = {name: observation.obs[key] for name, key in self._actor_inputs.items()}
         encoding = Encoding(features, for_actor, keys, None, {})
         if self.explorer is not None:
             extras[EXPLORER_ACTION] = self.explorer.act(features, encoding.legal)[:, 0]
         return ActOutput(self._choose(encoding, sample), state, self.step_extras | extras)
 
-    def _as_needed(self, keys: Tensor) -> Tensor:
+    def _scale_by_memory_need(self, keys: Tensor) -> Tensor:
         """Fade the memory of actions out where windows are short, and so hold only a part of it."""
         if self.reward_model is None:
             return keys
@@ -298,7 +302,7 @@ class ActorCriticNetworks(BaseAgent):
         keys = None
         if self.table is not None and self.action_memory is not None:
             keys = self.action_memory(states, self.table(batch.rl2s[..., 1:]), packing)
-            keys = self._as_needed(keys)
+            keys = self._scale_by_memory_need(keys)
         for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
         tokens = None if tokens is None else tokens[None]
         return Encoding(states[None], for_actor, keys, tokens, updates)
@@ -313,7 +317,7 @@ class ActorCriticNetworks(BaseAgent):
         changes, _ = self.transition_encoder.changes(batch.obs, batch.time_idxs, None)
         real = None if packing.real is None else packing.real[:, None]
         step = packing.pack(changes), packing.pack(batch.rl2s)
-        return self._beside(self.transition_encoder(embedding, *step, real), embedding)
+        return self._append_embedding(self.transition_encoder(embedding, *step, real), embedding)
 
     def _unroll(self, batch: Batch, tokens: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Return (B, L, D) features from the stored states, and fresh states to store."""
@@ -338,6 +342,11 @@ class ActorCriticNetworks(BaseAgent):
         cuts = range(stride, width, stride)
         features, fresh = unroll(advance, stored.view(initial.shape), cuts)
         return features, state_updates(fresh.flatten(2), cuts)
+
+    def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Forget how long the episodes were, since this run's env may cut them sooner."""
+        key = "reward_model.latest_time"
+        return state | {key: torch.zeros_like(state[key])} if key in state else state
 
     # Optimizers and target networks
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from amago_like.agent.discount import AdaptiveDiscount
+from amago_like.agent.discount import FIRST_HORIZON, AdaptiveDiscount
 from amago_like.agent.steps import Steps
 from amago_like.nets.ff import MLP
 from amago_like.nets.layers.activations import symlog
@@ -59,7 +59,8 @@ class RewardModel(nn.Module):
         self.net = MLP(token_dim, _WIDTH, 1, 3 * (2 + action_dim), "relu", "layer")
         for parameter in self.net.output.parameters():
             nn.init.zeros_(parameter)
-        self.moments = RunningMoments(torch.zeros(3), beta=0.02)  # of the reward and both errors
+        # These follow the reward and both errors. Until the first batch, nothing is explained.
+        self.moments = RunningMoments(torch.ones(3), beta=0.02, has_prior=False)
         self.discount = AdaptiveDiscount()
         self.register_buffer("latest_time", torch.zeros((), dtype=torch.int64))
 
@@ -68,34 +69,39 @@ class RewardModel(nn.Module):
         memory_need, noise = self.need_and_noise()
         stretch, discounts = torch.ones_like(noise), gammas
         if self.adapts_discount:
-            stretch, gamma = self.discount(noise, self.latest_time)
-            discounts = torch.cat([gammas[:-1], gamma[None]])
+            stretch = self.discount.horizon / FIRST_HORIZON
+            discounts = torch.cat([gammas[:-1], self.discount(noise)[None]])
         first, now = self.discount.mean_returns(torch.stack([gammas, discounts]))
         return Adaptation(memory_need, noise, stretch, discounts, now - first)
 
     def need_and_noise(self) -> tuple[Tensor, Tensor]:
         """Return the first two fields of `Adaptation`."""
-        mean, (square, error, error_knowing_ends) = self.moments.mu[0], self.moments.nu
-        noise = (error / _FULL_NOISE).clamp(max=1)
+        mean, (square, _, error_knowing_ends) = self.moments.mu[0], self.moments.nu
+        noise = self._noise()
         variance = (square - mean.square()).clamp(min=0) + _LEAST_VARIANCE * square + 1e-8
         # A rare crash is a surprise in any task, so an end is taken as known unless it is common.
         unexplained = _ramp(error_knowing_ends / variance, 0.3, 0.6)
         return unexplained.maximum(_ramp(noise, 0.4, 0.8)), noise
 
+    def _noise(self) -> Tensor:
+        return (self.moments.nu[1] / _FULL_NOISE).clamp(max=1)
+
     def loss(self, steps: Steps, tokens: Tensor, rewards: Tensor) -> Tensor:
         """Return the squared error on (1, T, 1, 1) scaled rewards. It trains no encoder."""
         actions, ends = steps.actions, steps.dones[..., 0]
-        effort = actions.square().mean(-1, keepdim=True)
-        terms = torch.cat([torch.ones_like(effort), effort, actions], dim=-1)
+        action_energy = actions.square().mean(-1, keepdim=True)
+        terms = torch.cat([torch.ones_like(action_energy), action_energy, actions], dim=-1)
         weights = self.net(tokens.detach()).float().unflatten(-1, (3, -1))
-        before, if_ongoing, if_last = (weights * terms.unsqueeze(2)).sum(-1).unbind(-1)
-        after = if_ongoing.lerp(if_last, ends[..., 0])
+        blind_to_end, if_ongoing, if_last = (weights * terms.unsqueeze(2)).sum(-1).unbind(-1)
+        knowing_end = if_ongoing.lerp(if_last, ends[..., 0])
         targets = symlog(rewards.flatten(1))  # so that a rare crash does not outweigh all else
-        errors = torch.cat([before, after]) + self.moments.mu[0] - targets
+        errors = torch.cat([blind_to_end, knowing_end]) + self.moments.mu[0] - targets
         if self.training:
             self.moments.observe(torch.cat([targets, errors]).T, steps.acted.view(-1, 1))
             self.discount.observe(steps, rewards)
             self.latest_time.copy_(max_over_ranks(self.latest_time.maximum(steps.times.max())))
+            if self.adapts_discount:
+                self.discount.move_horizon(self._noise(), self.latest_time)
         return steps.mean(errors.T[None].square())
 
     def ends_with_time_limit(self, steps: Steps, memory_need: Tensor) -> Tensor:

@@ -205,7 +205,8 @@ class HeldEpsilonGreedy(EpsilonGreedy):
     """εz-greedy exploration (Dabney et al., 2021), in which an `Explorer` takes turns too.
 
     Epsilon follows the gin bindings of `EpsilonGreedy`. Half of the envs hold each random action
-    for n steps, with P(n) proportional to 1 / n², which finds goals that take momentum.
+    for n steps, with P(n) proportional to 1 / n², which finds goals that take momentum. An agent
+    with an explorer holds none while an eighth of the steps pay.
 
     In the explorer's envs, it and the policy hand over to each other at random, every 2 to 256
     steps on average (Pislar et al., 2022). So it starts from where the policy gets to, and the
@@ -222,6 +223,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
     """
 
     _JUDGED_EPISODES, _JUDGED_STEPS = 32, 100
+    _DENSE_SHARE = 0.25  # of steps that pay, from which rewards lead the way by themselves
     _LONGEST_ROLE = 1000  # steps, since an episode may never end
     _SHORTEST_TURN, _LONGEST_TURN = 2, 256
 
@@ -249,7 +251,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         self._worst_return = np.inf
         self._has_goals = DESIRED in getattr(self.env.observation_space, "spaces", ())
         self._returns_so_far = np.zeros(self.batched_envs)
-        self._paying_share = 0.25  # of recent steps, which count as dense until some are seen
+        self._paying_share = self._DENSE_SHARE  # of recent steps; this is a guess
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)
@@ -273,7 +275,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
     def current_share(self) -> float:
         """Return the share of envs that the explorer gets as episodes begin."""
         # Where rewards lead the way, the explorer's detours would only distort the values' scale.
-        usual = self.explorer_share * max(0.01, 1 - 4 * self._paying_share)
+        usual = self.explorer_share * max(0.01, 1 - self._paying_share / self._DENSE_SHARE)
         # With goals, relabeling makes a reward of whatever the policy itself achieves.
         if not self._latest_returns or self._has_goals:
             return usual
@@ -297,6 +299,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
             self._explorers_turn ^= self.rng.random(self.batched_envs) * self._mean_turn < 1
             novel = self.env.action_codec.from_stored(self.explorer_action)
             action = np.where(explores[:, None], novel, action)
+            # The multiplier averages a half.
             eps = np.maximum(eps, 2 * self.explorer_eps * self.global_multiplier * explores)
         return self._with_held_actions(action, np.minimum(eps, 1))
 
@@ -304,10 +307,13 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         if self._held is None:
             self._held = np.zeros_like(action)
         draws = self.rng.random((2, self.batched_envs))
+        holds, mean_hold = self._holds, self._mean_hold
+        if self.explorer_action is not None and self._paying_share > self._DENSE_SHARE / 2:
+            holds, mean_hold = np.zeros_like(holds), np.ones_like(mean_hold)
         # A hold begins less often than eps, so that eps stays the share of random steps.
-        begins = (self._steps_left <= 0) & (draws[0] * (eps + self._mean_hold * (1 - eps)) < eps)
+        begins = (self._steps_left <= 0) & (draws[0] * (eps + mean_hold * (1 - eps)) < eps)
         if begins.any():
-            lengths = 1 + self._holds * self._cumulative.searchsorted(draws[1])
+            lengths = 1 + holds * self._cumulative.searchsorted(draws[1])
             fresh = self.env.action_codec.draw(action, self.rng)
             self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
         self._steps_left -= 1

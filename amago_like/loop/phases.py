@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 _HEARTBEAT_SECONDS = 2.0  # how often a waiting learner shows its actors that it is alive
 
+# An update is given threads as if its batch were this many times smaller than an acting step's.
+_UPDATE_WORK_DIVISOR = 8
+
 
 class Phases:
     """Decides whether each phase is due, and calls the experiment's hooks for it.
@@ -183,8 +186,8 @@ class Phases:
         # Closing this generator stops the loader's workers, which a traceback would keep alive.
         batches = (batch for batch in run.init_dloaders())
         run.policy_aclr.train()
-        timesteps = run.size_of_batches.timesteps_at_most(run.max_seq_len)
-        with closing(batches), threads_for(run.policy.parameter_count, timesteps // 8):
+        timesteps = run.size_of_batches.timesteps_at_most(run.max_seq_len) // _UPDATE_WORK_DIVISOR
+        with closing(batches), threads_for(run.policy.parameter_count, timesteps):
             for number in range(1, count + 1):
                 with clock.timing("loading"):
                     batch = next(batches)

@@ -2,14 +2,15 @@
 
 There is one rule. Later layers win:
 
-1. the defaults of the classes;
+1. the defaults of the classes, some of which `AutoAgent` and `MultiTaskAgent` replace;
 2. the recipe, or for a resume, the settings of the run so far;
 3. the configs, in order;
 4. the flags, then each --bind, then the `settings` of `train`. A resume keeps the earlier ones.
 
 Other settings are implied, and never replace one that the user gave. `resolve` adds those that
 follow from --data, --init-from and the limits. Two modules add those that need the env or the run
-folder: `runs.sizing` and `engine.checkpoints.as_trained`.
+folder: `runs.sizing` and `engine.checkpoints.as_trained`. The flags of Accelerate's launcher come
+in through `follow_launcher`.
 
 Each binding carries its source (see `settings.layers`), which the run's settings.gin records.
 """

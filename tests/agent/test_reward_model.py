@@ -59,29 +59,38 @@ def test_an_end_that_cannot_be_foreseen_calls_for_memory_only_if_it_is_common(en
 @pytest.mark.parametrize(
     ("varying", "paying", "gain", "end_rate", "noise", "longest", "horizon"),
     [
-        (1, 1, 0, 0, 0, 1000, 200),  # 200 updates have added 100 steps
-        (1, 1, 0.25, 0, 0, 1000, 150),  # half of a clear gain
-        (1, 1, 3, 0, 0, 1000, 100),
-        (1, 1, -3, 0, 0, 1000, 200),
+        (1, 1, 0, 0, 0, 1000, 248),  # each of 100 updates adds 0.5 steps, and takes 0.02 off
+        (1, 1, 0.25, 0, 0, 1000, 223),  # half of a clear gain
+        (1, 1, 3, 0, 0, 1000, 148),
+        (1, 1, -3, 0, 0, 1000, 248),
         (1, 1, 0, 0, 0, 150, 150),
         (1, 1, 0, 0, 0, 20, 100),
-        (1, 1, 0, 0.0015, 0, 1000, 500),  # ends supply 0.003 of the 0.005
+        (1, 1, 0, 0.001, 0, 1000, 1 / (1 / 248 - 0.002)),
         (1, 1, 3, 0.1, 0, 1000, 1000),
-        (1, 0, 0, 0.1, 0, 1000, 200),  # every step costs, so an end is no failure
-        (0, 1, 0, 0.1, 0, 1000, 100),
-        (1, 1, 0, 0.1, 1, 1000, 100),
+        (1, 0, 0, 0.1, 0, 1000, 248),  # every step costs, so an end is no failure
+        (0, 1, 0, 0.1, 0, 1000, 198),
+        (1, 1, 0, 0.1, 1, 1000, 198),
     ],
 )
 def test_the_horizon_grows_only_while_varied_and_predictable_rewards_fail_to_rise(
     varying, paying, gain, end_rate, noise, longest, horizon
 ):
     discount, noise = AdaptiveDiscount(), torch.tensor(noise)
-    discount.updates.fill_(200)
+    discount.horizon.fill_(200)
     discount.first_reward.fill_(-gain)
     discount.moments.mu[:] = torch.tensor([0, 0, varying, paying, end_rate])
     discount.moments.nu[0] = 1
-    _, gamma = discount(noise, torch.tensor(longest))
-    assert 1 / (1 - gamma.item()) == pytest.approx(horizon, rel=1e-3)
+    for _ in range(100):
+        discount.move_horizon(noise, torch.tensor(longest))
+    assert 1 / (1 - discount(noise).item()) == pytest.approx(horizon, rel=1e-3)
+
+
+def test_adopted_weights_keep_their_horizon_but_not_their_time_limit():
+    agent = make_agent(bindings=["Agent.reward_model = True"])
+    agent.reward_model.latest_time.fill_(500)
+    agent.reward_model.discount.horizon.fill_(300)
+    agent.load_state_dict(agent.adopt_weights(agent.state_dict()))
+    assert (agent.reward_model.latest_time, agent.reward_model.discount.horizon) == (0, 300)
 
 
 def test_the_mean_return_counts_the_steps_until_the_discount_or_an_end_cuts_it_off():
@@ -93,8 +102,7 @@ def test_the_mean_return_counts_the_steps_until_the_discount_or_an_end_cuts_it_o
 
 def test_the_offset_is_what_the_longer_horizon_adds_to_an_average_value():
     model = RewardModel(2, 2)
-    model.latest_time.fill_(1000)
-    model.discount.updates.fill_(200)
+    model.discount.horizon.fill_(200)
     model.discount.moments.mu[:] = torch.tensor([0, 2, 1, 0, 0])
     adapted = model.adaptation(torch.tensor([0.5, 0.99]))
     assert adapted.stretch == 2 and adapted.discounts.tolist() == pytest.approx([0.5, 0.995])
@@ -109,7 +117,7 @@ def test_centring_lowers_every_target_by_the_offset_whatever_the_ends_and_traces
     batch.dones[1, 2] = True
     steps, adapted = Steps(batch), agent.reward_model.adaptation(agent.gammas)
     left_out = torch.linspace(3, 9, len(agent.gammas))[:, None]
-    adapted = adapted._replace(offsets=left_out)
+    adapted = adapted._replace(offsets=left_out, noise=torch.tensor(0.0))
     values, advantages = torch.randn(2, 1, len(steps.times), len(agent.gammas), 1)
     plain = agent._targets(steps, steps.rewards, values, advantages, None)
     centred = agent._targets(steps, steps.rewards, values - left_out, advantages, adapted)

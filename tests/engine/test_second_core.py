@@ -267,6 +267,13 @@ def test_envs_that_a_script_has_set_up_are_the_ones_that_collect(forked):
     assert {pay for one in stored(run.folder.path) for pay in one.rews[:, 0].tolist()} == {3.0}
 
 
+def test_envs_that_a_script_has_put_in_place_are_the_ones_that_collect(forked):
+    run = forked(make_train_env=Noise, epochs=2, val_interval=None)
+    run.train_envs = own = run.val_envs
+    run.learn()
+    assert own.steps == 2 * run.train_timesteps_per_epoch
+
+
 def test_an_evaluator_of_ones_own_validates_here(forked):
     class Worst(Evaluator):
         def score(self, metrics):

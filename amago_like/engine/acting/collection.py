@@ -29,6 +29,7 @@ def train_pool(
     recording = (run.exploration_wrapper_type, writer, run.trajectory_lengths)
     envs = build_pool(run, run.train_makers, "make_train_env", seed, *recording, deferred=deferred)
     envs.truncated_is_done = run.truncated_is_done
+    envs.is_as_configured = True
     return envs
 
 
@@ -101,10 +102,6 @@ class Collector:
             self._openings = ()
             self._next_comparison = run.progress.batches + _BATCHES_BETWEEN_COMPARISONS
         return metrics
-
-    def count_frames(self) -> None:
-        """Count the steps that a subclass has taken in `train_envs`. Every rank must call it."""
-        self._add_steps(*self.experiment.train_envs.take_step_counts())
 
     def _add_steps(self, steps_by_name: Counter[str], steps_per_env: int) -> None:
         repeat = self.experiment.action_repeat

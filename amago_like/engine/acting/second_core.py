@@ -102,7 +102,7 @@ class SecondCoreWorker(RolloutWorker):
         return "collecting and training take turns on one core"
 
     def prefetch(self, envs: EnvPool, request: RolloutRequest) -> None:
-        if self._has_prefetched or envs.was_called:
+        if self._has_prefetched or not envs.is_as_configured:
             return
         if self._fork is None and self._own_envs is None:
             self._take_over_from(envs)
@@ -117,7 +117,7 @@ class SecondCoreWorker(RolloutWorker):
         self, envs: EnvPool, request: RolloutRequest, state: State, interact: Interact | None = None
     ) -> RolloutResult:
         """Wait for the prefetched rollout, and store it. A stop of the run ends the wait."""
-        if envs.was_called:  # a script may have set them up, and new envs would lose that
+        if not envs.is_as_configured:  # a script has set them up, and new envs would lose that
             return super().collect(envs, request, state, interact)
         self.prefetch(envs, request)
         with self._run.progress.clock.timing("waiting"):

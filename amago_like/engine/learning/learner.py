@@ -114,7 +114,8 @@ class Learner:
                 loss = compute()
                 # A non-finite loss spoils the gradient even if it would not have, so that every
                 # rank sees it and skips the step.
-                loss = loss * (loss.detach() * 0 + weight)
+                weight_or_nan = loss.detach() * 0 + weight
+                loss = loss * weight_or_nan
                 (self._scaler.scale(loss) if self._scaler else loss).backward()
         except BaseException:
             self._clear()

@@ -49,7 +49,8 @@ class EnvPool:
         episodes_ended: The episodes that have ended in all envs, whether scored or not.
         tally: Statistics of the steps that are recorded.
         truncated_is_done: A truncated episode is recorded as terminated too.
-        was_called: `call` has reached the envs, so they may differ from newly built ones.
+        is_as_configured: The run built these envs and no `call` has reached them, so new ones
+            would be the same.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class EnvPool:
         self.counted = np.ones(count, bool)
         self.env_names = [""] * count
         self.weights_version = -1
-        self.truncated_is_done = self.was_called = False
+        self.truncated_is_done = self.is_as_configured = False
         self.steps = 0  # of each env
         self._frames_by_row: list[Counter[str]] = [Counter() for _ in range(count)]
         self._named_at_step = [0] * count
@@ -294,7 +295,7 @@ class EnvPool:
         """Read or call a member of `SequenceWrapper`, or of the env, for each env object."""
         if not hasattr(PoolMember, name):
             results = self.stepper.call(name, *args)
-            self.was_called = True
+            self.is_as_configured = False
             return results
         members = [PoolMember(self, rows) for rows in rows_of(self.stepper.shapes)]
         found = [getattr(member, name) for member in members]

@@ -101,7 +101,7 @@ class DiskTrajDataset(RLDataset):
             share of windows is relabeled with a goal that their episode went on to achieve.
         short_window: Some batches have windows of this length, or of a few times that, since many
             short ones are less alike than a few long ones. The agent's `reward_model` says how
-            many batches; without it there are none. `recent_share` then holds for those alone.
+            many batches; without it there are none. If most are long, `recent_share` is ignored.
 
     Attributes:
         goal_env: The env's rules for such goals, which the experiment sets.
@@ -131,7 +131,8 @@ class DiskTrajDataset(RLDataset):
         self.dset_max_bytes, self.weight_by_length = dset_max_bytes, weight_by_length
         self.sample_open_episodes = sample_open_episodes
         self.hindsight_share = hindsight_share
-        self.short_window, self._window_mix = short_window, WindowMix()
+        self.short_window = short_window
+        self._window_mix: WindowMix | None = None
         self.goal_env: GoalEnv | None = None
         focuses = best_share or recent_share < 1
         self._focus = Focus(best_share, recent_share, best_above) if focuses else None
@@ -276,7 +277,7 @@ class DiskTrajDataset(RLDataset):
             states.write_back(batch, updates)
 
     def on_start_of_training(self, experiment: RunState) -> dict[str, Any]:
-        self._window_mix = getattr(experiment.policy, "window_mix", WindowMix())
+        self._window_mix = getattr(experiment.policy, "window_mix", None)
         return {}
 
     def on_end_of_training(self, experiment: RunState | None = None) -> None:
@@ -304,7 +305,8 @@ class DiskTrajDataset(RLDataset):
     def delete(self, delete_protected: bool = False) -> None:
         if self._writer is not None:
             self._writer.flush()  # or its trajectories would reappear later
-        for folder in self._folders[: 1 + delete_protected]:
+        fifo, protected = self._folders
+        for folder in (fifo, protected) if delete_protected else (fifo,):
             if folder.exists():
                 shutil.rmtree(folder)
         self._reopen_store()
@@ -366,11 +368,10 @@ class DiskTrajDataset(RLDataset):
 
     def _draw_windows(self, sampler: WindowSampler, size: BatchSize, seed: int) -> Windows:
         window, burn_in, recent = self.max_seq_len, self._burn_in, True
-        if self.short_window is not None:
+        if self.short_window is not None and self._window_mix is not None:
             window = self._window_mix.choose(self.short_window, self.max_seq_len, seed)
             size = dataclasses.replace(size, min_rows=1)  # the other batches supply the variety
-            # A memory would learn the newest episodes by heart, so it is shown all of them.
-            recent = window < self.max_seq_len or window <= self.short_window
+            recent = not self._window_mix.wants_old_data
         if window < self.max_seq_len:
             # The first timestep cannot show how the observation changed, so it is not learned.
             burn_in = max(1, burn_in)

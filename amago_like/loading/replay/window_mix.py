@@ -19,8 +19,13 @@ class WindowMix(NamedTuple):
         stretch: How many times longer than usual the agent's λ-returns are.
     """
 
-    memory_need: float = 1.0
-    stretch: float = 1.0
+    memory_need: float
+    stretch: float
+
+    @property
+    def wants_old_data(self) -> bool:
+        """Whether to replay everything, since a memory would learn the newest episodes by heart."""
+        return self.memory_need > 0.5
 
     def choose(self, short: int, context: int, seed: int) -> int:
         """Return a batch's window length: `context`, or `short` times a power of two."""
