@@ -131,3 +131,25 @@ def test_half_of_the_envs_hold_their_random_actions(longest, repeats):
     same = (actions[1:] == actions[:-1]) & (np.abs(actions[1:]) < 1)
     assert not same[:, 1::2].any()
     assert (same[:, ::2].mean() > 0.3) == repeats
+
+
+class PaysAsItGoes(Pays):
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward, False, False, {}
+
+
+@pytest.mark.parametrize(("paid", "holds"), [(0, True), (0.5, False)])
+def test_with_an_explorer_actions_are_held_only_while_few_steps_pay(experiment, paid, holds):
+    run = experiment(
+        *("EpsilonGreedy.eps_end = 1", "EpsilonGreedy.randomize_eps = False"),
+        make_train_env=lambda: PaysAsItGoes(paid),
+        exploration_wrapper_type=HeldEpsilonGreedy,
+        parallel_actors=8,
+    )
+    envs, zeros, taken = run.train_envs, np.zeros((8, 1), int), []
+    for _ in range(400):
+        envs.step(zeros, {EXPLORER_ACTION: envs.action_codec.to_stored(zeros)})
+        taken.append(envs.arrays.actions[:, 0].copy())
+    repeats = np.diff(taken[100:], axis=0) == 0
+    assert (repeats[:, ::2].mean() > repeats[:, 1::2].mean() + 0.15) == holds
