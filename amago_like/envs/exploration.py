@@ -251,7 +251,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         self._worst_return = np.inf
         self._has_goals = DESIRED in getattr(self.env.observation_space, "spaces", ())
         self._returns_so_far = np.zeros(self.batched_envs)
-        self._paying_share = self._DENSE_SHARE  # of recent steps; this is a guess
+        self._paying_share = 0.0  # of recent steps
 
     def begin_episodes(self, rows: np.ndarray) -> None:
         super().begin_episodes(rows)

@@ -121,6 +121,8 @@ def test_the_architecture_comes_from_the_source_and_is_remembered(tmp_path, expo
     place = source.export(tmp_path / "out") if exported else source.path
     brief = {"epochs": 0, "Evaluator.final_episodes": 1}
     run = train("CartPole-v1", init_from=place, settings=brief, run_dir=tmp_path / "b")
-    torch.testing.assert_close(*(one.policy().agent.state_dict() for one in (source, run)))
+    stored, adopted = (one.policy().agent.state_dict() for one in (source, run))
+    time_limit = {"reward_model.latest_time": torch.tensor(0)}  # which each run finds for itself
+    torch.testing.assert_close(stored | time_limit, adopted)
     agent = train(run_dir=run, resume=True, settings={"epochs": 1}).policy().agent
     assert agent.actor.mlp.activation is torch.nn.functional.silu and agent.gammas[-1] != 0.5
