@@ -59,6 +59,7 @@ class ObservationSpec(nn.Module):
         self.vector_width = sum(spaces.flatdim(leaf) for leaf in self.vector_leaves.values())
         if not (self.image_keys or self.vector_width):
             raise ConfigError("Dreamer models observations, and this env's are all empty.")
+        self.boxes: list[str] = []  # the key of each rescaler, by which weights are transplanted
         self._converters: dict[str, nn.Module] = {}
         # These lists register the layers. Checkpoints hold the rescalers by their place in theirs.
         self.rescalers, self.one_hots = nn.ModuleList(), nn.ModuleList()
@@ -69,6 +70,7 @@ class ObservationSpec(nn.Module):
             elif isinstance(leaf, spaces.Box):
                 self._converters[key] = InputRescale(spaces.flatdim(leaf))
                 self.rescalers.append(self._converters[key])
+                self.boxes.append(key)
 
     def observe(self, obs: Observations) -> None:
         """Update the input scales from the (n, ...) timesteps of a training batch."""
