@@ -12,6 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.discount import FIRST_HORIZON
+from amago_like.agent.end_penalty import EndPenaltyCap
 from amago_like.agent.explorer import Explorer
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.losses import CLONING_WEIGHT, ActorCriticLosses
@@ -121,6 +122,8 @@ class Agent(ActorCriticLosses):
         explorer: Train an `Explorer` too, which `HeldEpsilonGreedy` lets play in some envs.
         reward_model: Measure how much of the reward the latest step leaves unexplained. The more
             there is, the longer the windows, the shorter the traces, and the less greedy the actor.
+        cap_end_penalty: Where rewards vary at every step, cap a crash's penalty at 20 typical
+            rewards. After 1,024 updates the cap doubles every 512, until it has no effect.
     """
 
     pure = fixed_shapes = True
@@ -166,6 +169,7 @@ class Agent(ActorCriticLosses):
         transition_width: Count = 0,
         explorer: bool = False,
         reward_model: bool = False,
+        cap_end_penalty: bool = False,
     ) -> None:
         own_encoding = overrides(type(self), ActorCriticNetworks, "get_state_embedding")
         self._transition_width = 0 if own_encoding else transition_width  # for `init_encoders`
@@ -220,6 +224,7 @@ class Agent(ActorCriticLosses):
             self.reward_model = RewardModel(
                 self.traj_encoder.tstep_dim, self.action_dim, gamma is None
             )
+        self.end_penalty_cap = EndPenaltyCap() if cap_end_penalty else None
         self.init_extra_networks()
         self._refuse_impossible_settings()
         if not self.uses_critics:

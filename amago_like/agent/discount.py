@@ -10,19 +10,20 @@ from amago_like.agent.steps import Steps
 from amago_like.nets.layers.statistics import RunningMoments
 
 FIRST_HORIZON, _LONGEST_HORIZON = 100, 1000  # steps, each 1 / (1 - gamma)
-_GROWTH, _LEAK = 0.5, 0.02  # the most steps that an update adds to the horizon, and takes off it
+_GROWTH, _SHRINKAGE = 1.0, 0.1  # the most steps that an update adds to the horizon, or takes off it
+_PATIENCE = 512  # updates that the first horizon gets to show a gain
 _FIRST_UPDATES = 64  # whose rewards stand for an untrained policy's
-_CLEAR_GAIN = 0.5  # in standard deviations of the reward
+_CLEAR_GAIN = 0.3  # in standard deviations of the reward
 _END_WEIGHT = 2  # so that surviving comes first until episodes are a few horizons long
 
 
 class AdaptiveDiscount(nn.Module):
     """Starts at 0.99, and may reach 0.999 in a task whose rewards vary at every step.
 
-    The horizon grows while the policy earns little more than it did untrained, and shrinks again
-    once it earns clearly more. Where surviving pays, the rate of ends is subtracted from 1 - γ,
-    since ends already discount. Rare or constant rewards keep 0.99: they offer no quick gain to
-    resist, and the discount is all that makes a shorter path better.
+    After a while at 0.99, the horizon grows as long as the policy earns little more than it did
+    untrained, and shrinks slowly once it earns clearly more. Where surviving pays, the rate of ends
+    is subtracted from 1 - γ, since ends already discount. Rare or constant rewards keep 0.99: they
+    offer no quick gain to resist, and the discount is all that makes a shorter path better.
     """
 
     pure = fixed_shapes = True
@@ -41,8 +42,8 @@ class AdaptiveDiscount(nn.Module):
 
     def observe(self, steps: Steps, scaled_rewards: Tensor) -> None:
         rewards = steps.rewards
-        previous_rewards = steps.packing.pack(steps.batch.rl2s[..., 0]).view_as(rewards)
-        columns = [rewards, scaled_rewards, rewards != previous_rewards, rewards > 0, steps.dones]
+        varies = rewards != steps.previous_rewards
+        columns = [rewards, scaled_rewards, varies, rewards > 0, steps.dones]
         self.moments.observe(torch.cat(columns, dim=-1).view(-1, 5), steps.acted.view(-1, 1))
         self.first_reward.lerp_(self.moments.mu[0], (self.updates < _FIRST_UPDATES).float())
         self.updates.add_(1)
@@ -52,7 +53,8 @@ class AdaptiveDiscount(nn.Module):
         reward = self.moments.mu[0]
         deviation = (self.moments.nu[0] - reward.square()).clamp(min=1e-30).sqrt()
         gain = (reward - self.first_reward) / (_CLEAR_GAIN * deviation)
-        step = _GROWTH * self._trust(noise) * (1 - gain).clamp(-1, 1) - _LEAK
+        wanted = (_GROWTH * (1 - gain)).clamp(-_SHRINKAGE, _GROWTH)
+        step = wanted * self._trust(noise) * (self.updates >= _PATIENCE)
         moved = (self.horizon + step).minimum(longest_episode)
         self.horizon.copy_(moved.clamp(FIRST_HORIZON, _LONGEST_HORIZON))
 

@@ -55,6 +55,11 @@ class Steps:
         self.rewards, self.dones = packed[:, :, 0, None, None], packed[:, :, 1, None, None]
         self.actions = packed[:, :, 2:]
 
+    @property
+    def previous_rewards(self) -> Tensor:
+        """(1, T, 1, 1): the reward of the step that led to each timestep."""
+        return self.packing.pack(self.batch.rl2s[..., 0]).view_as(self.rewards)
+
     def targets(
         self,
         rewards: Tensor,

@@ -206,7 +206,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
 
     Epsilon follows the gin bindings of `EpsilonGreedy`. Half of the envs hold each random action
     for n steps, with P(n) proportional to 1 / n², which finds goals that take momentum. An agent
-    with an explorer holds none while an eighth of the steps pay.
+    with an explorer holds them for at most 10 steps while an eighth of the steps pay.
 
     In the explorer's envs, it and the policy hand over to each other at random, every 2 to 256
     steps on average (Pislar et al., 2022). So it starts from where the policy gets to, and the
@@ -224,6 +224,7 @@ class HeldEpsilonGreedy(EpsilonGreedy):
 
     _JUDGED_EPISODES, _JUDGED_STEPS = 32, 100
     _DENSE_SHARE = 0.25  # of steps that pay, from which rewards lead the way by themselves
+    _LONGEST_DENSE_HOLD = 10  # steps: enough for a stride, and too few to wreck a good episode
     _LONGEST_ROLE = 1000  # steps, since an episode may never end
     _SHORTEST_TURN, _LONGEST_TURN = 2, 256
 
@@ -238,10 +239,8 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         super().__init__(amago_env)
         self.explorer_share, self.rare_reward_share = explorer_share, rare_reward_share
         self.explorer_eps = explorer_eps
-        weights = 1 / np.arange(1, longest_hold + 1) ** 2
-        self._cumulative = weights.cumsum() / weights.sum()
+        self._cumulative_weights = np.cumsum(1 / np.arange(1, longest_hold + 1) ** 2)
         self._holds = np.arange(self.batched_envs) % 2 == 0
-        self._mean_hold = np.where(self._holds, 1 + (1 - self._cumulative).sum(), 1)
         self._steps_left = np.zeros(self.batched_envs, np.int64)
         self._held: np.ndarray | None = None
         self._explores = np.zeros(self.batched_envs, bool)  # in this episode
@@ -307,13 +306,15 @@ class HeldEpsilonGreedy(EpsilonGreedy):
         if self._held is None:
             self._held = np.zeros_like(action)
         draws = self.rng.random((2, self.batched_envs))
-        holds, mean_hold = self._holds, self._mean_hold
+        weights = self._cumulative_weights
         if self.explorer_action is not None and self._paying_share > self._DENSE_SHARE / 2:
-            holds, mean_hold = np.zeros_like(holds), np.ones_like(mean_hold)
+            weights = weights[: self._LONGEST_DENSE_HOLD]
+        cumulative = weights / weights[-1]
+        mean_hold = 1 + self._holds * (1 - cumulative).sum()
         # A hold begins less often than eps, so that eps stays the share of random steps.
         begins = (self._steps_left <= 0) & (draws[0] * (eps + mean_hold * (1 - eps)) < eps)
         if begins.any():
-            lengths = 1 + holds * self._cumulative.searchsorted(draws[1])
+            lengths = 1 + self._holds * cumulative.searchsorted(draws[1])
             fresh = self.env.action_codec.draw(action, self.rng)
             self._steps_left[begins], self._held[begins] = lengths[begins], fresh[begins]
         self._steps_left -= 1

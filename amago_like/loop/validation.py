@@ -2,6 +2,7 @@
 
 import copy
 import math
+import statistics
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, float]
 
+# Of the way from the worst training returns to the target. Exploration keeps them below the score.
+_NEAR = 0.7
+
 
 class Validator:
     """Schedules the experiment's `evaluate_val` and `evaluate_final`, for one call of `learn`."""
@@ -30,6 +34,7 @@ class Validator:
         self._interval = Interval(run.val_interval if run.validates else None)
         self._budget = EvaluationBudget(run.evaluator, run.stopper)
         self._background: BackgroundValidator | None = None
+        self._worst_return = math.inf
         self._fork_was_stuck = self._has_tried_to_confirm = self._has_warned_of_override = False
 
     def close(self) -> None:
@@ -50,11 +55,28 @@ class Validator:
         run = self._run
         if not run.validates:
             return False
+        self._budget.note_training(self._episode_seconds(), self._is_near_target())
         affordable = self._budget.allows_validation(self._progress.updates)
         envs = getattr(run.val_envs, "stepper", None)
         if isinstance(envs, BorrowedEnvs):
             affordable &= envs.may_interrupt(run.evaluator.max_episode_steps)
         return self._ranks.from_main(affordable)  # ranks differ in their clocks and episodes
+
+    def _episode_seconds(self) -> float:
+        """Return how long the training envs take to play one long episode each."""
+        progress = self._progress
+        seconds = sum(progress.clock.by_activity.get(name, 0.0) for name in ("acting", "env"))
+        unfinished = min(progress.steps_per_env, self._run.evaluator.max_episode_steps)
+        return seconds / max(1, progress.steps_per_env) * (progress.longest_episode or unfinished)
+
+    def _is_near_target(self) -> bool:
+        """Return whether the latest training episodes have come most of the way to the target."""
+        run, returns = self._run, self._run.collector.latest_returns
+        if run.target_score is None or run.evaluator.metric is not None or not returns:
+            return False
+        mean = statistics.fmean(returns)
+        self._worst_return = min(self._worst_return, mean)
+        return mean - self._worst_return >= _NEAR * (run.target_score - self._worst_return)
 
     def validate(self) -> None:
         with self._progress.clock.evaluating():

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from amago_like.agent.discount import AdaptiveDiscount
+from amago_like.agent.end_penalty import EndPenaltyCap
 from amago_like.agent.reward_model import RewardModel
 from amago_like.agent.steps import Steps
 from amago_like.loading.replay.window_mix import WindowMix
@@ -59,17 +60,17 @@ def test_an_end_that_cannot_be_foreseen_calls_for_memory_only_if_it_is_common(en
 @pytest.mark.parametrize(
     ("varying", "paying", "gain", "end_rate", "noise", "longest", "horizon"),
     [
-        (1, 1, 0, 0, 0, 1000, 248),  # each of 100 updates adds 0.5 steps, and takes 0.02 off
-        (1, 1, 0.25, 0, 0, 1000, 223),  # half of a clear gain
-        (1, 1, 3, 0, 0, 1000, 148),
-        (1, 1, -3, 0, 0, 1000, 248),
+        (1, 1, 0, 0, 0, 1000, 300),  # each of 100 updates adds a step
+        (1, 1, 0.15, 0, 0, 1000, 250),  # half of a clear gain
+        (1, 1, 3, 0, 0, 1000, 190),
+        (1, 1, -3, 0, 0, 1000, 300),
         (1, 1, 0, 0, 0, 150, 150),
         (1, 1, 0, 0, 0, 20, 100),
-        (1, 1, 0, 0.001, 0, 1000, 1 / (1 / 248 - 0.002)),
+        (1, 1, 0, 0.001, 0, 1000, 1 / (1 / 300 - 0.002)),
         (1, 1, 3, 0.1, 0, 1000, 1000),
-        (1, 0, 0, 0.1, 0, 1000, 248),  # every step costs, so an end is no failure
-        (0, 1, 0, 0.1, 0, 1000, 198),
-        (1, 1, 0, 0.1, 1, 1000, 198),
+        (1, 0, 0, 0.1, 0, 1000, 300),  # every step costs, so an end is no failure
+        (0, 1, 0, 0.1, 0, 1000, 200),
+        (1, 1, 0, 0.1, 1, 1000, 200),
     ],
 )
 def test_the_horizon_grows_only_while_varied_and_predictable_rewards_fail_to_rise(
@@ -80,9 +81,38 @@ def test_the_horizon_grows_only_while_varied_and_predictable_rewards_fail_to_ris
     discount.first_reward.fill_(-gain)
     discount.moments.mu[:] = torch.tensor([0, 0, varying, paying, end_rate])
     discount.moments.nu[0] = 1
+    discount.move_horizon(noise, torch.tensor(1000))
+    assert discount.horizon == 200  # the first updates leave it alone
+    discount.updates.fill_(1000)
     for _ in range(100):
         discount.move_horizon(noise, torch.tensor(longest))
     assert 1 / (1 - discount(noise).item()) == pytest.approx(horizon, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "updates", "last"),
+    [
+        ([0.5, -0.5, 0.5, -100], 0, -10),
+        ([0.5, -0.5, 0.5, -100], 1535, -20),
+        ([0.5, -0.5, 0.5, -100], 10**9, -100),
+        ([0.5, -0.5, 0.5, -3], 0, -3),
+        ([0.5, -0.5, 0.5, 100], 0, 100),
+        ([0, 0, 0, -100], 0, -100),
+        ([-0.01, -0.01, -0.01, -100], 0, -100),
+    ],
+)
+def test_the_penalty_of_an_end_is_capped_at_first_and_only_beside_varied_rewards(
+    rewards, updates, last
+):
+    batch = random_batch([4])
+    batch.rews[0, :, 0] = torch.tensor(rewards)
+    batch.rl2s[0, :, 0] = torch.tensor([0, *rewards])
+    batch.dones[0, :, 0] = torch.tensor([False, False, False, True])
+    cap = EndPenaltyCap()
+    cap.updates.fill_(updates)
+    assert cap(Steps(batch)).flatten()[:4].tolist() == pytest.approx([*rewards[:3], last])
+    batch.dones[:] = False
+    assert cap(Steps(batch)).flatten()[:4].tolist() == pytest.approx(rewards)
 
 
 def test_adopted_weights_keep_their_horizon_but_not_their_time_limit():

@@ -1,13 +1,17 @@
 """A run's wall time. The envs sleep, so these hold on a busy machine too."""
 
 import functools
+import math
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from amago_like import Experiment, load_policy
 from amago_like.cli import main
 from amago_like.engine.run.schedule import Stopwatch
+from amago_like.loop.budget import EvaluationBudget
+from amago_like.loop.validation import Validator
 from tests.probes import Counter, Noise, Recall
 from tests.support import metric_rows, same_weights, summary, train_arguments
 
@@ -36,6 +40,46 @@ def test_a_validation_that_would_overrun_is_abandoned_and_not_scored(experiment)
     run.learn()
     assert run.val_envs.steps and not metric_rows(run.folder.path, "val/Score")
     assert evaluation_share(run) < 0.18
+
+
+def test_no_validation_is_begun_that_training_episodes_show_to_be_too_long(experiment):
+    long = functools.partial(Noise, longest=10**6, step_seconds=0.002)
+    bindings = ("Evaluator.max_time_share = 0.01", "Evaluator.final_episodes = 0")
+    bindings += ("DiskTrajDataset.sample_open_episodes = True",)
+    (run := experiment(*bindings, make_train_env=long, val_interval=1, epochs=4)).learn()
+    assert run.progress.updates > 0
+    assert run.val_envs.steps == 0
+
+
+@pytest.mark.parametrize(("target", "is_near"), [(None, False), (11, False), (9, True)])
+def test_validation_gets_more_time_once_training_returns_near_the_target(
+    experiment, target, is_near
+):
+    run = experiment("Evaluator.max_time_share = 0.15", target_score=target)
+    validator = Validator(run)
+    for returns in ([-1.0], [15.0]):  # their mean has come 8 from its worst
+        run.collector.latest_returns.extend(returns)
+        found = validator._is_near_target()
+    assert found == is_near
+    stopper = SimpleNamespace(elapsed=20.0, max_seconds=math.inf, reserve=lambda _: None)
+    budget = EvaluationBudget(run.evaluator, stopper)
+    budget.note_training(episode_seconds=5.0, is_near_target=found)
+    assert budget.allows_validation(updates=1) == is_near
+
+
+def test_envs_rest_once_they_have_played_their_share(experiment):
+    makers = [functools.partial(Stepped, (length,)) for length in (1, 2, 3, 40)]
+    run = experiment(make_train_env=makers)
+    assert run.evaluator.play(run.val_envs, 0, None, 8)["Episodes"] == 8
+    assert run.val_envs.call("steps_taken") == [2, 4, 6, 80]
+
+
+class Stepped(Counter):
+    steps_taken = 0
+
+    def step(self, action):
+        self.steps_taken += 1
+        return super().step(action)
 
 
 def test_a_time_limit_leaves_room_for_the_final_evaluation(experiment):

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from numpy.lib.stride_tricks import sliding_window_view
 
 from amago_like import ExplorationWrapper
 from amago_like.contract import EXPLORER_ACTION
@@ -139,8 +140,8 @@ class PaysAsItGoes(Pays):
         return observation, reward, False, False, {}
 
 
-@pytest.mark.parametrize(("paid", "holds"), [(0, True), (0.5, False)])
-def test_with_an_explorer_actions_are_held_only_while_few_steps_pay(experiment, paid, holds):
+@pytest.mark.parametrize(("paid", "long_holds"), [(0, True), (0.5, False)])
+def test_with_an_explorer_holds_are_long_only_while_few_steps_pay(experiment, paid, long_holds):
     run = experiment(
         *("EpsilonGreedy.eps_end = 1", "EpsilonGreedy.randomize_eps = False"),
         make_train_env=lambda: PaysAsItGoes(paid),
@@ -152,4 +153,5 @@ def test_with_an_explorer_actions_are_held_only_while_few_steps_pay(experiment, 
         envs.step(zeros, {EXPLORER_ACTION: envs.action_codec.to_stored(zeros)})
         taken.append(envs.arrays.actions[:, 0].copy())
     repeats = np.diff(taken[100:], axis=0) == 0
-    assert (repeats[:, ::2].mean() > repeats[:, 1::2].mean() + 0.15) == holds
+    assert repeats[:, ::2].mean() > repeats[:, 1::2].mean() + 0.1
+    assert sliding_window_view(repeats, 30, axis=0).all(-1).any() == long_holds

@@ -1,6 +1,7 @@
 """The phase of an epoch that gathers training data."""
 
-from collections import Counter
+import itertools
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["Collector"]
 
 _BATCHES_BETWEEN_COMPARISONS = 64  # of predicted and real returns
+_RETURNS_KEPT = 32
 
 
 def train_pool(
@@ -44,10 +46,15 @@ def pooled_metrics(run: "Experiment", histories: Histories) -> dict[str, float]:
 
 
 class Collector:
-    """Has the rollout worker take `train_timesteps_per_epoch` steps, and counts the frames."""
+    """Has the rollout worker take `train_timesteps_per_epoch` steps, and counts the frames.
+
+    Attributes:
+        latest_returns: The returns of this rank's latest training episodes.
+    """
 
     def __init__(self, experiment: "Experiment") -> None:
         self.experiment = experiment
+        self.latest_returns: deque[float] = deque(maxlen=_RETURNS_KEPT)
         self._summary: StepSummary | None = None
         self._openings: Sequence[Opening] = ()
         self._next_comparison = 1  # in batches
@@ -66,6 +73,8 @@ class Collector:
         request = self._request(run.epoch)
         result = worker.collect(run.train_envs, request, run.hidden_state, self._interact)
         self._summary = result.summary
+        for history in result.histories[0]:
+            self.latest_returns.extend(itertools.chain.from_iterable(history.data.values()))
         self._add_steps(*result.step_counts)
         for activity, seconds in result.seconds.items():
             run.progress.clock.by_activity[activity] += seconds

@@ -47,8 +47,9 @@ class Evaluator:
         metric: A metric that the envs log, such as "Success", to score by in place of the return.
         held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
         max_time_share: Of the wall time, the most that validations may take; others are skipped.
-            Under `max_minutes`, the final evaluation then plays as many episodes as there is time
-            for, but at least one in each env.
+            They may take 35% once training episodes come near `Experiment.target_score`. Under
+            `max_minutes`, the final evaluation plays as many episodes as there is time for, but at
+            least one in each env.
         end_with_best: If the policy of the best validation, scored afresh, clearly beats the last
             one, the run ends with its weights. A resume goes on from them.
         random_score, reference_score: Lines on a report's charts: the score of random play, and

@@ -49,7 +49,8 @@ class StepArrays:
     """One step of N envs. Everything lies in one buffer, which may be shared memory.
 
     `obs` is what the policy sees next, so after an episode's end it opens the next episode.
-    `final_obs` then holds the last observation of the one that ended.
+    `final_obs` then holds the last observation of the one that ended. A row that is marked as
+    `resting` need not be stepped, and is marked as `only_reset` if it was not.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class StepArrays:
     ) -> None:
         actions = action_codec(shape.action_space)
         like = ObservationCodec(shape.observation_space).empty(0)
-        flags = [((), bool)] * 3
+        flags = [((), bool)] * 4
         observations = [(array.shape[1:], array.dtype) for array in like.values()]
         fields: list[Any] = [((actions.width,), actions.dtype), ((), np.float32), *flags]
         fields += observations * 2  # the next ones, and the final ones
@@ -68,10 +69,11 @@ class StepArrays:
             np.ndarray((rows, *dims), dtype, buffer, offset)
             for (dims, dtype), offset in zip(fields, offsets, strict=False)
         ]
-        self.actions, self.rewards, self.terminated, self.truncated, self.only_reset = arrays[:5]
+        self.actions, self.rewards = arrays[:2]
+        self.terminated, self.truncated, self.only_reset, self.resting = arrays[2:6]
         self.bytes = np.frombuffer(buffer, np.uint8)
-        self.obs = dict(zip(like, arrays[5 : 5 + len(like)], strict=True))
-        self.final_obs = dict(zip(like, arrays[5 + len(like) :], strict=True))
+        self.obs = dict(zip(like, arrays[6 : 6 + len(like)], strict=True))
+        self.final_obs = dict(zip(like, arrays[6 + len(like) :], strict=True))
 
 
 @dataclass
@@ -169,14 +171,19 @@ class EnvGroup:
         watched = self._shared_objects if self._steps <= _STEPS_WATCHED else []
         states = states_of(watched)
         events, arrays = StepEvents(), self._arrays
-        first = self._rows[0].start
+        own_rows = slice(self._rows[0].start, self._rows[-1].stop)
+        arrays.only_reset[own_rows] = False
         if self._shared_codec:
-            actions = self._shared_codec.to_env_list(arrays.actions[first : self._rows[-1].stop])
+            actions = self._shared_codec.to_env_list(arrays.actions[own_rows])
         for index, (env, inner) in enumerate(zip(self.envs, self._innermost, strict=True)):
+            row = self._rows[index].start
+            if arrays.resting[row] and not env.resets_itself:
+                arrays.rewards[row], arrays.only_reset[row] = 0, True
+                arrays.terminated[row] = arrays.truncated[row] = False
+                continue
             if inner is None:
                 self._step_wrapped(index, events)
                 continue
-            row = self._rows[index].start
             if self._shared_codec:
                 action = actions[index]
             else:

@@ -43,7 +43,8 @@ class EnvPool:
         length_range: The lengths at which trajectories are cut in mid-episode.
 
     Attributes:
-        counted: (N,) marks of the rows whose episodes are scored and saved.
+        counted: (N,) marks of the rows whose episodes are scored and saved. The other envs begin
+            no new episode, unless they reset themselves.
         weights_version: The version that trajectories are stamped with as they begin.
         needs_reset: The envs have not been reset yet, or another pool has stepped them since.
         episodes_ended: The episodes that have ended in all envs, whether scored or not.
@@ -151,6 +152,7 @@ class EnvPool:
         if self._exploration:
             self._exploration.explorer_action = explorer_action
         arrays.actions[:] = self._exploration.action(actions) if self._exploration else actions
+        arrays.resting[:] = ~self.counted & (self.time_idxs[:, 0] == 0)
         try:  # a `with` would cost each step more
             events = self.stepper.step()
         except SystemExit:
