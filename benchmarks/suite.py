@@ -7,6 +7,7 @@
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
     python benchmarks/suite.py aside        6 tasks that the recipe was not tuned on
     python benchmarks/suite.py stability    2 tasks for 3 minutes, long past their solving
+    python benchmarks/suite.py long         HalfCheetah for 700,000 frames
     python benchmarks/suite.py ablations    one part taken out, for 1.5 times as long
 
 Each result is added to a file in --folder as it comes, and is not run again.
@@ -37,7 +38,7 @@ ONE_THREAD = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")]),
 }
 REFERENCE = {"float32 matmul GFLOP/s": 85, "bare CartPole frames/s": 200_000}
-KEPT = ("score", "wall_seconds", "total_frames", "gradient_steps", "stopped_by")
+KEPT = ("score", "wall_seconds", "total_frames", "gradient_steps", "stopped_by", "peak_mb")
 Row = dict[str, Any]
 
 
@@ -100,6 +101,7 @@ HELD_OUT = [
     Task("Walker2d-v5", 1500, 300),
 ]
 STABILITY = [Task("CartPole-v1", 450, 180), Task("popgym-PositionOnlyCartPoleEasy-v0", 0.9, 180)]
+LONG, LONG_FRAMES = [Task("HalfCheetah-v5", 9000, math.inf)], 700_000
 # Each binding takes one part out, on tasks that the part is there for.
 ABLATIONS = {
     "Agent.explorer = False": ("DeepSea", "MountainCar"),
@@ -136,8 +138,7 @@ def slowness(folder: Path) -> float:
     return math.sqrt(math.prod(rate / here[name] for name, rate in REFERENCE.items()))
 
 
-def worst_of_second_half(run: Path) -> float:
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+def worst_of_second_half(rows: list[Row]) -> float:
     late = [row for row in rows if row["seconds"] >= rows[-1]["seconds"] / 2]
     return min(row["val/Score"] for row in late if "val/Score" in row)
 
@@ -150,18 +151,23 @@ def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Na
     else:
         place = flags.folder / re.sub(r"\W+", "-", f"{flags.suite} {task.env} {method} {seed}")
         shutil.rmtree(place, ignore_errors=True)  # what an interruption left cannot be timed
-        stops = () if task in STABILITY else (f"--target-score={task.target}",)
+        stops = [f"--max-frames={LONG_FRAMES}" if task in LONG else f"--max-minutes={seconds / 60}"]
+        if task not in STABILITY + LONG:
+            stops.append(f"--target-score={task.target}")
         output_of(
             *("-m", "amago_like", "train", "--env", task.env, "--seed", seed, "--run-dir", place),
-            *(*stops, "--max-minutes", seconds / 60, *flags.train_flags),
+            *(*stops, *flags.train_flags),
             *(() if method == OURS else ("--bind", method)),
         )
         result = json.loads((place / "summary.json").read_text())
+        logged = [json.loads(line) for line in (place / "metrics.jsonl").read_text().splitlines()]
+        result["peak_mb"] = round(max(row.get("time/Peak Memory (MB)", 0) for row in logged))
         if task in STABILITY:
-            result["score"] = worst_of_second_half(place)
+            result["score"] = worst_of_second_half(logged)
         shutil.rmtree(place / "buffer", ignore_errors=True)
     result["wall_seconds"] = round(time.monotonic() - start, 1)
-    facts = {"env": task.env, "method": method, "seed": seed, "limit": round(seconds)}
+    limit = None if task in LONG else round(seconds)
+    facts = {"env": task.env, "method": method, "seed": seed, "limit": limit}
     return facts | {name: result[name] for name in KEPT if name in result}
 
 
@@ -215,6 +221,7 @@ def main() -> None:
     )
     add = parser.add_argument
     suites = {"wide": WIDE, "held-out": HELD_OUT, "aside": ASIDE, "stability": STABILITY}
+    suites["long"] = LONG
     add("suite", choices=["general", "peers", "popgym", "ablations", *suites])
     add("--folder", type=Path, default=Path("runs/suite"))
     add("--seeds", type=int, nargs="+", default=[0, 1])
