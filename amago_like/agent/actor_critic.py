@@ -12,7 +12,6 @@ from gymnasium import spaces
 from torch import Tensor
 
 from amago_like.agent.discount import FIRST_HORIZON
-from amago_like.agent.end_penalty import EndPenaltyCap
 from amago_like.agent.explorer import Explorer
 from amago_like.agent.filters import binary_filter
 from amago_like.agent.losses import CLONING_WEIGHT, ActorCriticLosses
@@ -122,8 +121,8 @@ class Agent(ActorCriticLosses):
         explorer: Train an `Explorer` too, which `HeldEpsilonGreedy` lets play in some envs.
         reward_model: Measure how much of the reward the latest step leaves unexplained. The more
             there is, the longer the windows, the shorter the traces, and the less greedy the actor.
-        cap_end_penalty: Where rewards vary at every step, cap a crash's penalty at 20 typical
-            rewards. After 1,024 updates the cap doubles every 512, until it has no effect.
+        cap_end_penalty: With a `reward_model`, and rewards that vary at every step, cap a crash's
+            penalty at 20 typical rewards. After 1,024 batches the cap doubles every 512.
     """
 
     pure = fixed_shapes = True
@@ -169,7 +168,7 @@ class Agent(ActorCriticLosses):
         transition_width: Count = 0,
         explorer: bool = False,
         reward_model: bool = False,
-        cap_end_penalty: bool = False,
+        cap_end_penalty: bool = True,
     ) -> None:
         own_encoding = overrides(type(self), ActorCriticNetworks, "get_state_embedding")
         self._transition_width = 0 if own_encoding else transition_width  # for `init_encoders`
@@ -219,12 +218,11 @@ class Agent(ActorCriticLosses):
         self.explorer = None
         if explorer:
             self.explorer = Explorer(self._explorable_space(), action_space, self.state_dim)
-        self.reward_model = None
+        self.reward_model, self.cap_end_penalty = None, cap_end_penalty
         if reward_model and self.uses_critics and not own_encoding:
             self.reward_model = RewardModel(
                 self.traj_encoder.tstep_dim, self.action_dim, gamma is None
             )
-        self.end_penalty_cap = EndPenaltyCap() if cap_end_penalty else None
         self.init_extra_networks()
         self._refuse_impossible_settings()
         if not self.uses_critics:

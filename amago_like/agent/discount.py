@@ -22,8 +22,8 @@ class AdaptiveDiscount(nn.Module):
 
     After a while at 0.99, the horizon grows as long as the policy earns little more than it did
     untrained, and shrinks slowly once it earns clearly more. Where surviving pays, the rate of ends
-    is subtracted from 1 - γ, since ends already discount. Rare or constant rewards keep 0.99: they
-    offer no quick gain to resist, and the discount is all that makes a shorter path better.
+    is subtracted from 1 - γ, since ends already discount. Rare or constant rewards hardly move it:
+    they offer no quick gain to resist, and the discount is all that makes a shorter path better.
     """
 
     pure = fixed_shapes = True

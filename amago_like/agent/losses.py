@@ -11,7 +11,6 @@ import torch.distributions as D
 from torch import Tensor
 
 from amago_like.agent.base import BaseAgent
-from amago_like.agent.end_penalty import EndPenaltyCap
 from amago_like.agent.networks import ActorCriticNetworks, Encoding
 from amago_like.agent.reward_model import Adaptation
 from amago_like.agent.steps import Steps
@@ -51,7 +50,7 @@ class ActorCriticLosses(ActorCriticNetworks):
     popart: PopArtLayer
     reward_scale: RewardScale
     trust_region: TrustRegion | None
-    end_penalty_cap: EndPenaltyCap | None
+    cap_end_penalty: bool
     online_coeff: float
     offline_coeff: float
     entropy_coeff: float
@@ -99,8 +98,8 @@ class ActorCriticLosses(ActorCriticNetworks):
         critic_loss, weights, adapted = None, None, None
         actor_loss = taken.new_zeros(*taken.shape[:-1], 1)
         if self.uses_critics:
-            if self.end_penalty_cap is not None:
-                steps.rewards = self.end_penalty_cap(steps)
+            if self.reward_model is not None and self.cap_end_penalty:
+                steps.rewards = self.reward_model.end_penalty_cap(steps)
             rewards = self._scaled_rewards(steps)
             if self.reward_model is not None and encoding.tokens is not None:
                 side_losses["Reward Loss"] = self.reward_model.loss(steps, encoding.tokens, rewards)

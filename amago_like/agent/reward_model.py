@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.agent.discount import FIRST_HORIZON, AdaptiveDiscount
+from amago_like.agent.end_penalty import EndPenaltyCap
 from amago_like.agent.steps import Steps
 from amago_like.nets.ff import MLP
 from amago_like.nets.layers.activations import symlog
@@ -62,6 +63,7 @@ class RewardModel(nn.Module):
         # These follow the reward and both errors. Until the first batch, nothing is explained.
         self.moments = RunningMoments(torch.ones(3), beta=0.02, has_prior=False)
         self.discount = AdaptiveDiscount()
+        self.end_penalty_cap = EndPenaltyCap()
         self.register_buffer("latest_time", torch.zeros((), dtype=torch.int64))
 
     def adaptation(self, gammas: Tensor) -> Adaptation:

@@ -11,7 +11,7 @@ from amago_like.engine.run.stopping import Stopper
 # Of the budget, what validations are scheduled by. The rest is for the final evaluation, and for a
 # validation that takes longer than the last, as it does when a policy learns to stay alive.
 _FOR_VALIDATIONS = 0.7
-_NEAR_THE_TARGET = 0.35  # the share of the time while training episodes come close to the target
+_NEAR_THE_TARGET = 0.5  # replaces `max_time_share` while training episodes come near the target
 _LEAST_GAP = 0.15  # of the time so far, between the validations that this allows
 _FOR_A_CONFIRMATION = 0.1  # of the time so far, since a few episodes would miss rare failures
 _FOR_TRIALS = 0.03  # of a time limit
@@ -19,7 +19,7 @@ _MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
 
 
 class EvaluationBudget:
-    """Holds validation to `Evaluator.max_time_share`, and keeps time for the final evaluation.
+    """Holds validation to a share of the time, and keeps time for the final evaluation.
 
     Evaluation has no effect on training, so a seed still gives the same weights at each update.
     """
@@ -27,22 +27,23 @@ class EvaluationBudget:
     def __init__(self, evaluator: Evaluator, stopper: Stopper) -> None:
         self._evaluator, self._stopper, self._share = evaluator, stopper, evaluator.max_time_share
         self._spent = self._validation_seconds = self._last_validated_at = 0.0
-        self._is_near_target = False
+        self._is_near_target = self._has_timed_validation = False
         self._reserve()
 
     def _spare_seconds(self, part: float = 1.0) -> float:
         if self._share is None:
             return math.inf
         elapsed = self._stopper.elapsed
-        share = part * self._share
+        share = self._share
         if self._is_near_target and self._last_validated_at < (1 - _LEAST_GAP) * elapsed:
             share = max(share, _NEAR_THE_TARGET)
+        share *= part
         return (share * elapsed - self._spent) / (1 - share)
 
     def note_training(self, episode_seconds: float, is_near_target: bool) -> None:
         """Take in what the training episodes say. Their time stands in for a first validation's."""
         self._is_near_target = is_near_target
-        if not self._last_validated_at:
+        if not self._has_timed_validation:
             self._validation_seconds = episode_seconds
             self._reserve()
 
@@ -59,13 +60,13 @@ class EvaluationBudget:
             yield
         seconds = time.monotonic() - start
         self._spent += seconds
-        self._last_validated_at = self._stopper.elapsed
+        self._last_validated_at, self._has_timed_validation = self._stopper.elapsed, True
         self._validation_seconds = seconds * (2 if seconds > allowed else 1)
         self._reserve()
 
     def note_background_validation(self, seconds: float) -> None:
         """Note how long a fork's validation took. It is not charged to the budget."""
-        self._validation_seconds = seconds
+        self._validation_seconds, self._has_timed_validation = seconds, True
         self._reserve()
 
     @contextmanager

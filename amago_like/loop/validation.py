@@ -64,10 +64,12 @@ class Validator:
 
     def _episode_seconds(self) -> float:
         """Return how long the training envs take to play one long episode each."""
-        progress = self._progress
+        run, progress = self._run, self._progress
         seconds = sum(progress.clock.by_activity.get(name, 0.0) for name in ("acting", "env"))
-        unfinished = min(progress.steps_per_env, self._run.evaluator.max_episode_steps)
-        return seconds / max(1, progress.steps_per_env) * (progress.longest_episode or unfinished)
+        frames_per_step = run.train_envs.num_envs * run.ranks.count * run.action_repeat
+        steps = max(1, progress.frames.total() // frames_per_step)
+        length = progress.longest_episode or min(steps, run.evaluator.max_episode_steps)
+        return seconds / steps * length
 
     def _is_near_target(self) -> bool:
         """Return whether the latest training episodes have come most of the way to the target."""

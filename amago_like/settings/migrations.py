@@ -41,7 +41,6 @@ _ADDED_TO_AGENT = {
     "transition_width": 0,
     "explorer": False,
     "reward_model": False,
-    "cap_end_penalty": False,
     "action_memory": 0,
     "action_memory_for": {"tuple": [0, {"float": "inf"}]},
 }

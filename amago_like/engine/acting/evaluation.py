@@ -47,9 +47,9 @@ class Evaluator:
         metric: A metric that the envs log, such as "Success", to score by in place of the return.
         held_out_batches: Batches drawn from `Experiment.val_dataset` for the held-out loss.
         max_time_share: Of the wall time, the most that validations may take; others are skipped.
-            They may take 35% once training episodes come near `Experiment.target_score`. Under
-            `max_minutes`, the final evaluation plays as many episodes as there is time for, but at
-            least one in each env.
+            It may rise to a half while this process's training episodes come near `target_score`.
+            Under `max_minutes`, the final evaluation plays as many episodes as there is time for,
+            but at least one in each env.
         end_with_best: If the policy of the best validation, scored afresh, clearly beats the last
             one, the run ends with its weights. A resume goes on from them.
         random_score, reference_score: Lines on a report's charts: the score of random play, and
@@ -242,7 +242,8 @@ class Evaluator:
         """Score each episode that starts within `timesteps`, and within its env's share of
         `episodes`. Those are counted over all ranks. `options` go to `interact`.
         """
-        run, start, first_step = self.experiment, time.perf_counter(), envs.steps
+        run, start = self.experiment, time.perf_counter()
+        earlier_frames = envs.frames_by_env_name().total()
         seed_torch(seed)
         envs.reset(seed=seed)
         left = self._shares(envs.num_envs, episodes) * (timesteps != 0)
@@ -259,7 +260,7 @@ class Evaluator:
             return {}
         self._keep_scores(histories)
         scored = itertools.chain.from_iterable(history.data.values() for history in histories[0])
-        frames = (envs.steps - first_step) * envs.num_envs
+        frames = envs.frames_by_env_name().total() - earlier_frames
         metrics = pooled_metrics(run, histories)
         metrics |= self.derive_metrics(metrics) if self.derive_metrics else {}
         return metrics | {

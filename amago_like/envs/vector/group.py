@@ -49,8 +49,9 @@ class StepArrays:
     """One step of N envs. Everything lies in one buffer, which may be shared memory.
 
     `obs` is what the policy sees next, so after an episode's end it opens the next episode.
-    `final_obs` then holds the last observation of the one that ended. A row that is marked as
-    `resting` need not be stepped, and is marked as `only_reset` if it was not.
+    `final_obs` then holds the last observation of the one that ended. `only_reset` marks the rows
+    that made no transition, and stand at the start of an episode. An env that is marked as
+    `resting` stays there, unless it resets itself.
     """
 
     def __init__(

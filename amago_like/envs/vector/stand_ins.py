@@ -57,7 +57,7 @@ class DeferredEnvs:
 
     def step(self) -> StepEvents | None:
         real = self._built()
-        self._theirs.bytes[:] = self._arrays.bytes
+        self._theirs.actions[:] = self._arrays.actions
         events = real.step()
         self._arrays.bytes[:] = self._theirs.bytes
         return events
