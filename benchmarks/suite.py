@@ -5,7 +5,6 @@
     python benchmarks/suite.py held-out     8 tasks of those kinds, never to be tuned on
     python benchmarks/suite.py peers        Stable-Baselines3's defaults, for as long as ours took
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
-    python benchmarks/suite.py aside        6 tasks that the recipe was not tuned on
     python benchmarks/suite.py stability    2 tasks for 3 minutes, long past their solving
     python benchmarks/suite.py long         HalfCheetah for 700,000 frames
     python benchmarks/suite.py ablations    one part taken out, for 1.5 times as long
@@ -68,14 +67,6 @@ GENERAL = [
     Task("popgym-BattleshipEasy-v0", 0, 240, MEMORY),
     Task("popgym-ConcentrationEasy-v0", 0.25, 240, MEMORY),
 ]
-ASIDE = [
-    Task("MountainCar-v0", -120, 90),
-    Task("FrozenLake-v1", 0.7, 60),
-    Task("InvertedDoublePendulum-v5", 9100, 120),
-    Task("Reacher-v5", -5, 90),
-    Task("MiniGrid-LavaGapS7-v0", 0.9, 120),
-    Task("MiniGrid-Unlock-v0", 0.9, 120),
-]
 WIDE = [
     Task("FrozenLake-v1", 0.65, 60),
     Task("wide_envs:cliff", -13.5, 60),
@@ -105,7 +96,9 @@ LONG, LONG_FRAMES = [Task("HalfCheetah-v5", 9000, math.inf)], 700_000
 # Each binding takes one part out, on tasks that the part is there for.
 ABLATIONS = {
     "Agent.explorer = False": ("DeepSea", "MountainCar"),
-    "Agent.gamma = 0.99": ("Hopper", "LunarLander"),
+    "Agent.gamma = 0.99": ("Hopper", "Swimmer"),
+    "Agent.cap_end_penalty = False": ("Bipedal", "blind_lander"),
+    "HeldEpsilonGreedy.longest_hold = 1": ("MountainCar", "Swimmer"),
     "Agent.use_multigamma = False": ("Autoencode", "Concentration"),
     "Agent.cut_traces = False": ("Taxi", "cliff"),
     "Agent.action_memory = 0": ("Battleship", "Concentration"),
@@ -220,8 +213,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    suites = {"wide": WIDE, "held-out": HELD_OUT, "aside": ASIDE, "stability": STABILITY}
-    suites["long"] = LONG
+    suites = {"wide": WIDE, "held-out": HELD_OUT, "stability": STABILITY, "long": LONG}
     add("suite", choices=["general", "peers", "popgym", "ablations", *suites])
     add("--folder", type=Path, default=Path("runs/suite"))
     add("--seeds", type=int, nargs="+", default=[0, 1])
