@@ -51,11 +51,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _import_library() -> None:
+def _import_library(trains: bool) -> None:
     """Import the library and exempt it from garbage collection, which saves a run a second."""
     if "torch" not in sys.modules:  # otherwise this is someone else's process
         gc.disable()
         importlib.import_module("amago_like.experiment")
+        if trains:
+            importlib.import_module("torch._dynamo")  # which the first optimizer would import
         gc.freeze()
         gc.enable()
         atexit.register(gc.freeze)
@@ -68,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags = build_parser().parse_args(
             arguments, argparse.Namespace(started_at=time.monotonic())
         )
-        _import_library()
+        _import_library(trains=flags.command == "train")
         from amago_like.engine.logging.reporting import plain_warnings
 
         with plain_warnings():

@@ -14,6 +14,7 @@ _FOR_VALIDATIONS = 0.7
 _NEAR_THE_TARGET = 0.5  # replaces `max_time_share` while training episodes come near the target
 _LEAST_GAP = 0.15  # of the time so far, between the validations that this allows
 _FOR_A_CONFIRMATION = 0.1  # of the time so far, since a few episodes would miss rare failures
+_CHEAP = 0.02  # of the time so far
 _FOR_TRIALS = 0.03  # of a time limit
 _MOST_RESERVED = 0.5  # of a time limit, so that a run always trains
 
@@ -75,6 +76,10 @@ class EvaluationBudget:
         affordable = max(self._spare_seconds(), _FOR_A_CONFIRMATION * self._stopper.elapsed)
         with self._starting_episodes_for(min(affordable, self._seconds_left())):
             yield
+
+    def is_cheap(self, seconds: float) -> bool:
+        """Return whether the run would hardly notice another evaluation of this length."""
+        return self._share is not None and seconds < _CHEAP * self._stopper.elapsed
 
     @contextmanager
     def until_time_is_up(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import copy
 import math
 import statistics
+import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ Metrics = dict[str, float]
 
 # Of the way from the worst training returns to the target. Exploration keeps them below the score.
 _NEAR = 0.7
+_MOST_CONFIRMATIONS = 4
 
 
 class Validator:
@@ -161,14 +163,32 @@ class Validator:
             if self._progress.has_own_scores:
                 score = self._validation_score()
             elif run.evaluator.final_episodes:
-                metrics = run.evaluate_final()
-                score, margin = run.evaluator.score(metrics), metrics.get(MARGIN, 0.0)
+                score, margin = self._confirmation(target)
         # The final score should bear this out, and with tries enough luck alone would pass. So the
         # first try must clear the target by half of its 95% margin, and later ones by all of it.
         lead = margin if self._has_tried_to_confirm else margin / 2
         if score is not None and score >= target + lead:
             run.stopper.stop("target_score")
         self._has_tried_to_confirm = True
+
+    def _confirmation(self, target: float) -> tuple[float | None, float]:
+        """Return the score of fresh episodes, and the margin that the final score would have.
+
+        A cheap evaluation is repeated, since one alone may meet none of a policy's rare failures.
+        """
+        run, scores, margins = self._run, [], []
+        for _ in range(_MOST_CONFIRMATIONS):
+            start = time.monotonic()
+            metrics = run.evaluate_final()
+            score = run.evaluator.score(metrics)
+            if score is None:
+                return None, 0.0
+            scores.append(score)
+            margins.append(metrics.get(MARGIN, 0.0))
+            is_cheap = self._ranks.from_main(self._budget.is_cheap(time.monotonic() - start))
+            if statistics.fmean(scores) < target or not is_cheap:
+                break
+        return statistics.fmean(scores), statistics.fmean(margins)
 
     def choose_final_policy(self) -> bool:
         """Choose the last or the best weights, and sampled or greedy actions.

@@ -215,6 +215,17 @@ def test_muon_steps_along_the_gradients_singular_vectors_at_adams_size():
     assert wide.square().mean().sqrt().item() == pytest.approx(0.2 * 0.1, rel=0.2)
 
 
+def test_muon_in_blocks_treats_each_block_of_the_shorter_side_as_a_matrix():
+    torch.manual_seed(0)
+    gradient = torch.randn(32, 64) * torch.logspace(0, 3, 32)[:, None]
+    wide, tall, halves = torch.zeros(32, 64), torch.zeros(64, 32), torch.zeros(2, 16, 64)
+    wide.grad, tall.grad, halves.grad = gradient, gradient.T, gradient.view(2, 16, 64)
+    Muon([wide, tall], lr=0.1, block_rows=16).step()
+    Muon([halves], lr=0.1).step()
+    torch.testing.assert_close(wide, halves.view(32, 64))
+    torch.testing.assert_close(wide, tall.T)
+
+
 def test_adamw_rel_restarts_its_count():
     parameter, counts = torch.zeros(1), []
     optimizer = AdamWRel([parameter], reset_interval=2)

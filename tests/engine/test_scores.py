@@ -1,5 +1,7 @@
 """The score of a run is that of whole, fresh episodes, played in the better way."""
 
+import time
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -88,6 +90,29 @@ def test_retries_do_not_confirm_a_target_that_only_luck_reaches(experiment):
     """One confirmation in 13 passes by chance, and a run makes about 20."""
     runs = [lottery(experiment, target_score=0.5, epochs=120, seed=seed) for seed in range(5)]
     assert sum(run.outcome["stopped_by"] == "target_score" for run in runs) <= 2
+
+
+class RareCrash(Blank):
+    """Pays 1, but -100 in one episode of 20, so its mean is below 0."""
+
+    def step(self, action):
+        return np.float32([0]), -100.0 if self.np_random.random() < 0.05 else 1.0, True, False, {}
+
+
+def test_a_cheap_confirmation_is_repeated_so_that_rare_failures_show(experiment):
+    def stops_at_target(seed):
+        options = {"train_timesteps_per_epoch": 1, "train_batches_per_epoch": 0, "val_interval": 1}
+        options |= {"make_train_env": RareCrash, "ckpt_interval": None, "target_score": 0.5}
+        bindings = ("Evaluator.final_episodes = 30", "Evaluator.max_time_share = 0.5")
+        run = experiment(*bindings, epochs=4, seed=seed, **options)
+        run.progress.updates = 1  # since no time is spent on an untrained policy
+        run.started_at = time.monotonic() - 1000
+        run.learn()
+        assert metric_rows(run.folder.path, "val/Score")[0]["Epoch"] == 0
+        return run.outcome["stopped_by"] == "target_score"
+
+    # One evaluation in five has no crash, but only one in 500 runs of four evaluations.
+    assert not any(map(stops_at_target, range(8)))
 
 
 def test_the_interval_is_that_of_the_final_evaluation_whatever_follows_it(experiment):

@@ -94,6 +94,7 @@ class Evaluator:
         self._has_own_limit = max_episode_steps is not None
         self.usual_episode_length: int | None = None
         self._is_deciding = False
+        self._confirmations = itertools.count()
 
     @property
     def samples_actions(self) -> bool:
@@ -158,7 +159,7 @@ class Evaluator:
         run = self.experiment
         if not run.has_env:
             return self.held_out()
-        purpose = "confirmation" if self._is_deciding else "final"
+        purpose = f"confirmation {next(self._confirmations)}" if self._is_deciding else "final"
         seed = run.seed_for(purpose, run.progress.epoch, run.progress.updates)
         held_out = self.held_out()
         played = self.play(run.val_envs, seed, None, self.final_episodes)

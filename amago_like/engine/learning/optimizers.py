@@ -30,6 +30,8 @@ class Muon(torch.optim.Optimizer):
         lr, weight_decay: The learning rate and decoupled decay. `Experiment` passes its own.
         momentum: Nesterov momentum coefficient.
         iterations: Newton-Schulz steps that orthogonalise each update.
+        block_rows: Orthogonalise a matrix in blocks of this many rows, if they divide its shorter
+            side. The cost for each weight grows with the rows. None takes whole matrices.
     """
 
     _step_supports_amp_scaling = True  # torch's mark for optimizers that honour `found_inf`
@@ -41,7 +43,9 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         momentum: Fraction = 0.9,
         iterations: Size = 3,
+        block_rows: Size | None = None,
     ) -> None:
+        self.block_rows = block_rows
         settings = {"weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
         super().__init__(params, {"lr": lr, **settings})
 
@@ -70,11 +74,15 @@ class Muon(torch.optim.Optimizer):
         momentum = F.hardshrink(momentum, _NEGLIGIBLE)
         torch._foreach_copy_(momenta, momentum.unbind())
         nesterov = gradients.lerp_(momentum, group["momentum"])
-        steps = orthogonalize(nesterov.flatten(0, -3), group["iterations"]).view_as(nesterov)
+        rows, columns = nesterov.shape[-2:]
+        if self.block_rows and rows % self.block_rows == 0:
+            rows = self.block_rows
+        blocks = nesterov.reshape(-1, rows, columns)
+        steps = orthogonalize(blocks, group["iterations"]).view_as(nesterov)
         rate = gate * group["lr"]
         if group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - rate * group["weight_decay"])
-        steps.mul_(rate * 0.2 * steps.shape[-1] ** 0.5)
+        steps.mul_(rate * 0.2 * columns**0.5)
         torch._foreach_sub_([_wide(parameter) for parameter in parameters], steps.unbind())
 
 

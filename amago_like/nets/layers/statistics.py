@@ -1,5 +1,6 @@
 """Running means and variances, kept in float32 and equal on all ranks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from amago_like.nets.layers.calibration import has_peers, inliers, may_have_outliers
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
+from amago_like.nets.layers.tracing import can_branch_on
 from amago_like.settings import NonNegative, Positive, Rate, Size, configurable
 
 __all__ = ["InputNorm", "PopArtLayer"]
@@ -46,22 +48,34 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def observe(self, values: Tensor, counts: Tensor | None = None) -> None:
         """Take in (n, *shape) values. `counts` is a bool mask that broadcasts to them."""
-        values = values.float()
-        if counts is None:
-            total = values.new_full(self.mu.shape, len(values))
-        else:
-            values = torch.where(counts, values, 0)
-            total = counts.expand_as(values).sum(0, dtype=torch.float32)
-        sums = mean_over_ranks(torch.stack([values.sum(0), values.square().sum(0), total]))
-        means = sums[:2] / sums[2]
-        # One bad batch must not spoil the statistics for good; decided without a host sync.
-        usable = means.isfinite().all()
+        mean, mean_square = _moments_of(values.float(), counts)
+        # One bad batch must not spoil the statistics for good.
+        if self.unseen is None and can_branch_on(values):  # Python's numbers are the faster ones
+            if math.isfinite(mean_square.sum()):
+                share = self.beta / (1 - (1 - self.beta) ** int(self._t.add_(1)))
+                self.mu.lerp_(mean, share)
+                self.nu.lerp_(mean_square, share)
+            return
+        usable = mean_square.sum() < math.inf
         rate = self.beta / (1 - (1 - self.beta) ** (self._t + 1).double()).float()
         if self.unseen is not None:
             rate, self.unseen = torch.where(self.unseen.to(rate.device), 1, rate), None
         self._t.add_(usable)
-        self.mu.lerp_(torch.where(usable, means[0], self.mu), rate)
-        self.nu.lerp_(torch.where(usable, means[1], self.nu), rate)
+        self.mu.lerp_(torch.where(usable, mean, self.mu), rate)
+        self.nu.lerp_(torch.where(usable, mean_square, self.nu), rate)
+
+
+def _moments_of(values: Tensor, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the mean and the mean square of the values that count, on all ranks."""
+    if counts is None:
+        total = values.new_full((), len(values))
+    else:
+        values = torch.where(counts, values, 0.0)
+        total = counts.expand_as(values).sum(0, dtype=torch.float32)
+    sums, squares = values.sum(0), (values * values).sum(0)
+    if has_peers():
+        sums, squares, total = mean_over_ranks(torch.stack([sums, squares, total.expand_as(sums)]))
+    return sums / total, squares / total
 
 
 @configurable("nets.utils")
