@@ -23,25 +23,26 @@ LOWEST_TESTS = \
 # Two test processes at a time, each with one thread. Their many children need cached bytecode.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1)/bin/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-extras test-graphs test-lowest test-gpu lint reference
+.PHONY: demo test test-extras test-simulated test-lowest test-gpu lint reference
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/amago-like train --config meta_frozen_lake --seed 0 --target-score 4.5
 
 test: $(VENV)/.installed
-	$(call PYTEST,$(VENV)) -m "not extras and not gpu and not graphs"
+	$(call PYTEST,$(VENV)) -m "not extras and not gpu and not simulated"
 
 test-extras: $(EXTRAS_VENV)/.installed
 	$(call PYTEST,$(EXTRAS_VENV)) -m "extras and not gpu"
 
-test-graphs: $(VENV)/.installed
-	$(call PYTEST,$(VENV)) -m "graphs and not gpu"
+test-simulated: $(VENV)/.installed
+	PYTHONPATH=$(CURDIR)/tests/simulated_cuda/startup \
+		$(call PYTEST,$(VENV)) -m "(gpu or simulated) and not real_card"
 
 test-lowest: $(LOWEST_VENV)/.installed
 	$(call PYTEST,$(LOWEST_VENV)) $(LOWEST_TESTS)
 
 test-gpu: $(VENV)/.installed
-	$(VENV)/bin/python -m pytest -q -m "gpu or graphs"
+	$(VENV)/bin/python -m pytest -q -m gpu
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

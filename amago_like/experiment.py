@@ -94,7 +94,7 @@ class Experiment(AmagoAttributes, RunSetup):
     graph_plan: GraphPlan
     policy_aclr: nn.Module  # the policy as Accelerate wrapped it for data-parallel training
     learner: Learner
-    update_graph: UpdateGraph | None
+    update_graph: UpdateGraph | None = None
     tracker: Tracker
     checkpointer: Checkpointer
 
@@ -250,7 +250,7 @@ class Experiment(AmagoAttributes, RunSetup):
             self.seed_for("batches"),
             range(first, first + count),
             workers=self.dloader_workers and min(self.dloader_workers, available_cores()),
-            pin_memory=self.speedups.asynchronous and self.DEVICE.type == "cuda",
+            pin_memory=self.speedups.is_asynchronous_on(self.DEVICE),
         )
         return self.train_dloader
 
@@ -308,7 +308,7 @@ class Experiment(AmagoAttributes, RunSetup):
             self.rate_schedule,
             self.grad_clip,
             scaler,
-            skip_on_device=self.speedups.asynchronous,
+            skip_on_device=self.speedups.is_asynchronous_on(self.DEVICE),
         )
         self.update_graph = None
         if isinstance(self.learner, FlatLearner):
@@ -318,7 +318,8 @@ class Experiment(AmagoAttributes, RunSetup):
     def init_optimizer(self, policy: BaseAgent) -> torch.optim.Optimizer | Optimizers:
         """Return one optimizer, or several by name over disjoint parameters."""
         graphs = self.speedups.records_on(self.DEVICE)
-        wants_fused = self.DEVICE.type == "cpu" or self.speedups.asynchronous or graphs
+        asynchronous = self.speedups.is_asynchronous_on(self.DEVICE)
+        wants_fused = self.DEVICE.type == "cpu" or asynchronous or graphs
         fused = True if wants_fused else None  # None lets torch choose
         optimizers = make_optimizers(
             policy, self.optimizer_type, self.learning_rate, self.l2_coeff, fused
@@ -434,6 +435,7 @@ class Experiment(AmagoAttributes, RunSetup):
         if self.update_graph and not log_step:
             replayed = self.update_graph.learn_from(batch)
             if replayed is not None:
+                self.progress.graphed_batches += 1
                 return self._unpack_loss(batch, replayed)
         losses: dict[str, Any] = {}
 
@@ -639,6 +641,10 @@ class Experiment(AmagoAttributes, RunSetup):
             stack.push(self._until_closed)
             for callback in self.callbacks:
                 stack.callback(callback.close)
+            if hasattr(self, "rollouts"):
+                stack.callback(self.rollouts.graphs.clear)
+            if self.update_graph:
+                stack.callback(self.update_graph.release)
             self._close_envs()
 
     def __enter__(self: Self) -> Self:

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from amago_like import Experiment, load_config
+from tests import simulated_cuda
+from tests.simulated_cuda.card import card
 from tests.support import CHILD_ENVIRONMENT, ROOT, TINY, Child, train_arguments
 
 for name in ("WANDB_MODE", "WANDB_ERROR_REPORTING"):
@@ -40,6 +42,8 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("simulated") and not simulated_cuda.is_installed():
+        pytest.skip("needs the simulated card")
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +52,8 @@ def fresh_process_state():
     torch.set_num_threads(1)
     yield
     gin.clear_config()
+    faults, card.faults = card.faults, []
+    assert not faults
 
 
 @pytest.fixture(autouse=True, scope="session")

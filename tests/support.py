@@ -26,7 +26,7 @@ from tests.forked import ForkedScript
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.gin"
 CHILD_ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "OMP_NUM_THREADS": "1",

@@ -112,18 +112,31 @@ def test_an_unsupported_pairing_is_refused_by_name(method, flag, message, tmp_pa
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 @every_method
-def test_it_trains_and_resumes_on_a_gpu_and_acts_on_a_cpu(method, precision, tmp_path):
+def test_it_trains_resumes_and_exports_on_a_gpu_and_acts_on_a_cpu(method, precision, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "export"
     flags = [
         "--config=gpu",
         "--resume",
         "--bind=Experiment.callbacks = [@EMA(), @ParameterDrift()]",
+        "--bind=InputRescale.batches = 1",
     ]
-    for epochs in (3, 6):
-        settings = {"epochs": epochs, "mixed_precision": repr(precision)}
-        assert train_here(tmp_path / "run", method, *flags, **settings) == 0
-    result = summary(tmp_path / "run")
+    for epochs in (1, 5):
+        settings = {"epochs": epochs, "mixed_precision": repr(precision), "val_interval": 9}
+        assert train_here(run, method, *flags, **settings) == 0
+    result = summary(run)
     assert result["device"] == "cuda" and result["gradient_steps"] > 0
-    for device in ("cpu", "cuda"):
-        actions_of(
-            load_policy(tmp_path / "run", device=device), ENVS.get(method, probes.Noise)(), 0
-        )
+    is_graphed = method in ("actor-critic", "ppo", "dreamer") and precision != "fp16"
+    assert (result["graphed_share"] > 0) == is_graphed
+    assert main(["export", str(run), str(out)]) == 0
+    for place, device in [(run, "cpu"), (out, "cuda")]:
+        actions_of(load_policy(place, device=device), ENVS.get(method, probes.Noise)(), 0)
+
+
+@pytest.mark.simulated
+@every_method
+def test_it_runs_on_two_ranks_with_gpus(method, launch, tmp_path):
+    arguments = train_arguments("run", *as_flags(METHODS[method]), epochs=2, val_interval=None)
+    for rank in [launch("-m", "amago_like", "train", *arguments, **own) for own in two_ranks()]:
+        rank.finish()
+    result = summary(tmp_path / "run")
+    assert (result["world_size"], result["device"]) == (2, "cuda") and result["gradient_steps"] > 0

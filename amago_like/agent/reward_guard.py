@@ -17,6 +17,7 @@ from amago_like.nets.layers.calibration import (
     has_peers,
     max_over_ranks,
 )
+from amago_like.nets.layers.deferred import DefersChecks
 from amago_like.nets.layers.packing import MAGIC_PAD_VAL
 from amago_like.nets.layers.tracing import can_branch_on
 from amago_like.settings import Positive, configurable
@@ -30,7 +31,7 @@ _HASHED_ENTRIES = 32  # of each observation key, at most
 
 
 @configurable("agent")
-class RewardGuard(Calibrated):
+class RewardGuard(Calibrated, DefersChecks):
     """Clips a reward that is over 100 times what three different transitions have paid.
 
     Replay shows one glitch again and again, so transitions are told apart by a hash, and the
@@ -42,10 +43,26 @@ class RewardGuard(Calibrated):
 
     pure = fixed_shapes = True
     greatest_over_ranks = ("calibration",)
+    outlier: Tensor
 
     def __init__(self, trusted: Positive | None = 1000.0) -> None:
         super().__init__(torch.zeros(_BUCKETS))
         self.trusted, self._warned = trusted, False
+        self.register_buffer("outlier", torch.zeros(()), persistent=False)  # 0 until there is one
+
+    def report(self) -> None:
+        if self.training:  # or acting would wait for nothing
+            self._warn_of_outlier()
+
+    def _warn_of_outlier(self) -> None:
+        if self._warned or not self.outlier:
+            return
+        self._warned = True
+        warn(
+            f"A reward of {float(self.outlier):g} is far beyond all others, so it is clipped until "
+            f"{_SIGHTINGS} different transitions have paid about as much. If it is meant, raise "
+            "RewardGuard.trusted."
+        )
 
     def _has_nothing_to_do(self, rewards: Tensor) -> bool:
         if self.trusted is None:
@@ -65,13 +82,10 @@ class RewardGuard(Calibrated):
             self.calibration.copy_(max_over_ranks(peaks).where(peaks > self.trusted, 0))
         usual = peaks.topk(_SIGHTINGS).values[-1]
         limit = (OUTLIER_RATIO * usual).clamp(min=self.trusted)
-        if not self._warned and can_branch_on(sizes) and sizes.max() > limit:
-            self._warned = True
-            warn(
-                f"A reward of {rewards[sizes.argmax()]:g} is far beyond all others, so it is "
-                f"clipped until {_SIGHTINGS} different transitions have paid about as much. If it "
-                "is meant, raise RewardGuard.trusted."
-            )
+        size, place = sizes.max(0, keepdim=True)
+        self.outlier.copy_(torch.where(size > limit, rewards[place], self.outlier)[0])
+        if can_branch_on(sizes):
+            self._warn_of_outlier()
         # It stays the best or the worst of all outcomes.
         return limit, torch.where(usual > 0, 2 * usual, 1)
 
@@ -97,6 +111,7 @@ class RewardGuard(Calibrated):
         rewards = rewards.to(self.calibration.device)
         numbers = first + torch.arange(len(rewards), device=rewards.device)
         limit, stand_in = map(float, self._limits(rewards, numbers, record=True))
+        self._warn_of_outlier()
 
         def clipped(fragment: Trajectory) -> Trajectory:
             rl2s = fragment.rl2s.copy()

@@ -53,6 +53,4 @@ def count_launches(run: Experiment, work: Callable[[], object]) -> int:
     before = replays()
     with _OperatorCounter() as operators:
         work()
-    if run.DEVICE.type != "cuda":
-        return operators.count
     return operators.count + replays() - before

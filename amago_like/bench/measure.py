@@ -23,6 +23,7 @@ from amago_like.system.hardware import available_cores, peak_memory_mb, torch_th
 
 T = TypeVar("T")
 _VECTOR_ENVS = 32
+_ROUNDS_BEFORE_A_GRAPH = 13  # of three updates, which stay eager while the inputs are measured
 OBSERVATION_SIZE, ACTION_COUNT = 16, 4
 _SMALL = [
     *("TformerTrajEncoder.d_model = 64", "TformerTrajEncoder.d_ff = 256"),
@@ -143,7 +144,7 @@ def _update(run: Experiment, yardsticks: dict[str, Any]) -> Timing:
         for batch in batches:
             run.train_step(batch, log_step=False)
 
-    if run.update_graph:  # a graph is recorded only after some ordinary updates
+    for _ in range(_ROUNDS_BEFORE_A_GRAPH if run.update_graph else 0):
         train()
     seconds = _median_seconds(train)
     steps = sum(int(batch.lengths.sum()) for batch in batches)

@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", choices=["both", "collect", "learn"], default="both", help="this process's role")
     add("--actors", type=int, default=0, metavar="N", help="learn here, and supervise N actors")
     add("--ray", metavar="ADDRESS", help="collect and learn on Ray: local, auto or HOST:PORT")
+    add("--device", choices=["auto", "cpu", "cuda"], help="default: auto, a CUDA GPU if any")
     add("--max-minutes", type=float, metavar="M", help="stop cleanly after this long")
     add("--max-frames", type=_count, metavar="N", help="stop after this many frames, such as 1e6")
     add("--target-score", type=float, metavar="S", help="stop once evaluation confirms this score")

@@ -14,6 +14,7 @@ from amago_like.engine.run.schedule import Interval
 from amago_like.engine.run.stopping import Limits
 from amago_like.loading import Batch
 from amago_like.loop.validation import Validator
+from amago_like.nets.layers.deferred import deferring_modules
 from amago_like.system.files import write_json
 from amago_like.system.seeding import seed_torch
 
@@ -176,6 +177,8 @@ class Phases:
                 stack.enter_context(callback.while_training(run))
             self._train_on_batches()
             run.learner.settle()
+            for module in deferring_modules(run.policy):
+                module.report()
             run.data.on_end_of_training(run)
 
     def _train_on_batches(self) -> None:
@@ -242,6 +245,7 @@ class Phases:
         if run.process_role.follows:
             return
         run.save_checkpoint()
+        run.ranks.require_same_weights(run.policy.trainable_params)
         self._saved_at = self._progress.position
         for callback in sorted(run.callbacks, key=lambda one: one.reads_checkpoints):
             callback.after_checkpoint(run, run.folder.state_of(self._progress.epoch))

@@ -13,6 +13,7 @@ from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError, EnvError
+from amago_like.nets.layers.deferred import deferring_modules
 from amago_like.policy.onnx_graph import write_onnx
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
@@ -58,7 +59,7 @@ class Policy:
         self._observations = ObservationCodec(self.observation_space)
         self._actions = action_codec(self.action_space)
         self._masked = self._actions.is_masked_in(self._observations.space)
-        self._masks = MaskReader(self._actions)
+        self._masks, self._deferring = MaskReader(self._actions), deferring_modules(self.agent)
         self._rng = np.random.default_rng(0)
         # If the observations are the columns of a table, `act` also takes a row of it.
         space = self.observation_space
@@ -160,6 +161,8 @@ class Policy:
         self._to_reset[:] = False
         act = self.agent.act
         chosen, self._state, _ = act(observation, self._state, is_first, self.sample)
+        for module in self._deferring:
+            module.report()
         self._action = chosen.cpu().numpy().reshape(self._rows, -1).astype(self._actions.dtype)
         self._rl2[:, 0] = 0
         self._rl2[:, 1:] = self._actions.to_stored(self._action)

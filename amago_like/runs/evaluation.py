@@ -36,7 +36,7 @@ FORMAT_VERSION = 1
 # These options of the run's `Experiment` say how it is evaluated. The others are dropped.
 _KEPT = (
     *("make_train_env", "make_val_env", "env_mode", "parallel_actors"),
-    *("env_kwargs", "async_env_mp_context", "sample_actions_val", "sample_actions"),
+    *("env_kwargs", "async_env_mp_context", "sample_actions_val", "sample_actions", "device"),
 )
 _VIDEO_WRITERS = {".gif": "PIL", ".mp4": "av"}
 

@@ -32,6 +32,7 @@ from amago_like.runs.sizing import limit_memory, share_envs_evenly
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind, load_config
+from amago_like.system.devices import DeviceChoice
 from amago_like.system.files import PathLike, require_writable
 from amago_like.system.processes import end_with_parent
 
@@ -54,6 +55,7 @@ class TrainRequest:
     max_minutes: float | None = None
     max_frames: int | None = None
     target_score: float | None = None
+    device: DeviceChoice | None = None
     env_kwargs: Mapping[str, Any] | None = None
     data: PathLike | None = None
     settings: Mapping[str, Any] | None = None
@@ -67,6 +69,8 @@ class TrainRequest:
             raise ConfigError(
                 "--ray starts every process itself: drop --actors, --mode or the launcher."
             )
+        if checked("--device", self.device, DeviceChoice | None) in ("cpu", "cuda") and self.ray:
+            raise ConfigError("Drop --device. On Ray, RayCluster.learner_gpus chooses the device.")
         if self.seeds is not None:
             self._check_seeds(self.seeds)
 
@@ -109,7 +113,7 @@ def launch(request: TrainRequest, started_at: float | None = None) -> list[RunFo
 
 def configure(request: TrainRequest) -> Resolution:
     """Make the request's settings gin's only bindings."""
-    names = ("seed", "init_from", "max_minutes", "target_score")
+    names = ("seed", "init_from", "max_minutes", "target_score", "device")
     options = {name: value for name in names if (value := getattr(request, name)) is not None}
     if request.max_frames is not None:
         options["budget"] = f"{request.max_frames} frames"

@@ -56,6 +56,7 @@ from amago_like.settings.layers import (
     option,
     with_implied,
 )
+from amago_like.system.devices import choose_device
 from amago_like.system.files import PathLike, read_json
 from amago_like.system.redaction import note_secrets, redact
 
@@ -170,7 +171,8 @@ def _on_any_rank(folder: RunFolder, command: Layer) -> Iterator[RunFolder]:
         yield folder
         return
     timeout = value_in(command, option("rank_timeout_minutes"))
-    make_accelerator("no", timeout_minutes=timeout)  # which joins the other ranks
+    device = choose_device(value_in(command, option("device")) or "auto")
+    make_accelerator(device, timeout_minutes=timeout)  # which joins the other ranks
     with as_on_main(folder, Ranks(timeout)) as copy:
         yield copy
 

@@ -25,6 +25,7 @@ from amago_like.report.writing import notebook_view, write_report
 from amago_like.runs.evaluation import evaluate_run
 from amago_like.runs.launch import TrainRequest, launch
 from amago_like.settings import gin_state
+from amago_like.system.devices import DeviceChoice
 from amago_like.system.files import PathLike, read_json
 from amago_like.system.seeding import borrowed_globals
 
@@ -142,6 +143,7 @@ def train(  # type: ignore[misc]
     max_minutes: float | None = None,
     max_frames: int | None = None,
     target_score: float | None = None,
+    device: DeviceChoice | None = None,
     started_at: float | None = None,
 ) -> Run | list[Run]:
     """Do what `amago-like train` does, with its flags. With `seeds`, it returns a run for each.
@@ -174,6 +176,7 @@ def train(  # type: ignore[misc]
         max_minutes=_plain(max_minutes),
         max_frames=max_frames,
         target_score=_plain(target_score),
+        device=device,
     )
     with _own_settings():
         folders = launch(request, started_at)

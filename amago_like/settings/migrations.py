@@ -23,6 +23,7 @@ RENAMED_SETTINGS: dict[str, str | None] = {
     "AutoAgent.soften_above": None,
     "HeldEpsilonGreedy.count_visits": None,
     "PPOAgent.bootstrap_truncation": None,
+    "Speedups.traces": None,
 }
 # The two earlier ways to say that a time limit is a real end.
 _REAL_END = re.compile(
@@ -190,6 +191,9 @@ def _from_format_1(text: str, folder: Path) -> str:
         for key, (value, source) in listed.items()
         if JSON_KEYS.fullmatch(key) and key not in written and source != DEFAULT
     }
+    # The configs for a GPU asked for bf16 on any device, and a resume may be on a CPU.
+    if sources.get("Experiment.mixed_precision") in ("config gpu", "config dreamer_gpu"):
+        text = text.replace(".mixed_precision = 'bf16'", ".mixed_precision = 'auto'")
     text = re.sub(r"(?m) = 1e\+300$", " = 1e999", text)  # which stood for infinity
     return format_record(text, sources, json_values)
 

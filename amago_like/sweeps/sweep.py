@@ -1,6 +1,5 @@
 """Schedules a sweep's runs, and keeps its record, from which it continues after any stop."""
 
-import functools
 import itertools
 import json
 import os
@@ -33,9 +32,10 @@ from amago_like.settings import gin_state
 from amago_like.settings.checks import Size, checked
 from amago_like.settings.config_files import ConfigReader
 from amago_like.sweeps.axes import parse_axis
-from amago_like.sweeps.process import LOG, STOP, run_in_process
+from amago_like.sweeps.process import LOG, STOP, LocalJobs, run_in_process
 from amago_like.sweeps.ranking import describe_best
 from amago_like.sweeps.search import Search, Settings
+from amago_like.system.devices import visible_gpus
 from amago_like.system.files import (
     check_version,
     read_json,
@@ -147,6 +147,7 @@ class Sweep:
             raise FormatError(f"{path} is not the record of a sweep.") from error
         note_secrets([earlier, [_as_bindings(trial) for trial in self._trials]])
         now = self._options | {"what is varied": self._varied}
+        del now["device"]  # which is chosen at each start
         if changed := [name for name in now if earlier.get(name) != now[name]]:
             raise ConfigError(
                 f"{self.path} holds another sweep: its {changed[0].replace('_', '-')} was "
@@ -260,7 +261,7 @@ class Sweep:
         layout = self._layout
         if layout is None:
             threads = max(1, min(available_cores() // jobs, torch.get_num_threads()))
-            yield functools.partial(run_in_process, threads=threads, home=os.getcwd())
+            yield LocalJobs(jobs, threads, visible_gpus(torch.cuda.device_count()))
             return
         with connected(self._ray, layout, whole_run=False) as ray:
             cpus, gpus = layout.per_learner["CPU"], layout.per_learner["GPU"]

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from amago_like.bench.counting import count_launches
+from amago_like.bench.gpu import GpuCheck
 from amago_like.bench.measure import measure_case
 from amago_like.cli import main
+from tests.engine.graphs.cases import QUIET
 
 
 @pytest.mark.extras
@@ -38,6 +40,23 @@ def test_the_recipes_cases_count_launches(settings, most):
 def test_views_and_allocations_are_no_launches(experiment):
     run, x = experiment(), torch.ones(2, 3)
     assert count_launches(run, lambda: (x.T[0].exp() + torch.empty(2)).view(-1).split(1)) == 2
+
+
+def test_the_check_of_the_gpu_needs_one(launch):
+    child = launch("-m", "amago_like", "bench", "--gpu", fork=True, CUDA_VISIBLE_DEVICES="")
+    assert "but torch" in child.finish(status=2)
+
+
+@pytest.mark.simulated
+def test_the_check_of_the_gpu_runs_its_parts(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    small = [*QUIET, "Experiment.budget = '48 updates'", "Experiment.parallel_actors = 4"]
+    small += ["Experiment.traj_encoder_type = @IdentityTrajEncoder", "Agent.reward_model = False"]
+    small += ["Agent.explorer = False", "Evaluator.final_episodes = 4"]
+    check = GpuCheck(tmp_path, [*small, "Experiment.batch_size = 2", "Experiment.max_seq_len = 4"])
+    (again,), (ranks,) = check.recording_again(), check.two_ranks()
+    assert again.passed and "2 recordings" in again.text
+    assert ranks.passed and "48 updates" in ranks.text
 
 
 def test_an_unknown_case_is_refused(capsys):

@@ -72,9 +72,9 @@ def test_warm_up_counts_updates_and_an_epoch_leaves_no_gradient_pending(experime
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize("on_device", [False, True])
-def test_a_non_finite_step_is_named_and_leaves_no_trace(experiment, optimizer, on_device):
-    bindings = (*STEADY, f"Speedups.asynchronous = {on_device}")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_non_finite_step_is_named_and_leaves_no_trace(experiment, optimizer, device):
+    bindings = (*STEADY, f"Experiment.device = {device!r}", "Speedups.cuda_graphs = False")
     clean, hit = (experiment(*bindings, optimizer_type=optimizer) for _ in range(2))
     good, bad = random_batch([5, 8]), random_batch([5, 8])
     bad.rews[0, 1] = math.nan
@@ -83,6 +83,7 @@ def test_a_non_finite_step_is_named_and_leaves_no_trace(experiment, optimizer, o
     with pytest.warns(AmagoWarning, match="NaN or infinite at update 1"):
         for batch in (good, bad, good):
             hit.train_step(batch, False)
+            hit.learner.settle()
     assert hit.grad_update_counter == 2 and same_weights(weights(hit), weights(clean))
     assert hit.lr_schedule.get_last_lr() == clean.lr_schedule.get_last_lr()
 

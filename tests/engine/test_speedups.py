@@ -40,6 +40,7 @@ def test_compiled_layers_give_the_same_losses_and_compile_once(experiment):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card
 @pytest.mark.parametrize("encoder", ["rnn", "transformer", "mamba"])
 @pytest.mark.parametrize("setting", ["plain", "gpu", "fp16", "compile"])
 def test_recall_is_learned_and_resumed_on_a_gpu(experiment, encoder, setting):
@@ -82,10 +83,9 @@ def test_cuda_graphs_take_the_same_actions(experiment, encoder):
 
 @pytest.mark.gpu
 def test_an_asynchronous_update_never_synchronises(experiment):
-    run = experiment("Speedups.asynchronous = True", optimizer_type="muon")
+    run = experiment("Speedups.cuda_graphs = False", optimizer_type="muon")
     batches = [random_batch([2, 5]).pin_memory() for _ in range(2)]
     run.train_step(batches[0], False)
-    run.learner.settle()
     torch.cuda.set_sync_debug_mode("error")
     try:
         run.train_step(batches[1], False)

@@ -39,7 +39,7 @@ def test_it_keeps_far_less_than_a_state_for_each_timestep():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.real_card
 def test_the_cuda_kernel_agrees_with_the_plain_scan():
     pytest.importorskip("mamba_ssm")
     results = []

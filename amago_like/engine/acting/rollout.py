@@ -18,6 +18,8 @@ from amago_like.engine.graphs.recording import why_not_recordable
 from amago_like.engine.learning.speedups import Speedups, threads_for
 from amago_like.envs import EnvPool
 from amago_like.envs.vector.histories import Histories
+from amago_like.nets.layers.deferred import deferring_modules
+from amago_like.system.devices import on_host
 
 Act = Callable[[StepInput, State, Tensor, bool], ActOutput]
 
@@ -48,9 +50,9 @@ class PolicyRunner:
         self._autocast, self.after_step = autocast, after_step
         self._parameters, self._pure = agent.parameter_count, agent.is_pure
         self._records = speedups.records_on(device) and why_not_recordable(agent) is None
-        self._say = say
+        self._say, self._deferring = say, deferring_modules(agent)
         self.graphs = WeakKeyDictionary[EnvPool, dict[bool, ActingGraph]]()
-        self._pinned = speedups.asynchronous and device.type == "cuda"
+        self._pinned = speedups.is_asynchronous_on(device)
         self.seconds = defaultdict[str, float](float)
 
     def run(
@@ -87,6 +89,8 @@ class PolicyRunner:
                 step_start = time.perf_counter()
                 observation, is_first = inputs.current()
                 action, state, extras = act(observation, state, is_first, sample)
+                if action.is_cuda:
+                    action, extras = on_host((action, extras))
                 env_action = _to_numpy(action)
                 recorded = {name: _to_numpy(value) for name, value in extras.items()}
                 acting_seconds += time.perf_counter() - step_start
@@ -97,6 +101,8 @@ class PolicyRunner:
             state = cloned(state) if graph else state
             if inputs.is_first.any():
                 state = agent.reset_state(state, inputs.current()[1])
+        for module in self._deferring:
+            module.report()
         self.seconds["acting"] += acting_seconds
         self.seconds["env"] += time.perf_counter() - start - acting_seconds
         return state, (envs.return_histories, envs.special_histories)

@@ -17,6 +17,7 @@ from amago_like.engine.checkpoints.saved_settings import without_secrets
 from amago_like.engine.checkpoints.weights import misfit, write_weights
 from amago_like.engine.run.folder import RunFolder
 from amago_like.errors import ConfigError
+from amago_like.system.devices import on_host
 from amago_like.system.files import PARTIAL_SUFFIX, sync_folder, write_tensors
 
 # The seed has a check of its own, and the others follow from the stored policy.
@@ -101,6 +102,7 @@ class Checkpointer:
         }
         for name, part in state["parts"].items():
             _require_plain(name, part)
+        state = on_host(state)
         if place.exists():
             write_tensors(place / STATE_FILE, state, durable=True)
         else:

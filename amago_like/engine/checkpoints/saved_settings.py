@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from amago_like.engine.run.folder import RunFolder
     from amago_like.engine.run.options import Options
 
-_OF_ONE_START = ("run_name", "ckpt_base_dir", "resume")
+_OF_ONE_START = ("run_name", "ckpt_base_dir", "resume", "device")
 _NOT_COMPARED = (
     *_OF_ONE_START,
     *("dataset", "val_dataset", "init_from", "max_minutes", "steps_per_run", "data_from"),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from amago_like.agent.blueprint import Blueprint
 from amago_like.errors import ConfigError, FormatError
 from amago_like.nets.layers.calibration import Calibrated
+from amago_like.system.devices import on_host
 from amago_like.system.files import (
     atomic_write,
     check_version,
@@ -24,9 +25,7 @@ EXPORTED_WEIGHTS, EXPORTED_DESCRIPTION = "policy.safetensors", "policy.json"
 
 
 def write_weights(path: Path, agent: nn.Module, durable: bool = False, **facts: Any) -> None:
-    state: Any = agent.state_dict()
-    for name, value in state.items():
-        state[name] = value.cpu() if isinstance(value, Tensor) else value
+    state: Any = on_host(agent.state_dict())
     state._metadata[_KEY] = {"format_version": FORMAT_VERSION, **facts}
     write_tensors(path, state, durable)
 
@@ -70,10 +69,10 @@ def load_weights(agent: nn.Module, state: dict[str, Any], source: Path) -> None:
 
 def write_export(folder: Path, agent: nn.Module, blueprint: Blueprint) -> None:
     """Write an export. The description is written last, so a folder that has one is whole."""
-    state = agent.state_dict()
+    state = on_host(agent.state_dict())
     if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
         raise ConfigError(f"Only tensors can be exported, and the agent's '{odd[0]}' is not one.")
-    tensors = {name: value.cpu().contiguous().clone() for name, value in state.items()}
+    tensors = {name: value.contiguous().clone() for name, value in state.items()}
     with atomic_write(folder / EXPORTED_WEIGHTS) as file:
         file.write(safetensors.torch.save(tensors, {_KEY: str(FORMAT_VERSION)}))
     write_json(folder / EXPORTED_DESCRIPTION, blueprint.to_shared_json())

@@ -12,6 +12,7 @@ from amago_like.envs import WorkerProcesses
 from amago_like.errors import ConfigError, exit_status
 from amago_like.settings import handover
 from amago_like.settings.gin_state import bound
+from amago_like.system.devices import visible_gpus
 from amago_like.system.hardware import available_cores
 from amago_like.system.processes import end_with_parent
 from amago_like.system.supervisor import Child, RestartLimit, Supervisor
@@ -37,6 +38,8 @@ def _run_actor(
     end_with_parent()
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    if gpu == "":  # though its learner may have asked for a GPU
+        bindings = [*bindings, "Experiment.device = 'cpu'"]
     for name in _RANK_VARIABLES:
         os.environ.pop(name, None)
     torch.set_num_threads(threads)
@@ -46,8 +49,7 @@ def _run_actor(
 
 def place_actors(count: int, wanted: Sequence[int] | None, gpus: int) -> list[str | None]:
     """Return each actor's CUDA_VISIBLE_DEVICES, given the number of GPUs. None leaves it as is."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = listed.split(",")[:gpus] if listed else list(map(str, range(gpus)))
+    names = visible_gpus(gpus)
     if wanted is None:
         wanted = range(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), gpus) or range(gpus)
         if not wanted or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":

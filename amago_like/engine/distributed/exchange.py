@@ -13,6 +13,7 @@ from torch import nn
 
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_weights
 from amago_like.errors import FormatError, warn
+from amago_like.system.devices import on_host
 from amago_like.system.files import PASSING_ERRORS, NewerFormatError
 
 
@@ -44,8 +45,8 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, agent: nn.Module, status: LearnerStatus = LearnerStatus()) -> "Snapshot":
-        state = agent.state_dict().items()
-        return cls({name: value.to("cpu", copy=True).numpy() for name, value in state}, status)
+        state = on_host(agent.state_dict()).items()
+        return cls({name: value.numpy().copy() for name, value in state}, status)
 
     def load_into(self, agent: nn.Module) -> None:
         agent.load_state_dict({name: torch.tensor(array) for name, array in self.arrays.items()})

@@ -33,7 +33,7 @@ def follow_launcher(options: object, defaults: type) -> None:
     """Set the options that the launcher was given, unless they differ from their defaults."""
     for name, (flag, value) in _launcher_options().items():
         own = getattr(options, name)
-        if own == getattr(defaults, name):
+        if own in (getattr(defaults, name), "auto"):
             setattr(options, name, value)
         elif own != value:
             warn(f"Experiment.{name} is {own!r}, so the launcher's {flag} {value} is not used.")

@@ -7,15 +7,16 @@ import os
 import statistics
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from amago_like.errors import RankLostError
+from amago_like.errors import RankLostError, RunError
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -23,27 +24,32 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _NO_LIMIT = timedelta(days=365)  # gloo learns of a dead peer from its socket, not from this
 _EXIT_SECONDS = 3.0
+_CHECKSUM_TOLERANCE = 1e-3  # of a tensor's norm, since unlike cards may round differently
 _failed = threading.Event()
 
 
 def make_accelerator(
-    mixed_precision: str, batches_per_update: int = 1, timeout_minutes: float | None = None
+    device: str,
+    mixed_precision: str = "no",
+    batches_per_update: int = 1,
+    timeout_minutes: float | None = None,
 ) -> "Accelerator":
+    """Join the other ranks, on the type of device that `choose_device` gave."""
     from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState, PartialState
 
-    # Accelerate keeps one precision for a whole process. Dropping that part of its state, and
-    # keeping the process group, lets a script run experiments that differ in it.
-    shared = AcceleratorState._shared_state
-    if shared.get("_mixed_precision", mixed_precision) != mixed_precision:
-        AcceleratorState._reset_state()
-    usual = "cuda" if torch.cuda.is_available() else "cpu"
-    device = os.environ.get("ACCELERATE_TORCH_DEVICE", usual)
-    if device.startswith("cuda"):  # or an env in JAX would take three quarters of the card
+    # Accelerate keeps one device and one precision for a whole process. Dropping its state, and
+    # keeping the process group, lets a script run experiments that differ in them.
+    earlier = PartialState._shared_state.get("device")
+    is_other_device = earlier is not None and earlier.type != device
+    precision = AcceleratorState._shared_state.get("_mixed_precision", mixed_precision)
+    if is_other_device or precision != mixed_precision:
+        AcceleratorState._reset_state(reset_partial_state=is_other_device)
+    if device == "cuda":  # or an env in JAX would take three quarters of the card
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Left to itself, Accelerate would not have ranks on CPUs find each other, and would pick a
-    # device such as Apple's, which has no float64.
-    has_other = torch.backends.mps.is_available() or torch.xpu.is_available()
+    # Left to itself, Accelerate would not have ranks on CPUs find each other, and would pick any
+    # other device, such as Apple's, which has no float64.
+    has_other = any(kind.is_available() for kind in (torch.cuda, torch.backends.mps, torch.xpu))
     on_cpu = device == "cpu" and (has_other or int(os.environ.get("WORLD_SIZE", "1")) > 1)
     # Running statistics are reduced over ranks, so rank 0's must not overwrite the others'.
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
@@ -132,6 +138,20 @@ class Ranks:
         everyone = self.gather(numbers)
         shared = {name: [theirs[name] for theirs in everyone if name in theirs] for name in numbers}
         return metrics | {name: statistics.fmean(values) for name, values in shared.items()}
+
+    def require_same_weights(self, weights: Iterable[Tensor]) -> None:
+        """Compare a checksum of each tensor. Ranks that have drifted apart would do so silently."""
+        if self.count == 1:
+            return
+        exact = (one.detach().double() for one in weights)
+        own = torch.stack([torch.stack([one.sum(), one.norm()]) for one in exact]).cpu()
+        first, *others = self.gather(own)
+        for rank, theirs in enumerate(others, 1):
+            if ((theirs - first).abs() > _CHECKSUM_TOLERANCE * first[:, 1:] + 1e-6).any():
+                raise RunError(
+                    f"The weights of rank {rank} differ from those of rank 0, which were saved. "
+                    "Code that changes weights must do so alike on every rank. Go on with --resume."
+                )
 
     @contextmanager
     def translate_distributed_errors(self) -> Iterator[None]:

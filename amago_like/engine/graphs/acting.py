@@ -89,7 +89,7 @@ class ActingGraph:
         def effects(take_step: Callable[[], Any]) -> list[list[Tensor]]:
             _copy_into(own, inputs)
             seed_torch(0)
-            with refusing_to_wait(device):
+            with refusing_to_wait():
                 steps = [cloned(take_step()) for _ in range(CHECKED_STEPS)]
             return [tree_leaves(steps), _tensors(cloned(own[1]))]
 

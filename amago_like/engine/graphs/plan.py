@@ -22,8 +22,7 @@ def plan_graphs(
     run: RunSetup, agent: BaseAgent, optimizers: Optimizers, overridden_hooks: Sequence[str]
 ) -> GraphPlan:
     if not run.speedups.records_on(run.DEVICE):
-        hint = "no graphs, for which there is --config gpu"
-        return GraphPlan(False, [hint] if run.DEVICE.type == "cuda" else [])
+        return GraphPlan(False, [])
     if reason := why_not_recordable(agent):
         return GraphPlan(False, [f"nothing is graphed, since {reason}"])
     if reason := _why_not_updates(run, overridden_hooks) or _why_not_optimizers(optimizers):

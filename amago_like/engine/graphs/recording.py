@@ -1,8 +1,11 @@
 """Recording kernels, and telling whether a recording still stands for the code."""
 
+import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +20,8 @@ CHECKED_STEPS = 3
 
 # Atomic sums on a GPU differ between runs, and Adam turns that noise into whole steps.
 _TOLERANCE = 0.05
+_STREAMS_IN_TORCH = 32  # which it hands out in turn
+_STREAMS = WeakKeyDictionary[torch.cuda.CUDAGraph, torch.Stream]()
 
 
 class ReplayMismatchError(RuntimeError):
@@ -24,19 +29,17 @@ class ReplayMismatchError(RuntimeError):
 
 
 def record(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
-    """Record `work` as a CUDA graph, or on a CPU as a trace, and return its replay.
+    """Record `work` as a CUDA graph, and return its replay. Dropping that releases the graph.
 
-    Recording may run `work` once. Each replay reads and writes the tensors that `work` did, and
-    may overwrite the last result. Python numbers and branches stay as they were.
+    Each replay reads and writes the tensors that `work` did, and overwrites the last result.
+    Python numbers and branches stay as they were.
     """
-    if device.type != "cuda":
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        return torch.no_grad()(make_fx(lambda: work())().forward)
-    graph = torch.cuda.CUDAGraph()
+    graph, stream = torch.cuda.CUDAGraph(), _unused_stream(device)
     # Other threads, such as NCCL's watchdog and a loader's, go on calling CUDA meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    with _guarding_capture(device), capture:
         result = work()
+    _STREAMS[graph] = stream
 
     def replay() -> T:
         graph.replay()
@@ -45,14 +48,39 @@ def record(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
     return replay
 
 
+def _unused_stream(device: torch.device) -> torch.Stream:
+    """Return a stream on which no living graph was recorded, unless torch has run out of them.
+
+    The graphs of one stream share a cuBLAS workspace, which the release of any of them frees.
+    """
+    taken = list(_STREAMS.values())
+    for _ in range(_STREAMS_IN_TORCH):
+        stream = torch.Stream(device)
+        if stream not in taken:
+            break
+    return stream
+
+
 @contextmanager
-def refusing_to_wait(device: torch.device) -> Iterator[None]:
-    """Raise where the host would wait for a GPU. In a capture, that would spoil its generator."""
-    if device.type != "cuda":
+def _guarding_capture(device: torch.device) -> Iterator[None]:
+    """Pause the garbage collector, since CUDA forbids destroying a graph during a capture."""
+    was_collecting, stream = gc.isenabled(), torch.accelerator.current_stream(device)
+    gc.disable()
+    try:
         yield
-        return
+    finally:
+        torch.accelerator.set_stream(stream)  # a capture that fails leaves its own stream current
+        if was_collecting:
+            gc.enable()
+
+
+@contextmanager
+def refusing_to_wait() -> Iterator[None]:
+    """Raise where the host would wait for the GPU. In a capture, that would spoil its generator."""
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
@@ -87,7 +115,8 @@ class Assumptions:
     """What a recording takes as fixed: a network's plain numbers, and which tensors it holds.
 
     Args:
-        private: Also watch attributes whose names begin with an underscore.
+        private: Also watch attributes whose names begin with an underscore, in the modules that
+            are training. The others may count in those without changing what they compute.
         settings: More numbers to watch, as dicts and keys.
     """
 
@@ -99,7 +128,8 @@ class Assumptions:
             (vars(module), name)
             for module in modules
             for name, value in vars(module).items()
-            if isinstance(value, int | float | str) and (private or not name.startswith("_"))
+            if isinstance(value, int | float | str)
+            and ((private and module.training) or not name.startswith("_"))
         ] + list(settings)
         holders: list[Any] = [one for m in modules for one in (m._parameters, m._buffers)]
         self._tensors = [(one, name) for one in holders for name in one if one[name] is not None]

@@ -1,4 +1,4 @@
-"""Decides when to record the update, checks the recording, and replays it."""
+"""Decides when to record the update, checks each recording, and replays it."""
 
 import functools
 from collections import deque
@@ -25,7 +25,11 @@ from amago_like.loading import Batch
 from amago_like.loading.fixed import BatchShape, FixedBatch
 from amago_like.system.seeding import seed_torch
 
-_SHAPES_KEPT, _MOST_PATIENCE = 32, 512  # batches
+_SHAPES_KEPT = 128
+_MOST_RECORDINGS = 12
+_USABLE_MEMORY = 0.7  # of the card, since a replay buffer there may still grow
+# A recording takes as long as ten eager updates, so it has to be earned, apart from the first few.
+_BATCHES_FOR_A_RECORDING, _FREE_RECORDINGS = 64, 16
 _CHANGES_BEFORE_NOTICE = 200
 
 
@@ -36,10 +40,10 @@ class _Recording(NamedTuple):
 
 
 class UpdateGraph:
-    """One recording at a time, for batches of about the size of recent ones.
+    """Keeps a recording for each size of batch that is in use, such as short and long windows.
 
-    A batch that does not fit is left to the caller, and so is any while the agent's settings are
-    changing. After enough of those it records again, and then waits for twice as many.
+    A batch that none of them fits gets a new one, unless there have been many of late. It is then
+    left to the caller, and so is any batch while the agent's settings are changing.
 
     Attributes:
         why_off: Why it has given up, if it has.
@@ -55,33 +59,39 @@ class UpdateGraph:
     ) -> None:
         self._agent, self._learner, self._loss, self._say = agent, learner, loss, say
         self._shapes: deque[BatchShape] = deque(maxlen=_SHAPES_KEPT)
-        self._unrecorded: deque[Batch] = deque(maxlen=CHECKED_STEPS)
+        self._batches: deque[Batch] = deque(maxlen=CHECKED_STEPS)  # since the last change
         self._assumptions: Assumptions | None = None
         self._first_group: dict[str, Any] = {}
-        self._recording: _Recording | None = None
-        self._patience, self._missed, self._changes = CHECKED_STEPS, 0, 0
+        self._recordings: list[_Recording] = []
+        self._credit, self._changes = _FREE_RECORDINGS * _BATCHES_FOR_A_RECORDING, 0
         self.why_off: str | None = None
         self.recordings = self.replays = 0
 
     def learn_from(self, batch: Batch) -> LossOutput | None:
-        """Replay the recorded update on a batch. Return None if it must be learned from eagerly."""
+        """Replay a recorded update on a batch. Return None if it must be learned from eagerly."""
         if self.why_off:
             return None
         self._forget_if_stale()
         self._shapes.append(BatchShape.of(batch))
-        if not self._takes(batch) and self._may_record():
-            self._record(batch)
-        if self._recording is None or not self._takes(batch):
-            self._missed += 1
-            self._unrecorded.append(batch)
+        self._credit = min(self._credit + 1, _FREE_RECORDINGS * _BATCHES_FOR_A_RECORDING)
+        recording = self._smallest_for(batch)
+        if recording is None and self._may_record():
+            recording = self._record(batch)
+        self._batches.append(batch)
+        if recording is None:
             return None
-        self._recording.batch.load(batch)
+        recording.batch.load(batch)
         self.replays += 1
-        output = self._learner.advance(*self._recording[1:])
+        output = self._learner.advance(recording.add_gradient, recording.step)
         return LossOutput(*tree_map_only(Tensor, torch.clone, output))
 
-    def _takes(self, batch: Batch) -> bool:
-        return self._recording is not None and self._recording.batch.takes(batch)
+    def release(self) -> None:
+        """Release the graphs and their memory."""
+        self._recordings.clear()
+
+    def _smallest_for(self, batch: Batch) -> _Recording | None:
+        fitting = (one for one in self._recordings if one.batch.takes(batch))
+        return min(fitting, key=lambda one: one.batch.shape.timesteps, default=None)
 
     def _forget_if_stale(self) -> None:
         groups = self._learner.groups
@@ -89,41 +99,60 @@ class UpdateGraph:
         if self._assumptions is None or groups[0] is not self._first_group:
             settings = [(g, key) for g in groups for key in g.keys() - {"params", "lr"}]
             self._assumptions = Assumptions(self._agent, True, settings)
-            self._first_group, self._recording = groups[0], None
-            self._unrecorded.clear()
+            self._first_group = groups[0]
+            self.release()
+            self._batches.clear()
         if (name := self._assumptions.changed()) is not None:
-            self._recording = None
-            self._unrecorded.clear()
+            self.release()
+            self._batches.clear()
             self._changes += 1
             if self._changes == _CHANGES_BEFORE_NOTICE:
                 self._say(f"Updates are often not graphed, because `{name}` keeps changing.")
 
     def _may_record(self) -> bool:
         """Return whether enough eager steps have run. They create the optimizers' states."""
-        warm = len(self._unrecorded) == CHECKED_STEPS and not self._learner.mid_update
-        return warm and self._missed >= self._patience
+        warm = len(self._batches) == CHECKED_STEPS and not self._learner.mid_update
+        return warm and self._credit >= _BATCHES_FOR_A_RECORDING
 
-    def _record(self, like: Batch) -> None:
-        self._recording, self._missed = None, 0
-        self._patience = min(2 * self._patience, _MOST_PATIENCE)
-        shape = BatchShape.around(self._shapes, self._agent.context + 1)
-        if not shape.suits(self._shapes[-1]):
-            shape = BatchShape.around([self._shapes[-1]], self._agent.context + 1)
-        fixed = FixedBatch(like, shape, like.rl2s.device)
-        samples = [like, *filter(fixed.takes, self._unrecorded)][:CHECKED_STEPS]
-        self._unrecorded.clear()
+    @functools.cached_property
+    def _capacity(self) -> int:
+        """How many recordings fit on the card. Each holds as much memory as an eager update."""
+        device = next(self._agent.parameters()).device
+        usable = _USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+        return min(_MOST_RECORDINGS, int(usable / torch.cuda.max_memory_allocated(device)) - 1)
+
+    def _record(self, like: Batch) -> _Recording | None:
+        if self._capacity < 1:
+            self._give_up("a graph would need too much of the card's memory")
+            return None
+        if len(self._recordings) == self._capacity:
+            self.release()
+        self._credit -= _BATCHES_FOR_A_RECORDING
         self._learner.send_rates()
         try:
-            self._recording = self._checked(fixed, samples)
+            fixed = FixedBatch(like, self._shape_for(like), like.rl2s.device)
+            samples = [like, *filter(fixed.takes, self._batches), *[like] * CHECKED_STEPS]
+            recording = self._checked(fixed, samples[:CHECKED_STEPS])
         except Exception as error:  # noqa: BLE001  (eager training raises it again if it is real)
-            self.why_off = first_line(error)
-            self._say(f"Updates are not graphed: {self.why_off}")
-            return
+            self._give_up(first_line(error))
+            return None
+        if not self.recordings:
+            self._say(f"Updates are graphed, and {CHECKED_STEPS} replays matched eager steps.")
+        self._recordings.append(recording)
         self.recordings += 1
-        self._say(
-            f"Updates are graphed for up to {shape.rows} windows and {shape.timesteps:,} "
-            f"timesteps, and {len(samples)} replays matched eager steps."
-        )
+        return recording
+
+    def _give_up(self, reason: str) -> None:
+        self.release()
+        self.why_off = reason
+        self._say(f"Updates are not graphed: {reason}")
+
+    def _shape_for(self, batch: Batch) -> BatchShape:
+        """Return a shape for this batch, and for the recent ones whose windows are as long."""
+        own, widest = BatchShape.of(batch), self._agent.context + 1
+        alike = [one for one in self._shapes if own.width / 2 < one.width < own.width * 2]
+        shape = BatchShape.around(alike, widest)
+        return shape if shape.suits(own) else own
 
     def _checked(self, fixed: FixedBatch, samples: list[Batch]) -> _Recording:
         """Record the update and compare it with eager steps, on this rank. Then undo them all."""
@@ -142,7 +171,7 @@ class UpdateGraph:
             for number, sample in enumerate(samples):
                 fixed.load(sample)
                 seed_torch(number)
-                with refusing_to_wait(device):
+                with refusing_to_wait():
                     losses.append(add_gradient()[0].clone())
                     step()
             moves = {

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from amago_like.engine.learning.learner import Learner, copy_to_host
+from amago_like.engine.learning.learner import Learner
 from amago_like.nets.layers.calibration import merging_later
 from amago_like.nets.layers.tracing import is_tracing
 
@@ -41,6 +41,11 @@ class FlatLearner(Learner):
         self._by_rank = [next(parts).view(-1, *buffer.shape) for buffer, _ in self._statistics]
         self._rates = self._flat.new_zeros(len(self.groups))
         self._outcome = self._flat.new_zeros(2)  # whether the step was taken, and its transitions
+        if self._ranks.count > 1:  # as DDP does, since a user's module may draw its own weights
+            for weight in self._agent.parameters():
+                of_main_rank = weight.detach().contiguous()
+                dist.broadcast(of_main_rank, src=0)
+                weight.detach().copy_(of_main_rank)
 
     # The host's part
 
@@ -50,6 +55,7 @@ class FlatLearner(Learner):
         compute: Callable[[], Tensor],
         grad_norms: Callable[[], dict[str, Any]] | None = None,
     ) -> dict[str, Any]:
+        self._settle_if_due(logs=grad_norms is not None)
         metrics: dict[str, Any] = {}
         self.advance(
             lambda: self.add_gradient(compute, timesteps),
@@ -74,7 +80,7 @@ class FlatLearner(Learner):
                 if self._ranks.count > 1:
                     dist.all_reduce(self._flat)
                 step()
-                self._pending_outcome = copy_to_host(self._outcome)
+                self._outcomes.append(self._outcome.clone())
                 self._count_update()
                 self._timesteps.clear()
                 self.close_update = False
@@ -85,13 +91,9 @@ class FlatLearner(Learner):
         return result
 
     def send_rates(self) -> None:
-        self.settle()
+        self._settle_if_due()
         rates = torch.tensor([group["lr"] for group in self.groups])
         self._rates.copy_(rates, non_blocking=True)
-
-    def _apply_outcome(self, outcome: Tensor) -> None:
-        self._progress.trained_timesteps += int(outcome[1])
-        super()._apply_outcome(outcome[0])
 
     # The device's part
 
@@ -122,7 +124,7 @@ class FlatLearner(Learner):
             for group, rate in zip(self.groups, self._rates, strict=True):
                 group["lr"] = rate
                 if "capturable" in group:  # torch wants it in a capture, and warns of it outside
-                    group["capturable"] = rate.is_cuda and is_tracing()
+                    group["capturable"] = is_tracing()
             applied = finite.float()
             self._step_optimizers(applied)
         finally:

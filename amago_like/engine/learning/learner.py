@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from amago_like.agent import BaseAgent
@@ -17,6 +18,9 @@ from amago_like.engine.run.schedule import Progress
 from amago_like.errors import ConfigError, RunError, warn
 
 MAX_SKIPS_IN_A_ROW = 50
+_MOST_UNSETTLED = 64  # steps
+# Torch's optimizers ask at each step whether a graph is being captured, which would start CUDA.
+_CAPTURE_CHECKS = ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Learner:
     Args:
         prepared: The agent as Accelerate wrapped it, for DDP.
         skip_on_device: Let the optimizers skip a non-finite step themselves. The host learns of
-            it one update later, in time to correct the counter before it is next used.
+            it at the next `settle`, and until then counts the step in the LR schedule.
     """
 
     def __init__(
@@ -70,6 +74,9 @@ class Learner:
             for optimizer in optimizers.values()
         )
         self._parameters = [parameter for group in self.groups for parameter in group["params"]]
+        if all(parameter.is_cpu for parameter in self._parameters):
+            for optimizer in optimizers.values():
+                vars(optimizer).update(dict.fromkeys(_CAPTURE_CHECKS, lambda: None))
         own = agent.make_schedules()
         if unknown := own.keys() - optimizers.keys():
             raise ConfigError(
@@ -83,7 +90,8 @@ class Learner:
         self.close_update = False
         """Set it to make the next batch end an update, however few have been accumulated."""
         self._timesteps: list[int] = []  # of each batch in this update, over all ranks
-        self._pending_outcome: tuple[Tensor, Any] | None = None  # see `settle`
+        # For each step that the host has yet to hear of: whether it was taken, and its timesteps.
+        self._outcomes: list[Tensor] = []
         self._skips_in_a_row = self.skipped = 0
 
     @property
@@ -125,7 +133,7 @@ class Learner:
 
     @torch.no_grad()
     def _step(self, grad_norms: Callable[[], dict[str, Any]] | None) -> dict[str, Any]:
-        self.settle()
+        self._settle_if_due(logs=grad_norms is not None)
         self._agent.before_optimizer_step()
         if self._scaler:
             for optimizer in self.optimizers.values():
@@ -136,7 +144,7 @@ class Learner:
         if self._skip_on_device:
             self._step_optimizers(finite.float())
             self._count_update()
-            self._pending_outcome = copy_to_host(finite)
+            self._outcomes.append(F.pad(finite.float()[None], (0, 1)))  # timesteps are counted
         elif finite:
             self._step_optimizers(1.0)
             self._count_update()
@@ -190,22 +198,25 @@ class Learner:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def settle(self) -> None:
-        """Roll back the step counter and LR schedule if the last step was skipped as non-finite."""
-        if self._pending_outcome is None:
-            return
-        (outcome, copied), self._pending_outcome = self._pending_outcome, None
-        if copied is not None:
-            copied.synchronize()
-        self._apply_outcome(outcome)
+    def _settle_if_due(self, logs: bool = False) -> None:
+        if logs or len(self._outcomes) >= _MOST_UNSETTLED:
+            self.settle()
 
-    def _apply_outcome(self, finite: Tensor, /) -> None:
-        if finite:
-            self._skips_in_a_row = 0
-        else:
-            self._progress.updates -= 1
-            self._rewind_schedules()
-            self._note_skip()
+    def settle(self) -> None:
+        """Wait for the device, and take the steps that it skipped out of the counters and rates."""
+        if not self._outcomes:
+            return
+        outcomes = torch.stack(self._outcomes).tolist()
+        self._outcomes.clear()
+        self._progress.updates -= len(outcomes)
+        for was_taken, timesteps in outcomes:
+            self._progress.trained_timesteps += int(timesteps)
+            if was_taken:
+                self._progress.updates += 1
+                self._skips_in_a_row = 0
+            else:
+                self._note_skip()
+        self._rewind_schedules()
 
     def _note_skip(self) -> None:
         self.skipped += 1
@@ -247,11 +258,5 @@ class Learner:
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
         self.skipped = state["skipped"]
+        self._outcomes.clear()
         self._rewind_schedules()
-
-
-def copy_to_host(flag: Tensor) -> tuple[Tensor, Any]:
-    """Start copying a flag to the host. Return the copy, and the event that marks its arrival."""
-    if not flag.is_cuda:
-        return flag, None
-    return flag.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()

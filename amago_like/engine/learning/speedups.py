@@ -1,4 +1,4 @@
-"""Optional ways to go faster, and the share of the machine that each phase takes."""
+"""Ways to go faster, and the share of the machine that each phase takes."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ _WORK_PER_THREAD = 15_000_000
 
 @configurable("engine")
 class Speedups:
-    """All are off by default. The config `gpu` turns on those for a GPU.
+    """Those that suit any GPU are on by default.
 
     Args:
         asynchronous: On a GPU: pinned memory, the fused optimizer, and no host sync in an update.
@@ -28,29 +28,29 @@ class Speedups:
         compile: `torch.compile` the per-token layers, once for all lengths. It needs a C++
             compiler on a CPU, and takes about a minute.
         replay_share: On a GPU: the share of its memory that may hold the replay buffer.
-        traces: On a CPU: replay traces where a GPU would replay graphs. It is for checking that
-            a module can be graphed.
         second_core: On a CPU: collect each epoch's data while the epoch before it trains, and
             validate meanwhile. The weights that collect are then an epoch old, with one core too.
     """
 
     def __init__(
         self,
-        asynchronous: bool = False,
-        tf32: bool = False,
-        cuda_graphs: bool = False,
+        asynchronous: bool = True,
+        tf32: bool = True,
+        cuda_graphs: bool = True,
         compile: bool = False,
         replay_share: Fraction = 0.0,
-        traces: bool = False,
         second_core: bool = False,
     ) -> None:
         self.asynchronous, self.tf32 = asynchronous, tf32
         self.cuda_graphs, self.compile = cuda_graphs, compile
-        self.replay_share, self.traces, self.second_core = replay_share, traces, second_core
+        self.replay_share, self.second_core = replay_share, second_core
         self.notes: list[str] = []  # for the start-up summary
 
     def records_on(self, device: torch.device) -> bool:
-        return {"cuda": self.cuda_graphs, "cpu": self.traces}.get(device.type, False)
+        return self.cuda_graphs and device.type == "cuda"
+
+    def is_asynchronous_on(self, device: torch.device) -> bool:
+        return self.asynchronous and device.type == "cuda"
 
     def prepare_process(self, device: torch.device) -> None:
         keep_freed_memory()

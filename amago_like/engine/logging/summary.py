@@ -46,7 +46,7 @@ def describe_run(run: RunSetup, agent: BaseAgent, env_summary: str, speed: list[
     if run.paces_training:
         batches = f"batches of {batch}, to replay {run.train_ratio:g} steps for each new one"
     steps = run.train_timesteps_per_epoch if run.collects else 0
-    precision = run.mixed_precision
+    precision = run.precision
     lines = {
         "Run": f"{run.folder.path} (seed {run.seed})",
         "Envs": env_summary,
@@ -135,6 +135,7 @@ def summarize_run(
         "world_size": run.ranks.count,
         "seed": run.seed,
         "device": run.DEVICE.type,
+        "graphed_share": run.progress.graphed_batches / max(1, run.progress.batches),
         "seconds_by_activity": dict(run.progress.clock.by_activity),
         "final_evaluation": final_metrics,
         "versions": _versions(),

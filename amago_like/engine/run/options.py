@@ -27,6 +27,7 @@ from amago_like.nets.traj_encoders import TformerTrajEncoder, TrajEncoder
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, TstepEncoder
 from amago_like.settings import Count, CountOrInf, Fraction, NonNegative, Positive, Size, SizeOrInf
 from amago_like.settings.checks import checked
+from amago_like.system.devices import DeviceChoice
 from amago_like.system.files import PathLike
 from amago_like.system.overrides import overrides
 
@@ -141,8 +142,8 @@ class Options:
     """Maximum global gradient norm. None does not clip."""
     l2_coeff: NonNegative = 1e-3
     """Decoupled weight decay. With Muon, only its matrices decay."""
-    mixed_precision: Literal["no", "bf16", "fp16"] = "no"
-    """Autocast type, for training and acting: "no", "bf16" or "fp16"."""
+    mixed_precision: Literal["no", "bf16", "fp16", "auto"] = "no"
+    """Autocast type: "no", "bf16" or "fp16". "auto" is bf16 only on a GPU that is built for it."""
 
     # From AMAGO 3.1; compat/experiment.py passes them on
     sample_actions: bool | None = None
@@ -207,6 +208,8 @@ class Options:
     """Act with a moving average of the weights: `EMA` is added to callbacks that lack it."""
     truncated_is_done: bool = False
     """Record a training env's time limit as its task's real end, so no value is bootstrapped."""
+    device: DeviceChoice = "auto"
+    """Where this start runs: "cpu" or "cuda". "auto" takes a CUDA GPU if there is one."""
 
     def __post_init__(self) -> None:
         """Do nothing. The dataclass calls a subclass's version only if this one exists."""

@@ -66,7 +66,7 @@ class Stopwatch:
 
 @dataclass
 class Progress:
-    """The counters of a run. They are equal on all ranks.
+    """The counters of a run. All but `graphed_batches` are equal on all ranks.
 
     Attributes:
         epoch: The one in progress, or the one just finished if `epoch_finished`.
@@ -79,6 +79,7 @@ class Progress:
         longest_episode: The steps of the longest episode that has ended by itself.
         sampling_is_better, actions_compared_at: Whether sampled actions beat greedy ones when the
             evaluator last compared them, and the update at which it did.
+        graphed_batches: Those of `batches` that this rank learned from by replaying a CUDA graph.
     """
 
     epoch: int = 0
@@ -96,6 +97,7 @@ class Progress:
     longest_episode: int = 0
     sampling_is_better: bool = False
     actions_compared_at: int = 0
+    graphed_batches: int = 0
 
     def __post_init__(self) -> None:
         self.clock = Stopwatch()

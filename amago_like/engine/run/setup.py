@@ -19,6 +19,7 @@ from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
 from amago_like.errors import ConfigError
 from amago_like.loading import RLDataset
 from amago_like.loading.importers.adoption import Spaces, labels_of, spaces_of
+from amago_like.system.devices import choose_device
 from amago_like.system.seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -43,23 +44,35 @@ class RunSetup(Options):
     @functools.cached_property
     def accelerator(self) -> "Accelerator":
         follow_launcher(self, Options)
-        timeout = self.rank_timeout_minutes
-        return make_accelerator(self.mixed_precision, self.batches_per_update, timeout)
+        device, timeout = choose_device(self.device), self.rank_timeout_minutes
+        return make_accelerator(device, self.precision, self.batches_per_update, timeout)
 
     @functools.cached_property
     def ranks(self) -> Ranks:
         self.accelerator.wait_for_everyone()  # building it is what joins the process group
         return Ranks(self.rank_timeout_minutes)
 
-    @property
+    @functools.cached_property
     def DEVICE(self) -> torch.device:
         return self.accelerator.device
 
+    @property
+    def precision(self) -> str:
+        """`mixed_precision`, with "auto" settled for this start's device."""
+        return self._best_precision if self.mixed_precision == "auto" else self.mixed_precision
+
+    @functools.cached_property
+    def _best_precision(self) -> str:
+        on_gpu = choose_device(self.device) == "cuda"
+        return (
+            "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "no"
+        )
+
     def caster(self) -> AbstractContextManager[Any]:
         """Return the mixed-precision context, for acting and training alike."""
-        if self.mixed_precision == "no":
+        if self.precision == "no":
             return nullcontext()
-        return torch.autocast(self.DEVICE.type, _AUTOCAST_TYPES[self.mixed_precision])
+        return torch.autocast(self.DEVICE.type, _AUTOCAST_TYPES[self.precision])
 
     @functools.cached_property
     def speedups(self) -> Speedups:

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -28,6 +28,12 @@ from amago_like.system.supervisor import Server, Supervisor
 __all__ = ["WorkerProcesses"]
 
 _CLOSE_SECONDS = 3.0
+# What torch says, and what CUDA itself says to other libraries.
+_CUDA_IN_A_FORK = (
+    "Cannot re-initialize CUDA",
+    "CUDA_ERROR_NOT_INITIALIZED",
+    "initialization error",
+)
 Command = tuple[Any, ...]  # the name of an `EnvGroup` method, then its arguments
 
 
@@ -55,45 +61,51 @@ class WorkerProcesses:
         self._timeouts = {"step": step_timeout_seconds, "start": start_timeout_seconds}
         count = min(len(makers), workers or available_cores())
         self._shares = [share.tolist() for share in np.array_split(np.arange(len(makers)), count)]
-        self._supervisor = Supervisor(context, _CLOSE_SECONDS)
+        self._makers, self._seed = makers, seed
         self._workers: list[Server] = []
+        self._memory: IO[bytes] | None = None
+        self._start(context)
+        # What forked workers have been told before their first step, in case they are replaced.
+        self._first_requests: list[tuple[Sequence[Command], str]] | None = None
+        if context is None and self._supervisor.forks:
+            self._first_requests = []
+        replies = self._request([("shapes",)] * count, "start")
+        self.shapes: list[EnvShape] = [shape for shapes in replies for shape in shapes]
+
+    def _start(self, context: str | None) -> None:
+        self._supervisor = Supervisor(context, _CLOSE_SECONDS)
         forks = self._supervisor.forks
         # Copies that forked workers make of these tables then share one snapshot of them.
-        given = within_reach_of(makers) if forks else {}
+        given = within_reach_of(self._makers) if forks else {}
         self._tables = copy_tables(filter(is_table, given.values()))
         try:
             for index, share in enumerate(self._shares):
-                own = [makers[i] for i in share]
+                own = [self._makers[i] for i in share]
                 sent = own if forks else handover.pack(own)
-                service = functools.partial(_step_envs, sent, derive_seed(seed, index))
+                service = functools.partial(_step_envs, sent, derive_seed(self._seed, index))
                 name, label = f"{WORKER_NAME}-{index}", f"The worker with envs {share}"
                 self._workers.append(self._supervisor.serve(service, name, label, EnvError))
         except BaseException:
             self.close()
             raise
-        replies = self._request([("shapes",)] * count, "start")
-        self.shapes: list[EnvShape] = [shape for shapes in replies for shape in shapes]
 
     def attach(self) -> StepArrays:
         rows = rows_of(self.shapes)
         memory_disk = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         # The file has no name, so a killed run leaks nothing.
-        with tempfile.TemporaryFile(dir=memory_disk) as file:
+        self._memory = file = tempfile.TemporaryFile(dir=memory_disk)  # noqa: SIM115
 
-            def allocate(size: int) -> mmap.mmap:
-                try:
-                    file.write(bytes(size))
-                    file.flush()
-                except OSError as error:
-                    raise write_error(Path(memory_disk or tempfile.gettempdir()), error) from error
-                return mmap.mmap(file.fileno(), size)
+        def allocate(size: int) -> mmap.mmap:
+            try:
+                file.write(bytes(size))
+                file.flush()
+            except OSError as error:
+                raise write_error(Path(memory_disk or tempfile.gettempdir()), error) from error
+            return mmap.mmap(file.fileno(), size)
 
-            arrays = StepArrays(self.shapes[0], rows[-1].stop, allocate)
-            for worker, share in zip(self._workers, self._shares, strict=True):
-                worker.send(("attach", self.shapes[0], rows[-1].stop, rows[share[0]].start))
-                with suppress(ConnectionError):  # reported when the reply fails to come
-                    send_handle(worker.pipe, file.fileno(), worker.pid)
-            self._replies("start")
+        arrays = StepArrays(self.shapes[0], rows[-1].stop, allocate)
+        starts = [rows[share[0]].start for share in self._shares]
+        self._request([("attach", self.shapes[0], rows[-1].stop, row) for row in starts], "start")
         return arrays
 
     def reset(self, seeds: Sequence[int | None]) -> StepEvents | None:
@@ -111,6 +123,12 @@ class WorkerProcesses:
         self._request([("set_exploration_steps", steps)] * len(self._workers), "start")
 
     def close(self) -> None:
+        self._stop_workers()
+        if self._memory is not None:
+            with suppress(OSError):  # a failed write has been reported, and closing repeats it
+                self._memory.close()
+
+    def _stop_workers(self) -> None:
         self._supervisor.close()
         self._workers = []
 
@@ -118,16 +136,45 @@ class WorkerProcesses:
         """Send each worker its command, and wait as long as `<kind>_timeout_seconds` allows."""
         if not self._workers:
             raise EnvError("These envs have been closed.")
-        for worker, command in zip(self._workers, commands, strict=True):
-            worker.send(command)
-        return self._replies(kind)
-
-    def _replies(self, kind: str) -> list[Any]:
         try:
-            return [self._reply(worker, kind) for worker in self._workers]
+            replies = self._exchange_or_respawn(commands, kind)
         except BaseException:
             self.close()
             raise
+        if kind == "step":
+            self._first_requests = None
+        elif self._first_requests is not None:
+            self._first_requests.append((commands, kind))
+        return replies
+
+    def _exchange_or_respawn(self, commands: Sequence[Command], kind: str) -> list[Any]:
+        """Replace forks by fresh processes if their envs turn out to need CUDA.
+
+        Most envs do not, and a fork starts far sooner and needs no guard in the user's script.
+        """
+        try:
+            return self._exchange(commands, kind)
+        except EnvError as error:
+            if not any(sign in str(error) for sign in _CUDA_IN_A_FORK):
+                raise
+            if self._first_requests is None:
+                advice = 'For an env that uses CUDA, set Experiment.async_env_mp_context = "spawn".'
+                raise EnvError(f"{error}\n{advice}") from None
+        requests, self._first_requests = self._first_requests, None
+        self._stop_workers()
+        self._start("spawn")
+        for request in requests:
+            self._exchange(*request)
+        return self._exchange(commands, kind)
+
+    def _exchange(self, commands: Sequence[Command], kind: str) -> list[Any]:
+        for worker, command in zip(self._workers, commands, strict=True):
+            worker.send(command)
+            if command[0] == "attach":
+                assert self._memory is not None
+                with suppress(ConnectionError):  # reported when the reply fails to come
+                    send_handle(worker.pipe, self._memory.fileno(), worker.pid)
+        return [self._reply(worker, kind) for worker in self._workers]
 
     def _reply(self, worker: Server, kind: str) -> Any:
         timeout = self._timeouts[kind]

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper, envs_within
+from amago_like.envs.wrappers.host_arrays import HostArrays
 from amago_like.envs.wrappers.logged import (
     AMAGO_ENV_LOG_PREFIX,
     LoggedObservations,
@@ -112,6 +113,8 @@ class AMAGOEnv(ForwardingWrapper):
         plain = kind.inner_step is AMAGOEnv.inner_step and kind.inner_reset is AMAGOEnv.inner_reset
         if plain and not self.resets_itself:
             env = GymnasiumApi(env)
+        elif plain and not isinstance(env, SameStepVectorEnv):
+            env = HostArrays(env)
         self._own_observation: Callable[[Any], Any] | None = None
         if mask_key:
             env = WithActionMask(env, mask_key, self._batch_size)

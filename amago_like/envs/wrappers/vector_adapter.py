@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
+from amago_like.envs.wrappers.host_arrays import HostArrays
+
 # An (N,) mask in `info`: these sub-envs only reset in this step, so it is no transition.
 ONLY_RESET = "only_reset"
 # The `info` that goes with the first observations of the sub-envs that this step has reset.
@@ -21,7 +23,7 @@ class SameStepVectorEnv:
     """
 
     def __init__(self, env: VectorEnv) -> None:
-        self.env = env
+        self.env, self._on_host = env, HostArrays(env)
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
@@ -40,16 +42,16 @@ class SameStepVectorEnv:
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
         self._ended = self._ended & self._keeps_autoreset
-        return self.env.reset(seed=seed, options=options)
+        return self._on_host.reset(seed=seed, options=options)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict]:
-        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        observations, rewards, terminated, truncated, info = self._on_host.step(actions)
         ended_before, self._ended = self._ended, np.logical_or(terminated, truncated)
         if self._mode is AutoresetMode.NEXT_STEP:
             info = {**info, ONLY_RESET: ended_before}
         elif self._mode is AutoresetMode.DISABLED and self._ended.any():
             final = list(iterate(self.env.observation_space, copy.deepcopy(observations)))
             rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-            observations, first_info = self.env.reset(options={"reset_mask": self._ended})
+            observations, first_info = self._on_host.reset(options={"reset_mask": self._ended})
             info = {**info, "final_obs": final, RESET_INFO: first_info}
         return observations, rewards, terminated, truncated, info

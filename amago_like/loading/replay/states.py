@@ -16,6 +16,7 @@ from amago_like.loading.batch import Batch
 from amago_like.loading.formats import reading
 from amago_like.loading.formats.shard import EXTRAS, Shard
 from amago_like.loading.replay.buffer import RowBuffer
+from amago_like.system.devices import on_host
 from amago_like.system.files import atomic_write, check_version
 
 MEMORY = "memory"
@@ -24,6 +25,7 @@ MEMORY = "memory"
 FORMAT_VERSION = 1
 _VERSION_KEY = "amago_like_latents"
 _SUFFIX = ".latents"
+_MOST_PENDING = 64  # batches
 
 
 def state_updates(states: Tensor, timesteps: range) -> dict[str, Tensor]:
@@ -37,7 +39,7 @@ class StateTable:
 
     def __init__(self, width: int, folder: Path) -> None:
         self.width, self.folder, self.buffer = width, folder, RowBuffer()
-        self._pending: tuple[np.ndarray, np.ndarray, Tensor] | None = None
+        self._pending: list[tuple[np.ndarray, np.ndarray, Tensor]] = []
 
     def first_states(self, shard: Shard) -> np.ndarray:
         """As last saved, or else as recorded. Zeros if no agent of this width recorded any."""
@@ -54,22 +56,24 @@ class StateTable:
         return self.buffer.read(MEMORY, shard.state_row, shard.state_row + shard.row_count)
 
     def fill_in(self, batch: Batch, state_rows: np.ndarray) -> None:
-        self.settle()
         batch.states = self.buffer.gather(state_rows, [MEMORY])[MEMORY]
         batch.state_rows = state_rows
 
     def write_back(self, batch: Batch, updates: dict[str, Tensor]) -> None:
-        """It takes effect at `settle`, so that no GPU is waited for in the middle of an update."""
-        self.settle()
-        if batch.state_rows is not None and MEMORY in updates:
-            timesteps = updates["timesteps"].numpy()
-            real = timesteps <= batch.ends[:, None]
-            self._pending = batch.state_rows[:, None] + timesteps, real, updates[MEMORY]
+        """Store fresh states. Those on a GPU stay there for a while, so that no update waits."""
+        if batch.state_rows is None or MEMORY not in updates:
+            return
+        timesteps, states = updates["timesteps"].numpy(), updates[MEMORY].half()
+        real = timesteps <= batch.ends[:, None]
+        self._pending.append((batch.state_rows[:, None] + timesteps, real, states))
+        if states.is_cpu or len(self._pending) >= _MOST_PENDING:
+            self.settle()
 
     def settle(self) -> None:
-        if self._pending is not None:
-            (rows, real, states), self._pending = self._pending, None
-            fresh = states.half().cpu().numpy()[real]
+        """Store the states that are still on a GPU."""
+        pending, self._pending = self._pending, []
+        for rows, real, states in on_host(pending):
+            fresh = states.numpy()[real]
             if np.isfinite(fresh).all():
                 self.buffer.scatter(rows[real], {MEMORY: fresh})
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.errors import ConfigError
+from amago_like.nets.layers.deferred import DefersChecks
+from amago_like.nets.layers.tracing import can_branch_on
 from amago_like.settings import Positive, Size, configurable
 
 __all__ = ["FixedPosEmb", "LearnablePosEmb", "RotaryPosEmb"]
@@ -38,7 +40,7 @@ class FixedPosEmb(nn.Module):
 
 
 @configurable("nets.transformer")
-class LearnablePosEmb(nn.Module):
+class LearnablePosEmb(DefersChecks):
     """Learned absolute position embeddings.
 
     Args:
@@ -46,19 +48,31 @@ class LearnablePosEmb(nn.Module):
         max_time_idx: The last timestep of an episode that has an embedding. It must be set.
     """
 
+    latest: Tensor
+
     def __init__(self, d_model: Size, max_time_idx: Size | None = None) -> None:
         super().__init__()
         if max_time_idx is None:
             raise ConfigError("Learned positions need LearnablePosEmb.max_time_idx to be set.")
         self.table = nn.Embedding(max_time_idx + 1, d_model)
+        self.register_buffer("latest", torch.zeros((), dtype=torch.int64), persistent=False)
 
     def forward(self, times: Tensor) -> Tensor:
-        try:
-            return self.table(times)
-        except IndexError as error:
+        if times.is_cuda:  # where an index out of range would end the process
+            self.latest.copy_(self.latest.maximum(times.max()))
+            return self.table(times.clamp(max=self.table.num_embeddings - 1))
+        if can_branch_on(times):
+            self._refuse(int(times.max()))
+        return self.table(times)
+
+    def report(self) -> None:
+        self._refuse(int(self.latest))
+
+    def _refuse(self, step: int) -> None:
+        if step >= self.table.num_embeddings:
             raise ConfigError(
-                f"An episode reached step {int(times.max())}. Raise LearnablePosEmb.max_time_idx."
-            ) from error
+                f"An episode reached step {step}. Raise LearnablePosEmb.max_time_idx."
+            )
 
 
 @configurable("nets.transformer")

@@ -1,5 +1,6 @@
 """Recurrent networks as trajectory encoders."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -45,7 +46,9 @@ class _Recurrent(TrajEncoder):
         hidden_state: State = None,
         log_dict: LogDict = None,
     ) -> tuple[Tensor, State]:
-        memory, hidden_state = self.rnn(seq.float(), hidden_state)
+        # cuDNN would run torch's own networks in fp16 under any autocast, with no loss scaling.
+        with nullcontext() if isinstance(self.rnn, MinGRU) else full_precision(seq.device):
+            memory, hidden_state = self.rnn(seq.float(), hidden_state)
         return self.out_norm(self.output(memory)), hidden_state.float()
 
 
@@ -88,8 +91,7 @@ class _JoinedLSTM(nn.Module):
 
     def forward(self, seq: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         pair = None if state is None else state.contiguous().chunk(2)
-        with full_precision(seq.device):  # a 16-bit cell state would drop small increments
-            memory, pair = self.lstm(seq, pair)
+        memory, pair = self.lstm(seq, pair)
         return memory, torch.cat(pair)
 
 

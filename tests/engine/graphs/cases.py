@@ -1,4 +1,4 @@
-"""Each method at a tiny size. A GPU records CUDA graphs of them, and a CPU traces."""
+"""Each method at a tiny size, for a GPU to record CUDA graphs of."""
 
 import gin
 import torch
@@ -8,7 +8,7 @@ from tests.methods.presets import DREAMER, PPO
 from tests.probes import Noise
 from tests.support import ACTION_SPACES
 
-RECORDING = ("Speedups.traces = True", "Speedups.cuda_graphs = True")
+RECORDING, EAGER = ("Speedups.cuda_graphs = True",), ("Speedups.cuda_graphs = False",)
 QUIET = (
     "Experiment.log_interval = 1000",
     "Experiment.val_interval = None",

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from amago_like import Experiment, load_config
 from amago_like.engine import Callback
-from tests.engine.graphs.cases import AUTO, BOX, METHODS, QUIET, RECORDING, encoder, shake
+from tests.engine.graphs.cases import AUTO, BOX, EAGER, METHODS, QUIET, RECORDING, encoder, shake
 from tests.support import TINY
 
 CASES = {"auto": (*AUTO, *BOX, *encoder("Identity")), "dreamer": METHODS["dreamer"]}
@@ -44,7 +44,8 @@ def trained(folder, name, *bindings):
         shake(run.policy)
         run.learn()
         replays = run.update_graph and run.update_graph.replays
-        return run.policy.state_dict(), counts.by_update, replays, run.progress.trained_timesteps
+        weights = {name: one.cpu() for name, one in run.policy.state_dict().items()}
+        return weights, counts.by_update, replays, run.progress.trained_timesteps
 
 
 if __name__ == "__main__":
@@ -57,4 +58,4 @@ if __name__ == "__main__":
     plain = (*AUTO, *encoder("Identity"), "Agent.popart = False")
     plain += ("FFTstepEncoder.normalize_inputs = False",)
     results |= {"flat": trained(folder, "flat", *plain, *RECORDING)}
-    torch.save(results | {"ddp": trained(folder, "ddp", *plain)}, folder / "results.pt")
+    torch.save(results | {"ddp": trained(folder, "ddp", *plain, *EAGER)}, folder / "results.pt")

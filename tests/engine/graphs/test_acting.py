@@ -1,13 +1,22 @@
-"""Acting by replays is eager acting. On a machine with a GPU, these run CUDA graphs."""
+"""Acting by replays is eager acting."""
 
 import numpy as np
 import pytest
 import torch
 
 from amago_like.loading.replay.writer import MemoryWriter
-from tests.engine.graphs.cases import AUTO, BOX, METHODS, RECORDING, ReadsOnTheHost, encoder, shake
+from tests.engine.graphs.cases import (
+    AUTO,
+    BOX,
+    EAGER,
+    METHODS,
+    RECORDING,
+    ReadsOnTheHost,
+    encoder,
+    shake,
+)
 
-pytestmark = pytest.mark.graphs
+pytestmark = pytest.mark.gpu
 CASES = {
     **METHODS,
     "mamba, continuous": (*encoder("Mamba"), *BOX),
@@ -33,7 +42,7 @@ def played(run):
 @pytest.mark.parametrize("case", CASES)
 def test_one_recording_serves_a_whole_run(experiment, case):
     options = {"train_timesteps_per_epoch": 7, "exploration_wrapper_type": None}
-    eager = played(experiment(*CASES[case], **options))
+    eager = played(experiment(*CASES[case], *EAGER, **options))
     run = experiment(*CASES[case], *RECORDING, **options)
     replayed = played(run)
     assert len(np.unique(np.concatenate([rl2s[:, 1:] for rl2s, _ in eager[0]]), axis=0)) > 2
@@ -45,7 +54,8 @@ def test_one_recording_serves_a_whole_run(experiment, case):
 
 def test_a_module_that_cannot_be_recorded_still_acts(experiment, capsys):
     runs = [
-        experiment(*on, tstep_encoder_type=ReadsOnTheHost, verbose=True) for on in ((), RECORDING)
+        experiment(*on, tstep_encoder_type=ReadsOnTheHost, verbose=True)
+        for on in (EAGER, RECORDING)
     ]
     torch.testing.assert_close(*map(played, runs))
     assert "Acting is not graphed: " in capsys.readouterr().out

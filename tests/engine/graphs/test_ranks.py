@@ -1,4 +1,4 @@
-"""Graphed updates on two real processes, in a gloo group on loopback."""
+"""Graphed updates on two real processes, on loopback."""
 
 import pytest
 import torch
@@ -6,14 +6,11 @@ import torch
 from tests.engine.graphs import rank_script
 from tests.support import same_weights, two_ranks
 
-pytestmark = pytest.mark.graphs
+pytestmark = pytest.mark.simulated
 
 
 def test_one_all_reduce_keeps_the_ranks_alike_and_does_what_ddp_does(launch, tmp_path):
-    for child in [
-        launch(rank_script.__file__, tmp_path, CUDA_VISIBLE_DEVICES="", **names)
-        for names in two_ranks()
-    ]:
+    for child in [launch(rank_script.__file__, tmp_path, **names) for names in two_ranks()]:
         child.finish()
     first, second = (torch.load(tmp_path / str(rank) / "results.pt") for rank in range(2))
     for case in (*rank_script.CASES, "flat"):

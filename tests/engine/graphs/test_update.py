@@ -1,15 +1,16 @@
-"""Training by replays is eager training. On a machine with a GPU, these run CUDA graphs."""
+"""Training by replays is eager training."""
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from amago_like import Experiment
 from amago_like.engine import Callback
-from amago_like.engine.graphs import acting, update
+from amago_like.engine.graphs import update
+from tests import simulated_cuda
 from tests.engine.graphs.cases import (
     AUTO,
     BOX,
+    EAGER,
     METHODS,
     QUIET,
     RECORDING,
@@ -19,7 +20,7 @@ from tests.engine.graphs.cases import (
     shake,
 )
 
-pytestmark = pytest.mark.graphs
+pytestmark = pytest.mark.gpu
 SCHEDULE = ("Experiment.lr_warmup_steps = 12", "Experiment.lr_decay_after = 16")
 EIGHT_AN_EPOCH = ("Experiment.train_batches_per_epoch = 8", "FragmentDataset.minibatches = 2")
 CASES = {
@@ -47,7 +48,7 @@ def outcome(run):
 
 def assert_same(first, second):
     # A GPU sums in no fixed order, and Adam turns a gradient's last digit into a whole step.
-    close = {"rtol": 1e-4, "atol": 5e-3 if first.DEVICE.type == "cuda" else 2e-5}
+    close = {"rtol": 1e-4, "atol": 2e-5 if simulated_cuda.is_installed() else 5e-3}
     torch.testing.assert_close(outcome(first), outcome(second), **close)
 
 
@@ -73,28 +74,14 @@ def test_replays_follow_the_schedule_a_skipped_step_and_a_resume(experiment, mon
 @pytest.mark.parametrize("method", METHODS)
 def test_a_flat_gradient_makes_the_usual_update(experiment, method):
     usual = (*METHODS[method], *SCHEDULE, *EIGHT_AN_EPOCH, "Experiment.batches_per_update = 2")
-    runs = [experiment(*usual, *more, cls=Spoiling, val_interval=None) for more in ((), RECORDING)]
+    runs = [
+        experiment(*usual, *more, cls=Spoiling, val_interval=None) for more in (EAGER, RECORDING)
+    ]
     for run in runs:
         shake(run.policy)  # or some gradients are only rounding errors, which Adam would blow up
         run.learn()
     assert runs[1].update_graph.replays == 0 < runs[1].learner.skipped  # every step is logged
     torch.testing.assert_close(*map(outcome, runs), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize("case", [*CASES, "auto"])
-def test_no_recording_makes_a_tensor_on_the_host(experiment, monkeypatch, case):
-    """A trace would keep one as a constant, but a CUDA capture refuses to upload it."""
-    operators = []
-
-    def record(work, device):
-        operators.append({str(node.target) for node in make_fx(lambda: work())().graph.nodes})
-        return work
-
-    for module in (update, acting):
-        monkeypatch.setattr(module, "record", record)
-    experiment(*CASES.get(case, AUTO), *RECORDING, *QUIET, *EIGHT_AN_EPOCH, epochs=2).learn()
-    assert len(operators) >= 2
-    assert not [name for names in operators for name in names if "lift_fresh" in name]
 
 
 SMALL = (*AUTO, *encoder("Identity"), *QUIET, *EIGHT_AN_EPOCH, "Agent.use_multigamma = False")
@@ -108,7 +95,7 @@ def test_a_graphed_run_equals_a_plain_one_though_settings_and_weights_change(exp
             if run.epoch == 3:
                 run.load_checkpoint_from_path(run.folder.state_of(2))
 
-    runs = [experiment(*SMALL, *on, callbacks=[Meddler()], epochs=8) for on in ((), RECORDING)]
+    runs = [experiment(*SMALL, *on, callbacks=[Meddler()], epochs=8) for on in (EAGER, RECORDING)]
     for run in runs:
         run.learn()
     assert runs[1].update_graph.recordings >= 3

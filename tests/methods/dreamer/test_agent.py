@@ -201,7 +201,7 @@ def test_what_it_cannot_do_is_refused_at_the_start(dreamer, binding, env, messag
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 def test_it_trains_from_pixels_on_a_gpu(dreamer, precision):
     options = {"make_train_env": lambda: PointGoal(True, 9), "mixed_precision": precision}
-    run = dreamer("Speedups.asynchronous = True", epochs=20, **options)
+    run = dreamer(epochs=20, **options)
     run.learn()
     assert run.DEVICE.type == "cuda" and run.outcome["gradient_steps"] > 20
 
