@@ -37,7 +37,7 @@ class Validator:
         self._budget = EvaluationBudget(run.evaluator, run.stopper)
         self._background: BackgroundValidator | None = None
         self._worst_return = math.inf
-        self._fork_was_stuck = self._has_tried_to_confirm = self._has_warned_of_override = False
+        self._fork_was_stuck = self._has_warned_of_override = False
 
     def close(self) -> None:
         if self._background is not None:
@@ -164,12 +164,9 @@ class Validator:
                 score = self._validation_score()
             elif run.evaluator.final_episodes:
                 score, margin = self._confirmation(target)
-        # The final score should bear this out, and with tries enough luck alone would pass. So the
-        # first try must clear the target by half of its 95% margin, and later ones by all of it.
-        lead = margin if self._has_tried_to_confirm else margin / 2
-        if score is not None and score >= target + lead:
+        # The final score should bear this out, and with tries enough luck alone would pass.
+        if score is not None and score >= target + margin:
             run.stopper.stop("target_score")
-        self._has_tried_to_confirm = True
 
     def _confirmation(self, target: float) -> tuple[float | None, float]:
         """Return the score of fresh episodes, and the margin that the final score would have.

@@ -1,5 +1,7 @@
 """Acting takes tensors of fixed shapes and resets by mask, so one recorded step serves for all."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from amago_like.contract import StepInput
 from amago_like.methods.dreamer import DreamerAgent
 from amago_like.methods.ppo import PPOAgent
 from amago_like.nets.traj_encoders import TformerTrajEncoder
+from amago_like.nets.transformer import FlashAttention
 from tests.methods.presets import DREAMER, PPO
 from tests.support import make_agent
 
@@ -102,3 +105,23 @@ def test_the_cache_takes_the_precision_of_autocast_and_can_be_reset_by_itself():
     assert not cache.layers[0].is_inference()
     cache.reset(np.array([True, False]))
     assert cache.steps.tolist() == [[0], [1]] and cache.slot_steps[:, 0].tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("window", [-1, 20])
+def test_an_env_far_into_its_episode_attends_apart_and_gets_the_same_result(window):
+    torch.manual_seed(0)
+    attention = functools.partial(FlashAttention, window_size=(window, -1))
+    sizes = {"d_model": 512, "d_ff": 8, "n_layers": 1, "attention_type": attention}
+    encoder = TformerTrajEncoder(4, 40, **sizes).eval()
+    tokens, times = torch.randn(16, 40, 4), torch.arange(40).expand(16, 40)
+    cache = encoder.init_hidden_state(16, torch.device("cpu"))
+    with torch.no_grad():
+        whole, _ = encoder(tokens, times)
+        for t in range(40):
+            encoder.reset_state(cache, torch.arange(16) != 3)
+            stepped, _ = encoder(tokens[:, t, None], times[:, t, None], cache)
+        alone, _ = encoder(tokens[:, -1:], times[:, -1:])
+        spans = cache.spans(encoder.attention, 512)
+    assert spans == [(slice(None), 1), (slice(3, 4), 40 if window < 0 else 21)]
+    torch.testing.assert_close(stepped[3, 0], whole[3, -1], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(stepped[:3], alone[:3], rtol=1e-4, atol=1e-4)

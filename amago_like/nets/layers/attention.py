@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amago_like.errors import ConfigError
-from amago_like.nets.capabilities import Capable
+from amago_like.nets.capabilities import Capable, has_hooks
 from amago_like.nets.layers.tracing import can_branch_on, is_tracing
 from amago_like.settings import Count, Fraction, NonNegative, configurable
 
@@ -21,6 +21,8 @@ __all__ = [
     "SlidingWindowFlexAttention",
     "VanillaAttention",
 ]
+
+_ENTRIES_FOR_A_CALL = 50_000  # of keys: a CPU attends to this many in the time that a call takes
 
 
 class SelfAttention(Capable):
@@ -176,6 +178,23 @@ class KVCache(NamedTuple):
         bias = attention.logit_bias(steps, slot_steps)
         steps.add_(1)
         return slots[:, 0], bias[:, None, None]
+
+    def spans(self, attention: SelfAttention, width: int) -> list[tuple[slice, int]]:
+        """Return the rows to attend in together, each with the slots that they need.
+
+        The first span has all rows. An env that is far deeper into its episode than the others
+        then gets one of its own, so that they need not pass over its share of empty slots.
+        """
+        (rows, capacity), everyone = self.slot_steps.shape, slice(None)
+        if not can_branch_on(self.steps) or torch.is_grad_enabled() or has_hooks(attention):
+            return [(everyone, capacity)]
+        lengths = self.steps.numpy()[:, 0].clip(max=capacity)
+        order = np.argsort(-lengths)
+        longest_first = lengths[order]
+        each_alone = longest_first + _ENTRIES_FOR_A_CALL // width
+        apart = int(np.argmin(rows * longest_first + each_alone.cumsum() - each_alone))
+        own = [(slice(row, row + 1), int(lengths[row])) for row in order[:apart].tolist()]
+        return [(everyone, int(longest_first[apart])), *own]
 
     def ring(self, layer: int, dtype: torch.dtype) -> Tensor:
         """A layer's buffer. It is cast here if it was made outside of the steps' autocast."""

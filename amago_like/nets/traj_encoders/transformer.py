@@ -189,12 +189,22 @@ class TformerTrajEncoder(TrajEncoder):
     def _step(self, tokens: Tensor, times: Tensor, cache: KVCache) -> Tensor:
         slots, bias = cache.advance(self.attention)
         rows = torch.arange(len(slots), device=slots.device)
+        shared_span, *own_spans = cache.spans(self.attention, self.d_model)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             ring = cache.ring(layer, value.dtype)
             ring[rows, :, :, slots] = torch.stack([key, value], 1).to(ring.dtype)
-            keys, values = ring[:, :, :, : bias.shape[-1]].to(value.dtype).unbind(1)
-            return self.attention(query.unsqueeze(2), keys, values, bias).squeeze(2)
+
+            def within(envs: slice, length: int) -> Tensor:
+                length = min(length, bias.shape[-1])
+                keys, values = ring[envs, :, :, :length].to(value.dtype).unbind(1)
+                mask = bias[envs, :, :, :length]
+                return self.attention(query[envs, :, None], keys, values, mask).squeeze(2)
+
+            mixed = within(*shared_span)
+            for env, length in own_spans:
+                mixed[env] = within(env, length)
+            return mixed
 
         return self._encode(tokens, times, attend)
 
