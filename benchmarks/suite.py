@@ -4,14 +4,17 @@
     python benchmarks/suite.py wide         12 tasks of exploration, goals, late cues and patience
     python benchmarks/suite.py held-out     8 tasks of those kinds, never to be tuned on
     python benchmarks/suite.py peers        Stable-Baselines3's defaults, for as long as ours took
+    python benchmarks/suite.py sbx          4 tasks, and then SBX's defaults for as long
+    python benchmarks/suite.py speed        4 short tasks, in turn with the code in --release
     python benchmarks/suite.py popgym       39 POPGym tasks, for up to 3 minutes each
     python benchmarks/suite.py stability    2 tasks for 3 minutes, long past their solving
     python benchmarks/suite.py long         HalfCheetah for 700,000 frames
     python benchmarks/suite.py ablations    one part taken out, for 1.5 times as long
 
 Each result is added to a file in --folder as it comes, and is not run again.
-A run has one thread. Limits are scaled by how this machine compares with the reference.
-The peers and the ablations go by the rows of `general` and `wide`, so run those first.
+A run has one thread, unless --threads says more. Limits are scaled by how this machine compares
+with the reference. The peers and the ablations go by the rows of `general` and `wide`, so run
+those first. To get an earlier release: git archive COMMIT | tar -x -C DIR
 """
 
 import argparse
@@ -32,10 +35,6 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 HERE = Path(__file__).resolve().parent
-ONE_THREAD = os.environ | {
-    "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")]),
-}
 REFERENCE = {"float32 matmul GFLOP/s": 85, "bare CartPole frames/s": 200_000}
 KEPT = ("score", "wall_seconds", "total_frames", "gradient_steps", "stopped_by", "peak_mb")
 Row = dict[str, Any]
@@ -91,6 +90,18 @@ HELD_OUT = [
     Task("LunarLanderContinuous-v3", 200, 240),
     Task("Walker2d-v5", 1500, 300),
 ]
+SPEED = [
+    Task("popgym-RepeatPreviousMedium-v0", 0.95, 60),
+    Task("popgym-CountRecallEasy-v0", 0.9, 120),
+    Task("CartPole-v1", 475, 60),
+    Task("Pendulum-v1", -200, 60),
+]
+SBX = [
+    Task("Pendulum-v1", -200, 60, ("sbx-sac",)),
+    Task("LunarLander-v3", 200, 240, ("sbx-ppo",)),
+    Task("Hopper-v5", 1000, 240, ("sbx-ppo", "sbx-sac")),
+    Task("HalfCheetah-v5", 2500, 240, ("sbx-ppo", "sbx-sac")),
+]
 STABILITY = [Task("CartPole-v1", 450, 180), Task("popgym-PositionOnlyCartPoleEasy-v0", 0.9, 180)]
 LONG, LONG_FRAMES = [Task("HalfCheetah-v5", 9000, math.inf)], 700_000
 # Each binding takes one part out, on tasks that the part is there for.
@@ -106,7 +117,7 @@ ABLATIONS = {
     "DiskTrajDataset.short_window = None": ("HalfCheetah", "Inventory"),
     "DiskTrajDataset.best_share = 0": ("MountainCar", "KeyCorridor"),
 }
-OURS, PEERS = "ours", ("ppo", "sac", "lstm")
+OURS, RELEASE, PEERS = "ours", "release", ("ppo", "sac", "lstm", "sbx-ppo", "sbx-sac")
 
 
 def published() -> dict[str, dict[str, str]]:
@@ -116,10 +127,13 @@ def published() -> dict[str, dict[str, str]]:
     return {env: row for env, row in rows.items() if not ("Labyrinth" in env or "Velocity" in env)}
 
 
-def output_of(*arguments: object) -> str:
+def output_of(*arguments: object, threads: int = 1, code: Path | None = None) -> str:
+    """Run Python on the library in the folder `code`, or on this one, and return what it prints."""
     command = [sys.executable, *map(str, arguments)]
+    paths = os.pathsep.join([str(code or HERE.parent), str(HERE), os.environ.get("PYTHONPATH", "")])
+    variables = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": paths}
     return subprocess.run(
-        command, env=ONE_THREAD, stdout=subprocess.PIPE, text=True, check=True
+        command, cwd=code, env=variables, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
 
 
@@ -139,7 +153,8 @@ def worst_of_second_half(rows: list[Row]) -> float:
 def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Namespace) -> Row:
     start = time.monotonic()
     if method in PEERS:
-        printed = output_of(HERE / "suite_peer.py", method, task.env, seconds, seed)
+        arguments = (method, task.env, task.target, seconds, seed)
+        printed = output_of(HERE / "suite_peer.py", *arguments, threads=flags.threads)
         result = json.loads(printed.splitlines()[-1])
     else:
         place = flags.folder / re.sub(r"\W+", "-", f"{flags.suite} {task.env} {method} {seed}")
@@ -150,7 +165,9 @@ def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Na
         output_of(
             *("-m", "amago_like", "train", "--env", task.env, "--seed", seed, "--run-dir", place),
             *(*stops, *flags.train_flags),
-            *(() if method == OURS else ("--bind", method)),
+            *(() if method in (OURS, RELEASE) else ("--bind", method)),
+            threads=flags.threads,
+            code=flags.release if method == RELEASE else None,
         )
         result = json.loads((place / "summary.json").read_text())
         logged = [json.loads(line) for line in (place / "metrics.jsonl").read_text().splitlines()]
@@ -158,7 +175,7 @@ def train(task: Task, method: str, seed: int, seconds: float, flags: argparse.Na
         if task in STABILITY:
             result["score"] = worst_of_second_half(logged)
         shutil.rmtree(place / "buffer", ignore_errors=True)
-    result["wall_seconds"] = round(time.monotonic() - start, 1)
+        result["wall_seconds"] = round(time.monotonic() - start, 1)
     limit = None if task in LONG else round(seconds)
     facts = {"env": task.env, "method": method, "seed": seed, "limit": limit}
     return facts | {name: result[name] for name in KEPT if name in result}
@@ -179,7 +196,7 @@ def print_table(tasks: list[Task], rows: list[Row], seeds: list[int], on_popgym:
         cells = [f"{r['score']:.4g} in {r['wall_seconds']:.0f} s" if r else "" for r in own]
         peers = [row for row in rows if row["env"] == task.env and row["method"] in PEERS]
         best = max(peers, key=lambda row: row["score"], default=None)
-        other = "{score:.4g} in {limit} s ({method})".format(**best) if best else ""
+        other = "{score:.4g} in {wall_seconds:.0f} s ({method})".format(**best) if best else ""
         if on_popgym:
             other = "{random_play}, {best_published} {by}".format(**known[task.env])
         print(f"| {task.env} | {task.target:g} | {' | '.join(cells)} | {other} |")
@@ -202,10 +219,22 @@ def print_ablations(rows: dict[tuple[str, str, int], Row], seeds: list[int]) -> 
             print(f"| `{binding}` | {env} | {cell(env, binding)} | {cell(env, OURS)} |")
 
 
+def print_race(tasks: list[Task], rows: list[Row]) -> None:
+    """Print each method's seconds to the target. A run that missed it counts as endless."""
+    for task in tasks:
+        times: dict[str, list[float]] = {}
+        for row in (row for row in rows if row["env"] == task.env):
+            reached = row.get("stopped_by") == "target_score" or row["score"] >= task.target
+            times.setdefault(row["method"], []).append(row["wall_seconds"] if reached else math.inf)
+        for method, seconds in times.items():
+            print(f"{task.env}, {method}: median {statistics.median(seconds):.1f} of {seconds}")
+
+
 def methods_for(task: Task, suite: str) -> list[str]:
     if suite == "ablations":
         return [one for one, names in ABLATIONS.items() if any(name in task.env for name in names)]
-    return list(task.peers) if suite == "peers" else [OURS]
+    others = {"peers": [*task.peers], "sbx": [OURS, *task.peers], "speed": [OURS, RELEASE]}
+    return others.get(suite, [OURS])
 
 
 def main() -> None:
@@ -214,16 +243,21 @@ def main() -> None:
     )
     add = parser.add_argument
     suites = {"wide": WIDE, "held-out": HELD_OUT, "stability": STABILITY, "long": LONG}
+    suites |= {"speed": SPEED, "sbx": SBX}
     add("suite", choices=["general", "peers", "popgym", "ablations", *suites])
     add("--folder", type=Path, default=Path("runs/suite"))
     add("--seeds", type=int, nargs="+", default=[0, 1])
     add("--only", nargs="+", default=[""], metavar="TEXT", help="tasks whose ids hold this text")
     add("--jobs", type=int, default=1, help="runs at a time; give each a core")
+    add("--threads", type=int, default=1, help="of each run; 2 lets it use a second core")
+    add("--release", type=Path, metavar="DIR", help="the code that `speed` compares with")
     add("--scale", type=float, help="of the limits, in place of the one that is measured")
     flags, train_flags = parser.parse_known_args()  # the others, such as --bind, go to `train`
     flags.train_flags, on_popgym = train_flags, flags.suite == "popgym"
+    if flags.suite == "speed" and flags.release is None:
+        parser.error("`speed` needs --release DIR.")
+    flags.folder, flags.release = flags.folder.resolve(), flags.release and flags.release.resolve()
     flags.folder.mkdir(parents=True, exist_ok=True)
-    beside_ours = flags.suite in ("peers", "ablations")
     results = flags.folder / f"{'general' if flags.suite == 'peers' else flags.suite}.jsonl"
     popgym = [Task(env, 0.995, 180) for env in published()]
     tasks = (suites | {"popgym": popgym, "ablations": GENERAL + WIDE}).get(flags.suite, GENERAL)
@@ -236,11 +270,12 @@ def main() -> None:
 
     def run(task: Task, method: str, seed: int) -> None:
         seconds = scale * task.seconds
-        if beside_ours:
+        if method not in (OURS, RELEASE):
             if (ours := done.get((task.env, OURS, seed))) is None:
                 raise LookupError(f"Run `general` or `wide` for {task.env} with seed {seed} first.")
             seconds = max(30, ours["wall_seconds"] * (1 if method in PEERS else 1.5))
-        row = json.dumps(train(task, method, seed, seconds, flags))
+        done[task.env, method, seed] = train(task, method, seed, seconds, flags)
+        row = json.dumps(done[task.env, method, seed])
         with open(results, "a") as file:
             file.write(row + "\n")
         print(row, file=sys.stderr)
@@ -259,6 +294,8 @@ def main() -> None:
             pool.shutdown(cancel_futures=True)
     if flags.suite == "ablations":
         print_ablations(done | read_rows(results), flags.seeds)
+    elif flags.suite in ("speed", "sbx"):
+        print_race(tasks, list(read_rows(results).values()))
     else:
         print_table(tasks, list(read_rows(results).values()), flags.seeds, on_popgym)
     if errors:

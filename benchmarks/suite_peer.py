@@ -1,16 +1,17 @@
-"""Stable-Baselines3 at its defaults: python suite_peer.py ppo|sac|lstm ENV SECONDS SEED
+"""A peer at its defaults: python suite_peer.py PEER ENV TARGET SECONDS SEED
 
-It trains for that many CPU seconds on one thread, and prints the mean of 30 greedy episodes.
+It trains until 30 greedy episodes reach the target, or the seconds are up. They count from the
+start of the process, and leave out its evaluations. It prints the last score and the seconds.
+The peers named sbx-* need `pip install sbx-rl tfp-nightly`.
 """
 
+import importlib
 import json
 import sys
 import time
 
 import gymnasium as gym
-import torch
-from sb3_contrib import RecurrentPPO
-from stable_baselines3 import PPO, SAC
+import psutil
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -18,10 +19,13 @@ from amago_like.envs.makers import make_by_id
 
 # The algorithm, its policy, its envs, and settings. PPO's default of 2,048 steps is over 8 envs.
 PEERS = {
-    "ppo": (PPO, "MlpPolicy", 8, {"n_steps": 256}),
-    "sac": (SAC, "MlpPolicy", 1, {}),
-    "lstm": (RecurrentPPO, "MlpLstmPolicy", 8, {}),
+    "ppo": ("stable_baselines3.PPO", "MlpPolicy", 8, {"n_steps": 256}),
+    "sac": ("stable_baselines3.SAC", "MlpPolicy", 1, {}),
+    "lstm": ("sb3_contrib.RecurrentPPO", "MlpLstmPolicy", 8, {}),
+    "sbx-ppo": ("sbx.PPO", "MlpPolicy", 8, {"n_steps": 256}),
+    "sbx-sac": ("sbx.SAC", "MlpPolicy", 1, {}),
 }
+SECONDS_BETWEEN_LOOKS = 5
 
 
 def flat(env_id: str) -> gym.Env:
@@ -31,15 +35,30 @@ def flat(env_id: str) -> gym.Env:
     return gym.wrappers.FlattenObservation(env)
 
 
-def main(peer: str, env_id: str, seconds: float, seed: int) -> None:
-    torch.set_num_threads(1)
-    algorithm, policy, count, settings = PEERS[peer]
+def main(peer: str, env_id: str, target: float, limit: float, seed: int) -> None:
+    path, policy, count, settings = PEERS[peer]
+    module, _, name = path.partition(".")
     envs = make_vec_env(lambda: flat(env_id), count, seed)
-    model, end = algorithm(policy, envs, seed=seed, **settings), time.process_time() + seconds
-    model.learn(10**9, lambda *_: time.process_time() < end)
-    score, _ = evaluate_policy(model, make_vec_env(lambda: flat(env_id), 10, seed + 1000), 30)
-    print(json.dumps({"score": float(score), "total_frames": model.num_timesteps}))
+    model = getattr(importlib.import_module(module), name)(policy, envs, seed=seed, **settings)
+    val_envs = make_vec_env(lambda: flat(env_id), 10, seed + 1000)
+    origin, next_look, result = psutil.Process().create_time(), 0.0, {}
+
+    def goes_on(*_: object) -> bool:
+        nonlocal origin, next_look
+        seconds = time.time() - origin
+        if seconds < min(next_look, limit):
+            return True
+        score, _ = evaluate_policy(model, val_envs, 10)
+        if score >= target or seconds >= limit:
+            score, _ = evaluate_policy(model, val_envs, 30)
+        result.update(score=float(score), wall_seconds=round(seconds, 1))
+        origin = time.time() - seconds
+        next_look = seconds + max(SECONDS_BETWEEN_LOOKS, seconds / 10)
+        return score < target and seconds < limit
+
+    model.learn(10**9, goes_on)
+    print(json.dumps(result | {"total_frames": model.num_timesteps}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), float(sys.argv[4]), int(sys.argv[5]))
