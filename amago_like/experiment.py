@@ -145,7 +145,7 @@ class Experiment(AmagoAttributes, RunSetup):
     def start(self) -> None:
         """Build the parts of the run. A failure leaves no process behind."""
         self.check_options()
-        self.speedups.prepare_process(self.DEVICE)
+        self.speedups.prepare_process(self.DEVICE, self._until_closed)
         self.console = Console(self.verbose and self.ranks.is_main)
         self.stopper = Stopper(self.progress, self.ranks)
         if self.average_weights and not any(isinstance(one, EMA) for one in self.callbacks):
@@ -437,6 +437,15 @@ class Experiment(AmagoAttributes, RunSetup):
             if replayed is not None:
                 self.progress.graphed_batches += 1
                 return self._unpack_loss(batch, replayed)
+        try:
+            return self._train_eagerly(batch, log_step)
+        except torch.OutOfMemoryError:
+            if not (self.update_graph and self.update_graph.holds_memory):
+                raise
+        self.update_graph.give_up("the card has no room for them beside an eager update")
+        return self._train_eagerly(batch, log_step)
+
+    def _train_eagerly(self, batch: Batch, log_step: bool) -> dict[str, Any]:
         losses: dict[str, Any] = {}
 
         def compute() -> Tensor:

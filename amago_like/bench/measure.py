@@ -6,9 +6,9 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 import gymnasium as gym
@@ -17,9 +17,11 @@ import torch
 
 from amago_like.bench.cases import CASES, Case
 from amago_like.bench.counting import count_flops, count_launches
+from amago_like.errors import RunError
 from amago_like.experiment import Experiment
 from amago_like.settings.config_files import load_config
 from amago_like.system.hardware import available_cores, peak_memory_mb, torch_threads
+from amago_like.system.supervisor import Supervisor
 
 T = TypeVar("T")
 _VECTOR_ENVS = 32
@@ -228,14 +230,20 @@ def measure_case(name: str, yardsticks: dict[str, Any], bindings: list[str]) -> 
         }
 
 
-def _use_start_method(method: str) -> None:
-    multiprocessing.set_start_method(method, force=True)
+@contextmanager
+def _calling(start_method: str, _: Connection) -> Iterator[Callable[[Callable[[], T]], T]]:
+    multiprocessing.set_start_method(start_method, force=True)
+    yield lambda work: work()
 
 
-def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+def in_new_process(function: Callable[..., T], *arguments: object, seconds: float = 3600) -> T:
     """Call the function in a new process, so that cases share no peak memory or warm caches."""
     # Its own children are started as a script's would be, not spawned like itself.
-    usual = multiprocessing.get_start_method()
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _use_start_method, (usual,)) as pool:
-        return pool.submit(function, *arguments).result()
+    service = functools.partial(_calling, multiprocessing.get_start_method())
+    with closing(Supervisor("spawn")) as supervisor:
+        server = supervisor.serve(service, "bench", function.__name__)
+        server.send(functools.partial(function, *arguments))
+        if not server.poll(seconds):
+            raise RunError(f"{function.__name__} took over {seconds:.0f} seconds.")
+        result: T = server.receive()
+    return result

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"names, or prefixes: {', '.join(CASES)}")
     add("--json", action="store_true", help="print one JSON object instead of a table")
-    add("--gpu", action="store_true", help="check and time the code for GPUs, in about ten minutes")
+    add("--gpu", action="store_true", help="check and time the code for GPUs, within ten minutes")
     add_bind(parser, "a setting for all cases")
 
 

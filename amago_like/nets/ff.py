@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from amago_like.errors import ConfigError
 from amago_like.nets.layers.activations import activation_switch
 from amago_like.nets.layers.precision import full_precision
-from amago_like.nets.layers.tracing import is_tracing
+from amago_like.nets.layers.tracing import can_branch_on
 from amago_like.settings import Size, configurable
 from amago_like.settings.checks import checked
 
@@ -188,9 +188,9 @@ class SigmaReparam(nn.Linear):
         return super().train(mode)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training or torch.is_grad_enabled() or is_tracing():
+        if self.training or torch.is_grad_enabled() or not can_branch_on(x):
             return F.linear(x, self.effective_weight(), self.bias)
-        weight = self.weight  # while acting, the normalised weight is cached until it changes
+        weight = self.weight  # while a CPU acts, the normalised weight is cached until it changes
         version = (weight._version, self.gamma._version, weight.device, weight.dtype)
         if self._folded is None or self._folded[0] != version:
             # Column-major, in which a product with a few rows takes a quarter less time.

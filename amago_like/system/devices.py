@@ -14,10 +14,15 @@ DeviceChoice = Literal["auto", "cpu", "cuda"]
 T = TypeVar("T")
 
 
+def launched_for_cpu() -> bool:
+    """Return whether `accelerate launch --cpu` has started this process."""
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+
+
 def choose_device(wanted: str) -> str:
     """Return the type of the device to use. Choosing does not start CUDA."""
     named = os.environ.get("ACCELERATE_TORCH_DEVICE")
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+    if launched_for_cpu():
         named = named or "cpu"
     if named:
         kind = torch.device(named).type

@@ -90,8 +90,9 @@ def test_torchs_recurrent_networks_are_kept_out_of_autocast(experiment, encoder)
 
 
 @pytest.mark.simulated
-def test_saving_waits_for_the_card_a_few_times_and_not_for_each_tensor(experiment):
-    (run := experiment(epochs=1, val_interval=None)).learn()
+@pytest.mark.parametrize("optimizer", ["adamw", "laprop"])
+def test_saving_waits_for_the_card_a_few_times_and_not_for_each_tensor(experiment, optimizer):
+    (run := experiment(epochs=1, val_interval=None, optimizer_type=optimizer)).learn()
     with card.counting() as counts:
         run.save_checkpoint()
     assert counts["wait"] < 10 < 100 < counts["download"]
@@ -143,11 +144,26 @@ def test_each_seed_releases_its_graphs(tmp_path):
 
 
 @pytest.mark.simulated
-def test_a_model_that_fills_the_card_is_not_graphed(experiment, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda.get_device_properties(0), "total_memory", 2 << 20)
-    (run := experiment(*QUIET, verbose=True)).learn()
-    assert "too much of the card's memory" in capsys.readouterr().out
-    assert (run.outcome["gradient_steps"], run.outcome["graphed_share"]) == (12, 0)
+def test_graphs_make_way_for_an_eager_update_that_lacks_memory(experiment, monkeypatch, capsys):
+    run = experiment(*QUIET, verbose=True, log_interval=10)
+    loss = run._loss
+
+    def cramped(batch, log_step):
+        if run.update_graph.holds_memory:
+            raise torch.OutOfMemoryError
+        return loss(batch, log_step)
+
+    monkeypatch.setattr(run, "_loss", cramped)
+    run.learn()
+    assert "Updates are not graphed: the card has no room" in capsys.readouterr().out
+    assert run.outcome["gradient_steps"] == 12 and 0 < run.update_graph.replays < 7
+
+
+@pytest.mark.gpu
+def test_tf32_lasts_as_long_as_the_run(experiment):
+    with experiment():
+        assert torch.get_float32_matmul_precision() == "high"
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 # What is reported

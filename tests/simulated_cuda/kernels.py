@@ -71,12 +71,14 @@ class Kernel:
                     card.transfer("upload" if target.is_cuda else "download", blocks)
             return
         indices = tensors_in(args[1:2]) if self.name in INDEXING else []
+        is_mask = any(index.dtype == torch.bool for index in indices)
         for tensor in on_host:
-            if _is_among(tensor, indices):
+            if _is_among(tensor, indices) or (indices and not is_mask and not tensor.ndim):
                 card.transfer("upload", blocks=True)
             elif tensor.ndim or _is_among(tensor, written) or not self.takes_host_scalars:
                 raise RuntimeError(f"Expected all tensors to be on the same device: {self.name}")
-        if self.name in WAITING or any(index.dtype == torch.bool for index in indices):
+        checks_deviations = self.name == "normal" and isinstance(args[1], torch.Tensor)
+        if self.name in WAITING or is_mask or checks_deviations:
             card.wait()
         elif not self.is_free:
             card.counts["launch"] += 1

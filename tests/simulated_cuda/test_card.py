@@ -49,6 +49,7 @@ def test_recurrent_networks_agree_with_the_cpu(network):
         (lambda x: (x[1:].exp() + 1).view(1), {"launch": 2}),
         (lambda x: x[0].item(), {"wait": 1}),
         (lambda x: x[x > 1], {"launch": 1, "wait": 1}),
+        (lambda x: torch.normal(x, x), {"wait": 1}),
         (lambda x: x.cpu(), {"download": 1, "wait": 1}),
         (lambda x: x.copy_(torch.ones(2), non_blocking=True), {"upload": 1}),
         (lambda x: x[torch.tensor([0])], {"upload": 1, "wait": 1, "launch": 1}),

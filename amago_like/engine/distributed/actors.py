@@ -12,7 +12,7 @@ from amago_like.envs import WorkerProcesses
 from amago_like.errors import ConfigError, exit_status
 from amago_like.settings import handover
 from amago_like.settings.gin_state import bound
-from amago_like.system.devices import visible_gpus
+from amago_like.system.devices import launched_for_cpu, visible_gpus
 from amago_like.system.hardware import available_cores
 from amago_like.system.processes import end_with_parent
 from amago_like.system.supervisor import Child, RestartLimit, Supervisor
@@ -52,7 +52,7 @@ def place_actors(count: int, wanted: Sequence[int] | None, gpus: int) -> list[st
     names = visible_gpus(gpus)
     if wanted is None:
         wanted = range(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), gpus) or range(gpus)
-        if not wanted or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+        if not wanted or launched_for_cpu():
             return [None if not gpus else ""] * count
     if missing := [index for index in wanted if index >= gpus]:
         raise ConfigError(f"Experiment.actor_gpus has {missing[0]}, but there are {gpus} GPUs.")

@@ -147,7 +147,7 @@ class Ranks:
         own = torch.stack([torch.stack([one.sum(), one.norm()]) for one in exact]).cpu()
         first, *others = self.gather(own)
         for rank, theirs in enumerate(others, 1):
-            if ((theirs - first).abs() > _CHECKSUM_TOLERANCE * first[:, 1:] + 1e-6).any():
+            if not ((theirs - first).abs() <= _CHECKSUM_TOLERANCE * first[:, 1:] + 1e-6).all():
                 raise RunError(
                     f"The weights of rank {rank} differ from those of rank 0, which were saved. "
                     "Code that changes weights must do so alike on every rank. Go on with --resume."

@@ -13,8 +13,8 @@ from amago_like.contract import ActOutput, State, StepInput
 from amago_like.engine.graphs.recording import (
     CHECKED_STEPS,
     Assumptions,
-    first_line,
     keeping_generators,
+    reason_to_fall_back,
     record,
     refusing_to_wait,
     require_alike,
@@ -99,7 +99,7 @@ class ActingGraph:
                 for found in zip(("actions", "states"), eager, effects(replay), strict=True):
                     require_alike(*found)
         except Exception as error:  # noqa: BLE001  (eager acting raises it again if it is real)
-            self.why_off = first_line(error)
+            self.why_off = reason_to_fall_back(error, device)
             self._say(f"Acting is not graphed: {self.why_off}")
         else:
             self._replay = replay

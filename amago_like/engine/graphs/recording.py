@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from amago_like.agent import BaseAgent
+from amago_like.errors import RunError
 from amago_like.nets.capabilities import has_hooks
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ def _guarding_capture(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def refusing_to_wait() -> Iterator[None]:
-    """Raise where the host would wait for the GPU. In a capture, that would spoil its generator."""
+    """Raise where the host would wait for the GPU, which CUDA survives better than in a capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
@@ -109,6 +110,20 @@ def why_not_recordable(agent: BaseAgent) -> str | None:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def reason_to_fall_back(error: Exception, device: torch.device) -> str:
+    """Describe why a recording failed. Raise if it has left CUDA unable to run eagerly."""
+    reason = first_line(error)
+    try:
+        with keeping_generators(device):
+            torch.rand(1, device=device)
+    except RuntimeError:
+        raise RunError(
+            f"A CUDA graph could not be recorded ({reason}), and CUDA has not recovered. Start "
+            "again with Speedups.cuda_graphs = False."
+        ) from error
+    return reason
 
 
 class Assumptions:

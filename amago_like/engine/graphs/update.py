@@ -14,8 +14,8 @@ from amago_like.contract import LossOutput
 from amago_like.engine.graphs.recording import (
     CHECKED_STEPS,
     Assumptions,
-    first_line,
     keeping_generators,
+    reason_to_fall_back,
     record,
     refusing_to_wait,
     require_alike,
@@ -26,9 +26,8 @@ from amago_like.loading.fixed import BatchShape, FixedBatch
 from amago_like.system.seeding import seed_torch
 
 _SHAPES_KEPT = 128
-_MOST_RECORDINGS = 12
-_USABLE_MEMORY = 0.7  # of the card, since a replay buffer there may still grow
-# A recording takes as long as ten eager updates, so it has to be earned, apart from the first few.
+_LEAST_CAPACITY, _MOST_CAPACITY = 3, 12  # recordings that are held at a time
+# A recording takes as long as ten eager updates, so after the first few their rate is limited.
 _BATCHES_FOR_A_RECORDING, _FREE_RECORDINGS = 64, 16
 _CHANGES_BEFORE_NOTICE = 200
 
@@ -37,6 +36,13 @@ class _Recording(NamedTuple):
     batch: FixedBatch
     add_gradient: Callable[[], Any]
     step: Callable[[], object]
+
+
+def _capacity(device: torch.device) -> int:
+    """Return how many recordings to hold. Each may take as much memory as the process ever has."""
+    half_of_card = torch.cuda.get_device_properties(device).total_memory // 2
+    fitting = half_of_card // torch.cuda.max_memory_allocated(device)
+    return min(_MOST_CAPACITY, max(_LEAST_CAPACITY, fitting))
 
 
 class UpdateGraph:
@@ -89,6 +95,10 @@ class UpdateGraph:
         """Release the graphs and their memory."""
         self._recordings.clear()
 
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self._recordings)
+
     def _smallest_for(self, batch: Batch) -> _Recording | None:
         fitting = (one for one in self._recordings if one.batch.takes(batch))
         return min(fitting, key=lambda one: one.batch.shape.timesteps, default=None)
@@ -114,18 +124,8 @@ class UpdateGraph:
         warm = len(self._batches) == CHECKED_STEPS and not self._learner.mid_update
         return warm and self._credit >= _BATCHES_FOR_A_RECORDING
 
-    @functools.cached_property
-    def _capacity(self) -> int:
-        """How many recordings fit on the card. Each holds as much memory as an eager update."""
-        device = next(self._agent.parameters()).device
-        usable = _USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory
-        return min(_MOST_RECORDINGS, int(usable / torch.cuda.max_memory_allocated(device)) - 1)
-
     def _record(self, like: Batch) -> _Recording | None:
-        if self._capacity < 1:
-            self._give_up("a graph would need too much of the card's memory")
-            return None
-        if len(self._recordings) == self._capacity:
+        if len(self._recordings) >= _capacity(like.rl2s.device):
             self.release()
         self._credit -= _BATCHES_FOR_A_RECORDING
         self._learner.send_rates()
@@ -134,7 +134,7 @@ class UpdateGraph:
             samples = [like, *filter(fixed.takes, self._batches), *[like] * CHECKED_STEPS]
             recording = self._checked(fixed, samples[:CHECKED_STEPS])
         except Exception as error:  # noqa: BLE001  (eager training raises it again if it is real)
-            self._give_up(first_line(error))
+            self.give_up(reason_to_fall_back(error, like.rl2s.device))
             return None
         if not self.recordings:
             self._say(f"Updates are graphed, and {CHECKED_STEPS} replays matched eager steps.")
@@ -142,7 +142,8 @@ class UpdateGraph:
         self.recordings += 1
         return recording
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
+        """Release the graphs, and leave every batch to the caller from now on."""
         self.release()
         self.why_off = reason
         self._say(f"Updates are not graphed: {reason}")

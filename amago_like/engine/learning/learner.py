@@ -144,7 +144,8 @@ class Learner:
         if self._skip_on_device:
             self._step_optimizers(finite.float())
             self._count_update()
-            self._outcomes.append(F.pad(finite.float()[None], (0, 1)))  # timesteps are counted
+            # It adds no timesteps, since `learn_from` has already counted them.
+            self._outcomes.append(F.pad(finite.float()[None], (0, 1)))
         elif finite:
             self._step_optimizers(1.0)
             self._count_update()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from amago_like.agent import BaseAgent
 from amago_like.errors import ConfigError
 from amago_like.settings import Fraction, Positive, Size, configurable
+from amago_like.system.devices import on_host
 
 __all__ = ["AdamWRel", "LaProp", "Muon"]
 
@@ -45,9 +46,8 @@ class Muon(torch.optim.Optimizer):
         iterations: Size = 3,
         block_rows: Size | None = None,
     ) -> None:
-        self.block_rows = block_rows
         settings = {"weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
-        super().__init__(params, {"lr": lr, **settings})
+        super().__init__(params, {"lr": lr, "block_rows": block_rows, **settings})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -75,8 +75,8 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_copy_(momenta, momentum.unbind())
         nesterov = gradients.lerp_(momentum, group["momentum"])
         rows, columns = nesterov.shape[-2:]
-        if self.block_rows and rows % self.block_rows == 0:
-            rows = self.block_rows
+        if group["block_rows"] and rows % group["block_rows"] == 0:
+            rows = group["block_rows"]
         blocks = nesterov.reshape(-1, rows, columns)
         steps = orthogonalize(blocks, group["iterations"]).view_as(nesterov)
         rate = gate * group["lr"]
@@ -172,7 +172,7 @@ class LaProp(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        states = saved["state"].items()
+        states = on_host(saved["state"]).items()
         return saved | {"state": {key: one | {"steps": int(one["steps"])} for key, one in states}}
 
 

@@ -1,7 +1,7 @@
 """Ways to go faster, and the share of the machine that each phase takes."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _WORK_PER_THREAD = 15_000_000
 
 @configurable("engine")
 class Speedups:
-    """Those that suit any GPU are on by default.
+    """Ways to make a run faster. Those that suit any GPU are on by default.
 
     Args:
         asynchronous: On a GPU: pinned memory, the fused optimizer, and no host sync in an update.
@@ -52,11 +52,13 @@ class Speedups:
     def is_asynchronous_on(self, device: torch.device) -> bool:
         return self.asynchronous and device.type == "cuda"
 
-    def prepare_process(self, device: torch.device) -> None:
+    def prepare_process(self, device: torch.device, until_closed: ExitStack) -> None:
         keep_freed_memory()
         torch.set_num_threads(min(torch.get_num_threads(), available_cores()))
-        if self.tf32 and device.type == "cuda":
+        wants_tf32 = self.tf32 and device.type == "cuda"
+        if wants_tf32 and torch.get_float32_matmul_precision() == "highest":
             torch.set_float32_matmul_precision("high")
+            until_closed.callback(torch.set_float32_matmul_precision, "highest")
 
     def prepare_data(self, data: RLDataset, device: torch.device) -> None:
         if device.type != "cuda" or not self.replay_share:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from amago_like.envs.wrappers.forwarding import ForwardingWrapper
 from amago_like.system.devices import on_host
@@ -35,4 +35,6 @@ class HostArrays(ForwardingWrapper):
 
 
 def _as_arrays(result: Any) -> Any:
-    return tree_map_only(Tensor, lambda one: one.detach().numpy(), on_host(result))
+    leaves, nesting = tree_flatten(result)
+    arrays = tree_map_only(Tensor, lambda one: one.detach().numpy(), on_host(leaves))
+    return tree_unflatten(arrays, nesting)

@@ -48,25 +48,25 @@ class LearnablePosEmb(DefersChecks):
         max_time_idx: The last timestep of an episode that has an embedding. It must be set.
     """
 
-    latest: Tensor
+    latest_step: Tensor
 
     def __init__(self, d_model: Size, max_time_idx: Size | None = None) -> None:
         super().__init__()
         if max_time_idx is None:
             raise ConfigError("Learned positions need LearnablePosEmb.max_time_idx to be set.")
         self.table = nn.Embedding(max_time_idx + 1, d_model)
-        self.register_buffer("latest", torch.zeros((), dtype=torch.int64), persistent=False)
+        self.register_buffer("latest_step", torch.zeros((), dtype=torch.int64), persistent=False)
 
     def forward(self, times: Tensor) -> Tensor:
         if times.is_cuda:  # where an index out of range would end the process
-            self.latest.copy_(self.latest.maximum(times.max()))
+            self.latest_step.copy_(self.latest_step.maximum(times.max()))
             return self.table(times.clamp(max=self.table.num_embeddings - 1))
         if can_branch_on(times):
             self._refuse(int(times.max()))
         return self.table(times)
 
     def report(self) -> None:
-        self._refuse(int(self.latest))
+        self._refuse(int(self.latest_step))
 
     def _refuse(self, step: int) -> None:
         if step >= self.table.num_embeddings:

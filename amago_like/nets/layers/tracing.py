@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def is_tracing() -> bool:
-    """Under `torch.compile`, `torch.export`, `make_fx`, `torch.jit.trace` or a CUDA capture."""
+    """Under `torch.compile`, `torch.export`, a dispatch mode, a JIT trace or a CUDA capture."""
     if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing():
         return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

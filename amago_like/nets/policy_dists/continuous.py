@@ -45,6 +45,13 @@ def _tanh_log_jacobian(u: Tensor) -> Tensor:
     return 2 * (math.log(2) - u - F.softplus(-2 * u))
 
 
+class _Normal(D.Normal):
+    """Samples without `torch.normal`, which waits for a GPU in order to check the deviations."""
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.rsample(torch.Size(sample_shape)).detach()
+
+
 class _Squashed(D.Distribution):
     """The tanh of `base`. Its `mean` is the tanh of the base's mean."""
 
@@ -127,7 +134,7 @@ class _Continuous(PolicyOutput):
             mean = self._narrowed(mean, _MEAN_SCALE * mean)
             share = (UNBOUNDED_NOISE_SCALE * std / _LARGEST_STD).tanh()
             std = self._narrowed(std, _LARGEST_STD * share)
-        return D.Normal(mean, std, validate_args=False)
+        return _Normal(mean, std, validate_args=False)
 
 
 @configurable("nets.policy_dists")

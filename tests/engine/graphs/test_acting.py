@@ -20,6 +20,12 @@ pytestmark = pytest.mark.gpu
 CASES = {
     **METHODS,
     "mamba, continuous": (*encoder("Mamba"), *BOX),
+    "a mixture of Gaussians": (
+        *encoder("FF"),
+        *BOX,
+        "Actor.continuous_dist_type = @GMM",
+        "Agent.online_coeff = 0",
+    ),
     "auto, with a memory of actions": (*AUTO, *encoder("LSTM"), "AutoAgent.action_memory = 4"),
     "stored states, bf16": (
         *(*encoder("GRU"), "Agent.store_states = True"),
