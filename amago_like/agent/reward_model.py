@@ -18,6 +18,7 @@ from amago_like.nets.layers.calibration import max_over_ranks
 from amago_like.nets.layers.statistics import RunningMoments
 
 _WIDTH = 64
+_UPDATES_TO_FIT, _FADING = 128, 1e-4  # of `past_need`; it fades by this much at each update
 _LEAST_VARIANCE = 0.05  # as a share of the mean square, so that a constant reward counts as known
 _FULL_NOISE = 0.25  # the error on rewards that are coin tosses between 0 and 1 is about this
 
@@ -47,11 +48,14 @@ class RewardModel(nn.Module):
         adapts_discount: If false, the discounts stay as they are given.
 
     Attributes:
+        past_need: The need that very noisy rewards have shown, which fades slowly. A policy that
+            has learned to remember can make its rewards predictable, and still need its memory.
         latest_time: The greatest time index that any batch has held.
     """
 
     pure = fixed_shapes = True
-    greatest_over_ranks = ("latest_time",)
+    averaged_over_ranks, greatest_over_ranks = ("past_need",), ("latest_time",)
+    past_need: Tensor
     latest_time: Tensor
 
     def __init__(self, token_dim: int, action_dim: int, adapts_discount: bool = True) -> None:
@@ -64,6 +68,7 @@ class RewardModel(nn.Module):
         self.moments = RunningMoments(torch.ones(3), beta=0.02, has_prior=False)
         self.discount = AdaptiveDiscount()
         self.end_penalty_cap = EndPenaltyCap()
+        self.register_buffer("past_need", torch.zeros(()))
         self.register_buffer("latest_time", torch.zeros((), dtype=torch.int64))
 
     def adaptation(self, gammas: Tensor) -> Adaptation:
@@ -83,7 +88,7 @@ class RewardModel(nn.Module):
         variance = (square - mean.square()).clamp(min=0) + _LEAST_VARIANCE * square + 1e-8
         # A rare crash is a surprise in any task, so an end is taken as known unless it is common.
         unexplained = _ramp(error_knowing_ends / variance, 0.3, 0.6)
-        return unexplained.maximum(_ramp(noise, 0.4, 0.8)), noise
+        return unexplained.maximum(_ramp(noise, 0.4, 0.8)).maximum(self.past_need), noise
 
     def _noise(self) -> Tensor:
         return (self.moments.nu[1] / _FULL_NOISE).clamp(max=1)
@@ -102,8 +107,11 @@ class RewardModel(nn.Module):
             self.moments.observe(torch.cat([targets, errors]).T, steps.acted.view(-1, 1))
             self.discount.observe(steps, rewards)
             self.latest_time.copy_(max_over_ranks(self.latest_time.maximum(steps.times.max())))
+            noise, is_fitted = self._noise(), self.discount.updates > _UPDATES_TO_FIT
+            shown = _ramp(noise, 0.7, 0.9) * is_fitted
+            self.past_need.copy_(shown.maximum(self.past_need - _FADING))
             if self.adapts_discount:
-                self.discount.move_horizon(self._noise(), self.latest_time)
+                self.discount.move_horizon(noise, self.latest_time)
         return steps.mean(errors.T[None].square())
 
     def ends_with_time_limit(self, steps: Steps, memory_need: Tensor) -> Tensor:

@@ -31,6 +31,23 @@ def test_memory_is_needed_only_for_rewards_that_the_latest_step_does_not_explain
     assert noise == pytest.approx(need, abs=0.05)
 
 
+@pytest.mark.parametrize(("noisy_updates", "need"), [(300, 0.98), (20, 0)])
+def test_a_need_for_memory_outlasts_the_noise_that_showed_it(noisy_updates, need):
+    """The rewards turn constant, as they do once a policy remembers well."""
+    torch.manual_seed(0)
+    steps = Steps(random_batch([15] * 8))
+    model = RewardModel(2, steps.actions.shape[-1])
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for update in range(noisy_updates + 250):
+        rewards = torch.randn(1, 128, 1, 1).sign()
+        rewards = rewards if update < noisy_updates else rewards.abs()
+        optimizer.zero_grad()
+        model.loss(steps, torch.randn(1, 128, 2).sign(), rewards).backward()
+        optimizer.step()
+    memory_need, noise = model.need_and_noise()
+    assert noise < 0.1 and memory_need == pytest.approx(need, abs=0.01)
+
+
 @pytest.mark.parametrize("error", [0.0, 1.0])
 def test_only_the_last_step_of_the_longest_episodes_is_an_end_and_only_if_memory_is_needed(error):
     batch = random_batch([4, 2])
