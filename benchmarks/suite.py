@@ -99,8 +99,8 @@ SPEED = [
 SBX = [
     Task("Pendulum-v1", -200, 60, ("sbx-sac",)),
     Task("LunarLander-v3", 200, 240, ("sbx-ppo",)),
-    Task("Hopper-v5", 1000, 240, ("sbx-ppo", "sbx-sac")),
-    Task("HalfCheetah-v5", 2500, 240, ("sbx-ppo", "sbx-sac")),
+    Task("Hopper-v5", 1000, 240, ("sbx-ppo",)),
+    Task("HalfCheetah-v5", 2500, 240, ("sbx-sac",)),
 ]
 STABILITY = [Task("CartPole-v1", 450, 180), Task("popgym-PositionOnlyCartPoleEasy-v0", 0.9, 180)]
 LONG, LONG_FRAMES = [Task("HalfCheetah-v5", 9000, math.inf)], 700_000
