@@ -42,8 +42,9 @@ class BatchShape(NamedTuple):
 
 
 def _with_room(sizes: Sequence[int]) -> int:
+    """Return the largest size, and up to half as much again if the sizes vary."""
     most = max(sizes)
-    return most + (most - min(sizes) + most // 8 if most > min(sizes) else 0)
+    return most + min(most // 2, 2 * (most - min(sizes)))
 
 
 class FixedBatch(Batch):

@@ -26,6 +26,7 @@ from amago_like.loading.fixed import BatchShape, FixedBatch
 from amago_like.system.seeding import seed_torch
 
 _SHAPES_KEPT = 128
+_ALIKE = 1.5  # windows share a recording if their lengths differ by less than this factor
 _LEAST_CAPACITY, _MOST_CAPACITY = 3, 12  # recordings that are held at a time
 # A recording takes as long as ten eager updates, so after the first few their rate is limited.
 _BATCHES_FOR_A_RECORDING, _FREE_RECORDINGS = 64, 16
@@ -151,7 +152,7 @@ class UpdateGraph:
     def _shape_for(self, batch: Batch) -> BatchShape:
         """Return a shape for this batch, and for the recent ones whose windows are as long."""
         own, widest = BatchShape.of(batch), self._agent.context + 1
-        alike = [one for one in self._shapes if own.width / 2 < one.width < own.width * 2]
+        alike = [one for one in self._shapes if 1 / _ALIKE < one.width / own.width < _ALIKE]
         shape = BatchShape.around(alike, widest)
         return shape if shape.suits(own) else own
 
