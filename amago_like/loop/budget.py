@@ -78,7 +78,7 @@ class EvaluationBudget:
             yield
 
     def is_cheap(self, seconds: float) -> bool:
-        """Return whether the run would hardly notice another evaluation of this length."""
+        """Return whether an evaluation of this length is a small share of the run so far."""
         return self._share is not None and seconds < _CHEAP * self._stopper.elapsed
 
     @contextmanager

@@ -194,13 +194,12 @@ def train(  # type: ignore[misc]
 def _own_settings() -> Iterator[None]:
     """Run a block as if it had the process to itself, and leave the process as it was."""
     with gin_state.TURN:
-        threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+        threads = torch.get_num_threads()
         try:
             with gin_state.isolated(), borrowed_globals(secrets.randbits(63)), plain_warnings():
                 yield
         finally:
             torch.set_num_threads(threads)
-            torch.set_float32_matmul_precision(precision)
 
 
 def _listed(given: Any) -> Sequence[Any]:

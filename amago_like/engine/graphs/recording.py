@@ -77,7 +77,7 @@ def _guarding_capture(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def refusing_to_wait() -> Iterator[None]:
-    """Raise where the host would wait for the GPU, which CUDA survives better than in a capture."""
+    """Raise if the block waits for the GPU. In a capture, such a wait can leave CUDA unusable."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

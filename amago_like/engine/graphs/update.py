@@ -40,7 +40,7 @@ class _Recording(NamedTuple):
 
 
 def _capacity(device: torch.device) -> int:
-    """Return how many recordings to hold. Each may take as much memory as the process ever has."""
+    """Return how many recordings to hold, supposing that each needs the process's peak memory."""
     half_of_card = torch.cuda.get_device_properties(device).total_memory // 2
     fitting = half_of_card // torch.cuda.max_memory_allocated(device)
     return min(_MOST_CAPACITY, max(_LEAST_CAPACITY, fitting))

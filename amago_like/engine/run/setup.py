@@ -58,7 +58,7 @@ class RunSetup(Options):
 
     @property
     def precision(self) -> str:
-        """`mixed_precision`, with "auto" settled for this start's device."""
+        """The autocast type in use. A `mixed_precision` of "auto" follows from the device."""
         return self._best_precision if self.mixed_precision == "auto" else self.mixed_precision
 
     @functools.cached_property

@@ -180,10 +180,10 @@ class KVCache(NamedTuple):
         return slots[:, 0], bias[:, None, None]
 
     def spans(self, attention: SelfAttention, width: int) -> list[tuple[slice, int]]:
-        """Return the rows to attend in together, each with the slots that they need.
+        """Return the envs and the number of cache slots for each call of the attention.
 
-        The first span has all rows. An env that is far deeper into its episode than the others
-        then gets one of its own, so that they need not pass over its share of empty slots.
+        The first call is for all envs. An env whose episode is much longer than the others' gets a
+        further call of its own, so that the first call can be short.
         """
         (rows, capacity), everyone = self.slot_steps.shape, slice(None)
         if not can_branch_on(self.steps) or torch.is_grad_enabled() or has_hooks(attention):

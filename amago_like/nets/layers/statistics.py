@@ -50,7 +50,7 @@ class RunningMoments(nn.Module):
         """Take in (n, *shape) values. `counts` is a bool mask that broadcasts to them."""
         mean, mean_square = _moments_of(values.float(), counts)
         # One bad batch must not spoil the statistics for good.
-        if self.unseen is None and can_branch_on(values):  # Python's numbers are the faster ones
+        if self.unseen is None and can_branch_on(values):  # floats are faster than tensors here
             if math.isfinite(mean_square.sum()):
                 share = self.beta / (1 - (1 - self.beta) ** int(self._t.add_(1)))
                 self.mu.lerp_(mean, share)
