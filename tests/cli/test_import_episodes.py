@@ -210,11 +210,19 @@ def test_a_row_of_totals_is_named(tmp_path, capsys, row, flags):
     assert "row 14" in said and "totals" in said
 
 
-@pytest.mark.parametrize("notes", [{2: '"big'}, {2: '"big', 7: 'pipe of 5"'}])
+@pytest.mark.parametrize(
+    "notes", [{2: '"big'}, {2: '"(big'}, {2: '"big', 7: 'pipe of 5"'}, {2: '"(big', 7: '5"'}]
+)
 def test_a_stray_quote_is_named(tmp_path, capsys, notes):
     rows = [(*row, notes.get(index, "")) for index, row in enumerate(steps())]
     assert imported(tmp_path, table(f"{HEADER},note", rows), *WHOLE) is None
     assert "row 4: a quote" in capsys.readouterr().err
+
+
+def test_a_stray_quote_swallows_no_short_last_row(tmp_path, capsys):
+    text = table(f"{HEADER},note", [(0, 0, 0, 1, 0, '"big'), (0, 1, 1, 1, 1)])
+    assert imported(tmp_path, text, *WHOLE) is None
+    assert "row 2: a quote" in capsys.readouterr().err
 
 
 def test_a_row_without_its_step_is_not_sorted_to_the_end(tmp_path, capsys):

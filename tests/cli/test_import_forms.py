@@ -190,6 +190,30 @@ def test_a_folder_of_tables(tmp_path, kind, rows, ids, flags):
     assert_is_the_log(imported(tmp_path, None, *flags, name="logs"))
 
 
+def test_a_folders_files_are_read_as_one_table(tmp_path):
+    """Alone, the first file would have flags for words, and the second a number read two ways."""
+    (folder := tmp_path / "logs").mkdir()
+    for number, row in enumerate(["1;N;0;1", "1,250;S;0;1", "2,5;S;0;1"]):
+        (folder / f"{number}.csv").write_text(f"x;a;r;done\n{row}\n")
+    (folder / "3.csv").write_text("x,a,r,done\n3.5,S,0,1\n")
+    episodes = imported(tmp_path, None, *FLAGS, name="logs")
+    assert [one.obs["x"][0, 0] for one in episodes] == [1, 1.25, 2.5, 3.5]
+    assert recorded(tmp_path)["action_labels"] == ["N", "S"]
+
+
+def test_a_row_of_means_in_each_file_is_named(tmp_path, capsys):
+    (folder := tmp_path / "logs").mkdir()
+    for name in ("early", "late"):
+        frame(id=[name] * 29 + ["Average"]).to_csv(folder / f"{name}.csv")
+    assert imported(tmp_path, None, *FLAGS, "--episode", "id", name="logs") is None
+    assert "early.csv, row 31, column 'id': 'Average' marks" in capsys.readouterr().err
+
+
+def test_a_cell_may_be_long(tmp_path):
+    text = frame(photo=[str([255] * 30_000)] + [""] * 29).to_csv()
+    assert_is_the_log(imported(tmp_path, text, *FLAGS))
+
+
 def test_partitioned_parquet(tmp_path):
     frame(id=np.arange(30) // 5, x=list(SEEN)).to_parquet(tmp_path / "logs", partition_cols=["id"])
     assert_is_the_log(imported(tmp_path, None, *FLAGS, "--episode", "id", name="logs"), width=12)
@@ -238,7 +262,9 @@ def test_a_folder_with_arrays_for_each_episode_and_no_rewards(tmp_path):
     [
         ("1.csv.gz", "", "It has .csv and .gz"),
         ("1.csv", "x,a,done\n1,0,1\n", "1.csv has no 'reward'"),
-        ("1.csv", "x,a,reward,done\n1,up,0,1\n", "but words in"),
+        ("1.csv", "a,x,reward,done\nup,1,0,1\n", "but words in"),
+        ("1.csv", "x,a,reward,done\n1,up,0,1\n", "1.csv, row 2, column 'a': 'up' is not a number"),
+        ("1.csv", "Title\nx,a,reward,done\n1,0,,1\n", "1.csv, row 3, column 'reward'"),
         ("1.csv", "x,a,reward,done\n" + "1,1,2,1\n" * 6 + "6,6,12,\n", "1.csv, row 8: it holds"),
     ],
 )

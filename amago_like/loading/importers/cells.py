@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -48,10 +48,12 @@ def _as_floats(text: pandas.Series) -> np.ndarray:
 
 @dataclass
 class Table:
-    """The cells of one file. Those of CSV are text, and those of Parquet have types.
+    """The cells of a file, or of several alike. Those of CSV are text, and others have types.
 
     Attributes:
-        cells: They are indexed by the row numbers that a spreadsheet would show.
+        cells: They are indexed by the row numbers that a spreadsheet would show. Once tables are
+            `joined`, as they must be to name a cell, the index has the file and then that number.
+        path: The first of the files.
         separator, decimal: The marks between the cells of a CSV file, and within its numbers.
         notes: Lines that tell the user what was assumed.
     """
@@ -62,13 +64,21 @@ class Table:
     decimal: str = "."
     notes: Sequence[str] = ()
 
+    @staticmethod
+    def joined(tables: Iterable["Table"]) -> "Table":
+        """Lay tables with the same columns end to end."""
+        by_file = {str(table.path): table for table in tables}
+        cells = pandas.concat({file: table.cells for file, table in by_file.items()})
+        notes = [note for table in by_file.values() for note in table.notes]
+        return replace(next(iter(by_file.values())), cells=cells, notes=notes)
+
     def refusal(self, marks: Iterable[bool], name: str, problem: str) -> ConfigError:
         """Return the error for the first cell that is marked."""
         first = int(np.argmax(np.asarray(marks, bool)))
         cell = self.cells[name].iloc[first]
         shown = "the empty cell" if cell is pandas.NA or cell == "" else repr(str(cell)[:40])
-        place = f"{self.path}, row {self.cells.index[first]}"
-        return ConfigError(f"{place}, column '{name}': {shown} {problem}.")
+        file, row = self.cells.index[first]
+        return ConfigError(f"{file}, row {row}, column '{name}': {shown} {problem}.")
 
     def is_text(self, name: str) -> bool:
         return self.cells[name].dtype == TEXT

@@ -3,20 +3,25 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas
+import pyarrow
 
 from amago_like.errors import ConfigError
 from amago_like.loading.importers.cells import MISSING, TEXT, Table
 from amago_like.loading.importers.rows import plain_name
 from amago_like.settings.gin_text import decode
 
+Row = tuple[int, list[str]]  # the number that a spreadsheet would show, and the cells
+
 _SEPARATORS = "\t;|, "  # those that are least often found within a cell come first
 _LINES_TO_THE_HEADER = 100
-_SPARE_COLUMNS = 8  # so that a row with too many cells is read, and can be named
-_ROWS_AT_A_TIME = 50_000  # pandas makes a Python string of each cell that it reads
+_ROWS_AT_A_TIME = 10_000  # each cell is a Python string until its rows are stored as columns
+_LONGEST_CELL = 2**31 - 1  # the csv module's own limit is too short for a printed image
+_STRING = pyarrow.large_string()
 _NUMBER = re.compile(r"""["']?[-+(\[$€£\N{MINUS SIGN}]*\s*[.,]?\d(?!/[a-z])""")
 _LIST_CELL = re.compile(r"(?<![^,;|\s])\[(?:[^\[\]]|\[[^\[\]]*\])*\]")
 
@@ -24,39 +29,24 @@ _LIST_CELL = re.compile(r"(?<![^,;|\s])\[(?:[^\[\]]|\[[^\[\]]*\])*\]")
 def read_csv(path: Path, names: Sequence[str]) -> Table:
     """Read a CSV file that should have columns with these names."""
     content = decode(path.read_bytes(), str(path)).encode()
-    lines = content[:1_000_000].splitlines()[:_LINES_TO_THE_HEADER] or [b""]
-    try:
-        separator, header, first_row = _layout(
-            [one.decode(errors="ignore") for one in lines], names
-        )
-        titles = rb"\A(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % first_row
-        # An empty first row keeps pandas from taking a column for the index.
-        content = re.sub(titles, b"\n", content, count=1)
-        if b'"' not in content and b"[" in content:  # lists that a script printed without quotes
-            content = _LIST_CELL.sub(r'"\g<0>"', content.decode()).encode()
-        cells = _parse(content, separator, len(header) + _SPARE_COLUMNS)
-    except (csv.Error, pandas.errors.ParserError) as error:
-        if unclosed := re.search(r"EOF inside string starting at row (\d+)", str(error)):
-            raise _stray_quote(path, first_row + int(unclosed[1])) from error
-        raise ConfigError(f"{path} is not a table: {str(error).strip()}") from error
-    is_quoted = content.startswith(b'\n"')
-    del content
-    cells.index += first_row
-    _refuse_swallowed_rows(path, cells, separator, len(header))
-    cells = cells[_holds_a_step(cells, header)]
-    if _has_row_names(cells, len(header), separator, is_quoted):
+    csv.field_size_limit(_LONGEST_CELL)
+    top = content[:1_000_000].splitlines(keepends=True)[:_LINES_TO_THE_HEADER] or [b""]
+    lines = [line.decode(errors="ignore").rstrip("\r\n") for line in top]
+    separator, header, first_row = _layout(lines, names)
+    content = content[sum(map(len, top[:first_row])) :]
+    if b'"' not in content and b"[" in content:  # lists that a script printed without quotes
+        content = _LIST_CELL.sub(r'"\g<0>"', content.decode()).encode()
+
+    rows = _steps(path, content, separator, header, first_row)
+    head = list(islice(rows, _LINES_TO_THE_HEADER))
+    if _has_row_names(head, len(header), separator, is_quoted=content.startswith(b'"')):
         header = ["", *header]
-    too_long = (cells.iloc[:, len(header) :] != "").any(axis=1)
-    if too_long.any():
-        raise ConfigError(
-            f"{path}, row {too_long.idxmax()}: it has more cells than the header. A decimal comma "
-            "needs quotes, or another separator."
-        )
-    cells = cells.iloc[:, : len(header)].set_axis(header, axis=1)
-    if _begins_with_units(cells):
-        note = f"Skipped       row {cells.index[0]}, which has units"
-        return Table(cells.iloc[1:], path, separator, notes=[note])
-    return Table(cells, path, separator)
+    notes = []
+    if _begins_with_units(head):
+        number, _ = head.pop(0)
+        notes.append(f"Skipped       row {number}, which has units")
+    cells = _as_columns(path, chain(head, rows), header)
+    return Table(cells, path, separator, notes=notes)
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -106,63 +96,80 @@ def _layout_by_position(lines: list[str], wanted: list[int]) -> tuple[str, list[
     return separator, positions, 0
 
 
-def _parse(content: bytes, separator: str, width: int) -> pandas.DataFrame:
-    chunks = pandas.read_csv(
-        io.BytesIO(content),
-        sep=r"\s+" if separator == " " else separator,
-        names=range(width),
-        dtype=TEXT,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        chunksize=_ROWS_AT_A_TIME,
-    )
-    return pandas.concat(one.fillna("").apply(lambda cells: cells.str.strip()) for one in chunks)
+def _steps(
+    path: Path, content: bytes, separator: str, header: list[str], first_row: int
+) -> Iterator[Row]:
+    """Yield the rows that are not empty, not remarks, and not the header again."""
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+    lines = map(str.expandtabs, text) if separator == " " else text
+    empty_rows = ["\n", separator * len(header)]  # for a quote that is never closed to swallow
+    reader = csv.reader(chain(lines, empty_rows), delimiter=separator, skipinitialspace=True)
+    has_names = not all(name.isdecimal() for name in header if name)
+    lines_read = 0
+    for number, written in enumerate(reader, first_row + 1):
+        cells = list(map(str.strip, written))
+        spans_lines = reader.line_num > lines_read + 1
+        lines_read = reader.line_num
+        if spans_lines and any(_holds_rows(cell, separator, len(header)) for cell in written):
+            raise ConfigError(
+                f"{path}, row {number}: a quote opens a cell and is not closed, so the rows after "
+                "it would be read as part of that cell. Remove the quote."
+            )
+        is_header = has_names and cells[: len(header)] == header
+        if any(cells) and not is_header and not _is_remark(cells, header):
+            yield number, cells
 
 
-def _stray_quote(path: Path, row: int) -> ConfigError:
-    return ConfigError(
-        f"{path}, row {row}: a quote opens a cell and is not closed, so the rows after it would "
-        "be read as part of that cell. Remove the quote."
-    )
+def _holds_rows(cell: str, separator: str, width: int) -> bool:
+    """Return whether a stray quote has made one cell of all the rows up to the next quote."""
+    is_array = re.fullmatch(r"(?s)\w*[(\[].*[)\]] ?", cell) is not None  # it is printed in lines
+    has_lines = "\n" in cell or "\r" in cell
+    return has_lines and not is_array and cell.count(separator) >= max(1, width - 1)
 
 
-def _refuse_swallowed_rows(path: Path, cells: pandas.DataFrame, separator: str, width: int) -> None:
-    """A stray quote makes one cell of all the rows up to the next quote."""
-    for _, column in cells.items():
-        is_long = column.str.contains("\n", regex=False)
-        if not is_long.any():
-            continue
-        long = column[is_long & ~column.str.match(r"\w*[(\[]")]  # arrays are printed in lines
-        holds_rows = long.str.count(re.escape(separator)) >= max(1, width - 1)
-        if holds_rows.any():
-            raise _stray_quote(path, holds_rows.idxmax())
-
-
-def _holds_a_step(cells: pandas.DataFrame, header: list[str]) -> pandas.Series:
-    """Mark the rows that are not empty, not remarks, and not the header again."""
-    first = cells[0]
-    rest_is_empty = (cells.iloc[:, 1:] == "").all(axis=1)
-    is_remark = first.str.match(r"#( |$)") & (header[:1] != ["#"])
-    is_remark |= rest_is_empty & ((first == "") | first.str.startswith("#"))
-    is_header = (cells.iloc[:, : len(header)] == header).all(axis=1)
-    is_header &= not all(name.isdecimal() for name in header if name)
-    return ~(is_remark | is_header)
-
-
-def _has_row_names(cells: pandas.DataFrame, width: int, separator: str, is_quoted: bool) -> bool:
-    """R's write.table begins each row with a name, for which the header has no cell."""
-    may_be_decimal_comma = separator == "," and not is_quoted
-    is_longer = (cells[width] != "").sum() > len(cells) / 2
-    return is_longer and not may_be_decimal_comma and cells[0].is_unique
-
-
-def _begins_with_units(cells: pandas.DataFrame) -> bool:
-    """Return whether the first row has words, and no numbers, above the next row's numbers."""
-    if len(cells) < 2:
+def _is_remark(cells: list[str], header: list[str]) -> bool:
+    if not cells[0].startswith("#"):
         return False
-    first, second = cells.iloc[0], cells.iloc[1]
-    above_numbers = [a for a, b in zip(first, second, strict=True) if _NUMBER.match(b)]
+    is_set_off = cells[0][:2] in ("#", "# ") and header[:1] != ["#"]
+    return is_set_off or not any(cells[1:])
+
+
+def _as_columns(path: Path, rows: Iterator[Row], header: list[str]) -> pandas.DataFrame:
+    """Store the rows under the header, with empty cells where a row is short."""
+    width = len(header)
+    numbers: list[int] = []
+    chunks: list[list[pyarrow.Array]] = [[] for _ in header]
+    while some := list(islice(rows, _ROWS_AT_A_TIME)):
+        for number, cells in some:
+            if any(cells[width:]):
+                raise ConfigError(
+                    f"{path}, row {number}: it has more cells than the header. A decimal comma "
+                    "needs quotes, or another separator."
+                )
+            cells += [""] * (width - len(cells))
+            numbers.append(number)
+        for position, column in enumerate(chunks):
+            column.append(pyarrow.array([cells[position] for _, cells in some], _STRING))
+    columns = [pandas.array(pyarrow.chunked_array(column, _STRING), TEXT) for column in chunks]
+    frame = pandas.DataFrame(dict(enumerate(columns)), index=numbers, copy=False)
+    frame.columns = header
+    return frame
+
+
+def _has_row_names(head: list[Row], width: int, separator: str, is_quoted: bool) -> bool:
+    """Return whether rows begin with a name that the header has no cell for, as R writes them."""
+    may_be_decimal_comma = separator == "," and not is_quoted
+    is_longer = sum(any(cells[width:]) for _, cells in head) > len(head) / 2
+    are_unique = len({cells[0] for _, cells in head}) == len(head)
+    return is_longer and not may_be_decimal_comma and are_unique
+
+
+def _begins_with_units(head: list[Row]) -> bool:
+    """Return whether the first row has words, and no numbers, above the next row's numbers."""
+    if len(head) < 2:
+        return False
+    (_, first), (_, second) = head[:2]
+    above_numbers = [a for a, b in zip(first, second, strict=False) if _NUMBER.match(b)]
     words = [cell for cell in above_numbers if not _NUMBER.match(cell)]
     # A unit may have digits, as 1, (0/1) and 10^3 m do.
     others = [cell for cell in above_numbers if _NUMBER.match(cell)]

@@ -36,7 +36,7 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
     files = _files_of(path)
     if out.is_dir() and any(out.iterdir()):
         raise ConfigError(f"{out} is not empty, and nothing is overwritten. Choose a new folder.")
-    log = join(path, [part for file in files for part in _read(file, path, columns)], columns)
+    log = join(path, _read(files, path, columns), columns)
     log = in_time_order(log)
     given = given_labels(log)
     words = number_words(log, given)
@@ -103,17 +103,14 @@ def _files_of(path: Path) -> list[Path]:
     return files
 
 
-def _read(file: Path, root: Path, columns: Columns) -> list[Part]:
-    if file.suffix.lower() in _ARRAY_FILES:
-        return read_arrays(file, columns)
+def _read(files: list[Path], root: Path, columns: Columns) -> list[Part]:
+    if any(file.suffix.lower() in _ARRAY_FILES for file in files):
+        return [part for file in files for part in read_arrays(file, columns)]
     for module in ("pandas", "pyarrow"):
         import_extra(module, "tables")
-    from amago_like.loading.importers.tables import read_table
+    from amago_like.loading.importers.tables import read_tables
 
-    try:
-        return read_table(file, root, columns)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
+    return list(read_tables(files, root, columns))
 
 
 def _observation_space(array: np.ndarray, words: list[str] | None) -> spaces.Space:

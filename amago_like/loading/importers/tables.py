@@ -1,6 +1,9 @@
 """Reads a CSV or Parquet file, and refuses the rows and cells that are plainly not meant."""
 
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas
@@ -14,36 +17,76 @@ from amago_like.loading.importers.rows import Columns, is_named_like_time
 from amago_like.loading.importers.words import is_number, labels_given_for, require_few_words
 from amago_like.spaces import Arrays
 
+_BYTES_AT_A_TIME = 2**22
 _TOTALS = r"(?:(?:.* )?(?:sub)?totals?:?|total .*|sum|summe|gesamt|average|mean)"
 
 
-def read_table(file: Path, root: Path, columns: Columns) -> list[Part]:
-    """Read one file of the log at `root`. It may fill in the reward and the decimal mark."""
+def read_tables(files: list[Path], root: Path, columns: Columns) -> Iterator[Part]:
+    """Yield a part for each file of the log at `root`. It may fill in the reward's column."""
     for flag in ("observations", "actions"):
         if not getattr(columns, flag):
             raise ConfigError(f"A table needs --{flag}, to say which columns are meant.")
+    decimals: dict[str, Literal[".", ","] | None] = {}  # by separator, as a locale pairs them
+    for table in _joined_tables(files, root, columns):
+        _select_cells(table, columns)
+        if table.cells.empty:
+            continue
+        _refuse_named_totals(table, columns)
+        known = columns.decimal or decimals.get(table.separator)
+        decimals[table.separator] = known or table.infer_decimal_mark(columns.values)
+        table.decimal = decimals[table.separator] or "."
+        yield from _parts_of(table, columns)
+
+
+def _joined_tables(files: list[Path], root: Path, columns: Columns) -> Iterator[Table]:
+    """Join small files of one form, since pandas takes as long for ten rows as for thousands."""
+    batches = np.cumsum([file.stat().st_size for file in files]) // _BYTES_AT_A_TIME
+    batch_of = dict(zip(files, batches, strict=True))
+
+    def form(table: Table) -> object:
+        return batch_of[table.path], table.separator, list(table.cells.dtypes.items())
+
+    tables = (_read_file(file, root, columns) for file in files)
+    return (Table.joined(alike) for _, alike in groupby(tables, form))
+
+
+def _read_file(file: Path, root: Path, columns: Columns) -> Table:
     is_parquet = file.suffix.lower() in (".parquet", ".pq")
-    table = _read_parquet(file) if is_parquet else read_csv(file, columns.names)
+    try:
+        table = _read_parquet(file) if is_parquet else read_csv(file, columns.names)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {file}: {error}.") from error
     # Spark and pandas keep a partition's column in the names of folders, as in `episode=3`.
     for folder in file.relative_to(root).parent.parts:
         name, is_partition, value = folder.partition("=")
         if is_partition and name not in table.cells:
             table.cells[name] = pandas.Series(value, table.cells.index, TEXT)
-    _select_cells(table, columns)
-    if table.cells.empty:
-        return []
+    return table
 
-    _refuse_named_totals(table, columns)
-    columns.decimal = columns.decimal or table.infer_decimal_mark(columns.values)
-    table.decimal = columns.decimal or "."
+
+def _parts_of(table: Table, columns: Columns) -> Iterator[Part]:
+    """Read the cells, and yield the rows of each file."""
     values = {name: _read_column(table, name, name, columns) for name in columns.values}
-    _refuse_sums(table, values, columns)
     next_names = names_of_next(columns.observations, list(table.cells))
     following = {name: _read_column(table, one, name, columns) for name, one in next_names.items()}
     ids = _episode_ids(table, columns.episode) if columns.episode else None
-    times, rows = _time_columns(table, columns), table.cells.index.to_numpy()
-    ends = np.zeros(len(rows), bool)
-    return [Part(str(file), rows, values, following, times, ids, ends, table.notes)]
+    times = _time_columns(table, columns)
+    numbers = table.cells.index.get_level_values(1).to_numpy()
+    files = table.cells.index.get_level_values(0)
+    starts = np.flatnonzero(~files.duplicated())
+    for start, stop in pairwise([*starts, len(files)]):
+        file, rows = files[start], slice(start, stop)
+        own_values, own_following, own_times = (
+            {name: array[rows] for name, array in arrays.items()}
+            for arrays in (values, following, times)
+        )
+        own_ids = None if ids is None else ids[rows]
+        ends = np.zeros(stop - start, bool)
+        part = Part(
+            file, numbers[rows], own_values, own_following, own_times, own_ids, ends, table.notes
+        )
+        _refuse_sums(part, columns)
+        yield part
 
 
 def _read_parquet(path: Path) -> Table:
@@ -148,16 +191,17 @@ def _refuse_named_totals(table: Table, columns: Columns) -> None:
         named = text.str.fullmatch(_TOTALS)
         if not named.any():
             continue
-        is_lone_id = name == columns.episode and text[named].is_unique
+        rows_in_a_file = text[named].groupby(level=0).value_counts()
+        is_lone_id = name == columns.episode and rows_in_a_file.max() == 1
         if is_lone_id or (not named.all() and text[~named].str.contains(r"\d|^$").all()):
             raise table.refusal(named, name, "marks a row of totals, not a step. Delete that row")
 
 
-def _refuse_sums(table: Table, values: Arrays, columns: Columns) -> None:
+def _refuse_sums(part: Part, columns: Columns) -> None:
     """Refuse a first or last row that holds the sum or the mean of each column."""
-    arrays = [array for name, array in values.items() if name not in columns.flags]
+    arrays = [array for name, array in part.values.items() if name not in columns.flags]
     numeric = [array[:, 0] for array in arrays if array.dtype.kind == "f"]
-    count = len(table.cells)
+    count = len(part.row_numbers)
     for index, others in [(0, slice(1, None)), (-1, slice(-1))] if count > 5 else []:
         row = np.array([column[index] for column in numeric])
         sums = np.array([np.nansum(column[others]) for column in numeric])
@@ -166,6 +210,6 @@ def _refuse_sums(table: Table, values: Arrays, columns: Columns) -> None:
         is_mean = np.isclose(row, sums / (count - 1), rtol=1e-3, atol=0.005)
         if (is_sum | is_mean | np.isnan(row)).all() and (is_sum & (np.abs(row) > largest)).any():
             raise ConfigError(
-                f"{table.path}, row {table.cells.index[index]}: it holds the totals of the other "
+                f"{part.place}, row {part.row_numbers[index]}: it holds the totals of the other "
                 "rows, and is not a step. Delete that row."
             )
