@@ -1,4 +1,4 @@
-"""Turn logs (CSV, Parquet, npz or HDF5) into data that `train --data` learns from."""
+"""Turn logs (CSV, JSON Lines, Parquet, npz or HDF5) into data that `train --data` learns from."""
 
 import argparse
 import dataclasses

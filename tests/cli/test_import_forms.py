@@ -190,6 +190,39 @@ def test_a_folder_of_tables(tmp_path, kind, rows, ids, flags):
     assert_is_the_log(imported(tmp_path, None, *flags, name="logs"))
 
 
+@pytest.mark.parametrize("suffix", ["csv.gz", "csv.bz2", "csv.zst", "txt", "jsonl", "ndjson.gz"])
+@pytest.mark.parametrize("whole_folder", [False, True])
+def test_compressed_files_and_json_lines(tmp_path, suffix, whole_folder):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / f"logs/idle.{suffix}").touch()
+    table, name = frame(a=["heat", "idle", "off"] * 10), f"logs/busy.{suffix}"
+    if "json" in suffix:
+        table.to_json(tmp_path / name, orient="records", lines=True)
+    else:
+        table.to_csv(tmp_path / name)
+    assert_is_the_log(imported(tmp_path, None, *FLAGS, name="logs" if whole_folder else name))
+
+
+def test_json_lines_may_hold_objects_and_lists(tmp_path):
+    text = frame(obs=[{"x": row} for row in SEEN]).to_json(orient="records", lines=True)
+    flags = ["--observations", "obs.x", *FLAGS[2:]]
+    assert_is_the_log(imported(tmp_path, text, *flags, name="log.jsonl"), width=12)
+
+
+@pytest.mark.parametrize("name", ["log.csv.gz", "log.jsonl", "log.parquet", "log.parquet.gzip"])
+def test_a_file_that_is_not_what_its_name_says_is_named(tmp_path, capsys, name):
+    assert imported(tmp_path, frame().to_csv(), *FLAGS, name=name) is None
+    assert f"Cannot read {tmp_path / name}" in capsys.readouterr().err
+
+
+def test_a_partitions_word_may_have_any_character(tmp_path):
+    table = frame(line=np.repeat(["A 1/2", "B ü"], 15))
+    table.to_parquet(tmp_path / "logs", partition_cols=["line"])
+    labels = ["--observation-labels", "line", "B ü", "A 1/2"]
+    episodes = imported(tmp_path, None, *FLAGS[:2], "line", *FLAGS[2:], *labels, name="logs")
+    assert [one.obs["line"][0] for one in episodes] == [1, 1, 1, 0, 0, 0]
+
+
 def test_a_folders_files_are_read_as_one_table(tmp_path):
     """Alone, the first file would have flags for words, and the second a number read two ways."""
     (folder := tmp_path / "logs").mkdir()

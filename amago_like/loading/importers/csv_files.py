@@ -27,8 +27,9 @@ _LIST_CELL = re.compile(r"(?<![^,;|\s])\[(?:[^\[\]]|\[[^\[\]]*\])*\]")
 
 
 def read_csv(path: Path, names: Sequence[str]) -> Table:
-    """Read a CSV file that should have columns with these names."""
-    content = decode(path.read_bytes(), str(path)).encode()
+    """Read a CSV file, which may be compressed, that should have columns with these names."""
+    with pyarrow.input_stream(path) as stream:
+        content = decode(stream.read(), str(path)).encode()
     csv.field_size_limit(_LONGEST_CELL)
     top = content[:1_000_000].splitlines(keepends=True)[:_LINES_TO_THE_HEADER] or [b""]
     lines = [line.decode(errors="ignore").rstrip("\r\n") for line in top]

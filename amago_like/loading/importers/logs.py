@@ -1,6 +1,7 @@
 """Imports a log with a row for each step as a folder of trajectories."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,8 +28,10 @@ from amago_like.trajectory import build_rl2s
 
 _MOST_INFERRED_CHOICES = 20
 _ARRAY_FILES = (".npz", ".h5", ".hdf5", ".hdf")
-_TABLE_FILES = (".csv", ".tsv", ".parquet", ".pq")
-_OTHER_FILES = (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".npy", ".gz", ".zip")
+_TABLE_FILES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".gz", ".bz2", ".zst")
+_TEXT_FILES = (".txt", ".dat")  # beside files of the kinds above, these are taken for notes
+_OTHER_FILES = (".xlsx", ".xlsm", ".xls", ".ods", ".pkl", ".pickle", ".npy", ".zip", ".xz")
+_FORMATS = "CSV, JSON Lines (.jsonl), Parquet, npz or HDF5"
 
 
 def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
@@ -82,25 +85,25 @@ def import_log(path: Path, out: Path, columns: Columns) -> list[str]:
 
 def _files_of(path: Path) -> list[Path]:
     """Return the log's file, or the files of its folder in the order of their names."""
-    if path.suffix.lower() in (*_OTHER_FILES, ".json"):
-        raise ConfigError(f"{path} cannot be imported. Save it as CSV, Parquet, npz or HDF5.")
+    if path.suffix.lower() in (*_OTHER_FILES, ".json", ".mat", ".feather"):
+        raise ConfigError(f"{path} cannot be imported. It must be {_FORMATS}.")
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise ConfigError(f"{path} is neither a file nor a folder.")
-    files = []
+    by_suffix = defaultdict(list)
     for file in sorted(path.rglob("*"), key=natural_order):
         is_hidden = any(part[0] in "._" for part in file.relative_to(path).parts)
-        is_data = file.suffix.lower() in _ARRAY_FILES + _TABLE_FILES + _OTHER_FILES
-        if is_data and file.is_file() and not is_hidden:
-            files.append(file)
-    suffixes = sorted({file.suffix.lower() for file in files})
+        if file.is_file() and not is_hidden:
+            by_suffix[file.suffix.lower()].append(file)
+    suffixes = sorted(by_suffix.keys() & {*_ARRAY_FILES, *_TABLE_FILES, *_OTHER_FILES})
+    suffixes = suffixes or sorted(by_suffix.keys() & _TEXT_FILES)
     if len(suffixes) != 1 or suffixes[0] in _OTHER_FILES:
         raise ConfigError(
-            f"{path} must hold CSV, Parquet, npz or HDF5 files, all of one kind. It has "
+            f"{path} must hold {_FORMATS} files, all of one kind. It has "
             f"{' and '.join(suffixes) or 'none'}."
         )
-    return files
+    return [file for file in by_suffix[suffixes[0]] if file.stat().st_size]
 
 
 def _read(files: list[Path], root: Path, columns: Columns) -> list[Part]:

@@ -1,13 +1,16 @@
 """Reads a CSV or Parquet file, and refuses the rows and cells that are plainly not meant."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote
 
 import numpy as np
 import pandas
 import pyarrow
+import pyarrow.json
 
 from amago_like.errors import ConfigError
 from amago_like.loading.importers.cells import TEXT, Table
@@ -51,16 +54,22 @@ def _joined_tables(files: list[Path], root: Path, columns: Columns) -> Iterator[
 
 
 def _read_file(file: Path, root: Path, columns: Columns) -> Table:
-    is_parquet = file.suffix.lower() in (".parquet", ".pq")
     try:
-        table = _read_parquet(file) if is_parquet else read_csv(file, columns.names)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error}.") from error
+        if re.search(r"(?i)\.(parquet|pq)(\.gzip)?$", file.name):
+            table = _typed_table(pandas.read_parquet(file, dtype_backend="pyarrow"), file)
+        elif re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", file.name):
+            records = pyarrow.json.read_json(file).flatten()
+            table = _typed_table(records.to_pandas(types_mapper=pandas.ArrowDtype), file)
+        else:
+            table = read_csv(file, columns.names)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ConfigError(f"Cannot read {file}: {error}") from error
     # Spark and pandas keep a partition's column in the names of folders, as in `episode=3`.
     for folder in file.relative_to(root).parent.parts:
         name, is_partition, value = folder.partition("=")
         if is_partition and name not in table.cells:
-            table.cells[name] = pandas.Series(value, table.cells.index, TEXT)
+            cell = "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            table.cells[name] = pandas.Series(cell, table.cells.index, TEXT)
     return table
 
 
@@ -89,11 +98,7 @@ def _parts_of(table: Table, columns: Columns) -> Iterator[Part]:
         yield part
 
 
-def _read_parquet(path: Path) -> Table:
-    try:
-        frame = pandas.read_parquet(path, dtype_backend="pyarrow")
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ConfigError(f"{path} is damaged, or is not a Parquet file: {error}") from error
+def _typed_table(frame: pandas.DataFrame, path: Path) -> Table:
     levels = [name for name in frame.index.names if name is not None and name not in frame]
     frame = frame.reset_index(levels) if levels else frame
     frame = frame.set_axis(range(1, len(frame) + 1)).rename(columns=lambda one: str(one).strip())
