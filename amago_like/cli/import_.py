@@ -43,6 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the order of the rows, where the file leaves it open",
     )
     add(
+        "--returning-ids",
+        choices=["new", "same"],
+        help="whether an id that comes back after others, as a shift's does, is a new episode",
+    )
+    add(
         "--action-labels",
         nargs="+",
         action="append",

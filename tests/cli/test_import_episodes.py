@@ -104,6 +104,13 @@ def with_column(cell):
         ("t", lambda _, t: t, []),
         ("timestamp", lambda day, t: f"2024-03-0{day + 1} {8 + t:02}:00", []),
         ("date", lambda month, t: f"{11 + t}/0{month + 1}/2024", []),
+        ("time", lambda _, t: f"01.03.2024 {8 + t:02}:00", []),
+        (
+            "time",
+            lambda _, t: ["9:00 AM", "11:30 AM", "12:15 PM", "1:00 PM"][t],
+            ["--step", "time"],
+        ),
+        ("time", lambda _, t: f"{t // 2} days {t % 2 * 12:02}:00:00", ["--step", "time"]),
         ("n", lambda _, t: t / 2, ["--step", "n"]),
     ],
 )
@@ -111,6 +118,50 @@ def test_rows_are_sorted_by_their_step_or_time(tmp_path, capsys, arrange, name, 
     text = table(f"{HEADER},{name}", arrange(with_column(cell)))
     assert seen(imported(tmp_path, text, *WHOLE, *flags)) == IN_ORDER
     assert f"Sorted by     {name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", ["duration", "time of day"])
+def test_parquets_other_times_show_the_newest_row_first(tmp_path, capsys, form):
+    import pandas
+
+    frame = pandas.DataFrame(steps([4]), columns=HEADER.split(","))
+    clock = pandas.Series(pandas.date_range("2024-03-01", periods=4, freq="30min"))
+    frame["time"] = clock - clock[0] if form == "duration" else clock.dt.time
+    frame[::-1].to_parquet(tmp_path / "log.parquet")
+    assert imported(tmp_path, None, *BY_ID, name="log.parquet") is None
+    assert "'time' goes back here" in capsys.readouterr().err
+
+
+def test_dates_whose_two_readings_give_two_orders_are_not_sorted_by(tmp_path, capsys):
+    dates = ["01/02/2024", "02/01/2024", "03/01/2024", "04/01/2024"]
+    text = table(f"{HEADER},date", with_column(lambda _, t: dates[t]))
+    assert imported(tmp_path, text, *WHOLE, "--step", "date") is None
+    assert "dates such as 2024-01-31" in capsys.readouterr().err
+
+
+def shifts(minute_of):
+    """Return a log in which shift A comes back after shift B."""
+    rows = [("ABA"[x // 10], x, x % 2, 1, minute_of(x)) for x in range(30)]
+    start = np.datetime64("2024-03-01T06:00")
+    return [(*row, start + minute) for *row, minute in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "minute_of"),
+    [("timestamp", lambda x: x), ("other", lambda x: x), ("date", lambda x: 1440 * (x > 25))],
+)
+@pytest.mark.parametrize(("answer", "lengths"), [("new", [10, 10, 10]), ("same", [20, 10])])
+def test_an_id_that_comes_back_is_asked_about(tmp_path, capsys, name, minute_of, answer, lengths):
+    text = table(f"id,x,a,r,{name}", shifts(minute_of))
+    flags = [*BY_ID, "--ending", "truncated"]
+    assert imported(tmp_path, text, *flags) is None
+    assert "row 22: the id 'A' comes back" in capsys.readouterr().err
+    assert list(map(len, imported(tmp_path, None, *flags, "--returning-ids", answer))) == lengths
+
+
+def test_an_id_that_comes_back_goes_on_if_its_clock_does(tmp_path):
+    text = table("id,x,a,r,timestamp", shifts(lambda x: x if x < 10 else x - 10))
+    assert list(map(len, imported(tmp_path, text, *BY_ID, "--ending", "truncated"))) == [20, 10]
 
 
 AUTUMN = [f"2024-10-27 {time}" for time in ("02:30", "02:50", "02:10", "03:00")]

@@ -180,17 +180,24 @@ class Table:
     def times(self, name: str, must_be_sure: bool) -> np.ndarray | None:
         """Return dates, or floats that rise with time, or None if the column has neither.
 
-        Dates such as 01/02/2024 may begin with the day or the month. They give floats, which only
-        hint at the order of the rows, or None if `must_be_sure` is set.
+        Dates such as 01/02/2024 may begin with the day or the month. Where that changes their
+        order they give floats, which only hint at it, or None if `must_be_sure` is set.
         """
         if pandas.api.types.is_numeric_dtype(self.cells[name]):
             return self._typed_numbers(name)[:, 0]
+        first = str(self.cells[name].iloc[0]).lower()
+        if re.match(r"\d+ days?\b", first):
+            durations = pandas.to_timedelta(self.cells[name], errors="coerce")
+            return np.asarray(durations.dt.total_seconds(), float)
         if self.has_dates(name):
             readings = _readings_of_dates(self.spellings(name))
             if len(readings) == 1:
                 return readings[0]
             return readings[0].astype(float) if readings and not must_be_sure else None
-        if self.is_text(name):
+        if re.fullmatch(r"[\d:.]+\s?[ap]m", first):
+            readings = _readings_of_dates("2000/12/31 " + self.spellings(name))
+            return readings[0].astype(float) if readings else None
+        if self.is_text(name) or re.fullmatch(r"[\d:.]+", first):
             digits = self.spellings(name).str.replace(":", "")  # 9:59 is before 10:00
             with suppress(pyarrow.ArrowInvalid):
                 return _as_floats(digits.str.replace(self.decimal, "."))
@@ -217,12 +224,12 @@ class Table:
 
 
 def _readings_of_dates(text: pandas.Series) -> list[np.ndarray]:
-    """Return each different way in which all the cells are dates."""
+    """Return the ways in which all the cells are dates, one for each order that they give."""
     is_iso = re.match(r"\d{4}-", text.iloc[0]) is not None
     readings = {}
     for way in [{"format": "ISO8601"}] if is_iso else [{"dayfirst": True}, {}]:
         with warnings.catch_warnings(), suppress(ValueError):
             warnings.simplefilter("ignore", UserWarning)  # of the formats that pandas infers
             dates = pandas.to_datetime(text, utc=True, **way).dt.tz_localize(None).to_numpy()
-            readings[dates.tobytes()] = dates
+            readings[dates.argsort(kind="stable").tobytes()] = dates
     return list(readings.values())

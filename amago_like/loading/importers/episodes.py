@@ -9,6 +9,8 @@ from amago_like.loading.importers.order import leads_to_next_row, restarts_of
 from amago_like.loading.importers.rows import Log, plain_name
 
 _STANDS_OUT = 3  # standard deviations
+_MOST_SEAMS = 0.2  # ids that change at a larger share of the rows are taking turns
+_LONGEST_GAP = 5  # usual steps of a clock
 
 
 @dataclass
@@ -78,7 +80,26 @@ def _ends(log: Log) -> np.ndarray:
         restarts = restarts_of(log, name)
         if restarts is not None:
             ends[restarts] = True
+    if log.ids is not None and not (log.columns.returning_ids or log.next_observations):
+        _refuse_returning_ids(log, log.ids, rows[~ends[rows]])
     return ends
+
+
+def _refuse_returning_ids(log: Log, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Ask about an id that comes back after a long run of rows, unless a clock runs on with it."""
+    is_seam = np.abs(log.positions[rows + 1] - log.positions[rows]) > 1
+    if not 0 < is_seam.sum() < _MOST_SEAMS * len(rows):
+        return
+    for name in log.clocks():
+        gaps = (log.times[name][rows + 1] - log.times[name][rows]).astype(float)
+        runs_on = (gaps > 0) & (gaps <= _LONGEST_GAP * np.nanmedian(gaps))
+        if runs_on[is_seam].mean() > 0.5:
+            return
+    row = rows[is_seam][0] + 1
+    raise ConfigError(
+        f"{log.place(row)}: the id '{ids[row]}' comes back after other ids. Give "
+        "--returning-ids new if a new episode begins there, or --returning-ids same if it goes on."
+    )
 
 
 def rewards_of(episodes: Episodes, log: Log) -> np.ndarray:

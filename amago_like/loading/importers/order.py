@@ -18,6 +18,8 @@ def in_time_order(log: Log) -> Log:
         raise ConfigError(f"{log.path}: shuffled rows need their next observations, or --step.")
     if row_order == "newest-first":
         log = log.reordered(np.arange(len(log))[::-1])
+    if log.columns.returning_ids == "new" and log.ids is not None:
+        log.ids = log.run_numbers()
     id_numbers = _id_numbers(log)
     if (np.diff(id_numbers) < 0).any():
         log = log.reordered(np.argsort(id_numbers, kind="stable"))

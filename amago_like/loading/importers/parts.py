@@ -138,4 +138,4 @@ def _ids_across_parts(log: Log, part_of_row: np.ndarray) -> np.ndarray | None:
     runs = set(zip(part_of_row[stops].tolist(), log.ids[stops].tolist(), strict=True))
     if len(runs) < len(stops) or log.clocks():
         return log.ids
-    return np.cumsum(np.roll(log.last_of_id(), 1)) - 1
+    return log.run_numbers()

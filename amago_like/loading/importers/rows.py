@@ -31,6 +31,7 @@ class Columns:
     ending: Literal["terminated", "truncated"] | None = None
     step: str | None = None
     row_order: Literal["oldest-first", "newest-first", "shuffled"] | None = None
+    returning_ids: Literal["new", "same"] | None = None
     action_type: Literal["discrete", "continuous"] | None = None
     action_labels: Sequence[Sequence[str]] = ()
     observation_labels: Sequence[Sequence[str]] = ()  # each is a column's name, then its words
@@ -125,6 +126,10 @@ class Log:
         if self.ids is None:
             return np.arange(len(self)) == len(self) - 1
         return np.append(self.ids[1:] != self.ids[:-1], True)
+
+    def run_numbers(self) -> np.ndarray:
+        """Number the rows from 0, with a new number wherever the episode id changes."""
+        return np.cumsum(np.roll(self.last_of_id(), 1)) - 1
 
     def continuing_rows(self) -> np.ndarray:
         """Return the indices of the rows whose episode seems to go on in the next row."""
