@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--skip-bad-episodes",
         action="store_true",
-        help="leave out episodes with a missing, NaN or infinite value, in place of stopping",
+        help="leave out episodes with a missing, infinite or unreadable number, and go on",
     )
 
 

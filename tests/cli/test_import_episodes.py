@@ -295,6 +295,15 @@ def test_ids_that_differ_in_letter_case_are_different_episodes(tmp_path, capsys)
     assert seen(imported(tmp_path, table(HEADER, rows), *BY_ID)) == IN_ORDER
 
 
+@pytest.mark.parametrize("column", [1, 2, 3])
+def test_a_sensors_fault_can_be_skipped(tmp_path, capsys, column):
+    rows = list(map(list, steps()))
+    rows[5][column] = "I/O Timeout"
+    assert imported(tmp_path, table(HEADER, rows), *WHOLE) is None
+    assert "is not a number. Mend it, or give --skip-bad-episodes" in capsys.readouterr().err
+    assert seen(imported(tmp_path, None, *WHOLE, "--skip-bad-episodes")) == IN_ORDER[::2]
+
+
 def with_actions(actions):
     return table(HEADER, [(0, t, action, 1, 0) for t, action in enumerate(actions)])
 

@@ -105,8 +105,8 @@ class Table:
         are_flags = any(words.isin({*flags, *MISSING}).all() for flags in _SETS_OF_FLAGS)
         return not (are_flags or words.str.match(f"(?:{like_a_number})").any())
 
-    def numbers(self, name: str, advice: str = "") -> np.ndarray:
-        """Return (rows, width) numbers in float64, with NaN for an empty cell."""
+    def numbers(self, name: str, advice: str = "", allow_bad: bool = False) -> np.ndarray:
+        """Return (rows, width) numbers in float64, with NaN for an empty or an allowed bad cell."""
         if not self.is_text(name):
             return self._typed_numbers(name)
         if self.decimal == ".":
@@ -120,8 +120,9 @@ class Table:
         is_flag = text.isin(_FLAGS)
         text = _without_number_format(text.mask(is_flag, text[is_flag].map(_FLAGS)))
         is_bad = ~(is_missing | text.str.fullmatch(_number_pattern(self.decimal)))
-        if is_bad.any():
+        if is_bad.any() and (not allow_bad or is_bad.mean() > 0.5):
             raise self.refusal(is_bad, name, f"is not a number{advice}")
+        is_missing |= is_bad
         digits = text.str.replace("[ '’,]" if self.decimal == "." else "[ '’.]", "", regex=True)
         numbers = _as_floats(digits.str.replace(",", ".").mask(is_missing, "nan"))
         return np.where(is_percent, numbers / 100, numbers)[:, None]

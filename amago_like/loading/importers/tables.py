@@ -21,6 +21,7 @@ from amago_like.loading.importers.words import is_number, labels_given_for, requ
 from amago_like.spaces import Arrays
 
 _BYTES_AT_A_TIME = 2**22
+_OR_SKIP = ". Mend it, or give --skip-bad-episodes"
 _TOTALS = r"(?:(?:.* )?(?:sub)?totals?:?|total .*|sum|summe|gesamt|average|mean)"
 
 
@@ -130,13 +131,16 @@ def _select_cells(table: Table, columns: Columns) -> None:
 
 def _read_column(table: Table, column: str, name: str, columns: Columns) -> np.ndarray:
     """Read `column` as words or as numbers. `name` is the value that it holds."""
-    if name in columns.scalars:
+    if name in columns.flags:
         return table.numbers(column)
+    if name == columns.reward:
+        return table.numbers(column, _OR_SKIP, columns.skip_bad_episodes)
     labels = {word.lower() for word in labels_given_for(name, columns) if not is_number(word)}
     has_labels = bool(labels) and table.is_text(column) and table.text(column).isin(labels).any()
     if not (has_labels or table.has_words(column)):
         flag = "--action-labels" if name in columns.actions else "--observation-labels"
-        return table.numbers(column, advice=f". If these are categories, list them with {flag}")
+        advice = f"{_OR_SKIP}. If these are categories, list them with {flag}"
+        return table.numbers(column, advice, columns.skip_bad_episodes)
     text = table.text(column)
     require_few_words(table.path, column, text.nunique())
     _refuse_stray_marks(table, column)
