@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from amago_like.experiment import Experiment
     from amago_like.nets import TrajEncoder, TstepEncoder
     from amago_like.policy import Policy, export_policy, load_policy
-    from amago_like.runs import Run, train
+    from amago_like.runs import Run, evaluate, record, train
     from amago_like.settings.config_files import load_config
 
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "cluster",
     "engine",
     "envs",
+    "evaluate",
     "export_policy",
     "hindsight",
     "load_config",
@@ -53,6 +54,7 @@ __all__ = [
     "loading",
     "methods",
     "nets",
+    "record",
     "train",
     "utils",
 ]

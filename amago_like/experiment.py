@@ -104,6 +104,8 @@ class Experiment(AmagoAttributes, RunSetup):
         """Have `learn` end with an evaluation even if it does no validation."""
         self.started_at: float | None = None
         """When the command began, by `time.monotonic`. The next `learn` counts from there."""
+        self.minutes_kept = 0.0
+        """The part of `max_minutes` that `learn` leaves for what the command does afterwards."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
         self.hidden_state: State = None

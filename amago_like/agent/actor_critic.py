@@ -17,6 +17,7 @@ from amago_like.agent.filters import binary_filter
 from amago_like.agent.losses import CLONING_WEIGHT, ActorCriticLosses
 from amago_like.agent.networks import ActorCriticNetworks
 from amago_like.agent.reward_model import RewardModel
+from amago_like.agent.support import SupportConstraint
 from amago_like.agent.trust_region import TrustRegion
 from amago_like.errors import ConfigError
 from amago_like.nets.actor_critic.action_table import ActionTable
@@ -123,6 +124,8 @@ class Agent(ActorCriticLosses):
             there is, the longer the windows, the shorter the traces, and the less greedy the actor.
         cap_end_penalty: With a `reward_model`, and rewards that vary at every step, cap a crash's
             penalty at 20 typical rewards. After 1,024 batches the cap doubles every 512.
+        keep_to_logs: If positive, the online loss keeps to a clone of the stored actions, until
+            1,000 updates after the run begins to collect. A higher value keeps closer.
     """
 
     pure = fixed_shapes = True
@@ -169,6 +172,7 @@ class Agent(ActorCriticLosses):
         explorer: bool = False,
         reward_model: bool = False,
         cap_end_penalty: bool = True,
+        keep_to_logs: NonNegative = 0.0,
     ) -> None:
         own_encoding = overrides(type(self), ActorCriticNetworks, "get_state_embedding")
         self._transition_width = 0 if own_encoding else transition_width  # for `init_encoders`
@@ -215,6 +219,9 @@ class Agent(ActorCriticLosses):
         first = torch.tensor(math.log(_FIRST_ENTROPY_COEFF))
         self.register_buffer("log_temperature", first, persistent=target_entropy is not None)
         self.init_actor_critic()
+        self.support = None
+        if keep_to_logs and online_coeff:
+            self.support = SupportConstraint(self.actor, keep_to_logs)
         self.explorer = None
         if explorer:
             self.explorer = Explorer(self._explorable_space(), action_space, self.state_dim)

@@ -163,6 +163,9 @@ class BaseAgent(Capable, ABC):
         """The weights of the input and output layers. Muon leaves them to AdamW."""
         return weight_matrices(self.tstep_encoder)[:1]
 
+    def on_collected_data(self) -> None:
+        """Runs before each epoch's updates, once the run has collected frames of its own."""
+
     def before_optimizer_step(self) -> None:
         """Runs before gradient clipping. A parameter whose `grad` is set to None is not updated."""
 

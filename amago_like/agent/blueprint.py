@@ -43,7 +43,7 @@ _SHAPING_SETTINGS = {
     *("num_critics", "use_multigamma", "use_target_actor", "actor_type", "critic_type"),
     *("pass_obs_keys_to_actor", "action_memory", "value_layers", "value_width"),
     *("action_memory_for", "list_actions", "direct_path", "transition_width"),
-    *("explorer", "reward_model"),
+    *("explorer", "reward_model", "keep_to_logs"),
     *("bins", "decoder", "input_keys"),
 }
 

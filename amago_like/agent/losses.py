@@ -20,6 +20,7 @@ from amago_like.loading import Batch
 from amago_like.nets.actor_critic.action_table import greedy_target
 from amago_like.nets.layers.activations import LogDict
 from amago_like.nets.layers.statistics import PopArtLayer, RewardScale, mean_over_ranks
+from amago_like.nets.policy_dists.base import MASKED_LOGIT
 from amago_like.system.overrides import overrides
 
 CLONING_WEIGHT, _CAUTIOUS_ENTROPY = 0.3, 0.05
@@ -93,7 +94,7 @@ class ActorCriticLosses(ActorCriticNetworks):
         encoding = self._encode(steps, log)
         policy = self._policy(self.actor, encoding, log)
         taken = self._taken(steps)
-        side_losses = self._side_losses(steps, encoding)
+        side_losses = self._side_losses(steps, encoding, taken)
 
         critic_loss, weights, adapted = None, None, None
         actor_loss = taken.new_zeros(*taken.shape[:-1], 1)
@@ -122,6 +123,9 @@ class ActorCriticLosses(ActorCriticNetworks):
                 objective = self._policy_objective(
                     encoding, policy, values, taken, advantages, adapted
                 )
+                if self.support is not None:
+                    kept = self._kept_to_logs(steps, encoding, policy, values, advantages)
+                    objective = objective.lerp(kept, self.support.strength)
                 actor_loss = (
                     self._trust_region_penalty(steps, policy) - self.online_coeff * objective
                 )
@@ -157,9 +161,11 @@ class ActorCriticLosses(ActorCriticNetworks):
             actions = self.table(actions).float()
         return actions.unsqueeze(2).expand(-1, -1, len(self.gammas), -1)
 
-    def _side_losses(self, steps: Steps, encoding: Encoding) -> dict[str, Tensor]:
-        """Return the losses of the explorer and of the user, which share the encoders."""
+    def _side_losses(self, steps: Steps, encoding: Encoding, taken: Tensor) -> dict[str, Tensor]:
+        """Return the losses of the other heads and of the user, which share the encoders."""
         losses = {}
+        if self.support is not None and encoding.behaviour is not None:
+            losses["Behaviour Loss"] = self.support.loss(steps, encoding.behaviour, taken)
         if self.explorer is not None:
             losses["Explorer Loss"] = self.explorer.loss(steps, encoding.states, encoding.legal)
         if overrides(self, ActorCriticLosses, "auxiliary_loss"):  # or unpacking would be wasted
@@ -175,13 +181,26 @@ class ActorCriticLosses(ActorCriticNetworks):
     ) -> _Values:
         if self.table is not None:
             table = self.critics.listed_values(encoding.states, encoding.keys, log)
-            of_policy = _expectation(table.detach(), policy.probs)  # type: ignore[attr-defined]
+            of_policy = _expectation(table.detach(), self._evaluated_probs(encoding, policy))
             return _Values(_expectation(table, taken), of_policy, table.detach().mean(2))
         with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.online_coeff)):
             count = self.num_actions_for_value_in_actor_loss
             proposed = self.actor.policy_dist.sample(policy, count)
-        output, of_proposed = self.critics.judge(encoding.states, taken[None], proposed, log)
+        taken, proposed = (self._for_critics(encoding, one) for one in (taken[None], proposed))
+        output, of_proposed = self.critics.judge(encoding.states, taken, proposed, log)
         return _Values(output.squeeze(0).float(), self._values(of_proposed).mean(0))
+
+    def _evaluated_probs(self, encoding: Encoding, policy: D.Distribution) -> Tensor:
+        """Return the probabilities of listed actions under which the critics learn values."""
+        probs = policy.probs  # type: ignore[attr-defined]
+        if self.support is None or encoding.behaviour is None:
+            return probs
+        return self.support.mixed(probs, encoding.behaviour)
+
+    def _for_critics(self, encoding: Encoding, actions: Tensor) -> Tensor:
+        if self.support is None or encoding.behaviour is None:
+            return actions
+        return self.support.for_critics(encoding.behaviour, actions)
 
     def _target_values(self, encoding: Encoding, policy: D.Distribution) -> Tensor:
         """Return each state's (1, T, G, 1) value by the target networks, in return units."""
@@ -190,10 +209,10 @@ class ActorCriticLosses(ActorCriticNetworks):
             policy = self._policy(self.target_actor, encoding)
         if self.table is not None:
             table = self.target_critics.listed_values(encoding.states, encoding.keys)
-            values = _expectation(table, policy.probs)  # type: ignore[attr-defined]
+            values = _expectation(table, self._evaluated_probs(encoding, policy))
         else:
             count = self.num_actions_for_value_in_critic_loss
-            actions = self.actor.policy_dist.sample(policy, count)
+            actions = self._for_critics(encoding, self.actor.policy_dist.sample(policy, count))
             values = self._values(self.target_critics(encoding.states, actions)).mean(0)
         if self.num_critics_td is not None:
             # A random subset for each step and discount (Chen et al., 2021).
@@ -219,14 +238,21 @@ class ActorCriticLosses(ActorCriticNetworks):
         if self.cut_traces:
             shortfall = self._in_returns(advantages).clamp(max=0) / self.popart.sigma
             decay = decay * (shortfall / _TRACE_TOLERANCE).exp()
-        if adapted is None:
-            return steps.targets(rewards, next_values, self.gammas, self.n_step, decay)
-        decay = decay ** (1 / adapted.stretch)  # so that cut traces lengthen too
-        decay = decay * (1 - adapted.noise)  # since noisy later rewards would drown this one out
-        # The offsets would dwarf the differences between states (Naik et al., 2024).
-        carried = adapted.discounts[:, None] * (1 - steps.dones)
-        centred = rewards - adapted.offsets * (1 - carried)
-        return steps.targets(centred, next_values, adapted.discounts, self.n_step, decay)
+        discounts = self.gammas
+        if adapted is not None:
+            decay = decay ** (1 / adapted.stretch)  # so that cut traces lengthen too
+            decay = decay * (1 - adapted.noise)  # since noisy later rewards would drown this one
+            # The offsets would dwarf the differences between states (Naik et al., 2024).
+            discounts = adapted.discounts
+            rewards = rewards - adapted.offsets * (1 - discounts[:, None] * (1 - steps.dones))
+        if self.support is None:
+            return steps.targets(rewards, next_values, discounts, self.n_step, decay)
+        # On a log, short traces underrate delayed effects, and no new data shows the mistake. So
+        # later actions' advantages are taken off in place of a cut (Harutyunyan et al., 2016).
+        strength = self.support.strength
+        decay = decay + strength * (self.td_lambda - decay)
+        gains = strength * self._in_returns(advantages)
+        return gains + steps.targets(rewards - gains, next_values, discounts, self.n_step, decay)
 
     def _uncentred(self, returns: Tensor) -> Tensor:
         """Add the offsets, which the critics leave out, to (..., G, 1) values."""
@@ -255,6 +281,9 @@ class ActorCriticLosses(ActorCriticNetworks):
         if self.table is None or values.table is None or self.greedy_temperature is None:
             return value
         legal = None if encoding.legal is None else self.table(encoding.legal).unsqueeze(2)
+        if (log_prior := self._log_prior(encoding)) is not None:
+            is_logged = log_prior > MASKED_LOGIT / 2
+            legal = is_logged if legal is None else legal & is_logged
         wanted = greedy_target(values.table, legal, self.greedy_temperature)
         family = self.actor.policy_dist
         greedy = family.log_prob(policy, wanted)
@@ -265,6 +294,23 @@ class ActorCriticLosses(ActorCriticNetworks):
         cautious = value + _CAUTIOUS_ENTROPY * family.entropy(policy) + CLONING_WEIGHT * cloning
         return greedy.lerp(cautious, adapted.memory_need)
 
+    def _kept_to_logs(
+        self,
+        steps: Steps,
+        encoding: Encoding,
+        policy: D.Distribution,
+        values: _Values,
+        advantages: Tensor,
+    ) -> Tensor:
+        """Return the (1, T, G, 1) objective of a policy that has only logs to go by."""
+        assert self.support is not None
+        family, log_prior = self.actor.policy_dist, self._log_prior(encoding)
+        weight = self.support.value_weight(steps, advantages)
+        if values.table is not None and log_prior is not None:
+            return family.log_prob(policy, self.support.tilted(log_prior, weight * values.table))
+        value = weight * self._over_critics(values.of_policy)
+        return value - self.support.penalty(steps, family.sample(policy, 1)[0])
+
     def _entropy_bonus(self, steps: Steps, policy: D.Distribution) -> Tensor | float:
         """Return the (1, T, G, 1) bonus, and move its tuned part towards `target_entropy`."""
         target = self.target_entropy if self.table is None else None
@@ -273,10 +319,12 @@ class ActorCriticLosses(ActorCriticNetworks):
         entropy = self.actor.policy_dist.entropy(policy)
         if target is None:
             return self.entropy_coeff * entropy
-        bonus = entropy * (self.entropy_coeff + self.log_temperature.exp())
+        # While the policy keeps to its logs, they decide its spread.
+        freedom = 1.0 if self.support is None else 1 - self.support.strength
+        bonus = entropy * (self.entropy_coeff + freedom * self.log_temperature.exp())
         if self.training:
             per_dimension = mean_over_ranks(steps.mean(entropy.detach())) / self.action_dim
-            shortfall = (target - per_dimension).clamp(-1, 1).nan_to_num()
+            shortfall = freedom * (target - per_dimension).clamp(-1, 1).nan_to_num()
             self.log_temperature.add_(shortfall, alpha=_ENTROPY_COEFF_RATE).clamp_(max=0)
         return bonus
 

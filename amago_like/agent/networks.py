@@ -17,6 +17,7 @@ from amago_like.agent.base import BaseAgent, grad_norm, weight_matrices
 from amago_like.agent.explorer import Explorer
 from amago_like.agent.reward_model import RewardModel
 from amago_like.agent.steps import Steps, unroll
+from amago_like.agent.support import SupportConstraint
 from amago_like.contract import EXPLORER_ACTION, ActOutput, State, StepInput
 from amago_like.loading import Batch
 from amago_like.loading.goals import DESIRED
@@ -47,6 +48,7 @@ class Encoding(NamedTuple):
         keys: (T, A, K): what each action last led to, if the agent remembers that.
         tokens: (1, T, width) inputs of the trajectory encoder, unless a subclass hides them.
         replay_updates: Fresh recurrent states, for the dataset to store.
+        behaviour: The clone of the logging policy, if the agent keeps to its logs.
     """
 
     states: Tensor
@@ -54,6 +56,7 @@ class Encoding(NamedTuple):
     keys: Tensor | None
     tokens: Tensor | None
     replay_updates: dict[str, Tensor]
+    behaviour: D.Distribution | None = None
 
     @property
     def legal(self) -> Tensor | None:
@@ -78,6 +81,7 @@ class ActorCriticNetworks(BaseAgent):
     transition_encoder: TransitionEncoder | None
     explorer: Explorer | None
     reward_model: RewardModel | None
+    support: SupportConstraint | None
     _actor_inputs: dict[str, str]
     _burn_in: int
     _store_states: bool
@@ -250,13 +254,26 @@ class ActorCriticNetworks(BaseAgent):
     def _choose(self, encoding: Encoding, sample: bool) -> Tensor:
         if self.table is None or self._actor_suffices:
             return self.actor.act(encoding.states, encoding.for_actor, sample)
-        chosen = self.actor.policy_dist.choose(self._policy(self.actor, encoding), sample)
+        policy = self._policy(self.actor, self._with_behaviour(encoding))
+        chosen = self.actor.policy_dist.choose(policy, sample)
         return self.table.chosen[chosen[..., -1, 0]]
 
     @property
     def _actor_suffices(self) -> bool:
-        """Whether the actor's outputs are the actions' own, with no combinations or queries."""
-        return self.table is None or (self.discrete and self.action_memory is None)
+        """Whether the actor's outputs are the logits, with no combinations, queries or prior."""
+        is_plain = self.discrete and self.action_memory is None and self.support is None
+        return self.table is None or is_plain
+
+    def _with_behaviour(self, encoding: Encoding) -> Encoding:
+        if self.support is None:
+            return encoding
+        return encoding._replace(behaviour=self._policy(self.support.behaviour, encoding))
+
+    def _log_prior(self, encoding: Encoding) -> Tensor | None:
+        """Return what the logs add to the logits of listed actions, if the agent keeps to them."""
+        if self.support is None or encoding.behaviour is None or self.table is None:
+            return None
+        return self.support.log_prior(encoding.behaviour)
 
     def _policy(
         self, actor: BaseActorHead, encoding: Encoding, log: LogDict = None
@@ -266,6 +283,8 @@ class ActorCriticNetworks(BaseAgent):
             return actor(encoding.states, log_dict=log, straight_from_obs=encoding.for_actor)
         unmasked = {name: one for name, one in encoding.for_actor.items() if name != LEGAL_ACTIONS}
         logits = add_queries(actor.outputs(encoding.states, unmasked, log), encoding.keys)
+        if (log_prior := self._log_prior(encoding)) is not None:
+            logits = logits + log_prior
         if encoding.legal is not None:
             logits = actor.policy_dist.masked(logits, self.table(encoding.legal).unsqueeze(2))
         return actor.policy_dist(logits, log_dict=log)
@@ -305,7 +324,7 @@ class ActorCriticNetworks(BaseAgent):
             keys = self._scale_by_memory_need(keys)
         for_actor = {n: packing.pack(batch.obs[key])[None] for n, key in self._actor_inputs.items()}
         tokens = None if tokens is None else tokens[None]
-        return Encoding(states[None], for_actor, keys, tokens, updates)
+        return self._with_behaviour(Encoding(states[None], for_actor, keys, tokens, updates))
 
     def _tokens(self, steps: Steps, log: LogDict) -> Tensor:
         """Return the (T, width) inputs of the trajectory encoder."""
@@ -343,6 +362,10 @@ class ActorCriticNetworks(BaseAgent):
         features, fresh = unroll(advance, stored.view(initial.shape), cuts)
         return features, state_updates(fresh.flatten(2), cuts)
 
+    def on_collected_data(self) -> None:
+        if self.support is not None:
+            self.support.begin_to_fade()
+
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
         """Forget how long the episodes were, since this run's env may cut them sooner."""
         key = "reward_model.latest_time"
@@ -352,7 +375,7 @@ class ActorCriticNetworks(BaseAgent):
 
     def outer_layers(self) -> list[Tensor]:
         layers = super().outer_layers()
-        for head in (self.actor, self.critics, self.explorer, self.reward_model):
+        for head in (self.actor, self.critics, self.explorer, self.reward_model, self.support):
             layers += [] if head is None else weight_matrices(head)[-1:]
         if self.transition_encoder is not None:
             layers.append(self.transition_encoder.from_step.weight)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from amago_like.cli import bench, data, evaluate, export, import_, report, sweep, train
+from amago_like.cli import bench, data, evaluate, export, import_, record, report, sweep, train
 from amago_like.errors import ConfigError, exit_status
 from amago_like.system.version import __version__
 
@@ -41,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.epilog = _EXAMPLES
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (train, evaluate, sweep, report, export, import_, data, bench):
+    for module in (train, evaluate, sweep, report, export, record, import_, data, bench):
         name = module.__name__.rpartition(".")[2].rstrip("_")
         summary = module.__doc__ or ""
         escaped = summary.replace("%", "%%")  # argparse formats help with the % operator

@@ -5,6 +5,8 @@ import ast
 from pathlib import Path
 from typing import Any
 
+ENV_FLAGS = ("env", "env_kwargs", "config", "bind")
+
 
 def user_path(text: str) -> Path:
     return Path(text).expanduser()
@@ -58,6 +60,21 @@ def add_env_kwargs(parser: argparse.ArgumentParser) -> None:
 
 def add_saved_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=user_path, metavar="RUN", help="a run folder, or an export")
+    _add_checkpoint(parser)
+
+
+def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("policy", metavar="POLICY", help="a run folder, an export, random, or module:function")
+    _add_checkpoint(parser)
+    add("--env", metavar="ID", help="an id, module:id or module:Class; default: the run's")
+    add_env_kwargs(parser)
+    add("--config", action="append", default=[], metavar="X", help="a gin file, or a shipped one")
+    add_bind(parser)
+    add_import(parser)
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         type=lambda text: int(text) if text.isdecimal() else text,

@@ -13,6 +13,7 @@ _EXAMPLES = """examples:
   amago-like train --env my_env:Maze --env-kwargs size=9 --bind 'Agent.gamma = 0.95'
   amago-like train --config ppo --env Pendulum-v1 --max-frames 2e5 --seeds 0 1 2
   amago-like train --data logs --bind 'Experiment.budget = "5000 updates"'
+  amago-like train --data logs --env plant:Press --collect --max-minutes 3
 
 Later settings win: the recipe, each --config, the other flags, each --bind.
 """
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_env_kwargs(parser)
     add("--data", type=user_path, metavar="DIR", help="learn from imported logs, or a run's buffer")
+    add("--collect", action="store_true", help="learn from --data first, then in the env too")
     add_bind(parser)
     add_import(parser)
     add("--run-dir", type=user_path, metavar="DIR", help="default: a new folder under runs/")

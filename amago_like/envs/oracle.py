@@ -1,8 +1,9 @@
-"""The expert policy for imitation learning."""
+"""Policies that are the user's own code: experts to imitate, and rules to compare with."""
 
 import copy
 import functools
 import inspect
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError, EnvError
 from amago_like.hindsight import Timestep
+from amago_like.spaces.actions import ActionCodec
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["Oracle"]
@@ -47,8 +49,23 @@ class Oracle(ABC):
         return f"{type(self).__name__}.act"
 
 
-# A subclass of `Oracle`, or a function or method from an observation to an action.
-Expert = type[Oracle] | Callable[..., Any]
+# A subclass of `Oracle`, or a function or method from an observation to an action. Text names
+# one as "module:name".
+Expert = type[Oracle] | Callable[..., Any] | str
+
+
+def find_expert(given: Expert) -> Callable[..., Any]:
+    """Import an expert that is named. A plain class gives an instance, or the instance's `act`."""
+    try:
+        found = pkgutil.resolve_name(given) if isinstance(given, str) else given
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ConfigError(f"Cannot find the policy '{given}': {error}") from error
+    if isinstance(found, type) and not issubclass(found, Oracle):
+        instance = found()
+        found = getattr(instance, "act", instance)
+    if not callable(found):
+        raise ConfigError(f"{given!r} is no function from an observation to an action.")
+    return found
 
 
 class FunctionOracle(Oracle):
@@ -69,7 +86,7 @@ class FunctionOracle(Oracle):
                 self._function = copy.deepcopy(function)
             except (TypeError, RuntimeError) as error:
                 raise ConfigError(
-                    f"oracle_type belongs to an object that cannot be copied ({error}). If one "
+                    f"{self._name} belongs to an object that cannot be copied ({error}). If one "
                     "object can serve every env, give a plain function that calls it."
                 ) from error
             self._owner = _owner_of(self._function)
@@ -105,6 +122,7 @@ def _is_method_of(cls: type, function: Callable[..., Any]) -> bool:
 
 def make_oracle(expert: Expert, env: Any) -> Oracle:
     """Build the oracle of one unwrapped env."""
+    expert = find_expert(expert) if isinstance(expert, str) else expert
     maker = expert.func if isinstance(expert, functools.partial) else expert
     if not isinstance(maker, type):
         return FunctionOracle(env, expert)
@@ -120,7 +138,12 @@ def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.nd
     """Return the oracle's action in policy form, or None if it gives up."""
     if (action := oracle.act(amago_env.as_the_env_gave(latest))) is None:
         return None
-    if not (codec := amago_env.action_codec).accepts(action):
+    return checked_action(oracle, action, amago_env.action_codec)
+
+
+def checked_action(oracle: Oracle, action: Any, codec: ActionCodec) -> np.ndarray:
+    """Return an oracle's action in policy form, as (1, width), or refuse one that does not fit."""
+    if not codec.accepts(action):
         raise EnvError(f"{oracle} gave {action!r}, which is not in {codec.env_space}.")
     return codec.from_env(action)
 

@@ -35,6 +35,8 @@ class Origin:
     Attributes:
         is_run: A run recorded them, and not `amago-like import`.
         predates_labels: The log was imported before the order of its words could be given.
+        is_recording: `amago-like record` wrote them, so the spaces are an env's own.
+        own_keys: Of such an env's observations; see `as_the_env_gave`.
     """
 
     observation_space: spaces.Space
@@ -42,6 +44,8 @@ class Origin:
     labels: Labels
     is_run: bool = False
     predates_labels: bool = False
+    is_recording: bool = False
+    own_keys: list[str] | None = None
 
     @classmethod
     def of(cls, folder: PathLike) -> "Origin | None":
@@ -64,14 +68,16 @@ class Origin:
                 labels = _labels_of_categories(record["categories"], observations, actions)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FormatError(f"{path} does not describe spaces ({error!r}).") from error
-        return cls(observations, actions, labels, path.name != RECORD, "categories" in record)
+        is_run, recording = path.name != RECORD, ("own_keys" in record, record.get("own_keys"))
+        return cls(observations, actions, labels, is_run, "categories" in record, *recording)
 
     def write(self, folder: Path) -> None:
-        record = {
+        record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "observation_space": describe_space(self.observation_space),
             "action_space": describe_space(self.action_space),
         }
+        record |= {"own_keys": self.own_keys} if self.is_recording else {}
         write_json(folder / RECORD, record | self.labels.to_json())
 
     def describe(self, shard: Shard) -> None:

@@ -47,7 +47,8 @@ class Phases:
         """Enforce the run's limits on a block, and record an error of it in summary.json."""
         run = self._run
         run.ranks.on_main(run.claim.take)
-        limits = Limits(run.epochs, run.budget, run.max_minutes, run.steps_per_run, started_at)
+        minutes = run.max_minutes and run.max_minutes - run.minutes_kept
+        limits = Limits(run.epochs, run.budget, minutes, run.steps_per_run, started_at)
         with ExitStack() as stack:
             stack.enter_context(run.tracker.watching())
             stack.enter_context(run.ranks.translate_distributed_errors())
@@ -186,6 +187,8 @@ class Phases:
         count = run.pacing.batches_due()
         with clock.timing("loading"):
             run.log(run.data.on_start_of_training(run), key="dataset")
+        if self._progress.frames.total():
+            run.policy.on_collected_data()
         # Closing this generator stops the loader's workers, which a traceback would keep alive.
         batches = (batch for batch in run.init_dloaders())
         run.policy_aclr.train()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from amago_like.engine.logging.reporting import describe_estimate
 from amago_like.errors import FormatError
 from amago_like.report.aggregates import Comparison
 from amago_like.report.charts import Chart, Section
@@ -107,6 +108,7 @@ def _render(template: str, **values: object) -> str:
     environment.filters |= {
         "base64": lambda content: base64.b64encode(content).decode(),
         "colour": colour_of,
+        "described": lambda estimate: describe_estimate(estimate.model_dump()),
         "figure": figure,
         "findings": findings,
         "score_row": _score_row,

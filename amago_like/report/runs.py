@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
 from amago_like.engine.checkpoints.saved_settings import settings_by_source
 from amago_like.engine.logging.reporting import natural_order
 from amago_like.engine.logging.summary import FAILED, PAUSES, SUMMARY_VERSION
@@ -24,6 +26,28 @@ from amago_like.system.redaction import Numbering, find_secrets, redact
 
 TRAINING_RETURN = f"train-rollout/{OVERALL_RETURN}"
 _SETTING = re.compile(r"([\w./]+) = (.*)")
+
+
+class Departure(BaseModel):
+    """A situation in the logs, and the share of its steps at which the policy acts otherwise."""
+
+    where: str
+    steps: int
+    share: float
+    logged: str
+    policy: str
+
+
+class Estimate(BaseModel):
+    """What a summary says of a policy that was scored on held-out logs."""
+
+    score: float
+    interval: tuple[float, float]
+    episodes: int
+    logged_score: float
+    reliable: bool
+    reason: str | None
+    departures: list[Departure]
 
 
 @dataclass(eq=False)
@@ -44,6 +68,7 @@ class RunRecord(Log):
     chosen: dict[str, str] = field(default_factory=dict)
     label: str | None = None
     summary: dict[str, Any] = field(default_factory=dict)
+    estimate: Estimate | None = None
     secrets: set[str] = field(default_factory=set, repr=False)
     numbering: Numbering = field(default_factory=Numbering, repr=False)
 
@@ -232,3 +257,8 @@ def _read_summary(run: RunRecord, path: Path) -> None:
         raise FormatError(f"{path} lacks one of {', '.join(Moment._fields)}.")
     if not run.reached.is_past(moment):  # or else the run has been resumed since
         run.summary, run.reached = summary, moment
+    if "estimate" in run.summary:
+        try:
+            run.estimate = Estimate.model_validate(summary["estimate"])
+        except ValidationError as error:
+            raise FormatError(f"The estimate in {path} is damaged.") from error

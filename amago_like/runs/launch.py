@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import math
 import os
 import re
 import time
@@ -15,17 +16,23 @@ from amago_like.cluster import train_on_ray
 from amago_like.engine.distributed.actors import ActorGroup
 from amago_like.engine.logging.reporting import (
     Console,
+    describe_estimate,
     describe_sample,
     describe_scores,
     print_line,
 )
+from amago_like.engine.logging.summary import PAUSES, Outcome
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Backends, Role
 from amago_like.envs.makers import EnvMaker
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
+from amago_like.loading import DiskTrajDataset
+from amago_like.loading.importers.adoption import HELD_OUT
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
+from amago_like.runs.arena import EnvFlags
+from amago_like.runs.estimation import estimate_from_logs
 from amago_like.runs.resolution import Resolution, resolve
 from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
 from amago_like.runs.sizing import limit_memory, share_envs_evenly
@@ -33,8 +40,10 @@ from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind, load_config
 from amago_like.system.devices import DeviceChoice
-from amago_like.system.files import PathLike, require_writable
+from amago_like.system.files import PathLike, require_writable, write_json
 from amago_like.system.processes import end_with_parent
+
+_SHARE_FOR_THE_ESTIMATE = 0.2  # of a time limit, up to a minute
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class TrainRequest:
     device: DeviceChoice | None = None
     env_kwargs: Mapping[str, Any] | None = None
     data: PathLike | None = None
+    collect: bool = False
     settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -123,6 +133,8 @@ def configure(request: TrainRequest) -> Resolution:
         options["env_kwargs"] = dict(request.env_kwargs)
     if request.data is not None:
         options["data_from"] = os.path.abspath(os.path.expanduser(request.data))
+    if request.collect:
+        options["collect_after_data"] = True
     if request.run_dir is not None:
         place = Path(os.path.abspath(os.path.expanduser(request.run_dir)))
         options |= {"ckpt_base_dir": str(place.parent), "run_name": place.name}
@@ -208,11 +220,12 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
             limit_memory(experiment)
         if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks
             end_with_parent(cleanly=True)
+        deadline = started_at + 60 * (experiment.max_minutes or math.inf)
         if request.ray is not None:
             source = gin_state.source_of("Experiment.run_name") or "default"
             bind("Experiment.run_name", experiment.run_name or folder.path.name, source)
             outcome = train_on_ray(request.ray, functools.partial(_scored_experiment, started_at))
-            print_line(_describe_outcome(outcome, folder))
+            print_line(_describe_outcome(_with_estimate(outcome, experiment, deadline), folder))
             return folder
         gpus = experiment.actor_gpus
         actors = ActorGroup(request.actors, lambda: bool(experiment.stopper.request), gpus)
@@ -221,12 +234,42 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
         if request.actors and experiment.ranks.is_main:
             act = functools.partial(_act, folder.path, experiment.run_seed)
             cleanup.enter_context(actors.running(act))
+        if _held_out_folder(experiment) and experiment.max_minutes:
+            experiment.minutes_kept = min(1.0, _SHARE_FOR_THE_ESTIMATE * experiment.max_minutes)
         experiment.learn()
         if experiment.process_role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
-        elif experiment.ranks.is_main:
-            experiment.console.say(_describe_outcome(experiment.outcome, folder))
+            return folder
+        outcome = _with_estimate(experiment.outcome, experiment, deadline)
+        if experiment.ranks.is_main:
+            experiment.console.say(_describe_outcome(outcome, folder))
     return folder
+
+
+def _held_out_folder(run: Experiment) -> Path | None:
+    """Return where a run that has no env keeps the logged episodes that it does not train on."""
+    if run.has_env or not isinstance(run.data, DiskTrajDataset):
+        return None
+    folder = Path(run.data.protected_path).with_name(HELD_OUT)
+    return folder if any(folder.glob("from-*")) else None
+
+
+def _with_estimate(outcome: Outcome, run: Experiment, deadline: float) -> Outcome:
+    """Give a finished run that has no score an estimate from its held-out episodes."""
+    held_out = _held_out_folder(run)
+    is_due = outcome["score"] is None and outcome["stopped_by"] not in PAUSES
+    if not (held_out and is_due) or "estimate" in outcome:
+        return outcome
+    run.ranks.barrier()  # until the final policy has been written
+    flags = EnvFlags(settings={"Experiment.device": run.DEVICE.type})
+    with gin_state.isolated():
+        estimate = estimate_from_logs(run.folder.path, "latest", held_out, flags, deadline)
+    outcome = outcome | {"estimate": estimate}
+    if estimate["reliable"]:
+        outcome |= {name: estimate[name] for name in ("score", "interval")}
+    if run.owns_folder:
+        write_json(run.folder.summary, outcome)
+    return outcome
 
 
 def _act(run_dir: Path, seed: int, bindings: Sequence[str]) -> None:
@@ -237,13 +280,14 @@ def _act(run_dir: Path, seed: int, bindings: Sequence[str]) -> None:
         actor.learn()
 
 
-def _describe_outcome(outcome: dict[str, Any], folder: RunFolder) -> str:
+def _describe_outcome(outcome: Outcome, folder: RunFolder) -> str:
     """Describe the end of a run. A summary that an earlier release wrote lacks some keys."""
     if outcome["stopped_by"] == "steps_per_run":
         return f"Paused after {outcome['gradient_steps']:,} updates. Go on with --resume."
     chart = describe_scores(outcome["final_evaluation"])
     lines = ["Averages over the final evaluation:", chart] if chart else []
     lines += [f"Finding: {one}" for one in findings(read_run(folder.path, folder.path.name))]
+    lines += [describe_estimate(outcome["estimate"])] if "estimate" in outcome else []
     score = "no score" if outcome["score"] is None else f"score {outcome['score']:.4g}"
     seconds = outcome.get("wall_seconds", outcome["seconds"])
     done = (

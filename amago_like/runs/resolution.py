@@ -66,6 +66,7 @@ _METHODS = ("ppo", "dreamer")  # each is the short name of an agent, and the con
 _TYPED = (FLAG, BIND, SETTINGS)
 _AGENT, _STEPS = option("agent_type"), option("train_timesteps_per_epoch")
 _ENV, _ENV_KWARGS = option("make_train_env"), option("env_kwargs")
+_COLLECT, _EPOCHS_BEFORE_COLLECTING = option("collect_after_data"), 64
 _WITHOUT_COLLECTING = {"Experiment.train_ratio": None, "DAgger.demonstrations": 0}
 # A process sets these for its role, or copies them from its agent.
 _SET_BY_THE_RUN = ("start_collecting_at_epoch", "always_save_latest", "critic_loss_weight")
@@ -113,7 +114,9 @@ def resolve(
     resolved = base | configured | typed_before | typed
 
     implied = {key: one for key, one in earlier.items() if one.source.startswith("implied ")}
-    if option("data_from") not in earlier:
+    if value_in(command, _COLLECT) and earlier:
+        resolved, implied = _begin_to_collect(resolved, implied, reader)
+    elif option("data_from") not in earlier:
         implied |= _implied_by_data(resolved)
     if policy is not None:
         implied |= _architecture_of(policy, reader, resolved)
@@ -134,7 +137,7 @@ def _read_recipe(reader: ConfigReader, name: str, command: Layer) -> Layer:
     if name == "auto" and "config gpu" in reader.files:
         additions.append("auto_gpu")
     steps = value_in(with_implied(command, _implied_by_data(command)), _STEPS)
-    if name == "auto" and steps == 0:
+    if name == "auto" and (steps == 0 or value_in(command, _COLLECT)):
         additions.append("auto_offline")
     return reader.read_recipe(name, additions)
 
@@ -237,12 +240,24 @@ def _implied_by_data(settings: Layer) -> Layer:
     """Turn collecting off if there is --data, unless the user asks for it."""
     if value_in(settings, option("data_from")) is None:
         return {}
+    if value_in(settings, _COLLECT):
+        first = Binding(_EPOCHS_BEFORE_COLLECTING, "implied by --collect")
+        return {option("start_collecting_at_epoch"): first}
     implied = {_STEPS: Binding(0, "implied by data")}
     if with_implied(settings, implied)[_STEPS] is implied[_STEPS]:
         for name, value in _WITHOUT_COLLECTING.items():
             if gin_state.key_of(name) in settings:
                 implied[gin_state.key_of(name)] = Binding(value, "implied by data")
     return implied
+
+
+def _begin_to_collect(settings: Layer, implied: Layer, reader: ConfigReader) -> tuple[Layer, Layer]:
+    """Undo what --data implied for a run that has learned from it, and is resumed to collect."""
+    undone = [key for key, one in settings.items() if one.source == "implied by data"]
+    recipe = reader.read_recipe(choose_recipe(recipes_in(settings)))
+    settings = {key: one for key, one in settings.items() if key not in undone}
+    settings |= {key: recipe[key] for key in undone if key in recipe}
+    return settings, {key: one for key, one in implied.items() if key not in undone}
 
 
 def _implied_by_limits(settings: Layer) -> Layer:

@@ -1,4 +1,4 @@
-"""The Python interface: `train`, and the `Run` that it returns."""
+"""The Python interface: `train` and the `Run` that it returns, `evaluate` and `record`."""
 
 import functools
 import inspect
@@ -22,14 +22,16 @@ from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.report.writing import notebook_view, write_report
-from amago_like.runs.evaluation import evaluate_run
+from amago_like.runs.evaluation import evaluate_policy
 from amago_like.runs.launch import TrainRequest, launch
+from amago_like.runs.recording import record_policy
+from amago_like.runs.scripted import GivenPolicy
 from amago_like.settings import gin_state
 from amago_like.system.devices import DeviceChoice
 from amago_like.system.files import PathLike, read_json
 from amago_like.system.seeding import borrowed_globals
 
-__all__ = ["Run", "train"]
+__all__ = ["Run", "evaluate", "record", "train"]
 
 Env = EnvMaker | Sequence[EnvMaker]
 Checkpoint = int | str
@@ -77,22 +79,19 @@ class Run:
         """Load the run's policy. The options are those of `load_policy`."""
         return load_policy(self.path, checkpoint, **options)
 
-    def evaluate(
-        self,
-        episodes: int | None = None,
-        *,
-        settings: Mapping[str, Any] | None = None,
-        **flags: Any,
-    ) -> dict[str, Any]:
+    def evaluate(self, episodes: int | None = None, **flags: Any) -> dict[str, Any]:
         """Return what `amago-like evaluate --json` prints. Its flags are keywords here."""
-        env, kwargs = _nameable(flags.get("env"), _plain(dict(flags.get("env_kwargs") or {})))
-        if env is None:
-            flags["maker"] = self._maker
-            kwargs = self._env_kwargs | kwargs
-        flags |= {name: _listed(flags.get(name, ())) for name in ("config", "bind")}
-        flags |= {"env": env, "env_kwargs": kwargs}
-        with _own_settings():
-            return evaluate_run(self.path, episodes=episodes, settings=_keyed(settings), **flags)
+        return evaluate(self.path, episodes=episodes, **self._with_own_env(flags))
+
+    def record(self, out: PathLike, **flags: Any) -> Path:
+        """Write the policy's episodes, as `amago-like record` does, and return the folder."""
+        return record(self.path, out, **self._with_own_env(flags))
+
+    def _with_own_env(self, flags: dict[str, Any]) -> dict[str, Any]:
+        if flags.get("env") is not None:
+            return flags
+        kwargs = self._env_kwargs | dict(flags.get("env_kwargs") or {})
+        return flags | {"maker": self._maker, "env_kwargs": kwargs}
 
     def export(
         self, folder: PathLike, format: str = "safetensors", checkpoint: Checkpoint = "latest"
@@ -132,6 +131,7 @@ def train(  # type: ignore[misc]
     config: PathLike | Sequence[PathLike] = (),
     bind: str | Sequence[str] = (),
     data: PathLike | None = None,
+    collect: bool = False,
     run_dir: PathLike | None = None,
     seed: int | None = None,
     seeds: Sequence[int] | None = None,
@@ -165,6 +165,7 @@ def train(  # type: ignore[misc]
         env_kwargs=env_kwargs,
         settings=_keyed(settings),
         data=data,
+        collect=collect,
         run_dir=run_dir,
         seed=_plain(seed),
         seeds=None if seeds is None else _plain(list(seeds)),
@@ -188,6 +189,30 @@ def train(  # type: ignore[misc]
         run._env_kwargs = {} if resume else env_kwargs
         runs.append(run)
     return runs[0] if seeds is None else runs
+
+
+def evaluate(policy: GivenPolicy, env: Env | None = None, **flags: Any) -> dict[str, Any]:
+    """Return what `amago-like evaluate --json` prints. Its flags are keywords here.
+
+    Args:
+        policy: A run, an export, "random", or a function from an observation to an action.
+    """
+    with _own_settings():
+        return evaluate_policy(policy, **_plain_flags(env, flags))
+
+
+def record(policy: GivenPolicy, out: PathLike, env: Env | None = None, **flags: Any) -> Path:
+    """Do what `amago-like record` does, with its flags, and return the folder."""
+    with _own_settings():
+        record_policy(policy, out, **_plain_flags(env, flags))
+    return Path(out)
+
+
+def _plain_flags(env: Env | None, flags: dict[str, Any]) -> dict[str, Any]:
+    env, kwargs = _nameable(env, _plain(dict(flags.get("env_kwargs") or {})))
+    lists = {name: _listed(flags.get(name, ())) for name in ("config", "bind")}
+    settings = _keyed(flags.get("settings"))
+    return flags | lists | {"env": env, "env_kwargs": kwargs, "settings": settings}
 
 
 @contextmanager

@@ -134,6 +134,18 @@ class ObservationCodec:
         return None
 
 
+def as_the_env_gave(observation: Any, own_keys: Sequence[str] | None) -> Any:
+    """Leave out of a nested observation what the library has added, such as a mask of actions.
+
+    Args:
+        own_keys: None if nothing was added. Otherwise the keys of the env's own Dict; or none, if
+            it has no Dict and its observation stands under "observation".
+    """
+    if own_keys is None:
+        return observation
+    return {key: observation[key] for key in own_keys} if own_keys else observation["observation"]
+
+
 class BoxBounds:
     """The loosest bounds of each Box among some flat spaces, where they rule any value out."""
 

@@ -10,7 +10,7 @@ from gymnasium.wrappers import NormalizeReward
 
 from amago_like import export_policy, load_policy
 from amago_like.errors import ConfigError
-from amago_like.runs.evaluation import evaluate_run
+from amago_like.runs.evaluation import evaluate_policy
 from tests.methods.presets import DREAMER
 from tests.probes import Counter
 
@@ -57,7 +57,7 @@ def test_a_run_with_the_earlier_defaults_goes_on_under_them(experiment, tmp_path
         run.learn()
     assert {"action_mask", "log_price"} < set(experiment(make_train_env=Market).train_envs.obs)
     export_policy(run.folder.path, tmp_path / "export")
-    assert evaluate_run(tmp_path / "export", env=normalized_market, episodes=1)["score"] > 0
+    assert evaluate_policy(tmp_path / "export", env=normalized_market, episodes=1)["score"] > 0
     policy, (observation, _) = load_policy(run.folder.path), Market().reset()
     assert [policy.act(observation, action_mask=mask) for mask in np.eye(3)] == [0, 1, 2]
 
@@ -65,6 +65,6 @@ def test_a_run_with_the_earlier_defaults_goes_on_under_them(experiment, tmp_path
 def test_a_new_run_keeps_todays_defaults(experiment):
     run = experiment(make_train_env=Market, epochs=1)
     run.learn()
-    assert evaluate_run(run.folder.path, env=Market, episodes=1)["score"] == 6
+    assert evaluate_policy(run.folder.path, env=Market, episodes=1)["score"] == 6
     with pytest.raises(ConfigError, match="NormalizeReward"):
-        evaluate_run(run.folder.path, env=normalized_market, episodes=1)
+        evaluate_policy(run.folder.path, env=normalized_market, episodes=1)

@@ -10,7 +10,7 @@ from amago_like import export_policy, load_config, load_policy
 from amago_like.envs import AMAGOEnv, KAttempts, SequenceWrapper
 from amago_like.errors import ConfigError, EnvError
 from amago_like.loading import DemonstrationWriter
-from amago_like.runs.evaluation import evaluate_run
+from amago_like.runs.evaluation import evaluate_policy
 from amago_like.spaces import ObservationCodec, action_codec
 from tests.probes import Counter, Noise
 from tests.support import stored
@@ -145,7 +145,7 @@ def test_the_range_stays_with_the_policy(experiment, tmp_path, recwarn):
     run = experiment("ActionRange.limit = 3", make_train_env=make, epochs=1)
     run.learn()
     export_policy(run.folder.path, tmp_path / "export")
-    assert evaluate_run(tmp_path / "export", env=make, episodes=1)["episodes"] == 1
+    assert evaluate_policy(tmp_path / "export", env=make, episodes=1)["episodes"] == 1
     assert load_policy(tmp_path / "export").action_space["push"] == spaces.Box(-3, 3, (1,))
     assert not [one for one in recwarn if "Actions in" in str(one.message)]
 

@@ -281,7 +281,7 @@ class Evaluator:
         deadline = envs.steps + (timesteps or _NO_LIMIT)
         longest = max(self._step_limit(envs), timesteps or 0)
         stuck = StuckEpisodes(envs, self._usual_length(envs))
-        histories: Histories = ([], [])
+        by_row: list[Histories] = [([], []) for _ in range(envs.num_envs)]
         hidden_state, cut_short = None, []
         envs.counted[:] = left > 0
         total = int(left.sum()) if timesteps is None else None
@@ -302,15 +302,18 @@ class Evaluator:
                     cut_short.append(int(times[row]))
                 left -= ended | cut
                 count(int((ended | cut).sum()))
-                histories[0].extend(history for history in returns if history.data)
-                histories[1].extend(history for history in specials if history.data)
+                for kept, own_returns, own_specials in zip(by_row, returns, specials, strict=True):
+                    kept[0].extend([own_returns] if own_returns.data else [])
+                    kept[1].extend([own_specials] if own_specials.data else [])
                 may_start = envs.steps < deadline and time.monotonic() < self._last_start_at
                 envs.counted &= ~cut & (left > 0) & ((times > 0) | may_start)
                 if may_start and left.any() and not envs.counted.any():
                     # An env whose episode was cut still owes its others, and envs reset together.
                     envs.reset()
                     envs.counted[:], hidden_state = left > 0, None
-        return histories, cut_short
+        # Env by env, so that the scores of two policies on the same levels line up.
+        returns = [history for kept, _ in by_row for history in kept]
+        return (returns, [history for _, kept in by_row for history in kept]), cut_short
 
     def _step_limit(self, envs: EnvPool) -> int:
         if self._has_own_limit:

@@ -189,6 +189,15 @@ def describe_sample(interval: Sequence[float] | None, episodes: int) -> str:
     return f"95% interval {interval[0]:.4g} to {interval[1]:.4g}, {count}"
 
 
+def describe_estimate(estimate: dict[str, Any]) -> str:
+    """Give a score that was estimated from logs. One that cannot be trusted is left out."""
+    logged = f"The log's own mean return is {estimate['logged_score']:.4g}."
+    if not estimate["reliable"]:
+        return f"The log cannot tell this policy's return: {estimate['reason']}. {logged}"
+    sample = describe_sample(estimate["interval"], estimate["episodes"])
+    return f"Return, estimated from the log: {estimate['score']:.4g} ({sample}). {logged}"
+
+
 def with_score(metrics: dict[str, float], score: float | None) -> dict[str, float]:
     """Return the metrics with the score among them, if there is one."""
     return metrics if score is None else metrics | {SCORE: score}

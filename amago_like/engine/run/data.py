@@ -20,7 +20,8 @@ def load_data(run: RunSetup, envs: EnvPool, claim: FolderClaim) -> None:
         spaces = envs.shape.observation_space, envs.shape.action_space
         # This refuses logs with other words, before they replace the run's copies.
         labels_of(source, run.folder.path, run.resume, run.has_env)
-        run.ranks.on_main(lambda: adopt_episodes(source, *spaces, run.data, run.has_env))
+        share = 0.0 if run.has_env else run.held_out_share
+        run.ranks.on_main(lambda: adopt_episodes(source, *spaces, run.data, run.has_env, share))
     for dataset in run.datasets:
         dataset.expect_actions(envs.shape.action_space)
         dataset.expect_spaces(envs.rl2_space)

@@ -210,6 +210,10 @@ class Options:
     """Record a training env's time limit as its task's real end, so no value is bootstrapped."""
     device: DeviceChoice = "auto"
     """Where this start runs: "cpu" or "cuda". "auto" takes a CUDA GPU if there is one."""
+    held_out_share: Fraction = 0.0
+    """With `data_from` and no env, the share of episodes kept for `train`'s final estimate."""
+    collect_after_data: bool = False
+    """What --collect sets: the recipe learns from `data_from` alone at first, and then collects."""
 
     def __post_init__(self) -> None:
         """Do nothing. The dataclass calls a subclass's version only if this one exists."""
@@ -226,6 +230,10 @@ class Options:
         _ = self.rate_schedule  # which refuses what it cannot follow
         if self.make_train_env is None and self.collects:
             raise ConfigError(NO_ENV)
+        if self.collect_after_data and self.data_from is None:
+            raise ConfigError("--collect goes with --data. Without data, a run collects anyway.")
+        if self.held_out_share > 0.5:
+            raise ConfigError("Experiment.held_out_share must be at most 0.5.")
         if self.traj_save_len < self.max_seq_len:
             raise ConfigError(
                 f"Experiment.traj_save_len ({self.traj_save_len:g}) must be at least "

@@ -32,11 +32,12 @@ class EnvShape:
     action_space: spaces.Space
     rows: int
     time_limit: int | None = None
+    own_keys: list[str] | None = None  # see `as_the_env_gave`
 
     @classmethod
     def of(cls, env: ForwardingWrapper) -> "EnvShape":
         own_spaces = env.observation_codec.env_space, env.action_codec.env_space
-        return cls(*own_spaces, env.batched_envs, declared_time_limit(env))
+        return cls(*own_spaces, env.batched_envs, declared_time_limit(env), env.own_keys)
 
 
 def rows_of(shapes: Sequence[EnvShape], first_row: int = 0) -> list[range]:

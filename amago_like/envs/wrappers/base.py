@@ -1,6 +1,6 @@
 """`AMAGOEnv`: a Gymnasium env in the form that the trainer steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +23,7 @@ from amago_like.errors import ConfigError
 from amago_like.hindsight import Timestep
 from amago_like.settings import Size, configurable
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
+from amago_like.spaces.observations import as_the_env_gave
 
 __all__ = ["AMAGO_ENV_LOG_PREFIX", "AMAGOEnv"]
 
@@ -115,12 +116,12 @@ class AMAGOEnv(ForwardingWrapper):
             env = GymnasiumApi(env)
         elif plain and not isinstance(env, SameStepVectorEnv):
             env = HostArrays(env)
-        self._own_observation: Callable[[Any], Any] | None = None
+        self.own_keys: list[str] | None = None  # see `as_the_env_gave`
         if mask_key:
             env = WithActionMask(env, mask_key, self._batch_size)
         elif find_masks and (found_key := key_of_masks(env, plain, self._batch_size)):
             env = WithActionMask(env, found_key, self._batch_size)
-            self._own_observation = env.without_added_mask
+            self.own_keys = env.own_keys
         if hide_log_keys and logged_keys(env.observation_space):
             env = LoggedObservations(env, self._batch_size)
         super().__init__(PolicyActions(env, self._batch_size))
@@ -160,7 +161,7 @@ class AMAGOEnv(ForwardingWrapper):
     def as_the_env_gave(self, timestep: Timestep) -> Any:
         """Return one env's observation, nested again. Text stays as its word ids."""
         seen = self.observation_codec.nest({key: rows[0] for key, rows in timestep.obs.items()})
-        return self._own_observation(seen) if self._own_observation else seen
+        return as_the_env_gave(seen, self.own_keys)
 
     def refuse_overlooked_mask(self, info: Mapping[str, Any]) -> None:
         """Refuse a mask that first shows in `info` after the spaces have been fixed."""

@@ -147,16 +147,11 @@ class WithActionMask(ForwardingWrapper):
         self._method = _method_of(env) if key == METHOD else None
         self._reset_masks: list[Any] = [None] * (rows or 1)
         self._steps_give_masks = False
+        self.own_keys = None if self._in_observation else list(leaves) if self._nested else []
         if self._in_observation:
             self._reader.declare(leaves.pop(key))
         leaves[ACTION_MASK] = spaces.MultiBinary(codec.mask_size)
         self.observation_space = spaces.Dict(leaves)
-
-    def without_added_mask(self, observation: dict[str, Any]) -> Any:
-        if self._in_observation:
-            return observation
-        own = {key: value for key, value in observation.items() if key != ACTION_MASK}
-        return own if self._nested else own["observation"]
 
     def _leaves(self, observation: Any) -> dict[str, Any]:
         return dict(observation) if self._nested else {"observation": observation}

@@ -17,7 +17,7 @@ from amago_like.loading.datasets.disk import DiskTrajDataset
 from amago_like.loading.formats import files_in, shard_format
 from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.loading.importers.demonstrations import EpisodeCodec
-from amago_like.loading.importers.survey import Buffer
+from amago_like.loading.importers.survey import Buffer, survey
 from amago_like.loading.logged_actions import assume_earlier_range, convert_shard, space_as_text
 from amago_like.loading.origin import Origin
 from amago_like.loading.replay.writer import SHARD_BYTES
@@ -27,6 +27,8 @@ from amago_like.spaces.labels import Labels
 from amago_like.system.files import PathLike, write_text
 from amago_like.trajectory import Trajectory
 
+HELD_OUT = "held_out"  # the folder, beside `protected`, of copies that are not trained on
+_FEWEST_HELD_OUT = 10  # episodes; fewer would tell nothing, so none are held out
 Spaces = tuple[spaces.Space, spaces.Space]
 # The names of the copies in `protected`, and of the file beside it that says they are whole.
 _COPY = re.compile(r"from-[0-9a-f]{8}(-[0-9a-f]{16})?(-\d{6}\.safetensors)?")
@@ -62,11 +64,11 @@ def _origins(run: PathLike | None, source: PathLike | None) -> tuple[Origin | No
     earlier = None if run is None else Origin.of(run)
     origin = Origin.of(source) if source is not None and Path(source).exists() else earlier
     if earlier and origin:
-        _require_same_words(earlier.labels, origin.labels)
+        require_same_words(earlier.labels, origin.labels)
     return earlier, origin
 
 
-def _require_same_words(old: Labels, new: Labels) -> None:
+def require_same_words(old: Labels, new: Labels) -> None:
     """Refuse to resume if a choice that the run has learned would stand for another word."""
     pairs = [(old.action_labels, new.action_labels)]
     pairs += [(words, new.observations.get(key)) for key, words in old.observations.items()]
@@ -112,11 +114,13 @@ def adopt_episodes(
     action_space: spaces.Space,
     data: RLDataset,
     has_env: bool = True,
+    held_out_share: float = 0.0,
 ) -> None:
     """Make the run's copies those of what `source` holds now. If that fails, the old ones stay.
 
     Args:
         has_env: The spaces are an env's, and not the data's own.
+        held_out_share: Of the whole episodes, which go to `HELD_OUT` if their returns differ.
     """
     if not isinstance(data, DiskTrajDataset):
         raise ConfigError(
@@ -131,34 +135,77 @@ def adopt_episodes(
     if protected.resolve() in map(Path.resolve, buffer.folders):
         return  # the run already samples from that very folder
     ours = observation_space, action_space
-    stem = f"{prefix}-{_fingerprint(buffer, ours, has_env)}"
+    stem = f"{prefix}-{_fingerprint(buffer, ours, has_env, held_out_share)}"
     if protected.with_name(stem).exists():
         return
     # A run whose copies have no fingerprint has always numbered such a log's words alphabetically.
     is_earlier_log = buffer.origin is not None and buffer.origin.predates_labels
     needs_order = has_env and not (is_earlier_log and protected.with_name(prefix).exists())
+    held_out, kept_apart = protected.with_name(HELD_OUT), list[Trajectory]()
     try:
-        _write_shards(_fitted(buffer, ours, needs_order), protected, stem, action_space)
-        if buffer.bad_files:
-            problem = next(iter(buffer.bad_files.values()))
-            raise FormatError(f"{problem} Replace it, or move it away to train without it.")
+        episodes = _fitted(buffer, ours, needs_order)
+        if held_out_share and _has_enough_to_hold_out(buffer, held_out_share):
+            episodes = _holding_out(episodes, held_out_share, kept_apart)
+        _write_shards(episodes, protected, stem, action_space)
+        _write_shards(kept_apart, held_out, stem, action_space)
     except ConfigError as error:
-        for path in protected.glob(f"{stem}-*"):
+        for path in protected.parent.glob(f"*/{stem}-*"):
             path.unlink()
         if isinstance(error, FormatError):
             raise
         raise ConfigError(f"The data in {source} does not fit the env. {error}") from error
     if not any(protected.glob(f"{stem}-*")):
         raise ConfigError(f"There are no trajectories in {source}.")
-    for path in [*protected.parent.glob("from-*"), *protected.glob("from-*")]:
+    for path in [*protected.parent.glob("from-*"), *protected.parent.glob("*/from-*")]:
         if _COPY.fullmatch(path.name) and not path.name.startswith(stem):
             path.unlink()
     write_text(protected.with_name(stem), f"{source}\n")
 
 
-def _fingerprint(buffer: Buffer, ours: Spaces, has_env: bool) -> str:
+def _has_enough_to_hold_out(buffer: Buffer, share: float) -> bool:
+    facts = survey(buffer)
+    if share * facts["whole_episodes"] < _FEWEST_HELD_OUT:
+        return False
+    return facts["episode_return"]["min"] < facts["episode_return"]["max"]
+
+
+def _is_whole(episode: Trajectory) -> bool:
+    return episode.start_time == 0 and (episode.terminated or episode.truncated)
+
+
+def _holding_out(
+    episodes: Iterable[Trajectory], share: float, kept_apart: list[Trajectory]
+) -> Iterator[Trajectory]:
+    """Yield the episodes, but move an evenly spaced share of the whole ones to `kept_apart`."""
+    whole = 0
+    for episode in episodes:
+        whole += _is_whole(episode)
+        if len(kept_apart) < int(share * whole):
+            kept_apart.append(episode)
+        else:
+            yield episode
+
+
+def read_whole_episodes(
+    source: Path, observation_space: spaces.Space, action_space: spaces.Space, needs_order: bool
+) -> list[Trajectory]:
+    """Return the episodes that are stored from start to end, in the form of these spaces."""
+    fitted = _fitted(_buffer_at(source), (observation_space, action_space), needs_order)
+    try:
+        episodes = list(filter(_is_whole, fitted))
+    except FormatError:
+        raise
+    except ConfigError as error:
+        raise ConfigError(f"The data in {source} does not fit the policy. {error}") from error
+    if not episodes:
+        raise ConfigError(f"There are no whole episodes in {source}.")
+    return episodes
+
+
+def _fingerprint(buffer: Buffer, ours: Spaces, has_env: bool, held_out_share: float) -> str:
     """Hash all that the copies depend on. Times of files are no guide, since copying sets them."""
     facts = [has_env, *map(space_as_text, ours)]
+    facts += [held_out_share] if held_out_share else []
     if origin := buffer.origin:
         facts += [space_as_text(origin.action_space), origin.labels.to_json()]
     digest = hashlib.blake2b(repr(facts).encode(), digest_size=8)
@@ -197,6 +244,9 @@ def _fitted(buffer: Buffer, ours: Spaces, needs_order: bool) -> Iterator[Traject
             matched = _matched(episode.obs | shifted, columns, flat)
             obs = codec.encode_observations(matched, len(episode) + 1)
             yield replace(episode, obs=obs, extras={}, notes={})
+    if buffer.bad_files:
+        problem = next(iter(buffer.bad_files.values()))
+        raise FormatError(f"{problem} Replace it, or move it away to train without it.")
 
 
 def _without_unseen(labels: Labels, flat: spaces.Dict) -> Labels:

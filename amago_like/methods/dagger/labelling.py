@@ -28,7 +28,8 @@ class DAgger:
 
     Args:
         oracle_type: The expert: a function or method from an observation to an action, or a
-            subclass of `Oracle`, which is built once for each env. Offline cloning needs none.
+            subclass of `Oracle`, which is built once for each env. It may be named as
+            "module:name". Offline cloning needs none.
         labels: "states": the oracle labels each state that the learner visits, as in classic
             DAgger. "episodes": it replays each of the learner's levels, and its episode is stored
             if it succeeded and the learner did worse.

@@ -1,0 +1,73 @@
+"""Turns fitted critics into an estimate with its interval, and judges whether to trust it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from amago_like.methods.fitted_q.agent import POLICY_ACTION, SAME_ACTION, brackets
+from amago_like.methods.fitted_q.least_squares import Fit
+from amago_like.system.intervals import Interval, half_width_of_means
+from amago_like.trajectory import Trajectory
+
+FEWEST_EPISODES = 10
+_SHARED_BIAS = 0.25  # of the change from the logs' score: errors that all critics make alike
+_LEAST_RANDOMNESS = 0.08  # the share of the logged actions' variance that no history explains
+_RAREST_SHARE, _FEWEST_RAREST = 0.01, 100  # of the steps, whose coverage is checked
+_MOST_EXTRAPOLATION = 0.25
+_LEAST_COVERAGE, _FEWEST_HITS = 0.004, 2
+
+
+def score_and_interval(fits: Sequence[Fit], logged_score: float) -> tuple[float, Interval]:
+    """Return the median of the critics' estimates, since one may be far off, and its interval."""
+    estimates = np.array([fit.returns.mean() for fit in fits])
+    score = float(np.median(estimates))
+    by_episodes = np.median([half_width_of_means([fit.returns.tolist()]) or 0 for fit in fits])
+    by_critics = 2 * np.median(np.abs(estimates - score))
+    by_horizon = 2 * np.median([fit.drift for fit in fits])
+    margin = math.hypot(by_episodes, by_critics, by_horizon, _SHARED_BIAS * (score - logged_score))
+    return score, (score - margin, score + margin)
+
+
+def why_unreliable(
+    episodes: Sequence[Trajectory], fits: Sequence[Fit], score: float, interval: Interval
+) -> str | None:
+    """Return why the logs cannot tell the policy's return, or None if they can."""
+    logged = np.concatenate([one.actions for one in episodes])
+    wanted = np.concatenate([one.obs[POLICY_ACTION][:-1] for one in episodes])
+    if (np.abs(logged - wanted) <= SAME_ACTION).all():
+        return None
+    if len(episodes) < FEWEST_EPISODES:
+        return f"it has fewer than {FEWEST_EPISODES} episodes"
+    expected = _held_out_mean([fit.logged_actions for fit in fits], fits)
+    if np.square(logged - expected).sum() <= _LEAST_RANDOMNESS * len(logged) * logged.var(0).sum():
+        return "its actions hardly vary by chance, and the policy departs from them"
+    hits = brackets(torch.from_numpy(logged), torch.from_numpy(wanted)).numpy().ravel()
+    logits = _held_out_mean([fit.bracket_logits for fit in fits], fits).ravel()
+    if not _covers_the_rarest(hits, logits, len(logged)):
+        return "it has almost never tried some of the policy's actions where the policy takes them"
+    if np.median([fit.extrapolation for fit in fits]) > _MOST_EXTRAPOLATION:
+        return "the policy would reach situations that it seldom holds"
+    returns = [one.rews.sum() for one in episodes]
+    if not min(returns) <= score <= max(returns):
+        return "no logged episode has a return near the estimate"
+    if interval[1] - interval[0] > max(returns) - min(returns):
+        return "the interval is wider than the whole range of its returns"
+    return None
+
+
+def _held_out_mean(predictions: Sequence[np.ndarray], fits: Sequence[Fit]) -> np.ndarray:
+    weights = np.stack([fit.is_held_out for fit in fits])[..., None]
+    return (np.stack(predictions) * weights).sum(0) / weights.sum(0)
+
+
+def _covers_the_rarest(hits: np.ndarray, logits: np.ndarray, steps: int) -> bool:
+    """Count how often the logs held the policy's action where that was predicted least likely.
+
+    Only the order of the predictions is used, since a network is never sure enough of a zero.
+    """
+    misses = int((~hits).sum())
+    count = min(misses // 2, max(_FEWEST_RAREST, int(_RAREST_SHARE * steps)))
+    rarest = np.argpartition(logits, count)[:count]
+    return hits[rarest].sum() >= max(_FEWEST_HITS, _LEAST_COVERAGE * count)
