@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS_VENV ?= .venv-extras
 LOWEST_VENV ?= .venv-lowest
-EXTRAS = crafter,dev,dmc,envpool,envs,gymnax,hub,lerobot,memory-maze,metaworld,minihack,offline,onnx,pusht,ray,report,sweep,tables,tensorboard,video,xland
+EXTRAS = crafter,dev,dmc,envpool,envs,games,gymnax,hub,lerobot,memory-maze,metaworld,minihack,offline,onnx,pusht,ray,report,sweep,tables,tensorboard,video,xland
 # What `make test-lowest` installs, and the tests that train and use each of those packages.
 LOWEST_EXTRAS = hub lerobot onnx report tables tensorboard video
 LOWEST_TESTS = \

@@ -31,6 +31,8 @@ from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.saved_settings import default_settings, describe_settings
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.pacing import Pacing
+from amago_like.engine.games.lineup import castings_of, plays_itself
+from amago_like.engine.games.self_play import SelfPlay
 from amago_like.engine.graphs.plan import GraphPlan, plan_graphs
 from amago_like.engine.graphs.update import UpdateGraph
 from amago_like.engine.learning.flat import FlatLearner
@@ -158,6 +160,11 @@ class Experiment(AmagoAttributes, RunSetup):
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
+            if self.learns and plays_itself(self.train_envs):
+                self.callbacks = [
+                    *(one for one in self.callbacks if type(one) is not SelfPlay),
+                    SelfPlay(),
+                ]
             load_data(self, self.train_envs, self.claim)
             self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
             self.pacing = Pacing(self)
@@ -279,6 +286,8 @@ class Experiment(AmagoAttributes, RunSetup):
         types = (self.agent_type, self.tstep_encoder_type, self.traj_encoder_type)
         blueprint = Blueprint(observed, actions, *types, self.max_seq_len, self.action_repeat)
         blueprint.labels = labels_of(self.data_from, self.folder.path, self.resume, self.has_env)
+        for casting in castings_of(self.train_envs):
+            blueprint.labels.seats = casting.seats.names
         blueprint.bounds_from_logs = self._has_bounds_from_logs
         allowed = gin_state.bound(AMAGOEnv).get("allow_running_normalizers", False)
         blueprint.allow_running_normalizers = bool(allowed)

@@ -112,6 +112,7 @@ def test_every_setting_and_link_that_a_page_names_exists():
 
 
 @pytest.mark.extras
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "page",
     [

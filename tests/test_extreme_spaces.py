@@ -15,7 +15,7 @@ from amago_like.errors import ConfigError
 from amago_like.nets.policy_dists import GMM, Beta, TanhGaussian
 from amago_like.nets.tstep_encoders import AutoTstepEncoder, FFTstepEncoder
 from amago_like.runs.launch import TrainRequest, configure
-from amago_like.runs.sizing import limit_memory
+from amago_like.runs.sizing import fit_auto_to_env
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import bind
 from amago_like.spaces import action_codec
@@ -206,7 +206,7 @@ class Camera(Noise):
 def sizes_for(env, *bind):
     configure(TrainRequest(env=env, bind=bind))
     with Experiment() as experiment:
-        limit_memory(experiment)
+        fit_auto_to_env(experiment)
     return experiment.batch_timesteps, experiment.parallel_actors, experiment.traj_save_len
 
 

@@ -126,6 +126,8 @@ class Agent(ActorCriticLosses):
             penalty at 20 typical rewards. After 1,024 batches the cap doubles every 512.
         keep_to_logs: If positive, the online loss keeps to a clone of the stored actions, until
             1,000 updates after the run begins to collect. A higher value keeps closer.
+        soft_temperature: For listed actions, in place of `greedy_temperature`: fit the policy to
+            the softmax of the values, at this temperature in standard deviations of the returns.
     """
 
     pure = fixed_shapes = True
@@ -173,6 +175,7 @@ class Agent(ActorCriticLosses):
         reward_model: bool = False,
         cap_end_penalty: bool = True,
         keep_to_logs: NonNegative = 0.0,
+        soft_temperature: Positive | None = None,
     ) -> None:
         own_encoding = overrides(type(self), ActorCriticNetworks, "get_state_embedding")
         self._transition_width = 0 if own_encoding else transition_width  # for `init_encoders`
@@ -193,6 +196,7 @@ class Agent(ActorCriticLosses):
         self.use_target_actor = use_target_actor
         self.td_lambda, self.cut_traces = td_lambda, cut_traces
         self.greedy_temperature, self.target_entropy = greedy_temperature, target_entropy
+        self.soft_temperature = soft_temperature
         self._burn_in, self._store_states = burn_in, store_states
         self.actor_type, self.critic_type = actor_type, critic_type
         self.pass_obs_keys_to_actor = list(pass_obs_keys_to_actor or ())

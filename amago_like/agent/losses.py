@@ -66,6 +66,7 @@ class ActorCriticLosses(ActorCriticNetworks):
     fake_filter: bool
     fbc_filter_func: Callable[[Tensor], Tensor]
     greedy_temperature: float | None
+    soft_temperature: float | None
     target_entropy: float | None
 
     @property
@@ -278,14 +279,20 @@ class ActorCriticLosses(ActorCriticNetworks):
         """Return the (1, T, G, 1) objective by which the policy follows the critics."""
         returns = self._over_critics(self._in_returns(values.of_policy))
         value = self.popart.normalize_values(returns)
-        if self.table is None or values.table is None or self.greedy_temperature is None:
+        if self.table is None or values.table is None:
             return value
         legal = None if encoding.legal is None else self.table(encoding.legal).unsqueeze(2)
         if (log_prior := self._log_prior(encoding)) is not None:
             is_logged = log_prior > MASKED_LOGIT / 2
             legal = is_logged if legal is None else legal & is_logged
-        wanted = greedy_target(values.table, legal, self.greedy_temperature)
         family = self.actor.policy_dist
+        if self.soft_temperature is not None:
+            logits = self._in_returns(values.table) / (self.soft_temperature * self.popart.sigma)
+            logits = logits if legal is None else logits.masked_fill(~legal, MASKED_LOGIT)
+            return family.log_prob(policy, logits.softmax(-1))
+        if self.greedy_temperature is None:
+            return value
+        wanted = greedy_target(values.table, legal, self.greedy_temperature)
         greedy = family.log_prob(policy, wanted)
         if adapted is None:
             return greedy

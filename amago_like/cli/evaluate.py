@@ -15,6 +15,7 @@ _EXAMPLES = """examples:
   amago-like evaluate pole-policy --env CartPole-v1 --json
   amago-like evaluate runs/press --against plant:rule
   amago-like evaluate plant:new_rule --data logs
+  amago-like evaluate runs/tictactoe --opponent runs/other
 """
 
 
@@ -55,6 +56,8 @@ def _describe(result: dict[str, Any]) -> str:
     lines.append(f"Sampling of actions: {'on' if result['sampled_actions'] else 'off'}")
     if "memory" in result:
         lines.append(f"Memory: cut to {result['memory']} earlier steps")
+    if "wins" in result:
+        lines.append("Wins {wins:.1%}, draws {draws:.1%}, losses {losses:.1%}".format(**result))
     lines.append(line(result["metric"], result))
     if "against" in result:
         paired = {"score": result["difference"], "interval": result["difference_interval"]}

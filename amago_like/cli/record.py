@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=user_path, required=True, metavar="DIR", help="a new or empty folder")
     add("--episodes", type=int, default=100, metavar="N", help="for each env; default: 100")
     add("--noise", type=float, default=0.0, metavar="P", help="the share of random actions")
+    add("--action-labels", nargs="+", metavar="WORD", help="names of the actions, in their order")
     add("--seed", type=int, default=0, metavar="N", help="another seed gives other episodes")
 
 
@@ -25,7 +26,16 @@ def run(flags: argparse.Namespace) -> None:
     from amago_like.engine.logging.reporting import print_line
     from amago_like.runs.recording import record_policy
 
-    names = ["policy", "out", "checkpoint", "episodes", "noise", "seed", *ENV_FLAGS]
+    names = [
+        "policy",
+        "out",
+        "checkpoint",
+        "episodes",
+        "noise",
+        "seed",
+        "action_labels",
+        *ENV_FLAGS,
+    ]
     mean = record_policy(**{name: getattr(flags, name) for name in names})
     print_line(f"Mean return: {mean:.4g}")
     print_line(f"To learn from it: amago-like train --data {shlex.quote(str(flags.out))}")

@@ -4,7 +4,7 @@ import argparse
 from contextlib import suppress
 from typing import Any
 
-from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, user_path
+from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, add_opponent, user_path
 from amago_like.settings.config_files import shipped_names
 
 _EXAMPLES = """examples:
@@ -14,6 +14,7 @@ _EXAMPLES = """examples:
   amago-like train --config ppo --env Pendulum-v1 --max-frames 2e5 --seeds 0 1 2
   amago-like train --data logs --bind 'Experiment.budget = "5000 updates"'
   amago-like train --data logs --env plant:Press --collect --max-minutes 3
+  amago-like train --env pettingzoo.classic.tictactoe_v3:env --max-minutes 2
 
 Later settings win: the recipe, each --config, the other flags, each --bind.
 """
@@ -40,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_kwargs(parser)
     add("--data", type=user_path, metavar="DIR", help="learn from imported logs, or a run's buffer")
     add("--collect", action="store_true", help="learn from --data first, then in the env too")
+    add("--seats", nargs="+", metavar="AGENT", help="in a game, those to train; default: all")
+    add_opponent(parser)
     add_bind(parser)
     add_import(parser)
     add("--run-dir", type=user_path, metavar="DIR", help="default: a new folder under runs/")

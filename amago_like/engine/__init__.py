@@ -8,6 +8,7 @@ from amago_like.engine.callbacks.suites import CheckpointEvaluation, EvaluationS
 from amago_like.engine.callbacks.uploads import HubUpload, WandbUpload
 from amago_like.engine.callbacks.visuals import EpisodeVideos, ParameterHistograms, PredictionVideos
 from amago_like.engine.distributed.pacing import Pacing
+from amago_like.engine.games.lineup import Game
 from amago_like.engine.learning.optimizers import AdamWRel, LaProp, Muon
 from amago_like.engine.learning.speedups import Speedups
 from amago_like.engine.logging.media import Histogram, Picture, Video
@@ -21,6 +22,7 @@ __all__ = [
     "EpisodeVideos",
     "EvaluationSuite",
     "Evaluator",
+    "Game",
     "Histogram",
     "HubUpload",
     "LaProp",

@@ -143,8 +143,25 @@ def build_env(maker: EnvMaker) -> ForwardingWrapper:
     return env
 
 
+def make_env(maker: EnvMaker) -> Any:
+    """Return a new env as its maker gives it."""
+    return _make(maker, {})[0]
+
+
+def is_game(env: object) -> bool:
+    """Return whether this is a PettingZoo env, whose spaces are looked up by agent."""
+    return callable(getattr(type(env), "action_space", None))
+
+
+class SeveralAgentsError(ConfigError):
+    """An env is a game, so it cannot be stepped by itself. A pool opens it with other players."""
+
+
 def as_amago_env(env: Any) -> ForwardingWrapper:
     """Wrap the env in an `AMAGOEnv`, unless it has one, and check its wrappers."""
+    if is_game(env):
+        env.close()
+        raise SeveralAgentsError("This is a PettingZoo env, and this needs one of a single agent.")
     inner = env
     while isinstance(inner, gym.Wrapper | ForwardingWrapper) and not isinstance(inner, AMAGOEnv):
         inner = inner.env

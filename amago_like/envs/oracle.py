@@ -3,10 +3,12 @@
 import copy
 import functools
 import inspect
+import os
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
@@ -14,7 +16,9 @@ import numpy as np
 from amago_like.envs.wrappers.base import ForwardingWrapper
 from amago_like.errors import ConfigError, EnvError
 from amago_like.hindsight import Timestep
+from amago_like.settings.config_files import make_importable
 from amago_like.spaces.actions import ActionCodec
+from amago_like.system.files import PathLike
 from amago_like.trajectory import Trajectory, build_rl2s
 
 __all__ = ["Oracle"]
@@ -66,6 +70,26 @@ def find_expert(given: Expert) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigError(f"{given!r} is no function from an observation to an action.")
     return found
+
+
+Rule = Callable[..., Any]
+GivenPolicy = PathLike | Rule
+FoundPolicy = Path | Rule | Literal["random"]
+
+
+def find_policy(given: GivenPolicy) -> FoundPolicy:
+    """Return what a command's POLICY names: a run or an export, a function, or "random"."""
+    if given == "random":
+        return "random"
+    if isinstance(given, os.PathLike):
+        return Path(given).expanduser()
+    if isinstance(given, str) and (":" not in given or os.path.exists(given)):
+        return Path(given).expanduser()
+    make_importable(Path.cwd())
+    rule = find_expert(given)
+    if isinstance(rule, type):
+        raise ConfigError(f"{rule.__name__} reads its env. Give a function of the observation.")
+    return rule
 
 
 class FunctionOracle(Oracle):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from amago_like.engine.checkpoints.reading import CheckpointReader
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.exchange import Snapshot
+from amago_like.engine.games.lineup import plays_itself
 from amago_like.engine.logging.reporting import MARGIN, SCORE, with_score
 from amago_like.engine.logging.tracking import plain_metrics
 from amago_like.engine.run.schedule import Interval
@@ -207,6 +208,8 @@ class Validator:
         return took_best or evaluator.samples_actions != sampled_before
 
     def _has_earlier_best(self) -> bool:
+        if plays_itself(self._run.val_envs):  # whose score against random play ranks no versions
+            return False
         exists = self._progress.best_score > -math.inf and not self._progress.has_own_scores
         return self._run.evaluator.end_with_best and self._ranks.from_main(exists)
 

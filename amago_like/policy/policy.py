@@ -12,6 +12,7 @@ from amago_like.agent.blueprint import Blueprint, blaming
 from amago_like.contract import StepInput
 from amago_like.engine.checkpoints.weights import load_weights, read_weights, write_export
 from amago_like.engine.run.folder import RunFolder
+from amago_like.envs.games import SEAT
 from amago_like.errors import ConfigError, EnvError
 from amago_like.nets.layers.deferred import deferring_modules
 from amago_like.policy.onnx_graph import write_onnx
@@ -38,6 +39,7 @@ class Policy:
         action_labels: If the logged actions were words, the word of each choice, in order. A
             MultiDiscrete action has such a list, or None, for each entry.
         observation_labels: The words, in order, of each observation that was logged as words.
+        seats: If it was trained in a game, the agents that it plays.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Policy:
         self.action_space = blueprint.action_space
         self.action_labels = blueprint.labels.action_labels
         self.observation_labels = blueprint.labels.observations
+        self.seats = blueprint.labels.seats
         self.sample, self.num_envs = sample, num_envs
         self._blueprint, self._device, self._rows = blueprint, device, num_envs or 1
         self._observations = ObservationCodec(self.observation_space)
@@ -91,7 +94,9 @@ class Policy:
         return np.broadcast_to(array.reshape(-1), self._rows)
 
     @torch.no_grad()
-    def act(self, observation: Any, reward: ArrayLike = 0.0, action_mask: Any = None) -> Any:
+    def act(
+        self, observation: Any, reward: ArrayLike = 0.0, action_mask: Any = None, seat: Any = None
+    ) -> Any:
         """Return the action for `env.step`. In a batch, all values are as a vector env has them.
 
         Args:
@@ -99,7 +104,11 @@ class Policy:
             action_mask: What `info["action_mask"]`, `action_masks()` or `AMAGOEnv.mask_key` gives,
                 in any form that training takes. One in the observation "action_mask" need not be
                 passed.
+            seat: In a game, the agent that is to move. Load one policy for each seat that it plays,
+                since each has its own memory.
         """
+        if self.seats:
+            observation = self._with_seat(observation, seat)
         if isinstance(observation, np.ndarray | list) and self._columns and self.num_envs is None:
             observation = dict(zip(self._columns, observation, strict=True))
         if self._masked:
@@ -121,6 +130,15 @@ class Policy:
         if self.num_envs is None:
             return self._actions.to_env_list(self._action)[0]
         return self._actions.to_env(self._action)
+
+    def _with_seat(self, observation: Any, seat: Any) -> dict[str, Any]:
+        leaves = observation if isinstance(observation, dict) else {"observation": observation}
+        if len(self.seats) == 1:
+            return leaves
+        names = np.asarray(seat, str)
+        if not np.isin(names, self.seats).all():
+            raise EnvError(f"This policy plays a game. Pass it seat=, one of {self.seats}.")
+        return leaves | {SEAT: np.argmax(names[..., None] == self.seats, axis=-1)}
 
     def _with_mask(self, observation: Any, mask: Any) -> dict[str, Any]:
         leaves = observation if isinstance(observation, dict) else {"observation": observation}

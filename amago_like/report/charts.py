@@ -321,6 +321,11 @@ def plan_sections(
             "start-up and evaluation. Training returns include exploration noise.",
         ),
         Section("Over all tasks", overall, "Each method's interquartile mean and 95% interval."),
+        Section(
+            "Self-play",
+            _charts_of(groups, "self-play/Rating", "Rating", "Elo", ["Updates"]),
+            "Each version's Elo rating, from its games against earlier ones. Random play has 0.",
+        ),
         Section("Suites", suites, "The score on each named evaluation suite."),
         Section("Attempts", attempts, "A rise in the latest evaluation shows in-context learning."),
         Section(

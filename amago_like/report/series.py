@@ -16,7 +16,7 @@ from amago_like.envs.vector.histories import OVERALL_RETURN
 
 SCORE = "val/Score"
 _RETURN = f"val/{OVERALL_RETURN}"
-_CHARTED_PANELS = ("val/", "suite/", "time/", "train-")
+_CHARTED_PANELS = ("val/", "suite/", "self-play/", "time/", "train-")
 _LARGEST = 1e100  # beyond it, variances and the limits of axes overflow
 _MAX_POINTS = 2_000
 

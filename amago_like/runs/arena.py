@@ -18,15 +18,16 @@ from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Role
 from amago_like.envs.logged_units import acting_within
 from amago_like.envs.makers import EnvMaker, listed, unless_bound, with_arguments
+from amago_like.envs.oracle import FoundPolicy, GivenPolicy
 from amago_like.envs.vector.group import EnvShape
 from amago_like.envs.vector.pool import require_same_spaces
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.loading import DoNothingDataset
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
-from amago_like.runs.scripted import FoundPolicy, RandomActions, RuleAgent
+from amago_like.runs.scripted import RandomActions, RuleAgent
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import ENV_KEYS, ConfigReader, install_checked
+from amago_like.settings.config_files import ENV_KEYS, ConfigReader, bind, install_checked
 from amago_like.settings.layers import BIND, EXPERIMENT, FLAG, SETTINGS, Layer, option
 from amago_like.system.files import PathLike, read_json
 
@@ -51,6 +52,7 @@ class EnvFlags:
     bind: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     maker: EnvMaker | None = None
+    opponent: GivenPolicy | None = None
 
     def read(self, reader: ConfigReader) -> tuple[Layer, Layer]:
         """Return the settings of the configs, and those that were typed."""
@@ -99,6 +101,8 @@ class Arena:
         self._changes = configured | typed
         given: dict[str, object] = {"Experiment.env_kwargs": flags.env_kwargs or {}}
         given |= dict.fromkeys(ENV_KEYS, flags.env) if flags.env else {}
+        if flags.opponent is not None:
+            self._changes |= reader.read_values({"Game.opponent": flags.opponent}, FLAG)
         command = self._changes | reader.read_values(given, FLAG)
         self._of_the_host = {} if stored is None else stored.load(reader, command)
 
@@ -114,6 +118,8 @@ class Arena:
             blueprint = Blueprint.read(description)
             blueprint.bindings = (blueprint.bindings or {}) | self._changes
             blueprint.labels.require_order(policy)
+            if blueprint.labels.seats:
+                bind("Game.seats", blueprint.labels.seats, "implied by the policy")
             if options["sample_actions_val"] is None:
                 options["sample_actions_val"] = blueprint.sample_actions
         else:
@@ -123,11 +129,13 @@ class Arena:
             options["device"] = "cpu"
         makers, is_as_trained = self._take_makers(options)
         is_as_trained &= policy == self._host
-        if blueprint and (blueprint.bounds_from_logs or not is_as_trained):  # bounds may differ
+        may_differ = blueprint and (blueprint.bounds_from_logs or not is_as_trained)
+        if blueprint and may_differ and not blueprint.labels.seats:  # in the bounds of actions
             has_logged_numbers = blueprint.bounds_from_logs and not blueprint.labels.action_labels
             makers = acting_within(makers, blueprint.action_space, has_logged_numbers)
         options = gin_state.resolve(options)
         with TemporaryDirectory() as scratch, Replay(ckpt_base_dir=scratch, **options) as run:
+            run.stand_in = None if blueprint else policy
             _start(run, blueprint, makers)
             if weights is not None:
                 load_weights(run.policy, read_weights(weights)[0], weights)

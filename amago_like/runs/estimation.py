@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from amago_like.envs.makers import SpacesOnly
+from amago_like.envs.oracle import FoundPolicy
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.loading import DiskTrajDataset, TrajectoryWriter
@@ -25,7 +26,6 @@ from amago_like.methods.fitted_q.least_squares import Fit, fit_of
 from amago_like.methods.fitted_q.verdict import score_and_interval, why_unreliable
 from amago_like.runs.arena import EnvFlags
 from amago_like.runs.logged_play import LoggedPlay, play_along
-from amago_like.runs.scripted import FoundPolicy
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import ConfigReader, install_checked
 from amago_like.settings.layers import Layer
@@ -33,7 +33,7 @@ from amago_like.spaces import action_codec
 from amago_like.trajectory import Trajectory
 
 _CRITICS = 4
-_UPDATES_FOR_A_STEP, _FEWEST_UPDATES, _MOST_UPDATES = 0.012, 64, 384  # of each critic
+_BATCHES_IN_THE_LOG, _LEAST_BATCH, _LARGEST_BATCH = 24, 192, 1024  # the last two in timesteps
 _USUAL_HORIZON = 32  # steps, over which rewards are summed to measure a value's size
 _MOST_BEYOND = 0.005  # the share of steps at which a policy may leave the logs' range of actions
 
@@ -94,19 +94,19 @@ def _with_policy_and_time(play: LoggedPlay) -> list[Trajectory]:
 
 
 def _measured_settings(episodes: Sequence[Trajectory]) -> dict[str, object]:
-    """Return the critics' scales, and a number of updates that suits this much data."""
+    """Return the critics' scales, and a batch that suits this much data."""
     longest = max(map(len, episodes))
     trend = statistics.fmean(one.rews.sum() for one in episodes) / longest
     span = min(_USUAL_HORIZON, longest)
     starts = np.arange(0, longest, span)
     padded = (np.pad(one.rews[:, 0], (0, longest - len(one))) for one in episodes)
     value_scale = float(np.std([np.add.reduceat(one - trend, starts) for one in padded])) or 1.0
-    updates = int(_UPDATES_FOR_A_STEP * sum(map(len, episodes)))
+    batch = min(max(sum(map(len, episodes)) // _BATCHES_IN_THE_LOG, _LEAST_BATCH), _LARGEST_BATCH)
     return {
         "FittedQ.trend": trend,
         "FittedQ.value_scale": value_scale,
         "FittedQ.advantage_scale": value_scale / math.sqrt(span),
-        "Experiment.budget": f"{min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES)} updates",
+        "Experiment.batch_timesteps": batch,
     }
 
 

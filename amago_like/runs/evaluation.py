@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from amago_like.engine import EpisodeVideos
+from amago_like.engine.games.lineup import castings_of
+from amago_like.engine.games.self_play import outcome_shares
+from amago_like.envs.oracle import GivenPolicy, find_policy
 from amago_like.errors import ConfigError, import_extra
 from amago_like.report.drawing import check_chart_file, draw_attention
 from amago_like.runs.arena import Arena, EnvFlags, Replay
 from amago_like.runs.estimation import estimate_from_logs
 from amago_like.runs.memory_use import ShortMemory, attention_by_lag
-from amago_like.runs.scripted import GivenPolicy, find_policy
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.system.files import PathLike, require_replaceable, require_writable
 from amago_like.system.intervals import half_width_of_means, interval_of_mean
@@ -48,7 +50,12 @@ def evaluate_policy(
     if not isinstance(found, Path):
         _refuse("a policy that has no network", memory=memory, attention=attention)
     if data is not None:
-        played = {"against": against, "episodes": episodes, "first_level": first_level or None}
+        played = {
+            "against": against,
+            "opponent": flags.opponent,
+            "episodes": episodes,
+            "first_level": first_level or None,
+        }
         _refuse("--data", **played, video=video, memory=memory, attention=attention)
         estimate = estimate_from_logs(found, checkpoint, Path(data).expanduser(), flags)
         return {"format_version": FORMAT_VERSION, "metric": "Return", **estimate}
@@ -70,6 +77,8 @@ def evaluate_policy(
             more["memory"] = memory
         levels = range(first_level, first_level + (episodes or evaluator.final_episodes or 100))
         metrics, scores = _play(run, levels)
+        shares = outcome_shares(metrics)
+        more |= shares if castings_of(run.train_envs) and any(shares.values()) else {}
     if rival is not None:
         with arena.playing(rival) as other:
             more |= _compared(scores, _play(other, levels)[1])

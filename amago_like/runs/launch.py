@@ -25,6 +25,7 @@ from amago_like.engine.logging.summary import PAUSES, Outcome
 from amago_like.engine.run.folder import RunFolder
 from amago_like.engine.run.role import Backends, Role
 from amago_like.envs.makers import EnvMaker
+from amago_like.envs.oracle import GivenPolicy
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.loading import DiskTrajDataset
@@ -35,7 +36,7 @@ from amago_like.runs.arena import EnvFlags
 from amago_like.runs.estimation import estimate_from_logs
 from amago_like.runs.resolution import Resolution, resolve
 from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
-from amago_like.runs.sizing import limit_memory, share_envs_evenly
+from amago_like.runs.sizing import fit_auto_to_env, share_envs_evenly
 from amago_like.settings import gin_state
 from amago_like.settings.checks import Count, Size, checked
 from amago_like.settings.config_files import bind, load_config
@@ -68,6 +69,8 @@ class TrainRequest:
     env_kwargs: Mapping[str, Any] | None = None
     data: PathLike | None = None
     collect: bool = False
+    seats: Sequence[str] | None = None
+    opponent: GivenPolicy | None = None
     settings: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -141,6 +144,13 @@ def configure(request: TrainRequest) -> Resolution:
     if request.resume:
         options["resume"] = True
     flags = {f"Experiment.{name}": value for name, value in options.items()}
+    if request.seats is not None:
+        flags["Game.seats"] = list(request.seats)
+    if request.opponent is not None:
+        opponent = request.opponent
+        if not callable(opponent) and os.path.isdir(opponent):
+            opponent = os.path.abspath(opponent)  # so that a resume finds it from any folder
+        flags["Game.opponent"] = opponent
     is_actor = request.mode == "collect"
     return resolve(request.config, flags, request.bind, request.settings or {}, is_actor)
 
@@ -217,7 +227,7 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
             Console(experiment.verbose and experiment.ranks.is_main).say(remark)
         share_envs_evenly(experiment)
         if recipe == "auto" and is_online and experiment.make_train_env is not None:
-            limit_memory(experiment)
+            fit_auto_to_env(experiment)
         if "TORCHELASTIC_RUN_ID" in os.environ:  # or a killed launcher would leave its ranks
             end_with_parent(cleanly=True)
         deadline = started_at + 60 * (experiment.max_minutes or math.inf)

@@ -15,7 +15,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.contract import StepInput
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import build_env, listed, with_arguments
-from amago_like.envs.oracle import FunctionOracle, checked_action
+from amago_like.envs.oracle import FoundPolicy, FunctionOracle, Rule, checked_action
 from amago_like.envs.vector.group import EnvShape
 from amago_like.errors import ConfigError
 from amago_like.loading.importers.adoption import read_whole_episodes, require_same_words
@@ -23,7 +23,6 @@ from amago_like.loading.logged_actions import encode_actions
 from amago_like.loading.origin import Origin
 from amago_like.policy import Policy, load_policy
 from amago_like.runs.arena import EnvFlags
-from amago_like.runs.scripted import FoundPolicy, Rule
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 from amago_like.spaces.actions import ActionCodec
 from amago_like.spaces.labels import Labels

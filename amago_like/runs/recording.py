@@ -1,19 +1,21 @@
 """Plays a policy, and writes its episodes as data for `--data`."""
 
 import statistics
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from gymnasium import spaces
+
 from amago_like.engine.acting.pools import build_pool
+from amago_like.envs.oracle import GivenPolicy, find_policy
 from amago_like.errors import ConfigError
 from amago_like.loading import TrajectoryWriter
 from amago_like.loading.logged_actions import space_as_text
 from amago_like.loading.origin import Origin
 from amago_like.runs.arena import Arena, EnvFlags
-from amago_like.runs.scripted import GivenPolicy, find_policy
 from amago_like.settings.checks import Count, Fraction, Size, checked
-from amago_like.spaces.labels import Labels
 from amago_like.system.files import PathLike, require_writable
 from amago_like.system.seeding import derive_seed
 
@@ -25,6 +27,7 @@ def record_policy(
     episodes: int = 100,
     noise: float = 0.0,
     seed: int = 0,
+    action_labels: Sequence[str] | None = None,
     checkpoint: int | str = "latest",
     **env_flags: Any,
 ) -> float:
@@ -39,8 +42,10 @@ def record_policy(
         )
     arena = Arena(found if isinstance(found, Path) else None, EnvFlags(**env_flags))
     with arena.playing(found, checkpoint, noise, seed) as run:
+        shape, labels = run.train_envs.shape, run.blueprint.labels
+        if action_labels is not None:
+            labels.actions = [_checked_words(action_labels, shape.action_space)]
         require_writable(folder)
-        shape = run.train_envs.shape
         writer = TrajectoryWriter(folder / "buffer" / "protected")
         writer.action_space = space_as_text(shape.action_space)
         returns = []
@@ -51,8 +56,13 @@ def record_policy(
                 run.evaluator.metric = None
                 run.evaluator.play(envs, own_seed, None, episodes, save_on_done=True)
             returns += [one for own in run.evaluator.episode_scores.values() for one in own]
-    labels = run.saved.labels if run.saved else Labels()
-    spaces = shape.observation_space, shape.action_space
+    played_in = shape.observation_space, shape.action_space
     # The record comes last, so that a folder which has one is whole.
-    Origin(*spaces, labels, is_recording=True, own_keys=shape.own_keys).write(folder)
+    Origin(*played_in, labels, is_recording=True, own_keys=shape.own_keys).write(folder)
     return statistics.fmean(returns)
+
+
+def _checked_words(words: Sequence[str], space: spaces.Space) -> list[str]:
+    if not isinstance(space, spaces.Discrete) or not len(words) == len(set(words)) == space.n:
+        raise ConfigError(f"--action-labels needs a different word for each action of {space}.")
+    return list(words)

@@ -17,6 +17,7 @@ from amago_like.engine.logging.reporting import plain_warnings
 from amago_like.engine.logging.tracking import History
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import EnvMaker
+from amago_like.envs.oracle import GivenPolicy
 from amago_like.errors import ConfigError
 from amago_like.policy import Policy, export_policy, load_policy
 from amago_like.report.findings import findings
@@ -25,7 +26,6 @@ from amago_like.report.writing import notebook_view, write_report
 from amago_like.runs.evaluation import evaluate_policy
 from amago_like.runs.launch import TrainRequest, launch
 from amago_like.runs.recording import record_policy
-from amago_like.runs.scripted import GivenPolicy
 from amago_like.settings import gin_state
 from amago_like.system.devices import DeviceChoice
 from amago_like.system.files import PathLike, read_json
@@ -132,6 +132,8 @@ def train(  # type: ignore[misc]
     bind: str | Sequence[str] = (),
     data: PathLike | None = None,
     collect: bool = False,
+    seats: Sequence[str] | None = None,
+    opponent: GivenPolicy | None = None,
     run_dir: PathLike | None = None,
     seed: int | None = None,
     seeds: Sequence[int] | None = None,
@@ -166,6 +168,8 @@ def train(  # type: ignore[misc]
         settings=_keyed(settings),
         data=data,
         collect=collect,
+        seats=seats and _listed(seats),
+        opponent=_by_name(_plain(opponent)),
         run_dir=run_dir,
         seed=_plain(seed),
         seeds=None if seeds is None else _plain(list(seeds)),
@@ -260,8 +264,13 @@ def _nameable(env: Env | None, kwargs: dict[str, Any]) -> tuple[Env | None, dict
         if len(names) >= len(env.args) and all(p.kind is not p.POSITIONAL_ONLY for p in parameters):
             by_name = dict(zip(names, env.args, strict=False)) | env.keywords
             kwargs, env = _plain(by_name) | kwargs, env.func
-    module, name = getattr(env, "__module__", ""), getattr(env, "__name__", "")
-    importable = module != "__main__" and getattr(sys.modules.get(module), name, 0) is env
     if hasattr(env, "step") and not isinstance(env, type):
         raise ConfigError("Give an env's id, its class or a function that makes one, not an env.")
-    return f"{module}:{name}" if importable else env, kwargs
+    return _by_name(env), kwargs
+
+
+def _by_name(given: Any) -> Any:
+    """Return a class or a function as "module:name" if it can be imported so, or else as it is."""
+    module, name = getattr(given, "__module__", ""), getattr(given, "__name__", "")
+    importable = module != "__main__" and getattr(sys.modules.get(module), name, 0) is given
+    return f"{module}:{name}" if importable else given

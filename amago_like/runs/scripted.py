@@ -1,10 +1,6 @@
-"""What a command takes as a policy, and agents that act by a function or at random."""
+"""Agents that act by a user's function, or at random."""
 
 import copy
-import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,33 +8,11 @@ from torch import Tensor
 
 from amago_like.agent import BaseAgent
 from amago_like.contract import ActOutput, LossOutput, State, StepInput
-from amago_like.envs.oracle import FunctionOracle, checked_action, find_expert
+from amago_like.envs.oracle import FunctionOracle, Rule, checked_action
 from amago_like.envs.vector.group import EnvShape
-from amago_like.errors import ConfigError
 from amago_like.loading import Batch
-from amago_like.settings.config_files import make_importable
 from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
 from amago_like.spaces.observations import as_the_env_gave
-from amago_like.system.files import PathLike
-
-Rule = Callable[..., Any]
-GivenPolicy = PathLike | Rule
-FoundPolicy = Path | Rule | Literal["random"]
-
-
-def find_policy(given: GivenPolicy) -> FoundPolicy:
-    """Return the folder of a run or an export, a function, or "random"."""
-    if given == "random":
-        return "random"
-    if isinstance(given, os.PathLike):
-        return Path(given).expanduser()
-    if isinstance(given, str) and (":" not in given or os.path.exists(given)):
-        return Path(given).expanduser()
-    make_importable(Path.cwd())
-    rule = find_expert(given)
-    if isinstance(rule, type):
-        raise ConfigError(f"{rule.__name__} reads its env. Give a function of the observation.")
-    return rule
 
 
 class _Scripted(BaseAgent):

@@ -1,24 +1,26 @@
-"""Fits the recipe's numbers of envs and timesteps to a run's envs. It changes nothing else."""
+"""Fits the recipe to what only a run's envs can tell: their sizes, and whether it plays itself."""
 
 import math
 from contextlib import closing
 
 import numpy as np
 
-from amago_like.envs import WorkerProcesses
-from amago_like.envs.makers import listed, one_maker_each
-from amago_like.envs.vector.group import EnvGroup, EnvShape
-from amago_like.envs.vector.pool import refusing_exit
+from amago_like.engine.acting.pools import build_pool
+from amago_like.engine.games.lineup import plays_itself
+from amago_like.envs.makers import listed
+from amago_like.envs.vector.group import EnvShape
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import bind
+from amago_like.settings.config_files import ConfigReader, bind
+from amago_like.settings.layers import Binding, with_implied
 from amago_like.spaces import ObservationCodec, action_codec
 
 _MAX_STEP_BYTES = 16 << 20
 _MAX_BATCH_BYTES, _MAX_RECORDING_BYTES = 64 << 20, 256 << 20
 _BYTES_PER_ACTION = 32  # of its values and probabilities, at each timestep of a batch
 _BY_TASKS, _BY_SPACES = "implied by the list of envs", "implied by the size of a timestep"
+_BY_THE_GAME = "implied by self-play"
 
 
 def share_envs_evenly(experiment: Experiment) -> None:
@@ -29,9 +31,21 @@ def share_envs_evenly(experiment: Experiment) -> None:
         _replace_preset(experiment, "parallel_actors", envs, _BY_TASKS)
 
 
-def limit_memory(experiment: Experiment) -> None:
+def fit_auto_to_env(experiment: Experiment) -> None:
+    """Build one env, in the kind of process that the run will use, and fit the recipe to it."""
+    first = listed(experiment.train_makers, "make_train_env")[0]
+    with closing(build_pool(experiment, first, "The env", 0, deferred=True)) as envs:
+        shape, is_self_play = envs.shape, plays_itself(envs)
+    _limit_memory(experiment, shape)
+    if is_self_play:
+        added = ConfigReader().read_recipe("auto_self_play")
+        implied = {key: Binding(value, _BY_THE_GAME) for key, (value, _) in added.items()}
+        gin_state.install(with_implied(gin_state.current_layer(), implied))
+
+
+def _limit_memory(experiment: Experiment, shape: EnvShape) -> None:
     """Where a timestep is large, shrink the batch, the envs and their unfinished episodes."""
-    step_bytes, actions = _size_of_timestep(_shape_of_env(experiment))
+    step_bytes, actions = _size_of_timestep(shape)
     if step_bytes > _MAX_STEP_BYTES:
         raise ConfigError(
             f"One timestep of this env takes {step_bytes / 2**20:,.0f} MiB, and the limit is "
@@ -66,20 +80,6 @@ def _replace_preset(experiment: Experiment, name: str, value: int, source: str) 
 def _number_of_tasks(experiment: Experiment) -> int:
     makers = (experiment.make_train_env, experiment.make_val_env)
     return math.lcm(*(len(one) for one in makers if isinstance(one, list | tuple) and one))
-
-
-def _shape_of_env(experiment: Experiment) -> EnvShape:
-    """Build one env, in the kind of process that the run will use, and close it again."""
-    first = listed(experiment.train_makers, "make_train_env")[0]
-    makers = one_maker_each(first, 1, "make_train_env")
-    with refusing_exit():
-        envs: WorkerProcesses | EnvGroup
-        if experiment.env_mode == "async":
-            envs = WorkerProcesses(makers, 0, experiment.async_env_mp_context)
-        else:
-            envs = EnvGroup(makers)
-    with closing(envs):
-        return envs.shapes[0]
 
 
 def _size_of_timestep(shape: EnvShape) -> tuple[int, int]:

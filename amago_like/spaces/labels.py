@@ -15,11 +15,13 @@ class Labels:
         actions: For each entry of an action, its words, or None if it was logged as a number.
         observations: The words of each observation key that has any.
         alphabetical: The columns whose order nobody gave. An env may number them otherwise.
+        seats: In a game, the agents that the policy plays, in the order of its "seat".
     """
 
     actions: list[list[str] | None] = field(default_factory=list)
     observations: dict[str, list[str]] = field(default_factory=dict)
     alphabetical: list[str] = field(default_factory=list)
+    seats: list[str] = field(default_factory=list)
 
     @property
     def action_labels(self) -> list[str] | list[list[str] | None] | None:
@@ -34,6 +36,7 @@ class Labels:
             "action_labels": self.action_labels,
             "observation_labels": self.observations,
             "alphabetical_labels": self.alphabetical,
+            "seats": self.seats,
         }
         return {key: value for key, value in entries.items() if value}
 
@@ -43,7 +46,8 @@ class Labels:
         if actions and isinstance(actions[0], str):
             actions = [actions]
         observations = dict(record.get("observation_labels", {}))
-        return cls(list(actions), observations, list(record.get("alphabetical_labels", [])))
+        alphabetical = list(record.get("alphabetical_labels", []))
+        return cls(list(actions), observations, alphabetical, list(record.get("seats", [])))
 
     def require_order(self, source: object) -> None:
         """Refuse to use words in an env unless the user has said how that env numbers them."""

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from amago_like.engine.games.lineup import Game, open_games
 from amago_like.envs import EnvPool, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
-from amago_like.envs.makers import EnvMaker, listed, one_maker_each
+from amago_like.envs.makers import EnvMaker, SeveralAgentsError, listed, one_maker_each
 from amago_like.envs.ownership import AlreadyInUseError
 from amago_like.envs.vector.group import EnvGroup, Stepper
 from amago_like.envs.vector.pool import UNCUT, refusing_exit
@@ -18,6 +19,7 @@ from amago_like.envs.wrappers.levels import FixedLevels
 from amago_like.envs.wrappers.repeat import ActionRepeat
 from amago_like.errors import ConfigError, EnvError, warn
 from amago_like.loading import TrajectoryWriter
+from amago_like.settings import gin_state
 
 if TYPE_CHECKING:
     from amago_like.engine.run.setup import RunSetup
@@ -27,6 +29,13 @@ Makers = EnvMaker | Sequence[EnvMaker]
 
 def _wrapped(wrapper_type: Callable[..., Any], maker: Callable[[], Any], *arguments: Any) -> Any:
     return wrapper_type(maker(), *arguments)
+
+
+def _within(wrappers: Sequence[tuple[Any, ...]], makers: list[Any]) -> list[Any]:
+    """Return makers that add these wrappers, each of which is a class and its arguments."""
+    for kind, *arguments in wrappers:
+        makers = [functools.partial(_wrapped, kind, maker, *arguments) for maker in makers]
+    return makers
 
 
 def _further_copy(maker: Callable[[], ForwardingWrapper]) -> ForwardingWrapper:
@@ -83,19 +92,29 @@ def build_pool(
             functools.partial(_wrapped, FixedLevels, maker, first, count * ranks.count)
             for maker, first in zip(each, firsts, strict=False)
         ]
-    if (repeat := run.action_repeat) > 1:
-        each = [functools.partial(_wrapped, ActionRepeat, maker, repeat) for maker in each]
+    wrappers: list[tuple[Any, ...]] = []
+    if run.action_repeat > 1:
+        wrappers.append((ActionRepeat, run.action_repeat))
     if exploration is not None and not works_on_whole_batches(exploration):
-        each = [functools.partial(_wrapped, exploration, maker) for maker in each]
+        wrappers.append((exploration,))
         exploration = None
+    each = _within(wrappers, each)
 
     def build(some: Sequence[Callable[[], ForwardingWrapper]]) -> Stepper:
         if run.env_mode == "async" and not first_only:
             return WorkerProcesses(some, seed, run.async_env_mp_context)
         return EnvGroup(some)
 
-    with refusing_exit():
-        stepper = DeferredEnvs(each, tasks, build) if deferred else build(each)
+    try:
+        with refusing_exit():
+            stepper = DeferredEnvs(each, tasks, build) if deferred else build(each)
+    except SeveralAgentsError:
+        trains = setting == "make_train_env" and run.collects
+        stepper = _games(run, given[: len(each)], len(each), trains, levels, wrappers)
+        return EnvPool(stepper, seed, exploration, writer, length_range)
+    if gin_state.bound(Game):
+        stepper.close()
+        raise ConfigError("--opponent, --seats and the settings of Game need a PettingZoo env.")
     if not vectorized and (rows := max(shape.rows for shape in stepper.shapes)) > 1:
         stepper.close()
         raise ConfigError(
@@ -105,6 +124,23 @@ def build_pool(
     if isinstance(stepper, DeferredEnvs):
         pool.env_names = list(stepper.names)
     return pool
+
+
+def _games(
+    run: "RunSetup",
+    makers: Sequence[EnvMaker],
+    count: int,
+    trains: bool,
+    levels: range | None,
+    wrappers: Sequence[tuple[Any, ...]],
+) -> EnvGroup:
+    """Open `count` games in this process, where their other players can act in batches."""
+    if levels is not None:
+        levels = range(levels.start + run.ranks.rank, levels.stop, run.ranks.count)
+    each = count // len(makers)
+    opened = [functools.partial(open_games, run, one, each, trains, levels) for one in makers]
+    with refusing_exit():
+        return EnvGroup(_within(wrappers, opened))
 
 
 def validation_pool(run: "RunSetup", train_envs: EnvPool) -> EnvPool:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from amago_like.contract import State
 from amago_like.engine.acting.rollout import PolicyRunner
+from amago_like.engine.games.lineup import castings_of
 from amago_like.envs import EnvPool
 from amago_like.envs.vector.histories import Histories
 from amago_like.envs.vector.tally import StepSummary
@@ -64,6 +65,8 @@ class RolloutWorker:
         self, envs: EnvPool, request: RolloutRequest, state: State, interact: Interact | None = None
     ) -> RolloutResult:
         """Run one rollout. `interact` takes the place of `PolicyRunner.run`."""
+        for casting in castings_of(envs):
+            casting.weights_version = request.weights_version
         if request.reset or envs.needs_reset:
             envs.reset()
             state = None

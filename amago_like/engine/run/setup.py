@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import Blueprint
 from amago_like.engine.distributed.launcher import follow_launcher
 from amago_like.engine.distributed.ranks import Ranks, make_accelerator
 from amago_like.engine.learning.speedups import Speedups
@@ -16,6 +18,7 @@ from amago_like.engine.run.options import NO_ENV, Options
 from amago_like.engine.run.schedule import Progress
 from amago_like.envs.logged_units import acting_within
 from amago_like.envs.makers import EnvMaker, SpacesOnly, listed, with_arguments
+from amago_like.envs.oracle import FoundPolicy
 from amago_like.errors import ConfigError
 from amago_like.loading import RLDataset
 from amago_like.loading.importers.adoption import Spaces, labels_of, spaces_of
@@ -29,13 +32,17 @@ _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class RunSetup(Options):
-    """The engine's parts take this in place of the `Experiment`, since it has no part or hook.
+    """The engine's parts take this in place of the `Experiment`, since it has no hook.
 
     Reading one of its properties changes no option and writes no file.
     """
 
     start_number = 0
     """Tells this process from all others of the run, past or present, once it has started."""
+    blueprint: Blueprint
+    policy: BaseAgent
+    stand_in: FoundPolicy | None = None
+    """A function or "random" that an evaluation plays in place of `policy`."""
 
     @functools.cached_property
     def progress(self) -> Progress:
@@ -108,6 +115,17 @@ class RunSetup(Options):
     def folder(self) -> RunFolder:
         name = self._new_name if self.run_name is None else self.run_name
         return RunFolder(Path(self.ckpt_base_dir, name))
+
+    @functools.cached_property
+    def past_versions_folder(self) -> Path:
+        return self.folder.ckpts / "past_versions"
+
+    @property
+    def scores_by_sampling(self) -> bool:
+        """Whether evaluation samples actions, as `sample_actions_val` says or a trial has found."""
+        if self.sample_actions_val is None:
+            return self.progress.sampling_is_better
+        return self.sample_actions_val
 
     @functools.cached_property
     def _default_dataset(self) -> RLDataset:

@@ -68,12 +68,13 @@ def fit_of(critic: FittedQ, episodes: Sequence[Trajectory], trained_on: np.ndarr
     rewards = torch.from_numpy(np.concatenate([one.rews for one in episodes]))
     is_last = torch.from_numpy(np.concatenate([one.dones for one in episodes]))
 
-    def solved(gamma: float) -> Solution:
+    def solved(gamma: float, td_lambda: float) -> Solution:
         paid = centred(rewards, is_last, torch.from_numpy(left), critic.trend, gamma)
-        return solve(of_logged, of_policy, paid.numpy()[:, 0], lengths, gamma, critic.td_lambda)
+        return solve(of_logged, of_policy, paid.numpy()[:, 0], lengths, gamma, td_lambda)
 
-    # An exact solution stays stable with twice the horizon that gradient steps do.
-    shorter, longer = solved(critic.gamma), solved((1 + critic.gamma) / 2)
+    # An exact solution stays stable with twice the horizons that gradient steps do.
+    shorter = solved(critic.gamma, critic.td_lambda)
+    longer = solved((1 + critic.gamma) / 2, (1 + critic.td_lambda) / 2)
     return Fit(
         returns=longer.gains + [one.rews.sum(dtype=np.float64) for one in episodes],
         drift=float(longer.gains.mean() - shorter.gains.mean()),

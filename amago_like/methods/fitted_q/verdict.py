@@ -12,10 +12,11 @@ from amago_like.system.intervals import Interval, half_width_of_means
 from amago_like.trajectory import Trajectory
 
 FEWEST_EPISODES = 10
-_SHARED_BIAS = 0.25  # of the change from the logs' score: errors that all critics make alike
+# Of the change from the logs' score: errors that all the critics make alike.
+_SHARED_BIAS, _BIAS_OF_EXTRAPOLATING = 0.15, 0.3
 _LEAST_RANDOMNESS = 0.08  # the share of the logged actions' variance that no history explains
 _RAREST_SHARE, _FEWEST_RAREST = 0.01, 100  # of the steps, whose coverage is checked
-_MOST_EXTRAPOLATION = 0.25
+_MOST_EXTRAPOLATION = 1.2
 _LEAST_COVERAGE, _FEWEST_HITS = 0.004, 2
 
 
@@ -26,7 +27,8 @@ def score_and_interval(fits: Sequence[Fit], logged_score: float) -> tuple[float,
     by_episodes = np.median([half_width_of_means([fit.returns.tolist()]) or 0 for fit in fits])
     by_critics = 2 * np.median(np.abs(estimates - score))
     by_horizon = 2 * np.median([fit.drift for fit in fits])
-    margin = math.hypot(by_episodes, by_critics, by_horizon, _SHARED_BIAS * (score - logged_score))
+    bias = _SHARED_BIAS + _BIAS_OF_EXTRAPOLATING * np.median([fit.extrapolation for fit in fits])
+    margin = math.hypot(by_episodes, by_critics, by_horizon, bias * (score - logged_score))
     return score, (score - margin, score + margin)
 
 

@@ -1,0 +1,253 @@
+"""Decides who plays a game's other seats, in training and in evaluation."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+
+from amago_like.agent import BaseAgent
+from amago_like.agent.blueprint import Blueprint
+from amago_like.engine.checkpoints.weights import load_weights, read_weights
+from amago_like.engine.games.players import NetworkPlayer, RulePlayer
+from amago_like.engine.games.versions import PastVersions
+from amago_like.engine.run.folder import RunFolder
+from amago_like.envs import AMAGOEnv, EnvPool
+from amago_like.envs.games import Games, Player, SeatRows, Seats, Teams, open_table
+from amago_like.envs.games.seats import RandomPlayer
+from amago_like.envs.makers import EnvMaker
+from amago_like.envs.oracle import FoundPolicy, GivenPolicy, find_policy
+from amago_like.envs.vector.group import EnvGroup, EnvShape
+from amago_like.envs.vector.pool import require_same_spaces
+from amago_like.envs.wrappers.forwarding import layers_of
+from amago_like.errors import ConfigError
+from amago_like.settings import Fraction, Size, configurable
+
+if TYPE_CHECKING:
+    from amago_like.engine.run.setup import RunSetup
+
+# Each game's seats ask for players by their place among the other seats. A network has a state for
+# one seat of each game, so each place needs its own player.
+Team = Callable[[int], Player]
+LATEST = "latest"
+
+
+@configurable("engine")
+@dataclass
+class Game:
+    """Who plays whom in a PettingZoo env.
+
+    Args:
+        seats: The agents to train, which share one policy. None is all of them.
+        opponent: Plays the seats that are not trained or, if all are, all but the learner's. It is
+            a run, an export, "random", a function or "module:function", or one of those by seat.
+        competitive: Without an opponent, whether the policy also plays its past versions, and is
+            scored against random play. None finds that out from the returns of random play.
+        pool_size: The most past versions that are kept.
+        past_share, random_share: Of the training games, those against a past version and against
+            random play. The rest are against the latest policy.
+    """
+
+    seats: Sequence[str] | None = None
+    opponent: GivenPolicy | dict[str, GivenPolicy] | None = None
+    competitive: bool | None = None
+    pool_size: Size = 16
+    past_share: Fraction = 0.45
+    random_share: Fraction = 0.05
+
+
+class Casting:
+    """Draws the other players of each new game.
+
+    Attributes:
+        is_self_play: The game is competitive, and has no fixed opponent.
+        is_cooperative: It is neither, so the latest policy plays every seat.
+        weights_version: The updates behind the learner's weights. Later versions are not played.
+    """
+
+    def __init__(self, run: "RunSetup", table: Any, seats: Seats, rows: int, trains: bool) -> None:
+        self._run, self._table, self.seats, self._rows = run, table, seats, rows
+        self._trains, self.settings = trains, Game()
+        self.versions = PastVersions(run.past_versions_folder, self.settings.pool_size)
+        self.weights_version = 0
+        self._random, self._rng = RandomPlayer(table, 0), np.random.default_rng(0)
+        self._opponents = self._load_opponents()
+        competitive = (
+            seats.compete if self.settings.competitive is None else self.settings.competitive
+        )
+        self.is_self_play = competitive and not self._opponents
+        self.is_cooperative = not (competitive or self._opponents)
+        self._latest: Team | None = None
+        self._past: Team | None = None
+        self._past_games, self._past_drawn_at = 0, -1
+        self._rival: Team | None = None
+
+    def reseed(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._random.reseed(seed + 1)
+
+    def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
+        others = [one for one in self.seats.everyone if one != seat]
+        if self._opponents:
+            has_teammates = len(self._opponents) < len(self.seats.everyone)
+            rivals = [one for one in others if one in self._opponents] if has_teammates else others
+            teams = [self._opponents[one] if one in rivals else self._own() for one in others]
+        else:
+            rivals = others if self.is_self_play else []
+            teams = [self._rival_in_self_play() if rivals else self._own()] * len(others)
+        places = enumerate(zip(others, teams, strict=True))
+        return {one: team(place) for place, (one, team) in places}, rivals
+
+    def set_rival(self, version: int | str | None) -> None:
+        """Have an evaluation play a past version, `LATEST` with sampled actions, or at random."""
+        self._rival = None
+        if version == LATEST:
+            self._rival = self._team_of(self._run.policy, self._own_shape, self.seats.names)
+        elif version is not None:
+            self._rival = self._team_of_version(int(version))
+
+    def _rival_in_self_play(self) -> Team:
+        chance, settings = self._rng.random(), self.settings
+        if not self._trains or chance < settings.random_share:
+            return self._rival or self._random_team
+        if chance >= settings.random_share + settings.past_share:
+            return self._own()
+        # Each network in play costs a pass, so one version at a time gets the new games.
+        is_due = self._past is None or self._past_games >= self._rows
+        if is_due and self.weights_version != self._past_drawn_at:
+            pool = self.versions.as_of(self.weights_version)
+            self._past = self._team_of_version(int(self._rng.choice(pool))) if pool else None
+            self._past_games, self._past_drawn_at = 0, self.weights_version
+        self._past_games += 1
+        return self._past or self._random_team
+
+    def _random_team(self, place: int) -> Player:
+        return self._random
+
+    def _own(self) -> Team:
+        """Return the learner's own policy. The envs are first reset before there is one."""
+        run = self._run
+        if self._latest is None and run.stand_in is not None:
+            self._latest = self._team_of_policy(run.stand_in, self.seats.trained)
+        if self._latest is None and hasattr(run, "policy"):
+            samples = (lambda: True) if self._trains else (lambda: run.scores_by_sampling)
+            self._latest = self._team_of(run.policy, self._own_shape, self.seats.names, samples)
+        return self._latest or self._random_team
+
+    @property
+    def _own_shape(self) -> EnvShape:
+        return EnvShape(self.seats.observation_space, self.seats.action_space, 1)
+
+    def _team_of(
+        self,
+        agent: BaseAgent,
+        shape: EnvShape,
+        names: Sequence[str],
+        samples: Callable[[], bool] = lambda: True,
+    ) -> Team:
+        return functools.cache(lambda _: NetworkPlayer(agent, shape, names, self._rows, samples))
+
+    def _team_of_version(self, version: int) -> Team:
+        agent = self._built(self._run.blueprint, self.versions.path_of(version))
+        return self._team_of(agent, self._own_shape, self.seats.names)
+
+    def _built(self, blueprint: Blueprint, weights: Path) -> BaseAgent:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            agent = blueprint.build()
+            load_weights(agent, read_weights(weights)[0], weights)
+            return agent.to(self._run.DEVICE)
+
+    def _load_opponents(self) -> dict[Any, Team]:
+        """Return the fixed players by seat. If all the seats are trained, each may have one."""
+        seats, given = self.seats, self.settings.opponent
+        untrained = [one for one in seats.everyone if one not in seats.trained]
+        if given is None and not untrained:
+            return {}
+        needed = untrained or seats.everyone
+        if given is not None and not isinstance(given, dict):
+            return dict.fromkeys(needed, self._team_of_policy(find_policy(given), needed))
+        if missing := [str(one) for one in needed if str(one) not in (given or {})]:
+            raise ConfigError(
+                f"Nobody plays {', '.join(missing)}. Give --opponent: a run, random or "
+                "module:function."
+            )
+        assert given is not None
+        return {one: self._team_of_policy(find_policy(given[str(one)]), [one]) for one in needed}
+
+    def _team_of_policy(self, policy: FoundPolicy, plays: Sequence[Any]) -> Team:
+        if policy == "random":
+            return self._random_team
+        if callable(policy):
+            player = RulePlayer(policy, self._table)
+            return lambda _: player
+        description, weights = RunFolder(policy).policy_files("latest")
+        blueprint = Blueprint.read(description)
+        names = blueprint.labels.seats
+        if unknown := [str(one) for one in plays if str(one) not in names]:
+            raise ConfigError(f"{policy} was not trained to play {unknown[0]}.")
+        theirs = Seats(self._table, names)
+        shape = EnvShape(blueprint.observation_space, blueprint.action_space, 1)
+        require_same_spaces(shape, EnvShape(theirs.observation_space, theirs.action_space, 1))
+        agent = self._built(blueprint, weights)
+        return self._team_of(agent, shape, names, lambda: blueprint.sample_actions)
+
+
+def castings_of(envs: EnvPool) -> list[Casting]:
+    """Return the casting of each game in a pool. It is empty for envs of a single agent."""
+    members = envs.stepper.envs if isinstance(envs.stepper, EnvGroup) else []
+    layers = (layer for env in members for layer in layers_of(env))
+    return [cast(Casting, layer.lineup) for layer in layers if isinstance(layer, SeatRows)]
+
+
+def plays_itself(envs: EnvPool) -> bool:
+    return any(casting.is_self_play for casting in castings_of(envs))
+
+
+@contextmanager
+def playing_against(envs: EnvPool, version: int | str | None) -> Iterator[None]:
+    """Give the games of a block the rival of `Casting.set_rival`."""
+    try:
+        for casting in castings_of(envs):
+            casting.set_rival(version)
+        yield
+    finally:
+        for casting in castings_of(envs):
+            casting.set_rival(None)
+
+
+def open_games(
+    run: "RunSetup", maker: EnvMaker, count: int, trains: bool, levels: range | None
+) -> AMAGOEnv:
+    """Return games as one batched env of `count` rows, or a few more to fill its last table."""
+    with ExitStack() as on_failure:
+
+        def opened() -> Any:
+            table = open_table(maker)
+            on_failure.callback(table.close)
+            return table
+
+        first = opened()
+        seats = Seats(first, Game().seats)
+        casting = Casting(run, first, seats, count, trains)
+        has_every_seat = trains and seats.move_at_once and casting.is_cooperative
+        count = math.ceil(count / len(seats.trained)) if has_every_seat else count
+        tables = [first, *(opened() for _ in range(count - 1))]
+        if len({id(table.unwrapped) for table in tables}) < count:
+            raise ConfigError(
+                "An env maker returned the same object twice. It must build a new one."
+            )
+        games: SeatRows
+        if has_every_seat:
+            games = Teams(tables, seats, casting)
+        else:
+            games = Games(tables, seats, casting, levels, scores_outcomes=not trains)
+        name = first.metadata.get("name") or type(games.unwrapped).__name__
+        env = AMAGOEnv(games, env_name=name, find_masks=False)
+        env.own_keys = seats.own_keys
+        on_failure.pop_all()
+    return env

@@ -1,0 +1,92 @@
+"""Adds the policy to the pool of past versions now and then, and rates it against them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from amago_like.engine.callbacks.base import Callback
+from amago_like.engine.checkpoints.weights import read_weights, write_weights
+from amago_like.engine.games.lineup import castings_of, playing_against
+
+if TYPE_CHECKING:
+    from amago_like.experiment import Experiment
+
+_LEAST_UPDATES_APART = 128
+_GAMES_FOR_EACH_RIVAL = 64
+
+
+class SelfPlay(Callback):
+    """Keeps the versions of a run that plays itself, and logs each one's `self-play/Rating`.
+
+    That is an Elo rating, from games against two earlier versions. Random play has 0.
+    """
+
+    only_observes = True
+
+    def prepare(self, experiment: "Experiment") -> None:
+        self._versions = castings_of(experiment.train_envs)[0].versions
+        self._has_begun = False
+
+    @contextmanager
+    def while_training(self, experiment: "Experiment") -> Iterator[None]:
+        if experiment.owns_folder and not self._has_begun:  # a resume may have gone back past some
+            updates = experiment.progress.updates
+            self._remove([one for one in self._versions.stored() if one > updates])
+        self._has_begun = True
+        yield
+
+    def __call__(self, experiment: "Experiment") -> None:
+        run, versions, updates = experiment, self._versions, experiment.progress.updates
+        pool = run.ranks.from_main(versions.as_of(updates))
+        if updates - max(pool, default=0) < max(_LEAST_UPDATES_APART, updates // versions.size):
+            return
+        with run.progress.clock.evaluating():
+            rating = self._rating(run, [pool[-1], pool[len(pool) // 2]] if pool else [None])
+        if rating is None:
+            return
+        if run.owns_folder:
+            # Only now, so that a process that collects an epoch behind still finds its pool.
+            self._remove([one for one in versions.stored() if one not in pool])
+            write_weights(versions.path_of(updates), run.policy, rating=rating)
+        run.ranks.barrier()
+        run.log({"Rating": rating}, key="self-play")
+
+    def _remove(self, versions: Sequence[int]) -> None:
+        for version in versions:
+            self._versions.path_of(version).unlink()
+
+    def _rating(self, run: "Experiment", rivals: Sequence[int | None]) -> float | None:
+        """Return the rating that the results imply, or None if the run stops in the games."""
+        results = []
+        for rival in dict.fromkeys(rivals):
+            seed = run.seed_for("rating", run.progress.updates)
+            with playing_against(run.val_envs, rival), run.evaluator.deciding():
+                played = run.evaluator.play(run.val_envs, seed, None, _GAMES_FOR_EACH_RIVAL)
+            if not played:
+                return None
+            facts = {} if rival is None else read_weights(self._versions.path_of(rival))[1]
+            shares = outcome_shares(played)
+            results.append((facts.get("rating", 0.0), shares["wins"] + shares["draws"] / 2))
+        return performance_rating(results, _GAMES_FOR_EACH_RIVAL)
+
+
+def outcome_shares(metrics: dict[str, float]) -> dict[str, float]:
+    """Return an evaluation's shares of wins, draws and losses. They are 0 if it has no outcomes."""
+    shares = {}
+    for name, outcome in (("wins", "Win"), ("draws", "Draw"), ("losses", "Loss")):
+        own = [value for key, value in metrics.items() if key.startswith(f"Average {outcome} in ")]
+        shares[name] = sum(own) / max(1, len(own))
+    return shares
+
+
+def performance_rating(results: Sequence[tuple[float, float]], games: int) -> float:
+    """Return the mean Elo rating that these (rival's rating, share of the points) imply.
+
+    One drawn game is added to each match, so that a clean sweep has a finite rating.
+    """
+    ratings = []
+    for rating, share in results:
+        share = (share * games + 0.5) / (games + 1)
+        ratings.append(rating + 400 * math.log10(share / (1 - share)))
+    return sum(ratings) / len(ratings)

@@ -1,0 +1,230 @@
+"""Steps many games from one of the learner's turns to its next."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from amago_like.envs.games.seats import Player, Seats, Turn, seen_by_policy
+from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
+from amago_like.errors import EnvError
+from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
+from amago_like.spaces.masks import MaskReader
+from amago_like.system.seeding import derive_seed, short_seed
+
+OUTCOMES = ("Win", "Draw", "Loss")
+_MOST_GAMES_WITHOUT_THE_SEAT, _MOST_TURNS_AFTER_LEAVING = 100, 10_000
+
+
+class Lineup(Protocol):
+    """Chooses who plays the seats that the learner does not have."""
+
+    def reseed(self, seed: int) -> None: ...
+
+    def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
+        """Return the other seats' players for a new game, and those seats that are rivals."""
+
+
+@dataclass
+class _Game:
+    """One episode of a table.
+
+    Attributes:
+        returns: What each seat has been told of its rewards.
+        unpaid: The learner's rewards that no step has returned yet.
+        turn: The learner's latest.
+        ends: Whether the learner's episode is terminated, and whether it is truncated.
+        final: The observation that it ended with.
+    """
+
+    seat: Any
+    players: dict[Any, Player]
+    rivals: list[Any]
+    returns: defaultdict[Any, float] = field(default_factory=lambda: defaultdict(float))
+    moved: set[Any] = field(default_factory=set)
+    unpaid: float = 0.0
+    turn: Turn | None = None
+    ends: tuple[bool, bool] = (False, False)
+    final: dict[str, Any] | None = None
+    turns_after_leaving: int = 0
+
+    @property
+    def outcome(self) -> str:
+        lead = self.returns[self.seat] - max(self.returns[seat] for seat in self.rivals)
+        return "Win" if lead > 0 else "Loss" if lead < 0 else "Draw"
+
+
+class SeatRows(VectorEnv):
+    """A vector env whose rows are seats at some tables, and see them as the policy does."""
+
+    def __init__(self, tables: Sequence[Any], seats: Seats, lineup: Lineup, rows_each: int) -> None:
+        self.tables, self.seats, self.lineup = tables, seats, lineup
+        self.num_envs = len(tables) * rows_each
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = seats.observation_space
+        self.single_action_space = seats.action_space
+        self.action_space = batch_space(seats.action_space, self.num_envs)
+        self._codec = ObservationCodec(seats.observation_space)
+        is_masked = ACTION_MASK in seats.observation_space.spaces
+        self._masks = MaskReader(action_codec(seats.action_space)) if is_masked else None
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.tables[0].unwrapped
+
+    def _seen(self, turn: Turn) -> dict[str, Any]:
+        return seen_by_policy(turn, self.seats.names, self._masks)
+
+    def _stacked(self, observations: Iterable[dict[str, Any]]) -> Any:
+        arrays = self._codec.empty(self.num_envs)
+        for row, observation in enumerate(observations):
+            self._codec.write(observation, arrays, row)
+        return self._codec.nest(arrays)
+
+    def render(self) -> Any:
+        return self.tables[0].render()
+
+    def close_extras(self, **options: Any) -> None:
+        for table in self.tables:
+            table.close()
+
+
+class Games(SeatRows):
+    """In each game the learner has one seat, and the next seat in its next game.
+
+    So its experience in a seat is an ordinary episode, whose rewards include those that arrive on
+    others' turns. The episode ends when that seat leaves. The other seats' moves are asked of their
+    players in batches.
+
+    Args:
+        tables: Turn-based PettingZoo envs.
+        levels: Its start and step give the games' seeds, table after table. A game's seed then
+            also decides the learner's seat.
+        scores_outcomes: Play a game with rivals to its end, and log who had the highest return.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Any],
+        seats: Seats,
+        lineup: Lineup,
+        levels: range | None = None,
+        scores_outcomes: bool = False,
+    ) -> None:
+        super().__init__(tables, seats, lineup, 1)
+        self._levels, self._scores_outcomes = levels, scores_outcomes
+        self._games: dict[int, _Game] = {}
+        self._dealt = Counter[int]()
+        self._seed: int | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self._dealt.clear()
+            self._seed = seed
+            self.lineup.reseed(seed)
+        self._begin(range(self.num_envs))
+        return self._observations(), {}
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
+        games = [self._games[row] for row in range(self.num_envs)]
+        # A game may be over before the learner's first turn. It gets one step all the same.
+        playing = [row for row, game in enumerate(games) if not any(game.ends)]
+        moves = list(iterate(self.action_space, actions))
+        for row in playing:
+            self.tables[row].step(moves[row])
+        self._play_others(playing)
+
+        rewards = np.array([game.unpaid for game in games])
+        terminated, truncated = np.array([game.ends for game in games], bool).T
+        ended = np.flatnonzero(terminated | truncated).tolist()
+        for game in games:
+            game.unpaid = 0.0
+        info = self._last_info(ended) if ended else {}
+        self._begin(ended)
+        return self._observations(), rewards, terminated, truncated, info
+
+    def _begin(self, rows: Sequence[int]) -> None:
+        """Start new games, and play them up to the learner's first turn."""
+        for _ in range(_MOST_GAMES_WITHOUT_THE_SEAT):
+            for row in rows:
+                self._deal(row)
+            self._play_others(rows)
+            rows = [row for row in rows if self._games[row].turn is None]
+            if not rows:
+                return
+        raise EnvError(f"The seats {self.seats.names} took no part in many games in a row.")
+
+    def _deal(self, row: int) -> None:
+        count, seed = self._dealt[row], None
+        self._dealt[row] += 1
+        number = row + count
+        if self._levels is not None:
+            seed = number = self._levels.start + self._levels.step * (row + count * self.num_envs)
+        elif self._seed is not None and not count:
+            seed = short_seed(derive_seed(self._seed, row))
+        self.tables[row].reset(seed=seed)
+        seat = self.seats.trained[number % len(self.seats.trained)]
+        self._games[row] = _Game(seat, *self.lineup.draw(seat))
+
+    def _play_others(self, rows: Sequence[int]) -> None:
+        """Play these games until the learner is to move in each, or has left it."""
+        while rows:
+            waiting = defaultdict[Player, list[Turn]](list)
+            for turn in filter(None, map(self._next_turn, rows)):
+                waiting[self._games[turn.row].players[turn.seat]].append(turn)
+            for player, turns in waiting.items():
+                for turn, action in zip(turns, player.act(turns), strict=True):
+                    self.tables[turn.row].step(action)
+            rows = [turn.row for turns in waiting.values() for turn in turns]
+
+    def _next_turn(self, row: int) -> Turn | None:
+        """Retire the seats that have left, and return the turn of another player if it is next."""
+        table, game = self.tables[row], self._games[row]
+        while table.agents:
+            seat = table.agent_selection
+            observation, reward, terminated, truncated, info = table.last()
+            turn = Turn(row, seat, observation, float(reward), info, seat not in game.moved)
+            game.moved.add(seat)
+            game.returns[seat] += turn.reward
+            if seat == game.seat:
+                game.turn, game.ends = turn, (bool(terminated), bool(truncated))
+                game.unpaid += turn.reward
+                if any(game.ends):  # a copy, since the env may write its arrays again
+                    game.final = copy.deepcopy(self._seen(turn))
+            if not (terminated or truncated):
+                return None if seat == game.seat or self._abandons(game) else turn
+            table.step(None)
+        if game.turn is not None and not any(game.ends):
+            raise EnvError(f"The game dropped {game.seat} without terminating or truncating it.")
+        return None
+
+    def _abandons(self, game: _Game) -> bool:
+        """Return whether to stop a game that goes on. Only its outcome can need the rest."""
+        if not any(game.ends):
+            return False
+        game.turns_after_leaving += 1
+        is_needed = self._scores_outcomes and bool(game.rivals)
+        return not is_needed or game.turns_after_leaving > _MOST_TURNS_AFTER_LEAVING
+
+    def _observations(self) -> Any:
+        turns = filter(None, (self._games[row].turn for row in range(self.num_envs)))
+        return self._stacked(map(self._seen, turns))
+
+    def _last_info(self, ended: list[int]) -> dict[str, Any]:
+        """Return the final observations of the games that have ended, and their outcomes."""
+        final = [self._games[row].final for row in range(self.num_envs)]
+        outcomes = dict(self._outcomes(ended)) if self._scores_outcomes else {}
+        return {"final_obs": final, **outcomes}
+
+    def _outcomes(self, ended: list[int]) -> Iterator[tuple[str, np.ndarray]]:
+        outcomes = np.full(self.num_envs, "", object)
+        for row in ended:
+            outcomes[row] = self._games[row].outcome if self._games[row].rivals else ""
+        for name in OUTCOMES:
+            yield f"{AMAGO_ENV_LOG_PREFIX} {name}", outcomes == name
+            yield f"_{AMAGO_ENV_LOG_PREFIX} {name}", outcomes != ""

@@ -1,0 +1,267 @@
+"""PettingZoo envs: each seat's episodes, the other players, and the commands."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from pettingzoo.test import api_test, parallel_api_test
+
+import amago_like
+from amago_like.cli import main
+from amago_like.engine.games.players import NetworkPlayer
+from amago_like.engine.games.self_play import performance_rating
+from amago_like.engine.games.versions import PastVersions
+from amago_like.envs.games import Seats, Turn, open_table
+from amago_like.errors import ConfigError, EnvError
+from amago_like.nets.traj_encoders import GRUTrajEncoder, TformerTrajEncoder
+from tests.games.counter_games import (
+    Dropouts,
+    Duel,
+    RockPaperScissors,
+    Script,
+    Uneven,
+    highest,
+    lowest,
+)
+from tests.methods.presets import METHODS
+from tests.support import ROOT, TINY, metric_rows, same_weights, stored, summary, two_ranks
+
+DUEL = "tests.games.counter_games:Duel"
+# 48 updates an epoch, so that a version is stored at every third
+VERSIONS = {"train_batches_per_epoch": 48, "log_interval": 1000, "val_interval": None}
+
+
+def tiny(env, folder, settings=None, **flags):
+    settings = {"verbose": False} | (settings or {})
+    return amago_like.train(env, config=TINY, run_dir=folder, seed=0, settings=settings, **flags)
+
+
+def by_seat(run):
+    """The different (turns seen, rewards, terminated) of each seat's stored episodes."""
+    run.collect_new_training_data()
+    found = {}
+    for one in stored(run.folder.path):
+        seen = one.obs["observation"]
+        assert set(seen[:, 0]) == set(one.obs["seat"]) and len(set(seen[:, 0])) == 1
+        episode = tuple(seen[:, 1].tolist()), tuple(one.rews[:, 0].tolist()), one.terminated
+        found.setdefault(int(seen[0, 0]), set()).add(episode)
+    return found
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_counter_games_follow_pettingzoos_api():
+    for game in (Script(), Duel(), Uneven()):
+        api_test(game, num_cycles=10)
+    parallel_api_test(Dropouts(), num_cycles=10)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_seat_is_paid_all_that_arrives_between_its_turns_until_it_leaves(experiment, mode):
+    run = experiment(make_train_env=Script, env_mode=mode)
+    assert by_seat(run) == {  # the order is abcaabcb
+        0: {((0, 3, 4, 5), (201, 4, 5), True)},
+        1: {((1, 5, 7, 8), (100 + 302, 106, 8), True)},  # with what came before its first turn
+        2: {((2, 6, 7), (200 + 303, 7), False)},
+    }
+    for one in stored(run.folder.path):
+        assert one.obs["observation"][1:, 2].tolist() == one.actions.argmax(1).tolist()
+
+
+def test_a_seat_whose_game_ends_before_its_turn_still_gets_its_reward(experiment):
+    run = experiment(make_train_env=Script, env_kwargs={"script": "aa"})
+    assert by_seat(run)[1] == {((1, 1), (100,), True)}
+
+
+@pytest.mark.parametrize("competitive", [False, True])
+def test_agents_of_a_parallel_env_may_leave_at_different_times(experiment, competitive):
+    run = experiment(f"Game.competitive = {competitive}", make_train_env=Dropouts)
+    assert run.train_envs.num_envs == (4 if competitive else 6)  # or two games of three seats
+    assert by_seat(run) == {
+        seat: {(tuple(range(2 * seat + 2)), (seat + 1,) * (2 * seat + 1), True)}
+        for seat in range(3)
+    }
+
+
+@pytest.mark.parametrize("encoder", [TformerTrajEncoder, GRUTrajEncoder])
+def test_a_networks_memory_of_a_game_waits_while_it_moves_in_others(experiment, encoder):
+    run = experiment(make_train_env=Dropouts, traj_encoder_type=encoder, max_seq_len=3)
+    features = []
+    run.policy.traj_encoder.register_forward_hook(lambda _, __, out: features.append(out[0]))
+
+    def last_features(rows_of_each_step):
+        player = NetworkPlayer(run.policy, run.train_envs.shape, ["0", "1", "2"], 2, lambda: False)
+        moves = [0, 0]
+        for rows in rows_of_each_step:
+            seen = {row: np.float32([row, moves[row], 0]) for row in rows}
+            player.act([Turn(row, 1, seen[row], 1.0, {}, not moves[row]) for row in rows])
+            for row in rows:
+                moves[row] += 1
+        return features[-1]
+
+    together = last_features([[0, 1]] * 7)
+    apart = last_features([[0], [1], [1], [0, 1], [0], [0], [1], [1], [0], [1], [0], [0, 1]])
+    torch.testing.assert_close(apart, together)
+    assert not torch.allclose(last_features([[0, 1]] * 2), together)
+
+
+def test_games_are_told_apart_by_their_returns():
+    assert Seats(open_table(Duel), None).compete
+    assert not Seats(open_table(Dropouts), None).compete
+
+
+def test_a_fixed_opponent_is_played_from_each_seat_in_turn():
+    outcomes = ("score", "wins", "draws", "losses")
+    for ours, theirs, expected in [
+        (highest, lowest, (1, 1, 0, 0)),
+        (lowest, lowest, (0, 0, 1, 0)),
+        (lambda seen: 2 * int(seen[0]), lambda seen: 1, (0, 0.5, 0, 0.5)),
+    ]:
+        result = amago_like.evaluate(ours, Duel, opponent=theirs, episodes=30)
+        assert tuple(result[name] for name in outcomes) == expected
+    result = amago_like.evaluate(highest, Duel, episodes=300, against=lowest)
+    assert result["losses"] == 0 and 0.55 < result["wins"] < 0.78  # against random play
+    assert 1.2 < result["difference"] < 1.45
+
+
+def test_seats_with_other_spaces_need_a_policy_of_their_own(tmp_path):
+    with pytest.raises(ConfigError, match="different spaces.*--seats left --opponent random"):
+        tiny(Uneven, tmp_path / "all")
+    with pytest.raises(ConfigError, match="Nobody plays right. Give --opponent"):
+        tiny(Uneven, tmp_path / "alone", seats=["left"])
+    with pytest.raises(ConfigError, match="no seat 'middle'. It has left, right"):
+        tiny(Uneven, tmp_path / "wrong", seats=["middle"])
+    with pytest.raises(ConfigError, match="need a PettingZoo env"):
+        tiny("CartPole-v1", tmp_path / "pole", opponent="random")
+    left = tiny(Uneven, tmp_path / "left", seats=["left"], opponent=lowest)
+    assert left.summary["final_evaluation"]["Average Loss in counter"] == 0
+    right = tiny(Uneven, tmp_path / "right", seats=["right"], opponent=left)
+    assert right.policy().act([1, 0, 0]) in (0, 1)
+    exported = right.export(tmp_path / "export")
+    assert amago_like.evaluate(exported, Uneven, opponent=highest, episodes=8)["losses"] == 1
+    with pytest.raises(ConfigError, match="not trained to play left"):
+        right.evaluate(opponent=right)
+
+
+def test_a_policy_is_told_its_seat(tmp_path, capsys):
+    run = tiny(Script, tmp_path / "run")
+    policy = amago_like.load_policy(run.export(tmp_path / "export"))
+    assert policy.seats == ["a", "b", "c"]
+    assert policy.act(np.zeros(3), action_mask=[0, 1, 0], seat="b") == 1
+    with pytest.raises(EnvError, match="Pass it seat=, one of"):
+        policy.act(np.zeros(3), action_mask=[0, 1, 0])
+    flags = ["--opponent", str(run.path), "--episodes", "6", "--json"]
+    assert main(["evaluate", str(run.path), *flags, "--video", str(tmp_path / "game.gif")]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["score"] == pytest.approx((210 + 516 + 510) / 3)
+    assert result["losses"] == pytest.approx(2 / 3) and (tmp_path / "game.gif").exists()
+
+
+def test_the_pool_stays_bounded_and_spread_over_the_run(tmp_path):
+    versions = PastVersions(tmp_path, 4)
+    for version in range(10, 410, 10):
+        pool = versions.as_of(version)
+        for dropped in set(versions.stored()) - set(pool):
+            versions.path_of(dropped).unlink()
+        versions.path_of(version).touch()
+        assert versions.as_of(version - 1) == pool and len(versions.stored()) <= 5
+    assert versions.as_of(400)[-1] == 400 and np.diff([0, *versions.as_of(400)]).max() <= 200
+
+
+def test_ratings_by_hand():
+    assert performance_rating([(100, 0.5)], 64) == 100
+    assert performance_rating([(0, 1.0)], 4) == pytest.approx(400 * np.log10(9))
+    assert performance_rating([(0, 1.0), (200, 0.0)], 4) == pytest.approx(100)
+
+
+def test_self_play_meets_its_past_versions_and_resumes_with_them(tmp_path):
+    run = tiny(DUEL, tmp_path / "run", VERSIONS | {"epochs": 4})
+    versions = PastVersions(run.path / "ckpts" / "past_versions", 16)
+    assert versions.stored() == [144] and len(metric_rows(run.path, "self-play/Rating")) == 1
+    shutil.copy(versions.path_of(144), versions.path_of(200))  # as if from before a kill
+    amago_like.train(run_dir=run.path, resume=True, settings={"epochs": 6})
+    assert versions.stored() == [144, 288]
+    assert 'id="self-play"' in run.report().read_text()
+
+    versions.path_of(144).write_bytes(b"damaged")
+    versions.path_of(288).write_bytes(b"damaged")
+    with pytest.raises(ConfigError, match="version_"):
+        amago_like.train(run_dir=run.path, resume=True, settings={"epochs": 7})
+
+
+@pytest.mark.extras
+def test_a_seed_repeats_a_game_with_or_without_a_second_core(tmp_path, monkeypatch):
+    settings = VERSIONS | {"epochs": 5, "Speedups.second_core": True}
+    policies = []
+    for spare in (True, False):
+        target = "amago_like.engine.acting.second_core.has_spare_core"
+        monkeypatch.setattr(target, lambda spare=spare: spare)
+        policies.append(tiny(DUEL, tmp_path / str(spare), settings).policy().agent)
+    assert same_weights(*(agent.state_dict() for agent in policies))
+
+
+@pytest.mark.parametrize(("game", "mean"), [(Script, 412), (Dropouts, 22 / 3)])
+def test_ppo_trains_in_a_game(experiment, game, mean):
+    run = experiment(
+        *METHODS["ppo"], "Evaluator.final_episodes = 12", make_train_env=game, epochs=2
+    )
+    run.learn()
+    assert run.progress.updates and run.outcome["score"] == pytest.approx(mean)
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("how", ["actors", "ranks"])
+def test_several_processes_play_themselves(launch, tmp_path, how):
+    binds = [f"--bind=Experiment.{k} = {v}" for k, v in (VERSIONS | {"epochs": 7}).items()]
+    flags = ["--config", TINY, "--env", DUEL, "--run-dir", tmp_path / "run", *binds]
+    flags += ["--actors", 1] if how == "actors" else []
+    ranks = two_ranks() if how == "ranks" else [{}]
+    for child in [launch("-m", "amago_like", "train", *flags, **rank) for rank in ranks]:
+        child.finish()
+    assert len(metric_rows(tmp_path / "run", "self-play/Rating")) == 2
+    assert summary(tmp_path / "run")["episodes"] == 8
+
+
+@pytest.mark.extras
+def test_onnx_takes_the_seat_and_knows_the_names(tmp_path):
+    import onnxruntime
+
+    run = tiny(Script, tmp_path / "run", {"sample_actions_val": False})
+    session = onnxruntime.InferenceSession(run.export(tmp_path / "onnx", "onnx") / "policy.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["seats"]) == ["a", "b", "c"]
+    seen, mask = np.float32([1, 1, 0]), np.int8([1, 0, 1])
+    inputs = {"observation": seen, "action_mask": mask, "seat": np.array(1)}
+    state = np.zeros(session.get_inputs()[-1].shape, np.float32)
+    action, _ = session.run(None, inputs | {"reward": np.array(0, "f"), "state": state})
+    assert action == run.policy().act(seen, action_mask=mask, seat="b")
+
+
+@pytest.mark.extras
+@pytest.mark.probe
+@pytest.mark.parametrize("plays_itself", [True, False])
+def test_self_play_finds_a_mix_that_is_hard_to_exploit(tmp_path, probe_seed, plays_itself):
+    """Against random play alone, it learns rock, which paper beats."""
+    settings = {"budget": "400 updates", "verbose": False, "batch_timesteps": 128}
+    run = amago_like.train(
+        RockPaperScissors,
+        opponent=None if plays_itself else "random",
+        seed=probe_seed,
+        run_dir=tmp_path,
+        settings=settings,
+    )
+    actions = run.policy(num_envs=1000).act(np.zeros((1000, 3)), seat=["left"] * 1000)
+    best_response = (RockPaperScissors.beats @ np.bincount(actions, minlength=3) / 1000).max()
+    assert best_response < 0.4 if plays_itself else best_response > 0.7
+
+
+@pytest.mark.extras
+def test_a_person_plays_the_example(tmp_path):
+    run = tiny("pettingzoo.classic.tictactoe_v3:env", tmp_path / "run", {"epochs": 1})
+    command = [sys.executable, ROOT / "examples/play_tictactoe.py", run.path, "--second"]
+    typed = "\n".join(["x", *"123456789"])
+    done = subprocess.run(command, input=typed, text=True, capture_output=True, check=True)
+    assert "Choose one of" in done.stdout
+    assert done.stdout.endswith(("You win.\n", "You lose.\n", "It is a draw.\n"))
