@@ -113,6 +113,26 @@ def test_games_are_told_apart_by_their_returns():
     assert not Seats(open_table(Dropouts), None).compete
 
 
+class OpenDuel(Duel):
+    def observe(self, agent):
+        return np.float32([agent == "right", self.named if self.turn else 0, 0])
+
+
+class Dealt(OpenDuel):
+    def reset(self, seed=None, options=None):
+        self.begin()
+        self.card = np.random.default_rng(seed).integers(3)
+
+    def observe(self, agent):
+        return super().observe(agent) + [0, 0, self.card]
+
+
+@pytest.mark.parametrize(("game", "hides"), [(Duel, True), (Dealt, True), (OpenDuel, False)])
+def test_self_play_samples_its_actions_where_a_game_hides_something(experiment, game, hides):
+    run = experiment(make_train_env=game, sample_actions_val=None)
+    assert run.evaluator.samples_actions == hides
+
+
 def test_a_fixed_opponent_is_played_from_each_seat_in_turn():
     outcomes = ("score", "wins", "draws", "losses")
     for ours, theirs, expected in [

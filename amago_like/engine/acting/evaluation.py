@@ -12,7 +12,6 @@ import numpy as np
 from amago_like.engine.acting.collection import pooled_metrics
 from amago_like.engine.acting.cutoff import USUAL_STEP_LIMIT, StuckEpisodes, step_limit
 from amago_like.engine.acting.pools import build_pool
-from amago_like.engine.games.lineup import LATEST, playing_against, plays_itself
 from amago_like.engine.learning.held_out import LOSS, held_out_means
 from amago_like.engine.logging.reporting import MARGIN
 from amago_like.envs import EnvPool
@@ -32,7 +31,6 @@ _NO_LIMIT = 2**62
 _COUNTS = ("Episodes", "Unfinished Episodes")
 # A trial plays the episodes that start within this many steps, so its cost is not up to the clock.
 _TRIAL_STEPS = 100
-_MORE_GAMES = 4  # times the episodes, since one game against an equal says little
 _FIRST_COMPARISON = 256  # updates before a validation first tries sampled actions
 
 
@@ -169,7 +167,6 @@ class Evaluator:
         run = self.experiment
         seed = run.seed_for("trial", run.progress.epoch, run.progress.updates)
         episodes = max(self.final_episodes, run.val_envs.num_envs * run.ranks.count)
-        episodes *= _MORE_GAMES if plays_itself(run.val_envs) else 1
         steps = min(_TRIAL_STEPS, self.max_episode_steps)
         with self.deciding():
             return self._with_margin(self.play(run.val_envs, seed, steps, episodes))
@@ -205,17 +202,13 @@ class Evaluator:
         if run.sample_actions_val is not None or not run.has_env:
             return {}
         before, trials = progress.sampling_is_better, {}
-        is_self_play = plays_itself(run.val_envs)
-        with playing_against(run.val_envs, LATEST if is_self_play else None):
-            for sample in (False, True):
-                progress.sampling_is_better = sample
-                trials[sample] = self.trial()
+        for sample in (False, True):
+            progress.sampling_is_better = sample
+            trials[sample] = self.trial()
         if not all(trials.values()):  # one was cut short
             progress.sampling_is_better = before
             return {}
         progress.sampling_is_better = self.clearly_beats(trials[True], trials[False])
-        if is_self_play:  # where a rival could exploit a policy that never varies
-            progress.sampling_is_better = not self.clearly_beats(trials[False], trials[True])
         progress.actions_compared_at = progress.updates
         return trials[progress.sampling_is_better]
 

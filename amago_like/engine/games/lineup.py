@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 # Each game's seats ask for players by their place among the other seats. A network has a state for
 # one seat of each game, so each place needs its own player.
 Team = Callable[[int], Player]
-LATEST = "latest"
 
 
 @configurable("engine")
@@ -103,13 +102,9 @@ class Casting:
         places = enumerate(zip(others, teams, strict=True))
         return {one: team(place) for place, (one, team) in places}, rivals
 
-    def set_rival(self, version: int | str | None) -> None:
-        """Have an evaluation play a past version, `LATEST` with sampled actions, or at random."""
-        self._rival = None
-        if version == LATEST:
-            self._rival = self._team_of(self._run.policy, self._own_shape, self.seats.names)
-        elif version is not None:
-            self._rival = self._team_of_version(int(version))
+    def set_rival(self, version: int | None) -> None:
+        """Have an evaluation play this past version. None is random play."""
+        self._rival = None if version is None else self._team_of_version(version)
 
     def _rival_in_self_play(self) -> Team:
         chance, settings = self._rng.random(), self.settings
@@ -209,7 +204,7 @@ def plays_itself(envs: EnvPool) -> bool:
 
 
 @contextmanager
-def playing_against(envs: EnvPool, version: int | str | None) -> Iterator[None]:
+def playing_against(envs: EnvPool, version: int | None) -> Iterator[None]:
     """Give the games of a block the rival of `Casting.set_rival`."""
     try:
         for casting in castings_of(envs):

@@ -1,11 +1,14 @@
 """A game's seats: which of them are trained, what they see, and whether they compete."""
 
 import copy
+import hashlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import spaces
+from torch.utils._pytree import tree_leaves
 
 from amago_like.envs.makers import EnvMaker, is_game, make_env
 from amago_like.errors import ConfigError, import_extra
@@ -99,6 +102,7 @@ class Seats:
         own_keys: See `as_the_env_gave`.
         move_at_once: The game is a parallel one, or can be made one.
         compete: What one seat gains, the others tend to lose.
+        hide_something: The game has chance, or moves that another seat does not see.
     """
 
     def __init__(self, table: Any, names: Sequence[str] | None) -> None:
@@ -108,9 +112,15 @@ class Seats:
             raise ConfigError(f"The game has no seat {unknown[0]!r}. It has {', '.join(by_name)}.")
         self.trained = [by_name[name] for name in dict.fromkeys(names or by_name)]
         own, self.action_space = self._shared_spaces(table)
-        returns, has_masks = _play_at_random(table)
+        games = _play_at_random(table)
+        has_masks = any(turn.mask is not None for game in games for turn, _ in game)
+        returns = np.zeros((len(games), len(self.everyone)))
+        for number, game in enumerate(games):
+            for turn, _ in game:
+                returns[number, self.everyone.index(turn.seat)] += turn.reward
         self.move_at_once = bool(table.metadata.get("is_parallelizable"))
         self.compete = _are_opposed(returns, self.move_at_once)
+        self.hide_something = self.move_at_once or not _is_open(games)
 
         leaves = dict(own) if isinstance(own, spaces.Dict) else {"observation": own}
         if SEAT in leaves and len(self.trained) > 1:
@@ -151,21 +161,42 @@ def seen_by_policy(turn: Turn, names: Sequence[str], masks: MaskReader | None) -
     return seen
 
 
-def _play_at_random(table: Any) -> tuple[np.ndarray, bool]:
-    """Return the (games, seats) returns of a few games, and whether any turn had a mask."""
-    player, turns, has_masks = RandomPlayer(table, 0), 0, False
-    returns: list[list[float]] = []
-    while len(returns) < _GAMES_TRIED and turns < _TURNS_TRIED:
-        table.reset(seed=len(returns))
-        totals = dict.fromkeys(table.possible_agents, 0.0)
-        for seat in table.agent_iter(_TURNS_TRIED - turns):
-            observation, reward, terminated, truncated, info = table.last()
-            turn = Turn(0, seat, observation, reward, info, False)
-            totals[seat] += float(reward)
-            turns, has_masks = turns + 1, has_masks or turn.mask is not None
-            table.step(None if terminated or truncated else player.act([turn])[0])
-        returns.append(list(totals.values()))
-    return np.array(returns), has_masks
+def _play_at_random(table: Any) -> list[list[tuple[Turn, Any]]]:
+    """Return the turns of a few games with their actions, which are None as a seat leaves."""
+    player, turns = RandomPlayer(table, 0), 0
+    games: list[list[tuple[Turn, Any]]] = []
+    while len(games) < _GAMES_TRIED and turns < _TURNS_TRIED:
+        table.reset(seed=len(games))
+        games.append([])
+        # Long games are cut short after the first, so that several openings are seen.
+        for seat in table.agent_iter(_TURNS_TRIED // 2 if len(games) == 1 else _TURNS_TRIED // 16):
+            observation, reward, terminated, truncated, info = copy.deepcopy(table.last())
+            turn = Turn(0, seat, observation, float(reward), info, False)
+            action = None if terminated or truncated else player.act([turn])[0]
+            games[-1].append((turn, action))
+            table.step(action)
+        turns += len(games[-1])
+    return games
+
+
+def _is_open(games: list[list[tuple[Turn, Any]]]) -> bool:
+    """Return whether the moves so far, and what the mover has seen, each determine the other."""
+    seen_after: dict[bytes, bytes] = {}
+    moves_behind: dict[bytes, bytes] = {}
+    for game in games:
+        moves, views = b"", defaultdict[Any, bytes](bytes)
+        for turn, action in (step for step in game if step[1] is not None):
+            view = views[turn.seat] = _digest(views[turn.seat], str(turn.seat), turn.observation)
+            if seen_after.setdefault(moves, view) != view:
+                return False
+            if moves_behind.setdefault(view, moves) != moves:
+                return False
+            moves, views[turn.seat] = _digest(moves, action), _digest(view, action)
+    return True
+
+
+def _digest(*values: Any) -> bytes:
+    return hashlib.blake2b(b"|".join(np.asarray(x).tobytes() for x in tree_leaves(values))).digest()
 
 
 def _are_opposed(returns: np.ndarray, is_simultaneous: bool) -> bool:
