@@ -237,7 +237,8 @@ class Experiment(AmagoAttributes, RunSetup):
             require_same_spaces(envs.shape, self.val_envs.shape)
             self.collects_ahead &= not isinstance(self.val_envs.stepper, BorrowedEnvs)
         self.collector = remote_collector() if remote_collector else collector_type(self)
-        return summary.describe_envs(envs, self.env_mode)
+        games = [f"\n       {casting.describe()}" for casting in castings_of(envs)]
+        return summary.describe_envs(envs, self.env_mode) + "".join(games)
 
     def _prepare_self_play(self) -> None:
         games = [casting for casting in castings_of(self.train_envs) if casting.is_self_play]

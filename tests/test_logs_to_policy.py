@@ -107,6 +107,19 @@ def test_record_writes_whole_episodes_and_gives_each_its_own_copy_of_a_rule(tmp_
     assert "not empty" in capsys.readouterr().err
 
 
+class Dice:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def act(self, seen):
+        return self.rng.random(1) > 0.5
+
+
+def test_copies_of_a_rule_draw_their_own_random_numbers(tmp_path):
+    logs = amago_like.record(Dice, tmp_path, Invest, episodes=24)
+    assert len({one.actions.tobytes() for one in episodes_in(logs)}) > 16
+
+
 def test_noise_is_the_share_of_random_actions_and_levels_are_not_the_evaluations(noisy):
     episodes = episodes_in(noisy)
     assert np.mean([one.actions[:, 1] for one in episodes]) == pytest.approx(0.3, abs=0.03)
@@ -170,6 +183,10 @@ def test_mistakes_are_named(noisy, tmp_path):
         amago_like.evaluate(lambda seen: 5, Invest)
     with pytest.raises(ConfigError, match="--against cannot go with --data"):
         amago_like.evaluate(never, data=noisy, against=never)
+    with pytest.raises(ConfigError, match="Some episodes did not end"):
+        amago_like.record(never, tmp_path / "c", Invest, bind="Evaluator.max_episode_steps = 5")
+    with pytest.raises(ConfigError, match="cannot go with --actors"):
+        amago_like.train(Invest, data=noisy, collect=True, actors=1)
     with pytest.raises(ConfigError, match="--collect goes with --data"):
         amago_like.train(Invest, collect=True, run_dir=tmp_path / "a")
     with pytest.raises(ConfigError, match="No env is set"):
@@ -233,6 +250,33 @@ def test_an_import_gives_a_rule_its_columns_and_does_not_cover_amounts_beyond_it
     beyond = amago_like.evaluate(lambda seen: [2.0], data=tmp_path / "data", settings=QUICK)
     assert not beyond["reliable"] and "beyond the range" in beyond["reason"]
 
+    settings = {"budget": "2 updates", "held_out_share": 0}
+    run = amago_like.train(data=tmp_path / "data", run_dir=tmp_path / "run", settings=settings)
+    wider = {"observation_space": Invest.observation_space, "action_space": spaces.Box(0, 9, (1,))}
+    with pytest.raises(ConfigError, match="learned the spaces of its logs"):
+        amago_like.train(Noise, env_kwargs=wider, run_dir=run.path, resume=True, collect=True)
+
+
+@pytest.mark.extras
+def test_a_rule_needs_the_order_of_a_logs_words_and_may_return_them(tmp_path):
+    rows = [f"{step // 5},{step % 7},wait,1" for step in range(59)] + ["11,0,invest,0"]
+    (tmp_path / "log.csv").write_text("\n".join(["day,price,order,profit", *rows]))
+    command = ["import", str(tmp_path / "log.csv"), "--observations=price", "--actions=order"]
+    command += ["--reward=profit", "--episode=day", "--ending=terminated"]
+    assert main([*command, f"--out={tmp_path}/guessed"]) == 0
+    with pytest.raises(ConfigError, match="--action-labels invest wait"):
+        amago_like.evaluate(never, data=tmp_path / "guessed")
+    assert main([*command, f"--out={tmp_path}/given", "--action-labels", "wait", "invest"]) == 0
+    found = amago_like.evaluate(lambda _: "wait", data=tmp_path / "given", settings=QUICK)
+    assert found["departures"][0]["share"] == pytest.approx(1 / 60)
+
+
+def test_a_run_on_logs_keeps_to_them_whatever_weights_it_starts_from(noisy, tmp_path):
+    brief = {"budget": "2 updates", "val_interval": None, "Evaluator.final_episodes": 1}
+    online = amago_like.train(Invest, run_dir=tmp_path / "online", settings=brief)
+    flags = {"data": noisy, "init_from": online.path, "run_dir": tmp_path / "offline"}
+    assert amago_like.train(Invest, settings=brief, **flags).policy().agent.support.strength == 1
+
 
 @pytest.mark.extras
 def test_training_without_an_env_holds_episodes_out_and_ends_with_an_estimate(noisy, tmp_path):
@@ -240,6 +284,8 @@ def test_training_without_an_env_holds_episodes_out_and_ends_with_an_estimate(no
     kept, held_out = (episodes_in(run.path / "buffer" / name) for name in ("protected", "held_out"))
     assert (len(kept), len(held_out)) == (240, 60)
     assert len({one.rl2s.tobytes() for one in kept + held_out}) == 300
+    places = {one.rl2s.tobytes(): place for place, one in enumerate(episodes_in(noisy))}
+    assert len({places[one.rl2s.tobytes()] % 5 for one in held_out}) == 5
     estimate = run.summary["estimate"]
     assert estimate["logged_score"] == pytest.approx(np.mean([one.rews.sum() for one in held_out]))
     assert estimate["reliable"] and run.score == estimate["score"]

@@ -43,7 +43,7 @@ _SHAPING_SETTINGS = {
     *("num_critics", "use_multigamma", "use_target_actor", "actor_type", "critic_type"),
     *("pass_obs_keys_to_actor", "action_memory", "value_layers", "value_width"),
     *("action_memory_for", "list_actions", "direct_path", "transition_width"),
-    *("explorer", "reward_model", "keep_to_logs"),
+    *("explorer", "reward_model"),
     *("bins", "decoder", "input_keys"),
 }
 
@@ -105,7 +105,9 @@ class Blueprint:
             is_network = owner.startswith("amago_like.nets.") or not owner.startswith("amago_like.")
             shapes_all = is_network or owner.rpartition(".")[2] in _SHAPING_CLASSES
             is_usable = owner in known and not scope and not is_unsaved(value)
-            if is_usable and (shapes_all or name in _SHAPING_SETTINGS):
+            # A policy may lean on its clone of the logs, and one that has none can gain one.
+            has_clone = name == "keep_to_logs" and bool(value)
+            if is_usable and (shapes_all or has_clone or name in _SHAPING_SETTINGS):
                 settings[f"{owner}.{name}"] = value
         return settings
 

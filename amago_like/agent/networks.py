@@ -368,6 +368,8 @@ class ActorCriticNetworks(BaseAgent):
 
     def adopt_weights(self, state: dict[str, Any]) -> dict[str, Any]:
         """Forget how long the episodes were, since this run's env may cut them sooner."""
+        if self.support is not None:  # which the other run may have lacked
+            state = self.support.state_dict(prefix="support.") | state
         key = "reward_model.latest_time"
         return state | {key: torch.zeros_like(state[key])} if key in state else state
 

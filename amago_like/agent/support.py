@@ -21,7 +21,7 @@ from amago_like.nets.policy_dists.base import MASKED_LOGIT
 
 _LEAST_LOG_RATIO = math.log(0.02)  # of an action's probability in the logs, to the likeliest one's
 _TEMPERATURE = 0.25  # of the tilt, for each unit of the weight
-_LOGGED_SHARE = 0.7
+_LOGGED_SHARE = 0.7  # of `mixed`: three departures in a row are then rare
 _UPDATES_TO_TRUST, _UPDATES_TO_FADE = 1400, 1000
 
 
@@ -34,13 +34,15 @@ class SupportConstraint(nn.Module):
     Attributes:
         behaviour: The head that clones the stored actions.
         residuals: The moments of their differences from the clone's.
+        advantages: The moments of their advantages.
+        trust: It rises from 0 to 1 over the first updates, as the critics learn.
         strength: It falls from 1 to 0 over the first updates with collected data.
     """
 
     pure = fixed_shapes = True
     strength: Tensor
     trust: Tensor
-    fading: Tensor
+    strength_change: Tensor
 
     def __init__(self, actor: BaseActorHead, weight: float) -> None:
         super().__init__()
@@ -51,16 +53,17 @@ class SupportConstraint(nn.Module):
         self.residuals = RunningMoments(torch.ones(actor.action_dim), beta=0.02, has_prior=False)
         self.register_buffer("strength", torch.ones(()))
         self.register_buffer("trust", torch.zeros(()))
-        self.register_buffer("fading", torch.zeros(()), persistent=False)
+        # Adopted weights may have let go of other logs. A graph needs this to be a tensor.
+        self.register_buffer("strength_change", torch.tensor(0.01), persistent=False)
 
     def begin_to_fade(self) -> None:
-        self.fading.fill_(1 / _UPDATES_TO_FADE)
+        self.strength_change.fill_(-1 / _UPDATES_TO_FADE)
 
     def loss(self, steps: Steps, behaviour: D.Distribution, taken: Tensor) -> Tensor:
         """Return the clone's loss on the (1, T, G, A) stored actions."""
         family = self.behaviour.policy_dist
         if self.training:
-            self.strength.sub_(self.fading).clamp_(min=0)
+            self.strength.add_(self.strength_change).clamp_(0, 1)
         if self.training and not family.is_discrete:
             residuals = taken - self._usual(behaviour)
             self.residuals.observe(residuals[0, :, -1], steps.acted.view(-1, 1))

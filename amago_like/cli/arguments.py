@@ -5,7 +5,7 @@ import ast
 from pathlib import Path
 from typing import Any
 
-ENV_FLAGS = ("env", "env_kwargs", "opponent", "config", "bind")
+ENV_FLAGS = ("env", "env_kwargs", "seats", "opponent", "config", "bind")
 
 
 def user_path(text: str) -> Path:
@@ -69,13 +69,14 @@ def add_policy_and_env(parser: argparse.ArgumentParser) -> None:
     _add_checkpoint(parser)
     add("--env", metavar="ID", help="an id, module:id or module:Class; default: the run's")
     add_env_kwargs(parser)
-    add_opponent(parser)
+    add_seats_and_opponent(parser)
     add("--config", action="append", default=[], metavar="X", help="a gin file, or a shipped one")
     add_bind(parser)
     add_import(parser)
 
 
-def add_opponent(parser: argparse.ArgumentParser) -> None:
+def add_seats_and_opponent(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seats", nargs="+", metavar="AGENT", help="in a game, the policy's own")
     parser.add_argument("--opponent", metavar="POLICY", help="in a game, plays the other seats")
 
 

@@ -4,7 +4,13 @@ import argparse
 from contextlib import suppress
 from typing import Any
 
-from amago_like.cli.arguments import add_bind, add_env_kwargs, add_import, add_opponent, user_path
+from amago_like.cli.arguments import (
+    add_bind,
+    add_env_kwargs,
+    add_import,
+    add_seats_and_opponent,
+    user_path,
+)
 from amago_like.settings.config_files import shipped_names
 
 _EXAMPLES = """examples:
@@ -41,8 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_kwargs(parser)
     add("--data", type=user_path, metavar="DIR", help="learn from imported logs, or a run's buffer")
     add("--collect", action="store_true", help="learn from --data first, then in the env too")
-    add("--seats", nargs="+", metavar="AGENT", help="in a game, those to train; default: all")
-    add_opponent(parser)
+    add_seats_and_opponent(parser)
     add_bind(parser)
     add_import(parser)
     add("--run-dir", type=user_path, metavar="DIR", help="default: a new folder under runs/")

@@ -55,7 +55,7 @@ class RayWorker:
             torch.set_num_threads(self._threads)
             run = make_experiment()
             run.take_role(Role.ACTOR)
-            _ = run.past_versions_folder  # which stays the learner's
+            run.past_versions_folder = run.folder.past_versions  # the learner's, and not this one's
             run.ckpt_base_dir, run.seed = tempfile.mkdtemp(dir=scratch_folder()), self._seed
             run.verbose, run.log_to_wandb, run.init_from = False, False, None
             run.run_backends = Backends(self._fetch_weights, self._sink)

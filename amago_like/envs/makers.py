@@ -58,7 +58,11 @@ def make_by_id(env_id: str, /, **kwargs: Any) -> gym.Env:
         raise ConfigError(f"The env '{env_id}' needs another package: {error}") from error
     except (gym.error.Error, ImportError) as error:
         message = f"Cannot make the env '{env_id}': {error}"
-        if not module and isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
+        if not module and "." in env_id and "-v" not in env_id:
+            message = (
+                f"'{env_id}' is no env id. For a module's maker, write {env_id}:env or the like."
+            )
+        elif not module and isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound):
             message += f" If a package registers it, write PACKAGE:{env_id}."
         raise ConfigError(message) from error
 
@@ -161,7 +165,7 @@ def as_amago_env(env: Any) -> ForwardingWrapper:
     """Wrap the env in an `AMAGOEnv`, unless it has one, and check its wrappers."""
     if is_game(env):
         env.close()
-        raise SeveralAgentsError("This is a PettingZoo env, and this needs one of a single agent.")
+        raise SeveralAgentsError("This needs an env of a single agent, and not a PettingZoo game.")
     inner = env
     while isinstance(inner, gym.Wrapper | ForwardingWrapper) and not isinstance(inner, AMAGOEnv):
         inner = inner.env

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -58,15 +59,37 @@ class Oracle(ABC):
 Expert = type[Oracle] | Callable[..., Any] | str
 
 
+class _Instance:
+    """Acts as a new instance of a class. A copy is another one, with its own random numbers."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls, instance = cls, cls()
+        self._act = getattr(instance, "act", instance)
+        self.reset = getattr(instance, "reset", None)
+        if not callable(self._act):
+            raise ConfigError(f"{cls.__name__} needs a method act(observation) to be a policy.")
+
+    def __call__(self, observation: Any) -> Any:
+        return self._act(observation)
+
+    def __deepcopy__(self, memo: object) -> "_Instance":
+        return _Instance(self._cls)
+
+    def __repr__(self) -> str:
+        return self._cls.__name__
+
+
 def find_expert(given: Expert) -> Callable[..., Any]:
-    """Import an expert that is named. A plain class gives an instance, or the instance's `act`."""
+    """Import an expert that is named. A plain class gives one that acts by its `act`."""
+    # `engine.checkpoints.opening` knows code in someone else's run by this form.
+    if isinstance(given, str) and not re.fullmatch(r"[\w.]+:[A-Za-z_][\w.]*", given):
+        raise ConfigError(f"{given!r} is neither a run nor a function, as in module:function.")
     try:
         found = pkgutil.resolve_name(given) if isinstance(given, str) else given
     except (AttributeError, ImportError, ValueError) as error:
         raise ConfigError(f"Cannot find the policy '{given}': {error}") from error
     if isinstance(found, type) and not issubclass(found, Oracle):
-        instance = found()
-        found = getattr(instance, "act", instance)
+        return _Instance(found)
     if not callable(found):
         raise ConfigError(f"{given!r} is no function from an observation to an action.")
     return found
@@ -165,8 +188,17 @@ def ask(oracle: Oracle, amago_env: ForwardingWrapper, latest: Timestep) -> np.nd
     return checked_action(oracle, action, amago_env.action_codec)
 
 
+def plain_choice(action: Any, codec: ActionCodec) -> Any:
+    """Return a Discrete action as an int, where it is a comparison's result or a tiny array."""
+    is_one = isinstance(action, np.ndarray | np.generic) and action.size == 1
+    if is_one and isinstance(codec.env_space, gymnasium.spaces.Discrete):
+        return int(action.item()) if action.dtype.kind in "biu" else action
+    return action
+
+
 def checked_action(oracle: Oracle, action: Any, codec: ActionCodec) -> np.ndarray:
     """Return an oracle's action in policy form, as (1, width), or refuse one that does not fit."""
+    action = plain_choice(action, codec)
     if not codec.accepts(action):
         raise EnvError(f"{oracle} gave {action!r}, which is not in {codec.env_space}.")
     return codec.from_env(action)

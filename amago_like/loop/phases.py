@@ -187,7 +187,7 @@ class Phases:
         count = run.pacing.batches_due()
         with clock.timing("loading"):
             run.log(run.data.on_start_of_training(run), key="dataset")
-        if self._progress.frames.total():
+        if run.train_timesteps_per_epoch and self._progress.frames.total():  # or they are logs
             run.policy.on_collected_data()
         # Closing this generator stops the loader's workers, which a traceback would keep alive.
         batches = (batch for batch in run.init_dloaders())

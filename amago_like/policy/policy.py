@@ -57,6 +57,7 @@ class Policy:
         self.action_labels = blueprint.labels.action_labels
         self.observation_labels = blueprint.labels.observations
         self.seats = blueprint.labels.seats
+        self._places = np.zeros((), np.int64)  # of the seats that it is playing
         self.sample, self.num_envs = sample, num_envs
         self._blueprint, self._device, self._rows = blueprint, device, num_envs or 1
         self._observations = ObservationCodec(self.observation_space)
@@ -133,12 +134,16 @@ class Policy:
 
     def _with_seat(self, observation: Any, seat: Any) -> dict[str, Any]:
         leaves = observation if isinstance(observation, dict) else {"observation": observation}
-        if len(self.seats) == 1:
-            return leaves
-        names = np.asarray(seat, str)
+        names = np.asarray(self.seats[0] if seat is None and len(self.seats) == 1 else seat, str)
         if not np.isin(names, self.seats).all():
             raise EnvError(f"This policy plays a game. Pass it seat=, one of {self.seats}.")
-        return leaves | {SEAT: np.argmax(names[..., None] == self.seats, axis=-1)}
+        places = np.argmax(names[..., None] == self.seats, axis=-1)
+        if ((places != self._places) & (self._frames > 0)).any():
+            raise EnvError(
+                "A Policy remembers one seat's game. Load one for each, or call reset()."
+            )
+        self._places = places
+        return leaves | {SEAT: places} if len(self.seats) > 1 else leaves
 
     def _with_mask(self, observation: Any, mask: Any) -> dict[str, Any]:
         leaves = observation if isinstance(observation, dict) else {"observation": observation}

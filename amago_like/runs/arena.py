@@ -9,7 +9,7 @@ from typing import Any
 
 import gin
 
-from amago_like.agent.blueprint import Blueprint
+from amago_like.agent.blueprint import Blueprint, read_description
 from amago_like.engine.checkpoints.as_trained import ACTION_RANGE, as_trained
 from amago_like.engine.checkpoints.opening import StoredSettings, merged_env_kwargs
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
@@ -27,7 +27,7 @@ from amago_like.loading import DoNothingDataset
 from amago_like.nets.traj_encoders import IdentityTrajEncoder
 from amago_like.runs.scripted import RandomActions, RuleAgent
 from amago_like.settings import gin_state
-from amago_like.settings.config_files import ENV_KEYS, ConfigReader, bind, install_checked
+from amago_like.settings.config_files import ENV_KEYS, ConfigReader, install_checked
 from amago_like.settings.layers import BIND, EXPERIMENT, FLAG, SETTINGS, Layer, option
 from amago_like.system.files import PathLike, read_json
 
@@ -52,6 +52,7 @@ class EnvFlags:
     bind: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     maker: EnvMaker | None = None
+    seats: Sequence[str] | None = None
     opponent: GivenPolicy | None = None
 
     def read(self, reader: ConfigReader) -> tuple[Layer, Layer]:
@@ -103,6 +104,11 @@ class Arena:
         given |= dict.fromkeys(ENV_KEYS, flags.env) if flags.env else {}
         if flags.opponent is not None:
             self._changes |= reader.read_values({"Game.opponent": flags.opponent}, FLAG)
+        # Every policy gets the same seats, or a comparison would be one of seats.
+        typed_seats = gin_state.value_in(self._changes, reader.key_of("Game.seats"))
+        self._seats = flags.seats or typed_seats or _seats_of(host)
+        if self._seats:
+            self._changes |= reader.read_values({"Game.seats": list(self._seats)}, FLAG)
         command = self._changes | reader.read_values(given, FLAG)
         self._of_the_host = {} if stored is None else stored.load(reader, command)
 
@@ -118,8 +124,10 @@ class Arena:
             blueprint = Blueprint.read(description)
             blueprint.bindings = (blueprint.bindings or {}) | self._changes
             blueprint.labels.require_order(policy)
-            if blueprint.labels.seats:
-                bind("Game.seats", blueprint.labels.seats, "implied by the policy")
+            if blueprint.labels.seats and set(blueprint.labels.seats) != set(self._seats or ()):
+                raise ConfigError(
+                    f"{policy} plays {blueprint.labels.seats}, and not {self._seats}."
+                )
             if options["sample_actions_val"] is None:
                 options["sample_actions_val"] = blueprint.sample_actions
         else:
@@ -129,13 +137,14 @@ class Arena:
             options["device"] = "cpu"
         makers, is_as_trained = self._take_makers(options)
         is_as_trained &= policy == self._host
-        may_differ = blueprint and (blueprint.bounds_from_logs or not is_as_trained)
-        if blueprint and may_differ and not blueprint.labels.seats:  # in the bounds of actions
+        # Another env may have other bounds, and the policy's actions keep their amounts in it.
+        is_elsewhere = blueprint is not None and (blueprint.bounds_from_logs or not is_as_trained)
+        if blueprint and is_elsewhere and not self._seats:
             has_logged_numbers = blueprint.bounds_from_logs and not blueprint.labels.action_labels
             makers = acting_within(makers, blueprint.action_space, has_logged_numbers)
         options = gin_state.resolve(options)
         with TemporaryDirectory() as scratch, Replay(ckpt_base_dir=scratch, **options) as run:
-            run.stand_in = None if blueprint else policy
+            run.scripted_policy = None if blueprint else policy
             _start(run, blueprint, makers)
             if weights is not None:
                 load_weights(run.policy, read_weights(weights)[0], weights)
@@ -163,8 +172,11 @@ class Arena:
         install_checked(stored | self._changes)
         settings = gin_state.current_layer()
         gin_state.install({key: one for key, one in settings.items() if key.owner != EXPERIMENT})
-        samples = bool(folder and folder == self._host and (folder / "ckpts").exists()) or None
-        options = {"env_mode": "sync", "sample_actions_val": samples}
+        # A run that has not bound this has `Experiment`'s default. None leaves it to policy.json.
+        is_own_run = (
+            folder is not None and folder == self._host and RunFolder(folder).ckpts.exists()
+        )
+        options = {"env_mode": "sync", "sample_actions_val": True if is_own_run else None}
         return options | {
             name: settings[option(name)].value for name in _KEPT if option(name) in settings
         }
@@ -189,6 +201,11 @@ def _start(run: Replay, blueprint: Blueprint | None, makers: Sequence[EnvMaker])
     run.action_repeat = 1 if blueprint is None else blueprint.action_repeat
     run.start()
     run.console = Console(True)  # for a bar
+
+
+def _seats_of(host: Path | None) -> list[str]:
+    description = host and RunFolder(host).description
+    return read_description(description).get("seats", []) if description else []
 
 
 def _resolve_envs(makers: object, host: Path | None) -> list[EnvMaker]:

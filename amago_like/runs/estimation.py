@@ -38,6 +38,10 @@ _USUAL_HORIZON = 32  # steps, over which rewards are summed to measure a value's
 _MOST_BEYOND = 0.005  # the share of steps at which a policy may leave the logs' range of actions
 
 
+class NothingToEstimateError(ConfigError):
+    """The logs have no rewards, or a single episode."""
+
+
 def estimate_from_logs(
     policy: FoundPolicy,
     checkpoint: int | str,
@@ -57,7 +61,9 @@ def estimate_from_logs(
     episodes = _with_policy_and_time(play)
     returns = [float(one.rews.sum(dtype=np.float64)) for one in episodes]
     if len(episodes) < 2 or not any(one.rews.any() for one in episodes):
-        raise ConfigError(f"An estimate needs two or more whole episodes with rewards, in {data}.")
+        raise NothingToEstimateError(
+            f"An estimate needs whole episodes with rewards, and {data} has too few."
+        )
 
     settings = reader.read_recipe("popgym", ["fitted_q"])
     settings |= reader.read_values(_measured_settings(episodes), "implied by the logs")

@@ -10,6 +10,7 @@ import numpy as np
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.games.lineup import castings_of
 from amago_like.engine.games.self_play import outcome_shares
+from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.oracle import GivenPolicy, find_policy
 from amago_like.errors import ConfigError, import_extra
 from amago_like.report.drawing import check_chart_file, draw_attention
@@ -61,7 +62,11 @@ def evaluate_policy(
         return {"format_version": FORMAT_VERSION, "metric": "Return", **estimate}
 
     rival = None if against is None else find_policy(against)
-    arena = Arena(next((one for one in (found, rival) if isinstance(one, Path)), None), flags)
+    folders = [one for one in (found, rival) if isinstance(one, Path)]
+    # A run names its env, and an export does not.
+    arena = Arena(
+        max(folders, key=lambda one: RunFolder(one).settings.exists(), default=None), flags
+    )
     more: dict[str, Any] = {}
     with arena.playing(found, checkpoint) as run:
         evaluator = run.evaluator

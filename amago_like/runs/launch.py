@@ -33,7 +33,7 @@ from amago_like.loading.importers.adoption import HELD_OUT
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.runs.arena import EnvFlags
-from amago_like.runs.estimation import estimate_from_logs
+from amago_like.runs.estimation import NothingToEstimateError, estimate_from_logs
 from amago_like.runs.resolution import Resolution, resolve
 from amago_like.runs.seeds import choose_folders, describe_seeds, is_finished
 from amago_like.runs.sizing import fit_auto_to_env, share_envs_evenly
@@ -84,6 +84,11 @@ class TrainRequest:
             )
         if checked("--device", self.device, DeviceChoice | None) in ("cpu", "cuda") and self.ray:
             raise ConfigError("Drop --device. On Ray, RayCluster.learner_gpus chooses the device.")
+        if self.collect and (self.actors or self.ray or self.mode != "both"):
+            raise ConfigError(
+                "--collect learns from the logs before anything plays, so it cannot go with "
+                "--actors, --mode or --ray. Use --collect first, and add those to a --resume."
+            )
         if self.seeds is not None:
             self._check_seeds(self.seeds)
 
@@ -250,6 +255,8 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
         if experiment.process_role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")
             return folder
+        if request.collect and not experiment.outcome["total_frames"]:
+            warn("The run has ended before collecting anything. Resume it with a higher limit.")
         outcome = _with_estimate(experiment.outcome, experiment, deadline)
         if experiment.ranks.is_main:
             experiment.console.say(_describe_outcome(outcome, folder))
@@ -272,8 +279,12 @@ def _with_estimate(outcome: Outcome, run: Experiment, deadline: float) -> Outcom
         return outcome
     run.ranks.barrier()  # until the final policy has been written
     flags = EnvFlags(settings={"Experiment.device": run.DEVICE.type})
-    with gin_state.isolated():
-        estimate = estimate_from_logs(run.folder.path, "latest", held_out, flags, deadline)
+    try:
+        with gin_state.isolated():
+            estimate = estimate_from_logs(run.folder.path, "latest", held_out, flags, deadline)
+    except NothingToEstimateError as error:
+        warn(str(error))
+        return outcome
     outcome = outcome | {"estimate": estimate}
     if estimate["reliable"]:
         outcome |= {name: estimate[name] for name in ("score", "interval")}

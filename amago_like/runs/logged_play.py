@@ -15,7 +15,7 @@ from amago_like.agent.blueprint import Blueprint
 from amago_like.contract import StepInput
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs.makers import build_env, listed, with_arguments
-from amago_like.envs.oracle import FoundPolicy, FunctionOracle, Rule, checked_action
+from amago_like.envs.oracle import FoundPolicy, FunctionOracle, Rule, checked_action, plain_choice
 from amago_like.envs.vector.group import EnvShape
 from amago_like.errors import ConfigError
 from amago_like.loading.importers.adoption import read_whole_episodes, require_same_words
@@ -38,7 +38,7 @@ class LoggedPlay(NamedTuple):
     """Logged episodes, and a policy's actions at their timesteps.
 
     Attributes:
-        episodes: All the whole ones, or an evenly spaced sample of very many.
+        episodes: All the whole ones, or a random sample of very many.
         policy_actions: (n+1, A) for each episode, in stored form.
         share_beyond: The share of those that lay outside the range of an import's actions.
         logged_score: The mean return of all the whole episodes.
@@ -65,13 +65,18 @@ def play_along(
     needs_order = has_env_spaces and bool(flags.env or blueprint)
     episodes = read_whole_episodes(data, shape.observation_space, shape.action_space, needs_order)
     logged_score = float(np.mean([one.rews.sum(dtype=np.float64) for one in episodes]))
-    episodes = episodes[:: math.ceil(sum(map(len, episodes)) / _MOST_STEPS)]
+    count = math.ceil(len(episodes) * _MOST_STEPS / sum(map(len, episodes)))
+    chosen_numbers = np.sort(np.random.default_rng(0).permutation(len(episodes))[:count])
+    episodes = [episodes[number] for number in chosen_numbers]
+    labels = origin.labels if origin else blueprint.labels if blueprint else Labels()
 
     flat, codec = ObservationCodec(shape.observation_space).space, action_codec(shape.action_space)
     if isinstance(policy, Path):
         chosen = _network_actions(load_policy(policy, checkpoint), episodes, codec)
     elif callable(policy):
-        chosen = _rule_actions(policy, episodes, shape, as_columns=not has_env_spaces)
+        labels.require_order(data)  # or the rule's numbers might mean other words
+        words = next(iter(labels.actions), None) or []
+        chosen = _rule_actions(policy, episodes, shape, words, as_columns=not has_env_spaces)
     else:
         chosen = _random_actions(episodes, flat, codec)
     stored, beyond = zip(*(_stored(one, codec, has_env_spaces) for one in chosen), strict=True)
@@ -82,7 +87,7 @@ def play_along(
         logged_score=logged_score,
         observation_space=flat,
         action_space=shape.action_space,
-        labels=origin.labels if origin else blueprint.labels if blueprint else Labels(),
+        labels=labels,
         sampled_actions=bool(blueprint and blueprint.sample_actions),
     )
 
@@ -93,9 +98,12 @@ def _shape_of(
     """Return the spaces to read the logs in, and whether they are an env's and not an import's."""
     if blueprint is not None:
         actions = blueprint.action_space
-        if origin is not None and blueprint.bounds_from_logs:
+        if flags.env:
+            raise ConfigError("A run knows its spaces, so --env cannot go with --data. Drop one.")
+        if origin is not None:
             require_same_words(blueprint.labels, origin.labels)
-            actions = origin.action_space if isinstance(actions, spaces.Box) else actions
+            if blueprint.bounds_from_logs and isinstance(actions, spaces.Box):
+                actions = origin.action_space
         return EnvShape(blueprint.observation_space, actions, 1), not blueprint.bounds_from_logs
     if flags.env:
         maker = listed(with_arguments(flags.env, flags.env_kwargs), "The env")[0]
@@ -124,7 +132,7 @@ def _stored(
 
 
 def _rule_actions(
-    rule: Rule, episodes: Sequence[Trajectory], shape: EnvShape, as_columns: bool
+    rule: Rule, episodes: Sequence[Trajectory], shape: EnvShape, words: list[str], as_columns: bool
 ) -> Iterator[list[Any]]:
     """Yield each episode's actions. `as_columns` gives an import's numbers the shape (1,)."""
     oracle, codec = FunctionOracle(None, rule), action_codec(shape.action_space)
@@ -138,9 +146,12 @@ def _rule_actions(
         actions = []
         for step in range(len(episode)):
             seen = observations.nest({key: array[step] for key, array in arrays.items()})
-            actions.append(oracle.act(as_the_env_gave(seen, shape.own_keys)))
-            if not (takes_any_choice and isinstance(actions[-1], int | np.integer)):
-                checked_action(oracle, actions[-1], codec)
+            action = plain_choice(oracle.act(as_the_env_gave(seen, shape.own_keys)), codec)
+            if isinstance(action, str) and action in words:
+                action = codec.to_env_list(np.array([[words.index(action)]]))[0]
+            if not (takes_any_choice and isinstance(action, int)):
+                checked_action(oracle, action, codec)
+            actions.append(action)
         yield [*actions, actions[-1]]  # nothing follows the final observation
 
 

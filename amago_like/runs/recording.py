@@ -54,7 +54,12 @@ def record_policy(
             own_seed = derive_seed(seed, "record", number)
             with closing(build_pool(run, maker, "The env", own_seed, writer=writer)) as envs:
                 run.evaluator.metric = None
-                run.evaluator.play(envs, own_seed, None, episodes, save_on_done=True)
+                played = run.evaluator.play(envs, own_seed, None, episodes, save_on_done=True)
+            if played["Unfinished Episodes"]:
+                raise ConfigError(
+                    "Some episodes did not end, and only whole ones are recorded. Give the env a "
+                    "time limit, or raise Evaluator.max_episode_steps."
+                )
             returns += [one for own in run.evaluator.episode_scores.values() for one in own]
     played_in = shape.observation_space, shape.action_space
     # The record comes last, so that a folder which has one is whole.

@@ -49,6 +49,7 @@ class Run:
         # `train` fills these in, since the run's files may be unable to hold them.
         self._maker: Env | None = None
         self._env_kwargs: dict[str, Any] = {}
+        self._opponent: GivenPolicy | None = None
         if not RunFolder(self.path).holds_a_run():
             seeds = sorted(one.name for one in self.path.glob("seed-*"))
             hint = f" Name one of those in it: {', '.join(seeds)}." if seeds else ""
@@ -88,6 +89,7 @@ class Run:
         return record(self.path, out, **self._with_own_env(flags))
 
     def _with_own_env(self, flags: dict[str, Any]) -> dict[str, Any]:
+        flags = {"opponent": self._opponent} | flags
         if flags.get("env") is not None:
             return flags
         kwargs = self._env_kwargs | dict(flags.get("env_kwargs") or {})
@@ -191,6 +193,7 @@ def train(  # type: ignore[misc]
         run.path = folder.path.absolute()
         run._maker = None if isinstance(env, str) else env
         run._env_kwargs = {} if resume else env_kwargs
+        run._opponent = opponent if callable(opponent) else None
         runs.append(run)
     return runs[0] if seeds is None else runs
 

@@ -77,6 +77,7 @@ class RandomActions(_Scripted):
     def act(
         self, observation: StepInput, state: State, is_first: Tensor, sample: bool = True
     ) -> ActOutput:
+        # `reset_state` does not reach the agent inside, so its episodes go by the time index.
         codec, is_first = self._actions, observation.time_idxs.flatten() == 0
         actions = np.concatenate([codec.from_env(self._space.sample()) for _ in is_first])
         if codec.is_masked_in(self._observations.space):

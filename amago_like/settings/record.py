@@ -21,7 +21,7 @@ HEADER = "# The settings of an amago_like run, format 2. Give this file to --con
 # gin indents the further lines of a long value.
 BINDING = re.compile(r"^(?P<key>[\w./]+)(?P<rest> = .*(?:\n[ \t].*)*)", re.MULTILINE)
 # The settings that are kept as JSON where gin cannot write them. Others must be given again.
-JSON_KEYS = re.compile(r"Experiment\.(\w+_type|env_kwargs)")
+JSON_KEYS = re.compile(r"Experiment\.(\w+_type|env_kwargs)|Game\.opponent")
 _SOURCE, _JSON = "# Source: ", "# As JSON: "
 JSON_BINDING = re.compile(rf"^{_JSON}(\S+) = ", re.MULTILINE)
 

@@ -24,8 +24,8 @@ class _Spaces:
 
 
 class _Turns(_Spaces, AECEnv):
-    def begin(self):
-        self.agents, self.turn = list(self.possible_agents), 0
+    def begin(self, agents=None):
+        self.agents, self.turn = list(agents or self.possible_agents), 0
         self.agent_selection = self.agents[0]
         self.rewards = dict.fromkeys(self.agents, 0)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0)
@@ -129,6 +129,22 @@ class RockPaperScissors(Duel):
     """A win with rock counts double, so the only safe play is rock 1/4, paper 1/2, scissors 1/4."""
 
     beats = np.array([[0, -1, 2], [1, 0, -1], [-2, 1, 0]])
+
+
+class Race(Duel):
+    """After 200 turns, the last move says who gets 1. Together, both get 1 and lose it again."""
+
+    def __init__(self, together=False):
+        self.together = together
+
+    def move(self, mover, action):
+        self.turn += 1
+        self.agent_selection = self.possible_agents[self.turn % 2]
+        if self.together and self.turn in (100, 200):
+            self.rewards = dict.fromkeys(self.agents, 1 if self.turn == 100 else -1)
+        elif self.turn == 200:
+            self.rewards = {"left": int(action == 0), "right": int(action != 0)}
+        self.terminations = dict.fromkeys(self.agents, self.turn == 200)
 
 
 class Uneven(Duel):

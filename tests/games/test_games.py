@@ -21,6 +21,7 @@ from amago_like.nets.traj_encoders import GRUTrajEncoder, TformerTrajEncoder
 from tests.games.counter_games import (
     Dropouts,
     Duel,
+    Race,
     RockPaperScissors,
     Script,
     Uneven,
@@ -111,6 +112,8 @@ def test_a_networks_memory_of_a_game_waits_while_it_moves_in_others(experiment, 
 def test_games_are_told_apart_by_their_returns():
     assert Seats(open_table(Duel), None).compete
     assert not Seats(open_table(Dropouts), None).compete
+    assert Seats(open_table(Race), None).compete
+    assert not Seats(open_table(lambda: Race(together=True)), None).compete
 
 
 class OpenDuel(Duel):
@@ -164,6 +167,44 @@ def test_seats_with_other_spaces_need_a_policy_of_their_own(tmp_path):
     assert amago_like.evaluate(exported, Uneven, opponent=highest, episodes=8)["losses"] == 1
     with pytest.raises(ConfigError, match="not trained to play left"):
         right.evaluate(opponent=right)
+    with pytest.raises(ConfigError, match=r"plays \['left'\], and not \['right'\]"):
+        right.evaluate(against=left)
+    paired = amago_like.evaluate(exported, Uneven, opponent=highest, against="random", episodes=8)
+    assert paired["against"]["score"] == -1
+    assert amago_like.evaluate(highest, Uneven, seats=["left"], opponent="random")["wins"] == 1
+
+
+def test_an_opponent_that_a_run_cannot_name_is_asked_for_again(tmp_path):
+    run = tiny(DUEL, tmp_path, {"epochs": 1}, opponent=lambda seen: 2)
+    assert run.evaluate(20)["wins"] == 0
+    with pytest.raises(ConfigError, match="could not record its opponent"):
+        amago_like.Run(run.path).evaluate(20)
+
+
+@pytest.mark.parametrize("name", ["stranger:move", "stranger:", "stranger:move\n", "stranger.move"])
+def test_someone_elses_run_does_not_import_its_opponent(tmp_path, monkeypatch, name):
+    run = tiny(DUEL, tmp_path / "run", {"epochs": 0})
+    (tmp_path / "stranger.py").write_text("raise AssertionError('it was imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with open(run.path / "ckpts" / "settings.gin", "a") as settings:
+        settings.write(f"\nGame.opponent = {name!r}\n")
+    with pytest.raises(ConfigError, match="stranger"):
+        amago_like.evaluate(run.path, DUEL)
+
+
+def test_a_seat_that_is_not_dealt_in_is_passed_over():
+    class Short(Duel):
+        possible_agents = ["left", "right", "absent", "missing"]
+
+        def reset(self, seed=None, options=None):
+            self.begin(["left", "right"])
+
+    assert amago_like.evaluate(highest, Short, opponent=lowest, episodes=16)["wins"] == 1
+
+
+def test_a_game_is_never_scored_against_its_training_opponents(experiment):
+    run = experiment(make_train_env=Duel, val_in_train_envs=True)
+    assert "Average Win in counter" in run.evaluate_val()
 
 
 def test_a_policy_is_told_its_seat(tmp_path, capsys):
@@ -171,6 +212,8 @@ def test_a_policy_is_told_its_seat(tmp_path, capsys):
     policy = amago_like.load_policy(run.export(tmp_path / "export"))
     assert policy.seats == ["a", "b", "c"]
     assert policy.act(np.zeros(3), action_mask=[0, 1, 0], seat="b") == 1
+    with pytest.raises(EnvError, match="remembers one seat"):
+        policy.act(np.zeros(3), action_mask=[0, 1, 0], seat="a")
     with pytest.raises(EnvError, match="Pass it seat=, one of"):
         policy.act(np.zeros(3), action_mask=[0, 1, 0])
     flags = ["--opponent", str(run.path), "--episodes", "6", "--json"]

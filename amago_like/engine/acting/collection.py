@@ -29,7 +29,10 @@ def train_pool(
 ) -> EnvPool:
     """Build envs that explore, and that record their trajectories for `writer`."""
     recording = (run.exploration_wrapper_type, writer, run.trajectory_lengths)
-    envs = build_pool(run, run.train_makers, "make_train_env", seed, *recording, deferred=deferred)
+    makers, setting = run.train_makers, "make_train_env"
+    envs = build_pool(
+        run, makers, setting, seed, *recording, deferred=deferred, trains=run.collects
+    )
     envs.truncated_is_done = run.truncated_is_done
     envs.is_as_configured = True
     return envs

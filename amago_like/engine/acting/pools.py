@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from amago_like.engine.games.lineup import Game, open_games
+from amago_like.engine.games.lineup import Game, castings_of, open_games
 from amago_like.envs import EnvPool, WorkerProcesses
 from amago_like.envs.exploration import works_on_whole_batches
 from amago_like.envs.makers import EnvMaker, SeveralAgentsError, listed, one_maker_each
@@ -66,11 +66,13 @@ def build_pool(
     first_only: bool = False,
     levels: range | None = None,
     deferred: bool = False,
+    trains: bool = False,
 ) -> EnvPool:
     """Build envs in the run's `env_mode`, or with `first_only`, one env in this process.
 
     `setting` names the makers in error messages. `levels` are the seeds of the episodes to play,
     which are dealt out over the envs of all ranks. `deferred` envs are built when first used.
+    A game that `trains` has the opponents of training, and not those of the score.
     """
     vectorized = run.env_mode == "already_vectorized"
     count = 1 if vectorized else run.parallel_actors
@@ -109,7 +111,10 @@ def build_pool(
         with refusing_exit():
             stepper = DeferredEnvs(each, tasks, build) if deferred else build(each)
     except SeveralAgentsError:
-        trains = setting == "make_train_env" and run.collects
+        if run.action_repeat > 1:
+            raise ConfigError(
+                "A game cannot repeat actions. Set Experiment.action_repeat = 1."
+            ) from None
         stepper = _games(run, given[: len(each)], len(each), trains, levels, wrappers)
         return EnvPool(stepper, seed, exploration, writer, length_range)
     if gin_state.bound(Game):
@@ -147,6 +152,7 @@ def validation_pool(run: "RunSetup", train_envs: EnvPool) -> EnvPool:
     """Build the validation envs. Borrow the training envs if that fails, or the run says so."""
     makers, seed = run.val_makers, run.seed_for("val envs", run.start_number)
     may_borrow = run.may_lend_envs and isinstance(train_envs.stepper, EnvGroup | WorkerProcesses)
+    may_borrow &= not castings_of(train_envs)  # whose opponents are not those of the score
     if run.val_in_train_envs and may_borrow:
         return EnvPool(BorrowedEnvs(train_envs), seed)
     try:

@@ -28,6 +28,7 @@ _LIBRARY = re.compile(r"amago(_like)?(\.[a-z]\w*)*")
 _TAKES_ENVS = re.compile(r"[._]envs?$")
 _MAKER = re.compile(r"[\w.-]+:[A-Za-z_][\w./-]*")
 _ENV_KWARGS = "Experiment.env_kwargs"
+_NEEDED_AGAIN = (_ENV_KWARGS, "Game.opponent")  # a run refuses to go on without these
 
 
 class StoredSettings:
@@ -75,7 +76,7 @@ class StoredSettings:
         settings = reader.read_stored(text, self._path)
         for line in json_values:
             value = _from_json(line.value)
-            if line.key == _ENV_KWARGS or not is_unsaved(value):
+            if line.key in _NEEDED_AGAIN or not is_unsaved(value):
                 settings |= reader.read_values({line.key: value}, line.source)
         sources = {line.key: self._source_of(line) for line in [*bindings, *json_values]}
         return {

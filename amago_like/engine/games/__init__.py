@@ -1,1 +1,1 @@
-"""Games of several agents: who plays the other seats, and self-play against past versions."""
+"""OneSeat of several agents: who plays the other seats, and self-play against past versions."""

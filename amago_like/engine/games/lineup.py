@@ -6,20 +6,27 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from amago_like.agent import BaseAgent
-from amago_like.agent.blueprint import Blueprint
+from amago_like.agent.blueprint import Blueprint, is_unsaved
 from amago_like.engine.checkpoints.weights import load_weights, read_weights
 from amago_like.engine.games.players import NetworkPlayer, RulePlayer
 from amago_like.engine.games.versions import PastVersions
 from amago_like.engine.run.folder import RunFolder
 from amago_like.envs import AMAGOEnv, EnvPool
-from amago_like.envs.games import Games, Player, SeatRows, Seats, Teams, open_table
-from amago_like.envs.games.seats import RandomPlayer
+from amago_like.envs.games import (
+    EverySeat,
+    OneSeat,
+    Player,
+    RandomPlayer,
+    SeatRows,
+    Seats,
+    open_table,
+)
 from amago_like.envs.makers import EnvMaker
 from amago_like.envs.oracle import FoundPolicy, GivenPolicy, find_policy
 from amago_like.envs.vector.group import EnvGroup, EnvShape
@@ -33,7 +40,7 @@ if TYPE_CHECKING:
 
 # Each game's seats ask for players by their place among the other seats. A network has a state for
 # one seat of each game, so each place needs its own player.
-Team = Callable[[int], Player]
+Cast = Callable[[int], Player]
 
 
 @configurable("engine")
@@ -59,6 +66,12 @@ class Game:
     past_share: Fraction = 0.45
     random_share: Fraction = 0.05
 
+    def __post_init__(self) -> None:
+        if self.past_share + self.random_share > 1:
+            raise ConfigError("Game.past_share and Game.random_share add up to more than 1.")
+        if is_unsaved(self.opponent):
+            raise ConfigError("The run could not record its opponent. Give --opponent again.")
+
 
 class Casting:
     """Draws the other players of each new game.
@@ -81,10 +94,20 @@ class Casting:
         )
         self.is_self_play = competitive and not self._opponents
         self.is_cooperative = not (competitive or self._opponents)
-        self._latest: Team | None = None
-        self._past: Team | None = None
+        self._latest: Cast | None = None
+        self._past: Cast | None = None
         self._past_games, self._past_drawn_at = 0, -1
-        self._rival: Team | None = None
+        self._rival: Cast | None = None
+
+    def describe(self) -> str:
+        """Return a line for the start-up summary."""
+        if self._opponents:
+            return f"{', '.join(self.seats.names)} against a fixed opponent"
+        if self.is_cooperative:
+            return "cooperative (unless Game.competitive = True): the policy plays every seat"
+        return (
+            "competitive (unless Game.competitive = False): self-play, scored against random play"
+        )
 
     def reseed(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
@@ -93,63 +116,62 @@ class Casting:
     def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
         others = [one for one in self.seats.everyone if one != seat]
         if self._opponents:
-            has_teammates = len(self._opponents) < len(self.seats.everyone)
-            rivals = [one for one in others if one in self._opponents] if has_teammates else others
-            teams = [self._opponents[one] if one in rivals else self._own() for one in others]
+            keeps_own_side = self.seats.trained != self.seats.everyone
+            rivals = [one for one in others if one in self._opponents] if keeps_own_side else others
+            casts = [self._opponents[one] if one in rivals else self._own() for one in others]
         else:
             rivals = others if self.is_self_play else []
-            teams = [self._rival_in_self_play() if rivals else self._own()] * len(others)
-        places = enumerate(zip(others, teams, strict=True))
-        return {one: team(place) for place, (one, team) in places}, rivals
+            casts = [self._rival_in_self_play() if rivals else self._own()] * len(others)
+        places = enumerate(zip(others, casts, strict=True))
+        return {one: cast(place) for place, (one, cast) in places}, rivals
 
     def set_rival(self, version: int | None) -> None:
         """Have an evaluation play this past version. None is random play."""
-        self._rival = None if version is None else self._team_of_version(version)
+        self._rival = None if version is None else self._cast_of_version(version)
 
-    def _rival_in_self_play(self) -> Team:
+    def _rival_in_self_play(self) -> Cast:
         chance, settings = self._rng.random(), self.settings
         if not self._trains or chance < settings.random_share:
-            return self._rival or self._random_team
+            return self._rival or self._random_cast
         if chance >= settings.random_share + settings.past_share:
             return self._own()
         # Each network in play costs a pass, so one version at a time gets the new games.
         is_due = self._past is None or self._past_games >= self._rows
         if is_due and self.weights_version != self._past_drawn_at:
             pool = self.versions.as_of(self.weights_version)
-            self._past = self._team_of_version(int(self._rng.choice(pool))) if pool else None
+            self._past = self._cast_of_version(int(self._rng.choice(pool))) if pool else None
             self._past_games, self._past_drawn_at = 0, self.weights_version
         self._past_games += 1
-        return self._past or self._random_team
+        return self._past or self._random_cast
 
-    def _random_team(self, place: int) -> Player:
+    def _random_cast(self, place: int) -> Player:
         return self._random
 
-    def _own(self) -> Team:
+    def _own(self) -> Cast:
         """Return the learner's own policy. The envs are first reset before there is one."""
         run = self._run
-        if self._latest is None and run.stand_in is not None:
-            self._latest = self._team_of_policy(run.stand_in, self.seats.trained)
+        if self._latest is None and run.scripted_policy is not None:
+            self._latest = self._cast_of_policy(run.scripted_policy, self.seats.trained)
         if self._latest is None and hasattr(run, "policy"):
-            samples = (lambda: True) if self._trains else (lambda: run.scores_by_sampling)
-            self._latest = self._team_of(run.policy, self._own_shape, self.seats.names, samples)
-        return self._latest or self._random_team
+            self._latest = self._cast_like_learner(run.policy)
+        return self._latest or self._random_cast
 
-    @property
-    def _own_shape(self) -> EnvShape:
-        return EnvShape(self.seats.observation_space, self.seats.action_space, 1)
+    def _cast_like_learner(self, agent: BaseAgent) -> Cast:
+        """Return players that sample their actions if the learner does."""
+        shape = EnvShape(self.seats.observation_space, self.seats.action_space, 1)
+        return self._cast_of(
+            agent, shape, self.seats.names, lambda: self._trains or self._run.scores_by_sampling
+        )
 
-    def _team_of(
-        self,
-        agent: BaseAgent,
-        shape: EnvShape,
-        names: Sequence[str],
-        samples: Callable[[], bool] = lambda: True,
-    ) -> Team:
+    def _cast_of(
+        self, agent: BaseAgent, shape: EnvShape, names: Sequence[str], samples: Callable[[], bool]
+    ) -> Cast:
         return functools.cache(lambda _: NetworkPlayer(agent, shape, names, self._rows, samples))
 
-    def _team_of_version(self, version: int) -> Team:
-        agent = self._built(self._run.blueprint, self.versions.path_of(version))
-        return self._team_of(agent, self._own_shape, self.seats.names)
+    def _cast_of_version(self, version: int) -> Cast:
+        return self._cast_like_learner(
+            self._built(self._run.blueprint, self.versions.path_of(version))
+        )
 
     def _built(self, blueprint: Blueprint, weights: Path) -> BaseAgent:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
@@ -157,26 +179,28 @@ class Casting:
             load_weights(agent, read_weights(weights)[0], weights)
             return agent.to(self._run.DEVICE)
 
-    def _load_opponents(self) -> dict[Any, Team]:
-        """Return the fixed players by seat. If all the seats are trained, each may have one."""
+    def _load_opponents(self) -> dict[Any, Cast]:
+        """Return the fixed players by seat. If all the seats are trained, each has one."""
         seats, given = self.seats, self.settings.opponent
         untrained = [one for one in seats.everyone if one not in seats.trained]
         if given is None and not untrained:
             return {}
         needed = untrained or seats.everyone
         if given is not None and not isinstance(given, dict):
-            return dict.fromkeys(needed, self._team_of_policy(find_policy(given), needed))
+            return dict.fromkeys(needed, self._cast_of_policy(find_policy(given), needed))
         if missing := [str(one) for one in needed if str(one) not in (given or {})]:
             raise ConfigError(
                 f"Nobody plays {', '.join(missing)}. Give --opponent: a run, random or "
                 "module:function."
             )
         assert given is not None
-        return {one: self._team_of_policy(find_policy(given[str(one)]), [one]) for one in needed}
+        if extra := given.keys() - set(map(str, needed)):
+            raise ConfigError(f"Game.opponent names {min(extra)}, which is no seat that it plays.")
+        return {one: self._cast_of_policy(find_policy(given[str(one)]), [one]) for one in needed}
 
-    def _team_of_policy(self, policy: FoundPolicy, plays: Sequence[Any]) -> Team:
+    def _cast_of_policy(self, policy: FoundPolicy, plays: Sequence[Any]) -> Cast:
         if policy == "random":
-            return self._random_team
+            return self._random_cast
         if callable(policy):
             player = RulePlayer(policy, self._table)
             return lambda _: player
@@ -189,14 +213,15 @@ class Casting:
         shape = EnvShape(blueprint.observation_space, blueprint.action_space, 1)
         require_same_spaces(shape, EnvShape(theirs.observation_space, theirs.action_space, 1))
         agent = self._built(blueprint, weights)
-        return self._team_of(agent, shape, names, lambda: blueprint.sample_actions)
+        return self._cast_of(agent, shape, names, lambda: blueprint.sample_actions)
 
 
 def castings_of(envs: EnvPool) -> list[Casting]:
     """Return the casting of each game in a pool. It is empty for envs of a single agent."""
     members = envs.stepper.envs if isinstance(envs.stepper, EnvGroup) else []
     layers = (layer for env in members for layer in layers_of(env))
-    return [cast(Casting, layer.lineup) for layer in layers if isinstance(layer, SeatRows)]
+    lineups = (layer.lineup for layer in layers if isinstance(layer, SeatRows))
+    return [lineup for lineup in lineups if isinstance(lineup, Casting)]
 
 
 def plays_itself(envs: EnvPool) -> bool:
@@ -238,9 +263,9 @@ def open_games(
             )
         games: SeatRows
         if has_every_seat:
-            games = Teams(tables, seats, casting)
+            games = EverySeat(tables, seats, casting)
         else:
-            games = Games(tables, seats, casting, levels, scores_outcomes=not trains)
+            games = OneSeat(tables, seats, casting, levels, scores_outcomes=not trains)
         name = first.metadata.get("name") or type(games.unwrapped).__name__
         env = AMAGOEnv(games, env_name=name, find_masks=False)
         env.own_keys = seats.own_keys

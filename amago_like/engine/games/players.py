@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from amago_like.agent import BaseAgent
 from amago_like.contract import State, StepInput
-from amago_like.envs.games.seats import Turn, seen_by_policy
+from amago_like.envs.games import Turn
+from amago_like.envs.games.seats import seen_by_policy
 from amago_like.envs.oracle import FunctionOracle, checked_action
 from amago_like.envs.vector.group import EnvShape
 from amago_like.nets.layers.attention import KVCache
@@ -90,6 +91,7 @@ class NetworkPlayer:
             agent.eval()
         if self._state is None:
             self._state = agent.init_hidden_state(len(moves), device)
+            # A state may have its rows on any axis. That is the one that grows with their number.
             wider = _changing_parts(agent.init_hidden_state(len(moves) + 1, torch.device("meta")))
             pairs = zip(_changing_parts(self._state), wider, strict=True)
             self._row_axes = [int(np.argmax(np.subtract(b.shape, a.shape))) for a, b in pairs]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
 _LEAST_UPDATES_APART = 128
-_GAMES_FOR_EACH_RIVAL = 64
+_GAMES_FOR_EACH_RIVAL, _STEPS_TO_START = 64, 32  # longer games are played once in each env
 
 
 class SelfPlay(Callback):
@@ -39,7 +39,9 @@ class SelfPlay(Callback):
     def __call__(self, experiment: "Experiment") -> None:
         run, versions, updates = experiment, self._versions, experiment.progress.updates
         pool = run.ranks.from_main(versions.as_of(updates))
-        if updates - max(pool, default=0) < max(_LEAST_UPDATES_APART, updates // versions.size):
+        if updates - max(pool, default=0) < max(
+            _LEAST_UPDATES_APART, updates // (versions.size + 1)
+        ):
             return
         with run.progress.clock.evaluating():
             rating = self._rating(run, [pool[-1], pool[len(pool) // 2]] if pool else [None])
@@ -57,16 +59,18 @@ class SelfPlay(Callback):
             self._versions.path_of(version).unlink()
 
     def _rating(self, run: "Experiment", rivals: Sequence[int | None]) -> float | None:
-        """Return the rating that the results imply, or None if the run stops in the games."""
+        """Return the rating that the results imply, or None if no game came to its end."""
         results = []
         for rival in dict.fromkeys(rivals):
             seed = run.seed_for("rating", run.progress.updates)
             with playing_against(run.val_envs, rival), run.evaluator.deciding():
-                played = run.evaluator.play(run.val_envs, seed, None, _GAMES_FOR_EACH_RIVAL)
-            if not played:
+                played = run.evaluator.play(
+                    run.val_envs, seed, _STEPS_TO_START, _GAMES_FOR_EACH_RIVAL
+                )
+            shares = outcome_shares(played)
+            if not any(shares.values()):
                 return None
             facts = {} if rival is None else read_weights(self._versions.path_of(rival))[1]
-            shares = outcome_shares(played)
             results.append((facts.get("rating", 0.0), shares["wins"] + shares["draws"] / 2))
         return performance_rating(results, _GAMES_FOR_EACH_RIVAL)
 

@@ -38,6 +38,7 @@ class RunFolder:
         self.weights = self.ckpts / "policy_weights"
         self.states = self.ckpts / "training_states"
         self.starts = self.ckpts / "starts"
+        self.past_versions = self.ckpts / "past_versions"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
 

@@ -41,7 +41,7 @@ class RunSetup(Options):
     """Tells this process from all others of the run, past or present, once it has started."""
     blueprint: Blueprint
     policy: BaseAgent
-    stand_in: FoundPolicy | None = None
+    scripted_policy: FoundPolicy | None = None
     """A function or "random" that an evaluation plays in place of `policy`."""
 
     @functools.cached_property
@@ -118,7 +118,7 @@ class RunSetup(Options):
 
     @functools.cached_property
     def past_versions_folder(self) -> Path:
-        return self.folder.ckpts / "past_versions"
+        return self.folder.past_versions
 
     @property
     def scores_by_sampling(self) -> bool:

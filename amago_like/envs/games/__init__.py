@@ -1,7 +1,22 @@
-"""PettingZoo envs (Terry et al., 2021), as vector envs whose rows are the learner's seats."""
+"""PettingZoo envs (Terry et al., 2021), as vector envs whose rows are the learner's seats.
 
-from amago_like.envs.games.batch import Games, SeatRows
-from amago_like.envs.games.seats import SEAT, Player, Seats, Turn, open_table
-from amago_like.envs.games.teams import Teams
+A *seat* is one of a game's agents, and a *table* is one copy of the env.
+"""
 
-__all__ = ["SEAT", "Games", "Player", "SeatRows", "Seats", "Teams", "Turn", "open_table"]
+from amago_like.envs.games.every_seat import EverySeat
+from amago_like.envs.games.one_seat import OneSeat
+from amago_like.envs.games.rows import SeatRows
+from amago_like.envs.games.seats import SEAT, Seats, open_table
+from amago_like.envs.games.turns import Player, RandomPlayer, Turn
+
+__all__ = [
+    "SEAT",
+    "EverySeat",
+    "OneSeat",
+    "Player",
+    "RandomPlayer",
+    "SeatRows",
+    "Seats",
+    "Turn",
+    "open_table",
+]

@@ -144,8 +144,8 @@ def adopt_episodes(
     held_out, kept_apart = protected.with_name(HELD_OUT), list[Trajectory]()
     try:
         episodes = _fitted(buffer, ours, needs_order)
-        if held_out_share and _has_enough_to_hold_out(buffer, held_out_share):
-            episodes = _holding_out(episodes, held_out_share, kept_apart)
+        if held_out_share:
+            episodes = _holding_out(episodes, _draw_held_out(buffer, held_out_share), kept_apart)
         _write_shards(episodes, protected, stem, action_space)
         _write_shards(kept_apart, held_out, stem, action_space)
     except ConfigError as error:
@@ -162,11 +162,13 @@ def adopt_episodes(
     write_text(protected.with_name(stem), f"{source}\n")
 
 
-def _has_enough_to_hold_out(buffer: Buffer, share: float) -> bool:
+def _draw_held_out(buffer: Buffer, share: float) -> set[int]:
+    """Return numbers of whole episodes. Evenly spaced ones might all be of one shift or weekday."""
     facts = survey(buffer)
-    if share * facts["whole_episodes"] < _FEWEST_HELD_OUT:
-        return False
-    return facts["episode_return"]["min"] < facts["episode_return"]["max"]
+    count, returns = int(share * facts["whole_episodes"]), facts["episode_return"]
+    if count < _FEWEST_HELD_OUT or returns["min"] == returns["max"]:
+        return set()
+    return set(np.random.default_rng(0).permutation(facts["whole_episodes"])[:count].tolist())
 
 
 def _is_whole(episode: Trajectory) -> bool:
@@ -174,13 +176,12 @@ def _is_whole(episode: Trajectory) -> bool:
 
 
 def _holding_out(
-    episodes: Iterable[Trajectory], share: float, kept_apart: list[Trajectory]
+    episodes: Iterable[Trajectory], numbers: set[int], kept_apart: list[Trajectory]
 ) -> Iterator[Trajectory]:
-    """Yield the episodes, but move an evenly spaced share of the whole ones to `kept_apart`."""
-    whole = 0
+    """Yield the episodes, but move the whole ones with these numbers to `kept_apart`."""
+    whole = itertools.count()
     for episode in episodes:
-        whole += _is_whole(episode)
-        if len(kept_apart) < int(share * whole):
+        if _is_whole(episode) and next(whole) in numbers:
             kept_apart.append(episode)
         else:
             yield episode

@@ -52,8 +52,9 @@ def _situations(
                 continue
             numbers = column.astype(float)
             cuts = np.quantile(numbers, np.arange(1, _RANGES) / _RANGES)
-            bins = np.searchsorted(cuts, numbers)
-            for marks in (bins == one for one in np.unique(bins) if bins.any()):
+            # A value that many steps share gets a range of its own.
+            bins = np.searchsorted(cuts, numbers, "left") + np.searchsorted(cuts, numbers, "right")
+            for marks in (bins == one for one in np.unique(bins) if np.ptp(bins)):
                 low, high = numbers[marks].min(), numbers[marks].max()
                 span = f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
                 yield f"{name} is {span}", marks

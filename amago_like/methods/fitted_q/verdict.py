@@ -38,24 +38,26 @@ def why_unreliable(
     """Return why the logs cannot tell the policy's return, or None if they can."""
     logged = np.concatenate([one.actions for one in episodes])
     wanted = np.concatenate([one.obs[POLICY_ACTION][:-1] for one in episodes])
-    if (np.abs(logged - wanted) <= SAME_ACTION).all():
+    departs = (np.abs(logged - wanted) > SAME_ACTION).any(0)  # in each entry of the action
+    if not departs.any():
         return None
     if len(episodes) < FEWEST_EPISODES:
-        return f"it has fewer than {FEWEST_EPISODES} episodes"
+        return f"the log has fewer than {FEWEST_EPISODES} episodes"
     expected = _held_out_mean([fit.logged_actions for fit in fits], fits)
-    if np.square(logged - expected).sum() <= _LEAST_RANDOMNESS * len(logged) * logged.var(0).sum():
-        return "its actions hardly vary by chance, and the policy departs from them"
+    unexplained, variance = np.square(logged - expected).mean(0), logged.var(0)
+    if ((unexplained <= _LEAST_RANDOMNESS * variance) | (variance == 0))[departs].any():
+        return "the logged actions hardly vary by chance, and the policy departs from them"
     hits = brackets(torch.from_numpy(logged), torch.from_numpy(wanted)).numpy().ravel()
     logits = _held_out_mean([fit.bracket_logits for fit in fits], fits).ravel()
     if not _covers_the_rarest(hits, logits, len(logged)):
-        return "it has almost never tried some of the policy's actions where the policy takes them"
+        return "some of the policy's actions were almost never tried where it takes them"
     if np.median([fit.extrapolation for fit in fits]) > _MOST_EXTRAPOLATION:
-        return "the policy would reach situations that it seldom holds"
+        return "the policy would reach situations that the log seldom holds"
     returns = [one.rews.sum() for one in episodes]
     if not min(returns) <= score <= max(returns):
         return "no logged episode has a return near the estimate"
     if interval[1] - interval[0] > max(returns) - min(returns):
-        return "the interval is wider than the whole range of its returns"
+        return "the interval is wider than the whole range of the logged returns"
     return None
 
 

@@ -2,36 +2,26 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.vector.utils import iterate
 
-from amago_like.envs.games.seats import Player, Seats, Turn, seen_by_policy
+from amago_like.envs.games.rows import Lineup, SeatRows
+from amago_like.envs.games.seats import Seats
+from amago_like.envs.games.turns import Player, Turn
 from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import EnvError
-from amago_like.spaces import ACTION_MASK, ObservationCodec, action_codec
-from amago_like.spaces.masks import MaskReader
 from amago_like.system.seeding import derive_seed, short_seed
 
 OUTCOMES = ("Win", "Draw", "Loss")
-_MOST_GAMES_WITHOUT_THE_SEAT, _MOST_TURNS_AFTER_LEAVING = 100, 10_000
-
-
-class Lineup(Protocol):
-    """Chooses who plays the seats that the learner does not have."""
-
-    def reseed(self, seed: int) -> None: ...
-
-    def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
-        """Return the other seats' players for a new game, and those seats that are rivals."""
+_MOST_GAMES_WITHOUT_THE_SEAT, _MOST_TURNS_OF_OTHERS = 100, 50_000
 
 
 @dataclass
-class _Game:
+class _Episode:
     """One episode of a table.
 
     Attributes:
@@ -40,6 +30,7 @@ class _Game:
         turn: The learner's latest.
         ends: Whether the learner's episode is terminated, and whether it is truncated.
         final: The observation that it ended with.
+        turns_of_others: Since the learner's latest.
     """
 
     seat: Any
@@ -51,7 +42,7 @@ class _Game:
     turn: Turn | None = None
     ends: tuple[bool, bool] = (False, False)
     final: dict[str, Any] | None = None
-    turns_after_leaving: int = 0
+    turns_of_others: int = 0
 
     @property
     def outcome(self) -> str:
@@ -59,43 +50,8 @@ class _Game:
         return "Win" if lead > 0 else "Loss" if lead < 0 else "Draw"
 
 
-class SeatRows(VectorEnv):
-    """A vector env whose rows are seats at some tables, and see them as the policy does."""
-
-    def __init__(self, tables: Sequence[Any], seats: Seats, lineup: Lineup, rows_each: int) -> None:
-        self.tables, self.seats, self.lineup = tables, seats, lineup
-        self.num_envs = len(tables) * rows_each
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = seats.observation_space
-        self.single_action_space = seats.action_space
-        self.action_space = batch_space(seats.action_space, self.num_envs)
-        self._codec = ObservationCodec(seats.observation_space)
-        is_masked = ACTION_MASK in seats.observation_space.spaces
-        self._masks = MaskReader(action_codec(seats.action_space)) if is_masked else None
-
-    @property
-    def unwrapped(self) -> Any:
-        return self.tables[0].unwrapped
-
-    def _seen(self, turn: Turn) -> dict[str, Any]:
-        return seen_by_policy(turn, self.seats.names, self._masks)
-
-    def _stacked(self, observations: Iterable[dict[str, Any]]) -> Any:
-        arrays = self._codec.empty(self.num_envs)
-        for row, observation in enumerate(observations):
-            self._codec.write(observation, arrays, row)
-        return self._codec.nest(arrays)
-
-    def render(self) -> Any:
-        return self.tables[0].render()
-
-    def close_extras(self, **options: Any) -> None:
-        for table in self.tables:
-            table.close()
-
-
-class Games(SeatRows):
-    """In each game the learner has one seat, and the next seat in its next game.
+class OneSeat(SeatRows):
+    """In each game the learner has one seat, and the games take the seats in turn.
 
     So its experience in a seat is an ordinary episode, whose rewards include those that arrive on
     others' turns. The episode ends when that seat leaves. The other seats' moves are asked of their
@@ -118,7 +74,7 @@ class Games(SeatRows):
     ) -> None:
         super().__init__(tables, seats, lineup, 1)
         self._levels, self._scores_outcomes = levels, scores_outcomes
-        self._games: dict[int, _Game] = {}
+        self._games: dict[int, _Episode] = {}
         self._dealt = Counter[int]()
         self._seed: int | None = None
 
@@ -150,26 +106,26 @@ class Games(SeatRows):
 
     def _begin(self, rows: Sequence[int]) -> None:
         """Start new games, and play them up to the learner's first turn."""
-        for _ in range(_MOST_GAMES_WITHOUT_THE_SEAT):
+        for attempt in range(_MOST_GAMES_WITHOUT_THE_SEAT):
             for row in rows:
-                self._deal(row)
+                self._deal(row, attempt)
             self._play_others(rows)
+            self._dealt.update(row for row in rows if self._games[row].turn is not None)
             rows = [row for row in rows if self._games[row].turn is None]
             if not rows:
                 return
-        raise EnvError(f"The seats {self.seats.names} took no part in many games in a row.")
+        raise EnvError(f"None of the seats {self.seats.names} takes part in the game.")
 
-    def _deal(self, row: int) -> None:
-        count, seed = self._dealt[row], None
-        self._dealt[row] += 1
-        number = row + count
+    def _deal(self, row: int, attempt: int) -> None:
+        """Reset a table. Each further attempt tries the next seat, since one was not dealt in."""
+        number, seed = row + self._dealt[row] * self.num_envs, None
         if self._levels is not None:
-            seed = number = self._levels.start + self._levels.step * (row + count * self.num_envs)
-        elif self._seed is not None and not count:
+            seed = number = self._levels.start + self._levels.step * number
+        elif self._seed is not None and not (self._dealt[row] or attempt):
             seed = short_seed(derive_seed(self._seed, row))
         self.tables[row].reset(seed=seed)
-        seat = self.seats.trained[number % len(self.seats.trained)]
-        self._games[row] = _Game(seat, *self.lineup.draw(seat))
+        seat = self.seats.trained[(number + attempt) % len(self.seats.trained)]
+        self._games[row] = _Episode(seat, *self.lineup.draw(seat))
 
     def _play_others(self, rows: Sequence[int]) -> None:
         """Play these games until the learner is to move in each, or has left it."""
@@ -194,6 +150,7 @@ class Games(SeatRows):
             if seat == game.seat:
                 game.turn, game.ends = turn, (bool(terminated), bool(truncated))
                 game.unpaid += turn.reward
+                game.turns_of_others = 0
                 if any(game.ends):  # a copy, since the env may write its arrays again
                     game.final = copy.deepcopy(self._seen(turn))
             if not (terminated or truncated):
@@ -203,13 +160,17 @@ class Games(SeatRows):
             raise EnvError(f"The game dropped {game.seat} without terminating or truncating it.")
         return None
 
-    def _abandons(self, game: _Game) -> bool:
+    def _abandons(self, game: _Episode) -> bool:
         """Return whether to stop a game that goes on. Only its outcome can need the rest."""
-        if not any(game.ends):
-            return False
-        game.turns_after_leaving += 1
-        is_needed = self._scores_outcomes and bool(game.rivals)
-        return not is_needed or game.turns_after_leaving > _MOST_TURNS_AFTER_LEAVING
+        game.turns_of_others += 1
+        is_too_long = game.turns_of_others > _MOST_TURNS_OF_OTHERS
+        if any(game.ends):
+            return is_too_long or not (self._scores_outcomes and game.rivals)
+        if is_too_long:
+            raise EnvError(
+                f"{game.seat} has had no turn in {_MOST_TURNS_OF_OTHERS:,} of the others'."
+            )
+        return False
 
     def _observations(self) -> Any:
         turns = filter(None, (self._games[row].turn for row in range(self.num_envs)))

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import iterate
 
-from amago_like.envs.games.batch import Lineup, SeatRows
-from amago_like.envs.games.seats import Seats, Turn
+from amago_like.envs.games.rows import Lineup, SeatRows
+from amago_like.envs.games.seats import Seats
+from amago_like.envs.games.turns import Turn
 from amago_like.envs.wrappers.vector_adapter import ONLY_RESET
 from amago_like.system.seeding import derive_seed, short_seed
 
 
-class Teams(SeatRows):
+class EverySeat(SeatRows):
     """Each seat of each game is a row, so no experience is lost where all move at the same time.
 
     The row of a seat that has left, or has not joined yet, waits and makes no transitions.
@@ -49,7 +50,7 @@ class Teams(SeatRows):
                 terminated[row], truncated[row] = terminations[seat], truncations[seat]
                 if terminated[row] or truncated[row]:
                     final[row] = copy.deepcopy(self._latest[row])
-            if not table.agents:
+            if all(terminations.get(seat) or truncations.get(seat) for seat in table.agents):
                 self._observe(number, *table.reset())
         info = {"final_obs": final, ONLY_RESET: ~moved}
         return self._stacked(self._latest), rewards, terminated, truncated, info

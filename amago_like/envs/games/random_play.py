@@ -1,0 +1,83 @@
+"""Finds out, from a few games of random moves, what PettingZoo's API does not declare."""
+
+import copy
+import hashlib
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from torch.utils._pytree import tree_leaves
+
+from amago_like.envs.games.turns import RandomPlayer, Turn
+
+Moves = list[tuple[Turn, Any]]  # the turns of a game with their actions, None as a seat leaves
+_GAMES, _OPENING_TURNS = 32, 16
+_ENOUGH_ENDS, _ENOUGH_TURNS, _MOST_TURNS = 6, 500, 4000
+
+
+class RandomPlay:
+    """Plays some games to their end, and the openings of more."""
+
+    def __init__(self, table: Any) -> None:
+        self._seats = list(table.possible_agents)
+        self._games: list[Moves] = []
+        self._ended: list[Moves] = []
+        player, turns = RandomPlayer(table, 0), 0
+        for seed in range(_GAMES):
+            has_enough = len(self._ended) >= _ENOUGH_ENDS and turns >= _ENOUGH_TURNS
+            limit = _OPENING_TURNS if has_enough else max(_OPENING_TURNS, _MOST_TURNS - turns)
+            table.reset(seed=seed)
+            game: Moves = []
+            for seat in table.agent_iter(limit):
+                observation, reward, terminated, truncated, info = table.last()
+                seen = copy.deepcopy(observation) if len(game) < _OPENING_TURNS else observation
+                turn = Turn(0, seat, seen, float(reward), dict(info), False)
+                game.append((turn, None if terminated or truncated else player.act([turn])[0]))
+                table.step(game[-1][1])
+                if len(game) > _OPENING_TURNS:  # only its reward is needed, and images are large
+                    game[-1] = turn._replace(observation=None), None
+            turns += len(game)
+            self._games.append(game)
+            self._ended += [] if table.agents else [game]
+
+    @property
+    def has_masks(self) -> bool:
+        return any(turn.mask is not None for game in self._games for turn, _ in game)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the moves so far, and what the mover has seen, each determine the other."""
+        seen_after: dict[bytes, bytes] = {}
+        moves_behind: dict[bytes, bytes] = {}
+        for game in self._games:
+            moves, views = b"", defaultdict[Any, bytes](bytes)
+            for turn, action in (step for step in game if step[1] is not None):
+                view = _digest(views[turn.seat], str(turn.seat), turn.observation)
+                if seen_after.setdefault(moves, view) != view:
+                    return False
+                if moves_behind.setdefault(view, moves) != moves:
+                    return False
+                moves, views[turn.seat] = _digest(moves, action), _digest(view, action)
+        return True
+
+    @property
+    def are_opposed(self) -> bool | None:
+        """Whether the seats' returns mostly cancel out. It is None if no seat was ever paid."""
+        games = self._ended or self._games
+        returns, gains = np.zeros((2, len(games), len(self._seats)))
+        for number, game in enumerate(games):
+            for turn, _ in game:
+                returns[number, self._seats.index(turn.seat)] += turn.reward
+                gains[number, self._seats.index(turn.seat)] += max(0, turn.reward)
+        returns = returns if returns.any() else gains  # which a lost game may take back
+        if not returns.any():
+            return None
+        return any(
+            np.square(values.sum(1)).sum() < 0.5 * np.square(values).sum()
+            for values in (returns, returns - returns.mean(0))
+        )
+
+
+def _digest(*values: Any) -> bytes:
+    parts = (np.asarray(leaf).tobytes() for leaf in tree_leaves(values))
+    return hashlib.blake2b(b"|".join(parts)).digest()
