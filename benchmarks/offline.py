@@ -50,7 +50,7 @@ def record(folder: Path, mixed: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=LOGS)
     flags, train_flags = parser.parse_known_args()
@@ -61,7 +61,7 @@ def main() -> None:
                 *("Experiment.dataset = @DiskTrajDataset()", "DiskTrajDataset.dset_name = 'logs'"),
                 f"DiskTrajDataset.dset_root = {folder!r}",
                 *("Experiment.train_timesteps_per_epoch = 0", "Experiment.val_interval = None"),
-                *("Experiment.budget = '1500 updates'", "Evaluator.max_time_share = None"),
+                *("Experiment.budget = '2800 updates'", "Evaluator.max_time_share = None"),
             ]
             for method in flags.methods:
                 for seed in flags.seeds:

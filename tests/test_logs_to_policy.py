@@ -211,8 +211,9 @@ def test_least_squares_by_hand():
 
 @pytest.mark.extras
 @pytest.mark.probe
-def test_an_estimate_sees_delayed_effects(noisy, probe_seed):
-    found = amago_like.evaluate(when_high, data=noisy, settings={"seed": probe_seed})
+def test_an_estimate_sees_delayed_effects(tmp_path, probe_seed):
+    logs = amago_like.record(never, tmp_path, Invest, episodes=2000, noise=0.6)
+    found = amago_like.evaluate(when_high, data=logs, settings={"seed": probe_seed})
     luck = found["logged_score"] - 0.6  # the logs invest in 30% of the steps
     assert found["reliable"] and found["interval"][0] < 7 + luck < found["interval"][1]
     assert found["score"] == pytest.approx(7 + luck, abs=1.5)
@@ -320,8 +321,8 @@ def test_collect_learns_from_the_logs_first_and_then_lets_go_of_them(noisy, tmp_
 def test_offline_learning_improves_on_noisy_logs_and_keeps_to_narrow_ones(
     tmp_path, probe_seed, noise
 ):
-    logs = amago_like.record(when_very_high, tmp_path / "logs", Invest, episodes=300, noise=noise)
-    settings = {"budget": "700 updates", "batch_timesteps": 200, "val_interval": None}
+    logs = amago_like.record(when_very_high, tmp_path / "logs", Invest, episodes=2000, noise=noise)
+    settings = {"budget": "1000 updates", "batch_timesteps": 200, "val_interval": None}
     run = amago_like.train(
         Invest, data=logs, seed=probe_seed, run_dir=tmp_path / "run", settings=settings
     )

@@ -307,7 +307,7 @@ def test_onnx_takes_the_seat_and_knows_the_names(tmp_path):
 @pytest.mark.parametrize("plays_itself", [True, False])
 def test_self_play_finds_a_mix_that_is_hard_to_exploit(tmp_path, probe_seed, plays_itself):
     """Against random play alone, it learns rock, which paper beats."""
-    settings = {"budget": "400 updates", "verbose": False, "batch_timesteps": 128}
+    settings = {"budget": "800 updates", "verbose": False, "batch_timesteps": 128}
     run = amago_like.train(
         RockPaperScissors,
         opponent=None if plays_itself else "random",
