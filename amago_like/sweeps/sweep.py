@@ -148,7 +148,9 @@ class Sweep:
         note_secrets([earlier, [_as_bindings(trial) for trial in self._trials]])
         now = self._options | {"what is varied": self._varied}
         del now["device"]  # which is chosen at each start
-        if changed := [name for name in now if earlier.get(name) != now[name]]:
+        # A record that is older than a flag was made without it.
+        compared = [name for name in now if name in earlier or now[name]]
+        if changed := [name for name in compared if earlier.get(name) != now[name]]:
             raise ConfigError(
                 f"{self.path} holds another sweep: its {changed[0].replace('_', '-')} was "
                 f"{redact(earlier.get(changed[0]))!r}. Repeat its command, or choose another "

@@ -21,7 +21,7 @@ SCRIPT = (shutil.which("amago-like", path=sysconfig.get_path("scripts")),)
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        *(((*way, "--help"), "with a 95% confidence") for way in (SCRIPT, MODULE, MAIN)),
+        *(((*way, "--help"), "from logs, with a 95%") for way in (SCRIPT, MODULE, MAIN)),
         *(((*way, "--version"), __version__) for way in (SCRIPT, MODULE, MAIN)),
         *(((*SCRIPT, name, "--help"), f"usage: amago-like {name}") for name in COMMANDS),
         ((ROOT / "examples" / "train.py", "--help"), "popgym_repeat_previous"),

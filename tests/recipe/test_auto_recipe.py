@@ -141,9 +141,9 @@ def test_a_run_without_collecting_resumes_and_can_be_tuned_online(tmp_path):
     offline += [f"DiskTrajDataset.dset_root = '{tmp_path}'", "DiskTrajDataset.dset_name = 'logs'"]
     brief("Pendulum-v1", tmp_path / "run", *offline)
     brief("Pendulum-v1", tmp_path / "run", *offline, "Experiment.epochs = 6", resume=True)
-    assert (summary(tmp_path / "run")["gradient_steps"], bound("Agent.online_coeff")) == (12, 0)
+    assert (summary(tmp_path / "run")["gradient_steps"], bound("Agent.keep_to_logs")) == (12, 2)
     configured("Pendulum-v1", init_from=tmp_path / "run")
-    assert gin_state.source_of("Agent.online_coeff") is None
+    assert gin_state.source_of("Experiment.held_out_share") is None
 
 
 def test_a_misspelt_setting_of_the_agent_is_named():

@@ -104,8 +104,8 @@ def test_gpu_enlarges_auto_and_leaves_other_sizes():
         ({"data": "logs", "config": ["popgym"]}, False),
     ],
 )
-def test_auto_clones_where_nothing_is_collected(flags, is_offline):
-    assert (values(configured(**flags)).get("Agent.online_coeff") == "0") == is_offline
+def test_auto_keeps_to_the_logs_where_nothing_is_collected(flags, is_offline):
+    assert (values(configured(**flags)).get("Agent.keep_to_logs") == "2") == is_offline
 
 
 def test_a_run_parses_once_and_builds_one_experiment(tmp_path):

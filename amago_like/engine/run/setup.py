@@ -41,8 +41,8 @@ class RunSetup(Options):
     """Tells this process from all others of the run, past or present, once it has started."""
     blueprint: Blueprint
     policy: BaseAgent
+    # A function or "random" that an evaluation plays in place of `policy`.
     scripted_policy: FoundPolicy | None = None
-    """A function or "random" that an evaluation plays in place of `policy`."""
 
     @functools.cached_property
     def progress(self) -> Progress:

@@ -103,7 +103,7 @@ def test_a_partial_of_an_oracle_is_still_built_and_mistakes_are_named():
         make_oracle(Knowing().advise, Corridor())
     locked = Alternate()
     locked.lock = threading.Lock()
-    with pytest.raises(ConfigError, match="oracle_type .* cannot be copied"):
+    with pytest.raises(ConfigError, match="Alternate.act .* cannot be copied"):
         make_oracle(locked.act, Corridor())
     with pytest.raises(EnvError, match="<lambda> gave 7, which is not in"):
         one_level(lambda _: 0, lambda _: 7)
