@@ -173,10 +173,12 @@ SHORTER = {
     "dreamer_gpu": ["Experiment.train_timesteps_per_epoch = 50", "Experiment.max_seq_len = 7"],
 }
 NEED_OPENGL = ("dreamer_dmc_pixels_gpu", "dreamer_memory_maze_gpu")  # see test_opengl_configs.py
+# Only an estimate runs `fitted_q`, since it needs a policy to score: see test_logs_to_policy.py.
+TRAINABLE = [name for name in shipped_names() if name not in (*NEED_OPENGL, "fitted_q")]
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", [name for name in shipped_names() if name not in NEED_OPENGL])
+@pytest.mark.parametrize("name", TRAINABLE)
 def test_every_shipped_config_runs(name, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     brief = ["epochs = 2", "parallel_actors = 2", "train_batches_per_epoch = 1", "batch_size = 2"]
