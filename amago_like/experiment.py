@@ -32,7 +32,7 @@ from amago_like.engine.checkpoints.saved_settings import default_settings, descr
 from amago_like.engine.checkpoints.weights import load_weights
 from amago_like.engine.distributed.pacing import Pacing
 from amago_like.engine.games.lineup import castings_of
-from amago_like.engine.games.self_play import SelfPlay
+from amago_like.engine.games.self_play import prepare_self_play
 from amago_like.engine.graphs.plan import GraphPlan, plan_graphs
 from amago_like.engine.graphs.update import UpdateGraph
 from amago_like.engine.learning.flat import FlatLearner
@@ -160,7 +160,7 @@ class Experiment(AmagoAttributes, RunSetup):
             seed_globals(self.seed_for("globals", self.start_number))
             self.init_dsets()
             env_summary = self.init_envs()
-            self._prepare_self_play()
+            prepare_self_play(self)
             load_data(self, self.train_envs, self.claim)
             self.evaluator = self.part_type("evaluator_type", Evaluator)(self)
             self.pacing = Pacing(self)
@@ -239,13 +239,6 @@ class Experiment(AmagoAttributes, RunSetup):
         self.collector = remote_collector() if remote_collector else collector_type(self)
         games = [f"\n       {casting.describe()}" for casting in castings_of(envs)]
         return summary.describe_envs(envs, self.env_mode) + "".join(games)
-
-    def _prepare_self_play(self) -> None:
-        games = [casting for casting in castings_of(self.train_envs) if casting.is_self_play]
-        if self.sample_actions_val is None and any(one.seats.hide_something for one in games):
-            self.sample_actions_val = True  # a rival could exploit a policy that never varies
-        if games and self.learns and not any(type(one) is SelfPlay for one in self.callbacks):
-            self.callbacks = [*self.callbacks, SelfPlay()]
 
     @functools.cached_property
     def val_envs(self) -> EnvPool:

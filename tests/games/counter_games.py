@@ -147,6 +147,29 @@ class Race(Duel):
         self.terminations = dict.fromkeys(self.agents, self.turn == 200)
 
 
+class Doubles(_Turns):
+    """Each seat names a number, and the pair with the higher sum wins."""
+
+    possible_agents = ["north", "east", "south", "west"]
+
+    def reset(self, seed=None, options=None):
+        self.begin()
+        self.lead = 0
+
+    def observe(self, agent):
+        return np.zeros(3, np.float32)
+
+    def move(self, mover, action):
+        self.lead += action * (-1) ** self.turn
+        self.turn += 1
+        self.agent_selection = self.possible_agents[self.turn % 4]
+        if self.turn == 4:
+            self.rewards = {
+                one: np.sign(self.lead) * (-1) ** n for n, one in enumerate(self.agents)
+            }
+            self.terminations = dict.fromkeys(self.agents, True)
+
+
 class Uneven(Duel):
     fewer = spaces.Discrete(2)
 

@@ -12,6 +12,7 @@ from pettingzoo.test import api_test, parallel_api_test
 
 import amago_like
 from amago_like.cli import main
+from amago_like.engine import EpisodeVideos
 from amago_like.engine.games.players import NetworkPlayer
 from amago_like.engine.games.self_play import performance_rating
 from amago_like.engine.games.versions import PastVersions
@@ -19,6 +20,7 @@ from amago_like.envs.games import Seats, Turn, open_table
 from amago_like.errors import ConfigError, EnvError
 from amago_like.nets.traj_encoders import GRUTrajEncoder, TformerTrajEncoder
 from tests.games.counter_games import (
+    Doubles,
     Dropouts,
     Duel,
     Race,
@@ -55,7 +57,7 @@ def by_seat(run):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_counter_games_follow_pettingzoos_api():
-    for game in (Script(), Duel(), Uneven()):
+    for game in (Script(), Duel(), Doubles(), Uneven()):
         api_test(game, num_cycles=10)
     parallel_api_test(Dropouts(), num_cycles=10)
 
@@ -148,6 +150,31 @@ def test_a_fixed_opponent_is_played_from_each_seat_in_turn():
     result = amago_like.evaluate(highest, Duel, episodes=300, against=lowest)
     assert result["losses"] == 0 and 0.55 < result["wins"] < 0.78  # against random play
     assert 1.2 < result["difference"] < 1.45
+
+
+@pytest.mark.parametrize("opponent", [None, lowest])
+def test_a_seat_has_the_same_policy_for_its_partner(opponent):
+    """Two random numbers sum to 4 once in 9 times, and never to more."""
+    result = amago_like.evaluate(highest, Doubles, opponent=opponent, episodes=200)
+    assert result["losses"] == 0 and result["wins"] > 0.8
+
+
+def test_seats_that_only_lose_together_are_no_team():
+    class Lottery(Doubles):
+        def move(self, mover, action):
+            super().move(mover, action)
+            if self.turn == 4:
+                winner = self.agents[self.lead % 2]
+                self.rewards = {one: 3 if one == winner else -1 for one in self.agents}
+
+    assert Seats(open_table(Doubles), None).teams["west"] == ["east", "west"]
+    assert Seats(open_table(Lottery), None).teams["west"] == ["west"]
+
+
+def test_a_video_shows_every_move_of_one_game(experiment):
+    run = experiment(make_train_env=Script, env_kwargs={"script": "abcbcba"})
+    frames = EpisodeVideos().film(run, training=False).frames
+    assert frames[:, 0, 0, 0].tolist() == list(range(8))
 
 
 def test_seats_with_other_spaces_need_a_policy_of_their_own(tmp_path):

@@ -11,8 +11,10 @@ from gymnasium.error import DependencyNotInstalled
 
 from amago_like.engine.acting.pools import build_pool
 from amago_like.engine.callbacks.base import Callback
+from amago_like.engine.games.lineup import games_of
 from amago_like.engine.logging.media import Histogram, Picture, Video
 from amago_like.envs import EnvPool
+from amago_like.envs.games import OneSeat
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.nets.layers.frames import pictures_in
@@ -117,10 +119,22 @@ class EpisodeVideos(Callback):
             camera = self._camera(envs)
             frames = [camera()]
 
+            def after_move() -> None:
+                frame = camera()
+                # Where all move at once, only the last seat's move changes the picture.
+                if not np.array_equal(frame, frames[-1]):
+                    frames.append(frame)
+
+            games = [game for game in games_of(envs) if isinstance(game, OneSeat)]
+            films_moves = bool(games) and self._uses_render(envs)
+            if films_moves:
+                games[0].after_move = after_move
+
             def after_step() -> bool:
                 if envs.time_idxs[0, 0] == 0:  # the env already shows the next episode
                     return True
-                frames.append(camera())
+                if not films_moves:
+                    frames.append(camera())
                 return bool(run.stopper.request)
 
             sample = run.sample_actions_train if training else run.evaluator.samples_actions

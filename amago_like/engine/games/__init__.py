@@ -1,1 +1,1 @@
-"""OneSeat of several agents: who plays the other seats, and self-play against past versions."""
+"""Games of several agents: who plays the other seats, and self-play against past versions."""

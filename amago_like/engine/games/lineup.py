@@ -50,8 +50,8 @@ class Game:
 
     Args:
         seats: The agents to train, which share one policy. None is all of them.
-        opponent: Plays the seats that are not trained or, if all are, all but the learner's. It is
-            a run, an export, "random", a function or "module:function", or one of those by seat.
+        opponent: Plays the seats that are not trained or, if all are, those outside the learner's
+            team. It is a run, an export, "random", a function or "module:function", or one of those by seat.
         competitive: Without an opponent, whether the policy also plays its past versions, and is
             scored against random play. None finds that out from the returns of random play.
         pool_size: The most past versions that are kept.
@@ -115,15 +115,22 @@ class Casting:
 
     def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
         others = [one for one in self.seats.everyone if one != seat]
-        if self._opponents:
-            keeps_own_side = self.seats.trained != self.seats.everyone
-            rivals = [one for one in others if one in self._opponents] if keeps_own_side else others
-            casts = [self._opponents[one] if one in rivals else self._own() for one in others]
-        else:
-            rivals = others if self.is_self_play else []
-            casts = [self._rival_in_self_play() if rivals else self._own()] * len(others)
-        places = enumerate(zip(others, casts, strict=True))
-        return {one: cast(place) for place, (one, cast) in places}, rivals
+        rivals = self._rivals_of(seat)
+        shared = self._rival_in_self_play() if self.is_self_play else self._own()
+        players = {}
+        for place, one in enumerate(others):
+            cast = self._opponents.get(one, shared) if one in rivals else self._own()
+            players[one] = cast(place)
+        return players, rivals
+
+    def _rivals_of(self, seat: Any) -> list[Any]:
+        seats = self.seats
+        if self.is_cooperative:
+            return []
+        own_side = seats.trained if seats.trained != seats.everyone else seats.teams[seat]
+        if own_side == seats.everyone:  # a cooperative game, in which the user has named partners
+            own_side = [seat]
+        return [one for one in seats.everyone if one not in own_side]
 
     def set_rival(self, version: int | None) -> None:
         """Have an evaluation play this past version. None is random play."""
@@ -216,12 +223,14 @@ class Casting:
         return self._cast_of(agent, shape, names, lambda: blueprint.sample_actions)
 
 
-def castings_of(envs: EnvPool) -> list[Casting]:
-    """Return the casting of each game in a pool. It is empty for envs of a single agent."""
+def games_of(envs: EnvPool) -> list[SeatRows]:
+    """Return the games in a pool. There are none among envs of a single agent."""
     members = envs.stepper.envs if isinstance(envs.stepper, EnvGroup) else []
-    layers = (layer for env in members for layer in layers_of(env))
-    lineups = (layer.lineup for layer in layers if isinstance(layer, SeatRows))
-    return [lineup for lineup in lineups if isinstance(lineup, Casting)]
+    return [layer for env in members for layer in layers_of(env) if isinstance(layer, SeatRows)]
+
+
+def castings_of(envs: EnvPool) -> list[Casting]:
+    return [game.lineup for game in games_of(envs) if isinstance(game.lineup, Casting)]
 
 
 def plays_itself(envs: EnvPool) -> bool:

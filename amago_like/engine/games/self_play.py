@@ -75,6 +75,15 @@ class SelfPlay(Callback):
         return performance_rating(results, _GAMES_FOR_EACH_RIVAL)
 
 
+def prepare_self_play(run: "Experiment") -> None:
+    """Give a run that plays itself its `SelfPlay`, and say how it is to act when it is scored."""
+    games = [casting for casting in castings_of(run.train_envs) if casting.is_self_play]
+    if run.sample_actions_val is None and any(one.seats.hide_something for one in games):
+        run.sample_actions_val = True  # a rival could exploit a policy that never varies
+    if games and run.learns and not any(type(one) is SelfPlay for one in run.callbacks):
+        run.callbacks = [*run.callbacks, SelfPlay()]
+
+
 def outcome_shares(metrics: dict[str, float]) -> dict[str, float]:
     """Return an evaluation's shares of wins, draws and losses. They are 0 if it has no outcomes."""
     shares = {}

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,9 @@ class OneSeat(SeatRows):
         levels: Its start and step give the games' seeds, table after table. A game's seed then
             also decides the learner's seat.
         scores_outcomes: Play a game with rivals to its end, and log who had the highest return.
+
+    Attributes:
+        after_move: Is called after each seat's move, until the next game is dealt.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class OneSeat(SeatRows):
         self._games: dict[int, _Episode] = {}
         self._dealt = Counter[int]()
         self._seed: int | None = None
+        self.after_move: Callable[[], None] | None = None
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
@@ -92,7 +96,7 @@ class OneSeat(SeatRows):
         playing = [row for row, game in enumerate(games) if not any(game.ends)]
         moves = list(iterate(self.action_space, actions))
         for row in playing:
-            self.tables[row].step(moves[row])
+            self._move(row, moves[row])
         self._play_others(playing)
 
         rewards = np.array([game.unpaid for game in games])
@@ -103,6 +107,11 @@ class OneSeat(SeatRows):
         info = self._last_info(ended) if ended else {}
         self._begin(ended)
         return self._observations(), rewards, terminated, truncated, info
+
+    def _move(self, row: int, action: Any) -> None:
+        self.tables[row].step(action)
+        if self.after_move is not None:
+            self.after_move()
 
     def _begin(self, rows: Sequence[int]) -> None:
         """Start new games, and play them up to the learner's first turn."""
@@ -124,6 +133,7 @@ class OneSeat(SeatRows):
         elif self._seed is not None and not (self._dealt[row] or attempt):
             seed = short_seed(derive_seed(self._seed, row))
         self.tables[row].reset(seed=seed)
+        self.after_move = None
         seat = self.seats.trained[(number + attempt) % len(self.seats.trained)]
         self._games[row] = _Episode(seat, *self.lineup.draw(seat))
 
@@ -135,7 +145,7 @@ class OneSeat(SeatRows):
                 waiting[self._games[turn.row].players[turn.seat]].append(turn)
             for player, turns in waiting.items():
                 for turn, action in zip(turns, player.act(turns), strict=True):
-                    self.tables[turn.row].step(action)
+                    self._move(turn.row, action)
             rows = [turn.row for turns in waiting.values() for turn in turns]
 
     def _next_turn(self, row: int) -> Turn | None:

@@ -63,19 +63,34 @@ class RandomPlay:
     @property
     def are_opposed(self) -> bool | None:
         """Whether the seats' returns mostly cancel out. It is None if no seat was ever paid."""
-        games = self._ended or self._games
-        returns, gains = np.zeros((2, len(games), len(self._seats)))
-        for number, game in enumerate(games):
-            for turn, _ in game:
-                returns[number, self._seats.index(turn.seat)] += turn.reward
-                gains[number, self._seats.index(turn.seat)] += max(0, turn.reward)
-        returns = returns if returns.any() else gains  # which a lost game may take back
+        returns = self._returns()
         if not returns.any():
             return None
         return any(
             np.square(values.sum(1)).sum() < 0.5 * np.square(values).sum()
             for values in (returns, returns - returns.mean(0))
         )
+
+    @property
+    def teams(self) -> dict[Any, list[Any]]:
+        """For each seat, those whose returns always rose and fell with its own, itself included."""
+        returns = dict(zip(self._seats, self._returns().T, strict=True))
+        return {
+            seat: [one for one in returns if np.allclose(returns[one], own)]
+            if np.ptp(own)
+            else [seat]
+            for seat, own in returns.items()
+        }
+
+    def _returns(self) -> np.ndarray:
+        """Return the (games, seats) returns or, if all are 0, the gains that a loss took back."""
+        games = self._ended or self._games
+        returns, gains = np.zeros((2, len(games), len(self._seats)))
+        for number, game in enumerate(games):
+            for turn, _ in game:
+                returns[number, self._seats.index(turn.seat)] += turn.reward
+                gains[number, self._seats.index(turn.seat)] += max(0, turn.reward)
+        return returns if returns.any() else gains
 
 
 def _digest(*values: Any) -> bytes:
