@@ -267,6 +267,15 @@ def test_ratings_by_hand():
     assert performance_rating([(0, 1.0), (200, 0.0)], 4) == pytest.approx(100)
 
 
+def test_versions_are_rated_by_their_sampled_play(tmp_path):
+    """An untrained policy samples as random play does. Its greedy move never wins, for -280."""
+    frozen = {"learning_rate": 1e-9, "Actor.zero_output": True, "sample_actions_val": False}
+    run = tiny(OpenDuel, tmp_path, VERSIONS | frozen | {"epochs": 3, "Agent.offline_coeff": 0})
+    (row,) = metric_rows(run.path, "self-play/Rating")
+    assert abs(row["self-play/Rating"]) < 120
+    assert not run.summary["sampled_actions"]
+
+
 def test_self_play_meets_its_past_versions_and_resumes_with_them(tmp_path):
     run = tiny(DUEL, tmp_path / "run", VERSIONS | {"epochs": 4})
     versions = PastVersions(run.path / "ckpts" / "past_versions", 16)

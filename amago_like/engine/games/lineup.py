@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -235,18 +235,6 @@ def castings_of(envs: EnvPool) -> list[Casting]:
 
 def plays_itself(envs: EnvPool) -> bool:
     return any(casting.is_self_play for casting in castings_of(envs))
-
-
-@contextmanager
-def playing_against(envs: EnvPool, version: int | None) -> Iterator[None]:
-    """Give the games of a block the rival of `Casting.set_rival`."""
-    try:
-        for casting in castings_of(envs):
-            casting.set_rival(version)
-        yield
-    finally:
-        for casting in castings_of(envs):
-            casting.set_rival(None)
 
 
 def open_games(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from amago_like.engine.callbacks.base import Callback
 from amago_like.engine.checkpoints.weights import read_weights, write_weights
-from amago_like.engine.games.lineup import castings_of, playing_against
+from amago_like.engine.games.lineup import castings_of
 
 if TYPE_CHECKING:
     from amago_like.experiment import Experiment
@@ -63,7 +63,7 @@ class SelfPlay(Callback):
         results = []
         for rival in dict.fromkeys(rivals):
             seed = run.seed_for("rating", run.progress.updates)
-            with playing_against(run.val_envs, rival), run.evaluator.deciding():
+            with _matched_against(run, rival), run.evaluator.deciding():
                 played = run.evaluator.play(
                     run.val_envs, seed, _STEPS_TO_START, _GAMES_FOR_EACH_RIVAL
                 )
@@ -73,6 +73,23 @@ class SelfPlay(Callback):
             facts = {} if rival is None else read_weights(self._versions.path_of(rival))[1]
             results.append((facts.get("rating", 0.0), shares["wins"] + shares["draws"] / 2))
         return performance_rating(results, _GAMES_FOR_EACH_RIVAL)
+
+
+@contextmanager
+def _matched_against(run: "Experiment", version: int | None) -> Iterator[None]:
+    """Have the validation envs play a past version, or at random if it is None.
+
+    Both sides sample their actions, since two greedy policies may repeat one game every time.
+    """
+    sampled, run.sample_actions_val = run.sample_actions_val, True
+    try:
+        for casting in castings_of(run.val_envs):
+            casting.set_rival(version)
+        yield
+    finally:
+        run.sample_actions_val = sampled
+        for casting in castings_of(run.val_envs):
+            casting.set_rival(None)
 
 
 def prepare_self_play(run: "Experiment") -> None:
