@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -106,8 +106,8 @@ class Experiment(AmagoAttributes, RunSetup):
         """Have `learn` end with an evaluation even if it does no validation."""
         self.started_at: float | None = None
         """When the command began, by `time.monotonic`. The next `learn` counts from there."""
-        self.minutes_kept = 0.0
-        """The part of `max_minutes` that `learn` leaves for what the command does afterwards."""
+        self.minutes_kept: Callable[[Experiment], float] = lambda _: 0.0
+        """Gives the part of `max_minutes` that `learn` leaves for what its caller does next."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
         self.hidden_state: State = None

@@ -18,6 +18,7 @@ from tests.probes import Counter, MaskedRecall, Noise
 from tests.support import ACTION_SPACES, TINY, metric_rows, summary, two_ranks
 
 HERE = "tests.test_logs_to_policy"
+BRIEF = {"budget": "2 updates", "val_interval": None, "Evaluator.final_episodes": 1}
 QUICK = {"Experiment.budget": "40 updates", "Experiment.batch_timesteps": 256}
 
 
@@ -273,15 +274,16 @@ def test_a_rule_needs_the_order_of_a_logs_words_and_may_return_them(tmp_path):
 
 
 def test_a_run_on_logs_keeps_to_them_whatever_weights_it_starts_from(noisy, tmp_path):
-    brief = {"budget": "2 updates", "val_interval": None, "Evaluator.final_episodes": 1}
-    online = amago_like.train(Invest, run_dir=tmp_path / "online", settings=brief)
+    online = amago_like.train(Invest, run_dir=tmp_path / "online", settings=BRIEF)
     flags = {"data": noisy, "init_from": online.path, "run_dir": tmp_path / "offline"}
-    assert amago_like.train(Invest, settings=brief, **flags).policy().agent.support.strength == 1
+    assert amago_like.train(Invest, settings=BRIEF, **flags).policy().agent.support.strength == 1
 
 
 @pytest.mark.extras
 def test_training_without_an_env_holds_episodes_out_and_ends_with_an_estimate(noisy, tmp_path):
-    run = amago_like.train(data=noisy, run_dir=tmp_path, seed=0, settings={"budget": "30 updates"})
+    run = amago_like.train(
+        data=noisy, run_dir=tmp_path / "run", seed=0, settings={"budget": "30 updates"}
+    )
     kept, held_out = (episodes_in(run.path / "buffer" / name) for name in ("protected", "held_out"))
     assert (len(kept), len(held_out)) == (240, 60)
     assert len({one.rl2s.tobytes() for one in kept + held_out}) == 300
@@ -291,6 +293,8 @@ def test_training_without_an_env_holds_episodes_out_and_ends_with_an_estimate(no
     assert estimate["logged_score"] == pytest.approx(np.mean([one.rews.sum() for one in held_out]))
     assert estimate["reliable"] and run.score == estimate["score"]
     assert "Departures from the log" in run.report().read_text()
+    further = amago_like.train(Invest, data=run.path, run_dir=tmp_path / "next", settings=BRIEF)
+    assert len(episodes_in(further.path / "buffer" / "protected")) == 300
 
     amago_like.train(
         Invest, run_dir=run.path, resume=True, collect=True, settings={"budget": "70 updates"}

@@ -47,7 +47,7 @@ class Phases:
         """Enforce the run's limits on a block, and record an error of it in summary.json."""
         run = self._run
         run.ranks.on_main(run.claim.take)
-        minutes = run.max_minutes and run.max_minutes - run.minutes_kept
+        minutes = run.max_minutes and run.max_minutes - run.minutes_kept(run)
         limits = Limits(run.epochs, run.budget, minutes, run.steps_per_run, started_at)
         with ExitStack() as stack:
             stack.enter_context(run.tracker.watching())

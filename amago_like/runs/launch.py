@@ -29,7 +29,7 @@ from amago_like.envs.oracle import GivenPolicy
 from amago_like.errors import ConfigError, warn
 from amago_like.experiment import Experiment
 from amago_like.loading import DiskTrajDataset
-from amago_like.loading.importers.adoption import HELD_OUT
+from amago_like.loading.formats import HELD_OUT
 from amago_like.report.findings import findings
 from amago_like.report.runs import read_run
 from amago_like.runs.arena import EnvFlags
@@ -175,7 +175,13 @@ def _scored_experiment(started_at: float | None = None) -> Experiment:
     experiment = Experiment()
     experiment.always_score = True
     experiment.started_at = started_at
+    experiment.minutes_kept = _minutes_for_the_estimate
     return experiment
+
+
+def _minutes_for_the_estimate(run: Experiment) -> float:
+    share = _SHARE_FOR_THE_ESTIMATE if _held_out_folder(run) else 0.0
+    return min(1.0, share * (run.max_minutes or 0))
 
 
 def _build(request: TrainRequest, started_at: float | None = None) -> Experiment:
@@ -249,8 +255,6 @@ def _train(request: TrainRequest, started_at: float | None = None) -> RunFolder:
         if request.actors and experiment.ranks.is_main:
             act = functools.partial(_act, folder.path, experiment.run_seed)
             cleanup.enter_context(actors.running(act))
-        if _held_out_folder(experiment) and experiment.max_minutes:
-            experiment.minutes_kept = min(1.0, _SHARE_FOR_THE_ESTIMATE * experiment.max_minutes)
         experiment.learn()
         if experiment.process_role.follows:
             experiment.console.say(f"Stopped after {experiment.progress.frames.total():,} frames.")

@@ -1,26 +1,28 @@
-"""Fits the recipe to what only a run's envs can tell: their sizes, and whether it plays itself."""
+"""Fits the recipe to what only a run's envs can tell: their sizes, and their kind of game."""
 
 import math
 from contextlib import closing
 
 import numpy as np
 
+from amago_like.agent.discount import FIRST_HORIZON
 from amago_like.engine.acting.pools import build_pool
-from amago_like.engine.games.lineup import plays_itself
+from amago_like.engine.games.lineup import Casting, castings_of
 from amago_like.envs.makers import listed
 from amago_like.envs.vector.group import EnvShape
 from amago_like.errors import ConfigError
 from amago_like.experiment import Experiment
 from amago_like.settings import gin_state
 from amago_like.settings.config_files import ConfigReader, bind
-from amago_like.settings.layers import Binding, with_implied
+from amago_like.settings.layers import Binding, Layer, with_implied
 from amago_like.spaces import ObservationCodec, action_codec
 
 _MAX_STEP_BYTES = 16 << 20
 _MAX_BATCH_BYTES, _MAX_RECORDING_BYTES = 64 << 20, 256 << 20
 _BYTES_PER_ACTION = 32  # of its values and probabilities, at each timestep of a batch
 _BY_TASKS, _BY_SPACES = "implied by the list of envs", "implied by the size of a timestep"
-_BY_THE_GAME = "implied by self-play"
+_BY_THE_GAME = "implied by the game"
+_HORIZONS_IN_A_GAME, _LEAST_HORIZON = 3, 5  # the last in steps
 
 
 def share_envs_evenly(experiment: Experiment) -> None:
@@ -35,12 +37,25 @@ def fit_auto_to_env(experiment: Experiment) -> None:
     """Build one env, in the kind of process that the run will use, and fit the recipe to it."""
     first = listed(experiment.train_makers, "make_train_env")[0]
     with closing(build_pool(experiment, first, "The env", 0, deferred=True)) as envs:
-        shape, is_self_play = envs.shape, plays_itself(envs)
+        shape, castings = envs.shape, castings_of(envs)
     _limit_memory(experiment, shape)
-    if is_self_play:
-        added = ConfigReader().read_recipe("auto_self_play")
+    for casting in castings:
+        added = _settings_for_game(casting)
         implied = {key: Binding(value, _BY_THE_GAME) for key, (value, _) in added.items()}
         gin_state.install(with_implied(gin_state.current_layer(), implied))
+
+
+def _settings_for_game(casting: Casting) -> Layer:
+    reader, seats = ConfigReader(), casting.seats
+    if casting.is_self_play:
+        added = ["auto_hidden_game"] if seats.hide_something else []
+        return reader.read_recipe("auto_self_play", added)
+    horizon = (seats.steady_length or math.inf) / _HORIZONS_IN_A_GAME
+    if not (casting.has_teammates and _LEAST_HORIZON <= horizon < FIRST_HORIZON):
+        return {}
+    # What teammates will do far ahead is noise, and beyond a short game's end it is never seen.
+    discount = reader.read_values({"Agent.gamma": round(1 - 1 / horizon, 3)}, _BY_THE_GAME)
+    return reader.read_recipe("auto_team") | discount
 
 
 def _limit_memory(experiment: Experiment, shape: EnvShape) -> None:

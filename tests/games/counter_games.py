@@ -103,6 +103,20 @@ class Dropouts(_Spaces, ParallelEnv):
         return seen, paid, ends, dict.fromkeys(ends, False), {agent: {} for agent in ends}
 
 
+class Shift(Dropouts):
+    """All stay for 30 steps. Each `every`-th step pays its number."""
+
+    def __init__(self, every=1):
+        self.every = every
+
+    def step(self, actions):
+        self.turn += 1
+        seen, ends = self.observe(), dict.fromkeys(self.agents, self.turn == 30)
+        paid = dict.fromkeys(self.agents, self.turn * (self.turn % self.every == 0))
+        self.agents = [agent for agent in self.agents if not ends[agent]]
+        return seen, paid, dict.fromkeys(ends, False), ends, {agent: {} for agent in ends}
+
+
 class Duel(_Turns):
     """Each seat names a number, unseen by the other. `beats[x][y]` is what x wins against y."""
 

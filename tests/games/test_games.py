@@ -11,6 +11,7 @@ import torch
 from pettingzoo.test import api_test, parallel_api_test
 
 import amago_like
+from amago_like.agent import Agent
 from amago_like.cli import main
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.games.players import NetworkPlayer
@@ -18,7 +19,12 @@ from amago_like.engine.games.self_play import performance_rating
 from amago_like.engine.games.versions import PastVersions
 from amago_like.envs.games import Seats, Turn, open_table
 from amago_like.errors import ConfigError, EnvError
+from amago_like.experiment import Experiment
+from amago_like.loading import DiskTrajDataset
 from amago_like.nets.traj_encoders import GRUTrajEncoder, TformerTrajEncoder
+from amago_like.runs.launch import TrainRequest, configure
+from amago_like.runs.sizing import fit_auto_to_env
+from amago_like.settings import gin_state
 from tests.games.counter_games import (
     Doubles,
     Dropouts,
@@ -26,6 +32,7 @@ from tests.games.counter_games import (
     Race,
     RockPaperScissors,
     Script,
+    Shift,
     Uneven,
     highest,
     lowest,
@@ -136,6 +143,28 @@ class Dealt(OpenDuel):
 def test_self_play_samples_its_actions_where_a_game_hides_something(experiment, game, hides):
     run = experiment(make_train_env=game, sample_actions_val=None)
     assert run.evaluator.samples_actions == hides
+
+
+@pytest.mark.parametrize(
+    ("game", "flags", "gamma", "td_lambda", "temperature", "replay"),
+    [
+        (OpenDuel, {}, 0.99, 0.8, 0.2, 20_000),
+        (Duel, {}, 0.99, 0.8, 0.2, 1000),
+        (Duel, {"opponent": "random"}, 0.99, 0.8, None, 20_000),
+        (Shift, {}, 0.9, 0, None, 20_000),
+        (Shift, {"settings": {"Agent.gamma": 0.5}}, 0.5, 0, None, 20_000),
+        (Shift, {"env_kwargs": {"every": 3}}, 0.99, 0.8, None, 20_000),
+        (Shift, {"opponent": "random"}, 0.99, 0.8, None, 20_000),
+        (Dropouts, {}, 0.99, 0.8, None, 20_000),
+    ],
+)
+def test_the_recipe_fits_the_kind_of_game(game, flags, gamma, td_lambda, temperature, replay):
+    configure(TrainRequest(env=game, **flags))
+    fit_auto_to_env(Experiment())
+    agent = {"gamma": None, "td_lambda": 0.8, "soft_temperature": None} | gin_state.bound(Agent)
+    assert (agent["gamma"] or 0.99, agent["td_lambda"]) == (gamma, td_lambda)
+    assert agent["soft_temperature"] == temperature
+    assert gin_state.bound(DiskTrajDataset).get("dset_max_size", 20_000) == replay
 
 
 def test_a_fixed_opponent_is_played_from_each_seat_in_turn():

@@ -51,7 +51,8 @@ class Game:
     Args:
         seats: The agents to train, which share one policy. None is all of them.
         opponent: Plays the seats that are not trained or, if all are, those outside the learner's
-            team. It is a run, an export, "random", a function or "module:function", or one of those by seat.
+            team. It is a run, an export, "random", a function or "module:function", or one of
+            those by seat.
         competitive: Without an opponent, whether the policy also plays its past versions, and is
             scored against random play. None finds that out from the returns of random play.
         pool_size: The most past versions that are kept.
@@ -98,6 +99,11 @@ class Casting:
         self._past: Cast | None = None
         self._past_games, self._past_drawn_at = 0, -1
         self._rival: Cast | None = None
+
+    @property
+    def has_teammates(self) -> bool:
+        seat = self.seats.trained[0]
+        return len(self._rivals_of(seat)) + 1 < len(self.seats.everyone)
 
     def describe(self) -> str:
         """Return a line for the start-up summary."""

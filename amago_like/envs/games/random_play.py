@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from amago_like.envs.games.turns import RandomPlayer, Turn
 
 Moves = list[tuple[Turn, Any]]  # the turns of a game with their actions, None as a seat leaves
-_GAMES, _OPENING_TURNS = 32, 16
+_GAMES, _OPENING_TURNS, _DENSE_SHARE = 32, 16, 0.9
 _ENOUGH_ENDS, _ENOUGH_TURNS, _MOST_TURNS = 6, 500, 4000
 
 
@@ -82,14 +82,26 @@ class RandomPlay:
             for seat, own in returns.items()
         }
 
+    @property
+    def steady_length(self) -> int | None:
+        """The moves of a seat, if every game had as many and nearly each changed the reward."""
+        rewards = self._rewards(self._ended)
+        if len(self._ended) < 2 or len(set(map(len, rewards))) > 1:
+            return None
+        changes = np.diff(rewards) != 0
+        return changes.shape[1] if changes.sum() > _DENSE_SHARE * changes.size else None
+
+    def _rewards(self, games: list[Moves]) -> list[list[float]]:
+        """Return what each seat was told at each of its turns, game after game."""
+        return [
+            [t.reward for t, _ in game if t.seat == seat] for game in games for seat in self._seats
+        ]
+
     def _returns(self) -> np.ndarray:
         """Return the (games, seats) returns or, if all are 0, the gains that a loss took back."""
-        games = self._ended or self._games
-        returns, gains = np.zeros((2, len(games), len(self._seats)))
-        for number, game in enumerate(games):
-            for turn, _ in game:
-                returns[number, self._seats.index(turn.seat)] += turn.reward
-                gains[number, self._seats.index(turn.seat)] += max(0, turn.reward)
+        rewards = self._rewards(self._ended or self._games)
+        sums = [(sum(own), sum(max(0, reward) for reward in own)) for own in rewards]
+        returns, gains = np.transpose(sums).reshape(2, -1, len(self._seats))
         return returns if returns.any() else gains
 
 

@@ -46,6 +46,7 @@ class Seats:
         move_at_once: The game is a parallel one, or can be made one.
         compete: What one seat gains, the others tend to lose.
         teams: For each seat, the seats that win and lose with it, itself included.
+        steady_length: See `RandomPlay`.
         hide_something: The game has chance, or moves that another seat does not see.
     """
 
@@ -62,7 +63,7 @@ class Seats:
         # Where random play earns nothing, a game with turns is most likely a contest.
         takes_turns = len(self.everyone) > 1 and not self.move_at_once
         self.compete = takes_turns if played.are_opposed is None else played.are_opposed
-        self.teams = played.teams
+        self.teams, self.steady_length = played.teams, played.steady_length
 
         leaves = dict(own) if isinstance(own, spaces.Dict) else {"observation": own}
         if SEAT in leaves and len(self.trained) > 1:

@@ -23,6 +23,8 @@ from amago_like.trajectory import Trajectory
 __all__ = ["get_path_to_trajs", "load_traj_from_disk", "read_trajectories"]
 
 MAX_FILE_BYTES = 4 << 30
+HELD_OUT = "held_out"  # the folder of logged episodes that a run does not train on
+_BUFFER_FOLDERS = ("fifo", "protected", HELD_OUT)
 _NAME = re.compile(r".*_([0-9a-f]{8})_(\d+(?:\.\d+)?)\.\w+")
 # What the parsers underneath raise for bytes that are not what they expect.
 _DAMAGE = (
@@ -117,9 +119,9 @@ def load_columns(shard: Shard) -> None:
 
 
 def buffer_folders(root: Path) -> list[Path]:
-    """Return the `fifo` and `protected` of a run folder or a buffer. A plain folder has neither."""
+    """Return the folders of episodes in a run folder or a buffer. A plain folder has none."""
     for parent in (root / "buffer", root):
-        if found := [p for p in (parent / "fifo", parent / "protected") if p.is_dir()]:
+        if found := [parent / name for name in _BUFFER_FOLDERS if (parent / name).is_dir()]:
             return found
     return []
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from amago_like.errors import ConfigError, FormatError, warn
 from amago_like.loading.datasets.base import RLDataset
 from amago_like.loading.datasets.disk import DiskTrajDataset
-from amago_like.loading.formats import files_in, shard_format
+from amago_like.loading.formats import HELD_OUT, files_in, shard_format
 from amago_like.loading.formats.shard import RL2S, Shard
 from amago_like.loading.importers.demonstrations import EpisodeCodec
 from amago_like.loading.importers.survey import Buffer, survey
@@ -27,7 +27,6 @@ from amago_like.spaces.labels import Labels
 from amago_like.system.files import PathLike, write_text
 from amago_like.trajectory import Trajectory
 
-HELD_OUT = "held_out"  # the folder, beside `protected`, of copies that are not trained on
 _FEWEST_HELD_OUT = 10  # episodes; fewer would tell nothing, so none are held out
 Spaces = tuple[spaces.Space, spaces.Space]
 # The names of the copies in `protected`, and of the file beside it that says they are whole.
