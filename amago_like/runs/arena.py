@@ -126,7 +126,8 @@ class Arena:
             blueprint.labels.require_order(policy)
             if blueprint.labels.seats and set(blueprint.labels.seats) != set(self._seats or ()):
                 raise ConfigError(
-                    f"{policy} plays {blueprint.labels.seats}, and not {self._seats}."
+                    f"{policy} plays {blueprint.labels.seats}, and not {self._seats}. "
+                    "It is scored in all of its own seats, with a `Return as` metric for each."
                 )
             if options["sample_actions_val"] is None:
                 options["sample_actions_val"] = blueprint.sample_actions

@@ -82,8 +82,7 @@ def evaluate_policy(
             more["memory"] = memory
         levels = range(first_level, first_level + (episodes or evaluator.final_episodes or 100))
         metrics, scores = _play(run, levels)
-        shares = outcome_shares(metrics)
-        more |= shares if castings_of(run.train_envs) and any(shares.values()) else {}
+        more |= outcome_shares(metrics) if castings_of(run.train_envs) else {}
     if rival is not None:
         with arena.playing(rival) as other:
             more |= _compared(scores, _play(other, levels)[1])

@@ -51,7 +51,8 @@ def _settings_for_game(casting: Casting) -> Layer:
         added = ["auto_hidden_game"] if seats.hide_something else []
         return reader.read_recipe("auto_self_play", added)
     horizon = (seats.steady_length or math.inf) / _HORIZONS_IN_A_GAME
-    if not (casting.has_teammates and _LEAST_HORIZON <= horizon < FIRST_HORIZON):
+    has_teammates = len(casting.side_of(seats.trained[0])) > 1
+    if not (has_teammates and _LEAST_HORIZON <= horizon < FIRST_HORIZON):
         return {}
     # What teammates will do far ahead is noise, and beyond a short game's end it is never seen.
     discount = reader.read_values({"Agent.gamma": round(1 - 1 / horizon, 3)}, _BY_THE_GAME)

@@ -15,7 +15,7 @@ from amago_like.agent import Agent
 from amago_like.cli import main
 from amago_like.engine import EpisodeVideos
 from amago_like.engine.games.players import NetworkPlayer
-from amago_like.engine.games.self_play import performance_rating
+from amago_like.engine.games.self_play import rating_lead
 from amago_like.engine.games.versions import PastVersions
 from amago_like.envs.games import Seats, Turn, open_table
 from amago_like.errors import ConfigError, EnvError
@@ -188,16 +188,68 @@ def test_a_seat_has_the_same_policy_for_its_partner(opponent):
     assert result["losses"] == 0 and result["wins"] > 0.8
 
 
-def test_seats_that_only_lose_together_are_no_team():
-    class Lottery(Doubles):
+class Paid(Doubles):
+    def __init__(self, pay):
+        self.pay = pay
+
+    def move(self, mover, action):
+        super().move(mover, action)
+        if self.turn == 4:
+            self.rewards = dict(zip(self.agents, self.pay(self.lead), strict=True))
+
+
+def test_teams_are_found_by_their_names_or_their_returns():
+    class Named(Paid):
+        possible_agents = ["red_0", "red_1", "blue_0", "blue_1"]
+
+    def teams(maker):
+        return Seats(open_table(maker), None).teams
+
+    assert teams(Doubles) == [["north", "south"], ["east", "west"]]
+    assert teams(lambda: Named(lambda _: [0] * 4)) == [["red_0", "red_1"], ["blue_0", "blue_1"]]
+    assert len(teams(lambda: Paid(lambda lead: np.eye(4)[lead % 2]))) == 4  # two never win
+
+
+def test_the_user_may_name_the_teams():
+    def play(teams):
+        flags = {"opponent": lowest, "episodes": 8, "settings": {"Game.teams": teams}}
+        return amago_like.evaluate(highest, Doubles, **flags)
+
+    assert play([["north", "east"], ["south", "west"]])["draws"] == 1
+    with pytest.raises(ConfigError, match="each seat once: north, east, south, west"):
+        play([["north", "east"], ["south"]])
+
+
+@pytest.mark.parametrize(("pay", "wins"), [([3, -1, -1, -1], 0.25), ([1, 1, -1, -1], 0.5)])
+def test_equals_get_half_of_the_points_however_many_win(pay, wins):
+    result = amago_like.evaluate("random", lambda: Paid(lambda _: pay), episodes=16)
+    assert (result["wins"], result["draws"], result["losses"]) == (wins, 0, 1 - wins)
+    assert result["metrics"]["Average Points in counter"] == pytest.approx(0.5)
+    for seat, paid in zip(Paid.possible_agents, pay, strict=True):
+        assert result["metrics"][f"Average Return as {seat} in counter"] == paid
+
+
+def test_unrelated_returns_are_not_taken_for_a_contest():
+    class Apart(Race):
         def move(self, mover, action):
             super().move(mover, action)
-            if self.turn == 4:
-                winner = self.agents[self.lead % 2]
-                self.rewards = {one: 3 if one == winner else -1 for one in self.agents}
+            self.rewards = dict(zip(self.agents, rng.normal(size=2), strict=True))
 
-    assert Seats(open_table(Doubles), None).teams["west"] == ["east", "west"]
-    assert Seats(open_table(Lottery), None).teams["west"] == ["west"]
+    rng = np.random.default_rng(0)
+    assert sum(Seats(open_table(Apart), None).compete for _ in range(20)) <= 1
+
+
+def test_a_seat_keeps_what_it_is_paid_as_it_joins(experiment):
+    class Late(Dropouts):
+        def reset(self, seed=None, options=None):
+            self.agents, self.turn = [0], 0
+            return self.observe(), {0: {}}
+
+        def step(self, actions):
+            self.agents = self.agents if self.turn else list(self.possible_agents)
+            return super().step(dict.fromkeys(self.agents))
+
+    assert by_seat(experiment(make_train_env=Late))[1] == {((1, 2, 3), (2 + 2, 2), True)}
 
 
 def test_a_video_shows_every_move_of_one_game(experiment):
@@ -291,9 +343,9 @@ def test_the_pool_stays_bounded_and_spread_over_the_run(tmp_path):
 
 
 def test_ratings_by_hand():
-    assert performance_rating([(100, 0.5)], 64) == 100
-    assert performance_rating([(0, 1.0)], 4) == pytest.approx(400 * np.log10(9))
-    assert performance_rating([(0, 1.0), (200, 0.0)], 4) == pytest.approx(100)
+    assert rating_lead(0.5, 64) == 0
+    assert rating_lead(1.0, 4) == pytest.approx(400 * np.log10(9))
+    assert rating_lead(0.0, 4) == pytest.approx(-400 * np.log10(9))
 
 
 def test_versions_are_rated_by_their_sampled_play(tmp_path):

@@ -55,6 +55,8 @@ class Game:
             those by seat.
         competitive: Without an opponent, whether the policy also plays its past versions, and is
             scored against random play. None finds that out from the returns of random play.
+        teams: Lists of the seats that win or lose together, where all seats are trained. None
+            finds them out from the seats' names, or else from the returns of random play.
         pool_size: The most past versions that are kept.
         past_share, random_share: Of the training games, those against a past version and against
             random play. The rest are against the latest policy.
@@ -63,6 +65,7 @@ class Game:
     seats: Sequence[str] | None = None
     opponent: GivenPolicy | dict[str, GivenPolicy] | None = None
     competitive: bool | None = None
+    teams: Sequence[Sequence[str]] | None = None
     pool_size: Size = 16
     past_share: Fraction = 0.45
     random_share: Fraction = 0.05
@@ -90,30 +93,43 @@ class Casting:
         self.weights_version = 0
         self._random, self._rng = RandomPlayer(table, 0), np.random.default_rng(0)
         self._opponents = self._load_opponents()
-        competitive = (
-            seats.compete if self.settings.competitive is None else self.settings.competitive
-        )
+        competitive, teams = self.settings.competitive, self.settings.teams
+        if competitive is None:
+            competitive = len(teams) > 1 if teams else seats.compete
         self.is_self_play = competitive and not self._opponents
         self.is_cooperative = not (competitive or self._opponents)
+        self.sides = self._find_sides()
         self._latest: Cast | None = None
         self._past: Cast | None = None
         self._past_games, self._past_drawn_at = 0, -1
         self._rival: Cast | None = None
 
-    @property
-    def has_teammates(self) -> bool:
-        seat = self.seats.trained[0]
-        return len(self._rivals_of(seat)) + 1 < len(self.seats.everyone)
+    def _find_sides(self) -> list[list[Any]]:
+        """Group the seats. The latest policy plays those on the learner's side."""
+        seats, named = self.seats, self.settings.teams
+        if self.is_cooperative:
+            return [seats.everyone]
+        if untrained := [one for one in seats.everyone if one not in seats.trained]:
+            return [seats.trained, untrained]
+        teams = seats.teams
+        if named is not None:
+            if sorted(name for team in named for name in team) != sorted(seats.names):
+                raise ConfigError(f"Game.teams must name each seat once: {', '.join(seats.names)}.")
+            teams = [[one for one in seats.everyone if str(one) in team] for team in named]
+        # In a game with one team, the opponent that the user has named plays the partners.
+        return teams if len(teams) > 1 else [[one] for one in seats.everyone]
+
+    def side_of(self, seat: Any) -> list[Any]:
+        return next(side for side in self.sides if seat in side)
 
     def describe(self) -> str:
         """Return a line for the start-up summary."""
-        if self._opponents:
-            return f"{', '.join(self.seats.names)} against a fixed opponent"
         if self.is_cooperative:
             return "cooperative (unless Game.competitive = True): the policy plays every seat"
-        return (
-            "competitive (unless Game.competitive = False): self-play, scored against random play"
-        )
+        sides = " against ".join(" + ".join(map(str, side)) for side in self.sides)
+        if self._opponents:
+            return f"{sides}, with a fixed opponent"
+        return f"competitive (unless Game.competitive = False): {sides}, by self-play"
 
     def reseed(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
@@ -121,22 +137,13 @@ class Casting:
 
     def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
         others = [one for one in self.seats.everyone if one != seat]
-        rivals = self._rivals_of(seat)
+        rivals = [one for one in others if one not in self.side_of(seat)]
         shared = self._rival_in_self_play() if self.is_self_play else self._own()
         players = {}
         for place, one in enumerate(others):
             cast = self._opponents.get(one, shared) if one in rivals else self._own()
             players[one] = cast(place)
         return players, rivals
-
-    def _rivals_of(self, seat: Any) -> list[Any]:
-        seats = self.seats
-        if self.is_cooperative:
-            return []
-        own_side = seats.trained if seats.trained != seats.everyone else seats.teams[seat]
-        if own_side == seats.everyone:  # a cooperative game, in which the user has named partners
-            own_side = [seat]
-        return [one for one in seats.everyone if one not in own_side]
 
     def set_rival(self, version: int | None) -> None:
         """Have an evaluation play this past version. None is random play."""

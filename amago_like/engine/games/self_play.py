@@ -1,6 +1,7 @@
 """Adds the policy to the pool of past versions now and then, and rates it against them."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from amago_like.experiment import Experiment
 
 _LEAST_UPDATES_APART = 128
-_GAMES_FOR_EACH_RIVAL, _STEPS_TO_START = 64, 32  # longer games are played once in each env
+_GAMES_FOR_EACH_RIVAL = 64
+_STEPS_TO_START = 32  # no game begins later than this, so a long one is played once in each env
 
 
 class SelfPlay(Callback):
@@ -60,19 +62,19 @@ class SelfPlay(Callback):
 
     def _rating(self, run: "Experiment", rivals: Sequence[int | None]) -> float | None:
         """Return the rating that the results imply, or None if no game came to its end."""
-        results = []
+        ratings = []
         for rival in dict.fromkeys(rivals):
             seed = run.seed_for("rating", run.progress.updates)
             with _matched_against(run, rival), run.evaluator.deciding():
                 played = run.evaluator.play(
                     run.val_envs, seed, _STEPS_TO_START, _GAMES_FOR_EACH_RIVAL
                 )
-            shares = outcome_shares(played)
-            if not any(shares.values()):
+            points = _mean_over_envs(played, "Points")
+            if points is None:
                 return None
             facts = {} if rival is None else read_weights(self._versions.path_of(rival))[1]
-            results.append((facts.get("rating", 0.0), shares["wins"] + shares["draws"] / 2))
-        return performance_rating(results, _GAMES_FOR_EACH_RIVAL)
+            ratings.append(facts.get("rating", 0.0) + rating_lead(points, played["Episodes"]))
+        return statistics.fmean(ratings)
 
 
 @contextmanager
@@ -102,21 +104,21 @@ def prepare_self_play(run: "Experiment") -> None:
 
 
 def outcome_shares(metrics: dict[str, float]) -> dict[str, float]:
-    """Return an evaluation's shares of wins, draws and losses. They are 0 if it has no outcomes."""
-    shares = {}
-    for name, outcome in (("wins", "Win"), ("draws", "Draw"), ("losses", "Loss")):
-        own = [value for key, value in metrics.items() if key.startswith(f"Average {outcome} in ")]
-        shares[name] = sum(own) / max(1, len(own))
-    return shares
+    """Return an evaluation's shares of wins, draws and losses, if its games had rivals."""
+    names = {"wins": "Win", "draws": "Draw", "losses": "Loss"}
+    shares = {name: _mean_over_envs(metrics, outcome) for name, outcome in names.items()}
+    return {name: share for name, share in shares.items() if share is not None}
 
 
-def performance_rating(results: Sequence[tuple[float, float]], games: int) -> float:
-    """Return the mean Elo rating that these (rival's rating, share of the points) imply.
+def _mean_over_envs(metrics: dict[str, float], name: str) -> float | None:
+    means = [value for key, value in metrics.items() if key.startswith(f"Average {name} in ")]
+    return statistics.fmean(means) if means else None
 
-    One drawn game is added to each match, so that a clean sweep has a finite rating.
+
+def rating_lead(points: float, games: float) -> float:
+    """Return the lead in Elo rating that this share of the points implies.
+
+    One drawn game is added, so that a clean sweep has a finite lead.
     """
-    ratings = []
-    for rating, share in results:
-        share = (share * games + 0.5) / (games + 1)
-        ratings.append(rating + 400 * math.log10(share / (1 - share)))
-    return sum(ratings) / len(ratings)
+    share = (points * games + 0.5) / (games + 1)
+    return 400 * math.log10(share / (1 - share))

@@ -29,8 +29,10 @@ class EverySeat(SeatRows):
         super().__init__(list(map(aec_to_parallel, tables)), seats, lineup, len(seats.trained))
         self._places = {seat: place for place, seat in enumerate(seats.trained)}
         self._latest = [seats.observation_space.sample()] * self.num_envs
+        self._unpaid = np.zeros(self.num_envs)  # a seat may be paid as it joins, before it moves
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        self._unpaid[:] = 0
         for number, table in enumerate(self.tables):
             own_seed = None if seed is None else short_seed(derive_seed(seed, number))
             self._observe(number, *table.reset(seed=own_seed))
@@ -45,8 +47,10 @@ class EverySeat(SeatRows):
             result = table.step({seat: moves[row] for seat, row in rows.items()})
             observations, paid, terminations, truncations, infos = result
             self._observe(number, observations, infos)
+            for seat in paid.keys() & {*rows, *table.agents}:
+                self._unpaid[self._row(number, seat)] += paid[seat]
             for seat, row in rows.items():
-                moved[row], rewards[row] = True, paid[seat]
+                moved[row], rewards[row], self._unpaid[row] = True, self._unpaid[row], 0
                 terminated[row], truncated[row] = terminations[seat], truncations[seat]
                 if terminated[row] or truncated[row]:
                     final[row] = copy.deepcopy(self._latest[row])

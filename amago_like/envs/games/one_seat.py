@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,6 @@ from amago_like.envs.wrappers.logged import AMAGO_ENV_LOG_PREFIX
 from amago_like.errors import EnvError
 from amago_like.system.seeding import derive_seed, short_seed
 
-OUTCOMES = ("Win", "Draw", "Loss")
 _MOST_GAMES_WITHOUT_THE_SEAT, _MOST_TURNS_OF_OTHERS = 100, 50_000
 
 
@@ -45,13 +44,21 @@ class _Episode:
     turns_of_others: int = 0
 
     @property
-    def outcome(self) -> str:
-        lead = self.returns[self.seat] - max(self.returns[seat] for seat in self.rivals)
-        return "Win" if lead > 0 else "Loss" if lead < 0 else "Draw"
+    def results(self) -> dict[str, float]:
+        """How the learner did against its rivals. A win that it shares with some is a win."""
+        own = self.returns[self.seat]
+        leads = np.sign([own - self.returns[seat] for seat in self.rivals])
+        return {
+            "Win": leads.min() >= 0 and leads.any(),
+            "Draw": not leads.any(),
+            "Loss": leads.min() < 0,
+            "Points": (leads.mean() + 1) / 2,  # of a match with each rival, so equals expect a half
+            f"Return as {self.seat}": own,
+        }
 
 
 class OneSeat(SeatRows):
-    """In each game the learner has one seat, and the games take the seats in turn.
+    """In each game the learner has one seat, which rotates from game to game.
 
     So its experience in a seat is an ordinary episode, whose rewards include those that arrive on
     others' turns. The episode ends when that seat leaves. The other seats' moves are asked of their
@@ -188,14 +195,15 @@ class OneSeat(SeatRows):
 
     def _last_info(self, ended: list[int]) -> dict[str, Any]:
         """Return the final observations of the games that have ended, and their outcomes."""
-        final = [self._games[row].final for row in range(self.num_envs)]
-        outcomes = dict(self._outcomes(ended)) if self._scores_outcomes else {}
-        return {"final_obs": final, **outcomes}
-
-    def _outcomes(self, ended: list[int]) -> Iterator[tuple[str, np.ndarray]]:
-        outcomes = np.full(self.num_envs, "", object)
+        info: dict[str, Any] = {
+            "final_obs": [self._games[row].final for row in range(self.num_envs)]
+        }
         for row in ended:
-            outcomes[row] = self._games[row].outcome if self._games[row].rivals else ""
-        for name in OUTCOMES:
-            yield f"{AMAGO_ENV_LOG_PREFIX} {name}", outcomes == name
-            yield f"_{AMAGO_ENV_LOG_PREFIX} {name}", outcomes != ""
+            game = self._games[row]
+            for name, value in (
+                game.results.items() if self._scores_outcomes and game.rivals else ()
+            ):
+                key = f"{AMAGO_ENV_LOG_PREFIX} {name}"
+                info.setdefault(key, np.zeros(self.num_envs))[row] = value
+                info.setdefault(f"_{key}", np.zeros(self.num_envs, bool))[row] = True
+        return info

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from amago_like.envs.games.turns import RandomPlayer, Turn
 
 Moves = list[tuple[Turn, Any]]  # the turns of a game with their actions, None as a seat leaves
-_GAMES, _OPENING_TURNS, _DENSE_SHARE = 32, 16, 0.9
+_GAMES, _OPENING_TURNS, _CLEAR_GAMES, _DENSE_SHARE = 32, 16, 50, 0.9
 _ENOUGH_ENDS, _ENOUGH_TURNS, _MOST_TURNS = 6, 500, 4000
 
 
@@ -66,21 +66,22 @@ class RandomPlay:
         returns = self._returns()
         if not returns.any():
             return None
+        # Unrelated returns may cancel out by chance, so fewer games must show it more clearly.
+        limit = min(0.5, len(returns) / _CLEAR_GAMES)
+        centred = returns - returns.mean(0)  # for a game whose returns have a constant sum
         return any(
-            np.square(values.sum(1)).sum() < 0.5 * np.square(values).sum()
-            for values in (returns, returns - returns.mean(0))
+            np.square(values.sum(1)).sum() < limit * np.square(values).sum()
+            for values in (returns, centred)
         )
 
     @property
-    def teams(self) -> dict[Any, list[Any]]:
-        """For each seat, those whose returns always rose and fell with its own, itself included."""
-        returns = dict(zip(self._seats, self._returns().T, strict=True))
-        return {
-            seat: [one for one in returns if np.allclose(returns[one], own)]
-            if np.ptp(own)
-            else [seat]
-            for seat, own in returns.items()
-        }
+    def teams(self) -> list[list[Any]]:
+        """The seats, grouped by names such as red_0 and blue_0, or else by equal returns."""
+        by_name, by_returns = defaultdict(list), defaultdict(list)
+        for place, (seat, own) in enumerate(zip(self._seats, self._returns().T, strict=True)):
+            by_name[str(seat).rstrip("0123456789")].append(seat)
+            by_returns[tuple(own.round(6)) if np.ptp(own) else place].append(seat)
+        return list((by_name if 1 < len(by_name) < len(self._seats) else by_returns).values())
 
     @property
     def steady_length(self) -> int | None:
@@ -98,7 +99,10 @@ class RandomPlay:
         ]
 
     def _returns(self) -> np.ndarray:
-        """Return the (games, seats) returns or, if all are 0, the gains that a loss took back."""
+        """Return the (games, seats) returns.
+
+        If all are 0, it returns the gains alone, since a game such as Hanabi takes them back.
+        """
         rewards = self._rewards(self._ended or self._games)
         sums = [(sum(own), sum(max(0, reward) for reward in own)) for own in rewards]
         returns, gains = np.transpose(sums).reshape(2, -1, len(self._seats))

@@ -45,8 +45,7 @@ class Seats:
         own_keys: See `as_the_env_gave`.
         move_at_once: The game is a parallel one, or can be made one.
         compete: What one seat gains, the others tend to lose.
-        teams: For each seat, the seats that win and lose with it, itself included.
-        steady_length: See `RandomPlay`.
+        teams, steady_length: See `RandomPlay`.
         hide_something: The game has chance, or moves that another seat does not see.
     """
 
