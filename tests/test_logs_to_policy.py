@@ -13,7 +13,10 @@ from amago_like.envs.oracle import make_oracle
 from amago_like.errors import ConfigError, EnvError
 from amago_like.loading import read_trajectories
 from amago_like.loading.origin import Origin
-from amago_like.methods.fitted_q.least_squares import solve
+from amago_like.methods.fitted_q.agent import POLICY_ACTION
+from amago_like.methods.fitted_q.least_squares import Fit, solve
+from amago_like.methods.fitted_q.verdict import why_unreliable
+from amago_like.trajectory import Trajectory
 from tests.probes import Counter, MaskedRecall, Noise
 from tests.support import ACTION_SPACES, TINY, metric_rows, summary, two_ranks
 
@@ -271,6 +274,20 @@ def test_a_rule_needs_the_order_of_a_logs_words_and_may_return_them(tmp_path):
     assert main([*command, f"--out={tmp_path}/given", "--action-labels", "wait", "invest"]) == 0
     found = amago_like.evaluate(lambda _: "wait", data=tmp_path / "given", settings=QUICK)
     assert found["departures"][0]["share"] == pytest.approx(1 / 60)
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "trusted"), [(2, 1, True), (1, 2, False), (0, 0.3, True)]
+)
+def test_critics_must_agree_on_where_a_departing_policy_goes(shared, own, trusted):
+    """Their weights correlate by 0.8 or 0.2, or else all stay near those of the log itself."""
+    rng, stays = np.random.default_rng(0), {POLICY_ACTION: np.zeros((51, 1), np.float32)}
+    episodes = [Trajectory(stays, rng.uniform(-1, 1, (51, 2)).astype("f")) for _ in range(20)]
+    weights = 1 + shared * rng.normal(size=1000) + own * rng.normal(size=(4, 1000))
+    logits, actions, held_out = rng.normal(size=(1000, 2)), np.zeros((1000, 1)), np.ones(1000, bool)
+    fits = [Fit(np.zeros(20), 0.0, one, logits, actions, held_out) for one in weights]
+    reason = why_unreliable(episodes, fits, 0.0, (-0.1, 0.1))
+    assert reason is None if trusted else "in doubt which situations" in reason
 
 
 def test_a_run_on_logs_keeps_to_them_whatever_weights_it_starts_from(noisy, tmp_path):

@@ -148,7 +148,7 @@ def test_self_play_samples_its_actions_where_a_game_hides_something(experiment, 
 @pytest.mark.parametrize(
     ("game", "flags", "gamma", "td_lambda", "temperature", "replay"),
     [
-        (OpenDuel, {}, 0.99, 0.8, 0.2, 20_000),
+        (OpenDuel, {}, 0.99, 0.8, 0.2, 6000),
         (Duel, {}, 0.99, 0.8, 0.2, 1000),
         (Duel, {"opponent": "random"}, 0.99, 0.8, None, 20_000),
         (Shift, {}, 0.9, 0, None, 20_000),

@@ -27,18 +27,22 @@ class Fit(NamedTuple):
     Attributes:
         returns: (E,) whose mean is the estimate, and whose spread gives its standard error.
         drift: How much the estimate rises from a shorter horizon to its own.
-        extrapolation: The mean negative part of `Solution.step_weights`. An average of what was
-            logged has none.
+        step_weights: See `Solution`.
         bracket_logits, logged_actions: (n, 2A) and (n, A) predictions.
         is_held_out: (n,) marks of the steps that its network was not trained on.
     """
 
     returns: np.ndarray
     drift: float
-    extrapolation: float
+    step_weights: np.ndarray
     bracket_logits: np.ndarray
     logged_actions: np.ndarray
     is_held_out: np.ndarray
+
+    @property
+    def extrapolation(self) -> float:
+        """The mean negative part of the weights. An average of what was logged has none."""
+        return float(np.maximum(-self.step_weights, 0).mean())
 
 
 class Solution(NamedTuple):
@@ -78,7 +82,7 @@ def fit_of(critic: FittedQ, episodes: Sequence[Trajectory], trained_on: np.ndarr
     return Fit(
         returns=longer.gains + [one.rews.sum(dtype=np.float64) for one in episodes],
         drift=float(longer.gains.mean() - shorter.gains.mean()),
-        extrapolation=float(np.maximum(-longer.step_weights, 0).mean()),
+        step_weights=longer.step_weights,
         bracket_logits=logits,
         logged_actions=actions,
         is_held_out=np.repeat(~trained_on, lengths),

@@ -16,7 +16,8 @@ FEWEST_EPISODES = 10
 _SHARED_BIAS, _BIAS_OF_EXTRAPOLATING = 0.15, 0.3
 _LEAST_RANDOMNESS = 0.08  # the share of the logged actions' variance that no history explains
 _RAREST_SHARE, _FEWEST_RAREST = 0.01, 100  # of the steps, whose coverage is checked
-_MOST_EXTRAPOLATION = 1.2
+_SLIGHT_EXTRAPOLATION, _MOST_EXTRAPOLATION, _STEPS_TO_DRIFT = 0.15, 1.2, 32
+_LEAST_AGREEMENT = 0.55  # the mean correlation between two critics' weights for the logged steps
 _LEAST_COVERAGE, _FEWEST_HITS = 0.004, 2
 
 
@@ -51,14 +52,25 @@ def why_unreliable(
     logits = _held_out_mean([fit.bracket_logits for fit in fits], fits).ravel()
     if not _covers_the_rarest(hits, logits, len(logged)):
         return "some of the policy's actions were almost never tried where it takes them"
-    if np.median([fit.extrapolation for fit in fits]) > _MOST_EXTRAPOLATION:
+    extrapolation = np.median([fit.extrapolation for fit in fits])
+    if extrapolation > _MOST_EXTRAPOLATION:
         return "the policy would reach situations that the log seldom holds"
+    # Small departures add up over a long episode. Critics that all miss where they lead may still
+    # agree on the return, but they then weigh different steps.
+    may_drift = extrapolation > _SLIGHT_EXTRAPOLATION and max(map(len, episodes)) > _STEPS_TO_DRIFT
+    if may_drift and _agreement(fits) < _LEAST_AGREEMENT:
+        return "the log leaves in doubt which situations the policy would reach"
     returns = [one.rews.sum() for one in episodes]
     if not min(returns) <= score <= max(returns):
         return "no logged episode has a return near the estimate"
     if interval[1] - interval[0] > max(returns) - min(returns):
         return "the interval is wider than the whole range of the logged returns"
     return None
+
+
+def _agreement(fits: Sequence[Fit]) -> float:
+    correlations = np.corrcoef([fit.step_weights for fit in fits])
+    return float(correlations[np.triu_indices(len(fits), 1)].mean())
 
 
 def _held_out_mean(predictions: Sequence[np.ndarray], fits: Sequence[Fit]) -> np.ndarray:
