@@ -92,7 +92,7 @@ class _WithArguments:
 def _make(maker: EnvMaker, kwargs: Mapping[str, Any]) -> tuple[Any, list[tuple[Any, str]]]:
     """Return an env made with copies of its arguments, and those that could not be copied."""
     if isinstance(maker, _WithArguments):
-        return _make(maker.maker, maker.kwargs)
+        return _make(maker.maker, {**maker.kwargs, **kwargs})
     if isinstance(maker, functools.partial):
         arguments = maker.args, maker.keywords | dict(kwargs)
         (args, kwargs), uncopyable = copy_arguments(arguments, reseed=True)
@@ -150,6 +150,14 @@ def build_env(maker: EnvMaker) -> ForwardingWrapper:
 def make_env(maker: EnvMaker) -> Any:
     """Return a new env as its maker gives it."""
     return _make(maker, {})[0]
+
+
+def make_for_filming(maker: EnvMaker) -> Any:
+    """Return a new env that renders to arrays, if its maker takes a `render_mode`."""
+    try:
+        return _make(maker, {"render_mode": "rgb_array"})[0]
+    except (ConfigError, TypeError):  # any other cause of these is raised again
+        return make_env(maker)
 
 
 def is_game(env: object) -> bool:

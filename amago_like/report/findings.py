@@ -214,7 +214,9 @@ def _slow_env(run: RunRecord) -> Iterator[str]:
     # Time spent waiting for another process covers its policy too, so the env is not blamed.
     cause, share = ("The env", in_env) if in_env > _ENV_SHARE else ("Collecting", in_env + waiting)
     is_sync = run.settings.get("Experiment.env_mode") == "'sync'"
-    faster = "Experiment.env_mode = 'async'" if is_sync and cause == "The env" else "more cores"
+    is_game = "Game.pool_size" in run.settings  # which is never stepped in workers
+    has_workers_to_gain = is_sync and cause == "The env" and not is_game
+    faster = "Experiment.env_mode = 'async'" if has_workers_to_gain else "more cores"
     yield (
         f"{cause} is the bottleneck: {min(share, 1):.0%} of the time went in waiting for it. Try "
         f"{faster}, or a higher Experiment.train_batches_per_epoch to learn more from each frame."

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from pettingzoo.test import api_test, parallel_api_test
+from PIL import Image
 
 import amago_like
 from amago_like.agent import Agent
@@ -22,6 +23,8 @@ from amago_like.errors import ConfigError, EnvError
 from amago_like.experiment import Experiment
 from amago_like.loading import DiskTrajDataset
 from amago_like.nets.traj_encoders import GRUTrajEncoder, TformerTrajEncoder
+from amago_like.report.findings import findings
+from amago_like.report.runs import read_run
 from amago_like.runs.launch import TrainRequest, configure
 from amago_like.runs.sizing import fit_auto_to_env
 from amago_like.settings import gin_state
@@ -258,6 +261,13 @@ def test_a_video_shows_every_move_of_one_game(experiment):
     assert frames[:, 0, 0, 0].tolist() == list(range(8))
 
 
+@pytest.mark.extras
+def test_a_game_that_prepares_to_draw_as_it_is_built_is_filmed(tmp_path):
+    env, video = "pettingzoo.classic.rps_v2:env", tmp_path / "game.gif"
+    amago_like.evaluate("random", env, env_kwargs={"max_cycles": 2}, episodes=2, video=video)
+    assert 2 < Image.open(video).n_frames <= 5
+
+
 def test_seats_with_other_spaces_need_a_policy_of_their_own(tmp_path):
     with pytest.raises(ConfigError, match="different spaces.*--seats left --opponent random"):
         tiny(Uneven, tmp_path / "all")
@@ -329,6 +339,14 @@ def test_a_policy_is_told_its_seat(tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["score"] == pytest.approx((210 + 516 + 510) / 3)
     assert result["losses"] == pytest.approx(2 / 3) and (tmp_path / "game.gif").exists()
+
+
+def test_a_slow_game_is_not_told_to_use_workers(tmp_path):
+    run = tiny(DUEL, tmp_path, {"epochs": 1})
+    slow = run.summary | {"seconds": 100, "seconds_by_activity": {"env": 90}}
+    (tmp_path / "summary.json").write_text(json.dumps(slow))
+    (said,) = [one for one in findings(read_run(tmp_path, "run")) if "bottleneck" in one]
+    assert "more cores" in said
 
 
 def test_the_pool_stays_bounded_and_spread_over_the_run(tmp_path):

@@ -1,5 +1,6 @@
 """Callbacks that log videos and histograms. Only the main rank does the work."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from amago_like.engine.games.lineup import games_of
 from amago_like.engine.logging.media import Histogram, Picture, Video
 from amago_like.envs import EnvPool
 from amago_like.envs.games import OneSeat
+from amago_like.envs.makers import listed, make_for_filming
 from amago_like.errors import ConfigError, import_extra, warn
 from amago_like.loading.datasets.base import BatchSize
 from amago_like.nets.layers.frames import pictures_in
@@ -71,6 +73,8 @@ class EpisodeVideos(Callback):
     def _one_env(self, run: "Experiment", training: bool) -> Iterator[EnvPool]:
         seed = run.seed_for("video", run.progress.updates, training)
         makers = run.train_makers if training else run.val_makers
+        if games_of(run.train_envs):  # a game may prepare to draw only as it is built
+            makers = functools.partial(make_for_filming, listed(makers, "The env")[0])
         exploration = run.exploration_wrapper_type if training else None
         with borrowed_globals(seed):
             pool = build_pool(run, makers, "The env", seed, exploration, first_only=True)
