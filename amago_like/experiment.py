@@ -107,7 +107,7 @@ class Experiment(AmagoAttributes, RunSetup):
         self.started_at: float | None = None
         """When the command began, by `time.monotonic`. The next `learn` counts from there."""
         self.minutes_kept: Callable[[Experiment], float] = lambda _: 0.0
-        """Gives the part of `max_minutes` that `learn` leaves for what its caller does next."""
+        """This function gives the minutes of `max_minutes` that `learn` leaves to its caller."""
         self.outcome: dict[str, Any] = {}
         """What the last `learn` wrote to summary.json."""
         self.hidden_state: State = None

@@ -156,7 +156,7 @@ def make_for_filming(maker: EnvMaker) -> Any:
     """Return a new env that renders to arrays, if its maker takes a `render_mode`."""
     try:
         return _make(maker, {"render_mode": "rgb_array"})[0]
-    except (ConfigError, TypeError):  # any other cause of these is raised again
+    except (ConfigError, TypeError):  # if the argument was not the cause, this raises again
         return make_env(maker)
 
 

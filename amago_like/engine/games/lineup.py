@@ -137,11 +137,12 @@ class Casting:
 
     def draw(self, seat: Any) -> tuple[dict[Any, Player], list[Any]]:
         others = [one for one in self.seats.everyone if one != seat]
-        rivals = [one for one in others if one not in self.side_of(seat)]
+        own_side = set(self.side_of(seat))
+        rivals = [one for one in others if one not in own_side]
         shared = self._rival_in_self_play() if self.is_self_play else self._own()
         players = {}
         for place, one in enumerate(others):
-            cast = self._opponents.get(one, shared) if one in rivals else self._own()
+            cast = self._own() if one in own_side else self._opponents.get(one, shared)
             players[one] = cast(place)
         return players, rivals
 

@@ -50,12 +50,13 @@ class EverySeat(SeatRows):
             for seat in paid.keys() & {*rows, *table.agents}:
                 self._unpaid[self._row(number, seat)] += paid[seat]
             for seat, row in rows.items():
-                moved[row], rewards[row], self._unpaid[row] = True, self._unpaid[row], 0
+                moved[row], rewards[row] = True, self._unpaid[row]
                 terminated[row], truncated[row] = terminations[seat], truncations[seat]
                 if terminated[row] or truncated[row]:
                     final[row] = copy.deepcopy(self._latest[row])
             if all(terminations.get(seat) or truncations.get(seat) for seat in table.agents):
                 self._observe(number, *table.reset())
+        self._unpaid[moved] = 0
         info = {"final_obs": final, ONLY_RESET: ~moved}
         return self._stacked(self._latest), rewards, terminated, truncated, info
 

@@ -45,14 +45,15 @@ class _Episode:
 
     @property
     def results(self) -> dict[str, float]:
-        """How the learner did against its rivals. A win that it shares with some is a win."""
+        """These metrics compare the learner's return with its rivals'. A shared win is a win."""
         own = self.returns[self.seat]
         leads = np.sign([own - self.returns[seat] for seat in self.rivals])
         return {
             "Win": leads.min() >= 0 and leads.any(),
             "Draw": not leads.any(),
             "Loss": leads.min() < 0,
-            "Points": (leads.mean() + 1) / 2,  # of a match with each rival, so equals expect a half
+            # Each rival counts as one match, so equal players expect a half however many there are.
+            "Points": (leads.mean() + 1) / 2,
             f"Return as {self.seat}": own,
         }
 
@@ -71,7 +72,7 @@ class OneSeat(SeatRows):
         scores_outcomes: Play a game with rivals to its end, and log who had the highest return.
 
     Attributes:
-        after_move: Is called after each seat's move, until the next game is dealt.
+        after_move: If set, it is called after each seat's move. Dealing a new game unsets it.
     """
 
     def __init__(
@@ -195,14 +196,11 @@ class OneSeat(SeatRows):
 
     def _last_info(self, ended: list[int]) -> dict[str, Any]:
         """Return the final observations of the games that have ended, and their outcomes."""
-        info: dict[str, Any] = {
-            "final_obs": [self._games[row].final for row in range(self.num_envs)]
-        }
-        for row in ended:
-            game = self._games[row]
-            for name, value in (
-                game.results.items() if self._scores_outcomes and game.rivals else ()
-            ):
+        final = [self._games[row].final for row in range(self.num_envs)]
+        info: dict[str, Any] = {"final_obs": final}
+        scored = [row for row in ended if self._scores_outcomes and self._games[row].rivals]
+        for row in scored:
+            for name, value in self._games[row].results.items():
                 key = f"{AMAGO_ENV_LOG_PREFIX} {name}"
                 info.setdefault(key, np.zeros(self.num_envs))[row] = value
                 info.setdefault(f"_{key}", np.zeros(self.num_envs, bool))[row] = True

@@ -76,7 +76,7 @@ class RandomPlay:
 
     @property
     def teams(self) -> list[list[Any]]:
-        """The seats, grouped by names such as red_0 and blue_0, or else by equal returns."""
+        """Teams go by names such as red_0 and blue_0, or else by returns that vary alike."""
         by_name, by_returns = defaultdict(list), defaultdict(list)
         for place, (seat, own) in enumerate(zip(self._seats, self._returns().T, strict=True)):
             by_name[str(seat).rstrip("0123456789")].append(seat)
@@ -85,7 +85,10 @@ class RandomPlay:
 
     @property
     def steady_length(self) -> int | None:
-        """The moves of a seat, if every game had as many and nearly each changed the reward."""
+        """This is a seat's number of moves in a game of fixed length with dense rewards.
+
+        It is None if the lengths differ, or if a reward often equals the one before it.
+        """
         rewards = self._rewards(self._ended)
         if len(self._ended) < 2 or len(set(map(len, rewards))) > 1:
             return None
@@ -93,7 +96,7 @@ class RandomPlay:
         return changes.shape[1] if changes.sum() > _DENSE_SHARE * changes.size else None
 
     def _rewards(self, games: list[Moves]) -> list[list[float]]:
-        """Return what each seat was told at each of its turns, game after game."""
+        """Return a list of rewards, one at each turn, for each seat of each game."""
         return [
             [t.reward for t, _ in game if t.seat == seat] for game in games for seat in self._seats
         ]
@@ -101,7 +104,7 @@ class RandomPlay:
     def _returns(self) -> np.ndarray:
         """Return the (games, seats) returns.
 
-        If all are 0, it returns the gains alone, since a game such as Hanabi takes them back.
+        If all are 0, it sums only positive rewards, since Hanabi takes those back on a loss.
         """
         rewards = self._rewards(self._ended or self._games)
         sums = [(sum(own), sum(max(0, reward) for reward in own)) for own in rewards]
